@@ -1,0 +1,1 @@
+"""Lorikeet serves one base model with a different LoRA adapter on every request."""

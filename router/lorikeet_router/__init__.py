@@ -1,0 +1,1 @@
+"""The router: HTTP, text, adapter fetching and scheduling. It never imports torch."""

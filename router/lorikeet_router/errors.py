@@ -1,0 +1,25 @@
+"""The ways a request fails. Each message names the cause and the remedy; dialects add the status."""
+
+
+class RequestError(Exception):
+    """A failure that concerns one request and is shown to its sender."""
+
+
+class InvalidRequestError(RequestError):
+    """A parameter or a length is out of range, or asks for something unsupported."""
+
+
+class OverloadedError(RequestError):
+    """The server already holds as many requests as it may."""
+
+
+class AdapterError(RequestError):
+    """The adapter could not be fetched, or cannot be applied exactly."""
+
+
+class AdapterNotFoundError(AdapterError):
+    """No source has an adapter of that name."""
+
+
+class GenerationError(RequestError):
+    """The shard failed while it computed the request."""

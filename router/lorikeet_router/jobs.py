@@ -1,0 +1,96 @@
+"""A request once its text has become token ids: what the engine takes, and what it gives back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How the next token is chosen. The defaults are greedy, with no penalty."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    # LoRAX and TGI count the prompt's tokens too, and divide the frequency by the sequence's length.
+    # OpenAI counts generated tokens only, undivided. The repetition penalty always sees the prompt.
+    penalize_prompt: bool = False
+    seed: int = 0  # unsigned, 64 bits
+    top_n: int = 0  # how many of the likeliest tokens to report beside each chosen one
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterRef:
+    """One version of an adapter on disk, which the shard has checked. Equal refs share their weights."""
+
+    folder: Path
+    version: str  # changes whenever the files do
+    size_bytes: int  # its share of the adapter pool
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    prompt: tuple[int, ...]
+    max_new_tokens: int
+    end_ids: frozenset[int] = frozenset()
+    sampling: Sampling = Sampling()
+    adapter: AdapterRef | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    """One generated token. Logprobs are the model's own: before penalties, temperature and cuts."""
+
+    id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # (id, logprob), likeliest first
+    finish: Literal["length", "eos_token"] | None = None  # set on a job's last token
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    """What the shard says of itself and its model."""
+
+    model_type: str
+    dtype: str
+    device: str
+    kernels: str  # the back end, as in "cpu (avx512, 2 threads)"
+    vocab_size: int  # rows of the model, which may exceed the tokenizer's
+    end_ids: frozenset[int]  # those of config.json; the tokenizer's files may add more
+    context_length: int
+    block_size: int
+    block_count: int
+    adapter_memory: int  # bytes
+
+
+class TokenStream(Protocol):
+    """A running job's tokens. Iteration ends after the one with `finish`, or raises a RequestError."""
+
+    cached_tokens: int  # prompt tokens taken from the prefix cache; known from the first token on
+    queue_seconds: float  # from submission to its first step; known from the first token on
+
+    def __aiter__(self) -> "TokenStream": ...
+
+    async def __anext__(self) -> Sampled: ...
+
+    def close(self) -> None:
+        """Stop the job if it still runs, and free what it holds. May be called more than once."""
+
+
+class TokenEngine(Protocol):
+    """All that the text and HTTP layers know of the engine."""
+
+    @property
+    def info(self) -> ModelInfo: ...
+
+    @property
+    def healthy(self) -> bool: ...
+
+    async def check_adapter(self, folder: Path) -> int:
+        """Return the adapter's size in the pool, or raise AdapterError with the reason for refusal."""
+
+    def submit(self, job: Job) -> TokenStream:
+        """Queue a job whose ids and lengths are within the model's limits."""
