@@ -1,0 +1,1 @@
+"""Lorikeet and transformers with PEFT, side by side. Start at `compare`."""

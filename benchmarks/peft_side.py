@@ -1,0 +1,105 @@
+"""transformers with PEFT, in a process of its own.
+
+PEFT is given every advantage short of merging an adapter, after which it could serve no other: no HTTP,
+no text, full static batches without padding, and only the adapters that the mix uses. It takes the slower
+`adapter_names` path only when a batch really mixes adapters.
+"""
+
+import multiprocessing
+import signal
+import time
+from importlib.metadata import version
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from benchmarks.contestant import Contestant
+from benchmarks.workloads import BenchmarkError, ModelFiles, Request
+
+
+class PeftSide(Contestant):
+    def __init__(self, files: ModelFiles, adapters: list[str], batch_size: int, dtype: str) -> None:
+        super().__init__(f"PEFT {dtype}")
+        self._worker_args = (files, adapters, batch_size, dtype)
+
+    def run(self, requests: list[Request]) -> float:
+        return float(self._call(requests))
+
+    def _launch(self) -> int:
+        context = multiprocessing.get_context("spawn")
+        self._connection, worker_end = context.Pipe()
+        self._process = context.Process(target=_serve, args=(worker_end, *self._worker_args))
+        self._process.start()
+        worker_end.close()
+        assert self._process.pid is not None
+        return self._process.pid
+
+    def _wait_until_ready(self) -> None:
+        self.details = self._call(None)
+
+    def _terminate(self) -> None:
+        self._process.terminate()
+        self._process.join()
+        self._connection.close()
+
+    def _call(self, requests: list[Request] | None) -> Any:
+        try:
+            self._connection.send(requests)
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            raise BenchmarkError(f"{self.name} exited with code {self._process.exitcode}.") from None
+
+
+def _serve(
+    connection: Connection, files: ModelFiles, adapters: list[str], batch_size: int, dtype: str
+) -> None:
+    """Answer a list of requests with the seconds that they took, and None with the set-up's details."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent stops this process.
+    model = _load_model(files, adapters, dtype)
+    details = {package: version(package) for package in ("torch", "transformers", "peft")}
+    details["threads"] = str(torch.get_num_threads())
+    while True:
+        requests = connection.recv()
+        if requests is None:
+            connection.send(details)
+            continue
+        started = time.perf_counter()
+        for start in range(0, len(requests), batch_size):
+            _generate(model, requests[start : start + batch_size], is_mixed=len(adapters) > 1)
+        connection.send(time.perf_counter() - started)
+
+
+def _load_model(files: ModelFiles, adapters: list[str], dtype: str) -> Any:
+    # These imports take seconds, which only the worker should pay.
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, logging
+
+    logging.disable_progress_bar()  # type: ignore[no-untyped-call]  # Its lock would outlive `terminate`.
+    model: Any = AutoModelForCausalLM.from_pretrained(files.model, dtype=getattr(torch, dtype))
+    model.generation_config.eos_token_id = None  # Ignores end tokens, without `min_new_tokens`' extra pass.
+    for name in adapters:
+        # Without this option, PEFT would run a bfloat16 model's adapters in float32.
+        options: dict[str, Any] = {"adapter_name": name, "autocast_adapter_dtype": False}
+        if isinstance(model, PeftModel):
+            model.load_adapter(str(files.adapter_root / name), **options)
+        else:
+            model = PeftModel.from_pretrained(model, files.adapter_root / name, **options)
+    return model.eval()
+
+
+@torch.inference_mode()
+def _generate(model: Any, batch: list[Request], is_mixed: bool) -> None:
+    prompts = torch.tensor([request.prompt for request in batch])
+    new_tokens = batch[0].new_tokens
+    routing = {"adapter_names": [request.adapter for request in batch]} if is_mixed else {}
+    output = model.generate(
+        input_ids=prompts,
+        attention_mask=torch.ones_like(prompts),
+        max_new_tokens=new_tokens,
+        do_sample=False,
+        **routing,
+    )
+    if (generated := output.shape[1] - prompts.shape[1]) != new_tokens:
+        raise BenchmarkError(f"PEFT generated {generated} tokens instead of {new_tokens}.")
