@@ -1,0 +1,20 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--corpus", type=Path, help="a folder of real configs, tokenizers and adapter configs")
+
+
+@pytest.fixture(scope="session")
+def corpus(request):
+    folder = request.config.getoption("--corpus")
+    if folder is None:
+        pytest.skip("needs --corpus")
+    assert folder.is_dir(), f"--corpus {folder} is not a folder"
+    return folder.resolve()

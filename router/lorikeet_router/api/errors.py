@@ -1,0 +1,41 @@
+"""How a failure looks over HTTP: a status, and a body in the dialect's shape."""
+
+from dataclasses import dataclass
+
+from lorikeet_router.errors import AdapterNotFoundError, InvalidRequestError, OverloadedError, RequestError
+
+
+class UnreadableBodyError(InvalidRequestError):
+    """The body can't be taken as JSON at all."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    status: int
+    kind: str  # LoRAX's and TGI's clients pick their exception by this
+    message: str
+
+    @classmethod
+    def of(cls, error: RequestError, path: str) -> "Failure":
+        if isinstance(error, InvalidRequestError):
+            status = error.status if isinstance(error, UnreadableBodyError) else 422
+            return cls(status, "validation", f"Input validation error: {error}")
+        if isinstance(error, OverloadedError):
+            return cls(429, "overloaded", f"Model is overloaded: {error}")
+        if isinstance(error, AdapterNotFoundError) and _is_openai(path):
+            return cls(404, "not_found", f"Model not found: {error}")
+        return cls(424, "generation", f"Request failed during generation: {error}")
+
+    def body(self, path: str) -> dict[str, object]:
+        if _is_openai(path):
+            error = {"message": self.message, "type": self.kind, "param": None, "code": self.status}
+            return {"error": error, "error_type": self.kind}
+        return {"error": self.message, "error_type": self.kind}
+
+
+def _is_openai(path: str) -> bool:
+    return path.startswith("/v1/")

@@ -1,0 +1,118 @@
+"""One POST, from its first byte to its last: the reply, its errors, and the client hanging up."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+from urllib.parse import quote
+
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from lorikeet_router.api.body import read_json
+from lorikeet_router.api.errors import Failure
+from lorikeet_router.api.stray import refuse_stray_adapter
+from lorikeet_router.errors import RequestError
+
+logger = logging.getLogger(__name__)
+
+Headers = Mapping[str, str | int]
+
+# ASCII only: some clients split a stream's lines at U+2028 and U+0085.
+_to_json = json.JSONEncoder(ensure_ascii=True, separators=(",", ":"), check_circular=False).encode
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+_VISIBLE_ASCII = "".join(map(chr, range(0x21, 0x7F))).replace("%", "")
+
+
+class Reply:
+    """Either one JSON document or a stream of events.
+
+    A stream's status goes out with its first event, so whatever fails before that gets a real one.
+    """
+
+    def __init__(self, send: Send) -> None:
+        self.headers: dict[str, str | int] = {}
+        self.streaming = False
+        self._send = send
+
+    async def json(self, document: object, status: int = 200) -> None:
+        body = _to_json(document).encode()
+        await self._start(status, {"content-type": "application/json", "content-length": len(body)})
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def event(self, document: object) -> None:
+        if not self.streaming:
+            self.streaming = True
+            await self._start(200, _STREAM_HEADERS)
+        body = f"data: {_to_json(document)}\n\n".encode()
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def end_stream(self, last_words: bytes = b"") -> None:
+        await self._send({"type": "http.response.body", "body": last_words})
+
+    async def fail(self, failure: Failure, path: str) -> None:
+        if self.streaming:
+            await self.event(failure.body(path))
+            await self.end_stream()
+        else:
+            await self.json(failure.body(path), failure.status)
+
+    async def _start(self, status: int, content_headers: Headers) -> None:
+        # Values can hold a user's text, which must not be able to end the header's line.
+        headers = [
+            (name.encode(), quote(str(value), safe=_VISIBLE_ASCII, errors="replace").encode())
+            for name, value in {**self.headers, **content_headers}.items()
+        ]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+
+Handler = Callable[[dict[str, Any], Reply], Awaitable[None]]
+
+
+class Exchange(Response):
+    """Runs a handler on the request's body, and cancels it if the client goes away.
+
+    The handler writes straight to the connection: no generator or queue stands between it and a token.
+    """
+
+    def __init__(self, handler: Handler, payload_limit: int) -> None:
+        super().__init__()
+        self._handler = handler
+        self._payload_limit = payload_limit
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        http, reply, path = HttpRequest(scope, receive), Reply(send), scope["path"]
+        try:
+            body = await read_json(http, self._payload_limit)
+            if scope["query_string"]:
+                refuse_stray_adapter(http.query_params, "name the adapter in the body, not in the address")
+            await _until_hang_up(self._handler(body, reply), receive)
+        except ClientDisconnect:
+            pass
+        except RequestError as error:
+            await reply.fail(Failure.of(error, path), path)
+        except Exception:
+            logger.exception("A request to %r failed unexpectedly", path)
+            await reply.fail(Failure(500, "internal", "Internal error; the server's log has the cause"), path)
+
+
+async def _until_hang_up(answering: Awaitable[None], receive: Receive) -> None:
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    answer, watcher = asyncio.ensure_future(answering), asyncio.create_task(hang_up())
+    try:
+        await asyncio.wait([answer, watcher], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watcher.cancel()
+        answer.cancel()
+    if answer.done():
+        answer.result()

@@ -1,0 +1,133 @@
+"""What the dialects' bodies share: strict types, ranges, null as absent, and refusal by name."""
+
+import re
+import secrets
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from lorikeet_router.errors import InvalidRequestError
+from lorikeet_router.request import AdapterSource
+
+BASE_MODEL_IDS = ("", "__base_model__")
+MAX_UINT32 = 2**32 - 1
+# The shard scales logits in float32. Within these bounds, two such factors together can't overflow it.
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-15, 1e15
+
+
+def whole_characters(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"has half of a surrogate pair at character {error.start}") from None
+    return text
+
+
+def _fits_float32(factor: float) -> float:
+    if factor != 0 and not _SMALLEST_FACTOR <= factor <= _LARGEST_FACTOR:
+        raise ValueError(f"must lie between {_SMALLEST_FACTOR:g} and {_LARGEST_FACTOR:g}")
+    return factor
+
+
+def _no_controls(text: str) -> str:
+    if re.search(r"[\x00-\x1f\x7f]", text):
+        raise ValueError("has a control character")
+    return text
+
+
+Text = Annotated[str, Field(min_length=1), AfterValidator(whole_characters)]
+AdapterId = Annotated[
+    str, Field(max_length=1024), AfterValidator(whole_characters), AfterValidator(_no_controls)
+]
+Positive = Annotated[int, Field(ge=1, le=MAX_UINT32)]
+Count = Annotated[int, Field(ge=0, le=MAX_UINT32)]
+
+
+class Fields(BaseModel):
+    """A JSON object of a request."""
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="allow", allow_inf_nan=False)
+
+    # Parameters of other servers that we lack, each with the values at which it would change nothing.
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+
+    @classmethod
+    def parse(cls, body: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+            raise InvalidRequestError(_explain(first["loc"], first["type"], first["msg"])) from None
+
+    @property
+    def unknown(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_has_no_effect(cls, body: object) -> object:
+        if not isinstance(body, dict):
+            return body
+        for name, harmless in cls.unsupported.items():
+            if body.get(name) is not None and body[name] not in harmless:
+                raise InvalidRequestError(f"`{name}` is not supported yet; leave it out")
+        return {
+            name: value for name, value in body.items() if value is not None and name not in cls.unsupported
+        }
+
+
+class GenerationFields(Fields):
+    """The parameters that have one name and one range in every dialect."""
+
+    adapter_source: AdapterSource | None = None
+    temperature: Annotated[float, Field(ge=0), AfterValidator(_fits_float32)] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1), AfterValidator(_fits_float32)] = 1.0
+    repetition_penalty: Annotated[float, Field(gt=0), AfterValidator(_fits_float32)] = 1.0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    stop: Annotated[list[Text], Field(fail_fast=True)] = []
+    ignore_eos_token: bool = False
+    ignore_eos: bool = False
+
+    unsupported: ClassVar = {
+        "api_token": ("",),
+        "best_of": (1,),
+        "grammar": (),
+        "logit_bias": ({}, []),
+        "merged_adapters": (),
+        "min_p": (0,),
+        "n": (1,),
+        "response_format": ({"type": "text"},),
+        "typical_p": (1,),
+        "watermark": (False,),
+    }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalize(cls, body: object) -> object:
+        if not isinstance(body, dict):
+            return body
+        if body.get("adapter_source") in ("s3", "pbase"):
+            raise InvalidRequestError(
+                f"`adapter_source` {body['adapter_source']!r} is not supported yet; use 'hub' or 'local'"
+            )
+        return body | {"stop": [body["stop"]]} if isinstance(body.get("stop"), str) else body
+
+
+def random_seed() -> int:
+    return secrets.randbits(53)  # more would be rounded by a JavaScript client that wants to send it back
+
+
+def _explain(location: tuple[int | str, ...], kind: str, message: str) -> str:
+    field = ".".join(str(part)[:40] for part in location)
+    subject = f"`{field}`" if field else "the body"
+    wordings = {
+        "missing": "is required",
+        "model_type": "must be a JSON object",
+        "string_too_short": "must not be empty",
+        "string_unicode": "has half of a surrogate pair",
+    }
+    for opening in ("Value error, ", "Input ", "String "):
+        message = message.removeprefix(opening)
+    return f"{subject} {wordings.get(kind, message)}"

@@ -1,0 +1,39 @@
+"""The response headers of LoRAX and TGI."""
+
+from lorikeet_router.api.exchange import Headers
+from lorikeet_router.generation import Generation
+
+
+def model_headers(model_id: str, generation: Generation) -> Headers:
+    """What answered. Known before the first token, so streams have these too."""
+    adapter = generation.adapter
+    if adapter is None:
+        return {"x-model-id": model_id}
+    return {"x-model-id": model_id, "x-adapter-id": adapter.id, "x-adapter-source": adapter.source}
+
+
+def compute_headers(device: str, prompt: str) -> Headers:
+    kind = "cpu" if device == "cpu" else "gpu"
+    return {"x-compute-type": f"{kind}+optimized", "x-compute-characters": len(prompt)}
+
+
+def cost_headers(generation: Generation) -> Headers:
+    """What a finished request took. Times are whole milliseconds."""
+    timings, prompt, generated = generation.timings, len(generation.prompt), generation.generated_tokens
+    total = timings.preparation + timings.queue + timings.inference
+    seconds = {
+        "x-compute-time": total,
+        "x-total-time": total,
+        "x-validation-time": timings.preparation,
+        "x-queue-time": timings.queue,
+        "x-inference-time": timings.inference,
+        "x-time-per-token": timings.inference / generated,
+        "x-time-to-first-token": timings.first_token,
+        "x-time-per-output-token": (timings.inference - timings.first_token) / max(generated - 1, 1),
+    }
+    return {name: round(1000 * value) for name, value in seconds.items()} | {
+        "x-prompt-tokens": prompt,
+        "x-generated-tokens": generated,
+        "x-total-tokens": prompt + generated,
+        "x-skipped-tokens": 0,
+    }

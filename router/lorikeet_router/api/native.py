@@ -1,0 +1,116 @@
+"""LoRAX's and TGI's generate routes. Replies hold the fields of both, so that either's client reads them."""
+
+from typing import Any
+
+from lorikeet_router.api.exchange import Reply
+from lorikeet_router.api.headers import compute_headers, cost_headers, model_headers
+from lorikeet_router.api.native_body import GenerateBody, Parameters
+from lorikeet_router.generation import Generation
+from lorikeet_router.pipeline import Pipeline
+from lorikeet_router.request import Request, Token
+from lorikeet_router.text.tokenizer import Tokenizer
+
+Json = dict[str, object]
+
+
+class NativeRoutes:
+    def __init__(self, model_id: str, device: str, pipeline: Pipeline, tokenizer: Tokenizer) -> None:
+        self._model_id = model_id
+        self._device = device
+        self._pipeline = pipeline
+        self._tokenizer = tokenizer
+
+    async def generate(self, raw: dict[str, Any], reply: Reply) -> None:
+        await reply.json(await self._result(GenerateBody.parse(raw), reply))
+
+    async def generate_stream(self, raw: dict[str, Any], reply: Reply) -> None:
+        await self._stream(GenerateBody.parse(raw), reply)
+
+    async def root(self, raw: dict[str, Any], reply: Reply) -> None:
+        body = GenerateBody.parse(raw)
+        if body.stream:
+            await self._stream(body, reply)
+        else:
+            await reply.json([await self._result(body, reply)])
+
+    async def _result(self, body: GenerateBody, reply: Reply) -> Json:
+        request, parameters = body.request(), body.parameters
+        async with self._pipeline.run([request]) as (generation,):
+            self._announce(body, generation, reply)
+            tokens = [token async for token in generation]
+        reply.headers.update(cost_headers(generation))
+        result: Json = {"generated_text": _generated_text(body, [token.text for token in tokens])}
+        if parameters.wants_details:
+            result["details"] = details = _summary(request, generation) | {
+                "skipped_tokens": 0,
+                "prefill": [],
+                "tokens": [self._token(token, parameters) for token in tokens],
+            }
+            if parameters.top_n_tokens:
+                details["top_tokens"] = [self._top(token, parameters.top_n_tokens) for token in tokens]
+        return result
+
+    async def _stream(self, body: GenerateBody, reply: Reply) -> None:
+        request, parameters = body.request(), body.parameters
+        pieces = []
+        async with self._pipeline.run([request]) as (generation,):
+            self._announce(body, generation, reply)
+            async for token in generation:
+                pieces.append(token.text)
+                event: Json = {
+                    "index": generation.generated_tokens,
+                    "token": self._token(token, parameters),
+                    "generated_text": None,
+                    "details": None,
+                }
+                if parameters.top_n_tokens:
+                    event["top_tokens"] = self._top(token, parameters.top_n_tokens)
+                if token.finish is not None:
+                    event["generated_text"] = _generated_text(body, pieces)
+                    if parameters.wants_details:
+                        event["details"] = _summary(request, generation) | {
+                            "input_length": len(generation.prompt)
+                        }
+                await reply.event(event)
+        await reply.end_stream()
+
+    def _announce(self, body: GenerateBody, generation: Generation, reply: Reply) -> None:
+        reply.headers.update(model_headers(self._model_id, generation))
+        reply.headers.update(compute_headers(self._device, body.inputs))
+
+    def _token(self, token: Token, parameters: Parameters) -> Json:
+        shown: Json = {
+            "id": token.id,
+            "text": self._tokenizer.label(token.id) if token.special else token.text,
+            "logprob": token.logprob,
+            "special": token.special,
+            "skipped": False,
+        }
+        if parameters.return_k_alternatives:
+            shown["alternative_tokens"] = self._top(token, parameters.return_k_alternatives)
+        return shown
+
+    def _top(self, token: Token, count: int) -> list[Json]:
+        return [
+            {
+                "id": token_id,
+                "text": self._tokenizer.label(token_id),
+                "logprob": logprob,
+                "special": self._tokenizer.is_special(token_id),
+            }
+            for token_id, logprob in token.top[:count]
+        ]
+
+
+def _generated_text(body: GenerateBody, pieces: list[str]) -> str:
+    # The prompt as it was sent: decoding its tokens doesn't always give it back.
+    return (body.inputs if body.parameters.return_full_text else "") + "".join(pieces)
+
+
+def _summary(request: Request, generation: Generation) -> Json:
+    return {
+        "finish_reason": generation.finish,
+        "prompt_tokens": len(generation.prompt),
+        "generated_tokens": generation.generated_tokens,
+        "seed": request.sampling.seed if request.sampling.temperature > 0 else None,
+    }

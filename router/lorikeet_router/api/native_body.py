@@ -1,0 +1,93 @@
+"""The body of LoRAX's and TGI's generate routes."""
+
+from typing import Annotated, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from lorikeet_router.api.fields import (
+    BASE_MODEL_IDS,
+    AdapterId,
+    Count,
+    Fields,
+    GenerationFields,
+    Positive,
+    Text,
+    random_seed,
+)
+from lorikeet_router.api.stray import refuse_stray_adapter
+from lorikeet_router.errors import InvalidRequestError
+from lorikeet_router.jobs import Sampling
+from lorikeet_router.request import AdapterName, Request
+
+_ADAPTER_REMEDY = 'name the adapter as "parameters": {"adapter_id": ...}'
+
+
+class Parameters(GenerationFields):
+    adapter_id: AdapterId = ""
+    max_new_tokens: Positive | None = None
+    do_sample: bool = False
+    top_k: Positive | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
+    truncate: Positive | None = None
+    return_full_text: bool = False
+    details: bool = False
+    top_n_tokens: Count = 0
+    return_k_alternatives: Count = 0
+
+    unsupported: ClassVar = {
+        **GenerationFields.unsupported,
+        "decoder_input_details": (False,),
+        "min_new_tokens": (0,),
+        "no_repeat_ngram_size": (0,),
+        "num_beams": (1,),
+        "num_return_sequences": (1,),
+    }
+
+    @property
+    def wants_details(self) -> bool:
+        return self.details or self.top_n_tokens > 0 or self.return_k_alternatives > 0
+
+    def sampling(self) -> Sampling:
+        implied = self.temperature != 1 or self.top_k is not None or self.top_p < 1
+        return Sampling(
+            temperature=self.temperature if self.do_sample or implied else 0.0,
+            top_k=self.top_k or 0,
+            top_p=self.top_p,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            penalize_prompt=True,
+            seed=random_seed() if self.seed is None else self.seed,
+            top_n=max(self.top_n_tokens, self.return_k_alternatives),
+        )
+
+
+class GenerateBody(Fields):
+    inputs: Text
+    parameters: Parameters = Parameters()
+    stream: bool = False
+
+    unsupported: ClassVar = {"add_special_tokens": (True,)}
+
+    @model_validator(mode="after")
+    def _refuse_misplaced_fields(self) -> Self:
+        for name in self.unknown:
+            if name in Parameters.model_fields or name in Parameters.unsupported:
+                raise InvalidRequestError(f"`{name}` would be ignored here; move it into `parameters`")
+        refuse_stray_adapter(self.unknown, _ADAPTER_REMEDY)
+        refuse_stray_adapter(self.parameters.unknown, _ADAPTER_REMEDY)
+        return self
+
+    def request(self) -> Request:
+        given = self.parameters
+        is_base = given.adapter_id in BASE_MODEL_IDS
+        return Request(
+            prompt=self.inputs,
+            adapter=None if is_base else AdapterName(given.adapter_id, given.adapter_source),
+            sampling=given.sampling(),
+            max_new_tokens=given.max_new_tokens,
+            truncate=given.truncate,
+            ignore_eos=given.ignore_eos_token or given.ignore_eos,
+            stop=tuple(given.stop),
+            keep_stop=True,
+        )

@@ -1,0 +1,70 @@
+"""The GET routes: health, limits and the model's name."""
+
+import time
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse, Response
+
+from lorikeet_router.api.errors import Failure
+from lorikeet_router.config import RouterConfig
+from lorikeet_router.jobs import TokenEngine
+from lorikeet_router.pipeline import TOKENIZER_THREADS
+
+
+def status_routes(config: RouterConfig, engine: TokenEngine) -> APIRouter:
+    routes = APIRouter()
+    started_at = int(time.time())
+
+    async def health() -> Response:
+        if engine.healthy:
+            return Response()
+        failure = Failure(503, "healthcheck", "unhealthy")
+        return JSONResponse(failure.body("/health"), failure.status)
+
+    for path in ("/", "/health", "/ping"):
+        routes.add_api_route(path, health, methods=["GET", "HEAD"])
+
+    @routes.get("/info")
+    async def info() -> Response:
+        return JSONResponse(_info(config, engine))
+
+    @routes.get("/v1/models")
+    async def models() -> Response:
+        card = {
+            "id": config.model_id,
+            "object": "model",
+            "created": started_at,
+            "owned_by": "lorikeet",
+            "max_model_len": config.max_total_tokens,
+        }
+        return JSONResponse({"object": "list", "data": [card]})
+
+    return routes
+
+
+def _info(config: RouterConfig, engine: TokenEngine) -> dict[str, object]:
+    """LoRAX's and TGI's fields, less those that describe a scheduler unlike ours."""
+    model = engine.info
+    return {
+        "model_id": config.model_id,
+        "model_sha": config.model_sha,
+        "model_dtype": model.dtype,
+        "model_device_type": model.device,
+        "model_pipeline_tag": "text-generation",
+        "kernels": model.kernels,
+        "max_concurrent_requests": config.max_concurrent_requests,
+        "max_best_of": 1,
+        "max_stop_sequences": config.max_stop_sequences,
+        "max_top_n_tokens": config.max_top_n_tokens,
+        "max_input_length": config.max_input_tokens,
+        "max_input_tokens": config.max_input_tokens,
+        "max_total_tokens": config.max_total_tokens,
+        "max_batch_total_tokens": model.block_count * model.block_size,
+        "max_client_batch_size": config.max_client_batch_size,
+        "validation_workers": TOKENIZER_THREADS,
+        "router": "lorikeet",
+        "version": config.version,
+        "sha": None,
+        "docker_label": None,
+        "request_logger_url": None,
+    }

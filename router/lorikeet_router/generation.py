@@ -1,0 +1,101 @@
+"""One running request: the engine's ids become text, until the engine or a stop string ends it."""
+
+import time
+
+from lorikeet_router.adapters.store import Adapter
+from lorikeet_router.errors import AdapterError, GenerationError
+from lorikeet_router.jobs import Job, Sampled, TokenStream
+from lorikeet_router.request import FinishReason, Request, Timings, Token
+from lorikeet_router.text.detokenizer import Detokenizer
+from lorikeet_router.text.stops import StopMatcher
+from lorikeet_router.text.tokenizer import Tokenizer
+
+# JSON has no infinity, and clients refuse null.
+_LOWEST_LOGPROB = -9999.0
+
+
+class Generation:
+    """An async iterator over a request's tokens. The last one has `finish` set."""
+
+    def __init__(
+        self,
+        request: Request,
+        job: Job,
+        stream: TokenStream,
+        adapter: Adapter | None,
+        tokenizer: Tokenizer,
+        arrived_at: float,
+    ) -> None:
+        self.prompt = job.prompt
+        self.adapter = adapter
+        self.generated_tokens = 0
+        self.finish: FinishReason | None = None
+        self._stream = stream
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, job.prompt)
+        self._stops = StopMatcher(request.stop, keep=request.keep_stop)
+        self._decoded_length = 0
+        self._arrived_at = arrived_at
+        self._submitted_at = self._first_token_at = self._last_token_at = time.perf_counter()
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._stream.cached_tokens
+
+    @property
+    def timings(self) -> Timings:
+        left_queue_at = self._submitted_at + self._stream.queue_seconds
+        return Timings(
+            preparation=self._submitted_at - self._arrived_at,
+            queue=self._stream.queue_seconds,
+            first_token=max(0.0, self._first_token_at - left_queue_at),
+            inference=max(0.0, self._last_token_at - left_queue_at),
+        )
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> Token:
+        if self.finish is not None:
+            raise StopAsyncIteration
+        try:
+            sampled = await self._stream.__anext__()
+        except StopAsyncIteration:
+            raise GenerationError("the engine stopped before the last token; try again") from None
+        except AdapterError as error:
+            if self.adapter is None:
+                raise
+            raise self.adapter.blame(error) from error
+        self._last_token_at = time.perf_counter()
+        if self.generated_tokens == 0:
+            self._first_token_at = self._last_token_at
+        self.generated_tokens += 1
+        return self._to_text(sampled)
+
+    def _to_text(self, sampled: Sampled) -> Token:
+        self.finish = sampled.finish
+        # Some tokenizers don't flag their end token as special. It is no part of the answer either way.
+        special = sampled.finish == "eos_token" or self._tokenizer.is_special(sampled.id)
+        piece = "" if special else self._detokenizer.add(sampled.id)
+        if sampled.finish is not None:
+            piece += self._detokenizer.flush()
+        offset = self._decoded_length
+        self._decoded_length += len(piece)
+
+        text = self._stops.add(piece)
+        if self._stops.stopped:
+            self.finish = "stop_sequence"
+            self._stream.close()
+        elif sampled.finish is not None:
+            text += self._stops.flush()
+
+        return Token(
+            id=sampled.id,
+            logprob=max(_LOWEST_LOGPROB, sampled.logprob),
+            text=text,
+            offset=offset,
+            # Clients skip special tokens, so one that brings held-back text must not be called that.
+            special=special and not text,
+            top=tuple([(token_id, max(_LOWEST_LOGPROB, logprob)) for token_id, logprob in sampled.top]),
+            finish=self.finish,
+        )

@@ -1,0 +1,126 @@
+"""The path behind every dialect: admit, fetch the adapter, tokenise, check the limits, submit."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
+
+from lorikeet_router.adapters.store import Adapter, AdapterStore
+from lorikeet_router.config import RouterConfig
+from lorikeet_router.errors import InvalidRequestError, OverloadedError
+from lorikeet_router.generation import Generation
+from lorikeet_router.jobs import Job, TokenEngine
+from lorikeet_router.request import Request
+from lorikeet_router.text.tokenizer import Tokenizer
+
+TOKENIZER_THREADS = 2
+# Up to here a prompt takes a few hundred microseconds, and need not queue behind long ones.
+_INLINE_CHARACTERS = 1000
+
+
+class Pipeline:
+    def __init__(
+        self, config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer, adapters: AdapterStore
+    ) -> None:
+        self._config = config
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._adapters = adapters
+        self._tokenizing = ThreadPoolExecutor(TOKENIZER_THREADS, thread_name_prefix="tokenize")
+        self._admitted = 0
+
+    @asynccontextmanager
+    async def run(self, requests: Sequence[Request]) -> AsyncIterator[list[Generation]]:
+        """Start all of the requests or none. Leaving the block, in any way, frees all that they hold."""
+        arrived_at = time.perf_counter()
+        for request in requests:
+            self._check_parameters(request)
+        with self._admit(len(requests)), ExitStack() as running:
+            prepared = [await self._prepare(request) for request in requests]
+            generations = []
+            for request, (job, adapter) in zip(requests, prepared, strict=True):
+                stream = self._engine.submit(job)
+                running.callback(stream.close)
+                generations.append(Generation(request, job, stream, adapter, self._tokenizer, arrived_at))
+            yield generations
+
+    @contextmanager
+    def _admit(self, count: int) -> Iterator[None]:
+        limit = self._config.max_concurrent_requests
+        if count > limit:  # no retry could ever succeed
+            raise InvalidRequestError(f"the server runs at most {limit} prompts at once, and got {count}")
+        if self._admitted + count > limit:
+            raise OverloadedError(f"it takes {limit} requests at once; try again shortly")
+        self._admitted += count
+        try:
+            yield
+        finally:
+            self._admitted -= count
+
+    def _check_parameters(self, request: Request) -> None:
+        config = self._config
+        if len(request.stop) > config.max_stop_sequences:
+            raise InvalidRequestError(
+                f"`stop` may hold at most {config.max_stop_sequences} strings, and has {len(request.stop)}"
+            )
+        if request.sampling.top_n > config.max_top_n_tokens:
+            raise InvalidRequestError(
+                f"at most {config.max_top_n_tokens} top tokens can be reported (`top_n_tokens`, "
+                f"`return_k_alternatives`, `logprobs`), and {request.sampling.top_n} were asked for"
+            )
+        if request.truncate is not None and request.truncate > config.max_input_tokens:
+            raise InvalidRequestError(
+                f"`truncate` may be at most {config.max_input_tokens}, and is {request.truncate}"
+            )
+
+    async def _prepare(self, request: Request) -> tuple[Job, Adapter | None]:
+        adapter = None if request.adapter is None else await self._adapters.fetch(request.adapter)
+        prompt = await self._tokenize(request.prompt)
+        if request.truncate is not None:
+            prompt = prompt[-request.truncate :]
+        self._check_prompt(prompt)
+        info = self._engine.info
+        job = Job(
+            prompt=tuple(prompt),
+            max_new_tokens=self._new_tokens(len(prompt), request.max_new_tokens),
+            end_ids=frozenset() if request.ignore_eos else self._tokenizer.end_ids | info.end_ids,
+            sampling=replace(request.sampling, top_k=min(request.sampling.top_k, info.vocab_size)),
+            adapter=None if adapter is None else adapter.ref,
+        )
+        return job, adapter
+
+    async def _tokenize(self, prompt: str | tuple[int, ...]) -> Sequence[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        if len(prompt) <= _INLINE_CHARACTERS:
+            return self._tokenizer.encode(prompt)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._tokenizing, self._tokenizer.encode, prompt)
+
+    def _check_prompt(self, prompt: Sequence[int]) -> None:
+        if not prompt:
+            raise InvalidRequestError("the prompt has no tokens; send some text")
+        if len(prompt) > self._config.max_input_tokens:
+            raise InvalidRequestError(
+                f"the prompt may have at most {self._config.max_input_tokens} tokens, "
+                f"and has {len(prompt)}; shorten it"
+            )
+        vocab_size = self._engine.info.vocab_size
+        for token_id in (min(prompt), max(prompt)):
+            if not 0 <= token_id < vocab_size:
+                raise InvalidRequestError(
+                    f"the prompt has the token id {token_id}, but the model's ids are 0 to {vocab_size - 1}"
+                )
+
+    def _new_tokens(self, prompt_length: int, wanted: int | None) -> int:
+        limit = self._config.max_total_tokens
+        room = limit - prompt_length
+        count = max(room, 1) if wanted is None else wanted
+        if count > room:
+            raise InvalidRequestError(
+                f"prompt and answer may have at most {limit} tokens together, and {prompt_length} + {count} "
+                "is more; shorten the prompt or ask for fewer new tokens"
+            )
+        return count

@@ -1,0 +1,52 @@
+"""The one request that every dialect translates to, and what comes back for it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lorikeet_router.jobs import Sampling
+
+AdapterSource = Literal["local", "hub"]
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterName:
+    id: str
+    source: AdapterSource | None = None  # None: the adapter roots first, then the hub
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Each value is valid on its own. The pipeline checks those that depend on the server's limits."""
+
+    prompt: str | tuple[int, ...]
+    sampling: Sampling
+    adapter: AdapterName | None = None
+    max_new_tokens: int | None = None  # None: as many as fit
+    truncate: int | None = None  # keep only this many of the prompt's last tokens
+    ignore_eos: bool = False
+    stop: tuple[str, ...] = ()
+    keep_stop: bool = False  # whether the stop string stays in the text
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """One generated token. The `text` of all of them, joined, is the answer."""
+
+    id: int
+    logprob: float  # always finite
+    text: str  # what can be sent now: maybe nothing, maybe also what earlier tokens held back
+    offset: int  # characters decoded before this token
+    special: bool  # a control token that adds no text
+    top: tuple[tuple[int, float], ...]  # (id, logprob), likeliest first
+    finish: FinishReason | None  # set on the last token
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Where a request's time went, in seconds."""
+
+    preparation: float  # fetching the adapter, tokenising and checking
+    queue: float
+    first_token: float  # from leaving the queue
+    inference: float  # from leaving the queue to the last token

@@ -1,0 +1,36 @@
+"""Generated ids to text, one token at a time."""
+
+import codecs
+from collections.abc import Sequence
+
+from lorikeet_router.text.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+# "surrogateescape" turns each bad byte into one of these code points.
+_MARK_BAD_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
+
+
+class Detokenizer:
+    """Gives the text that each token adds. The bytes of an unfinished character wait for the rest.
+
+    The pieces join to what the tokenizer decodes, but for one case. Where a run of SentencePiece byte
+    tokens holds a bad byte, the tokenizer blanks the whole run, line breaks and whole characters included.
+    We have sent those by then, and mark only the bad bytes.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = _Utf8Decoder("surrogateescape" if tokenizer.marks_each_bad_byte else "replace")
+        self._opened = any(map(tokenizer.bytes_of, prompt))
+
+    def add(self, token_id: int) -> str:
+        raw = self._tokenizer.bytes_of(token_id)
+        if raw and not self._opened:
+            self._opened = True
+            raw = self._tokenizer.opening_bytes_of(token_id)
+        text = self._utf8.decode(raw)
+        return text if text.isascii() else text.translate(_MARK_BAD_BYTES)
+
+    def flush(self) -> str:
+        """End the text: a character that is still unfinished becomes U+FFFD."""
+        return self._utf8.decode(b"", final=True).translate(_MARK_BAD_BYTES)

@@ -1,0 +1,73 @@
+"""The bytes that each token stands for, read off the decoder that tokenizer.json describes.
+
+Knowing the bytes makes streaming a table look-up. The alternative, decoding a window of ids twice for
+every token, can't tell an unfinished character from a real U+FFFD, and so has no bound on its window.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SPACE_MARK = "\u2581"
+
+# SentencePiece decoders are the first three steps, and the fourth if encoding puts a space in front.
+_SENTENCEPIECE_STEPS = [
+    {"type": "Replace", "pattern": {"String": _SPACE_MARK}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+    {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Spelling:
+    inside: Callable[[str], bytes]  # a token's bytes
+    opening: Callable[[str], bytes]  # the same, for the first token of a text
+    marks_each_bad_byte: bool  # else one U+FFFD stands for a whole unfinished character
+
+
+def spelling_for(decoder: dict[str, Any] | None) -> Spelling | None:
+    """Return None for a decoder that isn't known to work token by token."""
+    if decoder is None:
+        return None
+    steps = decoder["decoders"] if decoder["type"] == "Sequence" else [decoder]
+    if steps == _SENTENCEPIECE_STEPS:
+        return Spelling(_sentencepiece, lambda token: _sentencepiece(token).removeprefix(b" "), True)
+    if steps == _SENTENCEPIECE_STEPS[:3]:
+        return Spelling(_sentencepiece, _sentencepiece, True)
+    match steps:
+        case [{"type": "ByteLevel"}]:
+            return Spelling(_byte_level, _byte_level, False)
+        case [{"type": "Metaspace", "replacement": mark, "prepend_scheme": scheme}]:
+            opening_space = " " if scheme == "never" else ""
+            return Spelling(
+                lambda token: token.replace(mark, " ").encode(),
+                lambda token: token.replace(mark, opening_space).encode(),
+                False,
+            )
+    return None
+
+
+def _sentencepiece(token: str) -> bytes:
+    if byte := _BYTE_TOKEN.fullmatch(token):
+        return bytes.fromhex(byte[1])
+    return token.replace(_SPACE_MARK, " ").encode()
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """GPT-2's alphabet: a visible Latin-1 byte is itself, and the others count up from U+0100."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(hidden)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+def _byte_level(token: str) -> bytes:
+    try:
+        return bytes(map(_BYTE_OF.__getitem__, token))
+    except KeyError:  # an added token, such as a run of spaces, is written as plain text
+        return token.encode()

@@ -1,0 +1,35 @@
+import pytest
+
+from lorikeet_router.adapters.hub import Hub
+from lorikeet_router.adapters.store import AdapterStore
+from lorikeet_router.text.tokenizer import Tokenizer
+from tests.router.fake_engine import FakeEngine
+from tests.router.mock_hub import serve_mock_hub
+from tests.router.tiny_tokenizers import write_tokenizer
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    with serve_mock_hub(monkeypatch, tmp_path / "cache") as mock:
+        yield mock
+
+
+@pytest.fixture
+def engine():
+    return FakeEngine()
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    write_tokenizer(tmp_path / "model", "metaspace")
+    return Tokenizer.load(tmp_path / "model")
+
+
+@pytest.fixture
+def roots(tmp_path):
+    return tmp_path / "first", tmp_path / "second"
+
+
+@pytest.fixture
+def store(hub, roots, engine, tokenizer):
+    return AdapterStore(roots, Hub(), engine, tokenizer)

@@ -1,0 +1,38 @@
+import pytest
+from fastapi.testclient import TestClient
+
+from lorikeet_router.api.app import create_app
+from lorikeet_router.text.tokenizer import Tokenizer
+from tests.router.fake_engine import FakeEngine, write_adapter
+from tests.router.http_app import router_config
+from tests.router.mock_hub import serve_mock_hub
+from tests.router.tiny_tokenizers import write_tokenizer
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    with serve_mock_hub(monkeypatch, tmp_path / "cache") as mock:
+        yield mock
+
+
+@pytest.fixture(scope="package")
+def tokenizer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    write_tokenizer(folder)
+    return Tokenizer.load(folder)
+
+
+@pytest.fixture
+def engine():
+    return FakeEngine()
+
+
+@pytest.fixture
+def pirate(tmp_path):
+    return write_adapter(tmp_path / "adapters" / "pirate")
+
+
+@pytest.fixture
+def client(hub, tmp_path, engine, tokenizer):
+    with TestClient(create_app(router_config(tmp_path), engine, tokenizer)) as client:
+        yield client

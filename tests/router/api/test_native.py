@@ -1,0 +1,178 @@
+import pytest
+
+from lorikeet_router.errors import AdapterError, GenerationError
+from lorikeet_router.jobs import Sampling
+from tests.router.fake_engine import write_adapter
+from tests.router.http_app import events
+from tests.router.tiny_tokenizers import END, USER
+
+
+def post(client, path="/generate", inputs="the fox", **parameters):
+    return client.post(path, json={"inputs": inputs, "parameters": parameters})
+
+
+def test_a_result_with_details(client, engine, tokenizer):
+    engine.script = hello, world, end = tokenizer.encode(f"hello world{END}")
+    response = post(client, details=True)
+    shown = [(hello, "hello", False), (world, " world", False), (end, END, True)]
+    assert response.json() == {
+        "generated_text": "hello world",
+        "details": {
+            "finish_reason": "eos_token",
+            "prompt_tokens": 2,
+            "generated_tokens": 3,
+            "skipped_tokens": 0,
+            "seed": None,
+            "prefill": [],
+            "tokens": [
+                {"id": token_id, "text": text, "logprob": -0.5, "special": special, "skipped": False}
+                for token_id, text, special in shown
+            ],
+        },
+    }
+    counts = ["x-prompt-tokens", "x-generated-tokens", "x-total-tokens", "x-compute-characters"]
+    assert [response.headers[name] for name in counts] == ["2", "3", "5", "7"]
+    assert response.headers["x-total-time"].isdigit()
+    assert response.headers["x-model-id"] == "org/base"
+    assert "x-adapter-id" not in response.headers
+    (job,) = engine.jobs
+    assert (job.max_new_tokens, job.end_ids, job.adapter) == (62, {end, 999}, None)
+
+
+def test_the_root_route_answers_with_a_list_or_a_stream(client, engine, tokenizer):
+    engine.script = tokenizer.encode(f"hello{END}")
+    assert client.post("/", json={"inputs": "a"}).json() == [{"generated_text": "hello"}]
+    response = client.post("/", json={"inputs": "a", "stream": True, "parameters": {"details": True}})
+    first, last = events(response)
+    assert (first["index"], first["generated_text"], first["details"]) == (1, None, None)
+    assert (last["index"], last["generated_text"]) == (2, "hello")
+    assert last["details"] == {
+        "finish_reason": "eos_token",
+        "prompt_tokens": 1,
+        "input_length": 1,
+        "generated_tokens": 2,
+        "seed": None,
+    }
+    assert response.headers["x-accel-buffering"] == "no"
+
+
+@pytest.mark.parametrize("ending", ["length", "eos_token"])
+def test_streamed_pieces_join_to_the_unstreamed_text_wherever_it_ends(client, engine, tokenizer, ending):
+    ids = [*tokenizer.encode(f"é{USER}\u2028鸚 🐦"), 998]  # 998 is one of the model's spare rows
+    for length in range(1, len(ids) + 1):
+        engine.script = ids[:length] + tokenizer.encode(END)
+        limit = length + (ending == "eos_token")
+        whole = post(client, max_new_tokens=limit, details=True).json()
+        streamed = events(post(client, "/generate_stream", max_new_tokens=limit))
+        tokens = [event["token"] for event in streamed]
+        expected = b"".join(map(tokenizer.bytes_of, ids[:length])).decode(errors="replace")
+        assert "".join(token["text"] for token in tokens if not token["special"]) == expected
+        assert whole["generated_text"] == streamed[-1]["generated_text"] == expected
+        assert (whole["details"]["tokens"], whole["details"]["finish_reason"]) == (tokens, ending)
+
+
+def test_a_stop_string_stays_in_the_text_and_ends_the_job(client, engine, tokenizer):
+    engine.script = tokenizer.encode("hello world again")
+    result = post(client, stop=["o wo"], details=True, return_full_text=True).json()
+    assert result["generated_text"] == "the foxhello wo"
+    assert result["details"]["finish_reason"] == "stop_sequence"
+    assert (engine.streams[0].sent, engine.streams[0].closed) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "temperature"),
+    [
+        ({}, 0),
+        ({"temperature": 1, "top_p": 1, "seed": 3}, 0),
+        ({"temperature": 0, "do_sample": True}, 0),
+        ({"do_sample": True}, 1),
+        ({"top_k": 5}, 1),
+        ({"top_p": 0.9}, 1),
+        ({"temperature": 0.7}, 0.7),
+    ],
+)
+def test_when_sampling_switches_on(client, engine, parameters, temperature):
+    details = post(client, details=True, **parameters).json()["details"]
+    sampling = engine.jobs[0].sampling
+    assert sampling.temperature == temperature
+    assert details["seed"] == (sampling.seed if temperature else None)
+
+
+def test_parameters_reach_the_job(client, engine, tokenizer):
+    shared = {"temperature": 0.5, "top_p": 0.9, "seed": 2**64 - 1}
+    shared |= {"repetition_penalty": 1.2, "frequency_penalty": -1, "presence_penalty": 2}
+    long = "the fox " * 200 + "the lazy dog"
+    post(client, inputs=long, truncate=2, top_k=2**32 - 1, ignore_eos_token=True, max_new_tokens=3, **shared)
+    (job,) = engine.jobs
+    assert job.sampling == Sampling(top_k=1000, penalize_prompt=True, **shared)
+    assert (list(job.prompt), job.max_new_tokens, job.end_ids) == (tokenizer.encode(" lazy dog"), 3, set())
+
+
+def test_each_unseeded_request_gets_its_own_seed(client, engine):
+    for _ in range(2):
+        post(client, do_sample=True)
+    assert engine.jobs[0].sampling.seed != engine.jobs[1].sampling.seed
+
+
+def test_top_tokens_under_both_names_with_finite_logprobs(client, engine, tokenizer):
+    engine.script, engine.logprob = tokenizer.encode("a"), float("-inf")
+    parameters = {"max_new_tokens": 1, "top_n_tokens": 3, "return_k_alternatives": 2}
+    details = post(client, **parameters).json()["details"]
+    (token,), (top,) = details["tokens"], details["top_tokens"]
+    assert [(other["text"], other["logprob"]) for other in top] == [(letter, -9999) for letter in "abc"]
+    assert (token["logprob"], token["alternative_tokens"]) == (-9999, top[:2])
+    (event,) = events(post(client, "/generate_stream", **parameters))
+    assert (event["token"], event["top_tokens"]) == (token, top)
+
+
+def test_what_the_official_clients_send_for_unset_fields(client):
+    nulls = ["adapter_id", "adapter_source", "merged_adapters", "api_token", "max_new_tokens", "seed", "stop"]
+    nulls += [
+        "temperature",
+        "top_k",
+        "top_p",
+        "typical_p",
+        "best_of",
+        "grammar",
+        "response_format",
+        "details",
+    ]
+    switches = {"watermark": False, "decoder_input_details": False, "apply_chat_template": False}
+    assert post(client, **dict.fromkeys(nulls), **switches, a_field_of_the_future=1).status_code == 200
+    assert client.post("/", json={"inputs": "a", "parameters": None, "stream": None}).status_code == 200
+
+
+@pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
+def test_an_adapter_is_used_and_named_safely_in_the_headers(client, engine, tmp_path, path):
+    folder = write_adapter(tmp_path / "adapters" / "海賊 100%")
+    headers = post(client, path, adapter_id="海賊 100%").headers
+    assert engine.jobs[0].adapter.folder == folder
+    assert (headers["x-adapter-id"], headers["x-adapter-source"]) == ("%E6%B5%B7%E8%B3%8A%20100%25", "local")
+
+
+@pytest.mark.parametrize("adapter_id", ["", "__base_model__"])
+def test_names_for_the_base_model(client, engine, adapter_id):
+    post(client, adapter_id=adapter_id)
+    assert engine.jobs[0].adapter is None
+
+
+@pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
+def test_failures_before_the_first_token_have_a_real_status(client, engine, pirate, path):
+    engine.script = [AdapterError(f"{pirate}/adapter_model.safetensors has NaN weights")]
+    for adapter_id, reason in [
+        ("pirate", "adapter_model.safetensors has NaN"),
+        ("nobody", "no adapter root"),
+    ]:
+        response = post(client, path, adapter_id=adapter_id)
+        assert (response.status_code, response.json()["error_type"]) == (424, "generation")
+        opening = f"Request failed during generation: adapter '{adapter_id}': {reason}"
+        assert response.json()["error"].startswith(opening)
+
+
+def test_a_later_failure_is_the_streams_last_event(client, engine):
+    engine.script = [70, GenerationError("the shard died")]
+    _, failure = events(post(client, "/generate_stream"))
+    assert failure == {
+        "error": "Request failed during generation: the shard died",
+        "error_type": "generation",
+    }

@@ -1,0 +1,161 @@
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from lorikeet_router.api.completions_body import CompletionsBody
+from lorikeet_router.api.native_body import Parameters
+
+JSON = {"content-type": "application/json"}
+
+
+@pytest.fixture
+def refusal(client, engine):
+    """Post a body that must be refused before it reaches the engine, and return the message."""
+
+    def post(path, body, status=422, headers=JSON):
+        content = json.dumps(body) if isinstance(body, dict) else body
+        response = client.post(path, content=content, headers=headers)
+        assert (response.status_code, response.json()["error_type"]) == (status, "validation"), body
+        assert engine.jobs == []
+        error = response.json()["error"]
+        message = error["message"] if path.startswith("/v1") else error
+        assert message.startswith("Input validation error: ")
+        return message
+
+    return post
+
+
+def test_bad_values_are_refused_by_name_in_both_dialects(refusal):
+    bad = {
+        "temperature": [-1, 1e-46, 1e39, 10**400, "0.5", True],
+        "top_p": [0, 1e-46, 1.1],
+        "top_k": [-2, 2**32, 1.5],
+        "repetition_penalty": [0, 1e-46, 1e39],
+        "frequency_penalty": [2.1],
+        "presence_penalty": [-2.1],
+        "seed": [2**64, -(2**63) - 1],
+        "stop": [[""], [1], ["\ud800"], list("abcde")],
+        "adapter_source": ["s3", "pbase", "ftp"],
+        "api_token": ["secret"],
+        "best_of": [2],
+        "n": [2],
+        "typical_p": [0.5],
+        "min_p": [0.1],
+        "watermark": [True],
+        "logit_bias": [{"5": 1}],
+        "grammar": [{"type": "regex", "value": "a"}],
+        "response_format": [{"type": "json_object"}],
+        "merged_adapters": [{"ids": ["a"], "weights": [1]}],
+    }
+    for name, values in bad.items():
+        for value in values:
+            assert name in refusal("/generate", {"inputs": "a", "parameters": {name: value}})
+            assert name in refusal("/v1/completions", {"prompt": "a", name: value})
+
+
+def test_bad_native_values(refusal):
+    bad = {
+        "max_new_tokens": [0, 10**30],
+        "truncate": [0, 51],
+        "top_n_tokens": [6, -1],
+        "return_k_alternatives": [6],
+        "decoder_input_details": [True],
+        "adapter_id": [5, "a\r\nb: c", "a\0", "\udc80", "a" * 2000],
+    }
+    for name, values in bad.items():
+        for value in values:
+            assert name in refusal("/generate_stream", {"inputs": "a", "parameters": {name: value}})
+    for inputs in [None, "", 5, ["a"], "a\ud83e"]:
+        assert "`inputs`" in refusal("/", {"inputs": inputs})
+    assert "`parameters` must be a JSON object" in refusal("/", {"inputs": "a", "parameters": []})
+
+
+def test_bad_completion_values(refusal):
+    bad = {
+        "prompt": [None, "", [], [[]], [""], [1, "a"], [-1], [1.0], [True], [10**30], "\ud800", list("abcd")],
+        "max_tokens": [0],
+        "logprobs": [6, -1, True],
+        "echo": [True],
+        "suffix": ["end"],
+        "stop_token_ids": [[5]],
+        "max_new_tokens": [5],
+    }
+    for name, values in bad.items():
+        for value in values:
+            assert f"`{name}`" in refusal("/v1/completions", {"prompt": "a", name: value})
+
+
+def test_limits_are_exact(client, refusal):
+    assert "ids are 0 to 999" in refusal("/v1/completions", {"prompt": [5, 1000]})
+    assert "at most 50 tokens, and has 51" in refusal("/v1/completions", {"prompt": [5] * 51})
+    assert "50 + 15" in refusal("/v1/completions", {"prompt": [5] * 50, "max_tokens": 15})
+    assert client.post("/v1/completions", json={"prompt": [5] * 50, "max_tokens": 14}).status_code == 200
+
+
+def test_an_adapter_is_never_ignored(refusal):
+    misspelt = ["adapter", "adapterId", "Adapter_ID", "adpater_id", "adapter_name", "lora", "lora_path"]
+    for name in [*misspelt, "model_id", "modle"]:
+        assert name in refusal("/generate", {"inputs": "a", "parameters": {name: "x"}})
+        assert "`model`" in refusal("/v1/completions", {"prompt": "a", name: "x"})
+    for stray in [{"adapter_id": "x"}, {"model": "x"}, {"params": {"adapter_id": "x"}}]:
+        assert "parameters" in refusal("/generate", {"inputs": "a", **stray})
+    for stray in [{"adapter_id": "x"}, {"Model": "x"}, {"extra_body": {"parameters": {"adapter_id": "x"}}}]:
+        assert "`model`" in refusal("/v1/completions", {"prompt": "a", **stray})
+    assert "in the body" in refusal("/generate?adapter_id=x", {"inputs": "a"})
+    twice = '{"inputs": "a", "parameters": {"adapter_id": "x"}, "parameters": {}}'
+    assert "twice" in refusal("/generate", twice, 400)
+
+
+def test_a_parameter_outside_parameters_is_not_ignored(refusal):
+    assert "move it into `parameters`" in refusal("/generate", {"inputs": "a", "max_new_tokens": 5})
+
+
+@pytest.mark.parametrize("path", ["/generate", "/v1/completions"])
+def test_bodies_that_are_not_json_objects(refusal, path):
+    assert "not valid JSON" in refusal(path, "", 400)
+    assert "line 1 column 8" in refusal(path, '{"a": 1', 400)
+    assert "NaN" in refusal(path, '{"temperature": NaN}', 400)
+    assert "-Infinity" in refusal(path, '{"temperature": -Infinity}', 400)
+    assert "UTF-8" in refusal(path, '{"inputs": "é"}'.encode("latin-1"), 400)
+    assert "nested" in refusal(path, "[" * 90_000, 400)
+    assert "digits" in refusal(path, '{"seed": ' + "9" * 5000 + "}", 400)
+    assert "JSON object" in refusal(path, "[]")
+    assert "100000 bytes" in refusal(path, " " * 100_001, 413)
+    assert "100000 bytes" in refusal(path, iter([b" " * 60_000] * 2), 413)
+    assert "Content-Type" in refusal(path, "{}", 415, headers={})
+    assert "Content-Type" in refusal(path, "{}", 415, headers={"content-type": "text/plain"})
+    crowded = {"inputs": "a", "prompt": "a"} | {f"f{number}": 1 for number in range(200)}
+    assert "unknown fields" in refusal(path, crowded)
+
+
+def test_a_number_too_large_for_a_double(refusal):
+    assert "temperature" in refusal("/v1/completions", '{"prompt": "a", "temperature": 1e999}')
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_bodies_as_windows_saves_them(client, engine, tokenizer, encoding):
+    headers = {"content-type": "Application/JSON; charset=utf-8"}
+    client.post("/generate", content='{"inputs": "é"}\r\n'.encode(encoding), headers=headers)
+    assert list(engine.jobs[0].prompt) == tokenizer.encode("é")
+
+
+names = sorted({*Parameters.model_fields, *CompletionsBody.model_fields, *CompletionsBody.unsupported})
+strings = st.text(st.sampled_from("a/.@ \0\n\ud800世"), max_size=4)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | strings,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(strings, inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(fields=st.dictionaries(st.sampled_from(names) | strings, values, min_size=1, max_size=2))
+def test_no_body_causes_a_server_error(client, fields):
+    for path, body in [
+        ("/generate", {"inputs": "a", "parameters": fields}),
+        ("/", {"inputs": "a", **fields}),
+        ("/v1/completions", {"prompt": "a", **fields}),
+    ]:
+        assert client.post(path, content=json.dumps(body), headers=JSON).status_code < 500

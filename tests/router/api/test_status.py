@@ -1,0 +1,33 @@
+import pytest
+
+
+@pytest.mark.parametrize("path", ["/", "/health", "/ping"])
+def test_health_follows_the_engine(client, engine, path):
+    response = client.get(path)
+    assert (response.status_code, response.content) == (200, b"")
+    engine.healthy = False
+    response = client.get(path)
+    assert response.status_code == 503
+    assert response.json() == {"error": "unhealthy", "error_type": "healthcheck"}
+
+
+def test_info_and_models(client):
+    expected = {
+        "model_id": "org/base",
+        "model_dtype": "float32",
+        "kernels": "reference",
+        "max_input_length": 50,
+        "max_input_tokens": 50,
+        "max_total_tokens": 64,
+        "max_batch_total_tokens": 8192,
+        "version": "1.2.3",
+    }
+    assert client.get("/info").json().items() >= expected.items()
+    assert [card["id"] for card in client.get("/v1/models").json()["data"]] == ["org/base"]
+
+
+def test_wrong_addresses_get_the_dialects_error_shape(client):
+    response = client.get("/generate")
+    assert (response.status_code, response.headers["allow"]) == (405, "POST")
+    assert response.json()["error"] == "Method Not Allowed: GET /generate"
+    assert client.post("/v1/nothing").json()["error"]["code"] == 404

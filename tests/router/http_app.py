@@ -1,0 +1,35 @@
+"""What the HTTP tests share."""
+
+import json
+
+from lorikeet_router.config import RouterConfig
+
+
+def router_config(folder, **changes):
+    defaults = {
+        "model_id": "org/base",
+        "model_sha": None,
+        "model_folder": folder / "model",
+        "adapter_roots": (folder / "adapters",),
+        "max_input_tokens": 50,
+        "max_total_tokens": 64,
+        "max_concurrent_requests": 4,
+        "max_stop_sequences": 4,
+        "max_top_n_tokens": 5,
+        "max_client_batch_size": 3,
+        "payload_limit": 100_000,
+        "version": "1.2.3",
+    }
+    return RouterConfig(**defaults | changes)
+
+
+def events(response):
+    """A stream's events, parsed. OpenAI's closing `[DONE]` stays a string."""
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"] == "text/event-stream"
+    assert response.content.isascii()
+    *blocks, rest = response.text.split("\n\n")
+    assert rest == ""
+    assert all(block.startswith("data: ") and "\n" not in block for block in blocks)
+    payloads = [block.removeprefix("data: ") for block in blocks]
+    return [payload if payload == "[DONE]" else json.loads(payload) for payload in payloads]

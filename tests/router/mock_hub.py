@@ -1,0 +1,92 @@
+"""The one route of the Hugging Face hub that downloads use, on loopback."""
+
+import hashlib
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+from huggingface_hub import constants
+
+ADAPTER = {"adapter_config.json": b'{"r": 8}', "adapter_model.safetensors": b"weights"}
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos = {}  # repo -> revision or commit -> (commit, files)
+        self.refusals = {}  # repo -> (status, error code)
+        self.requests = []  # (method, file name, Authorization header)
+        self.flowing = threading.Event()  # clear it to stall downloads
+        self.flowing.set()
+
+    def publish(self, repo, files=ADAPTER, revision="main"):
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.repos.setdefault(repo, {}).update({revision: (commit, files), commit: (commit, files)})
+        return commit
+
+    @property
+    def downloads(self):
+        return [name for method, name, _ in self.requests if method == "GET"]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self._answer()
+
+    def do_GET(self):
+        self._answer()
+
+    def _answer(self):
+        hub = self.server
+        repo, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = map(unquote, rest.partition("/"))
+        hub.requests.append((self.command, name, self.headers.get("Authorization")))
+        if repo in hub.refusals:
+            status, code = hub.refusals[repo]
+            return self._send(status, {"X-Error-Code": code})
+        if repo not in hub.repos:
+            return self._send(404, {"X-Error-Code": "RepoNotFound"})
+        if revision not in hub.repos[repo]:
+            return self._send(404, {"X-Error-Code": "RevisionNotFound"})
+        commit, files = hub.repos[repo][revision]
+        if name not in files:
+            return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if self.command == "GET":
+            hub.flowing.wait()
+        etag = hashlib.sha1(files[name]).hexdigest()
+        return self._send(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[name])
+
+    def _send(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": str(len(body))}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@contextmanager
+def serve_mock_hub(monkeypatch, cache):
+    """Point huggingface_hub at a new mock, with an empty cache. It has read the environment already."""
+    with MockHub() as hub:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        threading.Thread(target=hub.serve_forever, args=(0.005,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.flowing.set()
+            for thread in threading.enumerate():
+                if thread.name == "adapter-download":
+                    thread.join()  # before the real cache and endpoint come back
+            hub.shutdown()

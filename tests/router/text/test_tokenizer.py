@@ -1,0 +1,79 @@
+import json
+
+import pytest
+import tokenizers
+
+from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
+from tests.router.tiny_tokenizers import END, USER, write_tokenizer
+
+
+def test_truncation_and_padding_in_the_file_are_switched_off(tmp_path):
+    backend = write_tokenizer(tmp_path)
+    texts = ["hello", "the quick brown fox jumps"]
+    expected = [backend.encode(text).ids for text in texts]
+    backend.enable_truncation(3)
+    backend.enable_padding(length=3)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert [Tokenizer.load(tmp_path).encode(text) for text in texts] == expected
+
+
+def test_the_files_own_start_token_is_added(tmp_path):
+    backend = write_tokenizer(tmp_path)
+    start = backend.token_to_id(USER)
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=f"{USER} $A", special_tokens=[(USER, start)]
+    )
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer.load(tmp_path).encode("hello")[0] == start
+
+
+@pytest.mark.parametrize(("listed", "expected"), [(7, {7}), ([7, 8], {7, 8}), (None, set())])
+@pytest.mark.parametrize("eos_token", [END, {"content": END}])
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json"])
+def test_end_ids_come_from_both_configs(tmp_path, listed, expected, eos_token, name):
+    backend = write_tokenizer(tmp_path, "metaspace")
+    (tmp_path / "tokenizer_config.json").unlink()
+    (tmp_path / name).write_text(json.dumps({"eos_token": eos_token}), encoding="utf-8-sig")
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": listed}))
+    assert Tokenizer.load(tmp_path).end_ids == expected | {backend.token_to_id(END)}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer.json", None, "has no tokenizer.json; copy it"),
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "Git LFS"),
+        ("generation_config.json", "{", "can't be read as JSON"),
+        ("generation_config.json", "[]", "JSON object"),
+        ("generation_config.json", '{"eos_token_id": "2"}', "make it a token id"),
+        ("tokenizer_config.json", '{"eos_token": "</s>"}', "which tokenizer.json lacks"),
+    ],
+)
+def test_broken_files_are_explained(tmp_path, name, content, message):
+    write_tokenizer(tmp_path, "metaspace")
+    if content is None:
+        (tmp_path / name).unlink()
+    else:
+        (tmp_path / name).write_text(content)
+    with pytest.raises(TokenizerError, match=message):
+        Tokenizer.load(tmp_path)
+
+
+def test_an_unknown_decoder_is_refused(tmp_path):
+    backend = write_tokenizer(tmp_path)
+    backend.decoder = tokenizers.decoders.WordPiece()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(TokenizerError, match="neither byte-level nor SentencePiece"):
+        Tokenizer.load(tmp_path)
+
+
+def test_labels(tmp_path):
+    backend = write_tokenizer(tmp_path, "sentencepiece")
+    ids = [*map(backend.token_to_id, ["▁the", "<0xE2>", "<0x0A>", END]), 99_999]
+    assert list(map(Tokenizer.load(tmp_path).label, ids)) == [" the", r"bytes:\xe2", "\n", END, ""]
+
+
+def test_phi3_ids_and_end_tokens(corpus):
+    tokenizer = Tokenizer.load(corpus / "tokenizers" / "phi-3.5-mini")
+    assert tokenizer.encode("<|user|>\nHi<|end|>\n<|assistant|>\n") == [32010, 6324, 32007, 32001]
+    assert tokenizer.end_ids == {32000, 32001, 32007}
