@@ -1,0 +1,210 @@
+// Projections with their adapters: stage the input, shrink each segment, then multiply and expand.
+#pragma once
+
+#include "../ops.h"
+#include "../team.h"
+#include "tile.h"
+
+namespace lorikeet::LORIKEET_ISA {
+
+template <class Weight>
+class Linear {
+ public:
+  explicit Linear(const LinearArgs& args) : args_(args), gated_(args.finish == Finish::gate) {
+    size_t stride = staged_stride(args.x.count);
+    int chunks = ceil_div(args.x.width, kStrip);
+    x_ = {reinterpret_cast<Input<Weight>*>(args.scratch), stride};
+    shrunk_ = x_.from(0, chunks);
+
+    int fitting = kBandBytes / (chunks * kStrip * sizeof(Input<Weight>));
+    int bands = ceil_div(args.x.count, lesser(kMaxBandRows, greater(kMinBandRows, fitting)));
+    band_rows_ = lesser(kMaxBandRows, ceil_div(ceil_div(args.x.count, bands), kTileRows) * kTileRows);
+    for (int part = 0; part < (gated_ ? 1 : args.parts.size); part++) panels_ += panels_in(part);
+    tasks_ = ceil_div(args.x.count, band_rows_) * panels_;
+  }
+
+  void run(Team& team) const {
+    int rows = args_.x.count;
+    team.for_each(ceil_div(rows, kStageRows), [&](int task, int) {
+      for (int row = task * kStageRows; row < lesser(rows, (task + 1) * kStageRows); row++) stage(row);
+    });
+    team.for_each(args_.segments.size * rank_panels(), [&](int task, int) { shrink(task); });
+    team.for_each(tasks_, [&](int task, int) { project(task); });
+  }
+
+ private:
+  static constexpr int kStageRows = 8;
+  // A band of staged rows stays in the L2 cache while the weights stream past it.
+  static constexpr int kBandBytes = 512 << 10, kMinBandRows = 48, kMaxBandRows = 192;
+
+  // One task: a band of rows times one panel's columns.
+  struct Patch {
+    int first_row, rows, part, strip;
+  };
+
+  // Where a product's weights start; `matrix` is null for none.
+  struct Place {
+    const Matrix* matrix = nullptr;
+    int strip = 0;
+  };
+
+  int panels_in(int part) const { return ceil_div(args_.parts[part].weight.strips(), kTileStrips); }
+  int rank_panels() const { return ceil_div(args_.rank_strips, kTileStrips); }
+
+  void stage(int row) const {
+    const float* x = args_.x[row];
+    int width = args_.x.width;
+    if (!args_.norm_weight) {
+      for (int i = 0; i < padded(width); i += kLanes) x_.put(row, i, load_masked(x, i, width));
+      return;
+    }
+    Floats squares{};
+    for (int i = 0; i < width; i += kLanes) {
+      Floats values = load_masked(x, i, width);
+      squares = fma(values, values, squares);
+    }
+    float mean = sum_of(squares) / width;
+    // An overflow must end as NaN, which fails the request, and not as a row of zeros.
+    float scale = mean < kInfinity ? 1 / __builtin_sqrtf(mean + args_.norm_epsilon) : __builtin_nanf("");
+    for (int i = 0; i < padded(width); i += kLanes) {
+      x_.put(row, i, load_masked(x, i, width) * scale * load(args_.norm_weight + i));
+    }
+  }
+
+  static void prefetch(Lookahead& lookahead, Place place, int chunk) {
+    if (!place.matrix) return;
+    const Matrix& matrix = *place.matrix;
+    size_t bytes = lesser(kPanelChunks, matrix.chunks() - chunk) * kChunkBytes<Weight>;
+    for (int strip = place.strip; strip < lesser(place.strip + kTileStrips, matrix.strips()); strip++) {
+      lookahead.add(matrix.at(strip, chunk), bytes);
+    }
+  }
+
+  // Multiplies through all of a matrix's inputs. Before each panel, `prepare(chunk)` may queue prefetches.
+  template <class Prepare>
+  static LORIKEET_INLINE void product(Staged<Weight> x, int rows, Place place, Sums sums,
+                                      Lookahead& lookahead, const Prepare& prepare) {
+    const Matrix& matrix = *place.matrix;
+    for (int chunk = 0; chunk < matrix.chunks(); chunk += kPanelChunks) {
+      prepare(chunk + kPanelChunks);
+      Panel panel = contiguous_panel<Weight>(matrix.strips() - place.strip, chunk, matrix.chunks());
+      for (int s = 0; s < panel.strips; s++) panel.strip[s] = matrix.at(place.strip + s, chunk);
+      multiply(x.from(0, chunk), rows, panel, sums, lookahead);
+      sums.accumulate = true;
+    }
+  }
+
+  Place shrink_place(int task) const {
+    if (task >= args_.segments.size * rank_panels()) return {};
+    const Matrix& a = args_.segments[task / rank_panels()].update->a;
+    int strip = task % rank_panels() * kTileStrips;
+    return strip < a.strips() ? Place{&a, strip} : Place{};
+  }
+
+  void shrink(int task) const {
+    Place place = shrink_place(task);
+    if (!place.matrix) return;
+    const Segment& segment = args_.segments[task / rank_panels()];
+    alignas(kLine) float sums[kSegmentRows][kTileColumns];
+    Lookahead lookahead;
+    product(x_.from(segment.first_row), segment.rows, place, {sums[0], kTileColumns, false}, lookahead,
+            [&](int next_chunk) {
+              lookahead.clear();
+              if (next_chunk < place.matrix->chunks()) return prefetch(lookahead, place, next_chunk);
+              prefetch(lookahead, shrink_place(task + 1), 0);
+            });
+    int columns = lesser(kTileColumns, place.matrix->columns - place.strip * kStrip);
+    for (int row = 0; row < segment.rows; row++) {
+      for (int i = 0; i < columns; i += kLanes) {
+        float scale = segment.update->scales[place.strip + i / kStrip];
+        shrunk_.put(segment.first_row + row, place.strip * kStrip + i, load(sums[row] + i) * scale);
+      }
+    }
+  }
+
+  Patch patch_of(int task) const {
+    int first_row = task / panels_ * band_rows_, panel = task % panels_, part = 0;
+    while (panel >= panels_in(part)) panel -= panels_in(part++);
+    return {first_row, lesser(band_rows_, args_.x.count - first_row), part, panel * kTileStrips};
+  }
+
+  Place place_of(const Patch& patch) const { return {&args_.parts[patch.part].weight, patch.strip}; }
+
+  // Calls visit(expansion, first row, rows) for every B that adds to the patch.
+  template <class Visit>
+  LORIKEET_INLINE void for_each_expansion(const Patch& patch, const Visit& visit) const {
+    for (const Segment& segment : args_.segments) {
+      int first = greater(segment.first_row, patch.first_row);
+      int end = lesser(segment.first_row + segment.rows, patch.first_row + patch.rows);
+      if (first >= end) continue;
+      for (const Expansion& expansion : segment.update->expansions) {
+        if (expansion.part == patch.part) visit(expansion, first, end - first);
+      }
+    }
+  }
+
+  // The adapters' B panels arrive from memory while the base weights are multiplied.
+  void compute(const Patch& patch, Place following, float* sums) const {
+    Place place = place_of(patch);
+    Lookahead lookahead;
+    product(x_.from(patch.first_row), patch.rows, place, {sums, kTileColumns, false}, lookahead,
+            [&](int next_chunk) {
+              lookahead.clear();
+              if (next_chunk < place.matrix->chunks()) return prefetch(lookahead, place, next_chunk);
+              for_each_expansion(patch, [&](const Expansion& expansion, int, int) {
+                const Matrix& b = expansion.b;
+                lookahead.add(b.at(patch.strip),
+                              lesser(kTileStrips, b.strips() - patch.strip) * b.strip_bytes());
+              });
+              prefetch(lookahead, following, 0);
+            });
+    for_each_expansion(patch, [&](const Expansion& expansion, int first, int rows) {
+      Sums out{sums + (first - patch.first_row) * kTileColumns, kTileColumns, true};
+      product(shrunk_.from(first, expansion.first_chunk), rows, {&expansion.b, patch.strip}, out, lookahead,
+              [](int) {});
+    });
+    if (const float* bias = args_.parts[patch.part].bias) {
+      for_each_vector(patch, [&](int row, int i) {
+        float* sum = sums + row * kTileColumns + i;
+        store(sum, load(sum) + load(bias + patch.strip * kStrip + i));
+      });
+    }
+  }
+
+  template <class Visit>
+  LORIKEET_INLINE void for_each_vector(const Patch& patch, const Visit& visit) const {
+    int columns = lesser(kTileStrips, args_.parts[patch.part].weight.strips() - patch.strip) * kStrip;
+    for (int row = 0; row < patch.rows; row++) {
+      for (int i = 0; i < columns; i += kLanes) visit(row, i);
+    }
+  }
+
+  void project(int task) const {
+    Patch patch = patch_of(task);
+    Place following = task + 1 < tasks_ ? place_of(patch_of(task + 1)) : Place{};
+    alignas(kLine) float sums[kMaxBandRows][kTileColumns], ups[kMaxBandRows][kTileColumns];
+    if (gated_) {
+      Patch up{patch.first_row, patch.rows, 1, patch.strip};
+      compute(patch, place_of(up), sums[0]);
+      compute(up, following, ups[0]);
+    } else {
+      compute(patch, following, sums[0]);
+    }
+    Rows out = args_.parts[patch.part].out;
+    Finish finish = args_.finish;
+    for_each_vector(patch, [&](int row, int i) {
+      float* target = out[patch.first_row + row] + patch.strip * kStrip + i;
+      Floats y = load(sums[row] + i);
+      if (finish == Finish::add) y += load(target);
+      if (finish == Finish::gate) y = y / (1 + exp(-y)) * load(ups[row] + i);
+      store(target, y);
+    });
+  }
+
+  const LinearArgs& args_;
+  bool gated_;
+  Staged<Weight> x_, shrunk_;
+  int band_rows_, panels_ = 0, tasks_;
+};
+
+}  // namespace lorikeet::LORIKEET_ISA

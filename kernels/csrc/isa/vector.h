@@ -1,0 +1,143 @@
+// The few vector primitives that the kernels are written in, for the instruction set being compiled.
+//
+// Contraction is off in this build, so a multiply-add is fused where it says `fma` and nowhere else.
+// Otherwise two tile shapes could round differently, and an answer would depend on its batch.
+#pragma once
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "../layout.h"
+
+namespace lorikeet::LORIKEET_ISA {
+
+// A tile's sums fill the registers that its weights and one broadcast input leave.
+#if defined(LORIKEET_BF16_DOT)
+constexpr int kLanes = 16, kTileRows = 8, kTileStrips = 3;
+#elif defined(__AVX512F__)
+// Widening bfloat16 competes with the multiply-adds for ports; more rows mean less of it.
+constexpr int kLanes = 16, kTileRows = 12, kTileStrips = 2;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 6, kTileStrips = 1;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileRows = 5, kTileStrips = 1;
+#else
+constexpr int kLanes = 4, kTileRows = 2, kTileStrips = 1;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class Vector = Floats>
+LORIKEET_INLINE Vector load(const void* from) {
+  Vector vector;
+  __builtin_memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+LORIKEET_INLINE void store(void* to, Vector vector) {
+  __builtin_memcpy(to, &vector, sizeof vector);
+}
+
+LORIKEET_INLINE Floats splat(float value) { return value - Floats{}; }
+
+LORIKEET_INLINE Ints lane_numbers() {
+  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(numbers);
+}
+
+// The vector at row[first], with `filler` from `width` on. Rows are padded, so the read is in bounds.
+LORIKEET_INLINE Floats load_masked(const float* row, int first, int width, float filler = 0) {
+  return lane_numbers() < width - first ? load(row + first) : splat(filler);
+}
+
+LORIKEET_INLINE Floats fma(Floats a, Floats b, Floats sum) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, sum);
+#elif defined(__aarch64__)
+  return vfmaq_f32(sum, a, b);
+#else
+  return a * b + sum;
+#endif
+}
+
+LORIKEET_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+template <class Combine>
+LORIKEET_INLINE float reduce(Floats vector, Combine combine) {
+  using Quad = float __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  store(quads, vector);
+  for (int half = kLanes / 8; half > 0; half /= 2) {
+    for (int i = 0; i < half; i++) quads[i] = combine(quads[i], quads[i + half]);
+  }
+  return combine(combine(quads[0][0], quads[0][2]), combine(quads[0][1], quads[0][3]));
+}
+
+LORIKEET_INLINE float sum_of(Floats vector) {
+  return reduce(vector, [](auto a, auto b) { return a + b; });
+}
+
+LORIKEET_INLINE float max_of(Floats vector) {
+  return reduce(vector, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// e^x within 2 ulp, and exactly 1 at 0. Below e^-64 it is 0, which keeps slow denormals out of the sums.
+LORIKEET_INLINE Floats exp(Floats x) {
+  constexpr float kRounder = 12582912;  // 1.5 * 2^23: adding it leaves an integer in the low bits
+  x = x > 88 ? splat(88) : x;
+  Floats shifted = fma(x, splat(1.44269504f), splat(kRounder));
+  Floats power = shifted - kRounder;
+  // ln 2 in two parts, of which the first times `power` is exact.
+  Floats rest = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), x));
+  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+  Floats series = splat(1.f / 5040);
+  for (float coefficient : kTaylor) series = fma(series, rest, splat(coefficient));
+  return x < -64 ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
+}
+
+// The two bfloat16 values of each lane, widened.
+LORIKEET_INLINE Floats low_halves(Words pairs) { return Floats(pairs << 16); }
+LORIKEET_INLINE Floats high_halves(Words pairs) { return Floats(pairs & 0xffff0000); }
+
+LORIKEET_INLINE float widen(float value) { return value; }
+LORIKEET_INLINE float widen(Bf16 value) { return __builtin_bit_cast(float, uint32_t{value.bits} << 16); }
+
+// Stores kLanes values in the type of `to`. Rounding is to the nearest, ties to even; NaN stays NaN.
+LORIKEET_INLINE void store_rounded(float* to, Floats values) { store(to, values); }
+LORIKEET_INLINE void store_rounded(Bf16* to, Floats values) {
+  Words bits = Words(values);
+  Words rounded = values == values ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
+  store(to, __builtin_convertvector(rounded >> 16, Halves));
+}
+
+// Input<Weight> is the type in which activations meet weights. Without a bfloat16 dot product there is
+// nothing to gain from rounding them.
+#ifdef LORIKEET_BF16_DOT
+template <class Weight>
+using Input = Weight;
+
+LORIKEET_INLINE Floats dot_pairs(Words a, Words b, Floats sum) {
+#ifdef __AVX512BF16__
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+#else
+  // The checked build's stand-in, so that this variant is also tested where the instruction is missing.
+  return fma(low_halves(a), low_halves(b), fma(high_halves(a), high_halves(b), sum));
+#endif
+}
+#else
+template <class Weight>
+using Input = float;
+#endif
+
+}  // namespace lorikeet::LORIKEET_ISA

@@ -1,0 +1,77 @@
+// How weights and activations lie in memory. The layout is the same for every instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// For code that is compiled once per instruction set. A shared out-of-line copy could be the AVX-512
+// one, which the linker would then also hand to a processor without it.
+#define LORIKEET_INLINE inline __attribute__((always_inline))
+
+namespace lorikeet {
+
+// A matrix is cut into strips of 16 output columns, and a strip into chunks of 16 inputs. A strip is
+// contiguous, so a product reads it once, front to back. Both sizes are padded with zeros.
+constexpr int kStrip = 16;
+
+// A KV block holds one strip of keys (a token is a column) and one chunk of values (a token is an input).
+constexpr int kBlockTokens = kStrip;
+
+enum class Dtype { float32, bfloat16 };
+
+struct Bf16 {
+  uint16_t bits;
+};
+
+LORIKEET_INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+LORIKEET_INLINE constexpr int padded(int count) { return ceil_div(count, kStrip) * kStrip; }
+LORIKEET_INLINE constexpr int lesser(int a, int b) { return a < b ? a : b; }
+LORIKEET_INLINE constexpr int greater(int a, int b) { return a > b ? a : b; }
+
+LORIKEET_INLINE constexpr size_t chunk_bytes(Dtype dtype) {
+  return kStrip * kStrip * (dtype == Dtype::float32 ? 4 : 2);
+}
+
+// The index of a weight in its strip. Two bfloat16 inputs share a 32-bit lane, as vdpbf16ps wants them.
+template <class Weight>
+LORIKEET_INLINE constexpr size_t strip_index(size_t input, size_t column) {
+  if (sizeof(Weight) == 4) return input * kStrip + column;
+  return input / 2 * (2 * kStrip) + column * 2 + input % 2;
+}
+
+struct Matrix {
+  const char* data = nullptr;
+  Dtype dtype = Dtype::float32;
+  int columns = 0;
+  int inputs = 0;
+
+  LORIKEET_INLINE int strips() const { return ceil_div(columns, kStrip); }
+  LORIKEET_INLINE int chunks() const { return ceil_div(inputs, kStrip); }
+  LORIKEET_INLINE size_t strip_bytes() const { return chunks() * chunk_bytes(dtype); }
+  LORIKEET_INLINE size_t bytes() const { return strips() * strip_bytes(); }
+  LORIKEET_INLINE const char* at(int strip, int chunk = 0) const {
+    return data + strip * strip_bytes() + chunk * chunk_bytes(dtype);
+  }
+};
+
+// Activations, in float32. Whole strips may be written; what lies past `width` means nothing.
+struct Rows {
+  float* data = nullptr;
+  int count = 0;
+  int width = 0;
+  size_t stride = 0;  // in floats
+
+  LORIKEET_INLINE float* operator[](int row) const { return data + row * stride; }
+};
+
+template <class T>
+struct Span {
+  const T* data = nullptr;
+  int size = 0;
+
+  LORIKEET_INLINE const T* begin() const { return data; }
+  LORIKEET_INLINE const T* end() const { return data + size; }
+  LORIKEET_INLINE const T& operator[](int index) const { return data[index]; }
+};
+
+}  // namespace lorikeet

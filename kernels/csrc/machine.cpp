@@ -1,0 +1,44 @@
+#include "machine.h"
+
+#include <stdexcept>
+
+#define LORIKEET_DECLARE(isa)    \
+  namespace isa {                \
+  extern const Kernels kKernels; \
+  }
+
+namespace lorikeet {
+
+LORIKEET_DECLARE(portable)
+LORIKEET_DECLARE(avx2)
+LORIKEET_DECLARE(avx512)
+LORIKEET_DECLARE(avx512_bf16)
+LORIKEET_DECLARE(avx512_bf16_emulated)
+
+std::vector<const Kernels*> runnable_kernels() {
+  std::vector<const Kernels*> found;
+#ifdef LORIKEET_X86_VARIANTS
+  bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) found.push_back(&avx512_bf16::kKernels);
+  if (has_avx512) found.push_back(&avx512::kKernels);
+  if (has_avx2) found.push_back(&avx2::kKernels);
+#ifdef LORIKEET_CHECKED
+  if (has_avx512) found.push_back(&avx512_bf16_emulated::kKernels);
+#endif
+#endif
+  found.push_back(&portable::kKernels);
+  return found;
+}
+
+static const Kernels& find_kernels(const std::string& variant) {
+  for (const Kernels* kernels : runnable_kernels()) {
+    if (variant == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the " + variant + " kernels");
+}
+
+Machine::Machine(const std::string& variant, int threads) : kernels(find_kernels(variant)), team(threads) {}
+
+}  // namespace lorikeet

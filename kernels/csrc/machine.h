@@ -1,0 +1,26 @@
+// The processor as the ops use it: one instruction set's kernels, and the threads that run them.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "ops.h"
+#include "pages.h"
+#include "team.h"
+
+namespace lorikeet {
+
+// The builds that this processor can run, fastest first.
+std::vector<const Kernels*> runnable_kernels();
+
+struct Machine {
+  Machine(const std::string& variant, int threads);
+
+  const Kernels& kernels;
+  Team team;
+  Scratch scratch;
+  std::mutex busy;  // the team and the scratch serve one call at a time
+};
+
+}  // namespace lorikeet

@@ -1,0 +1,156 @@
+// The Python bindings; lorikeet_kernels/_native.pyi has their types.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "program.h"
+
+namespace nb = nanobind;
+
+namespace lorikeet {
+namespace {
+
+// NumPy has no bfloat16, so those weights come as int16.
+using WeightArray = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using LogitArray = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+
+Unpacked unpacked(const WeightArray& array) {
+  bool wide = array.dtype() == nb::dtype<float>();
+  if (!wide && array.dtype() != nb::dtype<int16_t>())
+    throw nb::type_error("weights are float32, or bfloat16 as int16");
+  if (array.size() == 0) throw nb::value_error("a matrix is empty");
+  return {array.data(), wide ? Dtype::float32 : Dtype::bfloat16, int(array.shape(0)), int(array.shape(1))};
+}
+
+using TermTuple = std::tuple<WeightArray, float, std::vector<std::pair<int, WeightArray>>>;
+
+void set_update(Adapter& adapter, int site, const std::vector<TermTuple>& tuples) {
+  std::vector<Term> terms;
+  for (const auto& [a, scale, bs] : tuples) {
+    terms.push_back({unpacked(a), scale, {}});
+    for (const auto& [part, b] : bs) terms.back().b.emplace_back(part, unpacked(b));
+  }
+  nb::gil_scoped_release release;
+  adapter.set(site, terms);
+}
+
+using ChunkTuple = std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, nb::object, int>;
+
+auto run(Program& program, std::vector<ChunkTuple> tuples, int result) {
+  std::vector<Chunk> chunks;
+  for (auto& [tokens, position, blocks, adapter, outputs] : tuples) {
+    const Adapter* weights = adapter.is_none() ? nullptr : nb::cast<const Adapter*>(adapter);
+    chunks.push_back({std::move(tokens), position, std::move(blocks), weights, outputs});
+  }
+  {
+    nb::gil_scoped_release release;
+    program.run(chunks);
+  }
+  auto [rows, pages] = program.result(result);
+  nb::capsule owner(new std::shared_ptr<Pages>(pages),
+                    [](void* held) noexcept { delete static_cast<std::shared_ptr<Pages>*>(held); });
+  return nb::ndarray<nb::numpy, float, nb::ndim<2>>(rows.data, {size_t(rows.count), size_t(rows.width)},
+                                                    owner, {int64_t(rows.stride), 1});
+}
+
+using ChoiceTuple =
+    std::tuple<float, int64_t, float, double, float, float, float, std::vector<int32_t>, int, int>;
+using ChosenTuple = std::tuple<int, float, std::vector<int32_t>, std::vector<float>>;
+
+std::vector<ChosenTuple> sample(Machine& machine, LogitArray logits, const std::vector<ChoiceTuple>& tuples) {
+  int rows = logits.shape(0), vocab = logits.shape(1);
+  if (size_t(rows) != tuples.size()) throw nb::value_error("each row needs a choice");
+  if (rows == 0) return {};
+  if (vocab > 1 && logits.stride(1) != 1) throw nb::value_error("a row of logits must be contiguous");
+  nb::gil_scoped_release release;
+
+  std::vector<Choice> choices;
+  std::vector<Chosen> chosen;
+  std::vector<ChosenTuple> results(rows);
+  for (int row = 0; row < rows; row++) {
+    const auto& [temperature, top_k, top_p, draw, repetition, frequency, presence, history, counted_from,
+                 top_n] = tuples[row];
+    auto outside = [&](int32_t token) { return token < 0 || token >= vocab; };
+    if (counted_from < 0 || std::any_of(history.begin(), history.end(), outside)) {
+      throw std::invalid_argument("a history is out of range");
+    }
+    auto& [token, logprob, top_ids, top_logprobs] = results[row];
+    top_ids.resize(std::clamp(top_n, 0, vocab));
+    top_logprobs.resize(top_ids.size());
+    choices.push_back({temperature,
+                       top_k < vocab ? int(top_k) : 0,
+                       top_p,
+                       draw,
+                       repetition,
+                       frequency,
+                       presence,
+                       {history.data(), int(history.size())},
+                       counted_from,
+                       int(top_ids.size())});
+    chosen.push_back({-1, 0, top_ids.data(), top_logprobs.data()});
+  }
+
+  std::lock_guard lock(machine.busy);
+  char* scratch = machine.scratch.reserve(machine.team.size() * sample_scratch_bytes(vocab));
+  Rows view{const_cast<float*>(logits.data()), rows, vocab, size_t(logits.stride(0))};
+  machine.kernels.sample(machine.team, {view, choices.data(), chosen.data(), scratch});
+  for (int row = 0; row < rows; row++) {
+    std::get<0>(results[row]) = chosen[row].token;
+    std::get<1>(results[row]) = chosen[row].logprob;
+  }
+  return results;
+}
+
+}  // namespace
+}  // namespace lorikeet
+
+NB_MODULE(_native, module) {
+  using namespace lorikeet;
+  module.attr("STRIP") = kStrip;
+  module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.def("variants", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+
+  nb::enum_<Dtype>(module, "Dtype").value("float32", Dtype::float32).value("bfloat16", Dtype::bfloat16);
+  nb::enum_<Finish>(module, "Finish")
+      .value("store", Finish::store)
+      .value("add", Finish::add)
+      .value("gate", Finish::gate);
+
+  nb::class_<Machine>(module, "Machine").def(nb::init<const std::string&, int>()).def("sample", sample);
+  nb::class_<PackedMatrix>(module, "Matrix")
+      .def_prop_ro("columns", [](const PackedMatrix& packed) { return packed.matrix.columns; })
+      .def_prop_ro("inputs", [](const PackedMatrix& packed) { return packed.matrix.inputs; });
+  nb::class_<Arena>(module, "Arena")
+      .def(nb::init<size_t>())
+      .def("pack", [](Arena& arena, const WeightArray& array) {
+        Unpacked source = unpacked(array);
+        nb::gil_scoped_release release;
+        return PackedMatrix(arena, source);
+      });
+  nb::class_<Adapter>(module, "Adapter").def(nb::init<size_t>()).def("set", set_update);
+  nb::class_<KvCache>(module, "KvCache").def(nb::init<Dtype, int, int, int, int>());
+  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>());
+  nb::class_<Projection>(module, "Projection")
+      .def(nb::init<int, std::vector<PackedMatrix>, std::vector<std::vector<float>>>());
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<std::shared_ptr<Machine>>())
+      .def("add_buffer", &Program::add_buffer)
+      .def("embed", &Program::embed)
+      .def("rotary_angles", &Program::rotary_angles)
+      .def("linear", &Program::linear, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def("attention", &Program::attention)
+      .def("keep_outputs", &Program::keep_outputs)
+      .def("run", run);
+}

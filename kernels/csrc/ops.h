@@ -1,0 +1,153 @@
+// The ops' arguments, and the table through which one instruction set's build of them is called.
+//
+// Batch invariance: every output element sums over its inputs in one fixed order, which depends on
+// neither the number of rows, nor the segments, nor the threads.
+#pragma once
+
+#include "layout.h"
+
+namespace lorikeet {
+
+class Team;
+
+// One B matrix: it reads the shrunk rows from `first_chunk` on, and adds to one part of the output.
+struct Expansion {
+  int part;
+  int first_chunk;
+  Matrix b;
+};
+
+// What one adapter adds to one projection. The A matrices of all its terms stand side by side.
+struct Update {
+  Matrix a;
+  const float* scales = nullptr;  // one for each strip of `a`
+  Span<Expansion> expansions;
+};
+
+// Neighbouring rows under one adapter. Longer runs are cut, so that threads can share them.
+constexpr int kSegmentRows = 48;
+struct Segment {
+  int first_row;
+  int rows;
+  const Update* update;
+};
+
+// One slice of a fused projection, such as q, k or v.
+struct Part {
+  Matrix weight;
+  const float* bias = nullptr;  // padded to whole strips
+  Rows out;
+};
+
+enum class Finish {
+  store,  // out = y
+  add,    // out += y
+  gate,   // the first part's out = silu(first part's y) * second part's y
+};
+
+// y = W norm(x) + bias + scale * B (A norm(x)), with each segment's own A and B.
+struct LinearArgs {
+  Rows x;
+  const float* norm_weight;  // RMS norm, padded to whole strips; null for none
+  float norm_epsilon;
+  Span<Part> parts;
+  Span<Segment> segments;
+  int rank_strips;  // of the widest `a` among the segments
+  Finish finish;
+  char* scratch;  // linear_scratch_bytes
+};
+
+// Staged inputs lie chunk by chunk. An odd row count keeps the chunks from sharing cache sets.
+LORIKEET_INLINE constexpr size_t staged_stride(int rows) { return size_t(rows | 1) * kStrip; }
+
+LORIKEET_INLINE constexpr size_t linear_scratch_bytes(int rows, int width, int rank_strips) {
+  return staged_stride(rows) * (ceil_div(width, kStrip) + rank_strips) * sizeof(float);
+}
+
+// One sequence's rows in a step.
+struct Sequence {
+  int first_row;
+  int rows;
+  int position;  // of the first row
+  const int32_t* blocks;
+};
+
+// A piece of a sequence's work: tokens that share a KV block, or query rows that share a task.
+struct Piece {
+  const Sequence* sequence;
+  int first;
+  int count;
+};
+
+constexpr int kQueryRows = 48;  // (token, head) pairs of one KV head that attend together
+constexpr int kKeyTile = 64;    // keys in one round of the online softmax
+
+// One layer's view of the cache. A head's page holds its strip of keys, then its chunk of values.
+struct KvLayer {
+  char* data;
+  Dtype dtype;
+  size_t block_stride;  // in bytes
+  int heads;
+  int head_size;
+
+  LORIKEET_INLINE size_t keys_bytes() const { return ceil_div(head_size, kStrip) * chunk_bytes(dtype); }
+  LORIKEET_INLINE size_t page_bytes() const { return 2 * keys_bytes(); }
+  LORIKEET_INLINE char* page(int block, int head) const {
+    return data + block * block_stride + head * page_bytes();
+  }
+};
+
+// Rotates q and k, writes k and v to the cache, and attends causally over the cache.
+struct AttentionArgs {
+  Rows q, k, v;
+  Rows angles;  // the cosines, then the sines, of each rotated pair
+  Rows out;
+  KvLayer cache;
+  float scale;
+  int window;  // keys that a token sees, its own included; 0 for all
+  Span<Piece> writes;
+  Span<Piece> queries;  // counted in token * group + head within the group
+  char* scratch;        // attention_scratch_bytes for each thread
+};
+
+LORIKEET_INLINE constexpr size_t attention_scratch_bytes(int head_size) {
+  return (2 * kQueryRows + 1) * padded(head_size) * sizeof(float);
+}
+
+// How one row's token is chosen; see Choice in interface.py.
+struct Choice {
+  float temperature;
+  int top_k;
+  float top_p;
+  double draw;
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  Span<int32_t> history;
+  int counted_from;
+  int top_n;
+};
+
+struct Chosen {
+  int32_t token;  // -1 if the logits weren't finite
+  float logprob;
+  int32_t* top_ids;  // room for top_n
+  float* top_logprobs;
+};
+
+struct SampleArgs {
+  Rows logits;
+  const Choice* choices;
+  Chosen* chosen;
+  char* scratch;  // sample_scratch_bytes for each thread
+};
+
+LORIKEET_INLINE constexpr size_t sample_scratch_bytes(int vocab) { return 2 * sizeof(float) * padded(vocab); }
+
+struct Kernels {
+  const char* name;
+  void (*embed)(Team&, const Matrix& table, const int32_t* tokens, const Rows& out);
+  void (*linear)(Team&, const LinearArgs&);
+  void (*attention)(Team&, const AttentionArgs&);
+  void (*sample)(Team&, const SampleArgs&);
+};
+
+}  // namespace lorikeet

@@ -1,0 +1,51 @@
+// Memory for weights, caches and activations.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+namespace lorikeet {
+
+// Zeroed memory that costs nothing until it is touched, on huge pages where the system has them.
+class Pages {
+ public:
+  explicit Pages(size_t bytes);
+  ~Pages();
+  Pages(const Pages&) = delete;
+  Pages& operator=(const Pages&) = delete;
+
+  char* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  char* data_;
+  size_t size_;
+  void* mapping_;
+  size_t mapping_size_;
+};
+
+// Working memory that grows to the largest size asked for. Growing loses its content.
+class Scratch {
+ public:
+  char* reserve(size_t bytes);
+  const std::shared_ptr<Pages>& pages() const { return pages_; }
+
+ private:
+  std::shared_ptr<Pages> pages_;
+};
+
+// Hands out neighbouring pieces of large runs of pages, so that small matrices get huge pages too.
+class Arena {
+ public:
+  explicit Arena(size_t run_bytes) : run_bytes_(run_bytes) {}
+
+  // The piece keeps its run alive.
+  std::shared_ptr<char> take(size_t bytes);
+
+ private:
+  size_t run_bytes_;
+  size_t used_ = 0;
+  std::shared_ptr<Pages> run_;
+};
+
+}  // namespace lorikeet

@@ -1,0 +1,206 @@
+#include "program.h"
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+
+namespace lorikeet {
+namespace {
+
+template <class T>
+Span<T> span(const std::vector<T>& values) {
+  return {values.data(), int(values.size())};
+}
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+bool all_below(const std::vector<int32_t>& values, int limit) {
+  return std::all_of(values.begin(), values.end(),
+                     [&](int32_t value) { return value >= 0 && value < limit; });
+}
+
+void require_fit(const Update& update, const Projection& projection) {
+  const Matrix& first = projection.weights[0].matrix;
+  require(update.a.inputs == first.inputs && update.a.dtype == first.dtype, "an adapter's A doesn't fit");
+  for (const Expansion& expansion : update.expansions) {
+    require(expansion.b.columns == projection.weights.at(expansion.part).matrix.columns,
+            "an adapter's B doesn't fit");
+  }
+}
+
+}  // namespace
+
+Program::Step::Step(const std::vector<Chunk>& chunks) {
+  auto extend = [](std::vector<Run>& list, int first_row, int rows, const Adapter* adapter) {
+    if (!adapter || rows == 0) return;
+    if (!list.empty() && list.back().adapter == adapter &&
+        list.back().first_row + list.back().rows == first_row) {
+      list.back().rows += rows;
+    } else {
+      list.push_back({first_row, rows, adapter});
+    }
+  };
+  sequences.reserve(chunks.size());  // pieces point into it
+  for (const Chunk& chunk : chunks) {
+    int first_row = tokens.size(), rows = chunk.tokens.size();
+    sequences.push_back({first_row, rows, chunk.position, chunk.blocks.data()});
+    extend(runs, first_row, rows, chunk.adapter);
+    extend(output_runs, output_rows.size(), chunk.outputs, chunk.adapter);
+    tokens.insert(tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
+    for (int i = 0; i < rows; i++) positions.push_back(chunk.position + i);
+    for (int i = rows - chunk.outputs; i < rows; i++) output_rows.push_back(first_row + i);
+    for (int i = 0, count; i < rows; i += count) {
+      count = lesser(rows - i, kBlockTokens - (chunk.position + i) % kBlockTokens);
+      writes.push_back({&sequences.back(), i, count});
+    }
+  }
+}
+
+int Program::add_buffer(int width, bool outputs_only) {
+  require(width > 0, "a buffer needs a width");
+  // An odd number of cache lines to a row keeps a column of rows out of one cache set.
+  size_t stride = size_t(ceil_div(width, kStrip) | 1) * kStrip;
+  buffers_.push_back({{nullptr, 0, width, stride}, outputs_only, {}});
+  return buffers_.size() - 1;
+}
+
+void Program::expect_width(int buffer, int width) const {
+  require(buffers_.at(buffer).rows.width == width, "a buffer's width doesn't fit its op");
+}
+
+void Program::embed(PackedMatrix table, int out) {
+  expect_width(out, table.matrix.inputs);
+  vocab_ = lesser(vocab_.value_or(table.matrix.columns), table.matrix.columns);
+  ops_.push_back([=, this](const Step& step) {
+    machine_->kernels.embed(machine_->team, table.matrix, step.tokens.data(), buffers_[out].rows);
+  });
+}
+
+void Program::rotary_angles(std::vector<float> frequencies, int out) {
+  int pairs = frequencies.size();
+  expect_width(out, 2 * pairs);
+  ops_.push_back([=, this](const Step& step) {
+    Rows angles = buffers_[out].rows;
+    machine_->team.for_each(angles.count, [&](int row, int) {
+      for (int i = 0; i < pairs; i++) {
+        float angle = float(step.positions[row]) * frequencies[i];  // rounded to float32, as in training
+        angles[row][i] = std::cos(angle);
+        angles[row][pairs + i] = std::sin(angle);
+      }
+    });
+  });
+}
+
+void Program::linear(int x, std::optional<Norm> norm, Projection projection, Finish finish,
+                     std::vector<int> outs) {
+  size_t part_count = projection.weights.size();
+  require(part_count > 0 && outs.size() == part_count && projection.biases.size() == part_count,
+          "each part needs an output and a bias");
+  require(finish != Finish::gate || (part_count == 2 && outs[0] == outs[1]), "a gate joins two parts");
+  for (size_t part = 0; part < part_count; part++) {
+    const Matrix& weight = projection.weights[part].matrix;
+    expect_width(x, weight.inputs);
+    expect_width(outs[part], weight.columns);
+    require(buffers_[outs[part]].outputs_only == buffers_[x].outputs_only, "the row counts differ");
+    if (!projection.biases[part].empty()) projection.biases[part].resize(padded(weight.columns));
+  }
+  if (norm) {
+    expect_width(x, norm->weight.size());
+    norm->weight.resize(padded(norm->weight.size()));
+  }
+
+  ops_.push_back([=, this](const Step& step) {
+    std::vector<Part> parts;
+    for (size_t part = 0; part < part_count; part++) {
+      const std::vector<float>& bias = projection.biases[part];
+      parts.push_back(
+          {projection.weights[part].matrix, bias.empty() ? nullptr : bias.data(), buffers_[outs[part]].rows});
+    }
+    std::vector<Segment> segments;
+    int rank_strips = 0;
+    for (const Run& run : buffers_[x].outputs_only ? step.output_runs : step.runs) {
+      const Update* update = run.adapter->at(projection.site);
+      if (!update) continue;
+      require_fit(*update, projection);
+      rank_strips = greater(rank_strips, update->a.strips());
+      for (int row = 0; row < run.rows; row += kSegmentRows) {
+        segments.push_back({run.first_row + row, lesser(kSegmentRows, run.rows - row), update});
+      }
+    }
+    Rows input = buffers_[x].rows;
+    char* scratch = machine_->scratch.reserve(linear_scratch_bytes(input.count, input.width, rank_strips));
+    machine_->kernels.linear(
+        machine_->team, {input, norm ? norm->weight.data() : nullptr, norm ? norm->epsilon : 0, span(parts),
+                         span(segments), rank_strips, finish, scratch});
+  });
+}
+
+void Program::attention(int q, int k, int v, int angles, std::shared_ptr<KvCache> cache, int layer,
+                        float scale, int window, int out) {
+  KvLayer pages = cache->layer(layer);
+  int kv_width = pages.heads * pages.head_size, group = greater(1, buffers_.at(q).rows.width / kv_width);
+  for (int buffer : {k, v}) expect_width(buffer, kv_width);
+  for (int buffer : {q, out}) expect_width(buffer, group * kv_width);
+  for (int buffer : {q, k, v, angles, out})
+    require(!buffers_.at(buffer).outputs_only, "attention needs all rows");
+  require(buffers_[angles].rows.width <= pages.head_size && window >= 0,
+          "the angles or the window don't fit");
+  cache_blocks_ = lesser(cache_blocks_.value_or(cache->blocks()), cache->blocks());
+
+  ops_.push_back([=, this](const Step& step) {
+    std::vector<Piece> queries;
+    for (const Sequence& sequence : step.sequences) {
+      for (int first = 0; first < sequence.rows * group; first += kQueryRows) {
+        queries.push_back({&sequence, first, lesser(kQueryRows, sequence.rows * group - first)});
+      }
+    }
+    char* scratch =
+        machine_->scratch.reserve(machine_->team.size() * attention_scratch_bytes(pages.head_size));
+    machine_->kernels.attention(
+        machine_->team,
+        {buffers_[q].rows, buffers_[k].rows, buffers_[v].rows, buffers_[angles].rows, buffers_[out].rows,
+         cache->layer(layer), scale, window, span(step.writes), span(queries), scratch});
+  });
+}
+
+void Program::keep_outputs(int x, int out) {
+  expect_width(out, buffers_.at(x).rows.width);
+  require(!buffers_[x].outputs_only && buffers_[out].outputs_only, "outputs are kept from all rows");
+  ops_.push_back([=, this](const Step& step) {
+    Rows from = buffers_[x].rows, to = buffers_[out].rows;
+    for (int row = 0; row < to.count; row++) std::copy_n(from[step.output_rows[row]], to.width, to[row]);
+  });
+}
+
+// The kernels trust their indices, so every one that comes from outside is checked here.
+void Program::check(const std::vector<Chunk>& chunks) const {
+  for (const Chunk& chunk : chunks) {
+    size_t rows = chunk.tokens.size();
+    require(rows > 0 && chunk.position >= 0 && size_t(chunk.outputs) <= rows,
+            "a chunk's counts are out of range");
+    require(!vocab_ || all_below(chunk.tokens, *vocab_), "a token is outside the vocabulary");
+    if (!cache_blocks_) continue;
+    require(chunk.position + rows <= chunk.blocks.size() * kBlockTokens, "a chunk has too few blocks");
+    require(all_below(chunk.blocks, *cache_blocks_), "a block is outside the cache");
+  }
+}
+
+void Program::run(const std::vector<Chunk>& chunks) {
+  check(chunks);
+  Step step(chunks);
+  std::lock_guard lock(machine_->busy);
+  for (Buffer& buffer : buffers_) {
+    Rows& rows = buffer.rows;
+    rows.count = buffer.outputs_only ? step.output_rows.size() : step.tokens.size();
+    rows.data = reinterpret_cast<float*>(buffer.memory.reserve(rows.count * rows.stride * sizeof(float)));
+  }
+  for (const auto& op : ops_) op(step);
+}
+
+std::pair<Rows, std::shared_ptr<Pages>> Program::result(int buffer) const {
+  return {buffers_.at(buffer).rows, buffers_[buffer].memory.pages()};
+}
+
+}  // namespace lorikeet

@@ -1,0 +1,85 @@
+// A forward pass, recorded once as a list of ops and replayed for every step.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "machine.h"
+#include "weights.h"
+
+namespace lorikeet {
+
+// One sequence's share of a step; see Chunk in interface.py.
+struct Chunk {
+  std::vector<int32_t> tokens;
+  int position;
+  std::vector<int32_t> blocks;
+  const Adapter* adapter;
+  int outputs;
+};
+
+struct Projection {
+  int site;  // where adapters keep their update to it
+  std::vector<PackedMatrix> weights;
+  std::vector<std::vector<float>> biases;  // one for each part; empty for none
+};
+
+struct Norm {
+  std::vector<float> weight;
+  float epsilon;
+};
+
+// Ops name their activations by buffer number. A buffer has a row for each token of the step, or, after
+// keep_outputs, for each token whose logits are wanted.
+class Program {
+ public:
+  explicit Program(std::shared_ptr<Machine> machine) : machine_(std::move(machine)) {}
+
+  int add_buffer(int width, bool outputs_only);
+
+  void embed(PackedMatrix table, int out);
+  void rotary_angles(std::vector<float> frequencies, int out);
+  void linear(int x, std::optional<Norm> norm, Projection projection, Finish finish, std::vector<int> outs);
+  void attention(int q, int k, int v, int angles, std::shared_ptr<KvCache> cache, int layer, float scale,
+                 int window, int out);
+  void keep_outputs(int x, int out);
+
+  void run(const std::vector<Chunk>& chunks);
+
+  // A buffer's rows after a run, and the memory that holds them.
+  std::pair<Rows, std::shared_ptr<Pages>> result(int buffer) const;
+
+ private:
+  // Neighbouring rows under one adapter.
+  struct Run {
+    int first_row, rows;
+    const Adapter* adapter;
+  };
+
+  struct Step {
+    explicit Step(const std::vector<Chunk>& chunks);
+
+    std::vector<int32_t> tokens, positions, output_rows;
+    std::vector<Sequence> sequences;
+    std::vector<Piece> writes;
+    std::vector<Run> runs, output_runs;
+  };
+
+  struct Buffer {
+    Rows rows;
+    bool outputs_only;
+    Scratch memory;
+  };
+
+  void check(const std::vector<Chunk>& chunks) const;
+  void expect_width(int buffer, int width) const;
+
+  std::shared_ptr<Machine> machine_;
+  std::vector<Buffer> buffers_;
+  std::vector<std::function<void(const Step&)>> ops_;
+  std::optional<int> vocab_, cache_blocks_;
+};
+
+}  // namespace lorikeet

@@ -1,0 +1,82 @@
+#include "weights.h"
+
+#include <cstring>
+#include <stdexcept>
+
+namespace lorikeet {
+namespace {
+
+// Either type packs as a transposition of 32-bit words. `target` is zeroed already.
+void pack(const Unpacked& source, char* target) {
+  Matrix shape{nullptr, source.dtype, source.columns, source.inputs};
+  size_t row_bytes = size_t(source.inputs) * (source.dtype == Dtype::float32 ? 4 : 2);
+  size_t words = row_bytes / 4;
+  for (int strip = 0; strip < shape.strips(); strip++) {
+    const char* from = static_cast<const char*>(source.data) + strip * kStrip * row_bytes;
+    char* to = target + strip * shape.strip_bytes();
+    int columns = lesser(kStrip, source.columns - strip * kStrip);
+    auto copy = [&](size_t word, int column, size_t bytes) {
+      std::memcpy(to + (word * kStrip + column) * 4, from + column * row_bytes + word * 4, bytes);
+    };
+    // One cache line of each row at a time: rows whose length is a power of two share cache sets.
+    for (size_t first = 0; first < words; first += 16) {
+      size_t end = first + 16 < words ? first + 16 : words;
+      for (int column = 0; column < columns; column++) {
+        for (size_t word = first; word < end; word++) copy(word, column, 4);
+      }
+    }
+    if (row_bytes % 4 == 0) continue;
+    for (int column = 0; column < columns; column++) copy(words, column, 2);
+  }
+}
+
+}  // namespace
+
+PackedMatrix::PackedMatrix(Arena& arena, const Unpacked& source)
+    : matrix{nullptr, source.dtype, source.columns, source.inputs}, memory(arena.take(matrix.bytes())) {
+  pack(source, memory.get());
+  matrix.data = memory.get();
+}
+
+void Adapter::set(int index, const std::vector<Term>& terms) {
+  if (index < 0 || terms.empty()) throw std::invalid_argument("an update needs a site and a term");
+  Site site;
+  Matrix a{nullptr, terms[0].a.dtype, 0, terms[0].a.inputs};
+  for (const Term& term : terms) a.columns += padded(term.a.columns);
+  char* a_memory = memory_.emplace_back(arena_.take(a.bytes())).get();
+  a.data = a_memory;
+
+  for (const Term& term : terms) {
+    if (term.a.dtype != a.dtype || term.a.inputs != a.inputs)
+      throw std::invalid_argument("A matrices differ");
+    int first_strip = site.scales.size();
+    pack(term.a, a_memory + first_strip * a.strip_bytes());
+    site.scales.resize(first_strip + ceil_div(term.a.columns, kStrip), term.scale);
+    for (const auto& [part, b] : term.b) {
+      if (b.dtype != a.dtype || b.inputs != term.a.columns) throw std::invalid_argument("B doesn't fit A");
+      PackedMatrix packed(arena_, b);
+      site.expansions.push_back({part, first_strip, packed.matrix});
+      memory_.push_back(packed.memory);
+    }
+  }
+  site.update = {a, site.scales.data(), {site.expansions.data(), int(site.expansions.size())}};
+  if (sites_.size() <= size_t(index)) sites_.resize(index + 1);
+  sites_[index] = std::move(site);
+}
+
+KvCache::KvCache(Dtype dtype, int blocks, int layers, int heads, int head_size)
+    : blocks_(blocks), layers_(layers), first_{nullptr, dtype, 0, heads, head_size} {
+  if (blocks < 1 || layers < 1 || heads < 1 || head_size < 1) throw std::invalid_argument("an empty cache");
+  first_.block_stride = first_.page_bytes() * heads * layers;
+  pages_ = std::make_unique<Pages>(first_.block_stride * blocks);
+  first_.data = pages_->data();
+}
+
+KvLayer KvCache::layer(int index) const {
+  if (index < 0 || index >= layers_) throw std::out_of_range("no such layer in the cache");
+  KvLayer layer = first_;
+  layer.data += size_t(index) * layer.heads * layer.page_bytes();
+  return layer;
+}
+
+}  // namespace lorikeet

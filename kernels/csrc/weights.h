@@ -1,0 +1,72 @@
+// Packed weights, and who owns them.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "ops.h"
+#include "pages.h"
+
+namespace lorikeet {
+
+// A contiguous [columns, inputs] matrix, as checkpoints store it.
+struct Unpacked {
+  const void* data;
+  Dtype dtype;
+  int columns;
+  int inputs;
+};
+
+struct PackedMatrix {
+  PackedMatrix(Arena& arena, const Unpacked& source);
+
+  Matrix matrix;
+  std::shared_ptr<char> memory;
+};
+
+// scale * B (A x), with one B for each part of the projection that the term adds to.
+struct Term {
+  Unpacked a;
+  float scale;
+  std::vector<std::pair<int, Unpacked>> b;
+};
+
+// One adapter's weights, packed in the order in which a step reads them.
+class Adapter {
+ public:
+  explicit Adapter(size_t bytes) : arena_(bytes) {}
+
+  void set(int site, const std::vector<Term>& terms);
+
+  // Null where the adapter leaves the projection alone.
+  const Update* at(int site) const {
+    return size_t(site) < sites_.size() && sites_[site].update.scales ? &sites_[site].update : nullptr;
+  }
+
+ private:
+  struct Site {
+    Update update;
+    std::vector<float> scales;
+    std::vector<Expansion> expansions;
+  };
+
+  Arena arena_;
+  std::vector<Site> sites_;
+  std::vector<std::shared_ptr<char>> memory_;
+};
+
+// Keys and values of all layers. A block is contiguous, so memory is touched only as blocks are used.
+class KvCache {
+ public:
+  KvCache(Dtype dtype, int blocks, int layers, int heads, int head_size);
+
+  int blocks() const { return blocks_; }
+  KvLayer layer(int index) const;
+
+ private:
+  int blocks_, layers_;
+  KvLayer first_;
+  std::unique_ptr<Pages> pages_;
+};
+
+}  // namespace lorikeet

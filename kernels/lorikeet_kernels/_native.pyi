@@ -1,0 +1,81 @@
+import enum
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lorikeet_kernels.interface import Choice, Chunk
+
+_Weights: TypeAlias = NDArray[Any]  # [columns, inputs]: float32, or bfloat16 viewed as int16
+
+STRIP: int
+BLOCK_TOKENS: int
+
+def variants() -> list[str]: ...
+
+class Dtype(enum.Enum):
+    float32 = 0
+    bfloat16 = 1
+
+class Finish(enum.Enum):
+    store = 0
+    add = 1
+    gate = 2
+
+class Machine:
+    def __init__(self, variant: str, threads: int, /) -> None: ...
+    def sample(
+        self, logits: NDArray[np.float32], choices: Sequence[Choice], /
+    ) -> list[tuple[int, float, list[int], list[float]]]: ...
+
+class Matrix:
+    @property
+    def columns(self) -> int: ...
+    @property
+    def inputs(self) -> int: ...
+
+class Arena:
+    def __init__(self, run_bytes: int, /) -> None: ...
+    def pack(self, weights: _Weights, /) -> Matrix: ...
+
+class Adapter:
+    def __init__(self, size_bytes: int, /) -> None: ...
+    def set(
+        self, site: int, terms: Sequence[tuple[_Weights, float, Sequence[tuple[int, _Weights]]]], /
+    ) -> None: ...
+
+class KvCache:
+    def __init__(self, dtype: Dtype, blocks: int, layers: int, heads: int, head_size: int, /) -> None: ...
+
+class Norm:
+    def __init__(self, weight: Sequence[float], epsilon: float, /) -> None: ...
+
+class Projection:
+    def __init__(
+        self, site: int, weights: Sequence[Matrix], biases: Sequence[Sequence[float]], /
+    ) -> None: ...
+
+class Program:
+    def __init__(self, machine: Machine, /) -> None: ...
+    def add_buffer(self, width: int, outputs_only: bool, /) -> int: ...
+    def embed(self, table: Matrix, out: int, /) -> None: ...
+    def rotary_angles(self, frequencies: Sequence[float], out: int, /) -> None: ...
+    def linear(
+        self, x: int, norm: Norm | None, projection: Projection, finish: Finish, outs: Sequence[int], /
+    ) -> None: ...
+    def attention(
+        self,
+        q: int,
+        k: int,
+        v: int,
+        angles: int,
+        cache: KvCache,
+        layer: int,
+        scale: float,
+        window: int,
+        out: int,
+        /,
+    ) -> None: ...
+    def keep_outputs(self, x: int, out: int, /) -> None: ...
+    def run(self, chunks: Sequence[Chunk], result: int, /) -> NDArray[np.float32]: ...

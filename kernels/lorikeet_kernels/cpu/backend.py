@@ -1,0 +1,74 @@
+"""Packs weights for the native kernels, and calls them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lorikeet_kernels import _native
+from lorikeet_kernels.cpu.recorder import Recorder
+from lorikeet_kernels.interface import CacheShape, Choice, Chosen, Forward, Step, Update
+
+_ARENA_RUN_BYTES = 256 << 20
+_DTYPES = {torch.float32: _native.Dtype.float32, torch.bfloat16: _native.Dtype.bfloat16}
+
+
+def variants() -> list[str]:
+    """The builds of the kernels that this processor can run, fastest first."""
+    return _native.variants()
+
+
+def _padded(count: int) -> int:
+    return -(-count // _native.STRIP) * _native.STRIP
+
+
+class CpuBackend:
+    device = "cpu"
+    block_size = _native.BLOCK_TOKENS
+
+    def __init__(self, dtype: torch.dtype, threads: int, variant: str | None = None) -> None:
+        variant = variant or variants()[0]
+        self.description = f"cpu ({variant}, {threads} thread{'s' * (threads > 1)})"
+        self._dtype = dtype
+        self._native_dtype = _DTYPES[dtype]
+        self._machine = _native.Machine(variant, threads)
+        self._arena = _native.Arena(_ARENA_RUN_BYTES)
+
+    def pack(self, weight: Tensor) -> _native.Matrix:
+        return self._arena.pack(self._array(weight))
+
+    def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
+        terms = [term for update in updates.values() for term in update.terms]
+        shapes = [matrix.shape for term in terms for matrix in (term.a, *term.b.values())]
+        return sum(_padded(columns) * _padded(inputs) for columns, inputs in shapes) * self._dtype.itemsize
+
+    def pack_adapter(self, updates: Mapping[int, Update]) -> _native.Adapter:
+        adapter = _native.Adapter(self.adapter_bytes(updates))
+        for site in sorted(updates):
+            terms = [
+                (self._array(term.a), term.scale, [(part, self._array(b)) for part, b in term.b.items()])
+                for term in updates[site].terms
+            ]
+            adapter.set(site, terms)
+        return adapter
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        elements = 2 * shape.layers * shape.heads * _padded(shape.head_size) * self.block_size
+        return elements * self._dtype.itemsize
+
+    def make_cache(self, shape: CacheShape, blocks: int) -> _native.KvCache:
+        return _native.KvCache(self._native_dtype, blocks, shape.layers, shape.heads, shape.head_size)
+
+    def compile(self, forward: Forward[_native.Matrix, _native.KvCache]) -> Step:
+        program = _native.Program(self._machine)
+        result = forward(Recorder(program)).number
+        return lambda chunks: torch.from_numpy(program.run(chunks, result))
+
+    def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
+        return [Chosen(*row) for row in self._machine.sample(logits.numpy(), choices)]
+
+    def _array(self, weight: Tensor) -> NDArray[Any]:
+        weight = weight.to(self._dtype).contiguous()
+        return (weight.view(torch.int16) if self._dtype == torch.bfloat16 else weight).numpy()

@@ -1,0 +1,97 @@
+"""Ops that compute nothing: they write the forward pass down as a native program."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lorikeet_kernels import _native
+from lorikeet_kernels.interface import Attention, Projection, RmsNorm
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Stands for activations while the pass is recorded."""
+
+    number: int
+    width: int
+    outputs_only: bool
+
+
+class Recorder:
+    def __init__(self, program: _native.Program) -> None:
+        self._program = program
+        self._unused: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
+
+    def embed(self, table: _native.Matrix) -> Buffer:
+        out = self._buffer(table.inputs, outputs_only=False)
+        self._program.embed(table, out.number)
+        return out
+
+    def rotary_angles(self, frequencies: Tensor) -> Buffer:
+        out = self._buffer(2 * len(frequencies), outputs_only=False)
+        self._program.rotary_angles(frequencies.tolist(), out.number)
+        return out
+
+    def project(self, x: Buffer, norm: RmsNorm, projection: Projection[_native.Matrix]) -> Sequence[Buffer]:
+        outs = [self._buffer(weight.columns, x.outputs_only) for weight in projection.weights]
+        self._linear(x, norm, projection, _native.Finish.store, outs)
+        return outs
+
+    def project_gated(self, x: Buffer, norm: RmsNorm, projection: Projection[_native.Matrix]) -> Buffer:
+        out = self._buffer(projection.weights[0].columns, x.outputs_only)
+        self._linear(x, norm, projection, _native.Finish.gate, [out, out])
+        return out
+
+    def project_onto(self, residual: Buffer, x: Buffer, projection: Projection[_native.Matrix]) -> Buffer:
+        self._linear(x, None, projection, _native.Finish.add, [residual])
+        return residual
+
+    def attend(
+        self, q: Buffer, k: Buffer, v: Buffer, angles: Buffer, attention: Attention[_native.KvCache]
+    ) -> Buffer:
+        out = self._buffer(q.width, outputs_only=False)
+        self._program.attention(
+            q.number,
+            k.number,
+            v.number,
+            angles.number,
+            attention.cache,
+            attention.layer,
+            attention.scale,
+            attention.window or 0,
+            out.number,
+        )
+        return out
+
+    def keep_outputs(self, x: Buffer) -> Buffer:
+        out = self._buffer(x.width, outputs_only=True)
+        self._program.keep_outputs(x.number, out.number)
+        return out
+
+    def _linear(
+        self,
+        x: Buffer,
+        norm: RmsNorm | None,
+        projection: Projection[_native.Matrix],
+        finish: _native.Finish,
+        outs: Sequence[Buffer],
+    ) -> None:
+        biases = [[] if bias is None else bias.tolist() for bias in projection.biases]
+        self._program.linear(
+            x.number,
+            _native.Norm(norm.weight.tolist(), norm.epsilon) if norm else None,
+            _native.Projection(projection.site, projection.weights, biases),
+            finish,
+            [out.number for out in outs],
+        )
+
+    def _buffer(self, width: int, outputs_only: bool) -> Buffer:
+        """Once the pass has dropped a Buffer, no later op can read it, so its memory is used again."""
+        unused = self._unused[width, outputs_only]
+        number = unused.pop() if unused else self._program.add_buffer(width, outputs_only)
+        buffer = Buffer(number, width, outputs_only)
+        weakref.finalize(buffer, unused.append, number)
+        return buffer

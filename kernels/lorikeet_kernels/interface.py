@@ -1,0 +1,149 @@
+"""What every back end offers: packed weights, the ops of a forward pass, and a sampler.
+
+The activations and the packed weights are each back end's own types. Other code only passes them on.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from torch import Tensor
+
+Rows = TypeVar("Rows")  # one vector for each token of a step, in float32
+Matrix = TypeVar("Matrix")
+Cache = TypeVar("Cache")
+
+
+@dataclass(frozen=True)
+class Projection(Generic[Matrix]):
+    """Linear layers that read the same input, such as q, k and v. Each is a part."""
+
+    site: int  # adapters name the projection by this number
+    weights: tuple[Matrix, ...]
+    biases: tuple[Tensor | None, ...]
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    weight: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Attention(Generic[Cache]):
+    cache: Cache
+    layer: int
+    scale: float
+    window: int | None  # the keys that a token sees, its own included
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """One term of an adapter: `scale * b[part] @ a @ x` is added to each part in `b`."""
+
+    a: Tensor  # [rank, inputs]
+    b: Mapping[int, Tensor]  # part -> [its columns, rank]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Update:
+    """All that one adapter changes in one projection."""
+
+    terms: tuple[LowRank, ...]
+
+
+class Chunk(NamedTuple):
+    """One sequence's share of a step. Neighbouring chunks with one adapter form a segment."""
+
+    tokens: Sequence[int]
+    position: int  # of the first token
+    blocks: Sequence[int]  # the KV blocks of the sequence, from position 0 on
+    adapter: Any  # from pack_adapter, or None
+    outputs: int  # how many of the last tokens keep_outputs keeps
+
+
+class Choice(NamedTuple):
+    """How one row's token is chosen: penalties, then temperature, top-k, top-p and the draw."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off; tokens that tie with the last kept one are kept, here and for top-p
+    top_p: float = 1.0
+    draw: float = 0.0  # in [0, 1): a point on the kept tokens' probabilities, laid out in order of id
+    repetition_penalty: float = 1.0  # for each token of the history
+    frequency_penalty: float = 0.0  # times its count in history[counted_from:]
+    presence_penalty: float = 0.0  # once, if that count isn't 0
+    history: Sequence[int] = ()
+    counted_from: int = 0
+    top_n: int = 0
+
+
+class Chosen(NamedTuple):
+    """Logprobs are those of the logits as they came, whatever the Choice."""
+
+    token: int  # -1 if the logits weren't finite; the other fields then mean nothing
+    logprob: float
+    top_ids: Sequence[int]
+    top_logprobs: Sequence[float]
+
+
+class Ops(Protocol[Rows, Matrix, Cache]):
+    """The ops of one step. Every projection includes each row's own adapter."""
+
+    def embed(self, table: Matrix) -> Rows: ...
+
+    def rotary_angles(self, frequencies: Tensor) -> Rows:
+        """The cosines, then the sines, of each token's position times each frequency."""
+
+    def project(self, x: Rows, norm: RmsNorm, projection: Projection[Matrix]) -> Sequence[Rows]:
+        """Each part of the projection of `norm(x)`."""
+
+    def project_gated(self, x: Rows, norm: RmsNorm, projection: Projection[Matrix]) -> Rows:
+        """`silu(gate) * up`, where those are the two parts of the projection of `norm(x)`."""
+
+    def project_onto(self, residual: Rows, x: Rows, projection: Projection[Matrix]) -> Rows:
+        """`residual` plus the projection of `x`. The residual may be overwritten."""
+
+    def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows, attention: Attention[Cache]) -> Rows:
+        """Rotate q and k, write k and v to the cache, and attend causally over the cache."""
+
+    def keep_outputs(self, x: Rows) -> Rows:
+        """Only the rows that the chunks ask for."""
+
+
+Forward = Callable[[Ops[Any, Matrix, Cache]], Any]
+Step = Callable[[Sequence[Chunk]], Tensor]
+
+
+class Backend(Protocol[Matrix, Cache]):
+    device: str
+    block_size: int  # tokens in a KV block
+
+    @property
+    def description(self) -> str:
+        """For the log and /info."""
+
+    def pack(self, weight: Tensor) -> Matrix:
+        """Take a [columns, inputs] matrix of any float type. No reference to it is kept."""
+
+    def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
+        """What pack_adapter will hold. Only shapes are read, so the tensors may be on the meta device."""
+
+    def pack_adapter(self, updates: Mapping[int, Update]) -> object:
+        """Take the update for each site. May run beside a step."""
+
+    def block_bytes(self, shape: CacheShape) -> int: ...
+
+    def make_cache(self, shape: CacheShape, blocks: int) -> Cache: ...
+
+    def compile(self, forward: Forward[Matrix, Cache]) -> Step:
+        """A function from a step's chunks to the rows that `forward` returns, valid until its next call."""
+
+    def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]: ...

@@ -1,0 +1,178 @@
+"""The ops in plain PyTorch: slow, obvious, and the twin against which each fast op is tested.
+
+Weights and the KV cache are stored in the model's type. All arithmetic is float32.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from lorikeet_kernels.interface import (
+    Attention,
+    CacheShape,
+    Choice,
+    Chosen,
+    Chunk,
+    Forward,
+    LowRank,
+    Projection,
+    RmsNorm,
+    Step,
+    Update,
+)
+
+BLOCK_SIZE = 16
+_SCORE_LIMIT = 1e38  # an extreme penalty must not make a score infinite
+
+# One tensor for each chunk, so that no op can mix two sequences up.
+Rows = list[Tensor]
+
+
+class ReferenceOps:
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        self._chunks = chunks
+
+    def embed(self, table: Tensor) -> Rows:
+        return [table[list(chunk.tokens)].float() for chunk in self._chunks]
+
+    def rotary_angles(self, frequencies: Tensor) -> Rows:
+        angles = [torch.outer(_positions(chunk).float(), frequencies) for chunk in self._chunks]
+        return [torch.cat([angle.cos(), angle.sin()], dim=1) for angle in angles]
+
+    def project(self, x: Rows, norm: RmsNorm, projection: Projection[Tensor]) -> Sequence[Rows]:
+        return list(self._parts([_rms_norm(rows, norm) for rows in x], projection))
+
+    def project_gated(self, x: Rows, norm: RmsNorm, projection: Projection[Tensor]) -> Rows:
+        gates, ups = self.project(x, norm, projection)
+        return [torch.nn.functional.silu(gate) * up for gate, up in zip(gates, ups, strict=True)]
+
+    def project_onto(self, residual: Rows, x: Rows, projection: Projection[Tensor]) -> Rows:
+        (projected,) = self._parts(x, projection)
+        return [old + new for old, new in zip(residual, projected, strict=True)]
+
+    def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows, attention: Attention[Tensor]) -> Rows:
+        return [
+            _attend(chunk, q[index], k[index], v[index], angles[index], attention)
+            for index, chunk in enumerate(self._chunks)
+        ]
+
+    def keep_outputs(self, x: Rows) -> Rows:
+        return [rows[len(rows) - chunk.outputs :] for rows, chunk in zip(x, self._chunks, strict=True)]
+
+    def _parts(self, x: Rows, projection: Projection[Tensor]) -> Iterator[Rows]:
+        for part, (weight, bias) in enumerate(zip(projection.weights, projection.biases, strict=True)):
+            base = torch.nn.functional.linear(torch.cat(x), weight.float(), bias)
+            results = list(torch.split(base, [len(rows) for rows in x]))
+            for rows, result, chunk in zip(x, results, self._chunks, strict=True):
+                update = chunk.adapter.get(projection.site) if chunk.adapter else None
+                for term in update.terms if update else ():
+                    if part in term.b:
+                        result += (term.scale * (rows @ term.a.float().T)) @ term.b[part].float().T
+            yield results
+
+
+def _positions(chunk: Chunk) -> Tensor:
+    return torch.arange(chunk.position, chunk.position + len(chunk.tokens))
+
+
+def _rms_norm(x: Tensor, norm: RmsNorm) -> Tensor:
+    mean = x.square().mean(dim=1, keepdim=True)
+    # An overflow must end as NaN, which fails the request, and not as a row of zeros.
+    scale = torch.rsqrt(mean + norm.epsilon).where(mean.isfinite(), torch.nan)
+    return x * scale * norm.weight
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    """heads: [tokens, heads, size]. Dimension i pairs with i + pairs; those past 2 * pairs stay."""
+    cos, sin = angles[:, None].chunk(2, dim=2)
+    pairs = cos.shape[2]
+    first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
+
+
+def _attend(
+    chunk: Chunk, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, attention: Attention[Tensor]
+) -> Tensor:
+    keys, values = attention.cache[attention.layer]  # each [slots, heads, size]
+    q, k, v = (rows.view(len(rows), -1, keys.shape[2]) for rows in (q, k, v))
+    seen = torch.arange(chunk.position + len(chunk.tokens))
+    slots = torch.tensor(chunk.blocks)[seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
+    keys[slots[chunk.position :]] = _rotate(k, angles).to(keys.dtype)
+    values[slots[chunk.position :]] = v.to(values.dtype)
+
+    group = q.shape[1] // k.shape[1]
+    k, v = (stored[slots].float().repeat_interleave(group, dim=1) for stored in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", _rotate(q, angles), k) * attention.scale
+    distance = _positions(chunk)[:, None] - seen
+    hidden = (distance < 0) | (distance >= (attention.window or len(seen)))
+    weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=2)
+    return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
+
+
+def _penalize(scores: Tensor, choice: Choice) -> Tensor:
+    history = torch.tensor(choice.history, dtype=torch.long)
+    present = torch.bincount(history, minlength=len(scores)) > 0
+    counts = torch.bincount(history[choice.counted_from :], minlength=len(scores))
+    penalty = choice.repetition_penalty
+    penalized = torch.where(scores < 0, scores * penalty, scores / penalty)
+    penalized -= counts * choice.frequency_penalty + (counts > 0) * choice.presence_penalty
+    return torch.where(present, penalized.clamp(-_SCORE_LIMIT, _SCORE_LIMIT), scores)
+
+
+def _draw(scores: Tensor, choice: Choice) -> int:
+    mass = ((scores - scores.max()).double() / choice.temperature).exp()
+    if 0 < choice.top_k < len(scores):
+        mass[scores < scores.topk(choice.top_k).values[-1]] = 0
+    if choice.top_p < 1:
+        ordered = mass.sort(descending=True).values
+        cumulative = ordered.cumsum(0)
+        mass[mass < ordered[cumulative >= choice.top_p * cumulative[-1]][0]] = 0
+    cumulative = mass.cumsum(0)
+    return int((cumulative <= choice.draw * cumulative[-1]).sum())
+
+
+def _choose(logits: Tensor, choice: Choice) -> Chosen:
+    logprobs = logits.log_softmax(dim=0)
+    if logprobs.isnan().any():
+        return Chosen(-1, 0.0, (), ())
+    scores = _penalize(logits, choice) if choice.history else logits
+    token = _draw(scores, choice) if choice.temperature > 0 else int(scores.argmax())
+    top = logits.argsort(descending=True, stable=True)[: choice.top_n].tolist() if choice.top_n else []
+    return Chosen(token, float(logprobs[token]), top, logprobs[top].tolist())
+
+
+class ReferenceBackend:
+    device = "cpu"
+    block_size = BLOCK_SIZE
+    description = "reference"
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight.to(self._dtype, copy=True)
+
+    def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
+        terms = [term for update in updates.values() for term in update.terms]
+        elements = sum(matrix.numel() for term in terms for matrix in (term.a, *term.b.values()))
+        return elements * self._dtype.itemsize
+
+    def pack_adapter(self, updates: Mapping[int, Update]) -> dict[int, Update]:
+        def packed(term: LowRank) -> LowRank:
+            return LowRank(self.pack(term.a), {part: self.pack(b) for part, b in term.b.items()}, term.scale)
+
+        return {site: Update(tuple(map(packed, update.terms))) for site, update in updates.items()}
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        return 2 * shape.layers * shape.heads * shape.head_size * BLOCK_SIZE * self._dtype.itemsize
+
+    def make_cache(self, shape: CacheShape, blocks: int) -> Tensor:
+        slots = blocks * BLOCK_SIZE
+        return torch.empty(shape.layers, 2, slots, shape.heads, shape.head_size, dtype=self._dtype)
+
+    def compile(self, forward: Forward[Tensor, Tensor]) -> Step:
+        return lambda chunks: torch.cat(forward(ReferenceOps(chunks)))
+
+    def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
+        return [_choose(row, choice) for row, choice in zip(logits, choices, strict=True)]

@@ -1,0 +1,1 @@
+"""The protocol between the router and the shard."""
