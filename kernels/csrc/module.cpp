@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cfloat>
 
 #include "program.h"
 
@@ -46,6 +47,8 @@ using ChunkTuple = std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, n
 auto run(Program& program, std::vector<ChunkTuple> tuples, int result) {
   std::vector<Chunk> chunks;
   for (auto& [tokens, position, blocks, adapter, outputs] : tuples) {
+    if (!adapter.is_none() && !nb::isinstance<Adapter>(adapter))
+      throw nb::type_error("an adapter isn't packed");
     const Adapter* weights = adapter.is_none() ? nullptr : nb::cast<const Adapter*>(adapter);
     chunks.push_back({std::move(tokens), position, std::move(blocks), weights, outputs});
   }
@@ -61,8 +64,11 @@ auto run(Program& program, std::vector<ChunkTuple> tuples, int result) {
 }
 
 using ChoiceTuple =
-    std::tuple<float, int64_t, float, double, float, float, float, std::vector<int32_t>, int, int>;
+    std::tuple<double, int64_t, double, double, double, double, double, std::vector<int32_t>, int, int>;
 using ChosenTuple = std::tuple<int, float, std::vector<int32_t>, std::vector<float>>;
+
+// A plain cast could turn a setting into 0 or infinity, and a score into NaN.
+float saturated(double value, double lowest = -FLT_MAX) { return std::clamp<double>(value, lowest, FLT_MAX); }
 
 std::vector<ChosenTuple> sample(Machine& machine, LogitArray logits, const std::vector<ChoiceTuple>& tuples) {
   int rows = logits.shape(0), vocab = logits.shape(1);
@@ -84,13 +90,13 @@ std::vector<ChosenTuple> sample(Machine& machine, LogitArray logits, const std::
     auto& [token, logprob, top_ids, top_logprobs] = results[row];
     top_ids.resize(std::clamp(top_n, 0, vocab));
     top_logprobs.resize(top_ids.size());
-    choices.push_back({temperature,
-                       top_k < vocab ? int(top_k) : 0,
-                       top_p,
+    choices.push_back({temperature > 0 ? saturated(temperature, FLT_MIN) : 0,
+                       top_k > 0 && top_k < vocab ? int(top_k) : 0,
+                       saturated(top_p),
                        draw,
-                       repetition,
-                       frequency,
-                       presence,
+                       saturated(repetition, FLT_MIN),
+                       saturated(frequency),
+                       saturated(presence),
                        {history.data(), int(history.size())},
                        counted_from,
                        int(top_ids.size())});
@@ -138,8 +144,13 @@ NB_MODULE(_native, module) {
         nb::gil_scoped_release release;
         return PackedMatrix(arena, source);
       });
-  nb::class_<Adapter>(module, "Adapter").def(nb::init<size_t>()).def("set", set_update);
-  nb::class_<KvCache>(module, "KvCache").def(nb::init<Dtype, int, int, int, int>());
+  nb::class_<Adapter>(module, "Adapter")
+      .def(nb::init<size_t>())
+      .def("set", set_update)
+      .def_prop_ro("bytes", &Adapter::bytes);
+  nb::class_<KvCache>(module, "KvCache")
+      .def(nb::init<Dtype, int, int, int, int>())
+      .def_prop_ro("bytes", &KvCache::bytes);
   nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>());
   nb::class_<Projection>(module, "Projection")
       .def(nb::init<int, std::vector<PackedMatrix>, std::vector<std::vector<float>>>());

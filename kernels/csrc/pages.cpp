@@ -52,12 +52,14 @@ char* Scratch::reserve(size_t bytes) {
 }
 
 std::shared_ptr<char> Arena::take(size_t bytes) {
+  std::lock_guard lock(mutex_);
   if (!run_ || used_ + bytes > run_->size()) {
     run_ = std::make_shared<Pages>(kExactSizes ? bytes : std::max(bytes, run_bytes_));
     used_ = 0;
   }
   std::shared_ptr<char> piece(run_, run_->data() + used_);
   used_ += bytes;
+  taken_ += bytes;
   return piece;
 }
 

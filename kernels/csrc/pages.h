@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <mutex>
 
 namespace lorikeet {
 
@@ -39,12 +40,15 @@ class Arena {
  public:
   explicit Arena(size_t run_bytes) : run_bytes_(run_bytes) {}
 
-  // The piece keeps its run alive.
+  // The piece keeps its run alive. Packing releases the GIL, so several threads may call this at once.
   std::shared_ptr<char> take(size_t bytes);
+
+  size_t taken() const { return taken_; }
 
  private:
   size_t run_bytes_;
-  size_t used_ = 0;
+  size_t used_ = 0, taken_ = 0;  // of this run, and of all
+  std::mutex mutex_;
   std::shared_ptr<Pages> run_;
 };
 

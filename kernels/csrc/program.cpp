@@ -25,8 +25,10 @@ void require_fit(const Update& update, const Projection& projection) {
   const Matrix& first = projection.weights[0].matrix;
   require(update.a.inputs == first.inputs && update.a.dtype == first.dtype, "an adapter's A doesn't fit");
   for (const Expansion& expansion : update.expansions) {
-    require(expansion.b.columns == projection.weights.at(expansion.part).matrix.columns,
-            "an adapter's B doesn't fit");
+    size_t part = expansion.part;
+    require(
+        part < projection.weights.size() && expansion.b.columns == projection.weights[part].matrix.columns,
+        "an adapter's B doesn't fit");
   }
 }
 
@@ -104,7 +106,11 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Fin
     expect_width(x, weight.inputs);
     expect_width(outs[part], weight.columns);
     require(buffers_[outs[part]].outputs_only == buffers_[x].outputs_only, "the row counts differ");
-    if (!projection.biases[part].empty()) projection.biases[part].resize(padded(weight.columns));
+    require(weight.dtype == projection.weights[0].matrix.dtype, "the parts' types differ");
+    std::vector<float>& bias = projection.biases[part];
+    if (bias.empty()) continue;
+    require(int(bias.size()) == weight.columns, "a bias doesn't fit its part");
+    bias.resize(padded(weight.columns));
   }
   if (norm) {
     expect_width(x, norm->weight.size());

@@ -1,6 +1,7 @@
 #include "weights.h"
 
 #include <cstring>
+#include <new>
 #include <stdexcept>
 
 namespace lorikeet {
@@ -67,6 +68,8 @@ void Adapter::set(int index, const std::vector<Term>& terms) {
 KvCache::KvCache(Dtype dtype, int blocks, int layers, int heads, int head_size)
     : blocks_(blocks), layers_(layers), first_{nullptr, dtype, 0, heads, head_size} {
   if (blocks < 1 || layers < 1 || heads < 1 || head_size < 1) throw std::invalid_argument("an empty cache");
+  // More than any machine has, and where the sizes below could wrap around.
+  if (double(blocks) * layers * heads * head_size > 0x1p48) throw std::bad_alloc();
   first_.block_stride = first_.page_bytes() * heads * layers;
   pages_ = std::make_unique<Pages>(first_.block_stride * blocks);
   first_.data = pages_->data();

@@ -38,6 +38,8 @@ class Adapter {
 
   void set(int site, const std::vector<Term>& terms);
 
+  size_t bytes() const { return arena_.taken(); }
+
   // Null where the adapter leaves the projection alone.
   const Update* at(int site) const {
     return size_t(site) < sites_.size() && sites_[site].update.scales ? &sites_[site].update : nullptr;
@@ -61,6 +63,7 @@ class KvCache {
   KvCache(Dtype dtype, int blocks, int layers, int heads, int head_size);
 
   int blocks() const { return blocks_; }
+  size_t bytes() const { return pages_->size(); }
   KvLayer layer(int index) const;
 
  private:

@@ -24,6 +24,7 @@ from lorikeet_kernels.interface import (
 
 BLOCK_SIZE = 16
 _SCORE_LIMIT = 1e38  # an extreme penalty must not make a score infinite
+_FLOAT32 = torch.finfo(torch.float32)
 
 # One tensor for each chunk, so that no op can mix two sequences up.
 Rows = list[Tensor]
@@ -110,18 +111,25 @@ def _attend(
     return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
 
 
+def _saturated(setting: float, lowest: float = _FLOAT32.min) -> float:
+    """A plain cast to float32 could turn a setting into 0 or infinity, and a score into NaN."""
+    return min(max(setting, lowest), _FLOAT32.max)
+
+
 def _penalize(scores: Tensor, choice: Choice) -> Tensor:
     history = torch.tensor(choice.history, dtype=torch.long)
     present = torch.bincount(history, minlength=len(scores)) > 0
     counts = torch.bincount(history[choice.counted_from :], minlength=len(scores))
-    penalty = choice.repetition_penalty
-    penalized = torch.where(scores < 0, scores * penalty, scores / penalty)
-    penalized -= counts * choice.frequency_penalty + (counts > 0) * choice.presence_penalty
-    return torch.where(present, penalized.clamp(-_SCORE_LIMIT, _SCORE_LIMIT), scores)
+    penalty = _saturated(choice.repetition_penalty, _FLOAT32.tiny)
+    frequency, presence = _saturated(choice.frequency_penalty), _saturated(choice.presence_penalty)
+    penalized = torch.where(scores < 0, scores * penalty, scores / penalty).clamp(-_SCORE_LIMIT, _SCORE_LIMIT)
+    penalized -= counts * frequency + (counts > 0) * presence
+    masked = scores == -torch.inf
+    return torch.where(present & ~masked, penalized.clamp(-_SCORE_LIMIT, _SCORE_LIMIT), scores)
 
 
 def _draw(scores: Tensor, choice: Choice) -> int:
-    mass = ((scores - scores.max()).double() / choice.temperature).exp()
+    mass = ((scores - scores.max()).double() / _saturated(choice.temperature, _FLOAT32.tiny)).exp()
     if 0 < choice.top_k < len(scores):
         mass[scores < scores.topk(choice.top_k).values[-1]] = 0
     if choice.top_p < 1:

@@ -7,6 +7,9 @@
 
 namespace lorikeet::LORIKEET_ISA {
 
+// `exp` stops growing at 88, and dividing by that would let a huge negative input through.
+LORIKEET_INLINE Floats silu(Floats x) { return x / (x < -88 ? splat(kInfinity) : 1 + exp(-x)); }
+
 template <class Weight>
 class Linear {
  public:
@@ -196,7 +199,7 @@ class Linear {
       float* target = out[patch.first_row + row] + patch.strip * kStrip + i;
       Floats y = load(sums[row] + i);
       if (finish == Finish::add) y += load(target);
-      if (finish == Finish::gate) y = y / (1 + exp(-y)) * load(ups[row] + i);
+      if (finish == Finish::gate) y = silu(y) * load(ups[row] + i);
       store(target, y);
     });
   }

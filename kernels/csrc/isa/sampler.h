@@ -85,14 +85,15 @@ class Sampler {
   void penalize(const Choice& choice) {
     constexpr int32_t kDone = -1;
     constexpr float kLimit = 1e38f;  // an extreme penalty must not make a score infinite
+    auto limited = [](float score) { return score > kLimit ? kLimit : score < -kLimit ? -kLimit : score; };
     for (int32_t token : choice.history) counts_[token] = 0;
     for (int i = choice.counted_from; i < choice.history.size; i++) counts_[choice.history[i]]++;
     for (int32_t token : choice.history) {
-      if (counts_[token] == kDone) continue;
       float score = scores_[token];
-      score = score < 0 ? score * choice.repetition_penalty : score / choice.repetition_penalty;
+      if (counts_[token] == kDone || score == -kInfinity) continue;  // a masked token stays masked
+      score = limited(score < 0 ? score * choice.repetition_penalty : score / choice.repetition_penalty);
       if (counts_[token] > 0) score -= choice.frequency_penalty * counts_[token] + choice.presence_penalty;
-      scores_[token] = score > kLimit ? kLimit : score < -kLimit ? -kLimit : score;
+      scores_[token] = limited(score);
       counts_[token] = kDone;
     }
   }

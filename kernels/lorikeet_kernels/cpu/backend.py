@@ -50,8 +50,10 @@ class CpuBackend:
             terms = [
                 (self._array(term.a), term.scale, [(part, self._array(b)) for part, b in term.b.items()])
                 for term in updates[site].terms
+                if len(term.a)  # pruning can leave a rank of 0
             ]
-            adapter.set(site, terms)
+            if terms:
+                adapter.set(site, terms)
         return adapter
 
     def block_bytes(self, shape: CacheShape) -> int:
