@@ -1,0 +1,84 @@
+"""Runs single ops on any back end, and says how far rounding may move their results."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from lorikeet_kernels.cpu.backend import CpuBackend
+from lorikeet_kernels.interface import Backend, Chunk, LowRank, Projection, Update
+from lorikeet_kernels.reference import ReferenceBackend
+
+# The largest relative error of one rounding.
+FLOAT32_ROUNDING = 2.0**-24
+BFLOAT16_ROUNDING = 2.0**-8
+
+# Independent errors, each within its own bound, sum to more than six times the root of the squared bounds
+# with a probability under 2e^-18 (Hoeffding). The plain sum of the bounds would be wide enough to hide bugs.
+DEVIATIONS = 6
+
+
+@dataclass
+class Rig:
+    backend: Backend
+    exact: Backend  # packs in float32, so that `embed` can feed any activations to an op
+    rounds_activations: bool = False
+
+    @classmethod
+    def native(cls, variant, dtype, threads=2):
+        rounds = "bf16" in variant and dtype == torch.bfloat16
+        return cls(CpuBackend(dtype, threads, variant), CpuBackend(torch.float32, 1, variant), rounds)
+
+    @classmethod
+    def reference(cls, dtype):
+        return cls(ReferenceBackend(dtype), ReferenceBackend(torch.float32))
+
+    def compile(self, forward, *inputs):
+        """A step that calls `forward(ops, *rows)`, where token t stands for row t of each input."""
+        tables = [self.exact.pack(rows) for rows in inputs]
+        step = self.backend.compile(lambda ops: forward(ops, *map(ops.embed, tables)))
+        return lambda chunks: step(chunks).clone()
+
+    def projection(self, weights, biases=None, site=0):
+        return Projection(
+            site, tuple(map(self.backend.pack, weights)), tuple(biases or [None] * len(weights))
+        )
+
+    def tolerance(self, additions):
+        """For a sum of products, relative to the root of the sum of their squares."""
+        activation = BFLOAT16_ROUNDING if self.rounds_activations else 0
+        # Both sides round each partial sum, and a few times more in a norm, a scale or an exponential.
+        return DEVIATIONS * (FLOAT32_ROUNDING * math.sqrt(2 * (additions + 16)) + activation)
+
+
+def matrix(columns, inputs):
+    """Keeps the size of a vector, roughly."""
+    return torch.randn(columns, inputs) / math.sqrt(inputs)
+
+
+def term(rank, inputs, columns, parts=None, scale=1.0):
+    parts = range(len(columns)) if parts is None else parts
+    return LowRank(matrix(rank, inputs), {part: matrix(columns[part], rank) for part in parts}, scale)
+
+
+def update(*terms):
+    return Update(terms)
+
+
+def chunk(tokens, position=0, blocks=(), adapter=None, outputs=0):
+    return Chunk(list(tokens), position, blocks, adapter, outputs)
+
+
+def assert_within(actual, expected, tolerance):
+    assert actual.shape == expected.shape
+    error = (actual - expected).abs()
+    wrong = ~(error <= tolerance)  # NaN is wrong too
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} are off, by up to {(error / tolerance)[wrong].max():.3g} "
+        f"times the tolerance; the first is at {wrong.nonzero()[0].tolist()}"
+    )
+
+
+def assert_same_bits(actual, expected):
+    assert actual.isfinite().all()
+    assert torch.equal(actual.view(torch.int32), expected.view(torch.int32))

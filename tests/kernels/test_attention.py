@@ -1,0 +1,149 @@
+"""Paged attention against the reference."""
+
+import math
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lorikeet_kernels.interface import Attention, CacheShape
+from lorikeet_kernels.reference import BLOCK_SIZE
+from tests.kernels.rig import assert_same_bits, assert_within, chunk
+
+
+@dataclass
+class Case:
+    """`steps` has a list for each step, of how many tokens each sequence adds.
+
+    The angles are an input like any other, so both back ends round the very same keys into their caches.
+    """
+
+    steps: list
+    size: int = 32
+    kv_heads: int = 2
+    group: int = 2
+    pairs: int | None = None
+    window: int | None = None
+    sharpness: float = 1.0  # the standard deviation of the scores
+
+    def __post_init__(self):
+        self.lengths = [sum(counts) for counts in zip(*self.steps, strict=True)]
+        tokens, width = sum(self.lengths), self.kv_heads * self.size
+        turns = torch.rand(tokens, self.pairs or self.size // 2) * math.tau
+        self.q, self.k, self.v = (torch.randn(tokens, width * count) for count in (self.group, 1, 1))
+        self.angles = torch.cat([turns.cos(), turns.sin()], dim=1)
+        # Each sequence also holds a block that it hasn't reached.
+        needs = [math.ceil(length / BLOCK_SIZE) + 1 for length in self.lengths]
+        self.blocks = [ids.tolist() for ids in torch.randperm(sum(needs)).split(needs)]
+
+    def make_cache(self, rig):
+        return rig.backend.make_cache(CacheShape(2, self.kv_heads, self.size), sum(map(len, self.blocks)))
+
+    def compile(self, rig, cache, *inputs):
+        attention = Attention(cache, 1, self.sharpness / math.sqrt(self.size), self.window)
+        return rig.compile(lambda ops, *rows: ops.attend(*rows, attention), *inputs, self.angles)
+
+    def fill(self, rig, cache, value):
+        step = self.compile(rig, cache, *(torch.full_like(x, value) for x in (self.q, self.k, self.v)))
+        step([chunk([0] * len(blocks) * BLOCK_SIZE, blocks=blocks) for blocks in self.blocks])
+
+    def run(self, rig, cache=None):
+        step = self.compile(rig, self.make_cache(rig) if cache is None else cache, self.q, self.k, self.v)
+        done, out = [0] * len(self.lengths), torch.full_like(self.q, torch.nan)
+        for counts in self.steps:
+            chunks = []
+            for index, count in enumerate(counts):
+                first = sum(self.lengths[:index]) + done[index]
+                if count:
+                    chunks.append(chunk(range(first, first + count), done[index], self.blocks[index]))
+                done[index] += count
+            out[[token for each in chunks for token in each.tokens]] = step(chunks)
+        return out
+
+    def check(self, native, reference):
+        expected = self.run(reference)
+        # The values are independent, so a row's size is the root of the sum of its squared products. A
+        # weight errs by its own rounding and by its score's, which grows with the scores.
+        size = expected.square().mean(dim=1, keepdim=True).sqrt()
+        relative = native.tolerance(self.size + max(self.lengths)) * math.hypot(1, self.sharpness)
+        assert_within(self.run(native), expected, relative * size)
+
+
+MIXED = [[70, 1, 16, 0], [1, 1, 1, 0], [1, 33, 1, 5], [60, 1, 0, 1], [1, 1, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        pytest.param([[1, 15, 16, 17, 63, 64, 65, 200]], id="prefill"),
+        pytest.param([[1, 12, 60, 125]] + [[1, 1, 1, 1]] * 8, id="decode"),
+        pytest.param([[7], [9], [16], [31], [2], [64], [50]], id="chunks"),
+    ],
+)
+def test_phases(native, reference, steps):
+    Case(steps).check(native, reference)
+
+
+@pytest.mark.parametrize(
+    ("size", "pairs"), [(6, 3), (7, 2), (64, 32), (64, 1), (80, 16), (96, 48), (128, 48), (256, 128)]
+)
+def test_head_sizes_and_partial_rotary(native, reference, size, pairs):
+    Case(MIXED, size=size, pairs=pairs).check(native, reference)
+
+
+def test_a_head_wider_than_a_panel(native, reference):
+    Case([[20], [1]], size=1030, kv_heads=1).check(native, reference)
+
+
+@pytest.mark.parametrize(("kv_heads", "group"), [(1, 1), (5, 1), (3, 3), (2, 7), (1, 50)])
+def test_grouped_queries(native, reference, kv_heads, group):
+    Case(MIXED, kv_heads=kv_heads, group=group).check(native, reference)
+
+
+@pytest.mark.parametrize("window", [1, 5, 16, 17, 47, 64, 65, 132, 4096])
+def test_windows(native, reference, window):
+    Case(MIXED, window=window).check(native, reference)
+
+
+def test_scores_too_large_for_a_plain_exponential(native, reference):
+    Case(MIXED, sharpness=40).check(native, reference)
+
+
+@settings(max_examples=15)
+@given(
+    steps=st.lists(st.lists(st.integers(1, 70), min_size=2, max_size=2), min_size=1, max_size=3),
+    size=st.integers(8, 70),
+    group=st.integers(1, 5),
+    window=st.none() | st.integers(1, 100),
+)
+def test_any_shapes(native, reference, steps, size, group, window):
+    torch.manual_seed(0)
+    Case(steps, size=size, group=group, window=window).check(native, reference)
+
+
+@pytest.mark.parametrize("leftover", [torch.nan, torch.inf, 1e30])
+@pytest.mark.parametrize("window", [None, 5])
+def test_what_a_reused_block_held_changes_no_bit(native, leftover, window):
+    case = Case(MIXED, size=22, window=window)
+    cache = case.make_cache(native)
+    case.fill(native, cache, leftover)
+    assert_same_bits(case.run(native, cache), case.run(native))
+
+
+def test_a_poisoned_sequence_spoils_no_other(native):
+    case = Case(MIXED, size=22)
+    clean, first = case.run(native), case.lengths[0]
+    case.k[3] = case.v[40] = torch.nan
+    poisoned = case.run(native)
+    assert poisoned[3:first].isnan().all()
+    assert_same_bits(poisoned[first:], clean[first:])
+
+
+def test_a_sequence_can_step_back_and_write_again(native):
+    case = Case([[40]])
+    step = case.compile(native, case.make_cache(native), case.q, case.k, case.v)
+    (blocks,) = case.blocks
+    step([chunk([*range(21), *range(15)], 0, blocks)])
+    assert_same_bits(step([chunk(range(21, 40), 21, blocks)]), case.run(native)[21:])

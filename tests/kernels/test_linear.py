@@ -1,0 +1,282 @@
+"""project, project_gated and project_onto against the reference, with and without adapters."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import rms_norm, silu
+
+from lorikeet_kernels.interface import LowRank, RmsNorm
+from tests.kernels.rig import (
+    FLOAT32_ROUNDING,
+    assert_same_bits,
+    assert_within,
+    chunk,
+    matrix,
+    term,
+    update,
+)
+
+SITE = 2
+
+
+@dataclass
+class Segment:
+    rows: int
+    adapter: dict | None = None  # site -> update
+    outputs: int = 0
+
+
+class Case:
+    """One projection of one step. With `kept`, it follows keep_outputs, as a model's head does."""
+
+    def __init__(self, op, inputs, columns, segments, biased=(), kept=False):
+        self.op, self.segments, self.kept = op, segments, kept
+        ends = list(accumulate(segment.rows for segment in segments))
+        self.tokens = [range(end - segment.rows, end) for segment, end in zip(segments, ends, strict=True)]
+        self.x = torch.randn(ends[-1], inputs) * (0.5 + torch.rand(ends[-1], 1))
+        self.residual = torch.randn(ends[-1], columns[0])
+        self.norm = RmsNorm(0.5 + torch.rand(inputs), 0.1)  # an epsilon large enough to be missed
+        self.weights = [matrix(count, inputs) for count in columns]
+        self.biases = [torch.randn(count) if part in biased else None for part, count in enumerate(columns)]
+
+    def run(self, rig, op=None, adapted=True):
+        op = op or self.op
+        projection = rig.projection(self.weights, self.biases, SITE)
+        adapters = {id(s.adapter): s.adapter for s in self.segments if adapted and s.adapter is not None}
+        packed = {key: rig.backend.pack_adapter(adapter) for key, adapter in adapters.items()}
+        chunks = [
+            chunk(tokens, adapter=packed.get(id(segment.adapter)), outputs=segment.outputs)
+            for segment, tokens in zip(self.segments, self.tokens, strict=True)
+        ]
+
+        def run_part(part):
+            def forward(ops, x, residual):
+                if self.kept:
+                    x, residual = ops.keep_outputs(x), ops.keep_outputs(residual)
+                if op == "onto":
+                    return ops.project_onto(residual, x, projection)
+                if op == "gated":
+                    return ops.project_gated(x, self.norm, projection)
+                return ops.project(x, self.norm, projection)[part]
+
+            return rig.compile(forward, self.x, self.residual)(chunks)
+
+        return torch.cat([run_part(part) for part in range(len(self.weights) if op == "project" else 1)], 1)
+
+    def tolerance(self, native, reference):
+        linear = torch.cat([self._linear_tolerance(native, *pair) for pair in self._rows()])
+        if self.op != "gated":
+            return linear
+        gate, up = self.run(reference, "project").chunk(2, dim=1)
+        of_gate, of_up = linear.chunk(2, dim=1)
+        steepest = 1.1  # of silu
+        carried = steepest * of_gate * (up.abs() + of_up) + silu(gate).abs() * of_up
+        return carried + 16 * FLOAT32_ROUNDING * (silu(gate) * up).abs()
+
+    def check(self, native, reference):
+        expected, tolerance = self.run(reference), self.tolerance(native, reference)
+        assert_within(self.run(native), expected, tolerance)
+        return expected, tolerance
+
+    def check_adapted(self, native, reference):
+        """Also that the check has teeth: without its adapter, each segment is far outside the tolerance."""
+        expected, tolerance = self.check(native, reference)
+        effects = (expected - self.run(reference, adapted=False)).abs() / tolerance
+        split = effects.split([len(rows) for _, rows in self._rows()])
+        for segment, effect in zip(self.segments, split, strict=True):
+            if self._terms(segment) and len(effect):
+                assert effect.max() > 20
+
+    def _rows(self):
+        for segment, tokens in zip(self.segments, self.tokens, strict=True):
+            yield segment, list(tokens[segment.rows - segment.outputs :] if self.kept else tokens)
+
+    def _terms(self, segment):
+        return segment.adapter[SITE].terms if SITE in (segment.adapter or {}) else ()
+
+    def _linear_tolerance(self, native, segment, rows):
+        x, terms = self.x[rows], self._terms(segment)
+        if self.op != "onto":
+            x = rms_norm(x, x.shape[1:], self.norm.weight, self.norm.epsilon)
+        squares = [x.square() @ weight.square().T for weight in self.weights]
+        for low in terms:
+            shrunk = x.square() @ low.a.square().T + (x @ low.a.T).square()  # x is rounded, and so is A x
+            for part, b in low.b.items():
+                squares[part] += low.scale**2 * shrunk @ b.square().T
+        additions = x.shape[1] + sum(len(low.a) for low in terms)
+        products = native.tolerance(additions) * torch.cat(squares, dim=1).sqrt()
+        # A bias or a residual is added in float32 by every variant.
+        pairs = zip(self.weights, self.biases, strict=True)
+        added = torch.cat(
+            [torch.zeros(len(weight)) if bias is None else bias.abs() for weight, bias in pairs]
+        )
+        if self.op == "onto":
+            added = added + self.residual[rows].abs()
+        return products + 2 * (len(terms) + 2) * FLOAT32_ROUNDING * added
+
+
+def lora(rank, inputs, columns, scale=1.5):
+    return {SITE: update(term(rank, inputs, columns, scale=scale))}
+
+
+OPS = pytest.mark.parametrize(
+    ("op", "columns"),
+    [("project", (70, 17, 33)), ("gated", (53, 53)), ("onto", (101,))],
+    ids=["project", "gated", "onto"],
+)
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "columns", "biased"),
+    [
+        ("project", 1, (1,), ()),
+        ("project", 64, (96, 48), (1,)),
+        ("project", 37, (49, 15, 130), (0, 1, 2)),
+        ("project", 2051, (50, 16), (0,)),
+        ("gated", 45, (83, 83), ()),
+        ("gated", 1025, (48, 48), (0, 1)),
+        ("onto", 7, (3,), (0,)),
+        ("onto", 1024, (67,), ()),
+    ],
+)
+def test_base(native, reference, op, inputs, columns, biased):
+    Case(op, inputs, columns, [Segment(29)], biased).check(native, reference)
+
+
+def test_every_tile_shape(native, reference):
+    for rows in range(1, 14):
+        Case("project", 33, (64, 80, 96), [Segment(rows)]).check(native, reference)
+
+
+@OPS
+def test_ranks_side_by_side(native, reference, op, columns):
+    ranks = [1, 2, 7, 8, 15, 16, 17, 31, 32, 33, 48, 49, 64, 100, 128, 301]
+    segments = [Segment(1 + index % 3, lora(rank, 75, columns)) for index, rank in enumerate(ranks)]
+    Case(op, 75, columns, segments, biased=(0,)).check_adapted(native, reference)
+
+
+@OPS
+def test_ragged_segments_among_base_rows(native, reference, op, columns):
+    """450 rows make three bands, and segments straddle their edges."""
+    one, two, three = (lora(rank, 40, columns) for rank in (8, 20, 64))
+    lengths = [3, 1, 47, 2, 49, 97, 1, 1, 200, 48, 1]
+    adapters = [None, one, two, two, three, one, None, one, two, None, three]
+    Case(op, 40, columns, list(map(Segment, lengths, adapters))).check_adapted(native, reference)
+
+
+@OPS
+def test_inputs_and_ranks_wider_than_a_panel(native, reference, op, columns):
+    """Rows this wide also make the bands shorter."""
+    segments = [Segment(60, lora(50, 2101, columns)), Segment(5), Segment(70, lora(3, 2101, columns))]
+    Case(op, 2101, columns, segments).check_adapted(native, reference)
+    Case(op, 20, columns, [Segment(3, lora(1030, 20, columns))]).check_adapted(native, reference)
+
+
+@OPS
+def test_terms_have_their_own_scales_and_parts(native, reference, op, columns):
+    last = len(columns) - 1
+    blend = update(
+        term(5, 50, columns, scale=2.0),
+        term(40, 50, columns, [last], scale=-0.75),
+        term(16, 50, columns, sorted({0, last}, reverse=True), scale=1.25),
+    )
+    split = update(*(term(4 + part, 50, columns, [part], scale=part + 1) for part in range(len(columns))))
+    last_only = update(term(8, 50, columns, [last], scale=2.0))
+    segments = [Segment(9, {SITE: each}) for each in (blend, split, last_only)]
+    Case(op, 50, columns, segments).check_adapted(native, reference)
+
+
+@OPS
+def test_an_adapter_with_nothing_for_the_site_changes_no_bit(native, reference, op, columns):
+    other = update(term(8, 30, columns))
+    pruned = LowRank(torch.zeros(0, 30), {0: torch.zeros(columns[0], 0)}, 1.0)
+    adapters = [
+        {},
+        {SITE - 1: other},
+        {SITE + 1: other},
+        {SITE: update()},
+        {SITE: update(pruned)},
+        {SITE: update(term(8, 30, columns, parts=[]))},
+    ]
+    case = Case(op, 30, columns, [Segment(2, adapter) for adapter in adapters])
+    for rig in (native, reference):
+        assert_same_bits(case.run(rig), case.run(rig, adapted=False))
+
+
+@OPS
+def test_adapters_follow_their_rows_through_keep_outputs(native, reference, op, columns):
+    one, two = lora(8, 40, columns), lora(24, 40, columns)
+    segments = [
+        Segment(5, one, outputs=0),
+        Segment(7, two, outputs=1),
+        Segment(4, one, outputs=0),
+        Segment(3, two, outputs=2),
+        Segment(6, None, outputs=1),
+        Segment(2, two, outputs=1),
+        Segment(70, one, outputs=60),
+    ]
+    Case(op, 40, columns, segments, kept=True).check_adapted(native, reference)
+
+
+@OPS
+def test_a_step_without_outputs(native, reference, op, columns):
+    Case(op, 40, columns, [Segment(5, lora(8, 40, columns)), Segment(1)], kept=True).check(native, reference)
+
+
+@settings(max_examples=25)
+@given(st.data())
+def test_any_shapes(native, reference, data):
+    torch.manual_seed(0)
+    op, inputs = data.draw(st.sampled_from(["project", "gated", "onto"])), data.draw(st.integers(1, 100))
+    columns = data.draw(st.lists(st.integers(1, 110), min_size=1, max_size=3))
+    columns = {"project": columns, "gated": columns[:1] * 2, "onto": columns[:1]}[op]
+    parts = st.sets(st.integers(0, len(columns) - 1))
+    terms = st.lists(st.tuples(st.integers(1, 70), parts), max_size=3)
+    segments = []
+    for rows, drawn in data.draw(st.lists(st.tuples(st.integers(1, 60), terms), min_size=1, max_size=5)):
+        low_ranks = [term(rank, inputs, columns, touched, scale=8 / rank) for rank, touched in drawn]
+        adapter = {SITE: update(*low_ranks)} if drawn else None
+        segments.append(Segment(rows, adapter, data.draw(st.integers(0, rows))))
+    Case(op, inputs, columns, segments, data.draw(parts), data.draw(st.booleans())).check(native, reference)
+
+
+def test_small_integers_come_out_exact(native, reference):
+    """Nothing needs rounding, so here even the bfloat16 dot product has no tolerance to hide in."""
+
+    def signs(*shape):
+        return torch.randint(-1, 2, shape).float()
+
+    adapter = {SITE: update(LowRank(signs(70, 1101), {0: signs(99, 70)}, 0.5))}
+    case = Case("onto", 1101, (99,), [Segment(50, adapter), Segment(3)])
+    case.x, case.residual, case.weights = signs(53, 1101), signs(53, 99), [signs(99, 1101)]
+    assert torch.equal(case.run(native), case.run(reference))
+
+
+def test_activations_round_to_the_nearest_even_or_not_at_all(native):
+    case = Case("onto", 32, (32,), [Segment(8)])
+    case.x[0] = 1 + torch.arange(32) / 256  # every other one is a tie
+    case.residual, case.weights = torch.zeros(8, 32), [torch.eye(32)]
+    assert_same_bits(case.run(native), case.x.bfloat16().float() if native.rounds_activations else case.x)
+
+
+def test_the_gate_saturates(native, reference):
+    gates = torch.tensor([-3e38, -1e30, -1e4, -100, -88, -87, -20, -1e-20, 0, 20, 63, 65, 100, 1e4, 1e30])
+    case = Case("gated", 4, (15, 15), [Segment(1)])
+    case.weights, case.biases = [torch.zeros(15, 4)] * 2, [gates, torch.ones(15)]
+    expected = case.run(reference)
+    assert_within(case.run(native), expected, 8 * FLOAT32_ROUNDING * expected.abs() + 1e-30)
+
+
+@OPS
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, 1e30])
+def test_a_row_that_overflows_shows_it_and_spoils_no_other(native, reference, op, columns, poison):
+    case = Case(op, 21, columns, [Segment(5, lora(3, 21, columns)), Segment(2)])
+    clean = case.run(native)
+    case.x[2, 20] = poison
+    poisoned, others = case.run(native), [0, 1, 3, 4, 5, 6]
+    assert_same_bits(poisoned[others], clean[others])
+    assert torch.equal(poisoned.isfinite(), case.run(reference).isfinite())

@@ -1,0 +1,221 @@
+"""Both samplers against transformers and the stated rules, and the native one against the reference."""
+
+import math
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.generation import logits_process as processors
+
+from lorikeet_kernels.cpu.backend import CpuBackend, variants
+from lorikeet_kernels.interface import Choice
+from lorikeet_kernels.reference import ReferenceBackend
+
+REFERENCE = ReferenceBackend(torch.float32)
+LAST_DRAW = math.nextafter(1, 0)
+# How far float32 can move the edge between two tokens: 2^-24 for each of up to 256 additions in a run.
+EDGE = 256 * 2.0**-24
+
+
+@pytest.fixture(scope="module", params=["reference", *variants()])
+def sampler(request):
+    return REFERENCE if request.param == "reference" else CpuBackend(torch.float32, 2, request.param)
+
+
+@pytest.fixture(scope="module")
+def fast(variant):
+    return CpuBackend(torch.float32, 2, variant)
+
+
+def choose(sampler, logits, **choice):
+    return sampler.sample(torch.as_tensor(logits, dtype=torch.float32)[None], [Choice(**choice)])[0]
+
+
+def tokens_at(sampler, logits, choice, draws):
+    rows = torch.as_tensor(logits, dtype=torch.float32).expand(len(draws), -1)
+    return [chosen.token for chosen in sampler.sample(rows, [choice._replace(draw=draw) for draw in draws])]
+
+
+def reachable(sampler, logits, **choice):
+    return set(tokens_at(sampler, logits, Choice(**choice), [i / 64 for i in range(64)] + [LAST_DRAW]))
+
+
+def assert_draws_as_the_reference(token, logits, choice):
+    """A draw within rounding of an edge may fall on either side."""
+    draws = [max(choice.draw - EDGE, 0), min(choice.draw + EDGE, LAST_DRAW)]
+    low, high = tokens_at(REFERENCE, logits, choice, draws)
+    assert low <= token <= high
+
+
+def transformers_probabilities(logits, choice):
+    stages = [
+        processors.RepetitionPenaltyLogitsProcessor(choice.repetition_penalty),
+        processors.TemperatureLogitsWarper(choice.temperature),
+        processors.TopKLogitsWarper(choice.top_k or len(logits)),
+        processors.TopPLogitsWarper(choice.top_p),
+    ]
+    scores = logits[None].double()
+    for stage in stages:
+        scores = stage(torch.tensor([choice.history], dtype=torch.long), scores)
+    return scores[0].softmax(dim=0)
+
+
+HISTORY = [*range(0, 300, 2), 4, 4, 8]
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        Choice(1.0),
+        Choice(0.3),
+        Choice(2.5),
+        Choice(1.0, top_k=1),
+        Choice(1.5, top_k=40),
+        Choice(1.0, top_p=0.05),
+        Choice(1.5, top_p=0.9),
+        Choice(2.0, top_k=20, top_p=0.7),
+        Choice(1.0, repetition_penalty=1.8, history=HISTORY),
+        Choice(0.8, top_k=50, top_p=0.95, repetition_penalty=0.6, history=HISTORY),
+    ],
+)
+def test_each_token_gets_the_share_of_draws_that_transformers_gives_it(sampler, choice):
+    logits = 2 * torch.randn(301)
+    probabilities = transformers_probabilities(logits, choice)
+    tokens = (probabilities > 4 * EDGE).nonzero().flatten()
+    ends = probabilities.cumsum(0)[tokens]
+    for draws in (ends - probabilities[tokens] + EDGE, ends - EDGE):
+        assert tokens_at(sampler, logits, choice, draws.tolist()) == tokens.tolist()
+    assert probabilities[tokens_at(sampler, logits, choice, [0, LAST_DRAW])].all()
+
+
+def test_even_draws_reproduce_the_distribution(sampler):
+    logits, choice, count = 2 * torch.randn(1000), Choice(0.9, top_k=200, top_p=0.9), 500
+    tokens = tokens_at(sampler, logits, choice, [(i + 0.5) / count for i in range(count)])
+    counts = torch.bincount(torch.tensor(tokens), minlength=1000)
+    probabilities = transformers_probabilities(logits, choice)
+    assert (counts - count * probabilities).abs().max() <= 1
+    assert not counts[probabilities == 0].any()
+
+
+def test_frequency_and_presence_count_from_counted_from(sampler):
+    penalties = {"repetition_penalty": 2.0, "frequency_penalty": 0.25, "presence_penalty": 1.0}
+    history = {"history": [0, 1, 1, 1, 2, 1, 3], "counted_from": 3}
+    logits = [4.0, 4.0, 4.0, -1.0]
+    for token, score in enumerate([4 / 2, 4 / 2 - 0.5 - 1, 4 / 2 - 0.25 - 1, -1 * 2 - 0.25 - 1]):
+        row = [logit if index == token else -99 for index, logit in enumerate(logits)]
+        assert choose(sampler, [*row, score - 0.01], **penalties, **history).token == token
+        assert choose(sampler, [*row, score + 0.01], **penalties, **history).token == 4
+
+
+def test_ties(sampler):
+    logits = torch.zeros(700)
+    logits[[699, 300, 301]], logits[[5, 600]] = 9, 8.5
+    assert choose(sampler, logits).token == 300
+    assert list(choose(sampler, logits, top_n=7).top_ids) == [300, 301, 699, 5, 600, 0, 1]
+    for narrowest in ({"top_k": 1}, {"top_p": 1e-300}, {"top_p": 0.0}):
+        assert reachable(sampler, logits, temperature=1, **narrowest) == {300, 301, 699}
+    assert reachable(sampler, logits, temperature=1, top_k=4) == {5, 300, 301, 600, 699}
+    assert reachable(sampler, [-0.0, -1, 0.0], temperature=1, top_k=1) == {0, 2}
+
+
+def test_logprobs_ignore_the_choice_and_the_logits_stay(sampler):
+    logits = torch.randn(50)
+    before, expected = logits.clone(), logits.double().log_softmax(0)
+    chosen = choose(
+        sampler, logits, temperature=0.5, draw=0.4, top_k=3, presence_penalty=2, history=range(25), top_n=99
+    )
+    assert torch.equal(logits, before)
+    assert list(chosen.top_ids) == expected.argsort(descending=True).tolist()
+    assert chosen.logprob == pytest.approx(float(expected[chosen.token]), abs=EDGE)
+    assert chosen.top_logprobs == pytest.approx(expected[chosen.top_ids].tolist(), abs=EDGE)
+
+
+@pytest.mark.parametrize("choice", [Choice(), Choice(1.0, top_k=5, top_p=0.5, history=[0], top_n=2)])
+def test_logits_that_are_not_finite_fail_their_own_row(sampler, choice):
+    logits = torch.randn(6, 261)
+    logits[0, 0] = logits[1, 260] = torch.nan
+    logits[2, 100], logits[3], logits[4] = torch.inf, -torch.inf, torch.nan
+    chosen = sampler.sample(logits, [choice] * 6)
+    assert [row.token for row in chosen[:5]] == [-1] * 5
+    assert chosen[5] == sampler.sample(logits[5:], [choice])[0]
+    assert chosen[5].token >= 0
+
+
+@pytest.mark.parametrize("tiny", [1e-30, 1e-44, 1e-300])
+def test_a_tiny_temperature_leaves_the_best_tokens(sampler, tiny):
+    assert reachable(sampler, [1, 3, 2.999, 3], temperature=tiny) == {1, 3}
+
+
+@pytest.mark.parametrize("huge", [1e30, 1e300, math.inf])
+def test_a_huge_temperature_levels_all_but_masked_tokens(sampler, huge):
+    assert reachable(sampler, [-math.inf, 50, -50, -math.inf, 0], temperature=huge) == {1, 2, 4}
+
+
+@pytest.mark.parametrize("temperature", [0, 1, 1e300])
+def test_no_penalty_brings_back_a_masked_token(sampler, temperature):
+    repetitions, frequencies = [1e-300, 1e-40, 1, 1e38, 1e300], [0, -1e300, 1e300]
+    for repetition, frequency, allowed in product(repetitions, frequencies, [-5, 0, 5]):
+        choice = Choice(temperature, 0, 1, 0, repetition, frequency, -frequency, [0, 1, 2, 2], counted_from=1)
+        logits = [-math.inf, -math.inf, allowed, -math.inf]
+        assert tokens_at(sampler, logits, choice, [0, 0.5, LAST_DRAW]) == [2, 2, 2]
+
+
+def test_extreme_logits_and_counts(sampler):
+    assert reachable(sampler, [-3e38, 3e38, 0], temperature=1, top_p=0.9, top_k=2) == {1}
+    assert reachable(sampler, [-3e38, -3e38], temperature=1, top_k=1) == {0, 1}
+    assert reachable(sampler, [0, 0.1, 0.2], temperature=1, top_k=2**40 + 1) == {0, 1, 2}
+    assert choose(sampler, [1, 2], presence_penalty=2, history=[1], counted_from=9).token == 1
+    assert sampler.sample(torch.zeros(0, 5), []) == []
+
+
+@st.composite
+def problems(draw):
+    vocab = draw(st.sampled_from([1, 2, 15, 16, 17, 255, 256, 257, 1000, 4099]))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
+    logits = torch.randn(vocab, generator=generator) * draw(st.sampled_from([0.1, 3, 40]))
+    logits += draw(st.sampled_from([0, -200, 200]))
+    if draw(st.booleans()):
+        logits = logits.round()  # ties
+    if draw(st.booleans()):
+        logits[1::2] = -torch.inf
+    history = draw(st.lists(st.sampled_from(logits.topk(min(vocab, 8)).indices.tolist()), max_size=12))
+    return logits, Choice(
+        temperature=draw(st.sampled_from([0, 0.01, 0.7, 1, 5])),
+        top_k=draw(st.sampled_from([0, 0, 1, 2, 50, vocab - 1, vocab, vocab + 1])),
+        top_p=draw(st.sampled_from([1, 1, 0.013, 0.517, 0.951])),
+        draw=draw(st.floats(0, LAST_DRAW)),
+        repetition_penalty=draw(st.sampled_from([1, 0.7, 1.3])),
+        frequency_penalty=draw(st.sampled_from([0, -0.3, 2])),
+        presence_penalty=draw(st.sampled_from([0, -2, 0.6])),
+        history=history,
+        counted_from=draw(st.integers(0, len(history))),
+        top_n=draw(st.sampled_from([0, 1, 5, 20])),
+    )
+
+
+@settings(max_examples=200)
+@given(problems())
+def test_the_native_sampler_matches_the_reference(fast, problem):
+    logits, choice = problem
+    (actual,), (expected,) = (backend.sample(logits[None], [choice]) for backend in (fast, REFERENCE))
+    assert_draws_as_the_reference(actual.token, logits, choice)
+    assert logits[actual.token].isfinite()
+    assert actual.logprob == pytest.approx(float(logits.log_softmax(0)[actual.token]), rel=EDGE, abs=EDGE)
+    assert actual.top_ids == expected.top_ids
+    assert actual.top_logprobs == pytest.approx(expected.top_logprobs, rel=EDGE, abs=EDGE)
+
+
+def test_a_large_vocabulary_in_any_batch_with_any_threads(variant):
+    logits = 3 * torch.randn(12, 50_260)[:, :50_257]  # rows with a gap, as a step returns them
+    choices = [
+        Choice(row % 3 * 0.6, row % 2 * 40, 1 - row % 4 / 10, row / 12, 1.2, 0.1, 0.1, range(row * 99), 5, 3)
+        for row in range(12)
+    ]
+    serial = CpuBackend(torch.float32, 1, variant)
+    alone = [serial.sample(row[None], [choice])[0] for row, choice in zip(logits, choices, strict=True)]
+    for threads in (1, 2, 5):
+        assert CpuBackend(torch.float32, threads, variant).sample(logits, choices) == alone
+    for row, choice, chosen in zip(logits, choices, alone, strict=True):
+        assert_draws_as_the_reference(chosen.token, row, choice)
