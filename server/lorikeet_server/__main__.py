@@ -1,0 +1,81 @@
+"""The shard's process. The launcher starts it, with a `Settings` message as JSON.
+
+It answers on standard output with one line: `ready`, or the reason why not. It exits when standard input
+closes, which the system sees to however the launcher ends.
+"""
+
+import contextlib
+import gc
+import logging
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from google.protobuf import json_format
+
+from lorikeet_proto.shard_pb2 import Settings
+from lorikeet_server.errors import RefusalError
+
+# One for the steps, and more than the router ever uses for adapters.
+_WORKER_THREADS = 16
+# How long a step may wait for the interpreter while an adapter is being read, in seconds.
+_SWITCH_INTERVAL = 0.0005
+
+
+def main() -> None:
+    settings = json_format.Parse(sys.argv[1], Settings())
+    lifeline = threading.Thread(target=_exit_with_launcher, args=(Path(settings.socket_path),))
+    lifeline.start()
+    with os.fdopen(os.dup(1), "w", errors="backslashreplace") as status:
+        os.dup2(2, 1)  # so that no library's print can pass for the status
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+        logging.getLogger("lorikeet_server").setLevel(logging.INFO)
+        try:
+            server = _serve(settings)
+        except RefusalError as error:
+            print(" ".join(str(error).splitlines()), file=status)
+            return
+        except Exception as error:
+            logging.exception("The shard failed while it started")
+            print(
+                f"the shard failed with {type(error).__name__}; the lines above have the cause", file=status
+            )
+            return
+        print("ready", file=status)
+    lifeline.join()
+    del server  # it stops serving once nothing refers to it
+
+
+def _serve(settings: Settings) -> object:
+    # Imported only now, because torch takes seconds and the launcher may end meanwhile.
+    import grpc
+
+    from lorikeet_proto.shard_pb2_grpc import add_ShardServicer_to_server
+    from lorikeet_server.loading import load_model
+    from lorikeet_server.service import ShardService
+
+    service = ShardService(load_model(settings))
+    gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a step
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    server = grpc.server(
+        ThreadPoolExecutor(_WORKER_THREADS), options=[("grpc.max_receive_message_length", -1)]
+    )
+    add_ShardServicer_to_server(service, server)
+    server.add_insecure_port(f"unix:{settings.socket_path}")
+    server.start()
+    return server
+
+
+def _exit_with_launcher(socket_path: Path) -> None:
+    while os.read(0, 1):
+        pass
+    with contextlib.suppress(OSError):
+        socket_path.unlink(missing_ok=True)
+        socket_path.parent.rmdir()
+    os._exit(0)  # the shard holds nothing that needs saving, and a step may be under way
+
+
+if __name__ == "__main__":
+    main()

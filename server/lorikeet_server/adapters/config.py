@@ -1,0 +1,139 @@
+"""PEFT's adapter_config.json. Each field is honoured, known to change nothing, or refused by name."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+from lorikeet_server.adapters.patterns import Patterns
+from lorikeet_server.errors import RefusalError
+from lorikeet_server.files import brief, parse_fields, read_json
+
+CONFIG = "adapter_config.json"
+MERGE = "merge it into its base with PEFT's merge_and_unload, and serve that as the model"
+
+# These matter only in training, or only beside a field that is refused.
+_WITHOUT_EFFECT = {
+    "auto_mapping",
+    "base_model_name_or_path",
+    "ensure_weight_tying",
+    "eva_config",
+    "fan_in_fan_out",
+    "inference_mode",
+    "lora_dropout",
+    "megatron_config",
+    "megatron_core",
+    "merge_weights",
+    "monteclora_config",
+    "peft_version",
+    "qalora_group_size",
+    "revision",
+    "runtime_config",
+    "velora_config",
+    # Settings of initialisations; `init_lora_weights` says whether one is in effect.
+    "astra_config",
+    "corda_config",
+    "loftq_config",
+    "lora_ga_config",
+}
+# The values that mean plain LoRA. For any other field those are null, false and empty.
+_PLAIN_VALUES: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+_UNSET: tuple[object, ...] = (None, False, "", [], {})
+_REMEDIES = {
+    "task_type": "use an adapter that was trained to generate text",
+    "init_lora_weights": "it changes the base weights, so save it with "
+    "path_initial_model_for_weight_conversion, or merge it into its base",
+    "alora_invocation_tokens": "use a plain LoRA adapter",
+}
+
+
+class _Fields(BaseModel):
+    """The fields that are honoured, with PEFT's defaults."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    r: PositiveInt = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, PositiveInt] = {}
+    alpha_pattern: dict[str, float] = {}
+    target_modules: str | frozenset[str] | None = None
+    exclude_modules: str | frozenset[str] = frozenset()
+    layers_to_transform: int | list[int] = []
+    layers_pattern: str | list[str] = []  # the served families have one list of blocks, so it picks nothing
+
+
+class LoraConfig:
+    """Modules are named by their whole path, as in `model.layers.3.mlp.down_proj`."""
+
+    def __init__(self, folder: Path) -> None:
+        raw = {name: value for name, value in read_json(folder / CONFIG).items() if value is not None}
+        if "peft_type" not in raw and not {"r", "lora_alpha"} <= raw.keys():
+            raise RefusalError(
+                f"its {CONFIG} has neither `peft_type` nor `r` and `lora_alpha`, "
+                "so it is not in PEFT's format; convert it"
+            )
+        _refuse_unsupported(raw)
+        self._fields = parse_fields(_Fields, raw, CONFIG)
+        self._patterns = Patterns()
+
+    def rank(self, module: str) -> int:
+        key = self._first_key("rank_pattern", module)
+        return self._fields.r if key is None else self._fields.rank_pattern[key]
+
+    def scale(self, module: str) -> float:
+        key, rank = self._first_key("alpha_pattern", module), self.rank(module)
+        alpha = self._fields.lora_alpha if key is None else self._fields.alpha_pattern[key]
+        return alpha / (math.sqrt(rank) if self._fields.use_rslora else rank)
+
+    def field_that_omits(self, module: str, layer: int) -> str | None:
+        """The field because of which PEFT would leave the module alone, if there is one."""
+        targets, layers = self._fields.target_modules, self._fields.layers_to_transform
+        if self._selects(self._fields.exclude_modules, module, "exclude_modules"):
+            return "exclude_modules"
+        if targets is None or (isinstance(targets, str) and targets.lower() == "all-linear"):
+            pass
+        elif not self._selects(targets, module, "target_modules"):
+            return "target_modules"
+        elif isinstance(targets, str) or module in targets:  # only names matched by their ending are limited
+            return None
+        layers = [layers] if isinstance(layers, int) else layers
+        return "layers_to_transform" if layers and layer not in layers else None
+
+    @property
+    def named_targets(self) -> frozenset[str]:
+        targets = self._fields.target_modules
+        return targets if isinstance(targets, frozenset) else frozenset()
+
+    def _selects(self, selection: str | frozenset[str], module: str, field: str) -> bool:
+        if isinstance(selection, str):
+            return self._patterns.matches(selection, module, field)
+        return not selection.isdisjoint(endings(module))
+
+    def _first_key(self, field: str, module: str) -> str | None:
+        keys: dict[str, object] = getattr(self._fields, field)
+        return next((key for key in keys if self._patterns.matches(rf"(.*\.)?({key})", module, field)), None)
+
+
+def endings(module: str) -> list[str]:
+    """The names by which a config's lists can mean the module."""
+    names = module.split(".")
+    return [".".join(names[first:]) for first in range(len(names))]
+
+
+def _refuse_unsupported(raw: dict[str, Any]) -> None:
+    # The method first: another one's fields would only mislead.
+    for name in sorted(raw, key=lambda name: name not in _PLAIN_VALUES):
+        if name in _Fields.model_fields or name in _WITHOUT_EFFECT:
+            continue
+        if raw[name] not in _UNSET + _PLAIN_VALUES.get(name, ()):
+            raise RefusalError(
+                f"its {CONFIG} sets {brief(name)} to {brief(raw[name])}, which isn't supported yet; "
+                + _REMEDIES.get(name, MERGE)
+            )

@@ -1,0 +1,82 @@
+"""Finds the place of every tensor of an adapter in the model, or refuses the adapter."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lorikeet_server.adapters.config import CONFIG, MERGE, LoraConfig
+from lorikeet_server.errors import RefusalError
+from lorikeet_server.files import Entry, brief
+from lorikeet_server.model.families import FAMILIES
+from lorikeet_server.model.spec import ModelSpec
+
+# A fused pair applies exactly to a split base, and split pairs to a fused one. So any family's names serve.
+_MODULES = {name: parts for family in FAMILIES.values() for name, parts in family.modules.items()}
+_TENSOR_NAME = re.compile(
+    r"(?:base_model\.model\.)?(?P<module>model\.layers\.(?P<layer>0|[1-9][0-9]{0,8})\.(?P<name>\w+\.\w+))"
+    r"\.lora_(?P<matrix>[AB])\.weight"
+)
+_OTHER_BASE = "serve it on the model that it was trained on"
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One module's A and B."""
+
+    module: str
+    layer: int
+    parts: tuple[str, ...]
+    scale: float
+    a: str  # the tensors' names
+    b: str
+
+
+def place(entries: Mapping[str, Entry], config: LoraConfig, spec: ModelSpec) -> list[Pair]:
+    if not entries:
+        raise RefusalError(
+            "its weights file holds no tensors, as happens when a model is saved while it is sharded "
+            "by DeepSpeed or FSDP; save it again"
+        )
+    modules: dict[tuple[int, str, str], dict[str, str]] = {}
+    for tensor in entries:
+        found = _TENSOR_NAME.fullmatch(tensor)
+        if not found or found["name"] not in _MODULES:
+            raise RefusalError(
+                f"the tensor {brief(tensor)} is not a LoRA matrix of a {spec.model_type} block's linear "
+                f"layer, and only those are supported yet; {_OTHER_BASE}, or {MERGE}"
+            )
+        matrices = modules.setdefault((int(found["layer"]), found["name"], found["module"]), {})
+        if matrices.setdefault(found["matrix"], tensor) != tensor:
+            raise RefusalError(f"the tensor {tensor} is there twice, under two prefixes; keep one")
+
+    pairs = []
+    for (layer, name, module), matrices in sorted(modules.items()):
+        if layer >= spec.layers:
+            raise RefusalError(f"it adapts {module}, and the model has {spec.layers} blocks; {_OTHER_BASE}")
+        if missing := {"A", "B"} - matrices.keys():
+            raise RefusalError(f"the tensor {module}.lora_{missing.pop()}.weight is missing; save it again")
+        if field := config.field_that_omits(module, layer):
+            raise RefusalError(
+                f"it has tensors for {module}, which `{field}` in {CONFIG} leaves out; make the two agree"
+            )
+        _check_shapes(matrices, entries, config.rank(module), spec.fused_shape(_MODULES[name]))
+        pairs.append(Pair(module, layer, _MODULES[name], config.scale(module), matrices["A"], matrices["B"]))
+    return pairs
+
+
+def _check_shapes(
+    matrices: Mapping[str, str], entries: Mapping[str, Entry], rank: int, base_shape: tuple[int, int]
+) -> None:
+    columns, inputs = base_shape
+    a, b = entries[matrices["A"]].shape, entries[matrices["B"]].shape
+    if len(a) == 2 and a[0] != rank and (a[1], b) == (inputs, (columns, a[0])):
+        raise RefusalError(
+            f"the tensor {matrices['A']} has rank {a[0]}, and its {CONFIG} says {rank} (`r`, `rank_pattern`), "
+            "so its scale is in doubt; take both files from the same run"
+        )
+    for matrix, found, wanted in (("A", a, (rank, inputs)), ("B", b, (columns, rank))):
+        if found != wanted:
+            raise RefusalError(
+                f"the tensor {matrices[matrix]} has the shape {brief(found)}, where this model needs "
+                f"{list(wanted)}; {_OTHER_BASE}"
+            )

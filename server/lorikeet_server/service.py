@@ -1,0 +1,66 @@
+"""The shard's gRPC service; shard.proto says what each call means."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+
+from lorikeet_proto import shard_pb2 as messages
+from lorikeet_proto.shard_pb2_grpc import ShardServicer
+from lorikeet_server.adapters.loader import AdapterLoader
+from lorikeet_server.errors import RefusalError
+from lorikeet_server.loading import Model
+from lorikeet_server.stepper import Stepper
+
+logger = logging.getLogger(__name__)
+
+_MAX_REASON = 2000  # characters; a status travels in a header, and gRPC drops long ones
+
+
+class ShardService(ShardServicer):
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._loader = AdapterLoader(model.spec, model.backend)
+        self._adapters: dict[int, object] = {}
+
+    def Info(self, request: messages.InfoRequest, context: grpc.ServicerContext) -> messages.InfoResponse:
+        return self._model.info
+
+    def CheckAdapter(
+        self, request: messages.CheckAdapterRequest, context: grpc.ServicerContext
+    ) -> messages.CheckAdapterResponse:
+        with _refusals_as_status(context):
+            return messages.CheckAdapterResponse(size_bytes=self._loader.check(Path(request.folder)))
+
+    def LoadAdapter(
+        self, request: messages.LoadAdapterRequest, context: grpc.ServicerContext
+    ) -> messages.LoadAdapterResponse:
+        with _refusals_as_status(context):
+            loaded = self._loader.load(Path(request.folder), request.max_bytes)
+        self._adapters[request.adapter] = loaded.packed
+        return messages.LoadAdapterResponse(digest=loaded.digest)
+
+    def UnloadAdapter(
+        self, request: messages.UnloadAdapterRequest, context: grpc.ServicerContext
+    ) -> messages.UnloadAdapterResponse:
+        self._adapters.pop(request.adapter, None)
+        return messages.UnloadAdapterResponse()
+
+    def Step(
+        self, requests: Iterator[messages.StepRequest], context: grpc.ServicerContext
+    ) -> Iterator[messages.StepResponse]:
+        return map(Stepper(self._model, self._adapters).step, requests)
+
+
+@contextmanager
+def _refusals_as_status(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except RefusalError as error:
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:_MAX_REASON])
+    except Exception as error:
+        logger.exception("Reading an adapter failed")
+        reason = f"reading it failed ({type(error).__name__}); the server's log has the cause"
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)

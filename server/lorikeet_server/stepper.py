@@ -1,0 +1,89 @@
+"""Runs the router's steps, and keeps what they say of each sequence."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from lorikeet_kernels.interface import Choice, Chunk
+from lorikeet_proto.shard_pb2 import Outcome, Start, StepRequest, StepResponse, Work
+from lorikeet_server.loading import Model
+from lorikeet_server.sampling import chooser
+
+logger = logging.getLogger(__name__)
+
+_NOT_FINITE = "the model's output is NaN or infinite; check the adapter's weights and `lora_alpha`"
+
+
+@dataclass(slots=True)
+class _Sequence:
+    tokens: list[int]
+    choose: Callable[[Sequence[int]], Choice]
+    adapter: object
+    blocks: list[int] = field(default_factory=list)
+
+
+class Stepper:
+    def __init__(self, model: Model, adapters: Mapping[int, object]) -> None:
+        self._model = model
+        self._adapters = adapters
+        self._sequences: dict[int, _Sequence] = {}
+
+    def step(self, request: StepRequest) -> StepResponse:
+        for number in request.releases:
+            self._sequences.pop(number, None)
+        for start in request.starts:
+            self._start(start)
+        # The step after a sequence's failure may have been on its way already.
+        lost = [work for work in request.work if work.sequence not in self._sequences]
+        batch = [work for work in request.work if work.sequence in self._sequences]
+        outcomes = [self._fail(work, "the shard has lost the request; try again") for work in lost]
+        try:
+            outcomes += self._run(batch) if batch else []
+        except Exception as error:
+            logger.exception("A step failed")
+            reason = f"the model's step failed ({type(error).__name__}); the server's log has the cause"
+            outcomes += [self._fail(work, reason) for work in batch]
+        return StepResponse(outcomes=outcomes)
+
+    def _start(self, start: Start) -> None:
+        adapter = None
+        if start.HasField("adapter") and (adapter := self._adapters.get(start.adapter)) is None:
+            logger.error("Sequence %d needs adapter %d, which isn't loaded", start.sequence, start.adapter)
+            return
+        choose = chooser(start.sampling, start.prompt_length)
+        self._sequences[start.sequence] = _Sequence(list(start.tokens), choose, adapter)
+
+    def _run(self, batch: list[Work]) -> list[Outcome]:
+        rows = [(work, self._sequences[work.sequence]) for work in batch]
+        rows.sort(key=lambda row: id(row[1].adapter))  # neighbours under one adapter are one segment
+        chunks = []
+        for work, sequence in rows:
+            sequence.blocks += work.new_blocks
+            tokens = sequence.tokens[work.position : work.position + work.count]
+            chunks.append(Chunk(tokens, work.position, sequence.blocks, sequence.adapter, int(work.sample)))
+        logits = self._model.run(chunks)
+
+        sampling = [(work, sequence) for work, sequence in rows if work.sample]
+        choices = [sequence.choose(sequence.tokens) for _, sequence in sampling]
+        outcomes = []
+        for (work, sequence), chosen in zip(
+            sampling, self._model.backend.sample(logits, choices), strict=True
+        ):
+            if chosen.token < 0:
+                outcomes.append(self._fail(work, _NOT_FINITE))
+                continue
+            sequence.tokens.append(chosen.token)
+            outcomes.append(
+                Outcome(
+                    sequence=work.sequence,
+                    token=chosen.token,
+                    logprob=chosen.logprob,
+                    top_ids=chosen.top_ids,
+                    top_logprobs=chosen.top_logprobs,
+                )
+            )
+        return outcomes
+
+    def _fail(self, work: Work, reason: str) -> Outcome:
+        self._sequences.pop(work.sequence, None)
+        return Outcome(sequence=work.sequence, error=reason)
