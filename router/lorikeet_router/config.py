@@ -8,7 +8,6 @@ from pathlib import Path
 class RouterConfig:
     model_id: str  # as the operator typed it
     model_sha: str | None  # the hub commit; None for a folder
-    model_folder: Path
     adapter_roots: tuple[Path, ...]
     max_input_tokens: int
     max_total_tokens: int

@@ -9,7 +9,6 @@ def router_config(folder, **changes):
     defaults = {
         "model_id": "org/base",
         "model_sha": None,
-        "model_folder": folder / "model",
         "adapter_roots": (folder / "adapters",),
         "max_input_tokens": 50,
         "max_total_tokens": 64,

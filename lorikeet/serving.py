@@ -1,0 +1,123 @@
+"""Runs the router on a started shard, until a signal comes or the shard goes away."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+
+import uvicorn
+import uvloop
+
+from lorikeet.errors import LaunchError
+from lorikeet.limits import token_limits
+from lorikeet.listener import listen, url_of
+from lorikeet.model_source import ModelSource
+from lorikeet.settings import Settings
+from lorikeet.shard_process import ShardProcess
+from lorikeet_router.api.app import create_app
+from lorikeet_router.config import RouterConfig
+from lorikeet_router.engine.engine import Engine
+from lorikeet_router.engine.shard import Shard
+from lorikeet_router.errors import GenerationError
+from lorikeet_router.jobs import ModelInfo
+from lorikeet_router.sizes import format_size
+from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
+
+logger = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 5  # for running requests to finish after a signal
+_FAREWELL_SECONDS = 2  # for the errors of those that didn't to be sent
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are handled here, where the engine can be stopped too
+
+
+def serve(settings: Settings, source: ModelSource, process: ShardProcess) -> None:
+    try:
+        tokenizer = Tokenizer.load(source.folder)
+    except TokenizerError as error:
+        if not (source.folder / "config.json").exists():
+            process.wait_until_ready()  # it is no model at all, which the shard explains better
+        raise LaunchError(str(error)) from error
+    process.wait_until_ready()
+    try:
+        uvloop.run(_serve(settings, source, process, tokenizer))
+    except GenerationError as error:
+        raise LaunchError(process.explain_exit()) from error
+
+
+async def _serve(
+    settings: Settings, source: ModelSource, process: ShardProcess, tokenizer: Tokenizer
+) -> None:
+    shard = Shard(process.socket_path)
+    try:
+        engine = Engine(shard, await shard.info(), settings.max_batch_size, settings.max_batch_prefill_tokens)
+        config = _router_config(settings, source, engine.info)
+        _log_limits(config, engine.info)
+        app = create_app(config, engine, tokenizer)
+        patience = _GRACE_SECONDS + _FAREWELL_SECONDS
+        options = uvicorn.Config(
+            app, lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=patience
+        )
+        await _run(_HttpServer(options), engine, settings)
+    finally:
+        await shard.close()
+
+
+async def _run(server: _HttpServer, engine: Engine, settings: Settings) -> None:
+    loop, listener = asyncio.get_running_loop(), listen(settings.hostname, settings.port)
+    generating = asyncio.create_task(engine.run())
+
+    def stop() -> None:
+        if not server.should_exit:
+            logger.info("Stopping")
+        # A second signal doesn't wait for running requests.
+        loop.call_later(0 if server.should_exit else _GRACE_SECONDS, generating.cancel)
+        server.should_exit = True
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop)
+    generating.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    gc.freeze()  # or a full collection would walk the tokenizer's tables while streams wait
+    logger.info("Ready on %s", url_of(listener))
+    await server.serve([listener])
+    generating.cancel()
+    await asyncio.wait([generating])
+    if not generating.cancelled():
+        generating.result()
+
+
+def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) -> RouterConfig:
+    prompt, total = token_limits(settings, model.context_length, model.block_count * model.block_size)
+    return RouterConfig(
+        model_id=settings.model_id,
+        model_sha=source.commit,
+        adapter_roots=tuple(settings.adapter_roots),
+        max_input_tokens=prompt,
+        max_total_tokens=total,
+        max_concurrent_requests=settings.max_concurrent_requests,
+        max_stop_sequences=settings.max_stop_sequences,
+        max_top_n_tokens=settings.max_top_n_tokens,
+        max_client_batch_size=settings.max_client_batch_size,
+        payload_limit=settings.payload_limit,
+        version=version("lorikeet"),
+    )
+
+
+def _log_limits(config: RouterConfig, model: ModelInfo) -> None:
+    logger.info("Model: %s in %s; kernels: %s", model.model_type, model.dtype, model.kernels)
+    logger.info(
+        "Limits: %d tokens a request (%d of them input), %d requests at once, "
+        "%d tokens of KV cache, %s of adapters",
+        config.max_total_tokens,
+        config.max_input_tokens,
+        config.max_concurrent_requests,
+        model.block_count * model.block_size,
+        format_size(model.adapter_memory),
+    )

@@ -1,0 +1,109 @@
+"""The flags of `lorikeet serve`."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorikeet_router.sizes import parse_size
+
+DEFAULT_MODEL = "microsoft/Phi-3-mini-4k-instruct"
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_id: str
+    revision: str | None
+    dtype: str
+    device: str
+    kernels: str
+    hostname: str
+    port: int
+    adapter_roots: list[Path]
+    adapter_memory: int | None
+    max_input_tokens: int | None
+    max_total_tokens: int | None
+    max_batch_prefill_tokens: int | None
+    max_batch_total_tokens: int | None
+    max_batch_size: int
+    max_concurrent_requests: int
+    max_stop_sequences: int
+    max_top_n_tokens: int
+    max_client_batch_size: int
+    payload_limit: int
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    model = parser.add_argument_group("model").add_argument
+    model("--model-id", default=DEFAULT_MODEL, metavar="ID", help="hub id or folder (default: %(default)s)")
+    model("--revision", help="branch, tag or commit on the hub (default: main)")
+    model(
+        "--dtype", choices=["float32", "bfloat16", "float16"], default="bfloat16", help="(default: bfloat16)"
+    )
+    model("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    model("--kernels", choices=["auto", "reference", "cpu", "gpu"], default="auto")
+
+    address = parser.add_argument_group("address").add_argument
+    address("--hostname", default="127.0.0.1", metavar="HOST", help="0.0.0.0 for all (default: %(default)s)")
+    address("-p", "--port", type=_port, default=3000, help="0 picks a free one (default: %(default)s)")
+
+    adapters = parser.add_argument_group("adapters").add_argument
+    adapters(
+        "--adapter-root",
+        dest="adapter_roots",
+        action="append",
+        type=_folder,
+        default=[],
+        metavar="DIR",
+        help='the adapter_id "x" means DIR/x; may repeat',
+    )
+    adapters(
+        "--adapter-memory",
+        type=_size,
+        metavar="SIZE",
+        help="for loaded adapters, as in 64MiB (default: a fifth of the free memory)",
+    )
+
+    limits = parser.add_argument_group("limits")
+    for flags, default, meaning in [
+        ("--max-input-tokens --max-input-length", None, "of a prompt (default: one less than the total)"),
+        ("--max-total-tokens", None, "of a prompt and its answer (default: the model's, if it fits)"),
+        ("--max-batch-prefill-tokens", None, "a ceiling on the prompt tokens of one step"),
+        ("--max-batch-total-tokens", None, "in the KV cache (default: two fifths of the free memory)"),
+        ("--max-batch-size", 256, "requests that run at once; others wait"),
+        ("--max-concurrent-requests", 1024, "requests that run or wait; others get 429"),
+        ("--max-stop-sequences", 4, "in one request"),
+        ("--max-top-n-tokens", 5, "likeliest tokens reported for each position"),
+        ("--max-client-batch-size", 4, "prompts in one /v1/completions request"),
+        ("--payload-limit", 2_000_000, "bytes of one request's body"),
+    ]:
+        text = f"{meaning} (default: {default})" if default else meaning
+        limits.add_argument(*flags.split(), type=_count, default=default, metavar="N", help=text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**31 - 1}")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    try:
+        size = parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if size >= 2**63:
+        raise argparse.ArgumentTypeError(f"{text!r} is more than any machine has")
+    return size
+
+
+def _folder(text: str) -> Path:
+    folder = Path(text).expanduser()
+    if not text or not folder.is_dir():  # an unset shell variable would otherwise mean the current folder
+        raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
+    return folder.absolute()

@@ -1,0 +1,128 @@
+"""Feeds the scheduler its events and the time, and sends what it plans to the shard."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from lorikeet_proto.shard_pb2 import InfoResponse
+from lorikeet_router.engine.shard import SHARD_GONE, Shard
+from lorikeet_router.engine.stream import Stream
+from lorikeet_router.errors import AdapterError, GenerationError, RequestError
+from lorikeet_router.jobs import Job, ModelInfo
+from lorikeet_router.scheduling.plan import Limits, Load, Outcome, Unload
+from lorikeet_router.scheduling.scheduler import Scheduler
+from lorikeet_router.sizes import format_size
+
+_STOPPING = "the server is stopping; send the request again"
+
+
+class Engine:
+    def __init__(self, shard: Shard, info: InfoResponse, batch_size: int, prefill_tokens: int | None) -> None:
+        """`prefill_tokens` is a ceiling on what the shard suggests for a step."""
+        self.info = ModelInfo(
+            model_type=info.model_type,
+            dtype=info.dtype,
+            device=info.device,
+            kernels=info.kernels,
+            vocab_size=info.vocab_size,
+            end_ids=frozenset(info.end_ids),
+            context_length=info.context_length,
+            block_size=info.block_size,
+            block_count=info.block_count,
+            adapter_memory=info.adapter_memory,
+        )
+        self.healthy = True
+        limits = Limits(
+            block_size=info.block_size,
+            block_count=info.block_count,
+            adapter_memory=info.adapter_memory,
+            batch_size=batch_size,
+            step_tokens=min(info.step_tokens, prefill_tokens or info.step_tokens),
+            keys_per_token=info.keys_per_token,
+            attention_span=info.attention_span,
+        )
+        self._shard = shard
+        self._scheduler = Scheduler(limits)
+        self._ids = itertools.count()
+        self._streams: dict[int, Stream] = {}
+        self._changed = asyncio.Event()
+        self._tasks = asyncio.TaskGroup()
+        self._last_unload: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        """Serve until cancelled, or raise GenerationError if the shard goes away. Open jobs then fail."""
+        try:
+            async with self._tasks:
+                self._tasks.create_task(self._plan_on_changes())
+                async for outcomes in self._shard.answers():
+                    events = self._scheduler.complete(outcomes)
+                    self._plan()
+                    self._deliver(events)
+                raise GenerationError(SHARD_GONE)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            self.healthy = False
+            self._deliver([(number, GenerationError(_STOPPING)) for number in self._streams])
+
+    async def check_adapter(self, folder: Path) -> int:
+        size = await self._shard.check_adapter(folder)
+        if size > self.info.adapter_memory:
+            raise AdapterError(
+                f"it takes {format_size(size)}, and the pool for adapters has "
+                f"{format_size(self.info.adapter_memory)}; start the server with a larger --adapter-memory"
+            )
+        return size
+
+    def submit(self, job: Job) -> Stream:
+        if not self.healthy:
+            raise GenerationError(_STOPPING)
+        number = next(self._ids)
+        self._streams[number] = Stream(partial(self._cancel, number))
+        self._scheduler.add(number, job, time.monotonic())
+        self._changed.set()
+        return self._streams[number]
+
+    def _cancel(self, number: int) -> None:
+        del self._streams[number]
+        self._scheduler.cancel(number)
+        self._changed.set()
+
+    async def _plan_on_changes(self) -> None:
+        """Jobs that arrive in one turn of the event loop share a step."""
+        while await self._changed.wait():
+            self._changed.clear()
+            self._plan()
+
+    def _plan(self) -> None:
+        for move in self._scheduler.plan_adapters(time.monotonic()):
+            if isinstance(move, Unload):
+                self._last_unload = self._tasks.create_task(self._unload(move, self._last_unload))
+            else:
+                self._tasks.create_task(self._load(move, self._last_unload))
+        while step := self._scheduler.plan_step():
+            self._shard.send(step)
+            for start in step.starts:
+                self._streams[start.sequence].started(start.cached_tokens)
+
+    async def _unload(self, unload: Unload, after: asyncio.Task[None] | None) -> None:
+        if after is not None:
+            await after
+        await self._shard.unload_adapter(unload)
+
+    async def _load(self, load: Load, after: asyncio.Task[None] | None) -> None:
+        if after is not None:
+            await after
+        try:
+            self._scheduler.adapter_loaded(load.ref, await self._shard.load_adapter(load))
+        except RequestError as error:
+            self._deliver(self._scheduler.adapter_failed(load.ref, error))
+        self._changed.set()
+
+    def _deliver(self, events: Iterable[Outcome]) -> None:
+        for number, result in events:
+            if self._streams[number].put(result):
+                del self._streams[number]

@@ -1,0 +1,56 @@
+"""Holds a job's tokens until its request reads them, so that a slow client holds up nobody else."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+
+from lorikeet_router.errors import RequestError
+from lorikeet_router.jobs import Sampled
+
+
+class Stream:
+    def __init__(self, cancel: Callable[[], None]) -> None:
+        self.cached_tokens = 0
+        self.queue_seconds = 0.0
+        self._cancel = cancel
+        self._submitted_at: float | None = time.perf_counter()
+        self._results: deque[Sampled | RequestError] = deque()
+        self._reader: asyncio.Future[None] | None = None
+        self._ended = False
+
+    def started(self, cached_tokens: int) -> None:
+        if self._submitted_at is not None:  # not again after a preemption
+            self.queue_seconds = time.perf_counter() - self._submitted_at
+            self.cached_tokens, self._submitted_at = cached_tokens, None
+
+    def put(self, result: Sampled | RequestError) -> bool:
+        """Return whether it was the last."""
+        self._results.append(result)
+        self._ended = isinstance(result, RequestError) or result.finish is not None
+        self._wake_reader()
+        return self._ended
+
+    def close(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self._cancel()
+            self._wake_reader()
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> Sampled:
+        while not self._results:
+            if self._ended:
+                raise StopAsyncIteration
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        result = self._results.popleft()
+        if isinstance(result, RequestError):
+            raise result
+        return result
+
+    def _wake_reader(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)

@@ -1,0 +1,59 @@
+"""What the scheduler asks of a shard, and what it tells the requests. shard.proto has the same shapes."""
+
+from dataclasses import dataclass
+
+from lorikeet_router.errors import RequestError
+from lorikeet_router.jobs import AdapterRef, Job, Sampled
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    block_size: int
+    block_count: int
+    adapter_memory: int  # bytes
+    batch_size: int  # sequences that hold blocks at once
+    step_tokens: int  # a step's prefill, counted in tokens at the start of a prompt
+    keys_per_token: int  # attending to this many keys doubles a token's cost
+    attention_span: int  # the most keys that a token attends to
+
+
+@dataclass(slots=True)
+class Start:
+    sequence: int
+    job: Job
+    tokens: tuple[int, ...]  # the prompt and, after a preemption, what was generated before it
+    adapter: int | None
+    cached_tokens: int
+
+
+@dataclass(slots=True)
+class Work:
+    sequence: int
+    position: int
+    count: int
+    new_blocks: list[int]
+    sample: bool
+
+
+@dataclass(slots=True)
+class Step:
+    releases: list[int]
+    starts: list[Start]
+    work: list[Work]
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    adapter: int
+    ref: AdapterRef
+
+
+@dataclass(frozen=True, slots=True)
+class Unload:
+    """Has to finish before any later Load starts, which may be counting on its memory."""
+
+    adapter: int
+
+
+# A sequence's next token, or the end of it.
+Outcome = tuple[int, Sampled | RequestError]

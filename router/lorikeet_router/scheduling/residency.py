@@ -1,0 +1,130 @@
+"""Which adapters the shard holds, within the pool's budget, and which requests wait for theirs."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from lorikeet_router.jobs import AdapterRef
+from lorikeet_router.scheduling.plan import Load, Unload
+
+# How long requests for resident adapters may pass one whose adapter finds no room, in seconds. Making room
+# costs them a reload, so it is not done for a wait that ends by itself.
+PATIENCE = 2.0
+
+
+@dataclass(eq=False, slots=True)
+class Resident:
+    """An adapter with room in the pool. It stays while it has users."""
+
+    number: int
+    ref: AdapterRef
+    users: set[int]  # sequences
+    digest: bytes | None = None  # known once it is loaded
+
+
+@dataclass(slots=True)
+class _Wish:
+    since: float
+    sequences: set[int] = field(default_factory=set)
+
+
+class Residency:
+    def __init__(self, budget: int) -> None:
+        self._free = budget
+        self._numbers = itertools.count()
+        self._residents: OrderedDict[AdapterRef, Resident] = OrderedDict()  # longest unused first
+        self._wishes: dict[AdapterRef, _Wish] = {}  # oldest first
+        # These take no new users, so that the adapter which has waited longest gets their room.
+        self._draining: set[AdapterRef] = set()
+        self._drained_for: AdapterRef | None = None
+        self._ready: dict[int, Resident] = {}
+
+    def acquire(self, sequence: int, ref: AdapterRef, now: float) -> None:
+        """The sequence comes out of `take_ready` once its adapter is loaded."""
+        if ref in self._residents and ref not in self._draining:
+            self._join(self._residents[ref], {sequence})
+        else:
+            self._wishes.setdefault(ref, _Wish(now)).sequences.add(sequence)
+
+    def release(self, sequence: int, ref: AdapterRef) -> None:
+        self._ready.pop(sequence, None)
+        if (wish := self._wishes.get(ref)) and sequence in wish.sequences:
+            wish.sequences.remove(sequence)
+            if not wish.sequences:
+                del self._wishes[ref]
+        else:
+            self._residents[ref].users.remove(sequence)
+            self._residents.move_to_end(ref)
+
+    def take_ready(self) -> list[tuple[int, Resident]]:
+        ready, self._ready = self._ready, {}
+        return sorted(ready.items())
+
+    def loaded(self, ref: AdapterRef, digest: bytes) -> None:
+        resident = self._residents[ref]
+        resident.digest = digest
+        self._ready |= dict.fromkeys(resident.users, resident)
+
+    def failed(self, ref: AdapterRef) -> set[int]:
+        """Return the sequences that were waiting for the load. They hold nothing any more."""
+        return self._remove(ref).users
+
+    def plan(self, now: float) -> list[Load | Unload]:
+        moves: list[Load | Unload] = []
+        while self._wishes or self._draining:
+            if self._drained_for not in self._wishes:
+                self._stop_draining()
+            drained_for = self._drained_for
+            moves += self._grant_wishes(now)
+            if drained_for is None or drained_for in self._wishes:
+                break
+        return moves
+
+    def _grant_wishes(self, now: float) -> Iterator[Load | Unload]:
+        idle = [ref for ref, held in self._residents.items() if not held.users and held.digest is not None]
+        room = self._free + sum(ref.size_bytes for ref in idle)
+        first_in_line = True
+        for ref, wish in list(self._wishes.items()):
+            if ref in self._residents:  # it is draining
+                continue
+            if ref.size_bytes > room:
+                if first_in_line and now - wish.since >= PATIENCE:
+                    room -= self._drain_for(ref, room)
+                first_in_line = False
+                continue
+            room -= ref.size_bytes
+            while self._free < ref.size_bytes:
+                yield Unload(self._remove(idle.pop(0)).number)
+            self._free -= ref.size_bytes
+            resident = Resident(next(self._numbers), ref, self._wishes.pop(ref).sequences)
+            self._residents[ref] = resident
+            yield Load(resident.number, ref)
+
+    def _drain_for(self, ref: AdapterRef, room: int) -> int:
+        """Drain enough adapters, and return how much of the present room has to be kept for `ref` too."""
+        self._drained_for = ref
+        busy = [other for other, held in self._residents.items() if held.users or held.digest is None]
+        coming = sum(other.size_bytes for other in busy if other in self._draining)
+        # Of those with few users, the last is likely to end soon.
+        for other in sorted(busy, key=lambda other: len(self._residents[other].users)):
+            if room + coming < ref.size_bytes and other not in self._draining:
+                self._draining.add(other)
+                coming += other.size_bytes
+        return max(0, ref.size_bytes - coming)
+
+    def _stop_draining(self) -> None:
+        for ref in self._draining & self._wishes.keys():
+            self._join(self._residents[ref], self._wishes.pop(ref).sequences)
+        self._draining.clear()
+        self._drained_for = None
+
+    def _join(self, resident: Resident, sequences: set[int]) -> None:
+        resident.users |= sequences
+        if resident.digest is not None:
+            self._ready |= dict.fromkeys(sequences, resident)
+
+    def _remove(self, ref: AdapterRef) -> Resident:
+        self._draining.discard(ref)
+        self._free += ref.size_bytes
+        return self._residents.pop(ref)

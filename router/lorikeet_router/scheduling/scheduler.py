@@ -1,0 +1,144 @@
+"""Follows each job from its arrival to its end: waiting for its adapter, in the batch, and released."""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from lorikeet_router.errors import RequestError
+from lorikeet_router.jobs import AdapterRef, Job, Sampled
+from lorikeet_router.scheduling.batcher import Batcher
+from lorikeet_router.scheduling.plan import Limits, Load, Outcome, Start, Step, Unload, Work
+from lorikeet_router.scheduling.residency import Residency
+from lorikeet_router.scheduling.sequence import Sequence
+
+# With a second step queued, the shard doesn't wait while the router deals with the first one's tokens.
+STEPS_IN_FLIGHT = 2
+
+
+@dataclass(slots=True)
+class _Flight:
+    work: list[tuple[Sequence, Work]]
+    ended: list[Sequence]  # the shard is done with these, and their adapters, once it has answered
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self._batcher = Batcher(limits)
+        self._residency = Residency(limits.adapter_memory)
+        self._sequences: dict[int, Sequence] = {}
+        self._ended: list[Sequence] = []
+        self._flights: deque[_Flight] = deque()
+
+    def add(self, sequence_id: int, job: Job, now: float) -> None:
+        """The job's tokens must fit in the cache, and its adapter in the pool."""
+        sequence = self._sequences[sequence_id] = Sequence(sequence_id, job, list(job.prompt))
+        if job.adapter is None:
+            self._batcher.add(sequence)
+        else:
+            self._residency.acquire(sequence_id, job.adapter, now)
+            self._queue_ready()
+
+    def cancel(self, sequence_id: int) -> None:
+        if sequence := self._sequences.get(sequence_id):
+            self._end(sequence)
+
+    def plan_adapters(self, now: float) -> list[Load | Unload]:
+        moves = self._residency.plan(now)
+        self._queue_ready()
+        return moves
+
+    def adapter_loaded(self, ref: AdapterRef, digest: bytes) -> None:
+        self._residency.loaded(ref, digest)
+        self._queue_ready()
+
+    def adapter_failed(self, ref: AdapterRef, error: RequestError) -> list[Outcome]:
+        return [(self._sequences.pop(number).id, error) for number in self._residency.failed(ref)]
+
+    def plan_step(self) -> Step | None:
+        """The next step to send, if there is one to send now."""
+        if len(self._flights) == STEPS_IN_FLIGHT:
+            return None
+        counts, preempted = self._batcher.next_batch()
+        step, flight = Step([], [], []), _Flight([], self._ended)
+        for sequence in (*self._ended, *preempted):
+            if sequence.on_shard:
+                sequence.on_shard = False
+                step.releases.append(sequence.id)
+        if not (counts or step.releases or self._ended):
+            return None
+        for sequence, count in counts.items():
+            if not sequence.on_shard:
+                sequence.on_shard = True
+                tokens = tuple(sequence.tokens)
+                step.starts.append(
+                    Start(sequence.id, sequence.job, tokens, sequence.adapter, sequence.sent_tokens)
+                )
+            step.work.append(_send(sequence, count))
+            flight.work.append((sequence, step.work[-1]))
+        self._ended = []
+        self._flights.append(flight)
+        return step
+
+    def complete(self, outcomes: Iterable[Outcome]) -> list[Outcome]:
+        """Take the shard's answer to the oldest step in flight, and return what the requests get of it."""
+        flight, results = self._flights.popleft(), dict(outcomes)
+        for sequence in flight.ended:
+            self._release_adapter(sequence)
+        events: list[Outcome] = []
+        for sequence, work in flight.work:
+            sequence.steps_in_flight -= 1
+            if sequence.id not in self._sequences:  # the step overran its end
+                continue
+            result = results.get(sequence.id)
+            if isinstance(result, RequestError):
+                # A NaN spreads to the earlier tokens of its chunk, which others could have shared.
+                self._batcher.pool.withdraw(sequence.blocks)
+                self._end(sequence)
+                events.append((sequence.id, result))
+                continue
+            if sequence.blocks:
+                self._batcher.publish(sequence, work.position + work.count)
+            if result is not None:
+                events.append((sequence.id, self._append(sequence, result)))
+        return events
+
+    def _append(self, sequence: Sequence, sampled: Sampled) -> Sampled:
+        sequence.tokens.append(sampled.id)
+        sequence.unseen -= 1
+        job = sequence.job
+        if sampled.id in job.end_ids:
+            sampled = replace(sampled, finish="eos_token")
+        elif len(sequence.tokens) - len(job.prompt) == job.max_new_tokens:
+            sampled = replace(sampled, finish="length")
+        if sampled.finish:
+            self._end(sequence)
+        return sampled
+
+    def _queue_ready(self) -> None:
+        for number, resident in self._residency.take_ready():
+            assert resident.digest is not None
+            sequence = self._sequences[number]
+            sequence.adapter, sequence.digest = resident.number, resident.digest
+            self._batcher.add(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        del self._sequences[sequence.id]
+        self._batcher.remove(sequence)
+        if sequence.on_shard or sequence.steps_in_flight:
+            self._ended.append(sequence)
+        else:
+            self._release_adapter(sequence)
+
+    def _release_adapter(self, sequence: Sequence) -> None:
+        if sequence.job.adapter is not None:
+            self._residency.release(sequence.id, sequence.job.adapter)
+
+
+def _send(sequence: Sequence, count: int) -> Work:
+    new_blocks = sequence.blocks[sequence.sent_blocks :]
+    work = Work(sequence.id, sequence.sent_tokens, count, new_blocks, sample=count == sequence.due)
+    sequence.sent_tokens += count
+    sequence.sent_blocks = len(sequence.blocks)
+    sequence.unseen += work.sample
+    sequence.steps_in_flight += 1
+    return work

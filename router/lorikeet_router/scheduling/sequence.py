@@ -1,0 +1,49 @@
+"""One job in the scheduler: a count of tokens known, and a count sent to be computed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from lorikeet_router.jobs import Job
+from lorikeet_router.scheduling.blocks import block_key
+
+_BASE_MODEL_DIGEST = bytes(32)
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    id: int
+    job: Job
+    tokens: list[int]  # the prompt, then what the shard has reported
+    turn: int = 0  # its place in the queue; lower is older
+    adapter: int | None = None
+    digest: bytes = _BASE_MODEL_DIGEST
+
+    unseen: int = 0  # tokens that steps in flight will sample
+    steps_in_flight: int = 0
+    on_shard: bool = False
+
+    blocks: list[int] = field(default_factory=list)  # empty unless it is running
+    sent_tokens: int = 0
+    sent_blocks: int = 0
+    published_blocks: int = 0
+    _keys: list[bytes] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unseen
+
+    @property
+    def due(self) -> int:
+        """The tokens to compute before its next one can be sampled; 0 if the last is being sampled."""
+        generated = self.length - len(self.job.prompt)
+        return self.length - self.sent_tokens if generated < self.job.max_new_tokens else 0
+
+    def keys(self, first: int, end: int, block_size: int) -> Iterator[bytes]:
+        """The keys of these full blocks. Those before `first` must have been asked for already."""
+        for index in range(first, end):
+            if index == len(self._keys):
+                parent = self._keys[-1] if self._keys else self.digest
+                self._keys.append(
+                    block_key(parent, self.tokens[index * block_size : (index + 1) * block_size])
+                )
+            yield self._keys[index]
