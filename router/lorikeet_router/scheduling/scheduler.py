@@ -124,7 +124,8 @@ class Scheduler:
     def _end(self, sequence: Sequence) -> None:
         del self._sequences[sequence.id]
         self._batcher.remove(sequence)
-        if sequence.on_shard or sequence.steps_in_flight:
+        # Even if it is off the shard for us, the step that says so may not have run yet.
+        if sequence.on_shard or sequence.adapter is not None:
             self._ended.append(sequence)
         else:
             self._release_adapter(sequence)

@@ -57,7 +57,7 @@ def place(entries: Mapping[str, Entry], config: LoraConfig, spec: ModelSpec) -> 
             raise RefusalError(f"the tensor {module}.lora_{missing.pop()}.weight is missing; save it again")
         if field := config.field_that_omits(module, layer):
             raise RefusalError(
-                f"it has tensors for {module}, which `{field}` in {CONFIG} leaves out; make the two agree"
+                f"it has tensors for {module}, which `{field}` in {CONFIG} omits; make the two agree"
             )
         _check_shapes(matrices, entries, config.rank(module), spec.fused_shape(_MODULES[name]))
         pairs.append(Pair(module, layer, _MODULES[name], config.scale(module), matrices["A"], matrices["B"]))

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+PORT ?= 3000
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
+
+.PHONY: demo test dev lint stubs
+
+demo: .venv/built
+	@$(BIN)/python examples/demo.py --port $(PORT)
+
+# For example: make test PYTEST_FLAGS="tests/router -x"
+test: dev
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+dev: .venv/built .venv/dev
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/clang-format --dry-run --Werror $$(git ls-files '*.h' '*.cpp')
+
+# Stubs refuse a runtime older than their generator, so this one is the oldest that pyproject.toml allows.
+stubs:
+	$(PYTHON) -m venv build/stubs
+	build/stubs/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0
+	PATH="$(CURDIR)/build/stubs/bin:$$PATH" python -m grpc_tools.protoc -I proto --python_out=proto \
+		--grpc_python_out=proto --mypy_out=proto --mypy_grpc_out=proto proto/lorikeet_proto/*.proto
+
+.venv/tools: constraints.txt
+	@$${CXX:-c++} --version >/dev/null 2>&1 || { echo "Lorikeet needs a C++20 compiler. Install one with" \
+		"'apt install g++', 'dnf install gcc-c++' or, on macOS, 'xcode-select --install'." >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { echo "Lorikeet needs Python 3.11" \
+		"or later. Install it, and name it as in 'make $(MAKECMDGOALS) PYTHON=python3.12'." >&2; exit 1; }
+	@echo "Setting up .venv. Downloading torch can take a few minutes."
+	@$(PYTHON) -m venv .venv
+	@$(INSTALL) torch scikit-build-core nanobind cmake ninja
+	@touch $@
+
+# Without isolation the build folder stays valid, so a later build compiles only what has changed.
+.venv/built: .venv/tools pyproject.toml $(NATIVE)
+	@echo "Installing Lorikeet and compiling its kernels."
+	@$(INSTALL) --no-build-isolation --editable .
+	@touch $@
+
+.venv/dev: .venv/tools pyproject.toml | .venv/built
+	@echo "Installing the test and lint tools."
+	@$(INSTALL) --no-build-isolation --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,114 @@
+"""Under traffic that never lets up, nobody starves, and nobody holds up those behind."""
+
+import itertools
+
+from lorikeet_router.jobs import Job
+from tests.router.scheduling.simulation import VOCAB, Simulation, adapter, limits
+
+_counter = itertools.count()
+
+
+def job(prompt_length=4, new_tokens=4, ref=None):
+    number = next(_counter)
+    opening = (number % VOCAB, number // VOCAB % VOCAB, number // VOCAB**2 % VOCAB)
+    return Job((opening * prompt_length)[:prompt_length], new_tokens, adapter=ref)
+
+
+def serve_amid_traffic(simulation, victim, make_job, at_once):
+    """Return how many later jobs ended before the victim did."""
+
+    def top_up():
+        for _ in range(at_once - len(simulation.open)):
+            simulation.submit(make_job())
+
+    simulation.run_until(lambda: top_up() or simulation.ticks > 30)
+    number = simulation.submit(victim)
+    simulation.run_until(lambda: top_up() or number in simulation.endings, ticks=500)
+    passed = sum(other > number for other in simulation.endings)
+    simulation.finish()
+    return passed
+
+
+def staggered(ref=None):
+    lengths = itertools.cycle([3, 5, 8, 13])
+    return lambda: job(new_tokens=next(lengths), ref=ref)
+
+
+def test_an_adapter_gets_the_one_place_from_a_busy_adapter():
+    simulation = Simulation(limits(adapter_memory=10))
+    assert serve_amid_traffic(simulation, job(ref=adapter("b")), staggered(adapter("a")), at_once=6) > 0
+
+
+def test_a_large_adapter_gets_room_from_an_endless_line_of_small_ones():
+    names, lengths = itertools.count(), itertools.cycle([3, 5, 8, 13])
+
+    def small():
+        return job(new_tokens=next(lengths), ref=adapter(f"small{next(names)}"))
+
+    assert serve_amid_traffic(Simulation(limits()), job(ref=adapter("big", size=100)), small, at_once=8) > 0
+
+
+def test_a_prompt_that_needs_the_whole_cache_gets_it():
+    simulation = Simulation(limits(block_count=32))
+    assert serve_amid_traffic(simulation, job(120, 8), staggered(), at_once=8) > 0
+
+
+def test_a_long_prompt_advances_among_short_ones_that_could_fill_every_step():
+    simulation = Simulation(limits(block_count=1000, batch_size=100, step_tokens=8))
+    assert serve_amid_traffic(simulation, job(200), lambda: job(4, 1), at_once=30) > 20
+
+
+def test_a_long_prompt_gets_a_place_in_a_full_batch():
+    serve_amid_traffic(Simulation(limits(batch_size=2)), job(40), staggered(), at_once=10)
+
+
+def test_requests_pass_one_whose_adapter_is_still_loading():
+    simulation = Simulation(limits())
+    simulation.stalled.add(adapter("slow"))
+    waiting = simulation.submit(job(ref=adapter("slow")))
+    for ref in (None, adapter("quick")):
+        simulation.submit(job(ref=ref))
+    simulation.run_until(lambda: simulation.open == [waiting], ticks=20)
+    simulation.stalled.clear()
+    simulation.finish()
+
+
+def test_small_adapters_and_the_base_pass_an_adapter_that_waits_for_room():
+    simulation = Simulation(limits(block_count=200))
+    holder = simulation.submit(job(new_tokens=300, ref=adapter("holder", size=60)))
+    blocked = simulation.submit(job(ref=adapter("blocked", size=60)))
+    simulation.run_until(lambda: simulation.ticks > 100)
+    for ref in (None, adapter("small")):
+        simulation.submit(job(ref=ref))
+    simulation.run_until(lambda: simulation.open == [holder, blocked], ticks=20)
+    simulation.finish()
+
+
+def test_short_prompts_pass_one_that_waits_for_blocks():
+    simulation = Simulation(limits(block_count=100))
+    holder, blocked = simulation.submit(job(100, 200)), simulation.submit(job(390, 2))
+    simulation.run_until(lambda: simulation.ticks > 100)
+    simulation.submit(job())
+    simulation.run_until(lambda: simulation.open == [holder, blocked], ticks=20)
+    simulation.finish()
+
+
+def test_a_running_stream_gets_a_token_from_every_step_of_a_long_prefill():
+    simulation = Simulation(limits(block_count=200))
+    stream = simulation.submit(job(new_tokens=100))
+    simulation.tick()
+    long = simulation.submit(job(400, 1))
+    simulation.run_until(lambda: long in simulation.endings)
+    assert len(simulation.steps) > 400 // 32
+    assert all(
+        any(work.sequence == stream and work.sample for work in step.work) for step in simulation.steps
+    )
+
+
+def test_chunks_shrink_as_attention_grows_until_the_window_is_full():
+    simulation = Simulation(limits(block_count=200, step_tokens=64, keys_per_token=100, attention_span=300))
+    simulation.submit(job(700, 1))
+    simulation.finish()
+    counts = [work.count for step in simulation.steps for work in step.work]
+    assert counts[0] > 45
+    assert set(counts[-10:-1]) == {64 // 4}

@@ -1,0 +1,76 @@
+import pytest
+
+from lorikeet_router.jobs import Job
+from tests.router.scheduling.simulation import POISON, Simulation, adapter, limits
+
+PROMPT = tuple(range(18))
+
+
+def cached_tokens(simulation, prompt, ref=None, new_tokens=2):
+    number = simulation.submit(Job(prompt, new_tokens, adapter=ref))
+    simulation.run_until(lambda: number in simulation.endings)
+    return simulation.cached[number]
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [
+        (adapter("a"), 16),
+        (adapter("copy", "a"), 16),
+        (adapter("a", "retrained"), 0),
+        (adapter("b"), 0),
+        (None, 0),
+    ],
+)
+def test_blocks_are_shared_by_the_content_of_the_adapter(second, expected):
+    simulation = Simulation(limits())
+    assert cached_tokens(simulation, PROMPT, adapter("a")) == 0
+    assert cached_tokens(simulation, PROMPT, second) == expected
+    simulation.finish()
+
+
+def test_blocks_outlive_their_adapter_in_the_pool():
+    simulation = Simulation(limits(adapter_memory=10))
+    hits = [cached_tokens(simulation, PROMPT, adapter(name)) for name in "aba"]
+    assert (hits, simulation.loads[adapter("a")]) == ([0, 0, 16], 2)
+
+
+def test_the_last_token_is_always_computed():
+    simulation = Simulation(limits())
+    assert [cached_tokens(simulation, PROMPT[:16]) for _ in range(2)] == [0, 12]
+
+
+def test_the_next_turn_of_a_chat_finds_the_last_answer():
+    simulation = Simulation(limits())
+    cached_tokens(simulation, PROMPT, new_tokens=11)
+    assert cached_tokens(simulation, (*PROMPT, *simulation.answers[0], 1, 2, 3)) == 28
+    simulation.finish()
+
+
+def test_a_prefix_loses_its_end_first():
+    simulation = Simulation(limits(block_count=6))
+    cached_tokens(simulation, PROMPT)
+    cached_tokens(simulation, (40,) * 14)
+    assert cached_tokens(simulation, PROMPT) == 8
+
+
+def test_a_failed_sequence_leaves_nothing_to_share():
+    simulation = Simulation(limits(step_tokens=8))
+    cached_tokens(simulation, (*PROMPT, POISON))
+    assert cached_tokens(simulation, PROMPT) == 0
+    simulation.finish()
+
+
+def test_many_requests_load_their_adapter_once():
+    simulation = Simulation(limits())
+    for _ in range(30):
+        simulation.submit(Job(PROMPT, 2, adapter=adapter("a")))
+    simulation.finish()
+    assert simulation.loads == {adapter("a"): 1}
+
+
+def test_the_adapter_that_was_used_longest_ago_is_evicted():
+    simulation = Simulation(limits(adapter_memory=20))
+    for name in "abaca":
+        cached_tokens(simulation, PROMPT, adapter(name))
+    assert simulation.loads[adapter("a")] == 1

@@ -1,0 +1,55 @@
+import random
+
+import pytest
+
+from lorikeet_router.jobs import Job, Sampling
+from tests.router.scheduling.simulation import POISON, VOCAB, Simulation, adapter, limits
+
+
+def random_job(rng, prefixes, adapters, longest):
+    prompt = [*rng.choice(prefixes), *rng.choices(range(VOCAB), k=rng.choice([0, 1, 3, 20]))]
+    prompt = prompt[: rng.randint(1, longest - 1)]
+    if rng.random() < 0.02:
+        prompt[-1] = POISON
+    return Job(
+        prompt=tuple(prompt),
+        max_new_tokens=rng.randint(1, min(longest - len(prompt), 30)),
+        end_ids=frozenset(range(rng.choice([0, 0, 3]))),
+        sampling=Sampling(seed=rng.randrange(3)),
+        adapter=rng.choice(adapters),
+    )
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    sizes = limits(
+        block_size=rng.choice([1, 4, 16]),
+        block_count=rng.choice([3, 12, 40, 200]),
+        batch_size=rng.choice([1, 3, 32]),
+        step_tokens=rng.choice([1, 2, 7, 64]),
+        keys_per_token=rng.choice([4, 1000]),
+    )
+    # Two names with one content, two contents under one name, and one that fills the pool.
+    adapters = [None, adapter("a"), adapter("copy", "a"), adapter("a", "retrained"), adapter("big", size=100)]
+    adapters += [adapter("bad", "broken"), *(adapter(f"n{i}", size=rng.randint(5, 60)) for i in range(5))]
+    prefixes = [rng.choices(range(VOCAB), k=length) for length in (1, 16, 17, 48)]
+    simulation, load = Simulation(sizes, rng), rng.choice([0.05, 0.3, 1.0])
+    while len(simulation.jobs) < 80:
+        if rng.random() < load:
+            simulation.submit(random_job(rng, prefixes, adapters, sizes.block_size * sizes.block_count))
+        if simulation.jobs and rng.random() < load / 4:
+            simulation.cancel(rng.choice(range(len(simulation.jobs))[-10:]))
+        simulation.tick()
+    simulation.finish()
+    return simulation
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+def test_every_answer_equals_the_solo_run_and_nothing_leaks(first_seed):
+    runs = [simulate(seed) for seed in range(first_seed, first_seed + 50)]
+    # The runs are only worth something if they went through the hard parts.
+    assert sum(count > 1 for run in runs for count in run.starts.values()) > 50, "preemptions"
+    assert sum(count > 0 for run in runs for count in run.cached.values()) > 50, "prefix hits"
+    assert sum(count > 1 for run in runs for count in run.loads.values()) > 50, "evictions"
+    endings = {str(ending) for run in runs for ending in run.endings.values()}
+    assert endings == {"length", "eos_token", "cancelled", "NaN", "broken"}
