@@ -1,0 +1,116 @@
+"""A shard in this process, driven as the router drives it."""
+
+import itertools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from lorikeet_proto.shard_pb2 import Sampling, Settings, Start, StepRequest, Work
+from lorikeet_server.adapters.loader import AdapterLoader
+from lorikeet_server.loading import load_model
+from lorikeet_server.stepper import Stepper
+
+KERNELS = ["reference", "cpu"]
+FLOAT32_TOLERANCE = 1e-4  # in a logprob
+CLEARLY_WRONG = 100 * FLOAT32_TOLERANCE
+
+
+def settings(folder, kernels="cpu", **overrides):
+    defaults = {"dtype": "float32", "device": "cpu", "cache_tokens": 1024, "adapter_memory": 1 << 20}
+    return Settings(model_folder=str(folder), kernels=kernels, **(defaults | overrides))
+
+
+def sampling(**overrides):
+    """Greedy, with no penalty."""
+    return Sampling(**({"top_p": 1, "repetition_penalty": 1} | overrides))
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    adapter: Path | None = None
+    sampling: dict = field(default_factory=dict)
+
+
+@dataclass
+class Answer:
+    prompt: list[int]
+    outcomes: list = field(default_factory=list)
+
+    @property
+    def tokens(self):
+        return [outcome.token for outcome in self.outcomes]
+
+    @property
+    def error(self):
+        return self.outcomes[-1].error if self.outcomes else ""
+
+    @property
+    def logprobs(self):
+        """[generated tokens, vocabulary]"""
+        assert not self.error, self.error
+        rows = [sorted(zip(each.top_ids, each.top_logprobs, strict=True)) for each in self.outcomes]
+        return torch.tensor([[logprob for _, logprob in row] for row in rows])
+
+    def distance(self, judge):
+        """The largest difference in any token's logprob, at any generated position."""
+        expected = judge.logprobs(self.prompt + self.tokens[:-1])[len(self.prompt) - 1 :]
+        assert self.logprobs.shape == expected.shape
+        return float((self.logprobs - expected).abs().max())
+
+
+class Shard:
+    def __init__(self, folder, kernels="cpu", **overrides):
+        self.model = load_model(settings(folder, kernels, **overrides))
+        torch.set_num_threads(1)  # more only slow down products this small
+        self.loader = AdapterLoader(self.model.spec, self.model.backend)
+        self._adapters = {}
+        self._numbers = itertools.count()
+        self.step = Stepper(self.model, self._adapters).step
+
+    def load(self, folder):
+        """The number by which a Start names the adapter."""
+        number = next(self._numbers)
+        self._adapters[number] = self.loader.load(folder, self.loader.check(folder)).packed
+        return number
+
+    def generate(self, requests, new_tokens=4, chunk=None):
+        """Runs the requests as one batch, each feeding at most `chunk` tokens a step."""
+        info = self.model.info
+        adapters = {folder: self.load(folder) for folder in {each.adapter for each in requests} if folder}
+        starts = [
+            Start(
+                sequence=number,
+                tokens=each.prompt,
+                prompt_length=len(each.prompt),
+                sampling=sampling(**({"top_n": info.vocab_size} | each.sampling)),
+                adapter=adapters.get(each.adapter),
+            )
+            for number, each in enumerate(requests)
+        ]
+        answers = [Answer(each.prompt) for each in requests]
+        computed = dict.fromkeys(range(len(requests)), 0)
+        free_blocks = list(range(info.block_count))  # taken from the end, so that no id equals its index
+        while computed:
+            work = []
+            for number, position in computed.items():
+                known = len(answers[number].prompt) + len(answers[number].outcomes)
+                end = computed[number] = min(known, position + (chunk or known))
+                blocks = [free_blocks.pop() for at in range(position, end) if at % info.block_size == 0]
+                work.append(
+                    Work(
+                        sequence=number,
+                        position=position,
+                        count=end - position,
+                        new_blocks=blocks,
+                        sample=end == known,
+                    )
+                )
+            for outcome in self.step(StepRequest(starts=starts, work=work)).outcomes:
+                answers[outcome.sequence].outcomes.append(outcome)
+                if outcome.error or len(answers[outcome.sequence].outcomes) == new_tokens:
+                    del computed[outcome.sequence]
+            starts = []
+        self.step(StepRequest(releases=range(len(requests))))
+        return answers

@@ -1,0 +1,91 @@
+"""Tiny random checkpoints and adapters, written by transformers and PEFT, which also judge our numbers."""
+
+import json
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+TINY = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "pad_token_id": None,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+def write_model(folder, family="phi3", *, seed=0, stored_as=torch.float32, max_shard_size="1GB", **config):
+    """`config` overrides fields of TINY, or sets others of the family's config."""
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(TINY | config)))
+    # transformers' own start, with small weights, unit norms and zero biases, would hide most mistakes.
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.dim() == 2:
+            parameter.data = noise * parameter.shape[1] ** -0.5
+        else:
+            parameter.data = 0.3 * noise + (0 if name.endswith(".bias") else 1)
+    model.to(stored_as).save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+def write_as_phi3(folder, llama):
+    """The same function as the Llama in the folder `llama`, in Phi-3's layout."""
+    source = load(llama)
+    fields = [*TINY, "head_dim", "rms_norm_eps", "rope_parameters", "tie_word_embeddings"]
+    config = AutoConfig.for_model("phi3", **{name: getattr(source.config, name) for name in fields})
+    model, weights = AutoModelForCausalLM.from_config(config), source.state_dict()
+    for name, parameter in model.named_parameters():
+        module = name.split(".")[-2]
+        parts = _FUSED.get(module, [module])
+        parameter.data = torch.cat([weights[name.replace(module, part)] for part in parts])
+    model.save_pretrained(folder)
+    return folder
+
+
+def write_adapter(folder, base, *, seed=0, stored_as=torch.float32, **options):
+    """`options` are LoraConfig's. B is random, so that the adapter changes the output."""
+    defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    model = get_peft_model(load(base), LoraConfig(**(defaults | options)))
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        if ".lora_A." in name or ".lora_B." in name:
+            size = parameter.shape[-1] ** -0.5 * (0.25 if ".lora_B." in name else 1)
+            parameter.data = (size * torch.randn(parameter.shape, generator=generator)).to(stored_as)
+    model.save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, *, without=(), **fields):
+    content = json.loads(path.read_text()) | fields
+    path.write_text(json.dumps({name: value for name, value in content.items() if name not in without}))
+
+
+def prompt(length, seed=0, vocab_size=TINY["vocab_size"]):
+    return torch.randint(vocab_size, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def load(base, adapter=None, dtype=torch.float32):
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype, attn_implementation="eager")
+    return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
+
+
+class Judge:
+    """transformers with PEFT. Row i of a result is about the token that follows `tokens[i]`."""
+
+    def __init__(self, base, adapter=None, dtype=torch.float32):
+        self._model = load(base, adapter, dtype)
+
+    @torch.no_grad()
+    def logits(self, tokens):
+        return self._model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].float()
+
+    def logprobs(self, tokens):
+        return self.logits(tokens).log_softmax(dim=1)
