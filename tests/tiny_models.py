@@ -4,6 +4,7 @@ import json
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 TINY = {
@@ -66,6 +67,14 @@ def write_adapter(folder, base, *, seed=0, stored_as=torch.float32, **options):
 def edit_json(path, *, without=(), **fields):
     content = json.loads(path.read_text()) | fields
     path.write_text(json.dumps({name: value for name, value in content.items() if name not in without}))
+
+
+def edit_tensors(path, changes):
+    """`changes` maps names to new tensors, or to None for those to remove."""
+    tensors = {
+        name: tensor.clone() for name, tensor in (load_file(path) | changes).items() if tensor is not None
+    }
+    save_file(tensors, path, metadata={"format": "pt"})
 
 
 def prompt(length, seed=0, vocab_size=TINY["vocab_size"]):

@@ -50,16 +50,16 @@ class Checkpoint:
 def open_checkpoint(folder: Path, spec: ModelSpec) -> Iterator[Checkpoint]:
     with ExitStack() as stack:
         files: dict[str, TensorFile] = {}
-        for filename, names in _contents(folder).items():
+        # As in transformers, the index only names the files, and a later file's tensor wins.
+        for filename in _filenames(folder):
             file = stack.enter_context(TensorFile(folder / filename))
-            files |= {name: file for name in file.entries if names is None or name in names}
+            files |= dict.fromkeys(file.entries, file)
         yield Checkpoint(files, spec)
 
 
-def _contents(folder: Path) -> dict[str, set[str] | None]:
-    """The tensors to take from each file; None for all."""
+def _filenames(folder: Path) -> list[str]:
     if (folder / _SINGLE_FILE).exists():
-        return {_SINGLE_FILE: None}
+        return [_SINGLE_FILE]
     if not (folder / _INDEX).exists():
         raise RefusalError(
             f"{folder} has neither {_SINGLE_FILE} nor {_INDEX}; "
@@ -68,10 +68,7 @@ def _contents(folder: Path) -> dict[str, set[str] | None]:
     weight_map = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise RefusalError(f"{folder / _INDEX} has no `weight_map` from tensors to files; fetch it again")
-    return {
-        filename: {name for name, file in weight_map.items() if file == filename}
-        for filename in sorted(set(weight_map.values()))
-    }
+    return sorted(set(weight_map.values()))
 
 
 def _expected_shapes(spec: ModelSpec) -> Iterator[tuple[str, tuple[int, ...]]]:

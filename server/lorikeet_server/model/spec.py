@@ -134,6 +134,8 @@ def read_spec(folder: Path) -> ModelSpec:
 def _refuse_other_mathematics(raw: dict[str, Any]) -> None:
     if raw.get("quantization_config") or raw.get("quantization"):
         raise RefusalError("the checkpoint is quantised, which isn't supported yet; use the original one")
+    if not raw.get("is_causal", True):
+        raise RefusalError("config.json turns `is_causal` off, so the model is an encoder; use a causal one")
     if (activation := raw.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise RefusalError(
             f"the model's `hidden_act` is {brief(activation)}, which isn't supported yet; use one with silu"
