@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, PositiveInt, StrictBool
 
 from lorikeet_server.adapters.patterns import Patterns
 from lorikeet_server.errors import RefusalError
@@ -45,6 +45,8 @@ _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
 _UNSET: tuple[object, ...] = (None, False, "", [], {})
+# PEFT fills an empty one of these with defaults, which turns its method on.
+_ON_WHEN_EMPTY = {"arrow_config", "kasa_config", "use_bdlora"}
 _REMEDIES = {
     "task_type": "use an adapter that was trained to generate text",
     "init_lora_weights": "it changes the base weights, so save it with "
@@ -60,7 +62,7 @@ class _Fields(BaseModel):
 
     r: PositiveInt = 8
     lora_alpha: float = 8
-    use_rslora: bool = False
+    use_rslora: StrictBool = False  # to PEFT, the string "false" is true
     rank_pattern: dict[str, PositiveInt] = {}
     alpha_pattern: dict[str, float] = {}
     target_modules: str | frozenset[str] | None = None
@@ -73,7 +75,12 @@ class LoraConfig:
     """Modules are named by their whole path, as in `model.layers.3.mlp.down_proj`."""
 
     def __init__(self, folder: Path) -> None:
-        raw = {name: value for name, value in read_json(folder / CONFIG).items() if value is not None}
+        # Null means unset. But a guess at these two would be a guess at the scale.
+        raw = {
+            name: value
+            for name, value in read_json(folder / CONFIG).items()
+            if value is not None or name in ("r", "lora_alpha")
+        }
         if "peft_type" not in raw and not {"r", "lora_alpha"} <= raw.keys():
             raise RefusalError(
                 f"its {CONFIG} has neither `peft_type` nor `r` and `lora_alpha`, "
@@ -82,6 +89,9 @@ class LoraConfig:
         _refuse_unsupported(raw)
         self._fields = parse_fields(_Fields, raw, CONFIG)
         self._patterns = Patterns()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LoraConfig) and self._fields == other._fields
 
     def rank(self, module: str) -> int:
         key = self._first_key("rank_pattern", module)
@@ -129,10 +139,12 @@ def endings(module: str) -> list[str]:
 
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
     # The method first: another one's fields would only mislead.
-    for name in sorted(raw, key=lambda name: name not in _PLAIN_VALUES):
+    for name in sorted(raw, key=lambda name: (name != "peft_type", name not in _PLAIN_VALUES)):
         if name in _Fields.model_fields or name in _WITHOUT_EFFECT:
             continue
-        if raw[name] not in _UNSET + _PLAIN_VALUES.get(name, ()):
+        if raw[name] not in _UNSET + _PLAIN_VALUES.get(name, ()) or (
+            name in _ON_WHEN_EMPTY and raw[name] == {}
+        ):
             raise RefusalError(
                 f"its {CONFIG} sets {brief(name)} to {brief(raw[name])}, which isn't supported yet; "
                 + _REMEDIES.get(name, MERGE)

@@ -66,6 +66,8 @@ class AdapterLoader:
                 return tensor
 
             updates = self._updates(pairs, read)
+        if LoraConfig(folder) != config:  # or new weights could get the old scale
+            raise RefusalError(_CHANGED)
         return LoadedAdapter(self._backend.pack_adapter(updates), digest.digest())
 
     def _updates(self, pairs: list[Pair], tensor: Callable[[str], Tensor]) -> dict[int, Update]:

@@ -1,6 +1,5 @@
 """Runs the regular expressions of an adapter's config, which a stranger may have written."""
 
-import math
 import time
 
 import regex
@@ -9,8 +8,7 @@ from lorikeet_server.errors import RefusalError
 from lorikeet_server.files import brief
 
 _SECONDS = 5.0  # of this thread's processor time, for all the patterns of one adapter
-_MAX_LENGTH = 20_000
-_MAX_REPEATS = 1_000
+_MAX_LENGTH = 20_000  # characters, with the repeats written out
 
 
 class Patterns:
@@ -41,6 +39,16 @@ def _compile(pattern: str) -> regex.Pattern[str]:
     # Compiling has no time limit, and writes counted repeats out. Verbose mode could hide a count.
     if len(pattern) > _MAX_LENGTH or regex.search(r"\(\?[a-zA-Z0-9-]*x", pattern):
         raise TimeoutError
-    if math.prod(max(1, int(count)) for count in regex.findall(r"\{(\d+)", pattern)) > _MAX_REPEATS:
+    if _written_out_length(pattern) > _MAX_LENGTH:
         raise TimeoutError
     return regex.compile(pattern, cache_pattern=False)
+
+
+def _written_out_length(pattern: str) -> int:
+    """An upper bound: every repeated group is taken to hold the whole pattern."""
+    length, copies = len(pattern), 1
+    for after_group, count in regex.findall(r"(?<=([)}?*+]?))(?:\{(\d+)|\+)", pattern):
+        # The least number of copies, and one more for the loop over the rest.
+        repeats = int(count or 1) + 1
+        length, copies = (length, copies * repeats) if after_group else (length + repeats, copies)
+    return length * copies

@@ -16,6 +16,8 @@ _TENSOR_NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<module>model\.layers\.(?P<layer>0|[1-9][0-9]{0,8})\.(?P<name>\w+\.\w+))"
     r"\.lora_(?P<matrix>[AB])\.weight"
 )
+# VeLoRA and MonteCLoRA save this state, and read it only in training.
+_TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _OTHER_BASE = "serve it on the model that it was trained on"
 
 
@@ -32,13 +34,14 @@ class Pair:
 
 
 def place(entries: Mapping[str, Entry], config: LoraConfig, spec: ModelSpec) -> list[Pair]:
-    if not entries:
+    tensors = [name for name in entries if not _TRAINING_STATE.search(name)]
+    if not tensors:
         raise RefusalError(
             "its weights file holds no tensors, as happens when a model is saved while it is sharded "
             "by DeepSpeed or FSDP; save it again"
         )
     modules: dict[tuple[int, str, str], dict[str, str]] = {}
-    for tensor in entries:
+    for tensor in tensors:
         found = _TENSOR_NAME.fullmatch(tensor)
         if not found or found["name"] not in _MODULES:
             raise RefusalError(
@@ -61,7 +64,19 @@ def place(entries: Mapping[str, Entry], config: LoraConfig, spec: ModelSpec) -> 
             )
         _check_shapes(matrices, entries, config.rank(module), spec.fused_shape(_MODULES[name]))
         pairs.append(Pair(module, layer, _MODULES[name], config.scale(module), matrices["A"], matrices["B"]))
+    _check_overlaps(pairs)
     return pairs
+
+
+def _check_overlaps(pairs: list[Pair]) -> None:
+    owners: dict[tuple[int, str], str] = {}
+    for pair in pairs:
+        for part in pair.parts:
+            if (owner := owners.setdefault((pair.layer, part), pair.module)) != pair.module:
+                raise RefusalError(
+                    f"it adapts both {owner} and {pair.module}, and no model has the two; "
+                    "keep the tensors of one layout"
+                )
 
 
 def _check_shapes(
@@ -71,8 +86,8 @@ def _check_shapes(
     a, b = entries[matrices["A"]].shape, entries[matrices["B"]].shape
     if len(a) == 2 and a[0] != rank and (a[1], b) == (inputs, (columns, a[0])):
         raise RefusalError(
-            f"the tensor {matrices['A']} has rank {a[0]}, and its {CONFIG} says {rank} (`r`, `rank_pattern`), "
-            "so its scale is in doubt; take both files from the same run"
+            f"the tensor {matrices['A']} has rank {a[0]}, and its {CONFIG} says {rank} "
+            "(`r`, `rank_pattern`), so its scale is in doubt; take both files from the same run"
         )
     for matrix, found, wanted in (("A", a, (rank, inputs)), ("B", b, (columns, rank))):
         if found != wanted:
