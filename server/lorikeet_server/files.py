@@ -8,7 +8,9 @@ in the resident memory while it is packed.
 import json
 import math
 import os
+import stat
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -27,7 +29,7 @@ _MAX_JSON_BYTES = 32 << 20
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
+        with _open(path) as file:
             content = json.loads(file.read(_MAX_JSON_BYTES))  # from bytes, it takes a BOM and UTF-16 too
     except OSError as error:
         raise _unreadable(path, error) from error
@@ -70,10 +72,7 @@ class TensorFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            self._file = path.open("rb")
-        except OSError as error:
-            raise _unreadable(path, error) from error
+        self._file = _open(path)
         try:
             self._opened = os.fstat(self._file.fileno())
             self.entries = self._read_header()
@@ -98,6 +97,8 @@ class TensorFile:
         start, end = entry.data_offsets
         if end - start != math.prod(entry.shape) * _FLOAT_TYPES[entry.dtype].itemsize:
             raise self._damaged(f"the size of {brief(name)} doesn't fit its shape")
+        if math.prod(filter(None, entry.shape)) >= 2**60:  # beside a 0, any size would fit the data
+            raise self._damaged(f"the shape of {brief(name)} is impossible")
         return torch.empty(entry.shape, dtype=_FLOAT_TYPES[entry.dtype], device="meta")
 
     def read(self, name: str) -> Tensor:
@@ -148,6 +149,18 @@ class TensorFile:
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def _open(path: Path) -> BufferedReader:
+    try:
+        # Opening a pipe would otherwise hold this thread until someone writes to it.
+        file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise RefusalError(f"{path} is not a regular file; put the file itself there")
+    return file
 
 
 def _unreadable(path: Path, error: OSError) -> RefusalError:
