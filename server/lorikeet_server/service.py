@@ -16,7 +16,7 @@ from lorikeet_server.stepper import Stepper
 
 logger = logging.getLogger(__name__)
 
-_MAX_REASON = 2000  # characters; a status travels in a header, and gRPC drops long ones
+_MAX_REASON = 2000  # bytes, each of which may take 3 in the status's header; gRPC drops those over 8 KiB
 
 
 class ShardService(ShardServicer):
@@ -59,7 +59,8 @@ def _refusals_as_status(context: grpc.ServicerContext) -> Iterator[None]:
     try:
         yield
     except RefusalError as error:
-        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:_MAX_REASON])
+        reason = str(error).encode(errors="replace")[:_MAX_REASON].decode(errors="ignore")
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
     except Exception as error:
         logger.exception("Reading an adapter failed")
         reason = f"reading it failed ({type(error).__name__}); the server's log has the cause"

@@ -37,13 +37,22 @@ class Stepper:
         lost = [work for work in request.work if work.sequence not in self._sequences]
         batch = [work for work in request.work if work.sequence in self._sequences]
         outcomes = [self._fail(work, "the shard has lost the request; try again") for work in lost]
+        for work in batch:
+            self._sequences[work.sequence].blocks += work.new_blocks
         try:
             outcomes += self._run(batch) if batch else []
-        except Exception as error:
-            logger.exception("A step failed")
-            reason = f"the model's step failed ({type(error).__name__}); the server's log has the cause"
-            outcomes += [self._fail(work, reason) for work in batch]
+        except Exception:
+            logger.exception("A step failed; its sequences now run one by one")
+            outcomes += [outcome for work in batch for outcome in self._run_alone(work)]
         return StepResponse(outcomes=outcomes)
+
+    def _run_alone(self, work: Work) -> list[Outcome]:
+        """A step that failed has sampled nothing, and what it wrote to the cache is written again."""
+        try:
+            return self._run([work])
+        except Exception as error:
+            reason = f"the model's step failed ({type(error).__name__}); the server's log has the cause"
+            return [self._fail(work, reason)]
 
     def _start(self, start: Start) -> None:
         adapter = None
@@ -58,8 +67,10 @@ class Stepper:
         rows.sort(key=lambda row: id(row[1].adapter))  # neighbours under one adapter are one segment
         chunks = []
         for work, sequence in rows:
-            sequence.blocks += work.new_blocks
-            tokens = sequence.tokens[work.position : work.position + work.count]
+            end, known = work.position + work.count, len(sequence.tokens)
+            if end > known or (work.sample and end < known):
+                raise ValueError(f"sequence {work.sequence} has {known} tokens, and its work ends at {end}")
+            tokens = sequence.tokens[work.position : end]
             chunks.append(Chunk(tokens, work.position, sequence.blocks, sequence.adapter, int(work.sample)))
         logits = self._model.run(chunks)
 

@@ -1,0 +1,97 @@
+"""From a Start's parameters to the tokens, against transformers' logits and its processors."""
+
+from collections import Counter
+
+import pytest
+import torch
+from transformers import (
+    LogitsProcessorList,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from lorikeet_server.sampling import uniform
+from tests.server.rig import FLOAT32_TOLERANCE, Request, Shard
+from tests.tiny_models import Judge, prompt
+
+PROMPT = 2 * prompt(20)
+
+
+def steps(answer, judge):
+    """Each generated token, with the tokens before it and the judge's logits for it."""
+    tokens = answer.prompt + answer.tokens
+    logits = judge.logits(tokens)
+    return [(tokens[at], tokens[:at], logits[at - 1]) for at in range(len(answer.prompt), len(tokens))]
+
+
+def test_each_request_of_a_batch_draws_from_what_transformers_processors_leave(phi3, kernels):
+    cases = [
+        ({}, []),
+        ({"temperature": 0.4}, [TemperatureLogitsWarper(0.4)]),
+        ({"top_k": 5}, [TopKLogitsWarper(5)]),
+        ({"top_k": 5000}, []),
+        ({"top_p": 0.6}, [TopPLogitsWarper(0.6)]),
+        ({"repetition_penalty": 3.0}, [RepetitionPenaltyLogitsProcessor(3.0)]),
+        (
+            {"repetition_penalty": 0.5, "temperature": 1.5, "top_k": 20, "top_p": 0.7},
+            [
+                RepetitionPenaltyLogitsProcessor(0.5),
+                TemperatureLogitsWarper(1.5),
+                TopKLogitsWarper(20),
+                TopPLogitsWarper(0.7),
+            ],
+        ),
+    ]
+    requests = [Request(PROMPT, None, {"temperature": 1, "seed": 7} | fields) for fields, _ in cases]
+    judge = Judge(phi3)
+    for (_, processors), answer in zip(cases, Shard(phi3, kernels).generate(requests, 20), strict=True):
+        for outcome, (token, before, logits) in zip(answer.outcomes, steps(answer, judge), strict=True):
+            scores = LogitsProcessorList(processors)(torch.tensor([before]), logits[None].clone())[0]
+            assert token == torch.searchsorted(scores.softmax(0).cumsum(0), uniform(7, len(before)))
+            assert abs(outcome.logprob - logits.log_softmax(0)[token]) < FLOAT32_TOLERANCE
+
+
+@pytest.mark.parametrize("penalize_prompt", [False, True])
+@pytest.mark.parametrize(("frequency", "presence"), [(2, 0), (0, 1), (-1.5, 2)])
+def test_frequency_and_presence_follow_each_dialect(phi3, kernels, penalize_prompt, frequency, presence):
+    fields = {
+        "frequency_penalty": frequency,
+        "presence_penalty": presence,
+        "penalize_prompt": penalize_prompt,
+    }
+    answer, plain = Shard(phi3, kernels).generate([Request(PROMPT, None, fields), Request(PROMPT)], 40)
+    assert answer.tokens != plain.tokens
+    for token, before, logits in steps(answer, Judge(phi3)):
+        counted = before if penalize_prompt else before[len(PROMPT) :]
+        for seen, count in Counter(counted).items():
+            logits[seen] -= presence + frequency * (count / len(before) if penalize_prompt else count)
+        assert token == logits.argmax()
+
+
+def test_a_recomputed_sequence_draws_the_same_tokens(phi3, kernels):
+    shard, fields = Shard(phi3, kernels), {"temperature": 1, "seed": 2**64 - 1}
+    whole, other = shard.generate(
+        [Request(PROMPT, None, fields), Request(PROMPT, None, {"temperature": 1})], 12
+    )
+    (resumed,) = shard.generate([Request(PROMPT + whole.tokens[:5], None, fields)], 7)
+    assert resumed.tokens == whole.tokens[5:] != other.tokens[5:]
+
+
+@pytest.mark.parametrize("top_n", [0, 3, 5000])
+def test_the_likeliest_tokens_are_reported_in_order(phi3, kernels, top_n):
+    (answer,) = Shard(phi3, kernels).generate([Request(PROMPT, None, {"top_n": top_n})], 1)
+    expected = Judge(phi3).logits(PROMPT)[-1].argsort(descending=True)[:top_n]
+    assert list(answer.outcomes[0].top_ids) == expected.tolist()
+
+
+def test_draws_are_uniform_and_unrelated_between_neighbouring_seeds_and_positions():
+    draws = torch.tensor(
+        [[uniform(seed, at) for at in range(100)] for seed in range(100)], dtype=torch.float64
+    )
+    assert len(draws.unique()) == 10_000 and draws.min() >= 0 and draws.max() < 1
+    for first, second in [(draws[:-1], draws[1:]), (draws[:, :-1], draws[:, 1:])]:
+        counts = torch.bincount(((first * 5).long() * 5 + (second * 5).long()).flatten(), minlength=25)
+        expected = first.numel() / 25
+        assert ((counts - expected) ** 2 / expected).sum() < 51.2  # chi-squared, 24 degrees, p = 0.001

@@ -1,0 +1,85 @@
+"""The service, over a real socket."""
+
+import gc
+import tempfile
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from lorikeet_proto import shard_pb2 as messages
+from lorikeet_proto.shard_pb2_grpc import ShardStub, add_ShardServicer_to_server
+from lorikeet_server.adapters.loader import AdapterLoader, LoadedAdapter
+from lorikeet_server.errors import RefusalError
+from lorikeet_server.service import ShardService
+from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Shard, sampling
+from tests.tiny_models import Judge, prompt, write_adapter
+
+
+@pytest.fixture
+def stub(phi3):
+    server = grpc.server(ThreadPoolExecutor(2))
+    add_ShardServicer_to_server(ShardService(Shard(phi3, "reference").model), server)
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path can be too long for a socket
+        server.add_insecure_port(f"unix:{folder}/shard")
+        server.start()
+        with grpc.insecure_channel(f"unix:{folder}/shard") as channel:
+            yield ShardStub(channel)
+        server.stop(None).wait()
+
+
+def first_outcome(stub, tokens, adapter):
+    start = messages.Start(tokens=tokens, prompt_length=len(tokens), sampling=sampling(), adapter=adapter)
+    work = messages.Work(count=len(tokens), new_blocks=[0], sample=True)
+    (response,) = stub.Step(iter([messages.StepRequest(starts=[start], work=[work])]))
+    return response.outcomes[0]
+
+
+def test_an_adapter_serves_between_its_load_and_its_unload(stub, phi3, tmp_path):
+    folder, tokens = str(write_adapter(tmp_path, phi3)), prompt(9)
+    size = stub.CheckAdapter(messages.CheckAdapterRequest(folder=folder)).size_bytes
+    assert first_outcome(stub, tokens, 0).error
+    loaded = stub.LoadAdapter(messages.LoadAdapterRequest(adapter=0, folder=folder, max_bytes=size))
+    assert len(loaded.digest) == 32
+    outcome = first_outcome(stub, tokens, 0)
+    assert abs(Judge(phi3, folder).logprobs(tokens)[-1, outcome.token] - outcome.logprob) < FLOAT32_TOLERANCE
+    assert abs(Judge(phi3).logprobs(tokens)[-1, outcome.token] - outcome.logprob) > CLEARLY_WRONG
+    stub.UnloadAdapter(messages.UnloadAdapterRequest(adapter=0))
+    assert first_outcome(stub, tokens, 0).error
+
+
+def test_an_unload_lets_go_of_the_weights(stub, monkeypatch):
+    class Packed:
+        pass
+
+    loads = [LoadedAdapter(Packed(), b"digest")]
+    packed = weakref.ref(loads[0].packed)
+    monkeypatch.setattr(AdapterLoader, "load", lambda *_: loads.pop())
+    stub.LoadAdapter(messages.LoadAdapterRequest(adapter=3))
+    assert packed() is not None
+    stub.UnloadAdapter(messages.UnloadAdapterRequest(adapter=3))
+    gc.collect()
+    assert packed() is None
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (RefusalError("the reason"), "the reason"),
+        (RefusalError("é" * 10**5), "éé"),
+        (MemoryError(), "Memory"),
+    ],
+    ids=["refusal", "long refusal", "surprise"],
+)
+def test_a_failed_load_gives_its_reason_and_the_shard_serves_on(stub, monkeypatch, error, reason):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(AdapterLoader, "load", fail)
+    for _ in range(20):  # past its soft limit, gRPC drops headers at random
+        with pytest.raises(grpc.RpcError) as failure:
+            stub.LoadAdapter(messages.LoadAdapterRequest())
+        assert failure.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+        assert reason in failure.value.details()
+    assert not first_outcome(stub, [1], None).error
