@@ -65,7 +65,7 @@ def load_model(settings: Settings) -> Model:
         step_tokens=min(max(step_tokens, _MIN_STEP_TOKENS), _MAX_STEP_TOKENS),
         # A key takes two multiply-adds for each query dimension, at about half the products' speed.
         keys_per_token=max(1, spec.block_parameters // (4 * spec.heads * spec.head_size)),
-        attention_span=spec.window or spec.context_length,
+        attention_span=min(spec.window or spec.context_length, spec.context_length),
     )
     return Model(spec, backend, run, info)
 
@@ -83,14 +83,13 @@ def _share_memory(settings: Settings, block_bytes: int, block_size: int) -> tupl
     """The KV cache's blocks and the adapter pool's bytes."""
     free = free_memory()
     asked_blocks = -(-settings.cache_tokens // block_size)
-    asked = asked_blocks * block_bytes + settings.adapter_memory
     remedy = "lower --max-batch-total-tokens or --adapter-memory"
-    _require_memory("the KV cache and the adapter pool need", max(asked, block_bytes), free, remedy)
-    free -= asked
+    needed = max(1, asked_blocks) * block_bytes + settings.adapter_memory
+    _require_memory("the KV cache and the adapter pool need", needed, free, remedy)
+    free -= asked_blocks * block_bytes + settings.adapter_memory
     blocks = asked_blocks or min(max(1, int(_CACHE_SHARE * free / block_bytes)), 2**31 // block_size - 1)
-    return blocks, settings.adapter_memory if settings.HasField("adapter_memory") else int(
-        _ADAPTER_SHARE * free
-    )
+    pool = settings.adapter_memory if settings.HasField("adapter_memory") else int(_ADAPTER_SHARE * free)
+    return blocks, pool
 
 
 def _require_memory(subject: str, needed: int, free: int, remedy: str) -> None:

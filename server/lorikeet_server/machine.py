@@ -47,7 +47,9 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
-            yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
+            # Under v1 the mount may list its controllers in another order, but each name links to it.
+            for mount in {controllers, controller} if controllers else {""}:
+                yield from (root / "sys/fs/cgroup" / mount / level for level in (group, *group.parents))
 
 
 def _words(*paths: Path) -> list[str]:
