@@ -3,7 +3,8 @@
 import logging
 from importlib.metadata import version
 
-from lorikeet.listener import listen
+from lorikeet.download_log import adopt_hub_log
+from lorikeet.listener import allow_many_connections, listen
 from lorikeet.model_source import find_model
 from lorikeet.settings import Settings
 from lorikeet.shard_process import start_shard
@@ -16,6 +17,8 @@ def launch(settings: Settings) -> None:
     # A port that is taken should be told now, not after a download. But while the model loads, a probe
     # should be refused and not kept waiting.
     listen(settings.hostname, settings.port).close()
+    allow_many_connections()
+    adopt_hub_log()
     source = find_model(settings.model_id, settings.revision)
     origin = f"at commit {source.commit}" if source.commit else "from a folder"
     logger.info("Lorikeet %s is loading %s %s", version("lorikeet"), settings.model_id, origin)

@@ -1,17 +1,19 @@
 """From --model-id to a folder on disk."""
 
 import logging
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
 
+from lorikeet.download_log import progress_display
 from lorikeet.errors import LaunchError
 
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = (
-    "config.json",
     "generation_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
@@ -27,12 +29,13 @@ class ModelSource:
 
 
 def find_model(model_id: str, revision: str | None) -> ModelSource:
-    folder = Path(model_id).expanduser()
-    if model_id and folder.is_dir():
+    # Unlike Path's methods, these don't raise on an unknown user, an overlong name or a closed folder.
+    path = os.path.expanduser(model_id)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
         if revision is not None:
             raise LaunchError(f"{model_id} is a folder, which has no revisions; leave out --revision")
-        return ModelSource(folder.absolute(), None)
-    if folder.is_file():
+        return ModelSource(Path(path).absolute(), None)
+    if os.path.isfile(path):  # noqa: PTH113
         raise LaunchError(f"{model_id} is a file; give --model-id the folder that holds config.json")
     try:
         snapshot = _snapshot(model_id, revision or "main")
@@ -51,6 +54,10 @@ def find_model(model_id: str, revision: str | None) -> ModelSource:
         raise LaunchError(
             f"{model_id} has no branch, tag or commit {revision!r}; check --revision"
         ) from error
+    except errors.OfflineModeIsEnabled as error:
+        raise LaunchError(
+            f"{model_id} is neither a folder nor in the hub's cache; unset HF_HUB_OFFLINE to download it"
+        ) from error
     except LaunchError:
         raise
     except Exception as error:  # the network, the disk, or whichever HTTP client the library uses
@@ -67,12 +74,8 @@ def _snapshot(repo: str, revision: str) -> Path:
     except (errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         raise
     except Exception as error:
-        try:
-            cached = Path(
-                snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[])
-            )
-        except errors.LocalEntryNotFoundError:
-            raise error from None
+        if (cached := _cached(repo, revision)) is None:
+            raise
         if not constants.HF_HUB_OFFLINE:
             logger.warning("The hub can't be asked (%s), so the cached copy is used", _cause(error))
         return cached
@@ -83,21 +86,36 @@ def _snapshot(repo: str, revision: str) -> Path:
         raise LaunchError(
             f"{repo} is {kind or 'not a transformers model, as it has no config.json; choose another'}"
         )
-    # By the revision's name once, so that the cache knows the commit when the hub can't be asked.
-    folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
-    for name in names:
-        is_weights = name.startswith("model") and name.endswith((".safetensors", ".safetensors.index.json"))
-        if (name in _SMALL_FILES or (is_weights and "/" not in name)) and not (folder / name).exists():
-            if is_weights:
+    weights = [name for name in names if _is_weights(name)]
+    if not weights:
+        raise LaunchError(f"{repo} has no model.safetensors; choose a model in the safetensors format")
+    for name in [name for name in names if name in _SMALL_FILES] + weights:
+        if not isinstance(try_to_load_from_cache(repo, name, revision=info.sha), str):
+            if name.endswith(".safetensors"):
                 logger.info("Downloading %s", name)
-            hf_hub_download(repo, name, revision=folder.name)
-    return folder
+            hf_hub_download(repo, name, revision=info.sha, tqdm_class=progress_display())
+    # By the revision's name, which tells the cache its commit for when the hub can't be asked. This comes
+    # last, so that an interrupted update leaves the name on the older copy, which is whole.
+    folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
+    # A branch can move during a long download.
+    return folder if folder.name in (info.sha, revision) else _snapshot(repo, folder.name)
+
+
+def _cached(repo: str, revision: str) -> Path | None:
+    config = try_to_load_from_cache(repo, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    # Other programs fetch a config or a tokenizer alone.
+    return folder if any(_is_weights(file.name) for file in folder.iterdir()) else None
+
+
+def _is_weights(name: str) -> bool:
+    return re.fullmatch(r"model[^/]*\.safetensors(\.index\.json)?", name) is not None
 
 
 def _cause(error: Exception) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return (
-        f"the hub answered {status}"
-        if status
-        else str(error).partition("\n")[0][:200] or type(error).__name__
-    )
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        return f"the hub answered {status}"
+    first_sentence = re.split(r"\.\s|\.$|\n", str(error))[0]
+    return first_sentence[:200] or type(error).__name__

@@ -1,6 +1,7 @@
 """The flags of `lorikeet serve`."""
 
 import argparse
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -103,7 +104,8 @@ def _size(text: str) -> int:
 
 
 def _folder(text: str) -> Path:
-    folder = Path(text).expanduser()
-    if not text or not folder.is_dir():  # an unset shell variable would otherwise mean the current folder
+    # Unlike Path's methods, these don't raise, nor take an unset shell variable for the current folder.
+    path = os.path.expanduser(text)  # noqa: PTH111
+    if not os.path.isdir(path):  # noqa: PTH112
         raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
-    return folder.absolute()
+    return Path(path).absolute()

@@ -1,5 +1,6 @@
 """Starts the shard's process, and sees to it that it ends with this one."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -15,7 +16,8 @@ from lorikeet.errors import LaunchError
 from lorikeet_proto.shard_pb2 import Settings
 
 _EXIT_SECONDS = 5.0
-_LONGEST_TEMP_FOLDER = 70  # a socket's path may have about 100 bytes
+# A socket's path may have about 100 bytes, and gRPC reads it as a URL, where %, ? and # have a meaning.
+_USABLE_TEMP_FOLDER = re.compile(r"[\w ./+-]{1,70}", re.ASCII)
 
 
 class ShardProcess:
@@ -46,7 +48,7 @@ class ShardProcess:
 @contextmanager
 def start_shard(settings: Settings) -> Iterator[ShardProcess]:
     """The shard exits when its standard input closes, so even SIGKILL leaves no process behind."""
-    parent = None if len(tempfile.gettempdir().encode()) <= _LONGEST_TEMP_FOLDER else "/tmp"
+    parent = None if _USABLE_TEMP_FOLDER.fullmatch(tempfile.gettempdir()) else "/tmp"
     socket_path = Path(tempfile.mkdtemp(prefix="lorikeet-", dir=parent)) / "shard"  # for this user alone
     settings.socket_path = str(socket_path)
     # -P keeps the current folder, which may be a stranger's checkpoint, out of the import path.

@@ -1,0 +1,19 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from lorikeet.shard_process import start_shard
+from lorikeet_proto.shard_pb2 import Settings
+
+
+@pytest.mark.parametrize("name", ["plain", "long" * 20, "a%20b", "a#b", "a?b"])
+def test_the_socket_is_private_and_avoids_a_temp_folder_that_grpc_cannot_use(monkeypatch, name):
+    with tempfile.TemporaryDirectory(dir="/tmp") as parent:
+        (temp := Path(parent, name)).mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", str(temp))
+        with start_shard(Settings()) as shard:
+            folder = shard.socket_path.parent
+            assert folder.parent == (temp if name == "plain" else Path("/tmp"))
+            assert folder.stat().st_mode & 0o777 == 0o700
+        assert not folder.exists()
