@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+
+from benchmarks.checkpoints import write_random_phi3
+
+from .models import SMOLLM2, TOY, write_toy_adapter
+
+pytest.register_assert_rewrite(f"{__package__}.server")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_torch_thread():
+    """On a busy machine torch's threads spin while they wait for each other, and PEFT gets far slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """Its folder in the hub's cache, where a server that is offline finds it by name too."""
+    wanted = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
+    return Path(snapshot_download(SMOLLM2, allow_patterns=wanted))
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy")
+    write_random_phi3(TOY, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def toy_adapters(tmp_path_factory):
+    root = tmp_path_factory.mktemp("adapters")
+    for seed, name in enumerate("abc"):
+        write_toy_adapter(root / name, seed)
+    return root

@@ -1,0 +1,20 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from .server import PATIENCE
+
+
+def test_the_comparison_with_peft_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    command = [sys.executable, "-m", "benchmarks.compare", "--workload", "toy", "--rounds", "1"]
+    command += ["--work-dir", tmp_path, "--json", tmp_path / "report.json"]
+    table = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True, timeout=PATIENCE)
+
+    ours, theirs = json.loads((tmp_path / "report.json").read_text())["mixes"]["distinct"]
+    assert ours["contestant"] == "Lorikeet"
+    assert "PEFT" in theirs["contestant"]
+    for side in (ours, theirs):
+        assert len(side["tokens_per_second"]) == 1
+        assert f"| {side['contestant']} " in table
