@@ -72,7 +72,7 @@ struct Sums {
 
 // Adds one line of each strip, times its inputs, to the sums.
 template <class Weight, int kRows, int kVectors>
-LORIKEET_INLINE void multiply_line(const Input<Weight>* x, const Words (&words)[kVectors],
+LORIKEET_INLINE void multiply_line(const Input<Weight>* x, const char* (&lines)[kVectors],
                                    Floats (&sums)[kRows][kVectors]) {
 #ifdef LORIKEET_BF16_DOT
   if constexpr (sizeof(Weight) == 2) {
@@ -80,7 +80,7 @@ LORIKEET_INLINE void multiply_line(const Input<Weight>* x, const Words (&words)[
     for (int r = 0; r < kRows; r++) {
       Words pair = load<uint32_t>(x + r * kStrip) + Words{};
 #pragma GCC unroll 16
-      for (int v = 0; v < kVectors; v++) sums[r][v] = dot_pairs(pair, words[v], sums[r][v]);
+      for (int v = 0; v < kVectors; v++) sums[r][v] = dot_pairs(pair, load<Words>(lines[v]), sums[r][v]);
     }
     return;
   }
@@ -90,15 +90,15 @@ LORIKEET_INLINE void multiply_line(const Input<Weight>* x, const Words (&words)[
     Floats weights[kVectors];
 #pragma GCC unroll 16
     for (int v = 0; v < kVectors; v++) {
-      weights[v] = sizeof(Weight) == 4 ? Floats(words[v])
-                   : half              ? high_halves(words[v])
-                                       : low_halves(words[v]);
+      weights[v] = sizeof(Weight) == 4 ? load(lines[v])
+                   : half              ? load_high_halves(lines[v])
+                                       : low_halves(load<Words>(lines[v]));
     }
 #pragma GCC unroll 16
     for (int r = 0; r < kRows; r++) {
       Floats input = splat(widen(x[r * kStrip + half]));
 #pragma GCC unroll 16
-      for (int v = 0; v < kVectors; v++) sums[r][v] = fma(input, weights[v], sums[r][v]);
+      for (int v = 0; v < kVectors; v++) accumulate(sums[r][v], input, weights[v]);
     }
   }
 }
@@ -121,15 +121,14 @@ void multiply_tile(Staged<Weight> x, const Panel& panel, Sums out, Lookahead& lo
     const char* ahead = lookahead.take(kStrips * kChunkBytes<Weight>, panel.strip[0] + offset);
 #pragma GCC unroll 1
     for (int line = 0; line < kLines; line++) {
-      Words words[kVectors];
+      const char* lines[kVectors];
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; v++) {
-        words[v] =
-            load<Words>(panel.strip[v / kPerStrip] + offset + line * kLine + v % kPerStrip * sizeof(Words));
+        lines[v] = panel.strip[v / kPerStrip] + offset + line * kLine + v % kPerStrip * sizeof(Words);
       }
 #pragma GCC unroll 16
       for (int s = 0; s < kStrips; s++) __builtin_prefetch(ahead + (line * kStrips + s) * kLine, 0, 2);
-      multiply_line<Weight>(inputs + line * (kStrip / kLines), words, sums);
+      multiply_line<Weight>(inputs + line * (kStrip / kLines), lines, sums);
     }
   }
 #pragma GCC unroll 16

@@ -71,6 +71,16 @@ LORIKEET_INLINE Floats fma(Floats a, Floats b, Floats sum) {
 #endif
 }
 
+// sum = fma(a, b, sum), in the same register. Left to itself, GCC moves a tile's sums from register to
+// register until one spills, which halved the speed with AVX2.
+LORIKEET_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+#ifdef __AVX2__
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fma(a, b, sum);
+#endif
+}
+
 LORIKEET_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
 template <class Combine>
@@ -109,6 +119,18 @@ LORIKEET_INLINE Floats exp(Floats x) {
 // The two bfloat16 values of each lane, widened.
 LORIKEET_INLINE Floats low_halves(Words pairs) { return Floats(pairs << 16); }
 LORIKEET_INLINE Floats high_halves(Words pairs) { return Floats(pairs & 0xffff0000); }
+
+// high_halves(load(pairs)). With AVX2 a tile has no register to spare for keeping the mask.
+LORIKEET_INLINE Floats load_high_halves(const char* pairs) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr Words kMask = Words{} + 0xffff0000;
+  Words words = load<Words>(pairs);
+  asm volatile("vpand %1, %0, %0" : "+x"(words) : "m"(kMask));
+  return Floats(words);
+#else
+  return high_halves(load<Words>(pairs));
+#endif
+}
 
 LORIKEET_INLINE float widen(float value) { return value; }
 LORIKEET_INLINE float widen(Bf16 value) { return __builtin_bit_cast(float, uint32_t{value.bits} << 16); }
