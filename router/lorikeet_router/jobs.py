@@ -89,6 +89,10 @@ class TokenEngine(Protocol):
     @property
     def healthy(self) -> bool: ...
 
+    @property
+    def outgrown_steps(self) -> int:
+        """Decode steps that fitted no CUDA graph, and so ran launch by launch."""
+
     async def check_adapter(self, folder: Path) -> int:
         """Return the adapter's size in the pool, or raise AdapterError with the reason for refusal."""
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from lorikeet_router.adapters.store import Adapter, AdapterStore
 from lorikeet_router.config import RouterConfig
-from lorikeet_router.errors import InvalidRequestError, OverloadedError
+from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError, OverloadedError
 from lorikeet_router.generation import Generation
 from lorikeet_router.jobs import Job, TokenEngine
 from lorikeet_router.request import Request
@@ -44,7 +44,13 @@ class Pipeline:
                 stream = self._engine.submit(job)
                 running.callback(stream.close)
                 generations.append(Generation(request, job, stream, adapter, self._tokenizer, arrived_at))
-            yield generations
+            try:
+                yield generations
+            except (AdapterError, GenerationError):
+                for _, adapter in prepared:
+                    if adapter is not None:
+                        self._adapters.failed(adapter)
+                raise
 
     @contextmanager
     def _admit(self, count: int) -> Iterator[None]:

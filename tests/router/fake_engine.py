@@ -24,6 +24,7 @@ class FakeEngine:
             adapter_memory=1 << 20,
         )
         self.healthy = True
+        self.outgrown_steps = 0
         self.script = [70]  # ids, exceptions to raise, or STALL; it repeats
         self.logprob = -0.5
         self.streams = []

@@ -19,6 +19,7 @@ class MockHub(ThreadingHTTPServer):
         self.repos = {}  # repo -> revision or commit -> (commit, files)
         self.refusals = {}  # repo -> (status, error code)
         self.file_refusals = {}  # file name -> (status, error code)
+        self.sizes = {}  # file name -> the size to announce, as for a file in large-file storage
         self.warning = None  # for the client's log, with every answer
         self.requests = []  # (method, file name, Authorization header)
         self.flowing = threading.Event()  # clear it to stall downloads
@@ -69,7 +70,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             hub.flowing.wait()
         etag = hashlib.sha1(files[name]).hexdigest()
-        return self._send(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[name])
+        size = {"X-Linked-Size": str(hub.sizes[name])} if name in hub.sizes else {}
+        return self._send(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"', **size}, files[name])
 
     def _send(self, status, headers, body=b""):
         self.send_response(status)

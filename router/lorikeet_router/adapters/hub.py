@@ -6,7 +6,6 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +13,7 @@ from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_down
 
 from lorikeet_router.adapters.files import ADDED_TOKENS, CONFIG, PICKLED_WEIGHTS, WEIGHTS, AdapterFiles
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
+from lorikeet_router.sizes import format_size
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -21,6 +21,9 @@ T = TypeVar("T")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.+-]*(/\w[\w.+-]*)*)?", re.ASCII)
 _DOWNLOADS_AT_ONCE = 16
 _LOOKUP_SECONDS = 30.0
+_MAX_JSON_BYTES = 32 << 20  # the shard reads no more of a config
+# The most that weights can shrink on the way to a pool: from float64 to 16 bits, split among 64 shards.
+_MAX_SHRINKAGE = 4 * 64
 
 
 def is_hub_id(adapter_id: str) -> bool:
@@ -34,7 +37,8 @@ class Hub:
     No token is ever sent: the server's own would open its private adapters to every caller.
     """
 
-    def __init__(self, timeout_seconds: float = 300.0) -> None:
+    def __init__(self, adapter_memory: int, timeout_seconds: float = 300.0) -> None:
+        self._adapter_memory = adapter_memory
         self._timeout_seconds = timeout_seconds
         self._endpoint = constants.ENDPOINT
         self._downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
@@ -84,7 +88,7 @@ class Hub:
                 f"its repository has only {PICKLED_WEIGHTS}, which isn't supported; "
                 "save it again with safe_serialization=True"
             )
-        with suppress(errors.RemoteEntryNotFoundError):
+        if self._commit_with(ADDED_TOKENS, repo, commit) is not None:
             self._download_file(ADDED_TOKENS, repo, commit)
         self._download_file(CONFIG, repo, commit)
         folder = self._download_file(WEIGHTS, repo, commit).parent
@@ -92,15 +96,30 @@ class Hub:
         return AdapterFiles("hub", folder, commit)
 
     def _commit_with(self, filename: str, repo: str, revision: str) -> str | None:
-        """Return the revision's commit, or None if it lacks the file."""
+        """Return the revision's commit, or None if it lacks the file. Refuses a file too large to use."""
         url = hf_hub_url(repo, filename, revision=revision, endpoint=self._endpoint)
         try:
             found = get_hf_file_metadata(url, token=False, timeout=_LOOKUP_SECONDS, endpoint=self._endpoint)
         except errors.RemoteEntryNotFoundError:
             return None
-        if found.commit_hash is None:
-            raise AdapterError("the hub's answer names no commit; the operator should check HF_ENDPOINT")
+        if found.commit_hash is None or found.size is None:
+            raise AdapterError(
+                "the hub's answer lacks a commit or a size; the operator should check HF_ENDPOINT"
+            )
+        self._check_size(filename, found.size)
         return found.commit_hash
+
+    def _check_size(self, filename: str, size: int) -> None:
+        if filename == WEIGHTS and size > _MAX_SHRINKAGE * self._adapter_memory:
+            raise AdapterError(
+                f"its {WEIGHTS} has {format_size(size)}, and the pool for adapters has "
+                f"{format_size(self._adapter_memory)}; start the server with a larger --adapter-memory"
+            )
+        if filename in (CONFIG, ADDED_TOKENS) and size > _MAX_JSON_BYTES:
+            raise AdapterError(
+                f"its {filename} has {format_size(size)}, and may have at most "
+                f"{format_size(_MAX_JSON_BYTES)}; save the adapter again"
+            )
 
     def _download_file(self, filename: str, repo: str, commit: str) -> Path:
         return Path(hf_hub_download(repo, filename, revision=commit, token=False, endpoint=self._endpoint))

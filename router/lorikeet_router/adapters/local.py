@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from lorikeet_router.adapters.files import CONFIG, WEIGHTS, AdapterFiles
+from lorikeet_router.adapters.files import ADDED_TOKENS, CONFIG, WEIGHTS, AdapterFiles
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
 
 
@@ -27,11 +27,11 @@ def find_local(roots: Sequence[Path], adapter_id: str) -> AdapterFiles | None:
 
 
 def _describe(folder: Path) -> AdapterFiles:
-    config, weights = _stamp(folder / CONFIG), _stamp(folder / WEIGHTS)
+    config, weights, added_tokens = (_stamp(folder / name) for name in (CONFIG, WEIGHTS, ADDED_TOKENS))
     if config is None:
         raise AdapterNotFoundError(f"its folder has no {CONFIG}; name the folder that PEFT saved")
     # Missing weights are left to the shard, which can say what the folder holds instead.
-    return AdapterFiles("local", folder, f"{config}/{weights}")
+    return AdapterFiles("local", folder, f"{config}/{weights}/{added_tokens}")
 
 
 def _stamp(path: Path) -> str | None:

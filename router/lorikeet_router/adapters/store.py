@@ -53,6 +53,11 @@ class AdapterStore:
                 self._downloads.forget(name.id)  # so that the next try sees a repaired branch
             raise _named(error, name.id, None if files is None else files.folder) from error
 
+    def failed(self, adapter: Adapter) -> None:
+        """Some faults, such as NaN weights, show only in use. The next try should see a repaired branch."""
+        if adapter.source == "hub":
+            self._downloads.forget(adapter.id)
+
     async def _find(self, name: AdapterName) -> AdapterFiles:
         # Even a stat goes to a thread: on a network volume it can take long enough to stall every stream.
         if name.source != "hub" and (files := await asyncio.to_thread(find_local, self._roots, name.id)):

@@ -19,10 +19,10 @@ from lorikeet_router.text.tokenizer import Tokenizer
 
 
 def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> FastAPI:
-    adapters = AdapterStore(config.adapter_roots, Hub(), engine, tokenizer)
+    adapters = AdapterStore(config.adapter_roots, Hub(engine.info.adapter_memory), engine, tokenizer)
     pipeline = Pipeline(config, engine, tokenizer, adapters)
     native = NativeRoutes(config.model_id, engine.info.device, pipeline, tokenizer)
-    completions = CompletionsRoute(config, pipeline, tokenizer)
+    completions = CompletionsRoute(config, engine.info.device, pipeline, tokenizer)
 
     # The routes read their own bodies, so the OpenAPI document that FastAPI derives would be wrong.
     app = FastAPI(title="Lorikeet", version=config.version, openapi_url=None)

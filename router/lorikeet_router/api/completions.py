@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from lorikeet_router.api.completions_body import CompletionsBody
 from lorikeet_router.api.exchange import Reply
-from lorikeet_router.api.headers import cost_headers, model_headers
+from lorikeet_router.api.headers import compute_headers, cost_headers, model_headers
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.generation import Generation
 from lorikeet_router.pipeline import Pipeline
@@ -27,8 +27,9 @@ _FINISH_REASONS: dict[FinishReason | None, str | None] = {
 
 
 class CompletionsRoute:
-    def __init__(self, config: RouterConfig, pipeline: Pipeline, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: RouterConfig, device: str, pipeline: Pipeline, tokenizer: Tokenizer) -> None:
         self._config = config
+        self._device = device
         self._pipeline = pipeline
         self._tokenizer = tokenizer
 
@@ -48,7 +49,7 @@ class CompletionsRoute:
             return self._choice(body, index, generation, [token async for token in generation])
 
         async with self._pipeline.run(body.requests(self._config)) as generations:
-            reply.headers.update(model_headers(self._config.model_id, generations[0]))
+            self._announce(body, generations[0], reply)
             choices = await _side_by_side([collect(*numbered) for numbered in enumerate(generations)])
         if len(generations) == 1:
             reply.headers.update(cost_headers(generations[0]))
@@ -63,12 +64,17 @@ class CompletionsRoute:
             async for token in generation:
                 await reply.event(envelope | {"choices": [self._choice(body, index, generation, [token])]})
 
-        async with self._pipeline.run(body.requests(self._config)) as generations:
-            reply.headers.update(model_headers(self._config.model_id, generations[0]))
+        async with self._pipeline.run(body.requests(self._config)) as generations, reply.kept_alive():
+            self._announce(body, generations[0], reply)
             await _side_by_side([forward(*numbered) for numbered in enumerate(generations)])
         if include_usage:
             await reply.event(envelope | {"choices": [], "usage": _usage(generations)})
         await reply.end_stream(b"data: [DONE]\n\n")
+
+    def _announce(self, body: CompletionsBody, generation: Generation, reply: Reply) -> None:
+        characters = sum(len(prompt) for prompt in body.prompt if isinstance(prompt, str))
+        reply.headers.update(model_headers(self._config.model_id, generation))
+        reply.headers.update(compute_headers(self._device, characters))
 
     def _choice(self, body: CompletionsBody, index: int, generation: Generation, tokens: list[Token]) -> Json:
         """A whole choice, or a stream's next part of one: the two have the same shape."""

@@ -1,6 +1,6 @@
 """The body of OpenAI's /v1/completions, with the extra fields of LoRAX, TGI and vLLM."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
@@ -15,7 +15,8 @@ from lorikeet_router.api.fields import (
     random_seed,
     whole_characters,
 )
-from lorikeet_router.api.stray import refuse_stray_adapter
+from lorikeet_router.api.foreign import refuse_foreign
+from lorikeet_router.api.stray import refuse_stray_adapter, refuse_stray_parameter
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.jobs import Sampling
@@ -58,38 +59,12 @@ class CompletionsBody(GenerationFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    unsupported: ClassVar = {
-        **GenerationFields.unsupported,
-        "add_special_tokens": (True,),
-        "allowed_token_ids": (),
-        "bad_words": ([],),
-        "cache_salt": (),
-        "echo": (False,),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "include_stop_str_in_output": (False,),
-        "length_penalty": (1,),
-        "min_tokens": (0,),
-        "prompt_embeds": (),
-        "prompt_logprobs": (),
-        "return_tokens_as_token_ids": (False,),
-        "skip_special_tokens": (True,),
-        "stop_token_ids": ([],),
-        "structured_outputs": (),
-        "suffix": ("",),
-        "top_logprobs": (0,),
-        "truncate_prompt_tokens": (),
-        "use_beam_search": (False,),
-    }
-
     @model_validator(mode="after")
-    def _refuse_misplaced_fields(self) -> Self:
+    def _refuse_ignored_fields(self) -> Self:
+        implied = {"do_sample": self.temperature > 0, "include_stop_str_in_output": False}
+        refuse_foreign(self.unknown, vars(self) | implied)
         refuse_stray_adapter(self.unknown, "name the adapter in `model`")
-        for name in ("parameters", "max_new_tokens", "do_sample", "truncate", "return_full_text"):
-            if self.unknown.get(name) not in (None, {}):
-                raise InvalidRequestError(f"`{name}` would be ignored here; it belongs to /generate")
+        refuse_stray_parameter(self.unknown, vars(self), "beside `prompt`")
         return self
 
     def requests(self, config: RouterConfig) -> list[Request]:

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import quote
 
@@ -14,12 +16,17 @@ from starlette.types import Receive, Scope, Send
 
 from lorikeet_router.api.body import read_json
 from lorikeet_router.api.errors import Failure
+from lorikeet_router.api.fields import GenerationFields
+from lorikeet_router.api.foreign import FOREIGN
 from lorikeet_router.api.stray import refuse_stray_adapter
-from lorikeet_router.errors import RequestError
+from lorikeet_router.errors import InvalidRequestError, RequestError
 
 logger = logging.getLogger(__name__)
 
 Headers = Mapping[str, str | int]
+
+KEEP_ALIVE_SECONDS = 15.0  # proxies commonly drop a connection that is silent for 60
+_PARAMETERS = {*FOREIGN, *GenerationFields.model_fields, "seed", "stream", "top_k"}
 
 # ASCII only: some clients split a stream's lines at U+2028 and U+0085.
 _to_json = json.JSONEncoder(ensure_ascii=True, separators=(",", ":"), check_circular=False).encode
@@ -34,13 +41,14 @@ _VISIBLE_ASCII = "".join(map(chr, range(0x21, 0x7F))).replace("%", "")
 class Reply:
     """Either one JSON document or a stream of events.
 
-    A stream's status goes out with its first event, so whatever fails before that gets a real one.
+    A stream's status goes out with its first event or keep-alive, so whatever fails earlier gets a real one.
     """
 
     def __init__(self, send: Send) -> None:
         self.headers: dict[str, str | int] = {}
         self.streaming = False
         self._send = send
+        self._silent_since = 0.0
 
     async def json(self, document: object, status: int = 200) -> None:
         body = _to_json(document).encode()
@@ -48,11 +56,17 @@ class Reply:
         await self._send({"type": "http.response.body", "body": body})
 
     async def event(self, document: object) -> None:
-        if not self.streaming:
-            self.streaming = True
-            await self._start(200, _STREAM_HEADERS)
-        body = f"data: {_to_json(document)}\n\n".encode()
-        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+        await self._write(f"data: {_to_json(document)}\n\n".encode())
+
+    @asynccontextmanager
+    async def kept_alive(self) -> AsyncIterator[None]:
+        """Fill a stream's long silences with comments: a queue, a long prompt or a preemption makes them."""
+        self._silent_since = time.monotonic()
+        filler = asyncio.create_task(self._fill_silences())
+        try:
+            yield
+        finally:
+            filler.cancel()
 
     async def end_stream(self, last_words: bytes = b"") -> None:
         await self._send({"type": "http.response.body", "body": last_words})
@@ -63,6 +77,20 @@ class Reply:
             await self.end_stream()
         else:
             await self.json(failure.body(path), failure.status)
+
+    async def _fill_silences(self) -> None:
+        while True:
+            since = self._silent_since
+            await asyncio.sleep(since + KEEP_ALIVE_SECONDS - time.monotonic())
+            if self._silent_since == since:
+                await self._write(b":\n\n")
+
+    async def _write(self, body: bytes) -> None:
+        self._silent_since = time.monotonic()
+        if not self.streaming:
+            self.streaming = True
+            await self._start(200, _STREAM_HEADERS)
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def _start(self, status: int, content_headers: Headers) -> None:
         # Values can hold a user's text, which must not be able to end the header's line.
@@ -92,7 +120,7 @@ class Exchange(Response):
         try:
             body = await read_json(http, self._payload_limit)
             if scope["query_string"]:
-                refuse_stray_adapter(http.query_params, "name the adapter in the body, not in the address")
+                _refuse_parameters_in(http.query_params)
             await _until_hang_up(self._handler(body, reply), receive)
         except ClientDisconnect:
             pass
@@ -101,6 +129,13 @@ class Exchange(Response):
         except Exception:
             logger.exception("A request to %r failed unexpectedly", path)
             await reply.fail(Failure(500, "internal", "Internal error; the server's log has the cause"), path)
+
+
+def _refuse_parameters_in(query: Mapping[str, str]) -> None:
+    refuse_stray_adapter(query, "name the adapter in the body, not in the address")
+    for name in query:
+        if name in _PARAMETERS:
+            raise InvalidRequestError(f"`{name}` would be ignored in the address; send it in the body")
 
 
 async def _until_hang_up(answering: Awaitable[None], receive: Receive) -> None:

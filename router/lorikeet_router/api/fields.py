@@ -1,9 +1,8 @@
-"""What the dialects' bodies share: strict types, ranges, null as absent, and refusal by name."""
+"""What the dialects' bodies share: strict types, ranges, and null as absent."""
 
 import re
 import secrets
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -49,9 +48,6 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(strict=True, frozen=True, extra="allow", allow_inf_nan=False)
 
-    # Parameters of other servers that we lack, each with the values at which it would change nothing.
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-
     @classmethod
     def parse(cls, body: dict[str, Any]) -> Self:
         try:
@@ -66,15 +62,10 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_has_no_effect(cls, body: object) -> object:
+    def _drop_nulls(cls, body: object) -> object:
         if not isinstance(body, dict):
             return body
-        for name, harmless in cls.unsupported.items():
-            if body.get(name) is not None and body[name] not in harmless:
-                raise InvalidRequestError(f"`{name}` is not supported yet; leave it out")
-        return {
-            name: value for name, value in body.items() if value is not None and name not in cls.unsupported
-        }
+        return {name: value for name, value in body.items() if value is not None}
 
 
 class GenerationFields(Fields):
@@ -89,19 +80,6 @@ class GenerationFields(Fields):
     stop: Annotated[list[Text], Field(fail_fast=True)] = []
     ignore_eos_token: bool = False
     ignore_eos: bool = False
-
-    unsupported: ClassVar = {
-        "api_token": ("",),
-        "best_of": (1,),
-        "grammar": (),
-        "logit_bias": ({}, []),
-        "merged_adapters": (),
-        "min_p": (0,),
-        "n": (1,),
-        "response_format": ({"type": "text"},),
-        "typical_p": (1,),
-        "watermark": (False,),
-    }
 
     @model_validator(mode="before")
     @classmethod

@@ -12,9 +12,9 @@ def model_headers(model_id: str, generation: Generation) -> Headers:
     return {"x-model-id": model_id, "x-adapter-id": adapter.id, "x-adapter-source": adapter.source}
 
 
-def compute_headers(device: str, prompt: str) -> Headers:
+def compute_headers(device: str, characters: int) -> Headers:
     kind = "cpu" if device == "cpu" else "gpu"
-    return {"x-compute-type": f"{kind}+optimized", "x-compute-characters": len(prompt)}
+    return {"x-compute-type": f"{kind}+optimized", "x-compute-characters": characters}
 
 
 def cost_headers(generation: Generation) -> Headers:

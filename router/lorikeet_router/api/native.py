@@ -5,6 +5,7 @@ from typing import Any
 from lorikeet_router.api.exchange import Reply
 from lorikeet_router.api.headers import compute_headers, cost_headers, model_headers
 from lorikeet_router.api.native_body import GenerateBody, Parameters
+from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.generation import Generation
 from lorikeet_router.pipeline import Pipeline
 from lorikeet_router.request import Request, Token
@@ -21,7 +22,10 @@ class NativeRoutes:
         self._tokenizer = tokenizer
 
     async def generate(self, raw: dict[str, Any], reply: Reply) -> None:
-        await reply.json(await self._result(GenerateBody.parse(raw), reply))
+        body = GenerateBody.parse(raw)
+        if body.stream:
+            raise InvalidRequestError("`stream` would be ignored here; post to /generate_stream or to /")
+        await reply.json(await self._result(body, reply))
 
     async def generate_stream(self, raw: dict[str, Any], reply: Reply) -> None:
         await self._stream(GenerateBody.parse(raw), reply)
@@ -53,7 +57,7 @@ class NativeRoutes:
     async def _stream(self, body: GenerateBody, reply: Reply) -> None:
         request, parameters = body.request(), body.parameters
         pieces = []
-        async with self._pipeline.run([request]) as (generation,):
+        async with self._pipeline.run([request]) as (generation,), reply.kept_alive():
             self._announce(body, generation, reply)
             async for token in generation:
                 pieces.append(token.text)
@@ -76,7 +80,7 @@ class NativeRoutes:
 
     def _announce(self, body: GenerateBody, generation: Generation, reply: Reply) -> None:
         reply.headers.update(model_headers(self._model_id, generation))
-        reply.headers.update(compute_headers(self._device, body.inputs))
+        reply.headers.update(compute_headers(self._device, len(body.inputs)))
 
     def _token(self, token: Token, parameters: Parameters) -> Json:
         shown: Json = {

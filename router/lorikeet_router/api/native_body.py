@@ -1,6 +1,6 @@
 """The body of LoRAX's and TGI's generate routes."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -14,7 +14,8 @@ from lorikeet_router.api.fields import (
     Text,
     random_seed,
 )
-from lorikeet_router.api.stray import refuse_stray_adapter
+from lorikeet_router.api.foreign import refuse_foreign
+from lorikeet_router.api.stray import refuse_stray_adapter, refuse_stray_parameter
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.jobs import Sampling
 from lorikeet_router.request import AdapterName, Request
@@ -33,15 +34,6 @@ class Parameters(GenerationFields):
     details: bool = False
     top_n_tokens: Count = 0
     return_k_alternatives: Count = 0
-
-    unsupported: ClassVar = {
-        **GenerationFields.unsupported,
-        "decoder_input_details": (False,),
-        "min_new_tokens": (0,),
-        "no_repeat_ngram_size": (0,),
-        "num_beams": (1,),
-        "num_return_sequences": (1,),
-    }
 
     @property
     def wants_details(self) -> bool:
@@ -67,15 +59,16 @@ class GenerateBody(Fields):
     parameters: Parameters = Parameters()
     stream: bool = False
 
-    unsupported: ClassVar = {"add_special_tokens": (True,)}
-
     @model_validator(mode="after")
-    def _refuse_misplaced_fields(self) -> Self:
+    def _refuse_ignored_fields(self) -> Self:
+        fields = vars(self.parameters)
         for name in self.unknown:
-            if name in Parameters.model_fields or name in Parameters.unsupported:
+            if name in fields:
                 raise InvalidRequestError(f"`{name}` would be ignored here; move it into `parameters`")
-        refuse_stray_adapter(self.unknown, _ADAPTER_REMEDY)
-        refuse_stray_adapter(self.parameters.unknown, _ADAPTER_REMEDY)
+        for unknown in (self.unknown, self.parameters.unknown):
+            refuse_foreign(unknown, fields | {"include_stop_str_in_output": True})
+            refuse_stray_adapter(unknown, _ADAPTER_REMEDY)
+            refuse_stray_parameter(unknown, fields, "in `parameters`")
         return self
 
     def request(self) -> Request:

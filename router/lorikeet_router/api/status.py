@@ -43,7 +43,7 @@ def status_routes(config: RouterConfig, engine: TokenEngine) -> APIRouter:
 
 
 def _info(config: RouterConfig, engine: TokenEngine) -> dict[str, object]:
-    """LoRAX's and TGI's fields, less those that describe a scheduler unlike ours."""
+    """The fields of both LoRAX and TGI, since a typed client may require any of them."""
     model = engine.info
     return {
         "model_id": config.model_id,
@@ -52,6 +52,7 @@ def _info(config: RouterConfig, engine: TokenEngine) -> dict[str, object]:
         "model_device_type": model.device,
         "model_pipeline_tag": "text-generation",
         "kernels": model.kernels,
+        "steps_outgrowing_graphs": engine.outgrown_steps,
         "max_concurrent_requests": config.max_concurrent_requests,
         "max_best_of": 1,
         "max_stop_sequences": config.max_stop_sequences,
@@ -61,6 +62,10 @@ def _info(config: RouterConfig, engine: TokenEngine) -> dict[str, object]:
         "max_total_tokens": config.max_total_tokens,
         "max_batch_total_tokens": model.block_count * model.block_size,
         "max_client_batch_size": config.max_client_batch_size,
+        # In LoRAX's terms: a waiting request joins the next step that has room, however many are running.
+        "waiting_served_ratio": 0.0,
+        "max_waiting_tokens": 0,
+        "eager_prefill": True,
         "validation_workers": TOKENIZER_THREADS,
         "router": "lorikeet",
         "version": config.version,

@@ -32,4 +32,4 @@ def roots(tmp_path):
 
 @pytest.fixture
 def store(hub, roots, engine, tokenizer):
-    return AdapterStore(roots, Hub(), engine, tokenizer)
+    return AdapterStore(roots, Hub(engine.info.adapter_memory), engine, tokenizer)

@@ -88,7 +88,28 @@ def test_a_cached_copy_does_not_open_a_gated_repository(store, hub, engine, toke
     fetch(store, name)
     hub.refusals["org/a"] = (403, "GatedRepo")
     with pytest.raises(AdapterError, match="gated"):
-        fetch(AdapterStore((), Hub(), engine, tokenizer), name)
+        fetch(AdapterStore((), Hub(engine.info.adapter_memory), engine, tokenizer), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "message"),
+    [
+        ("adapter_model.safetensors", (256 << 20) + 1, "256.0 MiB, and the pool .* 1.0 MiB; .*-memory"),
+        ("adapter_config.json", 1 << 30, "1.0 GiB, and may have at most 32.0 MiB"),
+        ("added_tokens.json", 1 << 30, "1.0 GiB, and may have at most 32.0 MiB"),
+    ],
+)
+def test_a_file_too_large_to_use_is_refused_before_any_download(store, hub, name, size, message):
+    hub.publish("org/a", ADAPTER | {"added_tokens.json": b"{}"})
+    hub.sizes[name] = size
+    with pytest.raises(AdapterError, match=f"its {name} has {message}"):
+        fetch(store, "org/a")
+    assert hub.downloads == []
+
+
+def test_weights_that_could_fit_as_16_bits_on_64_shards_are_downloaded(hub):
+    hub.publish("org/a", ADAPTER | {"adapter_model.safetensors": bytes(2560)})
+    assert asyncio.run(Hub(adapter_memory=10).download("org/a")).source == "hub"
 
 
 def test_a_failure_shows_neither_the_servers_paths_nor_the_hubs_address(store, hub, tmp_path):
@@ -137,7 +158,7 @@ def test_stalled_downloads_do_not_delay_local_adapters(store, hub, roots):
 STALLED_PROCESS = """
 import asyncio
 from lorikeet_router.adapters.hub import Hub
-asyncio.run(Hub(timeout_seconds=0.2).download("org/a"))
+asyncio.run(Hub(1 << 20, timeout_seconds=0.2).download("org/a"))
 """
 
 

@@ -68,6 +68,14 @@ def test_a_replaced_file_is_a_new_version_even_with_the_old_size_and_time(store,
     assert len(engine.checked) == 2
 
 
+def test_added_tokens_that_arrive_after_the_first_use_are_checked(store, roots):
+    folder = write_adapter(roots[0] / "a")
+    fetch(store, "a")
+    (folder / "added_tokens.json").write_text('{"<tool>": 500}')
+    with pytest.raises(AdapterError, match="its own added tokens"):
+        fetch(store, "a")
+
+
 def test_a_refusal_names_the_id_hides_the_path_and_is_not_remembered(store, roots, engine):
     write_adapter(roots[0] / "a")
     engine.refusal = lambda folder: AdapterError(f"{folder}/adapter_config.json in {folder} sets use_dora")

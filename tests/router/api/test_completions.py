@@ -123,6 +123,12 @@ def test_several_prompts(client, engine, tokenizer):
     assert {chunk["id"] for chunk in chunks} == {last["id"]}
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_compute_headers_count_the_characters_of_all_prompts(client, stream):
+    headers = post(client, ["the fox", "é", [1, 2]], max_tokens=1, stream=stream).headers
+    assert (headers["x-compute-type"], headers["x-compute-characters"]) == ("cpu+optimized", "8")
+
+
 def test_one_bad_prompt_starts_none(client, engine):
     assert post(client, [[1], [1000]]).status_code == 422
     assert engine.jobs == []

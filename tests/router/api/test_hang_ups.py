@@ -10,6 +10,7 @@ from http.client import HTTPConnection
 import pytest
 import uvicorn
 
+from lorikeet_router.api import exchange
 from lorikeet_router.api.app import create_app
 from lorikeet_router.errors import GenerationError
 from tests.router.fake_engine import STALL
@@ -92,6 +93,24 @@ def test_hanging_up_at_any_stage(server, engine, route, caplog):
         wait_until(lambda: engine.streams[0].closed)
         server.assert_one_free_slot()
     assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
+
+
+@pytest.mark.parametrize("route", ["native stream", "openai stream"])
+@pytest.mark.parametrize("tokens", [0, 2])
+def test_a_silent_stream_is_kept_alive(server, engine, monkeypatch, route, tokens):
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
+    engine.script = [70] * tokens + [STALL]
+    connection = server.send(*ROUTES[route])
+    response = connection.getresponse()
+    assert (response.status, response.headers["x-adapter-id"]) == (200, "pirate")
+    assert response.headers["content-type"] == "text/event-stream"
+    for _ in range(tokens):
+        while not response.readline().startswith(b"data: "):
+            assert not response.isclosed()
+        response.readline()
+    assert response.read(6) == b":\n\n:\n\n"
+    connection.close()
+    server.assert_one_free_slot()
 
 
 def test_hanging_up_in_the_middle_of_the_body(server, caplog):

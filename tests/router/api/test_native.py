@@ -4,6 +4,7 @@ from lorikeet_router.errors import AdapterError, GenerationError
 from lorikeet_router.jobs import Sampling
 from tests.router.fake_engine import write_adapter
 from tests.router.http_app import events
+from tests.router.mock_hub import ADAPTER
 from tests.router.tiny_tokenizers import END, USER
 
 
@@ -77,6 +78,16 @@ def test_a_stop_string_stays_in_the_text_and_ends_the_job(client, engine, tokeni
     assert result["generated_text"] == "the foxhello wo"
     assert result["details"]["finish_reason"] == "stop_sequence"
     assert (engine.streams[0].sent, engine.streams[0].closed) == (2, True)
+
+
+def test_an_answer_that_ends_by_itself_on_the_last_allowed_token_is_not_called_cut(client, engine, tokenizer):
+    engine.script = tokenizer.encode(f"hello world{END}")
+    for parameters, reason in [
+        ({"max_new_tokens": 2, "stop": "world"}, "stop_sequence"),
+        ({"max_new_tokens": 3}, "eos_token"),
+        ({"max_new_tokens": 2}, "length"),
+    ]:
+        assert post(client, details=True, **parameters).json()["details"]["finish_reason"] == reason
 
 
 @pytest.mark.parametrize(
@@ -167,6 +178,18 @@ def test_failures_before_the_first_token_have_a_real_status(client, engine, pira
         assert (response.status_code, response.json()["error_type"]) == (424, "generation")
         opening = f"Request failed during generation: adapter '{adapter_id}': {reason}"
         assert response.json()["error"].startswith(opening)
+
+
+@pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
+@pytest.mark.parametrize("failure", [AdapterError("NaN weights"), GenerationError("NaN logits")])
+def test_a_hub_id_keeps_its_commit_until_it_fails_in_use(client, engine, hub, path, failure):
+    first = hub.publish("org/a")
+    post(client, path, adapter_id="org/a")
+    repaired = hub.publish("org/a", ADAPTER | {"adapter_model.safetensors": b"repaired"})
+    for script, status in [([70], 200), ([failure], 424), ([70], 200)]:
+        engine.script = script
+        assert post(client, path, adapter_id="org/a").status_code == status
+    assert [job.adapter.version for job in engine.jobs] == [first, first, first, repaired]
 
 
 def test_a_later_failure_is_the_streams_last_event(client, engine):

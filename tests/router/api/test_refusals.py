@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lorikeet_router.api.completions_body import CompletionsBody
+from lorikeet_router.api.foreign import FOREIGN
 from lorikeet_router.api.native_body import Parameters
 
 JSON = {"content-type": "application/json"}
@@ -110,6 +111,64 @@ def test_an_adapter_is_never_ignored(refusal):
 
 def test_a_parameter_outside_parameters_is_not_ignored(refusal):
     assert "move it into `parameters`" in refusal("/generate", {"inputs": "a", "max_new_tokens": 5})
+    assert "use `max_new_tokens`" in refusal("/generate", {"inputs": "a", "max_tokens": 5})
+    assert "/generate_stream" in refusal("/generate", {"inputs": "a", "stream": True})
+    assert "in the body" in refusal("/generate?temperature=0.5", {"inputs": "a"})
+
+
+def test_what_would_change_the_answer_elsewhere_is_refused_in_both_dialects(refusal):
+    asked = {"stop_sequences": ["a"], "stop_token_ids": [5], "bad_words": ["a"], "guided_regex": "a"}
+    asked |= {"min_tokens": 2, "min_new_tokens": 2, "length_penalty": 2, "guided_json": {}}
+    asked |= {"num_beams": 2, "no_repeat_ngram_size": 2, "max_length": 9, "echo": True}
+    for name, value in asked.items():
+        assert f"`{name}`" in refusal("/generate", {"inputs": "a", "parameters": {name: value}})
+        assert f"`{name}`" in refusal("/v1/completions", {"prompt": "a", name: value})
+
+
+def test_no_field_of_one_dialect_is_ignored_by_the_other(refusal):
+    native, openai = Parameters.model_fields.keys(), CompletionsBody.model_fields.keys()
+    for name in native - openai:
+        assert name in refusal("/v1/completions", {"prompt": "a", name: 3})
+    for name in openai - native - {"prompt", "stream", "stream_options"}:
+        assert name in refusal("/generate", {"inputs": "a", "parameters": {name: 3}})
+
+
+def test_a_refusal_names_the_dialects_own_field(refusal):
+    for given, ours in [
+        ({"max_tokens": 5, "max_new_tokens": 6}, "max_new_tokens"),
+        ({"stop_sequences": ["a"]}, "stop"),
+        ({"logprobs": 0, "top_n_tokens": 1}, "top_n_tokens"),
+    ]:
+        assert f"use `{ours}`" in refusal("/generate", {"inputs": "a", "parameters": given})
+    for given, ours in [({"max_new_tokens": 5}, "max_tokens"), ({"do_sample": False}, "temperature")]:
+        assert f"use `{ours}`" in refusal("/v1/completions", {"prompt": "a", **given})
+
+
+def test_a_misspelt_or_nested_parameter_is_not_ignored(refusal):
+    for stray, meant in [({"temprature": 0}, "temperature"), ({"topP": 0.5}, "top_p")]:
+        assert f"`{meant}`" in refusal("/generate", {"inputs": "a", "parameters": stray})
+        assert f"`{meant}`" in refusal("/v1/completions", {"prompt": "a", **stray})
+    for wrapper in ("params", "sampling_params", "extra_body"):
+        assert "`top_k` in `parameters`" in refusal("/generate", {"inputs": "a", wrapper: {"top_k": 5}})
+    for wrapper in ("parameters", "extra_body"):
+        assert "`top_k` beside `prompt`" in refusal("/v1/completions", {"prompt": "a", wrapper: {"top_k": 5}})
+
+
+def test_what_changes_nothing_passes(client):
+    both = {"num_beams": 1, "min_tokens": 0, "length_penalty": 1.0, "stop_sequences": [], "echo": False}
+    both |= {"return_full_text": False, "details": False, "max_tokens": 2, "max_new_tokens": 2}
+    both |= {"do_sample": False, "temperature": 0, "apply_chat_template": True, "user": "someone"}
+    both |= {"metadata": {"seed": 1}, "options": {"wait_for_model": True}}
+    for path, body in [
+        (
+            "/generate?api-version=1",
+            {"inputs": "a", "parameters": both | {"include_stop_str_in_output": True}},
+        ),
+        ("/v1/completions", {"prompt": "a", "include_stop_str_in_output": False, **both}),
+        ("/v1/completions", {"prompt": "a", "do_sample": True}),
+    ]:
+        response = client.post(path, json=body)
+        assert response.status_code == 200, response.text
 
 
 @pytest.mark.parametrize("path", ["/generate", "/v1/completions"])
@@ -141,7 +200,7 @@ def test_bodies_as_windows_saves_them(client, engine, tokenizer, encoding):
     assert list(engine.jobs[0].prompt) == tokenizer.encode("é")
 
 
-names = sorted({*Parameters.model_fields, *CompletionsBody.model_fields, *CompletionsBody.unsupported})
+names = sorted({*Parameters.model_fields, *CompletionsBody.model_fields, *FOREIGN})
 strings = st.text(st.sampled_from("a/.@ \0\n\ud800世"), max_size=4)
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | strings,

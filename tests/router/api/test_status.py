@@ -20,6 +20,9 @@ def test_info_and_models(client):
         "max_input_tokens": 50,
         "max_total_tokens": 64,
         "max_batch_total_tokens": 8192,
+        "waiting_served_ratio": 0,
+        "max_waiting_tokens": 0,
+        "eager_prefill": True,
         "version": "1.2.3",
     }
     assert client.get("/info").json().items() >= expected.items()

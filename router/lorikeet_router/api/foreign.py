@@ -1,0 +1,120 @@
+"""Parameters that a dialect doesn't act on: the other dialect's, and those of vLLM, SGLang and transformers.
+
+Ignoring one would give another answer than the caller asked for, so it is refused unless it changes nothing.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lorikeet_router.errors import InvalidRequestError
+
+
+class Foreign(NamedTuple):
+    harmless: tuple[object, ...] = ()  # values at which it changes nothing
+    instead: tuple[str, ...] = ()  # our fields that do its job; the first that the dialect has is the remedy
+
+
+_LENGTH = Foreign(instead=("max_new_tokens", "max_tokens"))
+_TOP_TOKENS = ("top_n_tokens", "logprobs")
+
+# A dialect's own fields never get here, so one list serves all.
+FOREIGN: Mapping[str, Foreign] = {
+    # Length and stopping
+    "max_completion_tokens": _LENGTH,
+    "max_length": _LENGTH,
+    "max_new_tokens": _LENGTH,
+    "max_output_tokens": _LENGTH,
+    "max_tokens": _LENGTH,
+    "n_predict": _LENGTH,
+    "num_predict": _LENGTH,
+    "max_time": Foreign(),
+    "min_length": Foreign((0,)),
+    "min_new_tokens": Foreign((0,)),
+    "min_tokens": Foreign((0,)),
+    "eos_token_id": Foreign(([],), ("stop",)),
+    "stop_sequences": Foreign(([],), ("stop",)),
+    "stop_strings": Foreign(([],), ("stop",)),
+    "stop_token_ids": Foreign(([],), ("stop",)),
+    "stop_regex": Foreign(([],)),
+    # Choosing tokens
+    "do_sample": Foreign((True,), ("temperature",)),
+    "random_seed": Foreign(instead=("seed",)),
+    "repeat_penalty": Foreign((1,), ("repetition_penalty",)),
+    "best_of": Foreign((1,)),
+    "epsilon_cutoff": Foreign((0,)),
+    "eta_cutoff": Foreign((0,)),
+    "guidance_scale": Foreign((1,)),
+    "length_penalty": Foreign((1,)),
+    "min_p": Foreign((0,)),
+    "n": Foreign((1,)),
+    "no_repeat_ngram_size": Foreign((0,)),
+    "num_beams": Foreign((1,)),
+    "num_return_sequences": Foreign((1,)),
+    "penalty_alpha": Foreign((0,)),
+    "typical_p": Foreign((1,)),
+    "use_beam_search": Foreign((False,)),
+    "watermark": Foreign((False,)),
+    # Constraints
+    "allowed_token_ids": Foreign(),
+    "bad_words": Foreign(([],)),
+    "bad_words_ids": Foreign(([],)),
+    "ebnf": Foreign(),
+    "force_words_ids": Foreign(([],)),
+    "grammar": Foreign(),
+    "guided_choice": Foreign(),
+    "guided_grammar": Foreign(),
+    "guided_json": Foreign(),
+    "guided_regex": Foreign(),
+    "json_schema": Foreign(),
+    "logit_bias": Foreign(({}, [])),
+    "logits_processors": Foreign(([],)),
+    "regex": Foreign(),
+    "response_format": Foreign(({"type": "text"},)),
+    "sequence_bias": Foreign(({}, [])),
+    "structured_outputs": Foreign(),
+    "suppress_tokens": Foreign(([],)),
+    "tools": Foreign(([],)),
+    # The prompt and the adapter
+    "add_special_tokens": Foreign((True,)),
+    "api_token": Foreign(("",)),
+    "cache_salt": Foreign(),
+    "merged_adapters": Foreign(),
+    "messages": Foreign(([],)),
+    "prompt_embeds": Foreign(),
+    "suffix": Foreign(("",)),
+    "truncate": Foreign(),
+    "truncate_prompt_tokens": Foreign(instead=("truncate",)),
+    # What the reply holds
+    "decoder_input_details": Foreign((False,)),
+    "details": Foreign((False,), ("logprobs",)),
+    "echo": Foreign((False,), ("return_full_text",)),
+    "include_stop_str_in_output": Foreign(),
+    "logprobs": Foreign((False,), _TOP_TOKENS),
+    "prompt_logprobs": Foreign(),
+    "return_full_text": Foreign((False,)),
+    "return_k_alternatives": Foreign((0,), _TOP_TOKENS),
+    "return_token_ids": Foreign((False,), ("details",)),
+    "return_tokens_as_token_ids": Foreign((False,)),
+    "skip_special_tokens": Foreign((True,)),
+    "top_logprobs": Foreign((0,), _TOP_TOKENS),
+    "top_n_tokens": Foreign((0,), _TOP_TOKENS),
+}
+
+
+def refuse_foreign(unknown: Mapping[str, object], in_effect: Mapping[str, object]) -> None:
+    """`in_effect` is what the request does anyway, by name. A field that only repeats it is harmless."""
+    for name, value in unknown.items():
+        if (foreign := FOREIGN.get(name)) is None:
+            continue
+        ours = next((field for field in foreign.instead if field in in_effect), None)
+        repeated = [in_effect[field] for field in (name, ours) if field is not None and field in in_effect]
+        if any(_same(value, other) for other in (*foreign.harmless, *repeated)):
+            continue
+        if ours is None:
+            raise InvalidRequestError(f"`{name}` is not supported on this route; leave it out")
+        raise InvalidRequestError(f"`{name}` would be ignored here; use `{ours}` instead")
+
+
+def _same(one: object, other: object) -> bool:
+    # To Python 0 equals false, but `logprobs: 0` asks for something.
+    return one == other and isinstance(one, bool) == isinstance(other, bool)
