@@ -16,11 +16,11 @@ from lorikeet.limits import token_limits
 from lorikeet.listener import listen, url_of
 from lorikeet.model_source import ModelSource
 from lorikeet.settings import Settings
-from lorikeet.shard_process import ShardProcess
+from lorikeet.shard_process import ShardProcesses
 from lorikeet_router.api.app import create_app
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.engine.engine import Engine
-from lorikeet_router.engine.shard import Shard
+from lorikeet_router.engine.shard import Shards
 from lorikeet_router.errors import GenerationError
 from lorikeet_router.jobs import ModelInfo
 from lorikeet_router.sizes import format_size
@@ -38,26 +38,26 @@ class _HttpServer(uvicorn.Server):
         yield  # they are handled here, where the engine can be stopped too
 
 
-def serve(settings: Settings, source: ModelSource, process: ShardProcess) -> None:
+def serve(settings: Settings, source: ModelSource, processes: ShardProcesses) -> None:
     try:
         tokenizer = Tokenizer.load(source.folder)
     except TokenizerError as error:
         if not (source.folder / "config.json").exists():
-            process.wait_until_ready()  # it is no model at all, which the shard explains better
+            processes.wait_until_ready()  # it is no model at all, which the shard explains better
         raise LaunchError(str(error)) from error
-    process.wait_until_ready()
+    processes.wait_until_ready()
     try:
-        uvloop.run(_serve(settings, source, process, tokenizer))
+        uvloop.run(_serve(settings, source, processes, tokenizer))
     except GenerationError as error:
-        raise LaunchError(process.explain_exit()) from error
+        raise LaunchError(processes.explain_exit()) from error
 
 
 async def _serve(
-    settings: Settings, source: ModelSource, process: ShardProcess, tokenizer: Tokenizer
+    settings: Settings, source: ModelSource, processes: ShardProcesses, tokenizer: Tokenizer
 ) -> None:
-    shard = Shard(process.socket_path)
+    shards = Shards(processes.socket_paths)
     try:
-        engine = Engine(shard, await shard.info(), settings.max_batch_size, settings.max_batch_prefill_tokens)
+        engine = Engine(shards, await shards.info(), settings.max_batch_size)
         config = _router_config(settings, source, engine.info)
         _log_limits(config, engine.info)
         app = create_app(config, engine, tokenizer)
@@ -67,7 +67,7 @@ async def _serve(
         )
         await _run(_HttpServer(options), engine, settings)
     finally:
-        await shard.close()
+        await shards.close()
 
 
 async def _run(server: _HttpServer, engine: Engine, settings: Settings) -> None:

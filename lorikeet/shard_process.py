@@ -1,12 +1,14 @@
-"""Starts the shard's process, and sees to it that it ends with this one."""
+"""Starts the shards' processes, and sees to it that they end with this one."""
 
 import re
+import select
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from shutil import rmtree
 
@@ -20,22 +22,27 @@ _EXIT_SECONDS = 5.0
 _USABLE_TEMP_FOLDER = re.compile(r"[\w ./+-]{1,70}", re.ASCII)
 
 
-class ShardProcess:
-    def __init__(self, process: subprocess.Popen[str], socket_path: Path) -> None:
-        self.socket_path = socket_path
-        self._process = process
+class ShardProcesses:
+    def __init__(self, processes: list[subprocess.Popen[str]], socket_paths: list[Path]) -> None:
+        self.socket_paths = socket_paths
+        self._processes = processes
 
     def wait_until_ready(self) -> None:
-        assert self._process.stdout is not None
-        status = self._process.stdout.readline().strip()
-        if status != "ready":
-            raise LaunchError(status or self.explain_exit())
+        """Listens to all at once, since the others would wait for a failed one without end."""
+        starting = [process.stdout for process in self._processes if process.stdout]
+        while starting:
+            for pipe in select.select(starting, [], [])[0]:
+                starting.remove(pipe)
+                if (status := pipe.readline().strip()) != "ready":
+                    raise LaunchError(status or self.explain_exit())
 
     def explain_exit(self) -> str:
-        try:
-            code = self._process.wait(_EXIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            return "the connection to the shard was lost; start the server again"
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while not (codes := [code for each in self._processes if (code := each.poll()) is not None]):
+            if time.monotonic() > deadline:
+                return "the connection to the shard was lost; start the server again"
+            time.sleep(0.01)
+        code = min(codes)  # a signal is the cause, and an exit may be only its effect on another shard
         if code == -signal.SIGKILL:
             return (
                 "the shard was killed, most likely for lack of memory; free some, "
@@ -46,11 +53,25 @@ class ShardProcess:
 
 
 @contextmanager
-def start_shard(settings: Settings) -> Iterator[ShardProcess]:
-    """The shard exits when its standard input closes, so even SIGKILL leaves no process behind."""
+def start_shards(settings: Settings) -> Iterator[ShardProcesses]:
+    """A shard exits when its standard input closes, so even SIGKILL leaves no process behind."""
     parent = None if _USABLE_TEMP_FOLDER.fullmatch(tempfile.gettempdir()) else "/tmp"
-    socket_path = Path(tempfile.mkdtemp(prefix="lorikeet-", dir=parent)) / "shard"  # for this user alone
-    settings.socket_path = str(socket_path)
+    folder = Path(tempfile.mkdtemp(prefix="lorikeet-", dir=parent))  # for this user alone
+    socket_paths = [folder / f"shard{rank}" for rank in range(settings.shards)]
+    with ExitStack() as stack:
+        stack.callback(rmtree, folder, ignore_errors=True)
+        processes = []
+        for rank, socket_path in enumerate(socket_paths):
+            settings.rank, settings.socket_path = rank, str(socket_path)
+            processes.append(stack.enter_context(_spawn(settings)))
+        try:
+            yield ShardProcesses(processes, socket_paths)
+        finally:
+            for process in processes:
+                process.kill()
+
+
+def _spawn(settings: Settings) -> subprocess.Popen[str]:
     # -P keeps the current folder, which may be a stranger's checkpoint, out of the import path.
     command = [
         sys.executable,
@@ -60,11 +81,6 @@ def start_shard(settings: Settings) -> Iterator[ShardProcess]:
         json_format.MessageToJson(settings, indent=None),
     ]
     # In a session of its own, a terminal's Ctrl-C doesn't reach it before running requests are answered.
-    with subprocess.Popen(
+    return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
-    ) as process:
-        try:
-            yield ShardProcess(process, socket_path)
-        finally:
-            process.kill()
-            rmtree(socket_path.parent, ignore_errors=True)
+    )

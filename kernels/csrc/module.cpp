@@ -42,6 +42,22 @@ void set_update(Adapter& adapter, int site, const std::vector<TermTuple>& tuples
   adapter.set(site, terms);
 }
 
+// The array keeps the buffer's memory alive, however the buffer grows later.
+auto array_of(const Program& program, int buffer) {
+  auto [rows, pages] = program.result(buffer);
+  nb::capsule owner(new std::shared_ptr<Pages>(pages),
+                    [](void* held) noexcept { delete static_cast<std::shared_ptr<Pages>*>(held); });
+  return nb::ndarray<nb::numpy, float, nb::ndim<2>>(rows.data, {size_t(rows.count), size_t(rows.width)},
+                                                    owner, {int64_t(rows.stride), 1});
+}
+
+void hand_over(Program& program, int buffer, nb::callable change) {
+  program.call([&program, buffer, change] {
+    nb::gil_scoped_acquire acquire;
+    change(array_of(program, buffer));
+  });
+}
+
 using ChunkTuple = std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, nb::object, int>;
 
 auto run(Program& program, std::vector<ChunkTuple> tuples, int result) {
@@ -56,11 +72,7 @@ auto run(Program& program, std::vector<ChunkTuple> tuples, int result) {
     nb::gil_scoped_release release;
     program.run(chunks);
   }
-  auto [rows, pages] = program.result(result);
-  nb::capsule owner(new std::shared_ptr<Pages>(pages),
-                    [](void* held) noexcept { delete static_cast<std::shared_ptr<Pages>*>(held); });
-  return nb::ndarray<nb::numpy, float, nb::ndim<2>>(rows.data, {size_t(rows.count), size_t(rows.width)},
-                                                    owner, {int64_t(rows.stride), 1});
+  return array_of(program, result);
 }
 
 using ChoiceTuple =
@@ -163,5 +175,7 @@ NB_MODULE(_native, module) {
       .def("linear", &Program::linear, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("attention", &Program::attention)
       .def("keep_outputs", &Program::keep_outputs)
+      .def("add", &Program::add)
+      .def("hand_over", hand_over)
       .def("run", run);
 }

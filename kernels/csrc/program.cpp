@@ -180,6 +180,21 @@ void Program::keep_outputs(int x, int out) {
   });
 }
 
+void Program::add(int x, int out) {
+  expect_width(out, buffers_.at(x).rows.width);
+  require(buffers_[x].outputs_only == buffers_[out].outputs_only, "the row counts differ");
+  ops_.push_back([=, this](const Step&) {
+    Rows from = buffers_[x].rows, to = buffers_[out].rows;
+    for (int row = 0; row < to.count; row++) {
+      for (int i = 0; i < to.width; i++) to[row][i] += from[row][i];
+    }
+  });
+}
+
+void Program::call(std::function<void()> function) {
+  ops_.push_back([=](const Step&) { function(); });
+}
+
 // The kernels trust their indices, so every one that comes from outside is checked here.
 void Program::check(const std::vector<Chunk>& chunks) const {
   for (const Chunk& chunk : chunks) {

@@ -45,10 +45,13 @@ class Program {
   void attention(int q, int k, int v, int angles, std::shared_ptr<KvCache> cache, int layer, float scale,
                  int window, int out);
   void keep_outputs(int x, int out);
+  void add(int x, int out);
+  // Lets the caller change a buffer between two ops, as a sum over shards does.
+  void call(std::function<void()> function);
 
   void run(const std::vector<Chunk>& chunks);
 
-  // A buffer's rows after a run, and the memory that holds them.
+  // A buffer's rows in or after a run, and the memory that holds them.
   std::pair<Rows, std::shared_ptr<Pages>> result(int buffer) const;
 
  private:

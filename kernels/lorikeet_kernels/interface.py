@@ -3,6 +3,7 @@
 The activations and the packed weights are each back end's own types. Other code only passes them on.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -66,7 +67,7 @@ class Chunk(NamedTuple):
     tokens: Sequence[int]
     position: int  # of the first token
     blocks: Sequence[int]  # the KV blocks of the sequence, from position 0 on
-    adapter: Any  # from pack_adapter, or None
+    adapter: Any  # from upload_adapter, or None
     outputs: int  # how many of the last tokens keep_outputs keeps
 
 
@@ -120,11 +121,13 @@ class Ops(Protocol[Rows, Matrix, Cache]):
 
 Forward = Callable[[Ops[Any, Matrix, Cache]], Any]
 Step = Callable[[Sequence[Chunk]], Tensor]
+SumShards = Callable[[Tensor], None]  # replaces this shard's part of a sum by the whole
 
 
 class Backend(Protocol[Matrix, Cache]):
     device: str
     block_size: int  # tokens in a KV block
+    outgrown_steps: int  # decode steps that fitted no CUDA graph
 
     @property
     def description(self) -> str:
@@ -133,17 +136,54 @@ class Backend(Protocol[Matrix, Cache]):
     def pack(self, weight: Tensor) -> Matrix:
         """Take a [columns, inputs] matrix of any float type. No reference to it is kept."""
 
+    def pack_parts(self, weights: Sequence[Tensor]) -> tuple[Matrix, ...]:
+        """The same, for the parts of one projection."""
+
+    def pack_vector(self, values: Tensor) -> Tensor:
+        """A norm's weight, a bias or rotary frequencies, in float32 where the ops can read it."""
+
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         """What pack_adapter will hold. Only shapes are read, so the tensors may be on the meta device."""
 
-    def pack_adapter(self, updates: Mapping[int, Update]) -> object:
-        """Take the update for each site. May run beside a step."""
+    def pack_adapter(self, updates: Mapping[int, Update]) -> Any:
+        """Take the update for each site, into the host's memory. May run beside a step."""
+
+    def upload_adapter(self, packed: Any) -> Any:
+        """A packed adapter where steps can use it. May run beside a step."""
 
     def block_bytes(self, shape: CacheShape) -> int: ...
 
     def make_cache(self, shape: CacheShape, blocks: int) -> Cache: ...
 
-    def compile(self, forward: Forward[Matrix, Cache]) -> Step:
-        """A function from a step's chunks to the rows that `forward` returns, valid until its next call."""
+    def compile(self, forward: Forward[Matrix, Cache], sum_shards: SumShards | None = None) -> Step:
+        """A function from a step's chunks to the rows that `forward` returns, valid until its next call.
+
+        `sum_shards` is applied to each embedding, and to each projection before it joins the residual.
+        """
 
     def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]: ...
+
+    def wait(self) -> None:
+        """Until the steps so far are done. Raises if the device can run no more of them."""
+
+
+class HostBackend(ABC, Generic[Matrix]):
+    """What is the same for the back ends that compute in the host's memory."""
+
+    device = "cpu"
+    outgrown_steps = 0
+
+    @abstractmethod
+    def pack(self, weight: Tensor) -> Matrix: ...
+
+    def pack_parts(self, weights: Sequence[Tensor]) -> tuple[Matrix, ...]:
+        return tuple(map(self.pack, weights))
+
+    def pack_vector(self, values: Tensor) -> Tensor:
+        return values.float()
+
+    def upload_adapter(self, packed: Any) -> Any:
+        return packed
+
+    def wait(self) -> None:
+        """A step is done when it returns."""

@@ -15,15 +15,17 @@ from lorikeet_kernels.interface import (
     Chosen,
     Chunk,
     Forward,
+    HostBackend,
     LowRank,
     Projection,
     RmsNorm,
     Step,
+    SumShards,
     Update,
 )
 
 BLOCK_SIZE = 16
-_SCORE_LIMIT = 1e38  # an extreme penalty must not make a score infinite
+SCORE_LIMIT = 1e38  # an extreme penalty must not make a score infinite
 _FLOAT32 = torch.finfo(torch.float32)
 
 # One tensor for each chunk, so that no op can mix two sequences up.
@@ -31,11 +33,12 @@ Rows = list[Tensor]
 
 
 class ReferenceOps:
-    def __init__(self, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, chunks: Sequence[Chunk], sum_shards: SumShards | None) -> None:
         self._chunks = chunks
+        self._sum_shards = sum_shards
 
     def embed(self, table: Tensor) -> Rows:
-        return [table[list(chunk.tokens)].float() for chunk in self._chunks]
+        return self._summed([table[list(chunk.tokens)].float() for chunk in self._chunks])
 
     def rotary_angles(self, frequencies: Tensor) -> Rows:
         angles = [torch.outer(_positions(chunk).float(), frequencies) for chunk in self._chunks]
@@ -50,7 +53,7 @@ class ReferenceOps:
 
     def project_onto(self, residual: Rows, x: Rows, projection: Projection[Tensor]) -> Rows:
         (projected,) = self._parts(x, projection)
-        return [old + new for old, new in zip(residual, projected, strict=True)]
+        return [old + new for old, new in zip(residual, self._summed(projected), strict=True)]
 
     def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows, attention: Attention[Tensor]) -> Rows:
         return [
@@ -60,6 +63,12 @@ class ReferenceOps:
 
     def keep_outputs(self, x: Rows) -> Rows:
         return [rows[len(rows) - chunk.outputs :] for rows, chunk in zip(x, self._chunks, strict=True)]
+
+    def _summed(self, x: Rows) -> Rows:
+        whole = torch.cat(x)
+        if self._sum_shards:
+            self._sum_shards(whole)
+        return list(torch.split(whole, [len(rows) for rows in x]))
 
     def _parts(self, x: Rows, projection: Projection[Tensor]) -> Iterator[Rows]:
         for part, (weight, bias) in enumerate(zip(projection.weights, projection.biases, strict=True)):
@@ -111,7 +120,7 @@ def _attend(
     return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
 
 
-def _saturated(setting: float, lowest: float = _FLOAT32.min) -> float:
+def saturated(setting: float, lowest: float = _FLOAT32.min) -> float:
     """A plain cast to float32 could turn a setting into 0 or infinity, and a score into NaN."""
     return min(max(setting, lowest), _FLOAT32.max)
 
@@ -120,16 +129,16 @@ def _penalize(scores: Tensor, choice: Choice) -> Tensor:
     history = torch.tensor(choice.history, dtype=torch.long)
     present = torch.bincount(history, minlength=len(scores)) > 0
     counts = torch.bincount(history[choice.counted_from :], minlength=len(scores))
-    penalty = _saturated(choice.repetition_penalty, _FLOAT32.tiny)
-    frequency, presence = _saturated(choice.frequency_penalty), _saturated(choice.presence_penalty)
-    penalized = torch.where(scores < 0, scores * penalty, scores / penalty).clamp(-_SCORE_LIMIT, _SCORE_LIMIT)
+    penalty = saturated(choice.repetition_penalty, _FLOAT32.tiny)
+    frequency, presence = saturated(choice.frequency_penalty), saturated(choice.presence_penalty)
+    penalized = torch.where(scores < 0, scores * penalty, scores / penalty).clamp(-SCORE_LIMIT, SCORE_LIMIT)
     penalized -= counts * frequency + (counts > 0) * presence
     masked = scores == -torch.inf
-    return torch.where(present & ~masked, penalized.clamp(-_SCORE_LIMIT, _SCORE_LIMIT), scores)
+    return torch.where(present & ~masked, penalized.clamp(-SCORE_LIMIT, SCORE_LIMIT), scores)
 
 
 def _draw(scores: Tensor, choice: Choice) -> int:
-    mass = ((scores - scores.max()).double() / _saturated(choice.temperature, _FLOAT32.tiny)).exp()
+    mass = ((scores - scores.max()).double() / saturated(choice.temperature, _FLOAT32.tiny)).exp()
     if 0 < choice.top_k < len(scores):
         mass[scores < scores.topk(choice.top_k).values[-1]] = 0
     if choice.top_p < 1:
@@ -150,8 +159,7 @@ def _choose(logits: Tensor, choice: Choice) -> Chosen:
     return Chosen(token, float(logprobs[token]), top, logprobs[top].tolist())
 
 
-class ReferenceBackend:
-    device = "cpu"
+class ReferenceBackend(HostBackend[Tensor]):
     block_size = BLOCK_SIZE
     description = "reference"
 
@@ -179,8 +187,8 @@ class ReferenceBackend:
         slots = blocks * BLOCK_SIZE
         return torch.empty(shape.layers, 2, slots, shape.heads, shape.head_size, dtype=self._dtype)
 
-    def compile(self, forward: Forward[Tensor, Tensor]) -> Step:
-        return lambda chunks: torch.cat(forward(ReferenceOps(chunks)))
+    def compile(self, forward: Forward[Tensor, Tensor], sum_shards: SumShards | None = None) -> Step:
+        return lambda chunks: torch.cat(forward(ReferenceOps(chunks, sum_shards)))
 
     def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
         return [_choose(row, choice) for row, choice in zip(logits, choices, strict=True)]

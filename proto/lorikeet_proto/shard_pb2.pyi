@@ -4,6 +4,7 @@ isort:skip_file
 Between the router and a shard of the same version. Not a public interface.
 
 The router decides and the shard executes: ids of sequences, adapters and KV blocks are the router's.
+The shards of one model all get the same calls, and all give the same answers to the steps.
 """
 
 import builtins
@@ -28,9 +29,16 @@ class Settings(google.protobuf.message.Message):
     KERNELS_FIELD_NUMBER: builtins.int
     CACHE_TOKENS_FIELD_NUMBER: builtins.int
     ADAPTER_MEMORY_FIELD_NUMBER: builtins.int
+    ADAPTER_HOST_MEMORY_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
+    BATCH_SIZE_FIELD_NUMBER: builtins.int
+    PREFILL_TOKENS_FIELD_NUMBER: builtins.int
+    CUDA_MEMORY_FRACTION_FIELD_NUMBER: builtins.int
+    GRAPH_SIZES_FIELD_NUMBER: builtins.int
     model_folder: builtins.str
     socket_path: builtins.str
-    """in a folder of its own, which the shard removes when it exits"""
+    """in a folder that the shards share, and remove when they exit"""
     dtype: builtins.str
     device: builtins.str
     kernels: builtins.str
@@ -38,6 +46,16 @@ class Settings(google.protobuf.message.Message):
     """sized from the free memory if unset"""
     adapter_memory: builtins.int
     """in bytes; likewise"""
+    adapter_host_memory: builtins.int
+    """likewise"""
+    rank: builtins.int
+    shards: builtins.int
+    batch_size: builtins.int
+    prefill_tokens: builtins.int
+    """a ceiling on step_tokens"""
+    cuda_memory_fraction: builtins.float
+    @property
+    def graph_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -48,13 +66,24 @@ class Settings(google.protobuf.message.Message):
         kernels: builtins.str = ...,
         cache_tokens: builtins.int | None = ...,
         adapter_memory: builtins.int | None = ...,
+        adapter_host_memory: builtins.int | None = ...,
+        rank: builtins.int = ...,
+        shards: builtins.int = ...,
+        batch_size: builtins.int = ...,
+        prefill_tokens: builtins.int | None = ...,
+        cuda_memory_fraction: builtins.float = ...,
+        graph_sizes: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "adapter_memory", b"adapter_memory", "cache_tokens", b"cache_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "adapter_memory", b"adapter_memory", "cache_tokens", b"cache_tokens", "device", b"device", "dtype", b"dtype", "kernels", b"kernels", "model_folder", b"model_folder", "socket_path", b"socket_path"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "cache_tokens", b"cache_tokens", "prefill_tokens", b"prefill_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "rank", b"rank", "shards", b"shards", "socket_path", b"socket_path"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_adapter_host_memory", b"_adapter_host_memory"]) -> typing.Literal["adapter_host_memory"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_memory", b"_adapter_memory"]) -> typing.Literal["adapter_memory"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_tokens", b"_cache_tokens"]) -> typing.Literal["cache_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_prefill_tokens", b"_prefill_tokens"]) -> typing.Literal["prefill_tokens"] | None: ...
 
 global___Settings = Settings
 
@@ -162,18 +191,22 @@ class LoadAdapterRequest(google.protobuf.message.Message):
     ADAPTER_FIELD_NUMBER: builtins.int
     FOLDER_FIELD_NUMBER: builtins.int
     MAX_BYTES_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
     adapter: builtins.int
     folder: builtins.str
     max_bytes: builtins.int
     """the room that the router has set aside"""
+    version: builtins.str
+    """changes whenever the files do"""
     def __init__(
         self,
         *,
         adapter: builtins.int = ...,
         folder: builtins.str = ...,
         max_bytes: builtins.int = ...,
+        version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "folder", b"folder", "max_bytes", b"max_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "folder", b"folder", "max_bytes", b"max_bytes", "version", b"version"]) -> None: ...
 
 global___LoadAdapterRequest = LoadAdapterRequest
 
@@ -183,7 +216,7 @@ class LoadAdapterResponse(google.protobuf.message.Message):
 
     DIGEST_FIELD_NUMBER: builtins.int
     digest: builtins.bytes
-    """of the weights, their places and their scales"""
+    """of the whole weights, their places and their scales"""
     def __init__(
         self,
         *,
@@ -357,6 +390,9 @@ class StepResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OUTCOMES_FIELD_NUMBER: builtins.int
+    OUTGROWN_STEPS_FIELD_NUMBER: builtins.int
+    outgrown_steps: builtins.int
+    """so far: decode steps that fitted no CUDA graph"""
     @property
     def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
         """one for each Work that sampled or failed"""
@@ -365,8 +401,9 @@ class StepResponse(google.protobuf.message.Message):
         self,
         *,
         outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
+        outgrown_steps: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes", "outgrown_steps", b"outgrown_steps"]) -> None: ...
 
 global___StepResponse = StepResponse
 

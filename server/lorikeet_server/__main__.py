@@ -4,10 +4,11 @@ It answers on standard output with one line: `ready`, or the reason why not. It 
 closes, which the system sees to however the launcher ends.
 """
 
-import contextlib
 import gc
 import logging
 import os
+import shutil
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -26,12 +27,17 @@ _SWITCH_INTERVAL = 0.0005
 
 def main() -> None:
     settings = json_format.Parse(sys.argv[1], Settings())
+    # A service manager signals every process, and the launcher needs this one to finish its requests.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # Adapters of all sizes come and go on a GPU, and fixed segments would leave its memory in pieces.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     lifeline = threading.Thread(target=_exit_with_launcher, args=(Path(settings.socket_path),))
     lifeline.start()
     with os.fdopen(os.dup(1), "w", errors="backslashreplace") as status:
         os.dup2(2, 1)  # so that no library's print can pass for the status
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-        logging.getLogger("lorikeet_server").setLevel(logging.INFO)
+        logging.getLogger("lorikeet_server").setLevel(logging.ERROR if settings.rank else logging.INFO)
         try:
             server = _serve(settings)
         except RefusalError as error:
@@ -56,7 +62,7 @@ def _serve(settings: Settings) -> object:
     from lorikeet_server.loading import load_model
     from lorikeet_server.service import ShardService
 
-    service = ShardService(load_model(settings))
+    service = ShardService(load_model(settings), give_up=lambda: os._exit(1))
     gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a step
     sys.setswitchinterval(_SWITCH_INTERVAL)
     server = grpc.server(
@@ -71,9 +77,7 @@ def _serve(settings: Settings) -> object:
 def _exit_with_launcher(socket_path: Path) -> None:
     while os.read(0, 1):
         pass
-    with contextlib.suppress(OSError):
-        socket_path.unlink(missing_ok=True)
-        socket_path.parent.rmdir()
+    shutil.rmtree(socket_path.parent, ignore_errors=True)
     os._exit(0)  # the shard holds nothing that needs saving, and a step may be under way
 
 

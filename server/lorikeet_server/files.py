@@ -12,16 +12,14 @@ import stat
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from torch import Tensor
 
 from lorikeet_server.errors import RefusalError
 
-Fields = TypeVar("Fields", bound=BaseModel)
-
+ALL = slice(None)
 _FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_JSON_BYTES = 32 << 20
@@ -40,17 +38,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def parse_fields(kind: type[Fields], values: dict[str, Any], filename: str) -> Fields:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        found = "nothing" if first["type"] == "missing" else brief(first["input"])
-        raise RefusalError(
-            f"{filename} has {found} for `{first['loc'][0]}`; correct it ({first['msg'].lower()})"
-        ) from error
-
-
 def brief(value: object) -> str:
     """A value from a file, short enough for a message."""
     text = json.dumps(value)
@@ -60,11 +47,17 @@ def brief(value: object) -> str:
 @dataclass(frozen=True, slots=True)
 class Entry:
     dtype: str
-    shape: tuple[Annotated[int, Field(ge=0)], ...]
-    data_offsets: tuple[Annotated[int, Field(ge=0)], int]
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
-
-_ENTRIES = TypeAdapter(dict[str, Entry])
+    @classmethod
+    def parse(cls, raw: dict[str, Any]) -> Self:
+        shape, (start, end) = raw["shape"], raw["data_offsets"]
+        if not isinstance(raw["dtype"], str) or not isinstance(shape, list):
+            raise TypeError
+        if not all(type(number) is int and number >= 0 for number in (*shape, start, end)):
+            raise ValueError
+        return cls(raw["dtype"], tuple(shape), (start, end))
 
 
 class TensorFile:
@@ -101,11 +94,19 @@ class TensorFile:
             raise self._damaged(f"the shape of {brief(name)} is impossible")
         return torch.empty(entry.shape, dtype=_FLOAT_TYPES[entry.dtype], device="meta")
 
-    def read(self, name: str) -> Tensor:
-        tensor = torch.empty_like(self.describe(name), device="cpu")
+    def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        """A vector or a matrix, or only a window of it."""
+        whole = self.describe(name)
+        window = whole[rows] if columns == ALL else whole[rows, columns]
+        tensor = torch.empty(window.shape, dtype=window.dtype)
+        start = self._data_start + self.entries[name].data_offsets[0]
+        start += int(window.storage_offset()) * whole.itemsize
+        runs = 1 if window.is_contiguous() else len(window)
+        target, length, size = raw_bytes(tensor), tensor.nbytes // runs, 0
         try:
-            self._file.seek(self._data_start + self.entries[name].data_offsets[0])
-            size = self._file.readinto(raw_bytes(tensor))
+            for run in range(runs):
+                self._file.seek(start + run * whole.stride(0) * whole.itemsize)
+                size += self._file.readinto(target[run * length : (run + 1) * length])
         except OSError as error:
             raise _unreadable(self.path, error) from error
         if size != tensor.nbytes:
@@ -131,8 +132,8 @@ class TensorFile:
         try:
             header = dict(json.loads(self._file.read(header_size)))
             header.pop("__metadata__", None)
-            entries = _ENTRIES.validate_python(header)
-        except (ValueError, TypeError, RecursionError) as error:
+            entries = {name: Entry.parse(raw) for name, raw in header.items()}
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise self._damaged("its header can't be read") from error
         end = 0
         for start, next_end in sorted(entry.data_offsets for entry in entries.values()):

@@ -1,5 +1,6 @@
-"""Start-up: choose the back end, load the weights, and share out the memory that is left."""
+"""Start-up: load the weights, warm up, and share out the memory that is left."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -7,89 +8,111 @@ from typing import Any
 
 import torch
 
-from lorikeet_kernels.cpu.backend import CpuBackend
 from lorikeet_kernels.interface import Backend, CacheShape, Step
-from lorikeet_kernels.reference import ReferenceBackend
 from lorikeet_proto.shard_pb2 import InfoResponse, Settings
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.machine import free_memory, thread_count
+from lorikeet_server.hardware import Hardware, choose_hardware
 from lorikeet_server.model.checkpoint import open_checkpoint
 from lorikeet_server.model.forward import forward
-from lorikeet_server.model.spec import ModelSpec, read_spec
+from lorikeet_server.model.share import Share
+from lorikeet_server.model.spec import read_spec
 from lorikeet_server.model.weights import load_weights
+from lorikeet_server.peers import Peers
 from lorikeet_server.progress import progress
+from lorikeet_server.warm_up import warm_up
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-# Of the memory that the weights leave. The rest is for adapters being read, and for other programs.
-_CACHE_SHARE, _ADAPTER_SHARE = 0.4, 0.2
-# A step's prefill should take a fraction of a second, since running streams wait for it. But with under
-# 128 rows the products wait for memory, and over 512 they gain nothing.
-_STEP_OPERATIONS_PER_THREAD = 55e9
-_MIN_STEP_TOKENS, _MAX_STEP_TOKENS = 128, 512
+logger = logging.getLogger(__name__)
+
+_ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leave
 
 
 @dataclass(frozen=True)
 class Model:
-    spec: ModelSpec
+    share: Share
     backend: Backend[Any, Any]
     run: Step
     info: InfoResponse
+    host_tier_bytes: int
 
 
 def load_model(settings: Settings) -> Model:
-    folder, threads = Path(settings.model_folder), thread_count()
-    spec = read_spec(folder)
-    backend = _choose_backend(settings, threads)
+    folder = Path(settings.model_folder)
+    share = Share(read_spec(folder), settings.rank, settings.shards)
+    hardware = choose_hardware(settings)
+    spec, backend = share.spec, hardware.backend
     with open_checkpoint(folder, spec) as checkpoint:
-        needed = checkpoint.parameters * _DTYPES[settings.dtype].itemsize
-        remedy = "use --dtype bfloat16" if settings.dtype == "float32" else "choose a smaller model"
-        _require_memory("the model's weights need", needed, free_memory(), remedy)
-        with progress("Loading the weights", checkpoint.parameters) as advance:
-            weights = load_weights(checkpoint, spec, backend, advance)
+        parameters = checkpoint.parameters // share.count
+        needed = parameters * hardware.dtype.itemsize
+        _require_memory("the model's weights need", needed, hardware.free_memory(), _less_weight(hardware))
+        # Only now: a shard that had begun to load would leave the others less free memory to see.
+        peers = Peers(share, backend.device, Path(settings.socket_path).parent) if share.count > 1 else None
+        with progress("Loading the weights", parameters, shown=share.rank == 0) as advance:
+            weights = load_weights(checkpoint, share, backend, advance)
 
-    shape = CacheShape(spec.layers, spec.kv_heads, spec.head_size)
-    blocks, adapter_memory = _share_memory(settings, backend.block_bytes(shape), backend.block_size)
-    run = backend.compile(partial(forward, spec, weights, backend.make_cache(shape, blocks)))
-    step_tokens = int(_STEP_OPERATIONS_PER_THREAD * threads / (2 * spec.layers * spec.block_parameters))
+    shape = CacheShape(spec.layers, share.kv_heads, spec.head_size)
+    step_tokens = _step_tokens(settings, hardware, share)
+
+    def prepare(blocks: int) -> Step:
+        whole_pass = partial(forward, spec, weights, backend.make_cache(shape, blocks))
+        run = peers.whole(backend.compile(whole_pass, peers.sum)) if peers else backend.compile(whole_pass)
+        if hardware.measure:
+            warm_up(run, backend, share, settings.batch_size, step_tokens)
+        return run
+
+    try:
+        working = 0
+        if hardware.measure:
+            logger.info("Warming up; the first start also compiles the kernels")
+            working = hardware.measure(partial(prepare, 1))
+        blocks, adapter_memory = _share_memory(settings, hardware, backend.block_bytes(shape), working)
+        run = prepare(blocks)
+    except torch.OutOfMemoryError as error:
+        raise RefusalError(
+            "the largest step doesn't fit in the GPU's memory; "
+            "lower --max-batch-prefill-tokens, --max-batch-size or --cuda-memory-fraction"
+        ) from error
     info = InfoResponse(
         model_type=spec.model_type,
-        dtype=settings.dtype,
+        dtype=str(hardware.dtype).removeprefix("torch."),
         device=backend.device,
-        kernels=backend.description,
+        kernels=backend.description + (f" on each of {share.count} shards" if peers else ""),
         vocab_size=spec.vocab_size,
         end_ids=sorted(spec.end_ids),
         context_length=spec.context_length,
         block_size=backend.block_size,
         block_count=blocks,
         adapter_memory=adapter_memory,
-        step_tokens=min(max(step_tokens, _MIN_STEP_TOKENS), _MAX_STEP_TOKENS),
+        step_tokens=step_tokens,
         # A key takes two multiply-adds for each query dimension, at about half the products' speed.
         keys_per_token=max(1, spec.block_parameters // (4 * spec.heads * spec.head_size)),
         attention_span=min(spec.window or spec.context_length, spec.context_length),
     )
-    return Model(spec, backend, run, info)
+    return Model(share, backend, run, info, hardware.host_tier_bytes)
 
 
-def _choose_backend(settings: Settings, threads: int) -> Backend[Any, Any]:
-    if settings.device == "cuda" or settings.kernels == "gpu":
-        raise RefusalError("this version has no GPU back end; use --device cpu and --kernels cpu")
-    dtype = _DTYPES[settings.dtype]
-    # With native kernels torch only converts weights, and threads of its own would fight theirs.
-    torch.set_num_threads(threads if settings.kernels == "reference" else 1)
-    return ReferenceBackend(dtype) if settings.kernels == "reference" else CpuBackend(dtype, threads)
+def _step_tokens(settings: Settings, hardware: Hardware, share: Share) -> int:
+    operations = 2 * share.spec.layers * share.spec.block_parameters / share.count  # for one token
+    fewest, most = hardware.step_tokens
+    return min(max(int(hardware.step_operations / operations), fewest), most, settings.prefill_tokens or most)
 
 
-def _share_memory(settings: Settings, block_bytes: int, block_size: int) -> tuple[int, int]:
+def _share_memory(settings: Settings, hardware: Hardware, block_bytes: int, working: int) -> tuple[int, int]:
     """The KV cache's blocks and the adapter pool's bytes."""
-    free = free_memory()
+    free, block_size = max(0, hardware.free_memory() - working), hardware.backend.block_size
     asked_blocks = -(-settings.cache_tokens // block_size)
     remedy = "lower --max-batch-total-tokens or --adapter-memory"
     needed = max(1, asked_blocks) * block_bytes + settings.adapter_memory
     _require_memory("the KV cache and the adapter pool need", needed, free, remedy)
     free -= asked_blocks * block_bytes + settings.adapter_memory
-    blocks = asked_blocks or min(max(1, int(_CACHE_SHARE * free / block_bytes)), 2**31 // block_size - 1)
+    fitting = min(max(1, int(hardware.cache_share * free / block_bytes)), 2**31 // block_size - 1)
     pool = settings.adapter_memory if settings.HasField("adapter_memory") else int(_ADAPTER_SHARE * free)
-    return blocks, pool
+    return asked_blocks or fitting, pool
+
+
+def _less_weight(hardware: Hardware) -> str:
+    if hardware.dtype == torch.float32:
+        return "use --dtype bfloat16"
+    return "use more GPUs with --num-shard" if hardware.backend.device == "cuda" else "choose a smaller model"
 
 
 def _require_memory(subject: str, needed: int, free: int, remedy: str) -> None:

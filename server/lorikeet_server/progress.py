@@ -14,8 +14,8 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 
 @contextmanager
-def progress(task: str, total: int) -> Iterator[Callable[[int], object]]:
-    if sys.stderr.isatty():
+def progress(task: str, total: int, shown: bool = True) -> Iterator[Callable[[int], object]]:
+    if shown and sys.stderr.isatty():
         with tqdm(desc=task, total=total, leave=False, bar_format="{l_bar}{bar}| {remaining} left") as bar:
             yield bar.update
         return
@@ -24,8 +24,8 @@ def progress(task: str, total: int) -> Iterator[Callable[[int], object]]:
     def advance(amount: int) -> None:
         nonlocal done, last_line
         done += amount
-        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+        if shown and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            logger.info("%s: %d%%", task, 100 * done // total)
+            logger.info("%s: %d%%", task, min(100, 100 * done // total))
 
     yield advance

@@ -1,14 +1,16 @@
 """The shard's gRPC service; shard.proto says what each call means."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import grpc
 
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer
+from lorikeet_server.adapters.host_tier import HostTier
 from lorikeet_server.adapters.loader import AdapterLoader
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.loading import Model
@@ -20,9 +22,11 @@ _MAX_REASON = 2000  # bytes, each of which may take 3 in the status's header; gR
 
 
 class ShardService(ShardServicer):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, give_up: Callable[[], object]) -> None:
         self._model = model
-        self._loader = AdapterLoader(model.spec, model.backend)
+        self._give_up = give_up
+        self._loader = AdapterLoader(model.share, model.backend)
+        self._host_tier = HostTier(model.host_tier_bytes)
         self._adapters: dict[int, object] = {}
 
     def Info(self, request: messages.InfoRequest, context: grpc.ServicerContext) -> messages.InfoResponse:
@@ -37,9 +41,10 @@ class ShardService(ShardServicer):
     def LoadAdapter(
         self, request: messages.LoadAdapterRequest, context: grpc.ServicerContext
     ) -> messages.LoadAdapterResponse:
+        from_disk = partial(self._loader.load, Path(request.folder), request.max_bytes)
         with _refusals_as_status(context):
-            loaded = self._loader.load(Path(request.folder), request.max_bytes)
-        self._adapters[request.adapter] = loaded.packed
+            loaded = self._host_tier.fetch((request.folder, request.version), from_disk)
+            self._adapters[request.adapter] = self._model.backend.upload_adapter(loaded.packed)
         return messages.LoadAdapterResponse(digest=loaded.digest)
 
     def UnloadAdapter(
@@ -51,7 +56,15 @@ class ShardService(ShardServicer):
     def Step(
         self, requests: Iterator[messages.StepRequest], context: grpc.ServicerContext
     ) -> Iterator[messages.StepResponse]:
-        return map(Stepper(self._model, self._adapters).step, requests)
+        stepper = Stepper(self._model, self._adapters)
+        for request in requests:
+            try:
+                response = stepper.step(request)
+            except Exception:
+                logger.exception("Shard %d can't go on", self._model.share.rank)
+                self._give_up()
+                raise
+            yield response
 
 
 @contextmanager

@@ -19,12 +19,14 @@ class _Sequence:
     tokens: list[int]
     choose: Callable[[Sequence[int]], Choice]
     adapter: object
+    adapter_number: int  # the same on every shard, which must all order their rows alike
     blocks: list[int] = field(default_factory=list)
 
 
 class Stepper:
     def __init__(self, model: Model, adapters: Mapping[int, object]) -> None:
         self._model = model
+        self._block_size, self._block_count = model.info.block_size, model.info.block_count
         self._adapters = adapters
         self._sequences: dict[int, _Sequence] = {}
 
@@ -33,18 +35,38 @@ class Stepper:
             self._sequences.pop(number, None)
         for start in request.starts:
             self._start(start)
-        # The step after a sequence's failure may have been on its way already.
-        lost = [work for work in request.work if work.sequence not in self._sequences]
-        batch = [work for work in request.work if work.sequence in self._sequences]
-        outcomes = [self._fail(work, "the shard has lost the request; try again") for work in lost]
-        for work in batch:
-            self._sequences[work.sequence].blocks += work.new_blocks
+        batch, outcomes = [], []
+        for work in request.work:
+            # The step after a sequence's failure may have been on its way already.
+            if (sequence := self._sequences.get(work.sequence)) and self._take(work, sequence):
+                batch.append(work)
+            else:
+                outcomes.append(self._fail(work, "the shard has lost the request; try again"))
         try:
             outcomes += self._run(batch) if batch else []
         except Exception:
+            # Other shards would wait in a sum that this one has left, and a GPU's fault is for good.
+            if self._model.share.count > 1:
+                raise
+            self._model.backend.wait()
             logger.exception("A step failed; its sequences now run one by one")
             outcomes += [outcome for work in batch for outcome in self._run_alone(work)]
-        return StepResponse(outcomes=outcomes)
+        return StepResponse(outcomes=outcomes, outgrown_steps=self._model.backend.outgrown_steps)
+
+    def _take(self, work: Work, sequence: _Sequence) -> bool:
+        """Whether the work fits the sequence. GPU kernels trust every index that they are given."""
+        sequence.blocks += work.new_blocks
+        end, known = work.position + work.count, len(sequence.tokens)
+        if (
+            work.position < end <= min(known, len(sequence.blocks) * self._block_size)
+            and (end == known or not work.sample)
+            and max(work.new_blocks, default=0) < self._block_count
+        ):
+            return True
+        logger.error(
+            "Sequence %d has %d tokens, and can't take work that ends at %d", work.sequence, known, end
+        )
+        return False
 
     def _run_alone(self, work: Work) -> list[Outcome]:
         """A step that failed has sampled nothing, and what it wrote to the cache is written again."""
@@ -59,18 +81,20 @@ class Stepper:
         if start.HasField("adapter") and (adapter := self._adapters.get(start.adapter)) is None:
             logger.error("Sequence %d needs adapter %d, which isn't loaded", start.sequence, start.adapter)
             return
+        if max(start.tokens, default=0) >= self._model.info.vocab_size:
+            logger.error("Sequence %d has a token outside the vocabulary", start.sequence)
+            return
         choose = chooser(start.sampling, start.prompt_length)
-        self._sequences[start.sequence] = _Sequence(list(start.tokens), choose, adapter)
+        self._sequences[start.sequence] = _Sequence(
+            list(start.tokens), choose, adapter, -1 if adapter is None else start.adapter
+        )
 
     def _run(self, batch: list[Work]) -> list[Outcome]:
         rows = [(work, self._sequences[work.sequence]) for work in batch]
-        rows.sort(key=lambda row: id(row[1].adapter))  # neighbours under one adapter are one segment
+        rows.sort(key=lambda row: row[1].adapter_number)  # neighbours under one adapter are one segment
         chunks = []
         for work, sequence in rows:
-            end, known = work.position + work.count, len(sequence.tokens)
-            if end > known or (work.sample and end < known):
-                raise ValueError(f"sequence {work.sequence} has {known} tokens, and its work ends at {end}")
-            tokens = sequence.tokens[work.position : end]
+            tokens = sequence.tokens[work.position : work.position + work.count]
             chunks.append(Chunk(tokens, work.position, sequence.blocks, sequence.adapter, int(work.sample)))
         logits = self._model.run(chunks)
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from lorikeet_kernels.cpu.backend import variants
+from lorikeet_kernels.cpu.backend import CpuBackend, variants
+from lorikeet_kernels.reference import ReferenceBackend
 from tests.kernels.rig import Rig
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -35,3 +36,10 @@ def native(variant, dtype):
 @pytest.fixture(scope="module")
 def reference(dtype):
     return Rig.reference(dtype)
+
+
+@pytest.fixture(scope="module", params=["reference", *variants()])
+def sampler(request):
+    if request.param == "reference":
+        return ReferenceBackend(torch.float32)
+    return CpuBackend(torch.float32, 2, request.param)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lorikeet_kernels.cpu.backend import CpuBackend
-from lorikeet_kernels.interface import Backend, Chunk, LowRank, Projection, Update
+from lorikeet_kernels.interface import Backend, Chunk, LowRank, Projection, RmsNorm, Update
 from lorikeet_kernels.reference import ReferenceBackend
 
 # The largest relative error of one rounding.
@@ -22,12 +21,15 @@ DEVIATIONS = 6
 class Rig:
     backend: Backend
     exact: Backend  # packs in float32, so that `embed` can feed any activations to an op
-    rounds_activations: bool = False
+    activation_rounding: float = 0  # of what goes into a product
+    output_rounding: float = 0  # of what comes out of an op
 
     @classmethod
     def native(cls, variant, dtype, threads=2):
-        rounds = "bf16" in variant and dtype == torch.bfloat16
-        return cls(CpuBackend(dtype, threads, variant), CpuBackend(torch.float32, 1, variant), rounds)
+        from lorikeet_kernels.cpu.backend import CpuBackend  # the GPU's tests need no native build
+
+        rounding = BFLOAT16_ROUNDING if "bf16" in variant and dtype == torch.bfloat16 else 0
+        return cls(CpuBackend(dtype, threads, variant), CpuBackend(torch.float32, 1, variant), rounding)
 
     @classmethod
     def reference(cls, dtype):
@@ -37,18 +39,22 @@ class Rig:
         """A step that calls `forward(ops, *rows)`, where token t stands for row t of each input."""
         tables = [self.exact.pack(rows) for rows in inputs]
         step = self.backend.compile(lambda ops: forward(ops, *map(ops.embed, tables)))
-        return lambda chunks: step(chunks).clone()
+        return lambda chunks: step(chunks).to("cpu", copy=True)
 
     def projection(self, weights, biases=None, site=0):
-        return Projection(
-            site, tuple(map(self.backend.pack, weights)), tuple(biases or [None] * len(weights))
-        )
+        vectors = [None if bias is None else self.backend.pack_vector(bias) for bias in biases or ()]
+        return Projection(site, self.backend.pack_parts(weights), tuple(vectors or [None] * len(weights)))
+
+    def norm(self, norm):
+        return RmsNorm(self.backend.pack_vector(norm.weight), norm.epsilon)
+
+    def adapter(self, updates):
+        return self.backend.upload_adapter(self.backend.pack_adapter(updates))
 
     def tolerance(self, additions):
         """For a sum of products, relative to the root of the sum of their squares."""
-        activation = BFLOAT16_ROUNDING if self.rounds_activations else 0
         # Both sides round each partial sum, and a few times more in a norm, a scale or an exponential.
-        return DEVIATIONS * (FLOAT32_ROUNDING * math.sqrt(2 * (additions + 16)) + activation)
+        return DEVIATIONS * (FLOAT32_ROUNDING * math.sqrt(2 * (additions + 16)) + self.activation_rounding)
 
 
 def matrix(columns, inputs):

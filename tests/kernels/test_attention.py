@@ -68,7 +68,7 @@ class Case:
         # weight errs by its own rounding and by its score's, which grows with the scores.
         size = expected.square().mean(dim=1, keepdim=True).sqrt()
         relative = native.tolerance(self.size + max(self.lengths)) * math.hypot(1, self.sharpness)
-        assert_within(self.run(native), expected, relative * size)
+        assert_within(self.run(native), expected, relative * size + native.output_rounding * expected.abs())
 
 
 MIXED = [[70, 1, 16, 0], [1, 1, 1, 0], [1, 33, 1, 5], [60, 1, 0, 1], [1, 1, 1, 1]]

@@ -45,9 +45,9 @@ class Case:
 
     def run(self, rig, op=None, adapted=True):
         op = op or self.op
-        projection = rig.projection(self.weights, self.biases, SITE)
+        projection, norm = rig.projection(self.weights, self.biases, SITE), rig.norm(self.norm)
         adapters = {id(s.adapter): s.adapter for s in self.segments if adapted and s.adapter is not None}
-        packed = {key: rig.backend.pack_adapter(adapter) for key, adapter in adapters.items()}
+        packed = {key: rig.adapter(adapter) for key, adapter in adapters.items()}
         chunks = [
             chunk(tokens, adapter=packed.get(id(segment.adapter)), outputs=segment.outputs)
             for segment, tokens in zip(self.segments, self.tokens, strict=True)
@@ -60,8 +60,8 @@ class Case:
                 if op == "onto":
                     return ops.project_onto(residual, x, projection)
                 if op == "gated":
-                    return ops.project_gated(x, self.norm, projection)
-                return ops.project(x, self.norm, projection)[part]
+                    return ops.project_gated(x, norm, projection)
+                return ops.project(x, norm, projection)[part]
 
             return rig.compile(forward, self.x, self.residual)(chunks)
 
@@ -69,13 +69,17 @@ class Case:
 
     def tolerance(self, native, reference):
         linear = torch.cat([self._linear_tolerance(native, *pair) for pair in self._rows()])
+        if native.output_rounding:  # of the base product, then with the bias, then with the update
+            op = "project" if self.op == "gated" else self.op
+            sizes = 2 * self.run(reference, op, adapted=False).abs() + self.run(reference, op).abs()
+            linear += native.output_rounding * sizes
         if self.op != "gated":
             return linear
         gate, up = self.run(reference, "project").chunk(2, dim=1)
         of_gate, of_up = linear.chunk(2, dim=1)
         steepest = 1.1  # of silu
         carried = steepest * of_gate * (up.abs() + of_up) + silu(gate).abs() * of_up
-        return carried + 16 * FLOAT32_ROUNDING * (silu(gate) * up).abs()
+        return carried + (16 * FLOAT32_ROUNDING + native.output_rounding) * (silu(gate) * up).abs()
 
     def check(self, native, reference):
         expected, tolerance = self.run(reference), self.tolerance(native, reference)
@@ -109,14 +113,13 @@ class Case:
                 squares[part] += low.scale**2 * shrunk @ b.square().T
         additions = x.shape[1] + sum(len(low.a) for low in terms)
         products = native.tolerance(additions) * torch.cat(squares, dim=1).sqrt()
-        # A bias or a residual is added in float32 by every variant.
         pairs = zip(self.weights, self.biases, strict=True)
         added = torch.cat(
             [torch.zeros(len(weight)) if bias is None else bias.abs() for weight, bias in pairs]
         )
         if self.op == "onto":
             added = added + self.residual[rows].abs()
-        return products + 2 * (len(terms) + 2) * FLOAT32_ROUNDING * added
+        return products + (2 * (len(terms) + 2) * FLOAT32_ROUNDING + 3 * native.output_rounding) * added
 
 
 def lora(rank, inputs, columns, scale=1.5):
@@ -184,8 +187,8 @@ def test_terms_have_their_own_scales_and_parts(native, reference, op, columns):
         term(40, 50, columns, [last], scale=-0.75),
         term(16, 50, columns, sorted({0, last}, reverse=True), scale=1.25),
     )
-    split = update(*(term(4 + part, 50, columns, [part], scale=part + 1) for part in range(len(columns))))
-    last_only = update(term(8, 50, columns, [last], scale=2.0))
+    split = update(*(term(4 + part, 50, columns, [part], scale=part + 3) for part in range(len(columns))))
+    last_only = update(term(8, 50, columns, [last], scale=4.0))
     segments = [Segment(9, {SITE: each}) for each in (blend, split, last_only)]
     Case(op, 50, columns, segments).check_adapted(native, reference)
 
@@ -260,7 +263,7 @@ def test_activations_round_to_the_nearest_even_or_not_at_all(native):
     case = Case("onto", 32, (32,), [Segment(8)])
     case.x[0] = 1 + torch.arange(32) / 256  # every other one is a tie
     case.residual, case.weights = torch.zeros(8, 32), [torch.eye(32)]
-    assert_same_bits(case.run(native), case.x.bfloat16().float() if native.rounds_activations else case.x)
+    assert_same_bits(case.run(native), case.x.bfloat16().float() if native.activation_rounding else case.x)
 
 
 def test_the_gate_saturates(native, reference):

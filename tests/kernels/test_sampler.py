@@ -1,4 +1,4 @@
-"""Both samplers against transformers and the stated rules, and the native one against the reference."""
+"""Every sampler against transformers, the stated rules and the reference."""
 
 import math
 from itertools import product
@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.generation import logits_process as processors
 
-from lorikeet_kernels.cpu.backend import CpuBackend, variants
 from lorikeet_kernels.interface import Choice
 from lorikeet_kernels.reference import ReferenceBackend
 
@@ -17,16 +16,6 @@ REFERENCE = ReferenceBackend(torch.float32)
 LAST_DRAW = math.nextafter(1, 0)
 # How far float32 can move the edge between two tokens: 2^-24 for each of up to 256 additions in a run.
 EDGE = 256 * 2.0**-24
-
-
-@pytest.fixture(scope="module", params=["reference", *variants()])
-def sampler(request):
-    return REFERENCE if request.param == "reference" else CpuBackend(torch.float32, 2, request.param)
-
-
-@pytest.fixture(scope="module")
-def fast(variant):
-    return CpuBackend(torch.float32, 2, variant)
 
 
 def choose(sampler, logits, **choice):
@@ -197,25 +186,11 @@ def problems(draw):
 
 @settings(max_examples=200)
 @given(problems())
-def test_the_native_sampler_matches_the_reference(fast, problem):
+def test_any_choice_matches_the_reference(sampler, problem):
     logits, choice = problem
-    (actual,), (expected,) = (backend.sample(logits[None], [choice]) for backend in (fast, REFERENCE))
+    (actual,), (expected,) = (backend.sample(logits[None], [choice]) for backend in (sampler, REFERENCE))
     assert_draws_as_the_reference(actual.token, logits, choice)
     assert logits[actual.token].isfinite()
     assert actual.logprob == pytest.approx(float(logits.log_softmax(0)[actual.token]), rel=EDGE, abs=EDGE)
     assert actual.top_ids == expected.top_ids
     assert actual.top_logprobs == pytest.approx(expected.top_logprobs, rel=EDGE, abs=EDGE)
-
-
-def test_a_large_vocabulary_in_any_batch_with_any_threads(variant):
-    logits = 3 * torch.randn(12, 50_260)[:, :50_257]  # rows with a gap, as a step returns them
-    choices = [
-        Choice(row % 3 * 0.6, row % 2 * 40, 1 - row % 4 / 10, row / 12, 1.2, 0.1, 0.1, range(row * 99), 5, 3)
-        for row in range(12)
-    ]
-    serial = CpuBackend(torch.float32, 1, variant)
-    alone = [serial.sample(row[None], [choice])[0] for row, choice in zip(logits, choices, strict=True)]
-    for threads in (1, 2, 5):
-        assert CpuBackend(torch.float32, threads, variant).sample(logits, choices) == alone
-    for row, choice, chosen in zip(logits, choices, alone, strict=True):
-        assert_draws_as_the_reference(chosen.token, row, choice)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lorikeet.shard_process import start_shard
+from lorikeet.shard_process import start_shards
 from lorikeet_proto.shard_pb2 import Settings
 
 
@@ -12,8 +12,8 @@ def test_the_socket_is_private_and_avoids_a_temp_folder_that_grpc_cannot_use(mon
     with tempfile.TemporaryDirectory(dir="/tmp") as parent:
         (temp := Path(parent, name)).mkdir()
         monkeypatch.setattr(tempfile, "tempdir", str(temp))
-        with start_shard(Settings()) as shard:
-            folder = shard.socket_path.parent
+        with start_shards(Settings(shards=1)) as shards:
+            folder = shards.socket_paths[0].parent
             assert folder.parent == (temp if name == "plain" else Path("/tmp"))
             assert folder.stat().st_mode & 0o777 == 0o700
         assert not folder.exists()

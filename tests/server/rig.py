@@ -1,23 +1,35 @@
 """A shard in this process, driven as the router drives it."""
 
 import itertools
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from lorikeet_proto.shard_pb2 import Sampling, Settings, Start, StepRequest, Work
+from lorikeet_server import loading
 from lorikeet_server.adapters.loader import AdapterLoader
-from lorikeet_server.loading import load_model
 from lorikeet_server.stepper import Stepper
 
-KERNELS = ["reference", "cpu"]
+KERNELS = ["reference", "cpu", *["gpu"] * bool(find_spec("triton"))]  # Triton is for Linux only
 FLOAT32_TOLERANCE = 1e-4  # in a logprob
 CLEARLY_WRONG = 100 * FLOAT32_TOLERANCE
 
 
 def settings(folder, kernels="cpu", **overrides):
-    defaults = {"dtype": "float32", "device": "cpu", "cache_tokens": 1024, "adapter_memory": 1 << 20}
+    defaults = {
+        "dtype": "float32",
+        "device": "auto" if kernels == "gpu" else "cpu",  # a GPU if there is one, or else the interpreter
+        "shards": 1,
+        "cache_tokens": 1024,
+        "adapter_memory": 1 << 20,
+        "batch_size": 8,
+        "cuda_memory_fraction": 1,
+        "graph_sizes": [2, 8],
+    }
     return Settings(model_folder=str(folder), kernels=kernels, **(defaults | overrides))
 
 
@@ -61,10 +73,12 @@ class Answer:
 
 
 class Shard:
-    def __init__(self, folder, kernels="cpu", **overrides):
-        self.model = load_model(settings(folder, kernels, **overrides))
+    def __init__(self, folder, kernels="cpu", warm_up=False, **overrides):
+        """The warm-up takes seconds under the interpreter, so only the tests about it have one."""
+        with nullcontext() if warm_up else mock.patch.object(loading, "warm_up"):
+            self.model = loading.load_model(settings(folder, kernels, **overrides))
         torch.set_num_threads(1)  # more only slow down products this small
-        self.loader = AdapterLoader(self.model.spec, self.model.backend)
+        self.loader = AdapterLoader(self.model.share, self.model.backend)
         self._adapters = {}
         self._numbers = itertools.count()
         self.step = Stepper(self.model, self._adapters).step
@@ -72,7 +86,8 @@ class Shard:
     def load(self, folder):
         """The number by which a Start names the adapter."""
         number = next(self._numbers)
-        self._adapters[number] = self.loader.load(folder, self.loader.check(folder)).packed
+        loaded = self.loader.load(folder, self.loader.check(folder))
+        self._adapters[number] = self.model.backend.upload_adapter(loaded.packed)
         return number
 
     def generate(self, requests, new_tokens=4, chunk=None):

@@ -4,7 +4,7 @@ import weakref
 import pytest
 from safetensors.torch import load_file
 
-from lorikeet_server import loading
+from lorikeet_server import hardware
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.files import TensorFile
 from tests.server.rig import Request, Shard
@@ -15,7 +15,7 @@ BLOCK_BYTES = 2 * 2 * 2 * 8 * 16 * 4  # keys and values, layers, heads, dimensio
 
 
 def info(folder, monkeypatch, free, **overrides):
-    monkeypatch.setattr(loading, "free_memory", lambda: free)
+    monkeypatch.setattr(hardware, "free_memory", lambda: free)
     return Shard(
         folder, "reference", **({"cache_tokens": None, "adapter_memory": None} | overrides)
     ).model.info
@@ -57,12 +57,6 @@ def test_weights_that_do_not_fit_are_refused_before_they_are_read(phi3, monkeypa
     monkeypatch.delattr(TensorFile, "read")
     with pytest.raises(RefusalError, match=r"weights need .* --dtype bfloat16"):
         info(phi3, monkeypatch, size - 1)
-
-
-@pytest.mark.parametrize("overrides", [{"kernels": "gpu"}, {"device": "cuda"}], ids=str)
-def test_a_missing_back_end_is_refused_and_not_replaced(phi3, overrides):
-    with pytest.raises(RefusalError, match="GPU"):
-        Shard(phi3, **overrides)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from tests.tiny_models import Judge, prompt, write_adapter
 @pytest.fixture
 def stub(phi3):
     server = grpc.server(ThreadPoolExecutor(2))
-    add_ShardServicer_to_server(ShardService(Shard(phi3, "reference").model), server)
+    add_ShardServicer_to_server(ShardService(Shard(phi3, "reference").model, give_up=pytest.fail), server)
     with tempfile.TemporaryDirectory() as folder:  # tmp_path can be too long for a socket
         server.add_insecure_port(f"unix:{folder}/shard")
         server.start()
@@ -53,7 +53,7 @@ def test_an_unload_lets_go_of_the_weights(stub, monkeypatch):
     class Packed:
         pass
 
-    loads = [LoadedAdapter(Packed(), b"digest")]
+    loads = [LoadedAdapter(Packed(), 100, b"digest")]
     packed = weakref.ref(loads[0].packed)
     monkeypatch.setattr(AdapterLoader, "load", lambda *_: loads.pop())
     stub.LoadAdapter(messages.LoadAdapterRequest(adapter=3))

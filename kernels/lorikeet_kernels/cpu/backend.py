@@ -9,7 +9,16 @@ from torch import Tensor
 
 from lorikeet_kernels import _native
 from lorikeet_kernels.cpu.recorder import Recorder
-from lorikeet_kernels.interface import CacheShape, Choice, Chosen, Forward, Step, Update
+from lorikeet_kernels.interface import (
+    CacheShape,
+    Choice,
+    Chosen,
+    Forward,
+    HostBackend,
+    Step,
+    SumShards,
+    Update,
+)
 
 _ARENA_RUN_BYTES = 256 << 20
 _DTYPES = {torch.float32: _native.Dtype.float32, torch.bfloat16: _native.Dtype.bfloat16}
@@ -24,8 +33,7 @@ def _padded(count: int) -> int:
     return -(-count // _native.STRIP) * _native.STRIP
 
 
-class CpuBackend:
-    device = "cpu"
+class CpuBackend(HostBackend[_native.Matrix]):
     block_size = _native.BLOCK_TOKENS
 
     def __init__(self, dtype: torch.dtype, threads: int, variant: str | None = None) -> None:
@@ -63,9 +71,11 @@ class CpuBackend:
     def make_cache(self, shape: CacheShape, blocks: int) -> _native.KvCache:
         return _native.KvCache(self._native_dtype, blocks, shape.layers, shape.heads, shape.head_size)
 
-    def compile(self, forward: Forward[_native.Matrix, _native.KvCache]) -> Step:
+    def compile(
+        self, forward: Forward[_native.Matrix, _native.KvCache], sum_shards: SumShards | None = None
+    ) -> Step:
         program = _native.Program(self._machine)
-        result = forward(Recorder(program)).number
+        result = forward(Recorder(program, sum_shards)).number
         return lambda chunks: torch.from_numpy(program.run(chunks, result))
 
     def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from lorikeet_kernels import _native
-from lorikeet_kernels.interface import Attention, Projection, RmsNorm
+from lorikeet_kernels.interface import Attention, Projection, RmsNorm, SumShards
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,15 @@ class Buffer:
 
 
 class Recorder:
-    def __init__(self, program: _native.Program) -> None:
+    def __init__(self, program: _native.Program, sum_shards: SumShards | None) -> None:
         self._program = program
+        self._sum_shards = sum_shards
         self._unused: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
 
     def embed(self, table: _native.Matrix) -> Buffer:
         out = self._buffer(table.inputs, outputs_only=False)
         self._program.embed(table, out.number)
+        self._sum(out)
         return out
 
     def rotary_angles(self, frequencies: Tensor) -> Buffer:
@@ -46,7 +49,13 @@ class Recorder:
         return out
 
     def project_onto(self, residual: Buffer, x: Buffer, projection: Projection[_native.Matrix]) -> Buffer:
-        self._linear(x, None, projection, _native.Finish.add, [residual])
+        if self._sum_shards is None:
+            self._linear(x, None, projection, _native.Finish.add, [residual])
+            return residual
+        part = self._buffer(residual.width, residual.outputs_only)
+        self._linear(x, None, projection, _native.Finish.store, [part])
+        self._sum(part)
+        self._program.add(part.number, residual.number)
         return residual
 
     def attend(
@@ -70,6 +79,10 @@ class Recorder:
         out = self._buffer(x.width, outputs_only=True)
         self._program.keep_outputs(x.number, out.number)
         return out
+
+    def _sum(self, part: Buffer) -> None:
+        if sum_shards := self._sum_shards:
+            self._program.hand_over(part.number, lambda rows: sum_shards(torch.from_numpy(rows)))
 
     def _linear(
         self,

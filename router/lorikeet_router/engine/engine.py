@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from lorikeet_proto.shard_pb2 import InfoResponse
-from lorikeet_router.engine.shard import SHARD_GONE, Shard
+from lorikeet_router.engine.shard import Shards
 from lorikeet_router.engine.stream import Stream
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.jobs import Job, ModelInfo
@@ -20,8 +20,7 @@ _STOPPING = "the server is stopping; send the request again"
 
 
 class Engine:
-    def __init__(self, shard: Shard, info: InfoResponse, batch_size: int, prefill_tokens: int | None) -> None:
-        """`prefill_tokens` is a ceiling on what the shard suggests for a step."""
+    def __init__(self, shards: Shards, info: InfoResponse, batch_size: int) -> None:
         self.info = ModelInfo(
             model_type=info.model_type,
             dtype=info.dtype,
@@ -40,11 +39,11 @@ class Engine:
             block_count=info.block_count,
             adapter_memory=info.adapter_memory,
             batch_size=batch_size,
-            step_tokens=min(info.step_tokens, prefill_tokens or info.step_tokens),
+            step_tokens=info.step_tokens,
             keys_per_token=info.keys_per_token,
             attention_span=info.attention_span,
         )
-        self._shard = shard
+        self._shards = shards
         self._scheduler = Scheduler(limits)
         self._ids = itertools.count()
         self._streams: dict[int, Stream] = {}
@@ -52,16 +51,19 @@ class Engine:
         self._tasks = asyncio.TaskGroup()
         self._last_unload: asyncio.Task[None] | None = None
 
+    @property
+    def outgrown_steps(self) -> int:
+        return self._shards.outgrown_steps
+
     async def run(self) -> None:
         """Serve until cancelled, or raise GenerationError if the shard goes away. Open jobs then fail."""
         try:
             async with self._tasks:
                 self._tasks.create_task(self._plan_on_changes())
-                async for outcomes in self._shard.answers():
+                async for outcomes in self._shards.answers():
                     events = self._scheduler.complete(outcomes)
                     self._plan()
                     self._deliver(events)
-                raise GenerationError(SHARD_GONE)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
@@ -69,7 +71,7 @@ class Engine:
             self._deliver([(number, GenerationError(_STOPPING)) for number in self._streams])
 
     async def check_adapter(self, folder: Path) -> int:
-        size = await self._shard.check_adapter(folder)
+        size = await self._shards.check_adapter(folder)
         if size > self.info.adapter_memory:
             raise AdapterError(
                 f"it takes {format_size(size)}, and the pool for adapters has "
@@ -104,20 +106,20 @@ class Engine:
             else:
                 self._tasks.create_task(self._load(move, self._last_unload))
         while step := self._scheduler.plan_step():
-            self._shard.send(step)
+            self._shards.send(step)
             for start in step.starts:
                 self._streams[start.sequence].started(start.cached_tokens)
 
     async def _unload(self, unload: Unload, after: asyncio.Task[None] | None) -> None:
         if after is not None:
             await after
-        await self._shard.unload_adapter(unload)
+        await self._shards.unload_adapter(unload)
 
     async def _load(self, load: Load, after: asyncio.Task[None] | None) -> None:
         if after is not None:
             await after
         try:
-            self._scheduler.adapter_loaded(load.ref, await self._shard.load_adapter(load))
+            self._scheduler.adapter_loaded(load.ref, await self._shards.load_adapter(load))
         except RequestError as error:
             self._deliver(self._scheduler.adapter_failed(load.ref, error))
         self._changed.set()

@@ -1,11 +1,12 @@
 """The router's end of shard.proto."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+import logging
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import grpc
 
@@ -18,45 +19,67 @@ from lorikeet_router.scheduling.plan import Load, Outcome, Start, Step, Unload
 if TYPE_CHECKING:
     from lorikeet_proto.shard_pb2_grpc import ShardAsyncStub
 
+logger = logging.getLogger(__name__)
+_Reply = TypeVar("_Reply")
+
 SHARD_GONE = "the model's process has stopped; the server's log has the cause"
 # Each takes one of the shard's threads, and processor time from its steps. Checks have their own turns, so
 # that a bad adapter is refused promptly however many are loading.
 _LOADS_AT_ONCE = _CHECKS_AT_ONCE = 2
 
 
-class Shard:
-    def __init__(self, socket_path: Path) -> None:
+class Shards:
+    """The processes that hold one model between them. Each gets every call."""
+
+    def __init__(self, socket_paths: Sequence[Path]) -> None:
         options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
-        self._channel = grpc.aio.insecure_channel(f"unix:{socket_path}", options)
-        self._stub = cast("ShardAsyncStub", ShardStub(self._channel))
-        self._steps: asyncio.Queue[messages.StepRequest] = asyncio.Queue()
+        self.outgrown_steps = 0
+        self._channels = [grpc.aio.insecure_channel(f"unix:{path}", options) for path in socket_paths]
+        self._stubs = [cast("ShardAsyncStub", ShardStub(channel)) for channel in self._channels]
+        self._steps = [asyncio.Queue[messages.StepRequest]() for _ in socket_paths]
         self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._checks = asyncio.Semaphore(_CHECKS_AT_ONCE)
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._channels:
+            await channel.close()
 
     async def info(self) -> messages.InfoResponse:
-        with _as_request_errors():
-            return await self._stub.Info(messages.InfoRequest())
+        """With the pools of the shard that has the least memory."""
+        infos = await _all(stub.Info(messages.InfoRequest()) for stub in self._stubs)
+        infos[0].block_count = min(info.block_count for info in infos)
+        infos[0].adapter_memory = min(info.adapter_memory for info in infos)
+        return infos[0]
 
     async def check_adapter(self, folder: Path) -> int:
+        request = messages.CheckAdapterRequest(folder=str(folder))
         async with self._checks:
-            with _as_request_errors():
-                checked = await self._stub.CheckAdapter(messages.CheckAdapterRequest(folder=str(folder)))
-        return checked.size_bytes
+            checks = await _all(stub.CheckAdapter(request) for stub in self._stubs)
+        return max(check.size_bytes for check in checks)
 
     async def load_adapter(self, load: Load) -> bytes:
-        """Return the digest of its content."""
-        folder, size = str(load.ref.folder), load.ref.size_bytes
-        request = messages.LoadAdapterRequest(adapter=load.adapter, folder=folder, max_bytes=size)
-        async with self._loads:
-            with _as_request_errors():
-                return (await self._stub.LoadAdapter(request)).digest
+        """Return the digest of its content. It ends up on every shard or on none."""
+        request = messages.LoadAdapterRequest(
+            adapter=load.adapter,
+            folder=str(load.ref.folder),
+            max_bytes=load.ref.size_bytes,
+            version=load.ref.version,
+        )
+        try:
+            async with self._loads:
+                digests = {
+                    each.digest for each in await _all(stub.LoadAdapter(request) for stub in self._stubs)
+                }
+            if len(digests) > 1:
+                raise AdapterError("its files changed while they were being loaded; try again")
+        except AdapterError:
+            await self.unload_adapter(Unload(load.adapter))
+            raise
+        return digests.pop()
 
     async def unload_adapter(self, unload: Unload) -> None:
-        with _as_request_errors():
-            await self._stub.UnloadAdapter(messages.UnloadAdapterRequest(adapter=unload.adapter))
+        request = messages.UnloadAdapterRequest(adapter=unload.adapter)
+        await _all(stub.UnloadAdapter(request) for stub in self._stubs)
 
     def send(self, step: Step) -> None:
         request = messages.StepRequest(releases=step.releases, starts=map(_start_message, step.starts))
@@ -68,18 +91,49 @@ class Shard:
                 new_blocks=work.new_blocks,
                 sample=work.sample,
             )
-        self._steps.put_nowait(request)
+        for queue in self._steps:
+            queue.put_nowait(request)
 
     async def answers(self) -> AsyncIterator[list[Outcome]]:
-        """One for each step sent, in order, until the shard goes away."""
+        """One for each step sent, in order, until any shard goes away."""
+        streams = [
+            aiter(stub.Step(_drain(queue))) for stub, queue in zip(self._stubs, self._steps, strict=True)
+        ]
+        while True:
+            # All at once, since a shard may wait for a dead one without end.
+            first, *others = await asyncio.gather(*map(_next_response, streams))
+            tokens = _tokens(first) if others else None
+            if any(_tokens(other) != tokens for other in others):
+                logger.error("The shards chose different tokens; give them GPUs of one kind")
+                raise GenerationError(SHARD_GONE)
+            self.outgrown_steps = first.outgrown_steps
+            yield [_outcome(outcome) for outcome in first.outcomes]
 
-        async def requests() -> AsyncIterator[messages.StepRequest]:
-            while True:
-                yield await self._steps.get()
 
-        with _as_request_errors():
-            async for response in self._stub.Step(requests()):
-                yield [_outcome(outcome) for outcome in response.outcomes]
+async def _all(calls: Iterable[Awaitable[_Reply]]) -> list[_Reply]:
+    """Raises only once all have ended, so that no late call undoes what follows."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    with _as_request_errors():
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+    return cast("list[_Reply]", results)
+
+
+async def _drain(queue: asyncio.Queue[messages.StepRequest]) -> AsyncIterator[messages.StepRequest]:
+    while True:
+        yield await queue.get()
+
+
+async def _next_response(stream: AsyncIterator[messages.StepResponse]) -> messages.StepResponse:
+    with _as_request_errors():
+        if (response := await anext(stream, None)) is None:
+            raise GenerationError(SHARD_GONE)
+    return response
+
+
+def _tokens(response: messages.StepResponse) -> list[tuple[int, str, int]]:
+    return [(outcome.sequence, outcome.error, outcome.token) for outcome in response.outcomes]
 
 
 def _start_message(start: Start) -> messages.Start:

@@ -2,13 +2,24 @@
 
 import math
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
-
-from pydantic import BaseModel, ConfigDict, PositiveInt, StrictBool
 
 from lorikeet_server.adapters.patterns import Patterns
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import brief, parse_fields, read_json
+from lorikeet_server.fields import (
+    COUNT,
+    FLAG,
+    NULL,
+    NUMBER,
+    TEXT,
+    Schema,
+    list_of,
+    map_to,
+    parse_fields,
+    whole,
+)
+from lorikeet_server.files import brief, read_json
 
 CONFIG = "adapter_config.json"
 MERGE = "merge it into its base with PEFT's merge_and_unload, and serve that as the model"
@@ -54,21 +65,18 @@ _REMEDIES = {
     "alora_invocation_tokens": "use a plain LoRA adapter",
 }
 
-
-class _Fields(BaseModel):
-    """The fields that are honoured, with PEFT's defaults."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    r: PositiveInt = 8
-    lora_alpha: float = 8
-    use_rslora: StrictBool = False  # to PEFT, the string "false" is true
-    rank_pattern: dict[str, PositiveInt] = {}
-    alpha_pattern: dict[str, float] = {}
-    target_modules: str | frozenset[str] | None = None
-    exclude_modules: str | frozenset[str] = frozenset()
-    layers_to_transform: int | list[int] = []
-    layers_pattern: str | list[str] = []  # the served families have one list of blocks, so it picks nothing
+# The fields that are honoured, with PEFT's defaults.
+_HONOURED: Schema = {
+    "r": (COUNT, 8),
+    "lora_alpha": (NUMBER, 8),
+    "use_rslora": (FLAG, False),  # to PEFT, the string "false" is true
+    "rank_pattern": (map_to(COUNT), {}),
+    "alpha_pattern": (map_to(NUMBER), {}),
+    "target_modules": (TEXT | list_of(TEXT) | NULL, None),
+    "exclude_modules": (TEXT | list_of(TEXT), []),
+    "layers_to_transform": (whole(0) | list_of(whole(0)), []),
+    "layers_pattern": (TEXT | list_of(TEXT), []),  # the served families have one list of blocks
+}
 
 
 class LoraConfig:
@@ -87,7 +95,9 @@ class LoraConfig:
                 "so it is not in PEFT's format; convert it"
             )
         _refuse_unsupported(raw)
-        self._fields = parse_fields(_Fields, raw, CONFIG)
+        fields = parse_fields(_HONOURED, raw, CONFIG)
+        sets = {name: frozenset(value) for name, value in fields.items() if isinstance(value, list)}
+        self._fields = SimpleNamespace(**fields | sets)
         self._patterns = Patterns()
 
     def __eq__(self, other: object) -> bool:
@@ -95,12 +105,12 @@ class LoraConfig:
 
     def rank(self, module: str) -> int:
         key = self._first_key("rank_pattern", module)
-        return self._fields.r if key is None else self._fields.rank_pattern[key]
+        return int(self._fields.r if key is None else self._fields.rank_pattern[key])
 
     def scale(self, module: str) -> float:
         key, rank = self._first_key("alpha_pattern", module), self.rank(module)
         alpha = self._fields.lora_alpha if key is None else self._fields.alpha_pattern[key]
-        return alpha / (math.sqrt(rank) if self._fields.use_rslora else rank)
+        return float(alpha) / (math.sqrt(rank) if self._fields.use_rslora else rank)
 
     def field_that_omits(self, module: str, layer: int) -> str | None:
         """The field because of which PEFT would leave the module alone, if there is one."""
@@ -140,7 +150,7 @@ def endings(module: str) -> list[str]:
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
     # The method first: another one's fields would only mislead.
     for name in sorted(raw, key=lambda name: (name != "peft_type", name not in _PLAIN_VALUES)):
-        if name in _Fields.model_fields or name in _WITHOUT_EFFECT:
+        if name in _HONOURED or name in _WITHOUT_EFFECT:
             continue
         if raw[name] not in _UNSET + _PLAIN_VALUES.get(name, ()) or (
             name in _ON_WHEN_EMPTY and raw[name] == {}

@@ -17,7 +17,8 @@ from lorikeet_server.adapters.config import LoraConfig, endings
 from lorikeet_server.adapters.placement import Pair, place
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.files import TensorFile, brief, raw_bytes
-from lorikeet_server.model.spec import ModelSpec, site_of
+from lorikeet_server.model.share import Share
+from lorikeet_server.model.spec import site_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,12 +29,16 @@ _CHANGED = "its files changed while they were being loaded; try again"
 @dataclass(frozen=True)
 class LoadedAdapter:
     packed: object
+    size_bytes: int
     digest: bytes
 
 
 class AdapterLoader:
-    def __init__(self, spec: ModelSpec, backend: Backend[Any, Any]) -> None:
-        self._spec = spec
+    """Each shard reads the whole adapter, so that equal digests prove that all have the same version."""
+
+    def __init__(self, share: Share, backend: Backend[Any, Any]) -> None:
+        self._share = share
+        self._spec = share.spec
         self._backend = backend
 
     def check(self, folder: Path) -> int:
@@ -53,7 +58,8 @@ class AdapterLoader:
         config = LoraConfig(folder)
         with _open_weights(folder) as file:
             pairs = place(file.entries, config, self._spec)
-            if self._backend.adapter_bytes(self._updates(pairs, file.describe)) > max_bytes:
+            size = self._backend.adapter_bytes(self._updates(pairs, file.describe))
+            if size > max_bytes:
                 raise RefusalError(_CHANGED)
             digest = hashlib.sha256(repr([(pair.module, pair.scale) for pair in pairs]).encode())
 
@@ -68,7 +74,7 @@ class AdapterLoader:
             updates = self._updates(pairs, read)
         if LoraConfig(folder) != config:  # or new weights could get the old scale
             raise RefusalError(_CHANGED)
-        return LoadedAdapter(self._backend.pack_adapter(updates), digest.digest())
+        return LoadedAdapter(self._backend.pack_adapter(updates), size, digest.digest())
 
     def _updates(self, pairs: list[Pair], tensor: Callable[[str], Tensor]) -> dict[int, Update]:
         terms: dict[int, list[LowRank]] = {}
@@ -76,7 +82,10 @@ class AdapterLoader:
             site, first_part = site_of(pair.layer, pair.parts[0])
             a, b = tensor(pair.a), tensor(pair.b)
             slices = torch.split(b, [self._spec.shape(part)[0] for part in pair.parts])
-            terms.setdefault(site, []).append(LowRank(a, dict(enumerate(slices, first_part)), pair.scale))
+            mine = [whole[self._share.of(part)[0]] for part, whole in zip(pair.parts, slices, strict=True)]
+            inputs = self._share.of(pair.parts[0])[1]
+            term = LowRank(a[:, inputs], dict(enumerate(mine, first_part)), pair.scale)
+            terms.setdefault(site, []).append(term)
         return {site: Update(tuple(site_terms)) for site, site_terms in terms.items()}
 
 

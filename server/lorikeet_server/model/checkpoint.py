@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import TensorFile, brief, read_json
+from lorikeet_server.files import ALL, TensorFile, brief, read_json
 from lorikeet_server.model.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -42,8 +42,8 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, name: str) -> Tensor:
-        return self._files[name].read(name)
+    def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        return self._files[name].read(name, rows, columns)
 
 
 @contextmanager

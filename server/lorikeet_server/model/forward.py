@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from lorikeet_kernels.interface import Attention, Ops, Rows
 from lorikeet_server.model.spec import ModelSpec
 from lorikeet_server.model.weights import Weights
@@ -12,8 +10,7 @@ from lorikeet_server.model.weights import Weights
 def forward(spec: ModelSpec, weights: Weights, cache: object, ops: Ops[Rows, Any, Any]) -> Rows:
     """The logits of the tokens that the step's chunks ask for."""
     x = ops.embed(weights.embedding)
-    exponents = torch.arange(0, spec.rotary_size, 2, dtype=torch.float32) / spec.rotary_size
-    angles = ops.rotary_angles((spec.rope_theta**exponents).reciprocal())
+    angles = ops.rotary_angles(weights.rotary_frequencies)
     for layer, block in enumerate(weights.blocks):
         q, k, v = ops.project(x, block.attention_norm, block.qkv)
         attended = ops.attend(q, k, v, angles, Attention(cache, layer, spec.head_size**-0.5, spec.window))

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from types import SimpleNamespace
+from typing import Any
 
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import brief, parse_fields, read_json
+from lorikeet_server.fields import COUNT, FLAG, FRACTION, NULL, POSITIVE, Schema, list_of, parse_fields, whole
+from lorikeet_server.files import brief, read_json
 from lorikeet_server.model.families import FAMILIES, PROJECTIONS, Modules
 
 
@@ -48,6 +48,12 @@ class ModelSpec:
     def fused_shape(self, parts: tuple[str, ...]) -> tuple[int, int]:
         return sum(self.shape(part)[0] for part in parts), self.shape(parts[0])[1]
 
+    def rows_of(self, part: str) -> tuple[str, range]:
+        """The module of the checkpoint that holds a part, and the part's rows in it."""
+        module, parts = next(item for item in self.modules.items() if part in item[1])
+        first = sum(self.shape(earlier)[0] for earlier in parts[: parts.index(part)])
+        return module, range(first, first + self.shape(part)[0])
+
     @property
     def block_parameters(self) -> int:
         return sum(columns * inputs for columns, inputs in map(self.fused_shape, PROJECTIONS))
@@ -59,27 +65,25 @@ def site_of(layer: int, part: str) -> tuple[int, int]:
     return layer * len(PROJECTIONS) + number, PROJECTIONS[number].index(part)
 
 
-class _Config(BaseModel):
-    """The fields that change the result. Defaults here are the same for every family."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    max_position_embeddings: Annotated[int, Field(ge=2, lt=2**31)]
-    rms_norm_eps: PositiveFloat
-    rope_theta: PositiveFloat = 10000.0
-    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] | None = None
-    sliding_window: Annotated[int, Field(ge=1, lt=2**31)] | None = None
-    tie_word_embeddings: bool | None = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    eos_token_id: NonNegativeInt | list[NonNegativeInt] | None
+# The fields that change the result. Defaults here are the same for every family.
+_SCHEMA: Schema = {
+    "vocab_size": (COUNT, None),
+    "hidden_size": (COUNT, None),
+    "intermediate_size": (COUNT, None),
+    "num_hidden_layers": (COUNT, None),
+    "num_attention_heads": (COUNT, None),
+    "num_key_value_heads": (COUNT | NULL, None),
+    "head_dim": (COUNT | NULL, None),
+    "max_position_embeddings": (whole(2), None),
+    "rms_norm_eps": (POSITIVE, None),
+    "rope_theta": (POSITIVE, 10000.0),
+    "partial_rotary_factor": (FRACTION | NULL, None),
+    "sliding_window": (COUNT | NULL, None),
+    "tie_word_embeddings": (FLAG | NULL, False),
+    "attention_bias": (FLAG, False),
+    "mlp_bias": (FLAG, False),
+    "eos_token_id": (whole(0) | list_of(whole(0)) | NULL, None),
+}
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -97,7 +101,7 @@ def read_spec(folder: Path) -> ModelSpec:
     _refuse_other_mathematics(raw)
     family = FAMILIES[model_type]
     given = {name: value for name, value in (raw | _rotary_fields(raw)).items() if name not in family.ignored}
-    config = parse_fields(_Config, {**family.defaults, **given}, "config.json")
+    config = SimpleNamespace(**parse_fields(_SCHEMA, {**family.defaults, **given}, "config.json"))
 
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads or config.num_attention_heads
     head_size = config.head_dim or config.hidden_size // heads
@@ -121,8 +125,8 @@ def read_spec(folder: Path) -> ModelSpec:
         kv_heads=kv_heads,
         head_size=head_size,
         rotary_size=rotary_size,
-        rope_theta=config.rope_theta,
-        norm_epsilon=config.rms_norm_eps,
+        rope_theta=float(config.rope_theta),
+        norm_epsilon=float(config.rms_norm_eps),
         window=config.sliding_window,
         context_length=config.max_position_embeddings,
         tied_head=bool(config.tie_word_embeddings),

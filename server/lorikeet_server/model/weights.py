@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.interface import Backend, Projection, RmsNorm
+from lorikeet_server.files import ALL
 from lorikeet_server.model.checkpoint import (
     ATTENTION_NORM,
     BLOCKS,
@@ -18,7 +19,8 @@ from lorikeet_server.model.checkpoint import (
     Checkpoint,
 )
 from lorikeet_server.model.families import PROJECTIONS
-from lorikeet_server.model.spec import ModelSpec, site_of
+from lorikeet_server.model.share import Share
+from lorikeet_server.model.spec import site_of
 
 
 @dataclass(frozen=True)
@@ -34,50 +36,54 @@ class Block:
 @dataclass(frozen=True)
 class Weights:
     embedding: Any
+    rotary_frequencies: Tensor
     blocks: tuple[Block, ...]
     final_norm: RmsNorm
     head: Projection[Any]
 
 
 def load_weights(
-    checkpoint: Checkpoint, spec: ModelSpec, backend: Backend[Any, Any], advance: Callable[[int], object]
+    checkpoint: Checkpoint, share: Share, backend: Backend[Any, Any], advance: Callable[[int], object]
 ) -> Weights:
-    """`advance` is told how many parameters each read brought."""
+    """Reads only this shard's slices. `advance` is told how many parameters each read brought."""
+    spec = share.spec
 
-    def read(name: str) -> Tensor:
-        tensor = checkpoint.read(name)
+    def read(name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        tensor = checkpoint.read(name, rows, columns)
         advance(tensor.numel())
         return tensor
 
     def norm(name: str) -> RmsNorm:
-        return RmsNorm(read(name).float(), spec.norm_epsilon)
+        return RmsNorm(backend.pack_vector(read(name)), spec.norm_epsilon)
+
+    def projection(layer: int, parts: tuple[str, ...]) -> Projection[Any]:
+        weights, biases = [], []
+        for part in parts:
+            (module, whole), (columns, inputs) = spec.rows_of(part), share.of(part)
+            name, rows = f"{BLOCKS}.{layer}.{module}", slice(whole[columns].start, whole[columns].stop)
+            weights.append(read(f"{name}.weight", rows, inputs))
+            biased = part in spec.biased_parts and share.adds_bias(part)
+            biases.append(backend.pack_vector(read(f"{name}.bias", rows)) if biased else None)
+        return Projection(site_of(layer, parts[0])[0], backend.pack_parts(weights), tuple(biases))
 
     def block(layer: int) -> Block:
-        prefix = f"{BLOCKS}.{layer}"
-        weights: dict[str, Any] = {}
-        biases: dict[str, Tensor] = {}
-        for module, parts in spec.modules.items():
-            columns = [spec.shape(part)[0] for part in parts]
-            slices = torch.split(read(f"{prefix}.{module}.weight"), columns)
-            weights.update(zip(parts, map(backend.pack, slices), strict=True))
-            if parts[0] in spec.biased_parts:
-                slices = torch.split(read(f"{prefix}.{module}.bias").float(), columns)
-                biases.update(zip(parts, slices, strict=True))
-        projections = [
-            Projection(
-                site_of(layer, parts[0])[0], tuple(map(weights.get, parts)), tuple(map(biases.get, parts))
-            )
-            for parts in PROJECTIONS
-        ]
-        return Block(norm(f"{prefix}.{ATTENTION_NORM}"), norm(f"{prefix}.{MLP_NORM}"), *projections)
+        norms = [norm(f"{BLOCKS}.{layer}.{name}") for name in (ATTENTION_NORM, MLP_NORM)]
+        return Block(norms[0], norms[1], *(projection(layer, parts) for parts in PROJECTIONS))
+
+    def table(name: str) -> Tensor:
+        mine = read(name, slice(share.tokens.start, share.tokens.stop))
+        spare = share.table_rows - len(mine)
+        return torch.nn.functional.pad(mine, (0, 0, 0, spare)) if spare else mine
 
     # A tied checkpoint may hold either table or both. As in transformers, two that differ are both used.
-    tables = [read(name) for name in (EMBEDDING, HEAD) if name in checkpoint]
+    tables = [table(name) for name in (EMBEDDING, HEAD) if name in checkpoint]
     embedding = backend.pack(tables[0])
     head = embedding if len(tables) == 1 or torch.equal(*tables) else backend.pack(tables[1])
     del tables
+    exponents = torch.arange(0, spec.rotary_size, 2, dtype=torch.float32) / spec.rotary_size
     return Weights(
         embedding=embedding,
+        rotary_frequencies=backend.pack_vector((spec.rope_theta**exponents).reciprocal()),
         blocks=tuple(map(block, range(spec.layers))),
         final_norm=norm(FINAL_NORM),
         head=Projection(spec.layers * len(PROJECTIONS), (head,), (None,)),

@@ -1,0 +1,84 @@
+"""An adapter as one run of bytes, which means the same at any address and so moves in one copy.
+
+It starts with a table of int64, with an entry for each site. Offsets are in bytes, from the table's start.
+
+    rank, offset of A, offset of the scales      A is [rank, inputs]: the A of all terms, one below another
+    rank, offset of B, first of A's rows         for each of three parts; B is [rank, columns]
+
+A rank of 0 means that the site or the part is left alone.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lorikeet_kernels.interface import Update
+
+MAX_PARTS = 3
+PART_FIELDS = 3
+SITE_FIELDS = PART_FIELDS * (1 + MAX_PARTS)
+_ALIGNMENT = 128  # a cache line
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    data: Tensor  # bytes, on the host or on the device
+    sites: frozenset[int]
+    table_length: int
+    highest_rank: int
+
+
+class Layout:
+    """Where everything goes. Only shapes are read until `write`."""
+
+    def __init__(self, updates: Mapping[int, Update], dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._table = [[0] * SITE_FIELDS for _ in range(max(updates, default=0) + 1)]
+        self._pieces: list[tuple[int, Tensor, torch.dtype]] = []
+        self.size = 0
+        self._reserve(8 * SITE_FIELDS * len(self._table))
+        for site in sorted(updates):
+            self._add_site(self._table[site], updates[site])
+
+    def write(self, allocate: Callable[[int], Tensor]) -> Adapter:
+        data = allocate(self.size).zero_()
+        for offset, tensor, dtype in [(0, torch.tensor(self._table), torch.int64), *self._pieces]:
+            place = data[offset : offset + tensor.numel() * dtype.itemsize]
+            place.view(dtype).view(tensor.shape).copy_(tensor)
+        ranks = [entry[0] for entry in self._table]
+        return Adapter(
+            data, frozenset(site for site, rank in enumerate(ranks) if rank), len(ranks), max(ranks)
+        )
+
+    def _add_site(self, entry: list[int], update: Update) -> None:
+        terms = [term for term in update.terms if len(term.a)]  # pruning can leave a rank of 0
+        if not terms:
+            return
+        firsts = [0, *itertools.accumulate(len(term.a) for term in terms)]
+        rank, a_row_bytes = firsts[-1], terms[0].a.shape[1] * self._dtype.itemsize
+        a, scales = self._reserve(rank * a_row_bytes), self._reserve(rank * 4)
+        entry[:PART_FIELDS] = rank, a, scales
+        for term, first in zip(terms, firsts, strict=False):
+            self._pieces.append((a + first * a_row_bytes, term.a, self._dtype))
+            self._pieces.append((scales + first * 4, torch.full([len(term.a)], term.scale), torch.float32))
+
+        for part in sorted({part for term in terms for part in term.b}):
+            # If a term between two of these leaves the part alone, its rows of B are zeros.
+            blocks = [
+                (first, term.b[part].T) for term, first in zip(terms, firsts, strict=False) if part in term.b
+            ]
+            start, end = blocks[0][0], blocks[-1][0] + len(blocks[-1][1])
+            b_row_bytes = blocks[0][1].shape[1] * self._dtype.itemsize
+            b = self._reserve((end - start) * b_row_bytes)
+            entry[(1 + part) * PART_FIELDS : (2 + part) * PART_FIELDS] = end - start, b, start
+            self._pieces += [
+                (b + (first - start) * b_row_bytes, block, self._dtype) for first, block in blocks
+            ]
+
+    def _reserve(self, size: int) -> int:
+        offset = self.size
+        self.size += -(-size // _ALIGNMENT) * _ALIGNMENT
+        return offset

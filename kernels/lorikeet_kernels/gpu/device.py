@@ -1,0 +1,133 @@
+"""All that differs between a GPU and Triton's interpreter, which runs the same kernels on a CPU."""
+
+import gc
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class Device(Protocol):
+    place: torch.device
+    name: str
+
+    def current(self) -> AbstractContextManager[object]:
+        """Makes it this thread's device."""
+
+    def host_bytes(self, size: int) -> Tensor:
+        """Memory that the device can read while the host goes on."""
+
+    def send(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        """Queue a copy behind the work so far, without waiting for either."""
+
+    def copy_beside_steps(self, data: Tensor) -> Tensor:
+        """Copy from `host_bytes` on a stream of its own, and wait for that alone."""
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A function that launches what `work` launches, on the same addresses."""
+
+    def wait(self) -> None:
+        """Until the steps so far are done. Raises if the device has failed."""
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        """The most bytes that `work` held at once."""
+
+
+class Cuda:
+    def __init__(self, index: int) -> None:
+        self.place = torch.device("cuda", index)
+        self.name = torch.cuda.get_device_name(index)
+        torch.cuda.set_device(index)
+        # cuBLAS would otherwise be free to add partial sums in 16 bits.
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        self._copies = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+        self._captures = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+        self._graph_pool = torch.cuda.graph_pool_handle()
+
+    def current(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.place)
+
+    def host_bytes(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+    def send(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        # torch reuses a pinned buffer only once its copy has run.
+        pinned = torch.from_numpy(values).pin_memory()
+        target = torch.empty_like(pinned, device=self.place) if into is None else into
+        return target.copy_(pinned, non_blocking=True)
+
+    def copy_beside_steps(self, data: Tensor) -> Tensor:
+        with torch.cuda.stream(self._copies):
+            copy = data.to(self.place, non_blocking=True)
+        self._copies.synchronize()
+        return copy
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        # Once for real and on the same stream, since compiling and cuBLAS's set-up can't be captured.
+        self._captures.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._captures):
+            work()
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread calls CUDA meanwhile, which the default mode takes for an error.
+        with torch.cuda.graph(graph, self._graph_pool, self._captures, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.place).synchronize()
+
+    def memory(self) -> tuple[int, int]:
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.place)
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        self.memory()
+        torch.cuda.reset_peak_memory_stats(self.place)
+        before = torch.cuda.memory_reserved(self.place)
+        work()
+        self.wait()
+        self._graph_pool = (
+            torch.cuda.graph_pool_handle()
+        )  # a pool can't be used again once its graphs are gone
+        return torch.cuda.max_memory_reserved(self.place) - before
+
+
+class Interpreter:
+    place = torch.device("cpu")
+    name = "Triton's interpreter"
+
+    def current(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def host_bytes(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8)
+
+    def send(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        return torch.tensor(values) if into is None else into.copy_(torch.from_numpy(values))
+
+    def copy_beside_steps(self, data: Tensor) -> Tensor:
+        return data.clone()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        return work
+
+    def wait(self) -> None:
+        """Each launch has run when it returns."""
+
+    def memory(self) -> tuple[int, int]:
+        memory = psutil.virtual_memory()
+        return memory.available, memory.total
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        before = psutil.Process().memory_info().rss
+        work()
+        return max(0, psutil.Process().memory_info().rss - before)

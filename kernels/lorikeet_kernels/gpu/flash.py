@@ -1,0 +1,56 @@
+"""flash-attn, where it is installed, for the prompts that start in this step.
+
+It can't serve the rest: its paged form needs pages of 256 tokens, and ours have 16.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lorikeet_kernels.gpu.kernels.attention import Context
+from lorikeet_kernels.gpu.tables import Tables
+
+_LARGEST_HEAD = 256
+
+
+@dataclass(frozen=True)
+class FlashAttention:
+    version: str
+    varlen: Callable[..., Tensor]
+
+    def suits(self, q: Tensor, tables: Tables) -> bool:
+        size = q.shape[2]
+        return tables.whole_prompts is not None and size <= _LARGEST_HEAD and size % 8 == 0
+
+    def attend_prompts(self, q: Tensor, context: Context, tables: Tables) -> Tensor:
+        """Each chunk attends to itself alone, so the rows of single tokens are left to be overwritten."""
+        assert tables.whole_prompts is not None
+        starts, longest = tables.whole_prompts
+        starts = starts.int()
+        return self.varlen(
+            q,
+            context.keys.index_select(0, tables.slots),
+            context.values.index_select(0, tables.slots),
+            cu_seqlens_q=starts,
+            cu_seqlens_k=starts,
+            max_seqlen_q=longest,
+            max_seqlen_k=longest,
+            softmax_scale=context.scale,
+            causal=True,
+            # Its window counts the keys before a token's own.
+            window_size=(context.window - 1, 0) if context.window else (-1, -1),
+        ).contiguous()
+
+
+def find_flash_attention(dtype: torch.dtype) -> FlashAttention | None:
+    """None if it isn't installed or has no kernels for the type. A broken one raises ImportError."""
+    if dtype == torch.float32 or importlib.util.find_spec("flash_attn") is None:
+        return None
+    module = importlib.import_module("flash_attn")
+    if not hasattr(module, "flash_attn_varlen_func"):  # version 4 shares the package's name
+        return None
+    return FlashAttention(module.__version__, module.flash_attn_varlen_func)

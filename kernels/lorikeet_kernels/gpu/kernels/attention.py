@@ -1,0 +1,188 @@
+"""Paged flash attention: an online softmax over tiles of keys, with no score matrix.
+
+One kernel serves both phases. For a prompt, a program's queries are one head of many tokens. For a single
+token they are the heads that share a KV head, and several programs split the keys.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lorikeet_kernels.gpu.kernels.numerics import dot, rounded
+from lorikeet_kernels.gpu.tables import BLOCK_SIZE, PIECE_FIELDS, PIECE_TOKENS
+
+_BLOCK_SIZE, _PIECE_FIELDS = tl.constexpr(BLOCK_SIZE), tl.constexpr(PIECE_FIELDS)
+_MIN_SPLIT_KEYS = tl.constexpr(256)
+_MIN_SPLITS, _MAX_SPLITS = 2, 32
+# Several for each multiprocessor. A graph fixes their number, and those without keys return at once.
+_DECODE_PROGRAMS = 4096
+_MIN_TILE = 16  # tensor cores take nothing narrower
+_KEY_TILE_BYTES = 16 << 10  # two stages of keys and values then fit in every GPU's shared memory
+
+
+@dataclass(frozen=True)
+class Context:
+    """What one layer's queries attend to."""
+
+    keys: Tensor  # [slots, KV heads, size]
+    values: Tensor
+    blocks: Tensor
+    scale: float
+    window: int | None
+
+
+@triton.jit
+def _keys_of(position: tl.tensor, tokens: tl.tensor, window: tl.tensor, splits: tl.tensor) -> tl.tensor:
+    """The first key that the tokens see, the end of those keys, and the keys in each split."""
+    first, end = tl.maximum(position - window + 1, 0), position + tokens
+    return first, end, tl.cdiv(end - first, splits * _MIN_SPLIT_KEYS) * _MIN_SPLIT_KEYS
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    pieces: tl.tensor,
+    blocks: tl.tensor,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    piece = pieces + tl.program_id(0) * _PIECE_FIELDS
+    first_row, tokens = tl.load(piece), tl.load(piece + 1).to(tl.int32)
+    position, pages = tl.load(piece + 2).to(tl.int32), blocks + tl.load(piece + 3)
+    first, end, share = _keys_of(position, tokens, window, tl.num_programs(2))
+    first += tl.program_id(2) * share
+    end = tl.minimum(end, first + share)
+    if (tokens == 0) | (first >= end):
+        return
+
+    programs_per_head: tl.constexpr = (GROUP + MEMBERS - 1) // MEMBERS
+    kv_head, lane = tl.program_id(1) // programs_per_head, tl.arange(0, TOKENS * MEMBERS)
+    token, member = lane // MEMBERS, tl.program_id(1) % programs_per_head * MEMBERS + lane % MEMBERS
+    head, live = kv_head * GROUP + member, (token < tokens) & (member < GROUP)
+    dim = tl.arange(0, DIMS)[None, :]
+    vector = (first_row + token) * (KV_HEADS * GROUP) + head
+    queries = tl.load(q + vector[:, None] * SIZE + dim, live[:, None] & (dim < SIZE), 0.0)
+
+    # The start is finite, so that a tile of hidden keys weighs exp(-inf) and not exp(-inf + inf).
+    highest = tl.full([TOKENS * MEMBERS], -3e38, tl.float32)
+    total = tl.zeros([TOKENS * MEMBERS], tl.float32)
+    sums = tl.zeros([TOKENS * MEMBERS, DIMS], tl.float32)
+    for start in range(first, end, KEYS):
+        key = start + tl.arange(0, KEYS)
+        slot = tl.load(pages + key // _BLOCK_SIZE, key < end, 0) * _BLOCK_SIZE + key % _BLOCK_SIZE
+        # Slots past the end may hold a NaN of the block's last user, which a weight of 0 wouldn't cancel.
+        at, written = ((slot * KV_HEADS + kv_head) * SIZE)[:, None] + dim, (key < end)[:, None] & (dim < SIZE)
+        scores = dot(queries, tl.trans(tl.load(keys + at, written, 0.0)), None) * scale
+        distance = (position + token)[:, None] - key[None, :]
+        scores = tl.where((distance >= 0) & (distance < window) & (key < end)[None, :], scores, -float("inf"))
+        new_highest = tl.maximum(highest, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_highest[:, None]), tl.exp2(highest - new_highest)
+        total = total * fade + tl.sum(weights, 1)
+        sums = dot(rounded(weights, values), tl.load(values + at, written, 0.0), sums * fade[:, None])
+        highest = new_highest
+
+    total = tl.where(live, total, 1.0)
+    if log_totals is not None:
+        vector = (tl.program_id(0) * (KV_HEADS * GROUP) + head) * tl.num_programs(2) + tl.program_id(2)
+        tl.store(log_totals + vector, highest + tl.log2(total), live)
+    result = rounded(sums / total[:, None], out)
+    tl.store(out + vector[:, None] * SIZE + dim, result, live[:, None] & (dim < SIZE))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _join_splits(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    pieces: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    window: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+) -> None:
+    piece = pieces + tl.program_id(0) * _PIECE_FIELDS
+    row, tokens, position = tl.load(piece), tl.load(piece + 1).to(tl.int32), tl.load(piece + 2).to(tl.int32)
+    if tokens == 0:
+        return
+    first, end, share = _keys_of(position, tokens, window, splits)
+    head, dim = (tl.program_id(1) * MEMBERS + tl.arange(0, MEMBERS))[:, None], tl.arange(0, DIMS)[None, :]
+    inside = (head < HEADS) & (dim < SIZE)
+    highest = tl.full([MEMBERS, 1], -3e38, tl.float32)
+    total, sums = tl.zeros([MEMBERS, 1], tl.float32), tl.zeros([MEMBERS, DIMS], tl.float32)
+    for split in range(tl.cdiv(end - first, share)):
+        vector = (tl.program_id(0) * HEADS + head) * splits + split
+        log_total = tl.load(log_totals + vector, head < HEADS, 0.0)
+        new_highest = tl.maximum(highest, log_total)
+        weight, fade = tl.exp2(log_total - new_highest), tl.exp2(highest - new_highest)
+        total = total * fade + weight
+        sums = sums * fade + weight * tl.load(parts + vector * SIZE + dim, inside, 0.0)
+        highest = new_highest
+    tl.store(out + (row * HEADS + head) * SIZE + dim, rounded(sums / total, out), inside)
+
+
+def attend_prompts(q: Tensor, context: Context, pieces: Tensor, out: Tensor) -> None:
+    """Fill the pieces' rows of `out`. It and q are [rows, heads, size]."""
+    _launch(q, context, pieces, out, None, tokens=PIECE_TOKENS, members=1)
+
+
+def attend_singles(q: Tensor, context: Context, pieces: Tensor, out: Tensor) -> None:
+    """The same, for pieces of one token."""
+    _, heads, size = q.shape
+    splits = min(max(_DECODE_PROGRAMS // (len(pieces) * context.keys.shape[1]), _MIN_SPLITS), _MAX_SPLITS)
+    parts = q.new_empty(len(pieces), heads, splits, size, dtype=torch.float32)
+    log_totals = parts.new_empty(len(pieces), heads, splits)
+    _launch(q, context, pieces, parts, log_totals, tokens=1, members=_MIN_TILE)
+    _join_splits[(len(pieces), triton.cdiv(heads, _MIN_TILE))](
+        parts, log_totals, pieces, out, splits, _window(context), heads, size, _dims(size), _MIN_TILE
+    )
+
+
+def _launch(
+    q: Tensor,
+    context: Context,
+    pieces: Tensor,
+    out: Tensor,
+    log_totals: Tensor | None,
+    tokens: int,
+    members: int,
+) -> None:
+    _, kv_heads, size = context.keys.shape
+    group, splits = q.shape[1] // kv_heads, 1 if log_totals is None else log_totals.shape[2]
+    _attend[(len(pieces), kv_heads * triton.cdiv(group, members), splits)](
+        *(q, context.keys, context.values, pieces, context.blocks, out, log_totals),
+        scale=context.scale * math.log2(math.e),
+        window=_window(context),
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        SIZE=size,
+        DIMS=_dims(size),
+        TOKENS=tokens,
+        MEMBERS=members,
+        KEYS=min(max(_KEY_TILE_BYTES // (_dims(size) * q.itemsize), _MIN_TILE), 64),
+        num_stages=2,
+    )
+
+
+def _window(context: Context) -> int:
+    return context.window or 2**31 - 1
+
+
+def _dims(size: int) -> int:
+    return max(_MIN_TILE, int(triton.next_power_of_2(size)))

@@ -1,0 +1,29 @@
+"""The two things that kernels do in a 16-bit type. All their other arithmetic is float32.
+
+Triton's interpreter gets both wrong for bfloat16, so there they take a detour with the same result.
+"""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
+    return tl.dot(a, b, sums, input_precision="ieee")  # float32 would otherwise be cut to tf32
+
+
+@triton.jit
+def rounded(values: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """float32 values in the type that the pointer `like` points to."""
+    if INTERPRETED and like.dtype.element_ty == tl.bfloat16:
+        bits = values.to(tl.uint32, bitcast=True)
+        bits = tl.where(values == values, bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000)
+        result = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = values.to(like.dtype.element_ty)
+    return result

@@ -1,0 +1,159 @@
+"""The fused ops between the products: residual with norm, rotary with the KV write, and the gate."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lorikeet_kernels.gpu.kernels.numerics import rounded
+
+_ELEMENTS = 2048  # for each program: two 16-byte accesses for each of 128 threads
+_HEAD_VECTORS = 16
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add_norm(
+    residual: tl.tensor,
+    pending: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    at, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
+    x = tl.load(residual + at, inside, 0.0)
+    if pending is not None:
+        x += tl.load(pending + at, inside, 0.0).to(tl.float32)
+        tl.store(residual + at, x, inside)
+    mean = tl.sum(x * x, 1)[:, None] / WIDTH
+    # An overflow must end as NaN, which fails the request, and not as a row of zeros.
+    scale = tl.where(mean < float("inf"), 1 / tl.sqrt_rn(mean + epsilon), float("nan"))
+    tl.store(out + at, rounded(x * scale * tl.load(weight + column, column < WIDTH, 0.0), out), inside)
+
+
+def add_norm(
+    residual: Tensor, pending: Tensor | None, weight: Tensor, epsilon: float, dtype: torch.dtype
+) -> Tensor:
+    """Add `pending` to the float32 residual in place, and return its RMS norm. Both are contiguous."""
+    rows, width = residual.shape
+    out = torch.empty_like(residual, dtype=dtype)
+    block = triton.next_power_of_2(width)
+    together = max(1, _ELEMENTS // block)
+    _add_norm[(triton.cdiv(rows, together),)](
+        residual,
+        pending,
+        weight,
+        out,
+        rows,
+        epsilon,
+        width,
+        together,
+        block,
+        num_warps=4 + 4 * (block > 2048),
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gate(
+    both: tl.tensor, out: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row = at // WIDTH
+    gates, inside = both + at + row * WIDTH, row < count
+    gate = tl.load(gates, inside, 0.0).to(tl.float32)
+    up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out + at, rounded(gate / (1 + tl.exp(-gate)) * up, out), inside)
+
+
+def gate(both: Tensor) -> Tensor:
+    """`silu(gate) * up`, from contiguous rows that hold the two side by side."""
+    out = both.new_empty(len(both), both.shape[1] // 2)
+    _gate[(triton.cdiv(out.numel(), _ELEMENTS),)](both, out, len(out), out.shape[1], _ELEMENTS)
+    return out
+
+
+@triton.jit
+def _move_heads(
+    source: tl.tensor,
+    target: tl.tensor,
+    live: tl.tensor,
+    angles: tl.tensor,
+    PAIRS: tl.constexpr,
+    SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+) -> None:
+    """Dimension i turns with i + PAIRS, and those past 2 * PAIRS stay. The pointers are [heads, 1]."""
+    if PAIRS > 0:
+        i = tl.arange(0, DIMS // 2)[None, :]
+        turning = live & (i < PAIRS)
+        cos, sin = tl.load(angles + i, turning, 0.0), tl.load(angles + PAIRS + i, turning, 0.0)
+        first = tl.load(source + i, turning, 0.0).to(tl.float32)
+        second = tl.load(source + PAIRS + i, turning, 0.0).to(tl.float32)
+        tl.store(target + i, rounded(first * cos - second * sin, target), turning)
+        tl.store(target + PAIRS + i, rounded(second * cos + first * sin, target), turning)
+    if 2 * PAIRS < SIZE:
+        rest = 2 * PAIRS + tl.arange(0, DIMS)[None, :]
+        staying = live & (rest < SIZE)
+        tl.store(target + rest, rounded(tl.load(source + rest, staying, 0.0).to(tl.float32), target), staying)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rotate_and_cache(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    angles: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    rows: tl.tensor,
+    Q_STRIDE: tl.constexpr,
+    KV_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    VECTORS: tl.constexpr,
+) -> None:
+    index = (tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS))[:, None]
+    row = index // HEADS
+    source = q + row * Q_STRIDE + index % HEADS * SIZE
+    _move_heads(source, out + index * SIZE, row < rows, angles + row * 2 * PAIRS, PAIRS, SIZE, DIMS)
+
+    row, head = index // KV_HEADS, index % KV_HEADS
+    slot = tl.load(slots + row, row < rows, -1)
+    read, written = row * KV_STRIDE + head * SIZE, (slot * KV_HEADS + head) * SIZE
+    _move_heads(k + read, keys + written, slot >= 0, angles + row * 2 * PAIRS, PAIRS, SIZE, DIMS)
+    _move_heads(v + read, values + written, slot >= 0, angles, 0, SIZE, DIMS)
+
+
+def rotate_and_cache(
+    q: Tensor, k: Tensor, v: Tensor, angles: Tensor, slots: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    """Write the rotated k, and v, to each row's slot unless it is -1. Return the rotated q.
+
+    `keys` and `values` are [slots, KV heads, size], and the result is [rows, heads, size].
+    """
+    _, kv_heads, size = keys.shape
+    rows, heads = len(q), q.shape[1] // size
+    out = keys.new_empty(rows, heads, size)
+    _rotate_and_cache[(triton.cdiv(rows * heads, _HEAD_VECTORS),)](
+        *(q, k, v, angles, slots, out, keys, values, rows),
+        Q_STRIDE=q.stride(0),
+        KV_STRIDE=k.stride(0),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        PAIRS=angles.shape[1] // 2,
+        SIZE=size,
+        DIMS=triton.next_power_of_2(size),
+        VECTORS=_HEAD_VECTORS,
+    )
+    return out

@@ -1,0 +1,106 @@
+"""The ops of a forward pass, on one step's tables. Nothing here waits for the device or reads from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lorikeet_kernels.gpu.flash import FlashAttention
+from lorikeet_kernels.gpu.kernels import lora, rowwise
+from lorikeet_kernels.gpu.kernels.attention import Context, attend_prompts, attend_singles
+from lorikeet_kernels.gpu.tables import Tables
+from lorikeet_kernels.interface import Attention, Projection, RmsNorm, SumShards
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One part of a projection. All parts share one tensor, so that they take one product."""
+
+    fused: Tensor  # [all parts' columns, inputs]
+    columns: int
+
+
+@dataclass
+class Rows:
+    """The residual stream is float32; other rows have the model's type."""
+
+    values: Tensor
+    outputs_only: bool = False
+    pending: Tensor | None = None  # still to be added to the values, which the next norm does in passing
+
+    def settled(self) -> Tensor:
+        if self.pending is not None:
+            self.values += self.pending
+            self.pending = None
+        return self.values
+
+
+class GpuOps:
+    def __init__(self, tables: Tables, flash: FlashAttention | None, sum_shards: SumShards | None) -> None:
+        self._tables = tables
+        self._flash = flash
+        self._sum_shards = sum_shards
+
+    def embed(self, table: Matrix) -> Rows:
+        return Rows(self._summed(table.fused.index_select(0, self._tables.tokens)).float())
+
+    def rotary_angles(self, frequencies: Tensor) -> Rows:
+        angles = torch.outer(self._tables.positions.float(), frequencies)
+        return Rows(torch.cat([angles.cos(), angles.sin()], dim=1))
+
+    def project(self, x: Rows, norm: RmsNorm, projection: Projection[Matrix]) -> Sequence[Rows]:
+        parts = torch.split(self._normed_product(x, norm, projection), _columns(projection), dim=1)
+        return [Rows(part, x.outputs_only) for part in parts]
+
+    def project_gated(self, x: Rows, norm: RmsNorm, projection: Projection[Matrix]) -> Rows:
+        return Rows(rowwise.gate(self._normed_product(x, norm, projection)), x.outputs_only)
+
+    def project_onto(self, residual: Rows, x: Rows, projection: Projection[Matrix]) -> Rows:
+        inputs = x.settled().to(projection.weights[0].fused.dtype)
+        pending = self._summed(self._product(inputs, x.outputs_only, projection))
+        return replace(residual, values=residual.settled(), pending=pending)
+
+    def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows, attention: Attention[Tensor]) -> Rows:
+        tables, (keys, values) = self._tables, attention.cache[attention.layer]
+        queries = rowwise.rotate_and_cache(
+            q.values, k.values, v.values, angles.values, tables.slots, keys, values
+        )
+        context = Context(keys, values, tables.blocks, attention.scale, attention.window)
+        if self._flash and self._flash.suits(queries, tables):
+            out = self._flash.attend_prompts(queries, context, tables)
+        else:
+            out = torch.empty_like(queries)
+            if len(tables.prompts):
+                attend_prompts(queries, context, tables.prompts, out)
+        if len(tables.singles):
+            attend_singles(queries, context, tables.singles, out)
+        return Rows(out.flatten(1))
+
+    def keep_outputs(self, x: Rows) -> Rows:
+        return Rows(x.settled().index_select(0, self._tables.output_rows), outputs_only=True)
+
+    def _normed_product(self, x: Rows, norm: RmsNorm, projection: Projection[Matrix]) -> Tensor:
+        dtype = projection.weights[0].fused.dtype
+        normed = rowwise.add_norm(x.values, x.pending, norm.weight, norm.epsilon, dtype)
+        x.pending = None
+        return self._product(normed, x.outputs_only, projection)
+
+    def _product(self, x: Tensor, outputs_only: bool, projection: Projection[Matrix]) -> Tensor:
+        y, columns = torch.nn.functional.linear(x, projection.weights[0].fused), _columns(projection)
+        for part, bias in enumerate(projection.biases):
+            if bias is not None:
+                y.narrow(1, sum(columns[:part]), columns[part]).add_(bias)
+        segments = self._tables.output_segments if outputs_only else self._tables.segments
+        if segments.sites is None or projection.site in segments.sites:
+            lora.add_updates(y, x, columns, segments, projection.site)
+        return y
+
+    def _summed(self, partial: Tensor) -> Tensor:
+        if self._sum_shards:
+            self._sum_shards(partial)
+        return partial
+
+
+def _columns(projection: Projection[Matrix]) -> list[int]:
+    return [matrix.columns for matrix in projection.weights]

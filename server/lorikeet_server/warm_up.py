@@ -1,0 +1,34 @@
+"""Runs the largest step there can be, so that its memory is known and its kernels are compiled."""
+
+from typing import Any
+
+import torch
+
+from lorikeet_kernels.interface import Backend, Choice, Chunk, LowRank, Step, Update
+from lorikeet_server.model.families import PROJECTIONS
+from lorikeet_server.model.share import Share
+from lorikeet_server.model.spec import site_of
+
+_RANK = 128  # a larger one's few extra megabytes come out of what the pools leave
+
+
+def warm_up(run: Step, backend: Backend[Any, Any], share: Share, batch_size: int, step_tokens: int) -> None:
+    """Writes nonsense to block 0, which does no harm: no sequence reads a slot that it hasn't written."""
+    adapter = backend.upload_adapter(backend.pack_adapter(_zero_updates(share)))
+    blocks = [0] * (step_tokens // backend.block_size + 2)
+    singles = [Chunk([0], 0, blocks[:1], adapter, 1)] * (batch_size - 1)
+    costliest = Choice(temperature=1, top_k=2, top_p=0.5, repetition_penalty=2, history=[0], top_n=1)
+    for position in (0, 1):  # flash-attn may take the first
+        logits = run([*singles, Chunk([0] * (step_tokens + 1), position, blocks, adapter, 1)])
+        backend.sample(logits, [costliest] * batch_size)
+    backend.sample(run([Chunk([0], 0, blocks, None, 1)]), [Choice()])
+
+
+def _zero_updates(share: Share) -> dict[int, Update]:
+    """For the first block, which has every shape that the others have."""
+    updates = {}
+    for parts in PROJECTIONS:
+        mine = [torch.empty(share.spec.shape(part), device="meta")[share.of(part)].shape for part in parts]
+        b = {index: torch.zeros(columns, _RANK) for index, (columns, _) in enumerate(mine)}
+        updates[site_of(0, parts[0])[0]] = Update((LowRank(torch.zeros(_RANK, mine[0][1]), b, 1.0),))
+    return updates

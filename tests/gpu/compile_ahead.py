@@ -1,0 +1,121 @@
+"""Compiles for real GPUs each kernel that a model's warm-up launches, and prints the findings as JSON.
+
+It needs no GPU and no memory: the tensors are on the meta device, and launches are only written down.
+Run it without TRITON_INTERPRET, as `python -m tests.gpu.compile_ahead FOLDER_WITH_CONFIG DTYPE ARCH...`.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from lorikeet_kernels.gpu.backend import GpuBackend
+from lorikeet_kernels.gpu.device import Interpreter
+from lorikeet_kernels.interface import CacheShape, Chunk, LowRank, Update
+from lorikeet_server.files import ALL
+from lorikeet_server.model import checkpoint
+from lorikeet_server.model.forward import forward
+from lorikeet_server.model.share import Share
+from lorikeet_server.model.spec import read_spec
+from lorikeet_server.model.weights import load_weights
+from lorikeet_server.warm_up import warm_up
+
+POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.int64: "*i64"}
+
+
+class Meta(Interpreter):
+    place = torch.device("meta")
+
+    def send(self, values, into=None):
+        return torch.from_numpy(values).to(self.place)
+
+    def capture(self, work):
+        work()
+        return lambda: None
+
+
+class Shapes(dict):
+    def read(self, name, rows=ALL, columns=ALL):
+        whole = torch.empty(self[name], device="meta")
+        return whole[rows] if columns == ALL else whole[rows, columns]
+
+
+def variant(kernel, args, options):
+    """What Triton tells compiled kernels apart by: types, constants, and which values 16 divides."""
+    values = dict(zip(kernel.arg_names, args, strict=False)) | options
+    types, constants, divisible = {}, {}, []
+    for index, parameter in enumerate(kernel.params):
+        name, value = parameter.name, values.pop(parameter.name)
+        special = type(value) is int and not parameter.do_not_specialize
+        if parameter.is_constexpr or value is None or (special and value == 1):
+            types[name], constants[name] = "constexpr", value
+        elif isinstance(value, torch.Tensor):
+            types[name] = POINTERS[value.dtype]
+            divisible += [index] * (value.storage_offset() * value.itemsize % 16 == 0)
+        else:
+            types[name] = "fp32" if isinstance(value, float) else "i32"
+            divisible += [index] * (special and value % 16 == 0)
+    return kernel, *(tuple(each.items()) for each in (types, constants, values)), tuple(divisible)
+
+
+def record_launches(folder, dtype):
+    """The variants that the start launches, and those that later steps do."""
+    launched = set()
+
+    def record(kernel, *args, grid, warmup, **options):
+        launched.add(variant(kernel, args, options))
+
+    triton.JITFunction.run = record
+    spec = read_spec(folder)
+    backend, shapes = GpuBackend(dtype, Meta(), [4]), Shapes(checkpoint._expected_shapes(spec))
+    backend.sample = lambda *_: None
+    del shapes[checkpoint.HEAD]
+    weights = load_weights(shapes, Share(spec), backend, int)
+    cache = backend.make_cache(CacheShape(spec.layers, spec.kv_heads, spec.head_size), 100)
+    run = backend.compile(partial(forward, spec, weights, cache))
+    warm_up(run, backend, Share(spec), batch_size=8, step_tokens=512)
+    at_start = set(launched)
+
+    launched.clear()
+    hidden = spec.hidden_size
+    for rank, lengths in [(1, [1] * 5), (3, [1, 2, 1]), (16, [16]), (200, [33, 700]), (2, [1] * 300)]:
+        term = LowRank(torch.zeros(rank, hidden), {0: torch.zeros(hidden, rank)}, 1.0)
+        adapter = backend.pack_adapter({site: Update((term,)) for site in range(4 * spec.layers)})
+        run([Chunk([0] * count, 7, [0] * 45, adapter, count % 2) for count in lengths])
+    return at_start, launched
+
+
+def compile_for(arch, kernel, types, constants, options, divisible):
+    attributes = {(index,): [["tt.divisibility", 16]] for index in divisible}
+    source = ASTSource(kernel, dict(types), dict(constants), attributes)
+    compiled = triton.compile(source, GPUTarget("cuda", arch, 32), dict(options))
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        Path(cubin.name).write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
+    ptx = compiled.asm["ptx"]
+    return {
+        "kernel": kernel.__name__,
+        "arch": arch,
+        "constants": dict(constants),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared": compiled.metadata.shared,
+        "tensor_cores": "mma" in ptx,
+        "two_byte_loads": len(re.findall(r"ld\.global\S*\.b16", ptx)),
+    }
+
+
+if __name__ == "__main__":
+    at_start, later = record_launches(Path(sys.argv[1]), getattr(torch, sys.argv[2]))
+    compiled = [compile_for(int(arch), *each) for each in sorted(at_start, key=str) for arch in sys.argv[3:]]
+    print(json.dumps({"compiled": compiled, "later": len(later), "cold": sorted(map(str, later - at_start))}))

@@ -1,0 +1,46 @@
+"""Rotary, the KV write and paged attention against the reference."""
+
+import pytest
+import torch
+
+from tests.kernels.rig import assert_same_bits
+from tests.kernels.test_attention import Case
+
+# Prompts of one and of two pieces, a chunk after earlier ones, and single tokens beside each.
+MIXED = [[70, 1, 16], [1, 20, 1]]
+
+
+@pytest.mark.parametrize(("size", "pairs"), [(7, 2), (64, 32), (80, 16), (96, 48), (128, 48), (256, 128)])
+def test_head_sizes_and_partial_rotary(native, reference, size, pairs):
+    Case(MIXED, size=size, pairs=pairs, kv_heads=1, group=1).check(native, reference)
+
+
+@pytest.mark.parametrize(("kv_heads", "group"), [(3, 1), (2, 3), (1, 17)])
+def test_grouped_queries(native, reference, kv_heads, group):
+    Case([[18, 1], [1, 0]], kv_heads=kv_heads, group=group).check(native, reference)
+
+
+@pytest.mark.parametrize("window", [1, 5, 17, 64])
+def test_windows(native, reference, window):
+    Case(MIXED, window=window, kv_heads=1, group=1).check(native, reference)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_a_long_context_is_split_along_the_keys(native, reference, window):
+    Case([[511, 2], [1, 0], [1, 1]], size=16, kv_heads=1, group=1, window=window).check(native, reference)
+
+
+def test_scores_too_large_for_a_plain_exponential(native, reference):
+    Case([[257], [1]], size=16, kv_heads=1, group=1, sharpness=40).check(native, reference)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_nan_in_a_reused_block_or_in_a_neighbour_changes_no_bit(native):
+    case = Case([[20, 1], [1, 7]], size=22, kv_heads=1, group=1)
+    clean, cache, first = case.run(native), case.make_cache(native), case.lengths[0]
+    cache.fill_(torch.nan)
+    assert_same_bits(case.run(native, cache), clean)
+    case.k[3] = torch.nan
+    poisoned = case.run(native)
+    assert poisoned[3:first].isnan().all()
+    assert_same_bits(poisoned[first:], clean[first:])

@@ -1,0 +1,37 @@
+"""What the interpreter can't show: that the compiler takes the kernels, and what it makes of them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHARED_BYTES = 99 << 10  # on sm_86 and sm_89, which have the least; sm_80 has 163 KiB, and sm_90 227
+KERNELS = {"_add_norm", "_gate", "_rotate_and_cache", "_attend", "_join_splits", "_shrink", "_expand"}
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("phi-3-mini")
+    config = {"model_type": "phi3", "num_hidden_layers": 2, "sliding_window": 2047}  # the defaults are mini's
+    (folder / "config.json").write_text(json.dumps(config))
+    command = [sys.executable, "-m", "tests.gpu.compile_ahead", folder, "bfloat16", "80", "90"]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_phi_3_mini_compiles_without_spills_and_within_shared_memory(report, arch):
+    compiled = [each for each in report["compiled"] if each["arch"] == arch]
+    assert {each["kernel"] for each in compiled} == KERNELS
+    for each in compiled:
+        assert each["spilled"] == 0, each
+        assert each["shared"] <= SHARED_BYTES, each
+        assert each["tensor_cores"] == (each["kernel"] in ("_attend", "_shrink", "_expand")), each
+
+
+def test_no_step_needs_a_kernel_that_the_warm_up_left_uncompiled(report):
+    assert report["later"] >= len(KERNELS)
+    assert report["cold"] == []

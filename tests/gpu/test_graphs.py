@@ -1,0 +1,86 @@
+"""A tiny Phi-3 through the whole back end, from the graphs' fixed buffers and without them."""
+
+import pytest
+import torch
+
+from lorikeet_kernels.gpu import steps
+from lorikeet_proto.shard_pb2 import StepRequest
+from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.tiny_models import Judge, prompt, write_adapter
+
+OPTIONS = [
+    {"r": 1},
+    {"r": 70, "target_modules": ["qkv_proj", "down_proj"]},
+    {"r": 8, "target_modules": ["o_proj", "gate_up_proj"], "layers_to_transform": [1]},
+]
+
+
+@pytest.fixture(scope="module")
+def adapters(phi3, tmp_path_factory):
+    return [write_adapter(tmp_path_factory.mktemp("adapter"), phi3, **options) for options in OPTIONS]
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """For each decode step, whether a graph ran it."""
+    replay, seen = steps.Graphs.replay, []
+
+    def watched(graphs, plan):
+        logits = replay(graphs, plan)
+        seen.append(logits is not None)
+        return logits
+
+    monkeypatch.setattr(steps.Graphs, "replay", watched)
+    return seen
+
+
+def check(shard, phi3, adapters, new_tokens=3):
+    requests = [Request(prompt(15 + 4 * index, index), adapter) for index, adapter in enumerate(adapters)]
+    for adapter, answer in zip(adapters, shard.generate(requests, new_tokens), strict=True):
+        assert answer.distance(Judge(phi3, adapter)) < FLOAT32_TOLERANCE
+        assert adapter is None or answer.distance(Judge(phi3)) > CLEARLY_WRONG
+
+
+@pytest.mark.parametrize("sizes", [[], [8]], ids=["graphs off", "graphs on"])
+def test_mixed_adapters_match_peft(phi3, adapters, replays, sizes):
+    shard = Shard(phi3, "gpu", warm_up=True, graph_sizes=sizes, prefill_tokens=8)
+    replays.clear()
+    check(shard, phi3, [adapters[0], None, adapters[1], adapters[2], adapters[0]])
+    assert replays == [True] * 2 * len(sizes)
+    assert shard.model.backend.outgrown_steps == 0
+
+
+def test_one_graph_serves_adapters_that_come_after_its_capture(phi3, adapters, replays):
+    shard = Shard(phi3, "gpu", graph_sizes=[2])
+    for mix in ([None], adapters[:2], adapters[2:], [None, None]):
+        check(shard, phi3, mix, new_tokens=2)
+    assert replays == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "rows"), [(None, None, 3), ("RANK_PER_ROW", 16, 2), ("TABLE_LENGTH", 47, 2)]
+)
+def test_a_step_that_outgrows_the_buffers_runs_eagerly_and_is_counted(
+    phi3, adapters, replays, monkeypatch, limit, value, rows
+):
+    if limit:
+        monkeypatch.setattr(steps, limit, value)
+    shard = Shard(phi3, "gpu", graph_sizes=[2])
+    check(shard, phi3, adapters[:rows], new_tokens=2)
+    assert replays == [False]
+    assert shard.step(StepRequest()).outgrown_steps == 1
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bits_are_no_further_from_float32_than_transformers_own(phi3, adapters, dtype):
+    requests = [Request(prompt(30, index), adapter) for index, adapter in enumerate([None, *adapters])]
+    ours = theirs = 0
+    for request, answer in zip(requests, Shard(phi3, "gpu", dtype=dtype).generate(requests, 6), strict=True):
+        tokens = request.prompt + answer.tokens[:-1]
+        exact, rival = (
+            Judge(phi3, request.adapter, each).logprobs(tokens)[29:]
+            for each in (torch.float32, getattr(torch, dtype))
+        )
+        ours += (answer.logprobs - exact).abs().mean()
+        theirs += (rival - exact).abs().mean()
+    assert 0 < ours <= theirs

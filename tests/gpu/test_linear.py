@@ -1,0 +1,66 @@
+"""The norm, the gate, and shrink and expand against the reference. The cpu kernels' cases serve here too."""
+
+import pytest
+import torch
+
+from lorikeet_kernels.interface import LowRank
+from tests.kernels.rig import assert_same_bits, update
+from tests.kernels.test_linear import (  # noqa: F401
+    OPS,
+    SITE,
+    Case,
+    Segment,
+    lora,
+    test_a_step_without_outputs,
+    test_adapters_follow_their_rows_through_keep_outputs,
+    test_an_adapter_with_nothing_for_the_site_changes_no_bit,
+    test_base,
+    test_terms_have_their_own_scales_and_parts,
+)
+
+
+@pytest.mark.parametrize("rows", [1, 3], ids=["gather", "tiles"])
+def test_ranks_side_by_side(native, reference, rows):
+    segments = [Segment(rows, lora(rank, 75, (101,))) for rank in (1, 2, 7, 15, 16, 17, 64, 65, 100, 256)]
+    Case("onto", 75, (101,), segments).check_adapted(native, reference)
+
+
+@OPS
+def test_ragged_segments_among_base_rows(native, reference, op, columns):
+    one, two, three = (lora(rank, 40, columns, scale=4) for rank in (8, 20, 33))
+    lengths = [3, 1, 31, 2, 32, 65, 1, 1, 1]
+    adapters = [None, one, two, two, three, one, None, one, two]
+    Case(op, 40, columns, list(map(Segment, lengths, adapters))).check_adapted(native, reference)
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "columns"),
+    [("project", 260, (512, 257, 272)), ("onto", 2101, (16,))],
+    ids=["parts", "inputs"],
+)
+def test_several_programs_share_a_segment(native, reference, op, inputs, columns):
+    segments = [Segment(1, lora(20, inputs, columns)), Segment(4, lora(3, inputs, columns))]
+    Case(op, inputs, columns, segments).check_adapted(native, reference)
+
+
+def test_small_integers_come_out_exact(native, reference):
+    """Nothing needs rounding, so there is no tolerance to hide in."""
+
+    def signs(*shape):
+        return torch.randint(-1, 2, shape).float() * (torch.rand(shape) < 0.3)
+
+    first, second = ({SITE: update(LowRank(signs(20, 300), {0: signs(99, 20)}, 0.5))} for _ in range(2))
+    case = Case("onto", 300, (99,), [Segment(40, first), Segment(3), Segment(1, second)])
+    case.x, case.residual, case.weights = signs(44, 300), signs(44, 99), [signs(99, 300)]
+    assert torch.equal(case.run(native), case.run(reference))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, 1e30])
+def test_a_row_that_overflows_shows_it_and_spoils_no_other(native, poison):
+    case = Case("gated", 21, (53, 53), [Segment(5, lora(3, 21, (53, 53))), Segment(2)])
+    clean = case.run(native)
+    case.x[2, 20] = poison
+    poisoned, others = case.run(native), [0, 1, 3, 4, 5, 6]
+    assert_same_bits(poisoned[others], clean[others])
+    assert poisoned[2].isnan().all()
