@@ -104,10 +104,10 @@ def test_a_count_that_does_not_divide_the_heads(files):
 
 def test_the_gpu_kernels_match_peft_while_adapters_move_between_the_tiers(files):
     pytest.importorskip("triton")
-    options = (
-        "--kernels gpu --dtype float32 --max-batch-size 2 --cuda-graphs 1 --adapter-memory 180KiB".split()
-    )
-    with serve(*flags(files, *options), env={"TRITON_INTERPRET": 1}) as server:
+    limits = "--max-batch-size=2", "--cuda-graphs=1", "--adapter-memory=180KiB"
+    with serve(
+        *flags(files, "--kernels=gpu", "--dtype=float32", *limits), env={"TRITON_INTERPRET": 1}
+    ) as server:
         assert server.get("/info").json()["kernels"].startswith("gpu (")
         for body in BODIES[1:]:  # the pool holds either adapter, but not both
             body = body | {"max_tokens": 2}

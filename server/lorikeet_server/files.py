@@ -97,15 +97,16 @@ class TensorFile:
     def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
         """A vector or a matrix, or only a window of it."""
         whole = self.describe(name)
-        window = whole[rows] if columns == ALL else whole[rows, columns]
+        window = whole[(rows, columns)[: whole.dim()]]
         tensor = torch.empty(window.shape, dtype=window.dtype)
         start = self._data_start + self.entries[name].data_offsets[0]
         start += int(window.storage_offset()) * whole.itemsize
         runs = 1 if window.is_contiguous() else len(window)
+        stride = whole.stride(0) * whole.itemsize if runs > 1 else 0
         target, length, size = raw_bytes(tensor), tensor.nbytes // runs, 0
         try:
             for run in range(runs):
-                self._file.seek(start + run * whole.stride(0) * whole.itemsize)
+                self._file.seek(start + run * stride)
                 size += self._file.readinto(target[run * length : (run + 1) * length])
         except OSError as error:
             raise _unreadable(self.path, error) from error

@@ -89,7 +89,8 @@ def _gpu(settings: Settings) -> Hardware:
         flash = find_flash_attention(dtype) if on_cuda else None
     except ImportError as error:
         raise RefusalError(
-            f"flash-attn is installed but can't be imported ({error}); build it for this torch, or uninstall it"
+            f"flash-attn is installed but can't be imported ({error}); "
+            "build it for this torch, or uninstall it"
         ) from error
 
     def free_on_device() -> int:
@@ -122,7 +123,8 @@ def _gpu_device(settings: Settings) -> "Device":
         from lorikeet_kernels.gpu.kernels.numerics import INTERPRETED
     except ModuleNotFoundError as error:
         raise RefusalError(
-            "the GPU kernels need Triton, which comes with torch's CUDA build; install that, or use --device cpu"
+            "the GPU kernels need Triton, which comes with torch's CUDA build; "
+            "install that, or use --device cpu"
         ) from error
     from lorikeet_kernels.gpu.device import Cuda, Interpreter
 

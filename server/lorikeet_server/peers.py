@@ -22,7 +22,7 @@ class Peers:
             os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
         distributed.init_process_group(
             "nccl" if device == "cuda" else "gloo",
-            store=distributed.FileStore(str(meeting_folder / "peers"), share.count),
+            store=distributed.FileStore(str(meeting_folder / "peers"), share.count),  # type: ignore[attr-defined]
             rank=share.rank,
             world_size=share.count,
             device_id=torch.device("cuda", share.rank) if device == "cuda" else None,

@@ -95,9 +95,8 @@ class Cuda:
         before = torch.cuda.memory_reserved(self.place)
         work()
         self.wait()
-        self._graph_pool = (
-            torch.cuda.graph_pool_handle()
-        )  # a pool can't be used again once its graphs are gone
+        # A pool can't be used again once its graphs are gone.
+        self._graph_pool = torch.cuda.graph_pool_handle()
         return torch.cuda.max_memory_reserved(self.place) - before
 
 

@@ -191,7 +191,6 @@ class Plan:
         places, start = {}, 0
         for name, length in lengths.items():
             places[name] = slice(start, start + length)
-            start += (
-                length + length % 2
-            )  # Triton would compile again for a pointer that isn't 16-byte aligned
+            # Triton would compile again for a pointer that isn't 16-byte aligned.
+            start += length + length % 2
         return places

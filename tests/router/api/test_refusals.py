@@ -134,14 +134,14 @@ def test_no_field_of_one_dialect_is_ignored_by_the_other(refusal):
 
 
 def test_a_refusal_names_the_dialects_own_field(refusal):
-    for given, ours in [
+    for sent, ours in [
         ({"max_tokens": 5, "max_new_tokens": 6}, "max_new_tokens"),
         ({"stop_sequences": ["a"]}, "stop"),
         ({"logprobs": 0, "top_n_tokens": 1}, "top_n_tokens"),
     ]:
-        assert f"use `{ours}`" in refusal("/generate", {"inputs": "a", "parameters": given})
-    for given, ours in [({"max_new_tokens": 5}, "max_tokens"), ({"do_sample": False}, "temperature")]:
-        assert f"use `{ours}`" in refusal("/v1/completions", {"prompt": "a", **given})
+        assert f"use `{ours}`" in refusal("/generate", {"inputs": "a", "parameters": sent})
+    for sent, ours in [({"max_new_tokens": 5}, "max_tokens"), ({"do_sample": False}, "temperature")]:
+        assert f"use `{ours}`" in refusal("/v1/completions", {"prompt": "a", **sent})
 
 
 def test_a_misspelt_or_nested_parameter_is_not_ignored(refusal):
