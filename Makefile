@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: demo test dev lint stubs
+.PHONY: demo test dev lint stubs gpu-check
 
 demo: .venv/built
 	@$(BIN)/python examples/demo.py --port $(PORT)
@@ -21,6 +21,12 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/clang-format --dry-run --Werror $$(git ls-files '*.h' '*.cpp')
+
+# Installs and builds nothing, since a machine with a GPU may have no network. A PYTHON that is named wins.
+CHECK_PYTHON := $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
+gpu-check:
+	@PYTHONPATH="$(CURDIR):$(CURDIR)/router:$(CURDIR)/server:$(CURDIR)/kernels:$(CURDIR)/proto$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(CHECK_PYTHON) -m benchmarks.gpu --out "$(or $(OUT),build/gpu-check)" $(if $(filter 1,$(TOY)),--toy)
 
 # Stubs refuse a runtime older than their generator, so this one is the oldest that pyproject.toml allows.
 stubs:

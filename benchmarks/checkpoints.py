@@ -21,6 +21,7 @@ from benchmarks.workloads import ModelFiles, Workload, adapter_names
 Config = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 
+DEFAULT_WORK_DIR = Path(__file__).resolve().parents[1] / "build" / "benchmarks"
 LORA_RANK = 16
 WEIGHT_DEVIATION = 0.02
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]

@@ -11,11 +11,11 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from benchmarks.checkpoints import prepare_files
+from benchmarks.checkpoints import DEFAULT_WORK_DIR, prepare_files
 from benchmarks.contestant import Contestant
 from benchmarks.lorikeet_side import LorikeetSide
 from benchmarks.machine import describe_hardware
@@ -30,9 +30,6 @@ from benchmarks.workloads import (
     adapter_names,
     draw_requests,
 )
-
-DEFAULT_WORK_DIR = Path(__file__).resolve().parents[1] / "build" / "benchmarks"
-WARM_UP_TOKENS = 4
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -78,10 +75,6 @@ def measure(
     restart: bool,
 ) -> list[Result]:
     """The contestants take turns on the same prompts, so that a slow spell of the machine hits them all."""
-    # A full batch that reaches every adapter, so that no timed request waits for a load.
-    warm_up = replace(
-        workload, requests=max(workload.concurrency, workload.adapters), new_tokens=WARM_UP_TOKENS
-    )
     speeds: dict[Contestant, list[float]] = {contestant: [] for contestant in contestants}
     with ExitStack() as running:
         for number in range(1, rounds + 1):
@@ -91,7 +84,7 @@ def measure(
                     show_progress(f"  starting and warming up {contestant.name}")
                     running.callback(contestant.stop)
                     contestant.start()
-                    contestant.run(draw(warm_up))
+                    contestant.run(draw(workload.warm_up()))
                 speed = workload.requests * workload.new_tokens / contestant.run(requests)
                 speeds[contestant].append(speed)
                 show_progress(f"  round {number} of {rounds}, {contestant.name}: {speed:.1f} tokens/s")

@@ -57,7 +57,7 @@ def _serve(
 ) -> None:
     """Answer a list of requests with the seconds that they took, and None with the set-up's details."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent stops this process.
-    model = _load_model(files, adapters, dtype)
+    model = load_model(files, adapters, dtype, "cpu")
     details = {package: version(package) for package in ("torch", "transformers", "peft")}
     details["threads"] = str(torch.get_num_threads())
     while True:
@@ -66,18 +66,18 @@ def _serve(
             connection.send(details)
             continue
         started = time.perf_counter()
-        for start in range(0, len(requests), batch_size):
-            _generate(model, requests[start : start + batch_size], is_mixed=len(adapters) > 1)
+        generate(model, requests, batch_size, is_mixed=len(adapters) > 1)
         connection.send(time.perf_counter() - started)
 
 
-def _load_model(files: ModelFiles, adapters: list[str], dtype: str) -> Any:
+def load_model(files: ModelFiles, adapters: list[str], dtype: str, device: str) -> Any:
     # These imports take seconds, which only the worker should pay.
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, logging
 
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]  # Its lock would outlive `terminate`.
     model: Any = AutoModelForCausalLM.from_pretrained(files.model, dtype=getattr(torch, dtype))
+    model.to(device)
     model.generation_config.eos_token_id = None  # Ignores end tokens, without `min_new_tokens`' extra pass.
     for name in adapters:
         # Without this option, PEFT would run a bfloat16 model's adapters in float32.
@@ -89,9 +89,14 @@ def _load_model(files: ModelFiles, adapters: list[str], dtype: str) -> Any:
     return model.eval()
 
 
+def generate(model: Any, requests: list[Request], batch_size: int, is_mixed: bool) -> None:
+    for start in range(0, len(requests), batch_size):
+        _generate_batch(model, requests[start : start + batch_size], is_mixed)
+
+
 @torch.inference_mode()
-def _generate(model: Any, batch: list[Request], is_mixed: bool) -> None:
-    prompts = torch.tensor([request.prompt for request in batch])
+def _generate_batch(model: Any, batch: list[Request], is_mixed: bool) -> None:
+    prompts = torch.tensor([request.prompt for request in batch], device=model.device)
     new_tokens = batch[0].new_tokens
     routing = {"adapter_names": [request.adapter for request in batch]} if is_mixed else {}
     output = model.generate(
@@ -100,6 +105,6 @@ def _generate(model: Any, batch: list[Request], is_mixed: bool) -> None:
         max_new_tokens=new_tokens,
         do_sample=False,
         **routing,
-    )
+    ).cpu()  # Waits for a GPU.
     if (generated := output.shape[1] - prompts.shape[1]) != new_tokens:
         raise BenchmarkError(f"PEFT generated {generated} tokens instead of {new_tokens}.")

@@ -43,7 +43,7 @@ def format_report(report: Report) -> str:
             f"Hardware: {report.hardware}",
             *(f"{contestant}: {description}" for contestant, description in details.items()),
             "",
-            *_markdown_table(rows),
+            *markdown_table(rows),
             "",
             "Tokens/s is output tokens over the whole time, prefill included: the median of the rounds.",
         ]
@@ -61,7 +61,7 @@ def _cells(result: Result, lorikeet: Result) -> list[str]:
     ]
 
 
-def _markdown_table(rows: list[list[str]]) -> list[str]:
+def markdown_table(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in ruled]

@@ -1,11 +1,12 @@
 """What is measured: the workloads, the adapter mixes and their requests."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXES = ("base", "identical", "distinct")
+WARM_UP_TOKENS = 4
 
 
 class BenchmarkError(Exception):
@@ -20,6 +21,10 @@ class Workload:
     prompt_tokens: int
     new_tokens: int
     adapters: int
+
+    def warm_up(self) -> "Workload":
+        """A full batch that reaches every adapter, so that no timed request waits for a load."""
+        return replace(self, requests=max(self.concurrency, self.adapters), new_tokens=WARM_UP_TOKENS)
 
 
 WORKLOADS = {

@@ -94,4 +94,4 @@ def _draw(scores: Tensor, choices: Sequence[Choice], device: Device) -> Tensor:
         mass = mass * ((mass >= ordered.gather(1, last)) | (top_p >= 1))
     # A parallel sum can step up by a rounding where the mass is 0, so those tokens are ruled out by name.
     running = mass.cumsum(dim=1) * (mass > 0)
-    return running.gt(draw * running.amax(dim=1, keepdim=True)).byte().argmax(dim=1)
+    return torch.gt(running, draw * running.amax(dim=1, keepdim=True)).byte().argmax(dim=1)

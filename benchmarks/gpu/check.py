@@ -1,0 +1,58 @@
+"""The parts of the check, in order, and the time that each may take."""
+
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.checkpoints import DEFAULT_WORK_DIR, prepare_files
+from benchmarks.gpu.lora import time_lora
+from benchmarks.gpu.lorikeet_side import time_lorikeet
+from benchmarks.gpu.parity import pytest_arguments
+from benchmarks.gpu.parts import run_function, run_python
+from benchmarks.gpu.peft_side import time_peft
+from benchmarks.gpu.report import Report
+from benchmarks.gpu.requirements import is_installed, versions
+from benchmarks.gpu.sizes import Sizes
+from benchmarks.gpu.vllm_side import time_vllm
+from benchmarks.machine import GIB, describe_hardware
+
+# By which share of the whole time each part must have ended. What one leaves goes to the next, so vLLM,
+# on which no target depends, has little but what all others have left.
+DEADLINES = {"parity": 0.42, "lora": 0.5, "files": 0.58, "lorikeet": 0.75, "peft": 0.98, "vllm": 1.0}
+
+
+def run_check(sizes: Sizes, out: Path, began: float) -> Report:
+    def limits(key: str) -> tuple[Path, float]:
+        return out / f"{key}.log", began + DEADLINES[key] * sizes.seconds
+
+    for key in DEADLINES:
+        limits(key)[0].unlink(missing_ok=True)
+    hardware = ("no GPU" if sizes.toy else _describe_gpu()) + f"; {describe_hardware()}"
+
+    parity = run_python("Parity tests", pytest_arguments(sizes.toy), *limits("parity"))
+
+    lora = run_function("LoRA kernels", partial(time_lora, sizes), *limits("lora"))
+    if not all(timing.agrees for timing in lora.value or []):
+        lora = replace(lora, failure="the three methods disagree")
+
+    write = partial(prepare_files, sizes.workload, DEFAULT_WORK_DIR)
+    files = run_function("Writing the model", write, *limits("files"))
+    sides = {"Lorikeet": time_lorikeet, "PEFT": time_peft}
+    if is_installed("vllm") and not sizes.toy:
+        sides["vLLM"] = time_vllm
+    contestants = [
+        run_function(name, partial(side, sizes, files.value), *limits(name.lower()))
+        for name, side in sides.items()
+        if files.value
+    ]
+    return Report(sizes, hardware, versions(), time.monotonic() - began, parity, lora, files, contestants)
+
+
+def _describe_gpu() -> str:
+    gpu = torch.cuda.get_device_properties(0)
+    return (
+        f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / GIB:.0f} GiB, CUDA {torch.version.cuda}"
+    )

@@ -1,0 +1,157 @@
+"""Stage 2: shrink and expand, beside the two ways to do the same in plain torch."""
+
+import itertools
+import statistics
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.checkpoints import LORA_RANK, RANDOM_MODELS, Config
+from benchmarks.gpu.sizes import Sizes
+from lorikeet_kernels.gpu.backend import GpuBackend
+from lorikeet_kernels.gpu.device import Cuda, Device, Interpreter
+from lorikeet_kernels.gpu.kernels.lora import add_updates
+from lorikeet_kernels.gpu.steps import RANK_PER_ROW, TABLE_LENGTH
+from lorikeet_kernels.gpu.tables import Plan, Room
+from lorikeet_kernels.interface import Chunk, LowRank, Update
+
+DTYPE = torch.bfloat16
+SCALE = 2.0
+METHODS = ("Lorikeet", "Loop", "Gathered bmm")
+# Of a row's length. Rounding the sum in each of 32 blocks moves it by 0.7%, and one wrong block by 18%.
+TOLERANCE = 0.03
+
+
+@dataclass(frozen=True)
+class Timing:
+    batch: str
+    projection: str
+    microseconds: list[float]  # for one block, by each of METHODS
+    errors: list[float]  # likewise: the worst row's distance from the result in float32
+
+    @property
+    def agrees(self) -> bool:
+        return all(error <= TOLERANCE for error in self.errors)  # NaN doesn't
+
+
+class Weights:
+    """One projection of every block, for every adapter: stacked for torch, and packed for the kernels."""
+
+    def __init__(self, device: Device, blocks: int, adapters: int, inputs: int, columns: list[int]) -> None:
+        self.columns = columns
+        self.a = _random(device, blocks, adapters, LORA_RANK, inputs) * inputs**-0.5
+        self.b = _random(device, blocks, adapters, sum(columns), LORA_RANK) * LORA_RANK**-0.5
+        backend = GpuBackend(DTYPE, device)
+        self.packed = [
+            backend.upload_adapter(backend.pack_adapter(self._updates(index))) for index in range(adapters)
+        ]
+
+    def _updates(self, adapter: int) -> dict[int, Update]:
+        pairs = zip(self.a[:, adapter], self.b[:, adapter], strict=True)
+        terms = [LowRank(a, dict(enumerate(torch.split(b, self.columns))), SCALE) for a, b in pairs]
+        return {block: Update((term,)) for block, term in enumerate(terms)}
+
+
+class Trial:
+    """Each method adds every block's update to y, so that the weights stream from memory as in a step.
+
+    Graphs hold addresses and not tensors, so all that they read is kept here.
+    """
+
+    def __init__(self, device: Device, weights: Weights, sequences: int, tokens: int, adapters: int) -> None:
+        self._weights, self._adapters = weights, adapters
+        owners = [index * adapters // sequences for index in range(sequences)]
+        self._owners = torch.tensor(owners, device=device.place)
+        self._x = _random(device, sequences, tokens, weights.a.shape[-1])
+        self._y = self._x.new_zeros(sequences, tokens, sum(weights.columns))
+        plan = Plan([Chunk([0] * tokens, 0, [], weights.packed[owner], 0) for owner in owners])
+        # A decode step's launches have the sizes of its graph, whatever its adapters.
+        room = Room(sequences, True, sequences * RANK_PER_ROW, TABLE_LENGTH) if plan.is_decode else None
+        self._segments = plan.views(device.send(plan.flatten(room)), room).segments
+        methods = (self._segmented, self._loop, self._gathered)
+        self.replays = [device.capture(partial(method, self._x, self._y)) for method in methods]
+
+    def errors(self) -> list[float]:
+        """Of the very graphs that are timed."""
+        exact, errors = torch.zeros_like(self._y, dtype=torch.float32), []
+        self._loop(self._x.float(), exact)
+        for replay in self.replays:
+            self._y.zero_()
+            replay()
+            errors.append(float(((self._y - exact).norm(dim=2) / exact.norm(dim=2)).max()))
+        return errors
+
+    def _segmented(self, x: Tensor, y: Tensor) -> None:
+        for block in range(len(self._weights.a)):
+            add_updates(y.flatten(0, 1), x.flatten(0, 1), self._weights.columns, self._segments, block)
+
+    def _loop(self, x: Tensor, y: Tensor) -> None:
+        """Two products for each adapter, whose rows lie together."""
+        x, y = (each.view(self._adapters, -1, each.shape[2]) for each in (x, y))
+        for a, b in zip(self._weights.a, self._weights.b, strict=True):
+            for index in range(self._adapters):
+                y[index].addmm_(x[index] @ a[index].to(x.dtype).T, b[index].to(x.dtype).T, alpha=SCALE)
+
+    def _gathered(self, x: Tensor, y: Tensor) -> None:
+        """A copy of A and B for each sequence, which is cheaper than the usual one for each token."""
+        for a, b in zip(self._weights.a, self._weights.b, strict=True):
+            shrunk = torch.bmm(x, a.index_select(0, self._owners).mT)
+            y.baddbmm_(shrunk, b.index_select(0, self._owners).mT, alpha=SCALE)
+
+
+def time_lora(sizes: Sizes) -> list[Timing]:
+    torch.manual_seed(0)
+    device: Device = Interpreter() if sizes.toy else Cuda(0)
+    config, count = RANDOM_MODELS[sizes.workload.model], sizes.workload.concurrency
+    blocks, tokens = config["num_hidden_layers"], sizes.workload.prompt_tokens
+    batches = {
+        f"decode, {count} rows, {count} adapters": (count, 1, count),
+        f"decode, {count} rows, 1 adapter": (count, 1, 1),
+        f"prefill, {count} x {tokens} rows, {count} adapters": (count, tokens, count),
+    }
+    weights = {name: Weights(device, blocks, count, *shape) for name, shape in _projections(config).items()}
+    # All live to the end, since the device's graphs share a pool that can't be used again once it is empty.
+    trials = {
+        (batch, name): Trial(device, weights[name], *batches[batch]) for batch in batches for name in weights
+    }
+    clock, timings = _host_seconds if sizes.toy else _device_seconds, []
+    for (batch, name), trial in trials.items():
+        errors = trial.errors()
+        times = [1e6 * statistics.median(clock(replay, sizes.replays)) / blocks for replay in trial.replays]
+        timings.append(Timing(batch, name, times, errors))
+        print(timings[-1])  # for the log, should a later one crash
+    return timings
+
+
+def _projections(config: Config) -> dict[str, tuple[int, list[int]]]:
+    """The inputs, and the columns of each part."""
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    return {
+        "qkv": (hidden, [hidden, kv, kv]),
+        "o": (hidden, [hidden]),
+        "gate_up": (hidden, [inner, inner]),
+        "down": (inner, [hidden]),
+    }
+
+
+def _random(device: Device, *shape: int) -> Tensor:
+    return torch.randn(shape, dtype=DTYPE, device=device.place)
+
+
+def _device_seconds(replay: Callable[[], None], count: int) -> list[float]:
+    """Nothing waits between the replays, so the host stays ahead of the GPU."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]  # type: ignore[no-untyped-call]
+    for event in events:
+        replay()
+        event.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(events)]
+
+
+def _host_seconds(replay: Callable[[], None], count: int) -> list[float]:
+    return timeit.repeat(replay, number=1, repeat=count)

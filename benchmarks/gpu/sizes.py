@@ -1,0 +1,33 @@
+"""All that differs between the real check and the toy one."""
+
+from dataclasses import dataclass, replace
+
+from benchmarks.workloads import WORKLOADS, Workload
+
+
+@dataclass(frozen=True)
+class Sizes:
+    toy: bool
+    device: str
+    workload: Workload
+    rounds: int
+    replays: int  # of each graph of LoRA kernels
+    seconds: float  # for the whole check
+
+
+FULL = Sizes(
+    toy=False,
+    device="cuda",
+    workload=replace(WORKLOADS["P"], requests=32, concurrency=32, adapters=32),
+    rounds=9,
+    replays=21,
+    seconds=460,  # Stopping a part that hangs, and the report, have the rest of 8 minutes.
+)
+TOY = Sizes(
+    toy=True,
+    device="cpu",
+    workload=replace(WORKLOADS["toy"], requests=3, concurrency=3, prompt_tokens=8, new_tokens=3, adapters=3),
+    rounds=1,
+    replays=1,
+    seconds=1800,  # Only against a hang: a slow machine must not fail it.
+)

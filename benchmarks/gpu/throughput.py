@@ -1,0 +1,40 @@
+"""Stage 3: how every contestant is timed."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from benchmarks.workloads import ModelFiles, Request, Workload, draw_requests
+
+DTYPE = "bfloat16"
+
+Speeds = dict[str, list[float]]  # for each mix, each round's output tokens a second
+
+
+@dataclass(frozen=True)
+class Throughput:
+    speeds: Speeds
+    details: str
+
+
+def measure(
+    serve: Callable[[list[Request]], None],
+    files: ModelFiles,
+    workload: Workload,
+    mixes: Sequence[str],
+    rounds: int,
+) -> Speeds:
+    """The mixes take turns, so that a slow spell of the machine hits them all."""
+    rng = random.Random(0)
+    for mix in mixes:
+        serve(draw_requests(workload.warm_up(), mix, files.vocab_size, rng))
+    speeds: Speeds = {mix: [] for mix in mixes}
+    for _ in range(rounds):
+        for mix in mixes:
+            requests = draw_requests(workload, mix, files.vocab_size, rng)
+            began = time.perf_counter()
+            serve(requests)
+            speeds[mix].append(workload.requests * workload.new_tokens / (time.perf_counter() - began))
+            print(f"{mix}: {speeds[mix][-1]:.1f} tokens/s")  # for the log, should a later round crash
+    return speeds
