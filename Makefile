@@ -11,7 +11,7 @@ demo: .venv/built
 
 # For example: make test PYTEST_FLAGS="tests/router -x"
 test: dev
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile $(PYTEST_FLAGS)
 
 dev: .venv/built .venv/dev
 

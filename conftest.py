@@ -1,4 +1,6 @@
 import os
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,11 @@ from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+    if find_spec("triton"):
+        from triton.runtime.interpreter import interpreter_builder
+
+        # A third of the interpreter's time goes to checks whose result it ignores outside its debug mode.
+        interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lorikeet_kernels.interface import Attention, CacheShape, RmsNorm
-from tests.kernels.rig import Rig, assert_same_bits, assert_within, chunk, matrix, term, update
+from tests.kernels.rig import BFLOAT16_ROUNDING, Rig, assert_same_bits, assert_within, chunk, matrix, term, update
 
 VOCAB, WIDTH, INNER, HEAD = 67, 44, 1043, 22
 WINDOWS = [None, 47]  # one for each layer
@@ -84,7 +84,7 @@ def test_the_pass_matches_the_reference(native, reference, dtype, alone):
     """The ops have their own, tighter tests. This one is about the buffers that they hand on and reuse."""
     expected = Model(reference).run(TOGETHER)
     # A key that differs in its last float32 bit can round to another bfloat16 on any variant.
-    native = Rig(native.backend, native.exact, rounds_activations=dtype == torch.bfloat16)
+    native = Rig(native.backend, native.exact, BFLOAT16_ROUNDING * (dtype == torch.bfloat16))
     ops = len(SITES) + len(WINDOWS)
     assert_within(alone, expected, native.tolerance(INNER) * ops**0.5 * expected.std())
 

@@ -23,11 +23,20 @@ def test_sizes_and_other_spellings(parse):
     assert (settings.adapter_memory, settings.max_input_tokens, settings.port) == (64 * 2**20, 7, 0)
 
 
+@pytest.mark.parametrize(("text", "sizes"), [("0", ()), ("1,8,32", (1, 8, 32)), ("4, 2", (4, 2))])
+def test_graph_sizes(parse, text, sizes):
+    assert parse("--cuda-graphs", text).cuda_graphs == sizes
+
+
 @pytest.mark.parametrize(
     ("flag", "values", "reason"),
     [
         ("--port", ["65536", "-1", "http", ""], "is not a port"),
         ("--max-total-tokens", ["0", "-5", "1.5", "2147483648", "²"], "is not a whole number"),
+        ("--num-shard", ["0", "-2", "two", "65"], "is not a whole number from 1 to 64"),
+        ("--cuda-memory-fraction", ["0", "1.01", "90%", "nan", ""], "is not a number above 0"),
+        ("--cuda-graphs", ["", ",", "1,-2", "off", "4097"], "is neither 0 nor sizes"),
+        ("--adapter-host-memory", ["lots"], "is not a size"),
         ("--adapter-memory", ["lots", "-1GiB"], "is not a size"),
         ("--adapter-memory", ["9999999TiB"], "is more than any machine has"),
         ("--adapter-root", ["", "missing", __file__, "~no-such-user/a", "a" * 5000], "is not a folder"),

@@ -53,21 +53,17 @@ def test_each_request_of_a_batch_draws_from_what_transformers_processors_leave(p
             assert abs(outcome.logprob - logits.log_softmax(0)[token]) < FLOAT32_TOLERANCE
 
 
-@pytest.mark.parametrize("penalize_prompt", [False, True])
-@pytest.mark.parametrize(("frequency", "presence"), [(2, 0), (0, 1), (-1.5, 2)])
-def test_frequency_and_presence_follow_each_dialect(phi3, kernels, penalize_prompt, frequency, presence):
-    fields = {
-        "frequency_penalty": frequency,
-        "presence_penalty": presence,
-        "penalize_prompt": penalize_prompt,
-    }
-    answer, plain = Shard(phi3, kernels).generate([Request(PROMPT, None, fields), Request(PROMPT)], 40)
-    assert answer.tokens != plain.tokens
-    for token, before, logits in steps(answer, Judge(phi3)):
-        counted = before if penalize_prompt else before[len(PROMPT) :]
-        for seen, count in Counter(counted).items():
-            logits[seen] -= presence + frequency * (count / len(before) if penalize_prompt else count)
-        assert token == logits.argmax()
+def test_frequency_and_presence_follow_each_dialect(phi3, kernels):
+    cases = [(*pair, prompt_too) for pair in [(2, 0), (0, 1), (-1.5, 2)] for prompt_too in (False, True)]
+    names = "frequency_penalty", "presence_penalty", "penalize_prompt"
+    requests = [Request(PROMPT, None, dict(zip(names, case, strict=True))) for case in cases]
+    *answers, plain = Shard(phi3, kernels).generate([*requests, Request(PROMPT)], 40)
+    for (frequency, presence, prompt_too), answer in zip(cases, answers, strict=True):
+        assert answer.tokens != plain.tokens
+        for token, before, logits in steps(answer, Judge(phi3)):
+            for seen, count in Counter(before if prompt_too else before[len(PROMPT) :]).items():
+                logits[seen] -= presence + frequency * (count / len(before) if prompt_too else count)
+            assert token == logits.argmax()
 
 
 def test_a_recomputed_sequence_draws_the_same_tokens(phi3, kernels):

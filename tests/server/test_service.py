@@ -4,6 +4,7 @@ import gc
 import tempfile
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -18,9 +19,15 @@ from tests.tiny_models import Judge, prompt, write_adapter
 
 
 @pytest.fixture
-def stub(phi3):
+def host_tier_bytes():
+    return 0
+
+
+@pytest.fixture
+def stub(phi3, host_tier_bytes):
     server = grpc.server(ThreadPoolExecutor(2))
-    add_ShardServicer_to_server(ShardService(Shard(phi3, "reference").model, give_up=pytest.fail), server)
+    model = replace(Shard(phi3, "reference").model, host_tier_bytes=host_tier_bytes)
+    add_ShardServicer_to_server(ShardService(model, give_up=pytest.fail), server)
     with tempfile.TemporaryDirectory() as folder:  # tmp_path can be too long for a socket
         server.add_insecure_port(f"unix:{folder}/shard")
         server.start()
@@ -47,6 +54,21 @@ def test_an_adapter_serves_between_its_load_and_its_unload(stub, phi3, tmp_path)
     assert abs(Judge(phi3).logprobs(tokens)[-1, outcome.token] - outcome.logprob) > CLEARLY_WRONG
     stub.UnloadAdapter(messages.UnloadAdapterRequest(adapter=0))
     assert first_outcome(stub, tokens, 0).error
+
+
+@pytest.mark.parametrize("host_tier_bytes", [1 << 20])
+def test_the_host_tier_brings_back_an_adapter_but_never_an_older_version(stub, phi3, tmp_path):
+    def digest(version):
+        load = messages.LoadAdapterRequest(folder=str(tmp_path), max_bytes=1 << 20, version=version)
+        loaded = stub.LoadAdapter(load)
+        stub.UnloadAdapter(messages.UnloadAdapterRequest())
+        return loaded.digest
+
+    write_adapter(tmp_path, phi3, r=2)
+    first = digest("first")
+    write_adapter(tmp_path, phi3, r=3)
+    assert digest("second") != first
+    assert digest("first") == first
 
 
 def test_an_unload_lets_go_of_the_weights(stub, monkeypatch):

@@ -33,7 +33,7 @@ def assert_follows(outcome, tokens, judge):
     assert abs(outcome.logprob - expected.max()) < FLOAT32_TOLERANCE
 
 
-@pytest.mark.parametrize("alpha", [1e30, 1e300])
+@pytest.mark.parametrize("alpha", [1e30, 1e200])
 def test_an_adapter_that_overflows_fails_alone_and_spoils_no_block(phi3, judge, tmp_path, kernels, alpha):
     edit_json(write_adapter(tmp_path, phi3) / "adapter_config.json", lora_alpha=alpha)
     shard = Shard(phi3, kernels)

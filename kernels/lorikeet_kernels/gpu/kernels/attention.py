@@ -145,7 +145,9 @@ def attend_prompts(q: Tensor, context: Context, pieces: Tensor, out: Tensor) -> 
 def attend_singles(q: Tensor, context: Context, pieces: Tensor, out: Tensor) -> None:
     """The same, for pieces of one token."""
     _, heads, size = q.shape
-    splits = min(max(_DECODE_PROGRAMS // (len(pieces) * context.keys.shape[1]), _MIN_SPLITS), _MAX_SPLITS)
+    slots, kv_heads, _ = context.keys.shape
+    useful = triton.cdiv(min(slots, _window(context)), _MIN_SPLIT_KEYS.value)  # for the longest context
+    splits = min(max(_DECODE_PROGRAMS // (len(pieces) * kv_heads), _MIN_SPLITS), _MAX_SPLITS, useful)
     parts = q.new_empty(len(pieces), heads, splits, size, dtype=torch.float32)
     log_totals = parts.new_empty(len(pieces), heads, splits)
     _launch(q, context, pieces, parts, log_totals, tokens=1, members=_MIN_TILE)

@@ -1,0 +1,103 @@
+"""The router's end of shard.proto, against scripted shards on real sockets."""
+
+import asyncio
+import tempfile
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import grpc
+import pytest
+
+from lorikeet_proto import shard_pb2 as messages
+from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
+from lorikeet_router.engine.shard import Shards
+from lorikeet_router.errors import AdapterError, GenerationError
+from lorikeet_router.jobs import AdapterRef, Sampled
+from lorikeet_router.scheduling.plan import Load, Step
+
+LOAD = Load(7, AdapterRef(Path("/adapter"), "version", 100))
+
+
+class Scripted(ShardServicer):
+    def __init__(self, blocks=1, pool=1, size=1, digest=b"same", token=5):
+        self.loaded = set()
+        self._blocks, self._pool, self._size, self._digest, self._token = blocks, pool, size, digest, token
+
+    async def Info(self, request, context):
+        return messages.InfoResponse(block_count=self._blocks, adapter_memory=self._pool)
+
+    async def CheckAdapter(self, request, context):
+        return messages.CheckAdapterResponse(size_bytes=self._size)
+
+    async def LoadAdapter(self, request, context):
+        if self._digest is None:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "it is cut short")
+        await asyncio.sleep(0.05)  # so that a refusal elsewhere comes first
+        self.loaded.add(request.adapter)
+        return messages.LoadAdapterResponse(digest=self._digest)
+
+    async def UnloadAdapter(self, request, context):
+        self.loaded.discard(request.adapter)
+        return messages.UnloadAdapterResponse()
+
+    async def Step(self, requests, context):
+        async for _ in requests:
+            yield messages.StepResponse(outcomes=[messages.Outcome(sequence=1, token=self._token)])
+
+
+@asynccontextmanager
+async def connected(scripts):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # tmp_path can be too long for a socket
+        paths, servers = [Path(folder, str(rank)) for rank in range(len(scripts))], []
+        for script, path in zip(scripts, paths, strict=True):
+            servers.append(grpc.aio.server())
+            add_ShardServicer_to_server(script, servers[-1])
+            servers[-1].add_insecure_port(f"unix:{path}")
+            await servers[-1].start()
+        shards = Shards(paths)
+        try:
+            yield shards
+        finally:
+            await shards.close()
+            for server in servers:
+                await server.stop(None)
+
+
+def ask(scripts, question):
+    async def run():
+        async with connected(scripts) as shards:
+            return await question(shards)
+
+    return asyncio.run(run())
+
+
+def first_answer(shards):
+    shards.send(Step([], [], []))
+    return anext(shards.answers())
+
+
+def test_the_tightest_shard_sets_the_pools_and_an_adapters_size():
+    scripts = [Scripted(blocks=9, pool=20, size=3), Scripted(blocks=8, pool=30, size=4)]
+    info = ask(scripts, Shards.info)
+    assert (info.block_count, info.adapter_memory) == (8, 20)
+    assert ask(scripts, lambda shards: shards.check_adapter(Path("/adapter"))) == 4
+
+
+def test_an_adapter_is_loaded_on_every_shard():
+    scripts = [Scripted(), Scripted()]
+    assert ask(scripts, lambda shards: shards.load_adapter(LOAD)) == b"same"
+    assert [script.loaded for script in scripts] == [{7}, {7}]
+
+
+@pytest.mark.parametrize(("digest", "reason"), [(b"other", "changed while"), (None, "cut short")])
+def test_an_adapter_that_one_shard_sees_otherwise_stays_on_none(digest, reason):
+    scripts = [Scripted(), Scripted(digest=digest)]
+    with pytest.raises(AdapterError, match=reason):
+        ask(scripts, lambda shards: shards.load_adapter(LOAD))
+    assert [script.loaded for script in scripts] == [set(), set()]
+
+
+def test_a_token_counts_only_if_all_shards_chose_it():
+    assert ask([Scripted(), Scripted()], first_answer) == [(1, Sampled(5, 0))]
+    with pytest.raises(GenerationError):
+        ask([Scripted(), Scripted(token=6)], first_answer)
