@@ -29,6 +29,7 @@ from lorikeet.settings import Settings, add_flags
 from lorikeet.shard_process import ShardProcesses
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
+from lorikeet_server.back_to_back import back_to_back
 
 VOCAB = PHI_3_TOY["vocab_size"]
 WORDS = range(300, VOCAB)  # whole ASCII words, so that every token is streamed as it comes
@@ -53,16 +54,18 @@ class SimulatedShard(ShardServicer):
     def Step(
         self, requests: Iterator[messages.StepRequest], context: grpc.ServicerContext
     ) -> Iterator[messages.StepResponse]:
-        for request in requests:
-            began, response = time.perf_counter(), messages.StepResponse()
-            for work in request.work:
-                if work.sample:
-                    token = WORDS[(work.sequence + work.position) % len(WORDS)]
-                    response.outcomes.add(sequence=work.sequence, token=token, logprob=-1)
-            if request.work:
-                time.sleep(max(0, began + self._step_seconds - time.perf_counter()))
-                self.steps.append((began, time.perf_counter()))
-            yield response
+        return back_to_back(self._step, requests)  # as the real shard does
+
+    def _step(self, request: messages.StepRequest) -> messages.StepResponse:
+        began, response = time.perf_counter(), messages.StepResponse()
+        for work in request.work:
+            if work.sample:
+                token = WORDS[(work.sequence + work.position) % len(WORDS)]
+                response.outcomes.add(sequence=work.sequence, token=token, logprob=-1)
+        if request.work:
+            time.sleep(max(0, began + self._step_seconds - time.perf_counter()))
+            self.steps.append((began, time.perf_counter()))
+        return response
 
     def _no_adapters(self, request: object, context: grpc.ServicerContext) -> None:
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the simulated shard has no adapters")

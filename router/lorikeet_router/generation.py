@@ -43,6 +43,11 @@ class Generation:
         return self._stream.cached_tokens
 
     @property
+    def has_more(self) -> bool:
+        """Whether the next token can be read without waiting."""
+        return self.finish is None and self._stream.has_more
+
+    @property
     def timings(self) -> Timings:
         left_queue_at = self._submitted_at + self._stream.queue_seconds
         return Timings(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +40,7 @@ class Job:
     adapter: AdapterRef | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Sampled:
+class Sampled(NamedTuple):
     """One generated token. Logprobs are the model's own: before penalties, temperature and cuts."""
 
     id: int
@@ -71,6 +70,10 @@ class TokenStream(Protocol):
 
     cached_tokens: int  # prompt tokens taken from the prefix cache; known from the first token on
     queue_seconds: float  # from submission to its first step; known from the first token on
+
+    @property
+    def has_more(self) -> bool:
+        """Whether the next token can be read without waiting."""
 
     def __aiter__(self) -> "TokenStream": ...
 

@@ -1,7 +1,7 @@
 """The one request that every dialect translates to, and what comes back for it."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lorikeet_router.jobs import Sampling
 
@@ -29,8 +29,7 @@ class Request:
     keep_stop: bool = False  # whether the stop string stays in the text
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
+class Token(NamedTuple):
     """One generated token. The `text` of all of them, joined, is the answer."""
 
     id: int

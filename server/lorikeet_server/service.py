@@ -12,6 +12,7 @@ from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer
 from lorikeet_server.adapters.host_tier import HostTier
 from lorikeet_server.adapters.loader import AdapterLoader
+from lorikeet_server.back_to_back import back_to_back
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.loading import Model
 from lorikeet_server.stepper import Stepper
@@ -57,14 +58,16 @@ class ShardService(ShardServicer):
         self, requests: Iterator[messages.StepRequest], context: grpc.ServicerContext
     ) -> Iterator[messages.StepResponse]:
         stepper = Stepper(self._model, self._adapters)
-        for request in requests:
+
+        def step(request: messages.StepRequest) -> messages.StepResponse:
             try:
-                response = stepper.step(request)
+                return stepper.step(request)
             except Exception:
                 logger.exception("Shard %d can't go on", self._model.share.rank)
                 self._give_up()
                 raise
-            yield response
+
+        return back_to_back(step, requests)
 
 
 @contextmanager

@@ -27,7 +27,8 @@ def test_ranks_side_by_side(native, reference, rows):
 
 @OPS
 def test_ragged_segments_among_base_rows(native, reference, op, columns):
-    one, two, three = (lora(rank, 40, columns, scale=6) for rank in (8, 20, 33))
+    columns = tuple(3 * count for count in columns)  # enough for a single row's update to stand out
+    one, two, three = (lora(rank, 40, columns, scale=2) for rank in (3, 20, 33))
     lengths = [3, 1, 31, 2, 32, 65, 1, 1, 1]
     adapters = [None, one, two, two, three, one, None, one, two]
     Case(op, 40, columns, list(map(Segment, lengths, adapters))).check_adapted(native, reference)

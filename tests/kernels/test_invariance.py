@@ -7,7 +7,16 @@ import pytest
 import torch
 
 from lorikeet_kernels.interface import Attention, CacheShape, RmsNorm
-from tests.kernels.rig import BFLOAT16_ROUNDING, Rig, assert_same_bits, assert_within, chunk, matrix, term, update
+from tests.kernels.rig import (
+    BFLOAT16_ROUNDING,
+    Rig,
+    assert_same_bits,
+    assert_within,
+    chunk,
+    matrix,
+    term,
+    update,
+)
 
 VOCAB, WIDTH, INNER, HEAD = 67, 44, 1043, 22
 WINDOWS = [None, 47]  # one for each layer

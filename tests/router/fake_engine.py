@@ -61,6 +61,10 @@ class FakeStream:
         self._logprob = logprob
         self._finished = False
 
+    @property
+    def has_more(self):
+        return self.sent % 3 and self._script[self.sent % len(self._script)] is not STALL
+
     def __aiter__(self):
         return self
 

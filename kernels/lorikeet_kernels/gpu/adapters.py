@@ -63,7 +63,7 @@ class Layout:
         entry[:PART_FIELDS] = rank, a, scales
         for term, first in zip(terms, firsts, strict=False):
             self._pieces.append((a + first * a_row_bytes, term.a, self._dtype))
-            self._pieces.append((scales + first * 4, torch.full([len(term.a)], term.scale), torch.float32))
+            self._pieces.append((scales + first * 4, torch.tensor([term.scale] * len(term.a)), torch.float32))
 
         for part in sorted({part for term in terms for part in term.b}):
             # If a term between two of these leaves the part alone, its rows of B are zeros.

@@ -62,13 +62,15 @@ class CompletionsRoute:
 
         async def forward(index: int, generation: Generation) -> None:
             async for token in generation:
-                await reply.event(envelope | {"choices": [self._choice(body, index, generation, [token])]})
+                reply.add_event(envelope | {"choices": [self._choice(body, index, generation, [token])]})
+                if not generation.has_more:
+                    await reply.flush()
 
         async with self._pipeline.run(body.requests(self._config)) as generations, reply.kept_alive():
             self._announce(body, generations[0], reply)
             await _side_by_side([forward(*numbered) for numbered in enumerate(generations)])
         if include_usage:
-            await reply.event(envelope | {"choices": [], "usage": _usage(generations)})
+            reply.add_event(envelope | {"choices": [], "usage": _usage(generations)})
         await reply.end_stream(b"data: [DONE]\n\n")
 
     def _announce(self, body: CompletionsBody, generation: Generation, reply: Reply) -> None:

@@ -49,14 +49,21 @@ class Reply:
         self.streaming = False
         self._send = send
         self._silent_since = 0.0
+        self._unsent: list[str] = []
 
     async def json(self, document: object, status: int = 200) -> None:
         body = _to_json(document).encode()
         await self._start(status, {"content-type": "application/json", "content-length": len(body)})
         await self._send({"type": "http.response.body", "body": body})
 
-    async def event(self, document: object) -> None:
-        await self._write(f"data: {_to_json(document)}\n\n".encode())
+    def add_event(self, document: object) -> None:
+        """It goes out with the next `flush`. A write costs more than all else that a token takes."""
+        self._unsent.append(f"data: {_to_json(document)}\n\n")
+
+    async def flush(self) -> None:
+        if self._unsent:
+            body, self._unsent = "".join(self._unsent).encode(), []
+            await self._write(body)
 
     @asynccontextmanager
     async def kept_alive(self) -> AsyncIterator[None]:
@@ -69,11 +76,12 @@ class Reply:
             filler.cancel()
 
     async def end_stream(self, last_words: bytes = b"") -> None:
+        await self.flush()
         await self._send({"type": "http.response.body", "body": last_words})
 
     async def fail(self, failure: Failure, path: str) -> None:
-        if self.streaming:
-            await self.event(failure.body(path))
+        if self.streaming or self._unsent:
+            self.add_event(failure.body(path))
             await self.end_stream()
         else:
             await self.json(failure.body(path), failure.status)

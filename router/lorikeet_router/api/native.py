@@ -75,7 +75,9 @@ class NativeRoutes:
                         event["details"] = _summary(request, generation) | {
                             "input_length": len(generation.prompt)
                         }
-                await reply.event(event)
+                reply.add_event(event)
+                if not generation.has_more:
+                    await reply.flush()
         await reply.end_stream()
 
     def _announce(self, body: GenerateBody, generation: Generation, reply: Reply) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lorikeet_proto.shard_pb2 import InfoResponse
 from lorikeet_router.engine.shard import Shards
-from lorikeet_router.engine.stream import Stream
+from lorikeet_router.engine.stream import Stream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.jobs import Job, ModelInfo
 from lorikeet_router.scheduling.plan import Limits, Load, Outcome, Unload
@@ -47,6 +47,7 @@ class Engine:
         self._scheduler = Scheduler(limits)
         self._ids = itertools.count()
         self._streams: dict[int, Stream] = {}
+        self._waker = Waker()
         self._changed = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
         self._last_unload: asyncio.Task[None] | None = None
@@ -83,7 +84,7 @@ class Engine:
         if not self.healthy:
             raise GenerationError(_STOPPING)
         number = next(self._ids)
-        self._streams[number] = Stream(partial(self._cancel, number))
+        self._streams[number] = Stream(self._waker, partial(self._cancel, number))
         self._scheduler.add(number, job, time.monotonic())
         self._changed.set()
         return self._streams[number]

@@ -8,16 +8,45 @@ from collections.abc import Callable
 from lorikeet_router.errors import RequestError
 from lorikeet_router.jobs import Sampled
 
+_READERS_PER_TURN = 4
+
+
+class Waker:
+    """Wakes readers a few at a time, so that the next step never waits for all of them to write.
+
+    If the writes can't keep up with the steps, a reader finds several tokens, and sends them at once.
+    """
+
+    def __init__(self) -> None:
+        self._readers: deque[asyncio.Future[None]] = deque()
+
+    def add(self, reader: asyncio.Future[None]) -> None:
+        if not self._readers:
+            reader.get_loop().call_soon(self._wake_some)
+        self._readers.append(reader)
+
+    def _wake_some(self) -> None:
+        for _ in range(min(len(self._readers), _READERS_PER_TURN)):
+            if not (reader := self._readers.popleft()).cancelled():
+                reader.set_result(None)
+        if self._readers:
+            asyncio.get_running_loop().call_soon(self._wake_some)
+
 
 class Stream:
-    def __init__(self, cancel: Callable[[], None]) -> None:
+    def __init__(self, waker: Waker, cancel: Callable[[], None]) -> None:
         self.cached_tokens = 0
         self.queue_seconds = 0.0
+        self._waker = waker
         self._cancel = cancel
         self._submitted_at: float | None = time.perf_counter()
         self._results: deque[Sampled | RequestError] = deque()
         self._reader: asyncio.Future[None] | None = None
         self._ended = False
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self._results)
 
     def started(self, cached_tokens: int) -> None:
         if self._submitted_at is not None:  # not again after a preemption
@@ -52,5 +81,6 @@ class Stream:
         return result
 
     def _wake_reader(self) -> None:
-        if self._reader is not None and not self._reader.done():
-            self._reader.set_result(None)
+        if self._reader is not None:
+            self._waker.add(self._reader)
+            self._reader = None

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from lorikeet_router.errors import RequestError
 from lorikeet_router.jobs import AdapterRef, Job, Sampled
@@ -107,9 +107,9 @@ class Scheduler:
         sequence.unseen -= 1
         job = sequence.job
         if sampled.id in job.end_ids:
-            sampled = replace(sampled, finish="eos_token")
+            sampled = sampled._replace(finish="eos_token")
         elif len(sequence.tokens) - len(job.prompt) == job.max_new_tokens:
-            sampled = replace(sampled, finish="length")
+            sampled = sampled._replace(finish="length")
         if sampled.finish:
             self._end(sequence)
         return sampled
