@@ -36,6 +36,8 @@ class Settings(google.protobuf.message.Message):
     PREFILL_TOKENS_FIELD_NUMBER: builtins.int
     CUDA_MEMORY_FRACTION_FIELD_NUMBER: builtins.int
     GRAPH_SIZES_FIELD_NUMBER: builtins.int
+    ROPE_SCALING_FIELD_NUMBER: builtins.int
+    ROPE_FACTOR_FIELD_NUMBER: builtins.int
     model_folder: builtins.str
     socket_path: builtins.str
     """in a folder that the shards share, and remove when they exit"""
@@ -54,6 +56,9 @@ class Settings(google.protobuf.message.Message):
     prefill_tokens: builtins.int
     """a ceiling on step_tokens"""
     cuda_memory_fraction: builtins.float
+    rope_scaling: builtins.str
+    """"linear" or "dynamic", for a model that has none of its own; or empty"""
+    rope_factor: builtins.float
     @property
     def graph_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -73,9 +78,11 @@ class Settings(google.protobuf.message.Message):
         prefill_tokens: builtins.int | None = ...,
         cuda_memory_fraction: builtins.float = ...,
         graph_sizes: collections.abc.Iterable[builtins.int] | None = ...,
+        rope_scaling: builtins.str = ...,
+        rope_factor: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "cache_tokens", b"cache_tokens", "prefill_tokens", b"prefill_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "rank", b"rank", "shards", b"shards", "socket_path", b"socket_path"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "shards", b"shards", "socket_path", b"socket_path"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_host_memory", b"_adapter_host_memory"]) -> typing.Literal["adapter_host_memory"] | None: ...
     @typing.overload
@@ -114,6 +121,8 @@ class InfoResponse(google.protobuf.message.Message):
     STEP_TOKENS_FIELD_NUMBER: builtins.int
     KEYS_PER_TOKEN_FIELD_NUMBER: builtins.int
     ATTENTION_SPAN_FIELD_NUMBER: builtins.int
+    ROTARY_SWITCH_FIELD_NUMBER: builtins.int
+    RECOMPUTES_AT_SWITCH_FIELD_NUMBER: builtins.int
     model_type: builtins.str
     dtype: builtins.str
     device: builtins.str
@@ -129,6 +138,9 @@ class InfoResponse(google.protobuf.message.Message):
     """Attending to this many keys doubles a token's cost."""
     attention_span: builtins.int
     """The most keys that a token attends to."""
+    rotary_switch: builtins.int
+    """If not 0, the rotary frequencies change once a sequence is longer; see scheduling/rotary.py."""
+    recomputes_at_switch: builtins.bool
     @property
     def end_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -147,8 +159,10 @@ class InfoResponse(google.protobuf.message.Message):
         step_tokens: builtins.int = ...,
         keys_per_token: builtins.int = ...,
         attention_span: builtins.int = ...,
+        rotary_switch: builtins.int = ...,
+        recomputes_at_switch: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "dtype", b"dtype", "end_ids", b"end_ids", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "model_type", b"model_type", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "dtype", b"dtype", "end_ids", b"end_ids", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "model_type", b"model_type", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 
@@ -288,9 +302,12 @@ class Start(google.protobuf.message.Message):
     PROMPT_LENGTH_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
+    ROTARY_LENGTH_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     prompt_length: builtins.int
     adapter: builtins.int
+    rotary_length: builtins.int
+    """its tokens are rotated as in a sequence of at least this length"""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """the prompt and, after a preemption, what was generated before it"""
@@ -305,9 +322,10 @@ class Start(google.protobuf.message.Message):
         prompt_length: builtins.int = ...,
         sampling: global___Sampling | None = ...,
         adapter: builtins.int | None = ...,
+        rotary_length: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter", b"_adapter", "adapter", b"adapter", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "adapter", b"adapter", "prompt_length", b"prompt_length", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "adapter", b"adapter", "prompt_length", b"prompt_length", "rotary_length", b"rotary_length", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_adapter", b"_adapter"]) -> typing.Literal["adapter"] | None: ...
 
 global___Start = Start
