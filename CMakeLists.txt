@@ -9,7 +9,7 @@ if(NOT CMAKE_CXX_COMPILER)
 endif()
 enable_language(CXX)
 
-option(LORIKEET_CHECKED "Build for testing: sanitizers, and an emulated avx512_bf16 variant" OFF)
+option(LORIKEET_CHECKED "Build for testing: sanitizers, and emulated AVX-512 variants" OFF)
 option(LORIKEET_BINDINGS "Build the Python module; off to cross-compile the kernels alone" ON)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -49,7 +49,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES
   add_variant(avx512 ${AVX512})
   add_variant(avx512_bf16 ${AVX512} -mavx512bf16 -DLORIKEET_BF16_DOT)
   if(LORIKEET_CHECKED)
-    add_variant(avx512_bf16_emulated ${AVX512} -DLORIKEET_BF16_DOT)
+    # AVX-512's tiles and rounding in plain instructions, so that they are tested on any processor.
+    set(EMULATED -DLORIKEET_EMULATED -mfma -Wno-psabi)
+    add_variant(avx512_emulated ${EMULATED})
+    add_variant(avx512_bf16_emulated ${EMULATED} -DLORIKEET_BF16_DOT)
   endif()
 endif()
 

@@ -99,7 +99,7 @@ def test_a_count_that_does_not_divide_the_heads(files):
     with launch(*flags(files, "--num-shard", 3)) as server:
         assert server.wait_for_exit() == 1
         (sentence,) = [line for line in server.log.splitlines() if " INFO " not in line]
-        assert sentence.endswith("give --num-shard one of 1, 2, 4.")
+        assert sentence.endswith("give --num-shard one of 1, 2, 4, 8.")
 
 
 def test_the_gpu_kernels_match_peft_while_adapters_move_between_the_tiers(files):

@@ -1,5 +1,6 @@
 """Tiny random checkpoints and adapters, written by transformers and PEFT, which also judge our numbers."""
 
+import copy
 import json
 
 import torch
@@ -19,12 +20,21 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 7, "sliding_window": 9}
+_SMALL = {
+    "qwen3": {"head_dim": 12},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
+    "gpt2": {"n_inner": 48},
+}
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 def write_model(folder, family="phi3", *, seed=0, stored_as=torch.float32, max_shard_size="1GB", **config):
     """`config` overrides fields of TINY, or sets others of the family's config."""
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **(TINY | config)))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **(TINY | _SMALL.get(family, {}) | config))
+    )
     # transformers' own start, with small weights, unit norms and zero biases, would hide most mistakes.
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
@@ -32,7 +42,7 @@ def write_model(folder, family="phi3", *, seed=0, stored_as=torch.float32, max_s
         if parameter.dim() == 2:
             parameter.data = noise * parameter.shape[1] ** -0.5
         else:
-            parameter.data = 0.3 * noise + (0 if name.endswith(".bias") else 1)
+            parameter.data = 0.3 * noise + (0 if name.endswith(".bias") or "gemma" in family else 1)
     model.to(stored_as).save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
 
@@ -98,3 +108,18 @@ class Judge:
 
     def logprobs(self, tokens):
         return self.logits(tokens).log_softmax(dim=1)
+
+    @torch.no_grad()
+    def generate(self, prompt, count):
+        """Greedy tokens, and the logprobs at each. For the scalings where the cache's history matters."""
+        output = copy.deepcopy(self._model).generate(  # a model remembers its longest sequence
+            input_ids=torch.tensor([prompt]),
+            attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+            max_new_tokens=count,
+            do_sample=False,
+            eos_token_id=[],
+            pad_token_id=0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits).log_softmax(dim=1)

@@ -58,15 +58,22 @@ void hand_over(Program& program, int buffer, nb::callable change) {
   });
 }
 
-using ChunkTuple = std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, nb::object, int>;
+// Not as a list, since dynamic scaling has millions.
+using FrequencyArray = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
+
+void rotary_angles(Program& program, FrequencyArray array, int switch_length, float magnitude, int out) {
+  program.rotary_angles({array.data(), array.data() + array.size()}, switch_length, magnitude, out);
+}
+
+using ChunkTuple = std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, nb::object, int, int>;
 
 auto run(Program& program, std::vector<ChunkTuple> tuples, int result) {
   std::vector<Chunk> chunks;
-  for (auto& [tokens, position, blocks, adapter, outputs] : tuples) {
+  for (auto& [tokens, position, blocks, adapter, outputs, rotary_length] : tuples) {
     if (!adapter.is_none() && !nb::isinstance<Adapter>(adapter))
       throw nb::type_error("an adapter isn't packed");
     const Adapter* weights = adapter.is_none() ? nullptr : nb::cast<const Adapter*>(adapter);
-    chunks.push_back({std::move(tokens), position, std::move(blocks), weights, outputs});
+    chunks.push_back({std::move(tokens), position, std::move(blocks), weights, outputs, rotary_length});
   }
   {
     nb::gil_scoped_release release;
@@ -145,6 +152,13 @@ NB_MODULE(_native, module) {
       .value("add", Finish::add)
       .value("gate", Finish::gate);
 
+  nb::enum_<ActivationKind>(module, "ActivationKind")
+      .value("none", ActivationKind::none)
+      .value("silu", ActivationKind::silu)
+      .value("gelu", ActivationKind::gelu)
+      .value("cap", ActivationKind::cap);
+
+  nb::class_<Activation>(module, "Activation").def(nb::init<ActivationKind, float>());
   nb::class_<Machine>(module, "Machine").def(nb::init<const std::string&, int>()).def("sample", sample);
   nb::class_<PackedMatrix>(module, "Matrix")
       .def_prop_ro("columns", [](const PackedMatrix& packed) { return packed.matrix.columns; })
@@ -163,7 +177,7 @@ NB_MODULE(_native, module) {
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<Dtype, int, int, int, int>())
       .def_prop_ro("bytes", &KvCache::bytes);
-  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float>());
+  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float, std::vector<float>>());
   nb::class_<Projection>(module, "Projection")
       .def(nb::init<int, std::vector<PackedMatrix>, std::vector<std::vector<float>>>());
 
@@ -171,9 +185,13 @@ NB_MODULE(_native, module) {
       .def(nb::init<std::shared_ptr<Machine>>())
       .def("add_buffer", &Program::add_buffer)
       .def("embed", &Program::embed)
-      .def("rotary_angles", &Program::rotary_angles)
-      .def("linear", &Program::linear, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
-      .def("attention", &Program::attention)
+      .def("embed_positions", &Program::embed_positions)
+      .def("normalize", &Program::normalize)
+      .def("rotary_angles", rotary_angles)
+      .def("linear", &Program::linear, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg())
+      .def("attention", &Program::attention, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("keep_outputs", &Program::keep_outputs)
       .def("add", &Program::add)
       .def("hand_over", hand_over)

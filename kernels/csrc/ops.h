@@ -39,20 +39,29 @@ struct Part {
   Rows out;
 };
 
+// See Activation in interface.py.
+enum class ActivationKind { none, silu, gelu, cap };
+struct Activation {
+  ActivationKind kind = ActivationKind::none;
+  float limit = 1;
+};
+
 enum class Finish {
-  store,  // out = y
-  add,    // out += y
-  gate,   // the first part's out = silu(first part's y) * second part's y
+  store,  // out = activation(y)
+  add,    // out += activation(y)
+  gate,   // the first part's out = activation(first part's y) * second part's y
 };
 
 // y = W norm(x) + bias + scale * B (A norm(x)), with each segment's own A and B.
 struct LinearArgs {
   Rows x;
-  const float* norm_weight;  // RMS norm, padded to whole strips; null for none
+  const float* norm_weight;  // padded to whole strips; null for no norm
+  const float* norm_bias;    // likewise; null for an RMS norm
   float norm_epsilon;
   Span<Part> parts;
   Span<Segment> segments;
   int rank_strips;  // of the widest `a` among the segments
+  Activation activation;
   Finish finish;
   char* scratch;  // linear_scratch_bytes
 };
@@ -100,11 +109,12 @@ struct KvLayer {
 // Rotates q and k, writes k and v to the cache, and attends causally over the cache.
 struct AttentionArgs {
   Rows q, k, v;
-  Rows angles;  // the cosines, then the sines, of each rotated pair
+  Rows angles;  // the cosines, then the sines, of each rotated pair; may have no width
   Rows out;
   KvLayer cache;
   float scale;
   int window;  // keys that a token sees, its own included; 0 for all
+  float cap;   // for the scaled scores; 0 for none
   Span<Piece> writes;
   Span<Piece> queries;  // counted in token * group + head within the group
   char* scratch;        // attention_scratch_bytes for each thread
@@ -144,7 +154,7 @@ LORIKEET_INLINE constexpr size_t sample_scratch_bytes(int vocab) { return 2 * si
 
 struct Kernels {
   const char* name;
-  void (*embed)(Team&, const Matrix& table, const int32_t* tokens, const Rows& out);
+  void (*embed)(Team&, const Matrix& table, const int32_t* tokens, float scale, const Rows& out);
   void (*linear)(Team&, const LinearArgs&);
   void (*attention)(Team&, const AttentionArgs&);
   void (*sample)(Team&, const SampleArgs&);

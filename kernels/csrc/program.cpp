@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <stdexcept>
 
 namespace lorikeet {
@@ -32,6 +33,23 @@ void require_fit(const Update& update, const Projection& projection) {
   }
 }
 
+void require_fit(const Norm& norm, int width) {
+  size_t size = norm.weight.size();
+  require(size > 0 && width % size == 0 && (norm.bias.empty() || norm.bias.size() == size),
+          "a norm doesn't fit its rows");
+}
+
+void normalize_run(float* x, const Norm& norm) {
+  int width = norm.weight.size();
+  float centre = norm.bias.empty() ? 0 : std::accumulate(x, x + width, 0.0) / width;
+  double squares = 0;
+  for (int i = 0; i < width; i++) squares += (x[i] - centre) * (x[i] - centre);
+  // An overflow must end as NaN, which fails the request, and not as a row of zeros.
+  float scale = std::isfinite(squares) ? 1 / std::sqrt(squares / width + norm.epsilon) : NAN;
+  for (int i = 0; i < width; i++) x[i] = (x[i] - centre) * scale * norm.weight[i];
+  for (size_t i = 0; i < norm.bias.size(); i++) x[i] += norm.bias[i];
+}
+
 }  // namespace
 
 Program::Step::Step(const std::vector<Chunk>& chunks) {
@@ -52,6 +70,7 @@ Program::Step::Step(const std::vector<Chunk>& chunks) {
     extend(output_runs, output_rows.size(), chunk.outputs, chunk.adapter);
     tokens.insert(tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
     for (int i = 0; i < rows; i++) positions.push_back(chunk.position + i);
+    rotary_lengths.resize(tokens.size(), chunk.rotary_length);
     for (int i = rows - chunk.outputs; i < rows; i++) output_rows.push_back(first_row + i);
     for (int i = 0, count; i < rows; i += count) {
       count = lesser(rows - i, kBlockTokens - (chunk.position + i) % kBlockTokens);
@@ -72,31 +91,53 @@ void Program::expect_width(int buffer, int width) const {
   require(buffers_.at(buffer).rows.width == width, "a buffer's width doesn't fit its op");
 }
 
-void Program::embed(PackedMatrix table, int out) {
+void Program::embed(PackedMatrix table, float scale, int out) {
   expect_width(out, table.matrix.inputs);
   vocab_ = lesser(vocab_.value_or(table.matrix.columns), table.matrix.columns);
   ops_.push_back([=, this](const Step& step) {
-    machine_->kernels.embed(machine_->team, table.matrix, step.tokens.data(), buffers_[out].rows);
+    machine_->kernels.embed(machine_->team, table.matrix, step.tokens.data(), scale, buffers_[out].rows);
   });
 }
 
-void Program::rotary_angles(std::vector<float> frequencies, int out) {
-  int pairs = frequencies.size();
+void Program::embed_positions(PackedMatrix table, int out) {
+  expect_width(out, table.matrix.inputs);
+  positions_ = lesser(positions_.value_or(table.matrix.columns), table.matrix.columns);
+  ops_.push_back([=, this](const Step& step) {
+    machine_->kernels.embed(machine_->team, table.matrix, step.positions.data(), 1, buffers_[out].rows);
+  });
+}
+
+void Program::normalize(int x, Norm norm) {
+  require_fit(norm, buffers_.at(x).rows.width);
+  ops_.push_back([=, this](const Step&) {
+    Rows rows = buffers_[x].rows;
+    machine_->team.for_each(rows.count, [&](int row, int) {
+      for (int first = 0; first < rows.width; first += norm.weight.size())
+        normalize_run(rows[row] + first, norm);
+    });
+  });
+}
+
+void Program::rotary_angles(std::vector<float> frequencies, int switch_length, float magnitude, int out) {
+  int pairs = greater(1, buffers_.at(out).rows.width / 2), tables = frequencies.size() / pairs;
   expect_width(out, 2 * pairs);
+  require(tables > 0 && frequencies.size() % pairs == 0 && switch_length >= 0, "the frequencies don't fit");
   ops_.push_back([=, this](const Step& step) {
     Rows angles = buffers_[out].rows;
     machine_->team.for_each(angles.count, [&](int row, int) {
+      int position = step.positions[row], length = greater(position + 1, step.rotary_lengths[row]);
+      const float* table = &frequencies[size_t(std::clamp(length - switch_length, 0, tables - 1)) * pairs];
       for (int i = 0; i < pairs; i++) {
-        float angle = float(step.positions[row]) * frequencies[i];  // rounded to float32, as in training
-        angles[row][i] = std::cos(angle);
-        angles[row][pairs + i] = std::sin(angle);
+        float angle = float(position) * table[i];  // rounded to float32, as in training
+        angles[row][i] = std::cos(angle) * magnitude;
+        angles[row][pairs + i] = std::sin(angle) * magnitude;
       }
     });
   });
 }
 
-void Program::linear(int x, std::optional<Norm> norm, Projection projection, Finish finish,
-                     std::vector<int> outs) {
+void Program::linear(int x, std::optional<Norm> norm, Projection projection, Activation activation,
+                     Finish finish, std::vector<int> outs) {
   size_t part_count = projection.weights.size();
   require(part_count > 0 && outs.size() == part_count && projection.biases.size() == part_count,
           "each part needs an output and a bias");
@@ -114,7 +155,9 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Fin
   }
   if (norm) {
     expect_width(x, norm->weight.size());
+    require_fit(*norm, norm->weight.size());
     norm->weight.resize(padded(norm->weight.size()));
+    norm->bias.resize(padded(norm->bias.size()));
   }
 
   ops_.push_back([=, this](const Step& step) {
@@ -137,21 +180,22 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Fin
     }
     Rows input = buffers_[x].rows;
     char* scratch = machine_->scratch.reserve(linear_scratch_bytes(input.count, input.width, rank_strips));
+    const float* norm_bias = norm && !norm->bias.empty() ? norm->bias.data() : nullptr;
     machine_->kernels.linear(
-        machine_->team, {input, norm ? norm->weight.data() : nullptr, norm ? norm->epsilon : 0, span(parts),
-                         span(segments), rank_strips, finish, scratch});
+        machine_->team, {input, norm ? norm->weight.data() : nullptr, norm_bias, norm ? norm->epsilon : 0,
+                         span(parts), span(segments), rank_strips, activation, finish, scratch});
   });
 }
 
-void Program::attention(int q, int k, int v, int angles, std::shared_ptr<KvCache> cache, int layer,
-                        float scale, int window, int out) {
+void Program::attention(int q, int k, int v, std::optional<int> angles, std::shared_ptr<KvCache> cache,
+                        int layer, float scale, int window, float cap, int out) {
   KvLayer pages = cache->layer(layer);
   int kv_width = pages.heads * pages.head_size, group = greater(1, buffers_.at(q).rows.width / kv_width);
   for (int buffer : {k, v}) expect_width(buffer, kv_width);
   for (int buffer : {q, out}) expect_width(buffer, group * kv_width);
-  for (int buffer : {q, k, v, angles, out})
+  for (int buffer : {q, k, v, angles.value_or(q), out})
     require(!buffers_.at(buffer).outputs_only, "attention needs all rows");
-  require(buffers_[angles].rows.width <= pages.head_size && window >= 0,
+  require((!angles || buffers_[*angles].rows.width <= pages.head_size) && window >= 0,
           "the angles or the window don't fit");
   cache_blocks_ = lesser(cache_blocks_.value_or(cache->blocks()), cache->blocks());
 
@@ -165,9 +209,9 @@ void Program::attention(int q, int k, int v, int angles, std::shared_ptr<KvCache
     char* scratch =
         machine_->scratch.reserve(machine_->team.size() * attention_scratch_bytes(pages.head_size));
     machine_->kernels.attention(
-        machine_->team,
-        {buffers_[q].rows, buffers_[k].rows, buffers_[v].rows, buffers_[angles].rows, buffers_[out].rows,
-         cache->layer(layer), scale, window, span(step.writes), span(queries), scratch});
+        machine_->team, {buffers_[q].rows, buffers_[k].rows, buffers_[v].rows,
+                         angles ? buffers_[*angles].rows : Rows{}, buffers_[out].rows, cache->layer(layer),
+                         scale, window, cap, span(step.writes), span(queries), scratch});
   });
 }
 
@@ -202,6 +246,7 @@ void Program::check(const std::vector<Chunk>& chunks) const {
     require(rows > 0 && chunk.position >= 0 && size_t(chunk.outputs) <= rows,
             "a chunk's counts are out of range");
     require(!vocab_ || all_below(chunk.tokens, *vocab_), "a token is outside the vocabulary");
+    require(!positions_ || chunk.position + rows <= size_t(*positions_), "a position is outside its table");
     if (!cache_blocks_) continue;
     require(chunk.position + rows <= chunk.blocks.size() * kBlockTokens, "a chunk has too few blocks");
     require(all_below(chunk.blocks, *cache_blocks_), "a block is outside the cache");

@@ -18,6 +18,7 @@ struct Chunk {
   std::vector<int32_t> blocks;
   const Adapter* adapter;
   int outputs;
+  int rotary_length = 0;
 };
 
 struct Projection {
@@ -29,6 +30,7 @@ struct Projection {
 struct Norm {
   std::vector<float> weight;
   float epsilon;
+  std::vector<float> bias = {};  // empty for an RMS norm
 };
 
 // Ops name their activations by buffer number. A buffer has a row for each token of the step, or, after
@@ -39,11 +41,15 @@ class Program {
 
   int add_buffer(int width, bool outputs_only);
 
-  void embed(PackedMatrix table, int out);
-  void rotary_angles(std::vector<float> frequencies, int out);
-  void linear(int x, std::optional<Norm> norm, Projection projection, Finish finish, std::vector<int> outs);
-  void attention(int q, int k, int v, int angles, std::shared_ptr<KvCache> cache, int layer, float scale,
-                 int window, int out);
+  void embed(PackedMatrix table, float scale, int out);
+  void embed_positions(PackedMatrix table, int out);
+  void normalize(int x, Norm norm);
+  // See Rotary in interface.py. The frequencies come row after row.
+  void rotary_angles(std::vector<float> frequencies, int switch_length, float magnitude, int out);
+  void linear(int x, std::optional<Norm> norm, Projection projection, Activation activation, Finish finish,
+              std::vector<int> outs);
+  void attention(int q, int k, int v, std::optional<int> angles, std::shared_ptr<KvCache> cache, int layer,
+                 float scale, int window, float cap, int out);
   void keep_outputs(int x, int out);
   void add(int x, int out);
   // Lets the caller change a buffer between two ops, as a sum over shards does.
@@ -64,7 +70,7 @@ class Program {
   struct Step {
     explicit Step(const std::vector<Chunk>& chunks);
 
-    std::vector<int32_t> tokens, positions, output_rows;
+    std::vector<int32_t> tokens, positions, rotary_lengths, output_rows;
     std::vector<Sequence> sequences;
     std::vector<Piece> writes;
     std::vector<Run> runs, output_runs;
@@ -82,7 +88,7 @@ class Program {
   std::shared_ptr<Machine> machine_;
   std::vector<Buffer> buffers_;
   std::vector<std::function<void(const Step&)>> ops_;
-  std::optional<int> vocab_, cache_blocks_;
+  std::optional<int> vocab_, positions_, cache_blocks_;
 };
 
 }  // namespace lorikeet

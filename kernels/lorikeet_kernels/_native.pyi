@@ -23,6 +23,15 @@ class Finish(enum.Enum):
     add = 1
     gate = 2
 
+class ActivationKind(enum.Enum):
+    none = 0
+    silu = 1
+    gelu = 2
+    cap = 3
+
+class Activation:
+    def __init__(self, kind: ActivationKind, limit: float, /) -> None: ...
+
 class Machine:
     def __init__(self, variant: str, threads: int, /) -> None: ...
     def sample(
@@ -53,7 +62,7 @@ class KvCache:
     def bytes(self) -> int: ...
 
 class Norm:
-    def __init__(self, weight: Sequence[float], epsilon: float, /) -> None: ...
+    def __init__(self, weight: Sequence[float], epsilon: float, bias: Sequence[float], /) -> None: ...
 
 class Projection:
     def __init__(
@@ -63,21 +72,33 @@ class Projection:
 class Program:
     def __init__(self, machine: Machine, /) -> None: ...
     def add_buffer(self, width: int, outputs_only: bool, /) -> int: ...
-    def embed(self, table: Matrix, out: int, /) -> None: ...
-    def rotary_angles(self, frequencies: Sequence[float], out: int, /) -> None: ...
+    def embed(self, table: Matrix, scale: float, out: int, /) -> None: ...
+    def embed_positions(self, table: Matrix, out: int, /) -> None: ...
+    def normalize(self, x: int, norm: Norm, /) -> None: ...
+    def rotary_angles(
+        self, frequencies: NDArray[np.float32], switch: int, magnitude: float, out: int, /
+    ) -> None: ...
     def linear(
-        self, x: int, norm: Norm | None, projection: Projection, finish: Finish, outs: Sequence[int], /
+        self,
+        x: int,
+        norm: Norm | None,
+        projection: Projection,
+        activation: Activation,
+        finish: Finish,
+        outs: Sequence[int],
+        /,
     ) -> None: ...
     def attention(
         self,
         q: int,
         k: int,
         v: int,
-        angles: int,
+        angles: int | None,
         cache: KvCache,
         layer: int,
         scale: float,
         window: int,
+        cap: float,
         out: int,
         /,
     ) -> None: ...

@@ -6,7 +6,7 @@ The activations and the packed weights are each back end's own types. Other code
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -25,9 +25,30 @@ class Projection(Generic[Matrix]):
 
 
 @dataclass(frozen=True)
-class RmsNorm:
+class Norm:
+    """An RMS norm or, with a bias, a layer norm, which first takes the mean off."""
+
     weight: Tensor
     epsilon: float
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Activation:
+    kind: Literal["silu", "gelu", "cap"]  # GELU is the tanh form; a cap is `limit * tanh(x / limit)`
+    limit: float = 1.0
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """A token takes row `n - switch` of the frequencies, or the nearest there is.
+
+    n is its position plus 1, or its chunk's `rotary_length` if that is more.
+    """
+
+    frequencies: Tensor  # [rows, pairs]
+    switch: int = 0
+    magnitude: float = 1.0  # multiplies the cosines and sines
 
 
 @dataclass(frozen=True)
@@ -43,6 +64,7 @@ class Attention(Generic[Cache]):
     layer: int
     scale: float
     window: int | None  # the keys that a token sees, its own included
+    cap: float | None = None  # for the scaled scores, as in Activation
 
 
 @dataclass(frozen=True)
@@ -69,6 +91,7 @@ class Chunk(NamedTuple):
     blocks: Sequence[int]  # the KV blocks of the sequence, from position 0 on
     adapter: Any  # from upload_adapter, or None
     outputs: int  # how many of the last tokens keep_outputs keeps
+    rotary_length: int = 0  # see Rotary
 
 
 class Choice(NamedTuple):
@@ -98,21 +121,31 @@ class Chosen(NamedTuple):
 class Ops(Protocol[Rows, Matrix, Cache]):
     """The ops of one step. Every projection includes each row's own adapter."""
 
-    def embed(self, table: Matrix) -> Rows: ...
+    def embed(self, table: Matrix, scale: float = 1.0) -> Rows: ...
 
-    def rotary_angles(self, frequencies: Tensor) -> Rows:
+    def add_positions(self, x: Rows, table: Matrix) -> Rows:
+        """`x` plus the table's row for each token's position. `x` may be overwritten."""
+
+    def normalize(self, x: Rows, norm: Norm) -> Rows:
+        """Each run of as many columns as the norm has, such as a head. `x` may be overwritten."""
+
+    def rotary_angles(self, rotary: Rotary) -> Rows:
         """The cosines, then the sines, of each token's position times each frequency."""
 
-    def project(self, x: Rows, norm: RmsNorm, projection: Projection[Matrix]) -> Sequence[Rows]:
+    def project(self, x: Rows, norm: Norm, projection: Projection[Matrix]) -> Sequence[Rows]:
         """Each part of the projection of `norm(x)`."""
 
-    def project_gated(self, x: Rows, norm: RmsNorm, projection: Projection[Matrix]) -> Rows:
-        """`silu(gate) * up`, where those are the two parts of the projection of `norm(x)`."""
+    def project_activated(
+        self, x: Rows, norm: Norm, projection: Projection[Matrix], activation: Activation
+    ) -> Rows:
+        """The activation of the first part of the projection of `norm(x)`, times any second part."""
 
-    def project_onto(self, residual: Rows, x: Rows, projection: Projection[Matrix]) -> Rows:
-        """`residual` plus the projection of `x`. The residual may be overwritten."""
+    def project_onto(
+        self, residual: Rows, x: Rows, projection: Projection[Matrix], post_norm: Norm | None = None
+    ) -> Rows:
+        """`residual` plus the projection of `x`, or plus its norm. The residual may be overwritten."""
 
-    def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows, attention: Attention[Cache]) -> Rows:
+    def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows | None, attention: Attention[Cache]) -> Rows:
         """Rotate q and k, write k and v to the cache, and attend causally over the cache."""
 
     def keep_outputs(self, x: Rows) -> Rows:

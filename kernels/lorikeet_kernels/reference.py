@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.interface import (
+    Activation,
     Attention,
     CacheShape,
     Choice,
@@ -17,8 +18,9 @@ from lorikeet_kernels.interface import (
     Forward,
     HostBackend,
     LowRank,
+    Norm,
     Projection,
-    RmsNorm,
+    Rotary,
     Step,
     SumShards,
     Update,
@@ -37,27 +39,39 @@ class ReferenceOps:
         self._chunks = chunks
         self._sum_shards = sum_shards
 
-    def embed(self, table: Tensor) -> Rows:
-        return self._summed([table[list(chunk.tokens)].float() for chunk in self._chunks])
+    def embed(self, table: Tensor, scale: float = 1.0) -> Rows:
+        return self._summed([table[list(chunk.tokens)].float() * scale for chunk in self._chunks])
 
-    def rotary_angles(self, frequencies: Tensor) -> Rows:
-        angles = [torch.outer(_positions(chunk).float(), frequencies) for chunk in self._chunks]
-        return [torch.cat([angle.cos(), angle.sin()], dim=1) for angle in angles]
+    def add_positions(self, x: Rows, table: Tensor) -> Rows:
+        return [rows + table[_positions(chunk)] for rows, chunk in zip(x, self._chunks, strict=True)]
 
-    def project(self, x: Rows, norm: RmsNorm, projection: Projection[Tensor]) -> Sequence[Rows]:
-        return list(self._parts([_rms_norm(rows, norm) for rows in x], projection))
+    def normalize(self, x: Rows, norm: Norm) -> Rows:
+        return [_normalize(rows.reshape(-1, len(norm.weight)), norm).view(rows.shape) for rows in x]
 
-    def project_gated(self, x: Rows, norm: RmsNorm, projection: Projection[Tensor]) -> Rows:
-        gates, ups = self.project(x, norm, projection)
-        return [torch.nn.functional.silu(gate) * up for gate, up in zip(gates, ups, strict=True)]
-
-    def project_onto(self, residual: Rows, x: Rows, projection: Projection[Tensor]) -> Rows:
-        (projected,) = self._parts(x, projection)
-        return [old + new for old, new in zip(residual, self._summed(projected), strict=True)]
-
-    def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows, attention: Attention[Tensor]) -> Rows:
+    def rotary_angles(self, rotary: Rotary) -> Rows:
         return [
-            _attend(chunk, q[index], k[index], v[index], angles[index], attention)
+            angles_of(rotary, _positions(chunk), torch.tensor(chunk.rotary_length)) for chunk in self._chunks
+        ]
+
+    def project(self, x: Rows, norm: Norm, projection: Projection[Tensor]) -> Sequence[Rows]:
+        return list(self._parts(self.normalize(x, norm), projection))
+
+    def project_activated(
+        self, x: Rows, norm: Norm, projection: Projection[Tensor], activation: Activation
+    ) -> Rows:
+        parts = zip(*self.project(x, norm, projection), strict=True)
+        return [activate(first, activation) * (others[0] if others else 1) for first, *others in parts]
+
+    def project_onto(
+        self, residual: Rows, x: Rows, projection: Projection[Tensor], post_norm: Norm | None = None
+    ) -> Rows:
+        (projected,) = map(self._summed, self._parts(x, projection))
+        projected = self.normalize(projected, post_norm) if post_norm else projected
+        return [old + new for old, new in zip(residual, projected, strict=True)]
+
+    def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows | None, attention: Attention[Tensor]) -> Rows:
+        return [
+            _attend(chunk, q[index], k[index], v[index], angles[index] if angles else None, attention)
             for index, chunk in enumerate(self._chunks)
         ]
 
@@ -86,15 +100,36 @@ def _positions(chunk: Chunk) -> Tensor:
     return torch.arange(chunk.position, chunk.position + len(chunk.tokens))
 
 
-def _rms_norm(x: Tensor, norm: RmsNorm) -> Tensor:
+def angles_of(rotary: Rotary, positions: Tensor, rotary_lengths: Tensor) -> Tensor:
+    frequencies = rotary.frequencies
+    if len(frequencies) > 1:
+        rows = torch.maximum(positions + 1, rotary_lengths) - rotary.switch
+        frequencies = frequencies.index_select(0, rows.clamp(0, len(frequencies) - 1))
+    angles = positions.float()[:, None] * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * rotary.magnitude
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation.kind == "cap":
+        return activation.limit * torch.tanh(x / activation.limit)
+    if activation.kind == "gelu":
+        return torch.nn.functional.gelu(x, approximate="tanh")
+    return torch.nn.functional.silu(x)
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is not None:
+        x = x - x.mean(dim=1, keepdim=True)
     mean = x.square().mean(dim=1, keepdim=True)
     # An overflow must end as NaN, which fails the request, and not as a row of zeros.
     scale = torch.rsqrt(mean + norm.epsilon).where(mean.isfinite(), torch.nan)
-    return x * scale * norm.weight
+    return x * scale * norm.weight + (0 if norm.bias is None else norm.bias)
 
 
-def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
     """heads: [tokens, heads, size]. Dimension i pairs with i + pairs; those past 2 * pairs stay."""
+    if angles is None:
+        return heads
     cos, sin = angles[:, None].chunk(2, dim=2)
     pairs = cos.shape[2]
     first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
@@ -102,7 +137,7 @@ def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
 
 
 def _attend(
-    chunk: Chunk, q: Tensor, k: Tensor, v: Tensor, angles: Tensor, attention: Attention[Tensor]
+    chunk: Chunk, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, attention: Attention[Tensor]
 ) -> Tensor:
     keys, values = attention.cache[attention.layer]  # each [slots, heads, size]
     q, k, v = (rows.view(len(rows), -1, keys.shape[2]) for rows in (q, k, v))
@@ -114,6 +149,8 @@ def _attend(
     group = q.shape[1] // k.shape[1]
     k, v = (stored[slots].float().repeat_interleave(group, dim=1) for stored in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", _rotate(q, angles), k) * attention.scale
+    if attention.cap:
+        scores = activate(scores, Activation("cap", attention.cap))
     distance = _positions(chunk)[:, None] - seen
     hidden = (distance < 0) | (distance >= (attention.window or len(seen)))
     weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=2)

@@ -26,7 +26,14 @@ def whole(lowest: int) -> Kind:
 
 
 def list_of(kind: Kind) -> Kind:
-    return Kind("a list of such", lambda v: isinstance(v, list) and all(map(kind.holds, v)))
+    return Kind(
+        f"a list whose items are each {kind.description}",
+        lambda v: isinstance(v, list) and all(map(kind.holds, v)),
+    )
+
+
+def one_of(*names: str) -> Kind:
+    return Kind(f"one of {', '.join(names)}", lambda v: isinstance(v, str) and v in names)
 
 
 def map_to(kind: Kind) -> Kind:
@@ -40,6 +47,7 @@ TEXT = Kind("a string", lambda v: isinstance(v, str))
 COUNT = whole(1)
 NUMBER = Kind("a finite number", lambda v: type(v) in (int, float) and abs(v) < 1e300 and not math.isnan(v))
 POSITIVE = Kind("a number above 0", lambda v: NUMBER.holds(v) and v > 0)
+POSITIVES = list_of(POSITIVE)
 FRACTION = Kind("a number above 0 and at most 1", lambda v: POSITIVE.holds(v) and v <= 1)
 
 # For each field, its kind and the value that it has if it is left out.

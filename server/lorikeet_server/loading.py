@@ -13,9 +13,10 @@ from lorikeet_proto.shard_pb2 import InfoResponse, Settings
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.hardware import Hardware, choose_hardware
 from lorikeet_server.model.checkpoint import open_checkpoint
+from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
+from lorikeet_server.model.rotary import RopeOverride
 from lorikeet_server.model.share import Share
-from lorikeet_server.model.spec import read_spec
 from lorikeet_server.model.weights import load_weights
 from lorikeet_server.peers import Peers
 from lorikeet_server.progress import progress
@@ -37,7 +38,8 @@ class Model:
 
 def load_model(settings: Settings) -> Model:
     folder = Path(settings.model_folder)
-    share = Share(read_spec(folder), settings.rank, settings.shards)
+    override = RopeOverride(settings.rope_scaling, settings.rope_factor) if settings.rope_scaling else None
+    share = Share(read_spec(folder, override), settings.rank, settings.shards)
     hardware = choose_hardware(settings)
     spec, backend = share.spec, hardware.backend
     with open_checkpoint(folder, spec) as checkpoint:
@@ -85,7 +87,11 @@ def load_model(settings: Settings) -> Model:
         step_tokens=step_tokens,
         # A key takes two multiply-adds for each query dimension, at about half the products' speed.
         keys_per_token=max(1, spec.block_parameters // (4 * spec.heads * spec.head_size)),
-        attention_span=min(spec.window or spec.context_length, spec.context_length),
+        attention_span=min(
+            max(each.window or spec.context_length for each in spec.attentions), spec.context_length
+        ),
+        rotary_switch=max((each.switch for each in spec.rotaries), default=0),
+        recomputes_at_switch=any(each.kind == "longrope" for each in spec.rotaries),
     )
     return Model(share, backend, run, info, hardware.host_tier_bytes)
 

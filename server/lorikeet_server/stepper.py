@@ -20,6 +20,7 @@ class _Sequence:
     choose: Callable[[Sequence[int]], Choice]
     adapter: object
     adapter_number: int  # the same on every shard, which must all order their rows alike
+    rotary_length: int
     blocks: list[int] = field(default_factory=list)
 
 
@@ -27,6 +28,7 @@ class Stepper:
     def __init__(self, model: Model, adapters: Mapping[int, object]) -> None:
         self._model = model
         self._block_size, self._block_count = model.info.block_size, model.info.block_count
+        self._context_length = model.info.context_length
         self._adapters = adapters
         self._sequences: dict[int, _Sequence] = {}
 
@@ -58,7 +60,7 @@ class Stepper:
         sequence.blocks += work.new_blocks
         end, known = work.position + work.count, len(sequence.tokens)
         if (
-            work.position < end <= min(known, len(sequence.blocks) * self._block_size)
+            work.position < end <= min(known, len(sequence.blocks) * self._block_size, self._context_length)
             and (end == known or not work.sample)
             and max(work.new_blocks, default=0) < self._block_count
         ):
@@ -86,7 +88,7 @@ class Stepper:
             return
         choose = chooser(start.sampling, start.prompt_length)
         self._sequences[start.sequence] = _Sequence(
-            list(start.tokens), choose, adapter, -1 if adapter is None else start.adapter
+            list(start.tokens), choose, adapter, -1 if adapter is None else start.adapter, start.rotary_length
         )
 
     def _run(self, batch: list[Work]) -> list[Outcome]:
@@ -95,7 +97,10 @@ class Stepper:
         chunks = []
         for work, sequence in rows:
             tokens = sequence.tokens[work.position : work.position + work.count]
-            chunks.append(Chunk(tokens, work.position, sequence.blocks, sequence.adapter, int(work.sample)))
+            blocks, outputs = sequence.blocks, int(work.sample)
+            chunks.append(
+                Chunk(tokens, work.position, blocks, sequence.adapter, outputs, sequence.rotary_length)
+            )
         logits = self._model.run(chunks)
 
         sampling = [(work, sequence) for work, sequence in rows if work.sample]

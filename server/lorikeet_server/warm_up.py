@@ -5,9 +5,7 @@ from typing import Any
 import torch
 
 from lorikeet_kernels.interface import Backend, Choice, Chunk, LowRank, Step, Update
-from lorikeet_server.model.families import PROJECTIONS
 from lorikeet_server.model.share import Share
-from lorikeet_server.model.spec import site_of
 
 _RANK = 128  # a larger one's few extra megabytes come out of what the pools leave
 
@@ -27,8 +25,10 @@ def warm_up(run: Step, backend: Backend[Any, Any], share: Share, batch_size: int
 def _zero_updates(share: Share) -> dict[int, Update]:
     """For the first block, which has every shape that the others have."""
     updates = {}
-    for parts in PROJECTIONS:
+    for parts in share.spec.projections:
         mine = [torch.empty(share.spec.shape(part), device="meta")[share.of(part)].shape for part in parts]
         b = {index: torch.zeros(columns, _RANK) for index, (columns, _) in enumerate(mine)}
-        updates[site_of(0, parts[0])[0]] = Update((LowRank(torch.zeros(_RANK, mine[0][1]), b, 1.0),))
+        updates[share.spec.site_of(0, parts[0])[0]] = Update(
+            (LowRank(torch.zeros(_RANK, mine[0][1]), b, 1.0),)
+        )
     return updates

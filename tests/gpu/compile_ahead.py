@@ -20,11 +20,9 @@ from triton.compiler import ASTSource
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.device import Interpreter
 from lorikeet_kernels.interface import CacheShape, Chunk, LowRank, Update
-from lorikeet_server.files import ALL
-from lorikeet_server.model import checkpoint
+from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
 from lorikeet_server.model.share import Share
-from lorikeet_server.model.spec import read_spec
 from lorikeet_server.model.weights import load_weights
 from lorikeet_server.warm_up import warm_up
 
@@ -42,10 +40,15 @@ class Meta(Interpreter):
         return lambda: None
 
 
-class Shapes(dict):
-    def read(self, name, rows=ALL, columns=ALL):
-        whole = torch.empty(self[name], device="meta")
-        return whole[rows] if columns == ALL else whole[rows, columns]
+class EmptyCheckpoint:
+    def __init__(self, spec):
+        self.naming = spec.family.namings[0]
+        self._shapes = dict(spec.tensors(self.naming))
+        self.tables = list(self._shapes)[:1]
+
+    def read(self, name, rows, columns):
+        whole = torch.empty(self._shapes[name], device="meta")
+        return whole[(rows, columns)[: whole.dim()]]
 
 
 def variant(kernel, args, options):
@@ -75,10 +78,9 @@ def record_launches(folder, dtype):
 
     triton.JITFunction.run = record
     spec = read_spec(folder)
-    backend, shapes = GpuBackend(dtype, Meta(), [4]), Shapes(checkpoint._expected_shapes(spec))
+    backend = GpuBackend(dtype, Meta(), [4])
     backend.sample = lambda *_: None
-    del shapes[checkpoint.HEAD]
-    weights = load_weights(shapes, Share(spec), backend, int)
+    weights = load_weights(EmptyCheckpoint(spec), Share(spec), backend, int)
     cache = backend.make_cache(CacheShape(spec.layers, spec.kv_heads, spec.head_size), 100)
     run = backend.compile(partial(forward, spec, weights, cache))
     warm_up(run, backend, Share(spec), batch_size=8, step_tokens=512)

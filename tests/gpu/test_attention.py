@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.kernels.rig import assert_same_bits
-from tests.kernels.test_attention import Case
+from tests.kernels.test_attention import Case, test_capped_scores  # noqa: F401
 
 # Prompts of one and of two pieces, a chunk after earlier ones, and single tokens beside each.
 MIXED = [[70, 1, 16], [1, 20, 1]]

@@ -13,7 +13,18 @@ from tests.kernels.test_attention import Case
 
 
 def stand_in(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, softmax_scale, causal, window_size
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    *,
+    softmax_scale,
+    causal,
+    window_size,
+    softcap,
 ):
     assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
     assert q.dtype == k.dtype == v.dtype != torch.float32 and q.shape[2] % 8 == 0
@@ -23,6 +34,7 @@ def stand_in(
     out = torch.empty_like(q)
     for rows in itertools.starmap(slice, itertools.pairwise(cu_seqlens_q.tolist())):
         scores = torch.einsum("qhd,khd->hqk", q[rows].float(), k[rows]) * softmax_scale
+        scores = softcap * torch.tanh(scores / softcap) if softcap > 0 else scores
         seen = torch.ones_like(scores, dtype=torch.bool).tril()
         if window_size[0] >= 0:  # token i sees keys i - left to i + right, both included
             seen = seen.triu(-window_size[0])
@@ -35,8 +47,11 @@ def dtype(request):
     return getattr(torch, request.param)
 
 
-@pytest.mark.parametrize(("size", "window", "calls"), [(32, None, 2), (32, 1, 2), (32, 5, 2), (12, None, 0)])
-def test_it_serves_the_steps_whose_prompts_are_whole(native, reference, device, dtype, size, window, calls):
+@pytest.mark.parametrize(
+    ("size", "options", "calls"),
+    [(32, {}, 2), (32, {"window": 1}, 2), (32, {"window": 5, "cap": 1.5}, 2), (12, {}, 0)],
+)
+def test_it_serves_the_steps_whose_prompts_are_whole(native, reference, device, dtype, size, options, calls):
     real = find_flash_attention(dtype) if device.place.type == "cuda" else None
     seen = []
 
@@ -46,7 +61,7 @@ def test_it_serves_the_steps_whose_prompts_are_whole(native, reference, device, 
 
     rig = replace(native, backend=GpuBackend(dtype, device, flash=FlashAttention("2", varlen)))
     whole, beside_a_single, continued, decode = [20, 7, 0], [1, 0, 18], [5, 1, 0], [1, 0, 0]
-    Case([whole, beside_a_single, continued, decode], size, kv_heads=1, window=window).check(rig, reference)
+    Case([whole, beside_a_single, continued, decode], size, kv_heads=1, **options).check(rig, reference)
     assert len(seen) == calls
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lorikeet_kernels.interface import Backend, Chunk, LowRank, Projection, RmsNorm, Update
+from lorikeet_kernels.interface import Backend, Chunk, LowRank, Norm, Projection, Update
 from lorikeet_kernels.reference import ReferenceBackend
 
 # The largest relative error of one rounding.
@@ -46,7 +46,8 @@ class Rig:
         return Projection(site, self.backend.pack_parts(weights), tuple(vectors or [None] * len(weights)))
 
     def norm(self, norm):
-        return RmsNorm(self.backend.pack_vector(norm.weight), norm.epsilon)
+        bias = None if norm.bias is None else self.backend.pack_vector(norm.bias)
+        return Norm(self.backend.pack_vector(norm.weight), norm.epsilon, bias)
 
     def adapter(self, updates):
         return self.backend.upload_adapter(self.backend.pack_adapter(updates))

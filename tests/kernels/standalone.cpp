@@ -48,7 +48,7 @@ void expect(const char* what, double actual, double expected, double tolerance) 
 int embed(Program& program, const Table& table, Dtype dtype) {
   Arena arena(0);
   int buffer = program.add_buffer(table.width, false);
-  program.embed({arena, table.as(dtype)}, buffer);
+  program.embed({arena, table.as(dtype)}, 1, buffer);
   return buffer;
 }
 
@@ -76,7 +76,8 @@ void check_linear(std::shared_ptr<Machine> machine, Dtype dtype) {
   Program program(machine);
   int out = program.add_buffer(gate.count, false);
   program.linear(embed(program, x, dtype), Norm{std::vector<float>(kWidth, 0.5), 0},
-                 {0, {{arena, gate.as(dtype)}, {arena, up.as(dtype)}}, {{}, {}}}, Finish::gate, {out, out});
+                 {0, {{arena, gate.as(dtype)}, {arena, up.as(dtype)}}, {{}, {}}}, {ActivationKind::silu},
+                 Finish::gate, {out, out});
   std::vector<Vector> actual = run(program, out, &adapter);
   for (int token = 0; token < kTokens; token++) {
     Vector normed = x.row(token), shrunk;
@@ -98,7 +99,7 @@ void check_attention(std::shared_ptr<Machine> machine, Dtype dtype) {
   int out = program.add_buffer(q.width, false);
   program.attention(embed(program, q, dtype), embed(program, k, dtype), embed(program, v, dtype),
                     embed(program, angles, Dtype::float32), std::make_shared<KvCache>(dtype, 6, 1, 1, kHead),
-                    0, 2, kWindow, out);
+                    0, 2, kWindow, 0, out);
   std::vector<Vector> actual = run(program, out, nullptr);
   for (int token = 0; token < kTokens; token++) {
     for (int first : {0, kHead}) {

@@ -27,6 +27,7 @@ class Case:
     pairs: int | None = None
     window: int | None = None
     sharpness: float = 1.0  # the standard deviation of the scores
+    cap: float | None = None
 
     def __post_init__(self):
         self.lengths = [sum(counts) for counts in zip(*self.steps, strict=True)]
@@ -42,7 +43,7 @@ class Case:
         return rig.backend.make_cache(CacheShape(2, self.kv_heads, self.size), sum(map(len, self.blocks)))
 
     def compile(self, rig, cache, *inputs):
-        attention = Attention(cache, 1, self.sharpness / math.sqrt(self.size), self.window)
+        attention = Attention(cache, 1, self.sharpness / math.sqrt(self.size), self.window, self.cap)
         return rig.compile(lambda ops, *rows: ops.attend(*rows, attention), *inputs, self.angles)
 
     def fill(self, rig, cache, value):
@@ -91,6 +92,10 @@ def test_phases(native, reference, steps):
 )
 def test_head_sizes_and_partial_rotary(native, reference, size, pairs):
     Case(MIXED, size=size, pairs=pairs).check(native, reference)
+
+
+def test_capped_scores(native, reference):
+    Case([[20, 1], [1, 3]], kv_heads=1, sharpness=3, cap=2.0).check(native, reference)
 
 
 def test_a_head_wider_than_a_panel(native, reference):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from lorikeet_kernels.interface import Attention, CacheShape, RmsNorm
+from lorikeet_kernels.interface import Activation, Attention, CacheShape, Norm, Rotary
 from tests.kernels.rig import (
     BFLOAT16_ROUNDING,
     Rig,
@@ -32,7 +32,8 @@ class Model:
     def __init__(self, rig):
         torch.manual_seed(1)
         self.table = rig.backend.pack(torch.randn(VOCAB, WIDTH))
-        self.norm = RmsNorm(0.5 + torch.rand(WIDTH), 1e-5)
+        self.norm = Norm(0.5 + torch.rand(WIDTH), 1e-5)
+        self.layer_norm = Norm(0.5 + torch.rand(WIDTH), 1e-5, torch.randn(WIDTH) / 4)
         self.sites = [
             rig.projection([matrix(n, inputs) for n in columns], [torch.randn(n) / 4 for n in columns], site)
             for site, (inputs, columns) in enumerate(SITES)
@@ -46,12 +47,14 @@ class Model:
         self.tokens = [torch.randint(VOCAB, (length,)).tolist() for length in LENGTHS]
 
     def forward(self, ops):
-        x, angles = ops.embed(self.table), ops.rotary_angles(100 ** -(torch.arange(8) / 8))
+        x, angles = ops.embed(self.table), ops.rotary_angles(Rotary(100 ** -(torch.arange(8)[None] / 8)))
         for layer, window in enumerate(WINDOWS):
             qkv, out, gated, down = self.sites[4 * layer : 4 * layer + 4]
-            attention = Attention(self.cache, layer, HEAD**-0.5, window)
-            x = ops.project_onto(x, ops.attend(*ops.project(x, self.norm, qkv), angles, attention), out)
-            x = ops.project_onto(x, ops.project_gated(x, self.norm, gated), down)
+            attention = Attention(self.cache, layer, HEAD**-0.5, window, cap=[None, 3.0][layer])
+            norm, activation = [self.norm, self.layer_norm][layer], Activation(["silu", "gelu"][layer])
+            x = ops.project_onto(x, ops.attend(*ops.project(x, norm, qkv), angles, attention), out)
+            inner = ops.project_activated(x, norm, gated, activation)
+            x = ops.project_onto(x, inner, down, [None, self.norm][layer])
         return ops.project(ops.keep_outputs(x), self.norm, self.sites[-1])[0]
 
     def run(self, steps, seed=0):

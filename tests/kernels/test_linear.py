@@ -1,4 +1,4 @@
-"""project, project_gated and project_onto against the reference, with and without adapters."""
+"""project, project_activated and project_onto against the reference, with and without adapters."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import rms_norm, silu
 
-from lorikeet_kernels.interface import LowRank, RmsNorm
+from lorikeet_kernels.interface import Activation, LowRank, Norm
 from tests.kernels.rig import (
     FLOAT32_ROUNDING,
     assert_same_bits,
@@ -39,7 +39,7 @@ class Case:
         self.tokens = [range(end - segment.rows, end) for segment, end in zip(segments, ends, strict=True)]
         self.x = torch.randn(ends[-1], inputs) * (0.5 + torch.rand(ends[-1], 1))
         self.residual = torch.randn(ends[-1], columns[0])
-        self.norm = RmsNorm(0.5 + torch.rand(inputs), 0.1)  # an epsilon large enough to be missed
+        self.norm = Norm(0.5 + torch.rand(inputs), 0.1)  # an epsilon large enough to be missed
         self.weights = [matrix(count, inputs) for count in columns]
         self.biases = [torch.randn(count) if part in biased else None for part, count in enumerate(columns)]
 
@@ -60,7 +60,7 @@ class Case:
                 if op == "onto":
                     return ops.project_onto(residual, x, projection)
                 if op == "gated":
-                    return ops.project_gated(x, norm, projection)
+                    return ops.project_activated(x, norm, projection, Activation("silu"))
                 return ops.project(x, norm, projection)[part]
 
             return rig.compile(forward, self.x, self.residual)(chunks)

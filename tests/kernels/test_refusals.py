@@ -4,10 +4,19 @@ import pytest
 import torch
 
 from lorikeet_kernels.cpu.backend import CpuBackend
-from lorikeet_kernels.interface import Attention, CacheShape, Choice, LowRank, Projection, RmsNorm
+from lorikeet_kernels.interface import (
+    Activation,
+    Attention,
+    CacheShape,
+    Choice,
+    LowRank,
+    Norm,
+    Projection,
+    Rotary,
+)
 from tests.kernels.rig import Rig, assert_same_bits, chunk, matrix, term, update
 
-NORM = RmsNorm(torch.ones(8), 1e-5)
+NORM = Norm(torch.ones(8), 1e-5)
 
 
 @pytest.fixture
@@ -22,7 +31,7 @@ def step(rig):
     attention = Attention(rig.backend.make_cache(CacheShape(1, 1, 8), 4), 0, 1.0, None)
 
     def forward(ops, x):
-        angles = ops.rotary_angles(torch.ones(4))
+        angles = ops.rotary_angles(Rotary(torch.ones(1, 4)))
         return ops.keep_outputs(ops.attend(*ops.project(x, NORM, projection), angles, attention))
 
     return rig.compile(forward, torch.randn(10, 8))
@@ -92,17 +101,18 @@ def test_an_adapter_that_does_not_fit_itself(rig):
 def test_a_projection_that_does_not_fit(rig):
     square, half = rig.backend.pack(matrix(8, 8)), CpuBackend(torch.bfloat16, 1).pack(matrix(8, 8))
     for norm, weights, biases in [
-        (RmsNorm(torch.ones(7), 1e-5), (square, square), (None, None)),
+        (Norm(torch.ones(7), 1e-5), (square, square), (None, None)),
         (NORM, (square, rig.backend.pack(matrix(8, 9))), (None, None)),
         (NORM, (square, rig.backend.pack(matrix(9, 8))), (None, None)),
         (NORM, (square, half), (None, None)),
         (NORM, (square, square), (None, torch.ones(7))),
         (NORM, (square, square), (None,)),
-        (NORM, (square,), (None,)),
+        (NORM, (square,) * 3, (None,) * 3),
+        (Norm(torch.ones(8), 1e-5, torch.ones(7)), (square,), (None,)),
     ]:
-        args = norm, Projection(0, weights, biases)
+        args = norm, Projection(0, weights, biases), Activation("silu")
         with pytest.raises(ValueError):
-            rig.compile(lambda ops, x, args=args: ops.project_gated(x, *args), torch.ones(1, 8))
+            rig.compile(lambda ops, x, args=args: ops.project_activated(x, *args), torch.ones(1, 8))
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
-"""The ops that make and select rows: embed, rotary_angles and keep_outputs."""
+"""The ops that make, change and select rows."""
 
 import pytest
 import torch
+from torch.nn.functional import layer_norm
 
+from lorikeet_kernels.interface import Activation, Norm, Rotary
+from lorikeet_kernels.reference import activate
 from tests.kernels.rig import FLOAT32_ROUNDING, assert_same_bits, assert_within, chunk
 
 
@@ -27,14 +30,58 @@ def test_packing_keeps_no_reference_to_the_weight(native, reference, dtype):
         assert backend.compile(lambda ops, packed=packed: ops.embed(packed))([chunk([3])]).eq(1).all()
 
 
-@pytest.mark.parametrize("pairs", [1, 3, 32, 40])
-def test_rotary_angles(native, reference, pairs):
-    frequencies = 10000 ** -(torch.arange(pairs) / pairs)
+@pytest.mark.parametrize(("rows", "pairs"), [(1, 1), (1, 40), (2, 3), (9, 32)])
+def test_rotary_angles(native, reference, rows, pairs):
+    frequencies = 10000 ** -torch.rand(rows, pairs)
     chunks = [chunk([0] * 20), chunk([0], position=4095), chunk([0] * 3, position=1_000_000)]
+    chunks.append(chunk([0] * 20)._replace(rotary_length=13))
+
+    def run(rig):
+        rotary = Rotary(rig.backend.pack_vector(frequencies), 10, 0.5)
+        return rig.compile(lambda ops: ops.rotary_angles(rotary))(chunks).cpu()
+
+    assert_within(run(native), run(reference), 4 * FLOAT32_ROUNDING)
+
+
+def test_a_scaled_embedding_with_positions(native, reference):
+    tokens, positions = torch.randn(37, 21), torch.randn(30, 21)
+
+    def run(backend):
+        first, second = backend.pack(tokens), backend.pack(positions)
+        step = backend.compile(lambda ops: ops.add_positions(ops.embed(first, 3.0), second))
+        return step([chunk([36, 0, 5]), chunk([1, 1], position=28)]).cpu()
+
+    assert_same_bits(run(native.backend), run(reference.backend))
+
+
+@pytest.mark.parametrize("biased", [False, True], ids=["rms", "layer"])
+@pytest.mark.parametrize(("width", "runs"), [(21, 3), (128, 1), (2500, 1)])
+def test_normalize(native, reference, biased, width, runs):
+    x = torch.randn(5, width * runs) * torch.rand(5, 1) + 0.5
+    norm = Norm(0.5 + torch.rand(width), 0.1, torch.randn(width) if biased else None)
     actual, expected = (
-        rig.compile(lambda ops: ops.rotary_angles(frequencies))(chunks) for rig in (native, reference)
+        rig.compile(lambda ops, x, rig=rig: ops.normalize(x, rig.norm(norm)), x)([chunk(range(5))])
+        for rig in (native, reference)
     )
-    assert_within(actual, expected, 4 * FLOAT32_ROUNDING)  # an ulp of 1 for each side
+    assert_within(actual, expected, 32 * FLOAT32_ROUNDING * (1 + expected.abs()))
+
+
+@pytest.mark.parametrize(
+    "activation", [Activation("silu"), Activation("gelu"), Activation("cap", 2.5)], ids=str
+)
+def test_a_layer_norm_and_each_activation(native, reference, activation):
+    """The weights only copy, so that nothing but the norm and the activation rounds."""
+    x, norm = torch.randn(7, 43) + 3, Norm(torch.logspace(-2, 2.5, 43), 0.1, torch.randn(43))
+
+    def run(rig):
+        arguments = rig.norm(norm), rig.projection([torch.eye(43)]), activation
+        return rig.compile(lambda ops, x: ops.project_activated(x, *arguments), x)([chunk(range(7))])
+
+    normed = layer_norm(x, [43], norm.weight, norm.bias, norm.epsilon)
+    steepest, rounding = 1.13, native.activation_rounding + native.output_rounding
+    tolerance = steepest * rounding * normed.abs() + 64 * FLOAT32_ROUNDING * (norm.weight + activation.limit)
+    assert_within(run(native), activate(normed, activation), tolerance)
+    assert_within(run(reference), activate(normed, activation), tolerance)
 
 
 def test_keep_outputs_keeps_each_chunks_last_rows(native, reference):

@@ -10,6 +10,9 @@ from unittest import mock
 import torch
 
 from lorikeet_proto.shard_pb2 import Sampling, Settings, Start, StepRequest, Work
+from lorikeet_router import jobs
+from lorikeet_router.engine.messages import limits_of, outcomes_of, step_message
+from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_server import loading
 from lorikeet_server.adapters.loader import AdapterLoader
 from lorikeet_server.stepper import Stepper
@@ -49,6 +52,7 @@ class Request:
 class Answer:
     prompt: list[int]
     outcomes: list = field(default_factory=list)
+    cached_tokens: list = field(default_factory=list)  # at each start
 
     @property
     def tokens(self):
@@ -65,9 +69,16 @@ class Answer:
         rows = [sorted(zip(each.top_ids, each.top_logprobs, strict=True)) for each in self.outcomes]
         return torch.tensor([[logprob for _, logprob in row] for row in rows])
 
-    def distance(self, judge):
-        """The largest difference in any token's logprob, at any generated position."""
-        expected = judge.logprobs(self.prompt + self.tokens[:-1])[len(self.prompt) - 1 :]
+    def distance(self, judge, switch=0):
+        """The largest difference in any token's logprob, at any generated position.
+
+        Under LongRoPE, the positions up to the `switch` are judged without the later ones.
+        """
+        tokens = self.prompt + self.tokens[:-1]
+        expected = judge.logprobs(tokens)
+        if len(self.prompt) <= switch < len(tokens):
+            expected[:switch] = judge.logprobs(tokens[:switch])
+        expected = expected[len(self.prompt) - 1 :]
         assert self.logprobs.shape == expected.shape
         return float((self.logprobs - expected).abs().max())
 
@@ -81,14 +92,38 @@ class Shard:
         self.loader = AdapterLoader(self.model.share, self.model.backend)
         self._adapters = {}
         self._numbers = itertools.count()
+        self._scheduler = Scheduler(limits_of(self.model.info, batch_size=8))
         self.step = Stepper(self.model, self._adapters).step
 
-    def load(self, folder):
+    def load(self, folder, number=None):
         """The number by which a Start names the adapter."""
-        number = next(self._numbers)
+        number = next(self._numbers) if number is None else number
         loaded = self.loader.load(folder, self.loader.check(folder))
         self._adapters[number] = self.model.backend.upload_adapter(loaded.packed)
         return number
+
+    def route(self, requests, new_tokens):
+        """Like `generate`, but the real scheduler plans the steps, and keeps its cache between calls."""
+        scheduler, answers, ended = self._scheduler, {}, 0
+        for request in requests:
+            sampling = jobs.Sampling(top_n=self.model.info.vocab_size)
+            ref = request.adapter and jobs.AdapterRef(request.adapter, "", self.loader.check(request.adapter))
+            number = next(self._numbers)
+            scheduler.add(number, jobs.Job(tuple(request.prompt), new_tokens, frozenset(), sampling, ref), 0)
+            answers[number] = Answer(request.prompt)
+        while ended < len(requests):
+            for load in scheduler.plan_adapters(0):
+                self.load(load.ref.folder, load.adapter)
+                scheduler.adapter_loaded(load.ref, str(load.ref.folder).encode())
+            for step in list(iter(scheduler.plan_step, None)):
+                for start in step.starts:
+                    answers[start.sequence].cached_tokens.append(start.cached_tokens)
+                response = self.step(step_message(step))
+                for outcome in response.outcomes:
+                    assert not outcome.error
+                    answers[outcome.sequence].outcomes.append(outcome)
+                ended += sum(bool(token.finish) for _, token in scheduler.complete(outcomes_of(response)))
+        return list(answers.values())
 
     def generate(self, requests, new_tokens=4, chunk=None):
         """Runs the requests as one batch, each feeding at most `chunk` tokens a step."""

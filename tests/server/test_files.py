@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import TensorFile, brief, read_json
+from lorikeet_server.files import brief, read_json
+from lorikeet_server.tensor_file import TensorFile
 
 WHOLE = save({"a": torch.ones(2, 3), "b": torch.ones(4, dtype=torch.bfloat16)})
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from lorikeet_server import hardware
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import TensorFile
+from lorikeet_server.tensor_file import TensorFile
 from tests.server.rig import Request, Shard
 from tests.tiny_models import write_model
 

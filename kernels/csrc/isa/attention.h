@@ -131,7 +131,8 @@ class Attention {
     Floats visible[kKeyTile / kLanes], max = splat(softmax.max);
     for (int i = 0; i < keys; i += kLanes) {
       Ints key = lane_numbers() + (first_key + i);
-      Floats seen = key <= softmax.last_key ? load(scores + i) : splat(-kInfinity);
+      Floats score = args_.cap ? capped(load(scores + i), args_.cap) : load(scores + i);
+      Floats seen = key <= softmax.last_key ? score : splat(-kInfinity);
       visible[i / kLanes] = key >= softmax.first_key ? seen : splat(-kInfinity);
       max = maximum(visible[i / kLanes], max);
     }

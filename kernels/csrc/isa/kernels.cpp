@@ -11,14 +11,15 @@ namespace {
 
 // The table is packed like any matrix, so a tied head needs no second copy.
 template <class Weight>
-void embed_row(const Matrix& table, int token, float* out) {
+void embed_row(const Matrix& table, int token, float scale, float* out) {
   const Weight* strip = reinterpret_cast<const Weight*>(table.at(token / kStrip));
-  for (int i = 0; i < table.inputs; i++) out[i] = widen(strip[strip_index<Weight>(i, token % kStrip)]);
+  for (int i = 0; i < table.inputs; i++)
+    out[i] = widen(strip[strip_index<Weight>(i, token % kStrip)]) * scale;
 }
 
-void embed(Team& team, const Matrix& table, const int32_t* tokens, const Rows& out) {
+void embed(Team& team, const Matrix& table, const int32_t* tokens, float scale, const Rows& out) {
   auto row_of = table.dtype == Dtype::float32 ? embed_row<float> : embed_row<Bf16>;
-  team.for_each(out.count, [&](int row, int) { row_of(table, tokens[row], out[row]); });
+  team.for_each(out.count, [&](int row, int) { row_of(table, tokens[row], scale, out[row]); });
 }
 
 void linear(Team& team, const LinearArgs& args) {

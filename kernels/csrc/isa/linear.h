@@ -7,8 +7,12 @@
 
 namespace lorikeet::LORIKEET_ISA {
 
-// `exp` stops growing at 88, and dividing by that would let a huge negative input through.
-LORIKEET_INLINE Floats silu(Floats x) { return x / (x < -88 ? splat(kInfinity) : 1 + exp(-x)); }
+LORIKEET_INLINE Floats activate(Floats x, Activation activation) {
+  if (activation.kind == ActivationKind::none) return x;
+  if (activation.kind == ActivationKind::cap) return capped(x, activation.limit);
+  if (activation.kind == ActivationKind::silu) return times_sigmoid(x, x);
+  return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));  // the factor is sqrt(8 / pi)
+}
 
 template <class Weight>
 class Linear {
@@ -61,16 +65,17 @@ class Linear {
       for (int i = 0; i < padded(width); i += kLanes) x_.put(row, i, load_masked(x, i, width));
       return;
     }
-    Floats squares{};
-    for (int i = 0; i < width; i += kLanes) {
-      Floats values = load_masked(x, i, width);
-      squares = fma(values, values, squares);
-    }
+    Floats sums{}, squares{};
+    for (int i = 0; args_.norm_bias && i < width; i += kLanes) sums += load_masked(x, i, width);
+    float centre = sum_of(sums) / width;
+    auto centred = [&](int i) { return load_masked(x, i, width, centre) - centre; };
+    for (int i = 0; i < width; i += kLanes) squares = fma(centred(i), centred(i), squares);
     float mean = sum_of(squares) / width;
     // An overflow must end as NaN, which fails the request, and not as a row of zeros.
     float scale = mean < kInfinity ? 1 / __builtin_sqrtf(mean + args_.norm_epsilon) : __builtin_nanf("");
     for (int i = 0; i < padded(width); i += kLanes) {
-      x_.put(row, i, load_masked(x, i, width) * scale * load(args_.norm_weight + i));
+      Floats normed = centred(i) * scale * load(args_.norm_weight + i);
+      x_.put(row, i, args_.norm_bias ? normed + load(args_.norm_bias + i) : normed);
     }
   }
 
@@ -195,11 +200,12 @@ class Linear {
     }
     Rows out = args_.parts[patch.part].out;
     Finish finish = args_.finish;
+    Activation activation = args_.activation;
     for_each_vector(patch, [&](int row, int i) {
       float* target = out[patch.first_row + row] + patch.strip * kStrip + i;
-      Floats y = load(sums[row] + i);
+      Floats y = activate(load(sums[row] + i), activation);
       if (finish == Finish::add) y += load(target);
-      if (finish == Finish::gate) y = silu(y) * load(ups[row] + i);
+      if (finish == Finish::gate) y *= load(ups[row] + i);
       store(target, y);
     });
   }

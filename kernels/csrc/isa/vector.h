@@ -17,7 +17,7 @@ namespace lorikeet::LORIKEET_ISA {
 // A tile's sums fill the registers that its weights and one broadcast input leave.
 #if defined(LORIKEET_BF16_DOT)
 constexpr int kLanes = 16, kTileRows = 8, kTileStrips = 3;
-#elif defined(__AVX512F__)
+#elif defined(__AVX512F__) || defined(LORIKEET_EMULATED)
 // Widening bfloat16 competes with the multiply-adds for ports; more rows mean less of it.
 constexpr int kLanes = 16, kTileRows = 12, kTileStrips = 2;
 #elif defined(__AVX2__)
@@ -60,7 +60,10 @@ LORIKEET_INLINE Floats load_masked(const float* row, int first, int width, float
 }
 
 LORIKEET_INLINE Floats fma(Floats a, Floats b, Floats sum) {
-#if defined(__AVX512F__)
+#if defined(LORIKEET_EMULATED)
+  for (int lane = 0; lane < kLanes; lane++) sum[lane] = __builtin_fmaf(a[lane], b[lane], sum[lane]);
+  return sum;
+#elif defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, sum);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, sum);
@@ -114,6 +117,16 @@ LORIKEET_INLINE Floats exp(Floats x) {
   Floats series = splat(1.f / 5040);
   for (float coefficient : kTaylor) series = fma(series, rest, splat(coefficient));
   return x < -64 ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
+}
+
+// `exp` stops growing at 88, and dividing by that would let a huge x through.
+LORIKEET_INLINE Floats times_sigmoid(Floats x, Floats of) {
+  return x / (of < -88 ? splat(kInfinity) : 1 + exp(-of));
+}
+
+// limit * tanh(x / limit)
+LORIKEET_INLINE Floats capped(Floats x, float limit) {
+  return times_sigmoid(splat(2 * limit), x * (2 / limit)) - limit;
 }
 
 // The two bfloat16 values of each lane, widened.

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from lorikeet_kernels import _native
-from lorikeet_kernels.interface import Attention, Projection, RmsNorm, SumShards
+from lorikeet_kernels.interface import Activation, Attention, Norm, Projection, Rotary, SumShards
 
 
 @dataclass(frozen=True)
@@ -27,50 +26,72 @@ class Recorder:
         self._sum_shards = sum_shards
         self._unused: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
 
-    def embed(self, table: _native.Matrix) -> Buffer:
+    def embed(self, table: _native.Matrix, scale: float = 1.0) -> Buffer:
         out = self._buffer(table.inputs, outputs_only=False)
-        self._program.embed(table, out.number)
+        self._program.embed(table, scale, out.number)
         self._sum(out)
         return out
 
-    def rotary_angles(self, frequencies: Tensor) -> Buffer:
-        out = self._buffer(2 * len(frequencies), outputs_only=False)
-        self._program.rotary_angles(frequencies.tolist(), out.number)
+    def add_positions(self, x: Buffer, table: _native.Matrix) -> Buffer:
+        rows = self._buffer(table.inputs, outputs_only=False)
+        self._program.embed_positions(table, rows.number)
+        self._program.add(rows.number, x.number)
+        return x
+
+    def normalize(self, x: Buffer, norm: Norm) -> Buffer:
+        self._program.normalize(x.number, _native_norm(norm))
+        return x
+
+    def rotary_angles(self, rotary: Rotary) -> Buffer:
+        out = self._buffer(2 * rotary.frequencies.shape[1], outputs_only=False)
+        self._program.rotary_angles(rotary.frequencies.numpy(), rotary.switch, rotary.magnitude, out.number)
         return out
 
-    def project(self, x: Buffer, norm: RmsNorm, projection: Projection[_native.Matrix]) -> Sequence[Buffer]:
+    def project(self, x: Buffer, norm: Norm, projection: Projection[_native.Matrix]) -> Sequence[Buffer]:
         outs = [self._buffer(weight.columns, x.outputs_only) for weight in projection.weights]
         self._linear(x, norm, projection, _native.Finish.store, outs)
         return outs
 
-    def project_gated(self, x: Buffer, norm: RmsNorm, projection: Projection[_native.Matrix]) -> Buffer:
+    def project_activated(
+        self, x: Buffer, norm: Norm, projection: Projection[_native.Matrix], activation: Activation
+    ) -> Buffer:
         out = self._buffer(projection.weights[0].columns, x.outputs_only)
-        self._linear(x, norm, projection, _native.Finish.gate, [out, out])
+        finish = _native.Finish.store if len(projection.weights) == 1 else _native.Finish.gate
+        self._linear(x, norm, projection, finish, [out] * len(projection.weights), activation)
         return out
 
-    def project_onto(self, residual: Buffer, x: Buffer, projection: Projection[_native.Matrix]) -> Buffer:
-        if self._sum_shards is None:
+    def project_onto(
+        self,
+        residual: Buffer,
+        x: Buffer,
+        projection: Projection[_native.Matrix],
+        post_norm: Norm | None = None,
+    ) -> Buffer:
+        if self._sum_shards is None and post_norm is None:
             self._linear(x, None, projection, _native.Finish.add, [residual])
             return residual
         part = self._buffer(residual.width, residual.outputs_only)
         self._linear(x, None, projection, _native.Finish.store, [part])
         self._sum(part)
+        if post_norm:
+            self.normalize(part, post_norm)
         self._program.add(part.number, residual.number)
         return residual
 
     def attend(
-        self, q: Buffer, k: Buffer, v: Buffer, angles: Buffer, attention: Attention[_native.KvCache]
+        self, q: Buffer, k: Buffer, v: Buffer, angles: Buffer | None, attention: Attention[_native.KvCache]
     ) -> Buffer:
         out = self._buffer(q.width, outputs_only=False)
         self._program.attention(
             q.number,
             k.number,
             v.number,
-            angles.number,
+            angles.number if angles else None,
             attention.cache,
             attention.layer,
             attention.scale,
             attention.window or 0,
+            attention.cap or 0,
             out.number,
         )
         return out
@@ -87,16 +108,19 @@ class Recorder:
     def _linear(
         self,
         x: Buffer,
-        norm: RmsNorm | None,
+        norm: Norm | None,
         projection: Projection[_native.Matrix],
         finish: _native.Finish,
         outs: Sequence[Buffer],
+        activation: Activation | None = None,
     ) -> None:
+        kind, limit = (activation.kind, activation.limit) if activation else ("none", 1)
         biases = [[] if bias is None else bias.tolist() for bias in projection.biases]
         self._program.linear(
             x.number,
-            _native.Norm(norm.weight.tolist(), norm.epsilon) if norm else None,
+            _native_norm(norm) if norm else None,
             _native.Projection(projection.site, projection.weights, biases),
+            _native.Activation(_native.ActivationKind[kind], limit),
             finish,
             [out.number for out in outs],
         )
@@ -108,3 +132,7 @@ class Recorder:
         buffer = Buffer(number, width, outputs_only)
         weakref.finalize(buffer, unused.append, number)
         return buffer
+
+
+def _native_norm(norm: Norm) -> _native.Norm:
+    return _native.Norm(norm.weight.tolist(), norm.epsilon, [] if norm.bias is None else norm.bias.tolist())

@@ -43,6 +43,7 @@ class FlashAttention:
             causal=True,
             # Its window counts the keys before a token's own.
             window_size=(context.window - 1, 0) if context.window else (-1, -1),
+            softcap=context.cap or 0.0,
         ).contiguous()
 
 

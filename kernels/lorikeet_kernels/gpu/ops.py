@@ -10,7 +10,8 @@ from lorikeet_kernels.gpu.flash import FlashAttention
 from lorikeet_kernels.gpu.kernels import lora, rowwise
 from lorikeet_kernels.gpu.kernels.attention import Context, attend_prompts, attend_singles
 from lorikeet_kernels.gpu.tables import Tables
-from lorikeet_kernels.interface import Attention, Projection, RmsNorm, SumShards
+from lorikeet_kernels.interface import Activation, Attention, Norm, Projection, Rotary, SumShards
+from lorikeet_kernels.reference import angles_of
 
 
 @dataclass(frozen=True)
@@ -42,31 +43,47 @@ class GpuOps:
         self._flash = flash
         self._sum_shards = sum_shards
 
-    def embed(self, table: Matrix) -> Rows:
-        return Rows(self._summed(table.fused.index_select(0, self._tables.tokens)).float())
+    def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
+        rows = self._summed(table.fused.index_select(0, self._tables.tokens)).float()
+        return Rows(rows if scale == 1 else rows * scale)
 
-    def rotary_angles(self, frequencies: Tensor) -> Rows:
-        angles = torch.outer(self._tables.positions.float(), frequencies)
-        return Rows(torch.cat([angles.cos(), angles.sin()], dim=1))
+    def add_positions(self, x: Rows, table: Matrix) -> Rows:
+        # Only the warm-up has later positions.
+        rows = table.fused.index_select(0, self._tables.positions.clamp(max=len(table.fused) - 1))
+        return replace(x, values=x.settled(), pending=rows)
 
-    def project(self, x: Rows, norm: RmsNorm, projection: Projection[Matrix]) -> Sequence[Rows]:
+    def normalize(self, x: Rows, norm: Norm) -> Rows:
+        rowwise.normalize(x.settled(), norm)
+        return x
+
+    def rotary_angles(self, rotary: Rotary) -> Rows:
+        return Rows(angles_of(rotary, self._tables.positions, self._tables.rotary_lengths))
+
+    def project(self, x: Rows, norm: Norm, projection: Projection[Matrix]) -> Sequence[Rows]:
         parts = torch.split(self._normed_product(x, norm, projection), _columns(projection), dim=1)
         return [Rows(part, x.outputs_only) for part in parts]
 
-    def project_gated(self, x: Rows, norm: RmsNorm, projection: Projection[Matrix]) -> Rows:
-        return Rows(rowwise.gate(self._normed_product(x, norm, projection)), x.outputs_only)
+    def project_activated(
+        self, x: Rows, norm: Norm, projection: Projection[Matrix], activation: Activation
+    ) -> Rows:
+        product = self._normed_product(x, norm, projection)
+        return Rows(rowwise.activate(product, activation, len(projection.weights)), x.outputs_only)
 
-    def project_onto(self, residual: Rows, x: Rows, projection: Projection[Matrix]) -> Rows:
+    def project_onto(
+        self, residual: Rows, x: Rows, projection: Projection[Matrix], post_norm: Norm | None = None
+    ) -> Rows:
         inputs = x.settled().to(projection.weights[0].fused.dtype)
         pending = self._summed(self._product(inputs, x.outputs_only, projection))
+        if post_norm:
+            rowwise.normalize(pending, post_norm)
         return replace(residual, values=residual.settled(), pending=pending)
 
-    def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows, attention: Attention[Tensor]) -> Rows:
+    def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows | None, attention: Attention[Tensor]) -> Rows:
         tables, (keys, values) = self._tables, attention.cache[attention.layer]
         queries = rowwise.rotate_and_cache(
-            q.values, k.values, v.values, angles.values, tables.slots, keys, values
+            q.values, k.values, v.values, angles.values if angles else None, tables.slots, keys, values
         )
-        context = Context(keys, values, tables.blocks, attention.scale, attention.window)
+        context = Context(keys, values, tables.blocks, attention.scale, attention.window, attention.cap)
         if self._flash and self._flash.suits(queries, tables):
             out = self._flash.attend_prompts(queries, context, tables)
         else:
@@ -80,9 +97,9 @@ class GpuOps:
     def keep_outputs(self, x: Rows) -> Rows:
         return Rows(x.settled().index_select(0, self._tables.output_rows), outputs_only=True)
 
-    def _normed_product(self, x: Rows, norm: RmsNorm, projection: Projection[Matrix]) -> Tensor:
+    def _normed_product(self, x: Rows, norm: Norm, projection: Projection[Matrix]) -> Tensor:
         dtype = projection.weights[0].fused.dtype
-        normed = rowwise.add_norm(x.values, x.pending, norm.weight, norm.epsilon, dtype)
+        normed = rowwise.add_norm(x.values, x.pending, norm, dtype)
         x.pending = None
         return self._product(normed, x.outputs_only, projection)
 

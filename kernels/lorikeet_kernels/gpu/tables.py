@@ -34,6 +34,7 @@ class Segments:
 class Tables:
     tokens: Tensor
     positions: Tensor
+    rotary_lengths: Tensor
     slots: Tensor  # -1 for a row of padding
     output_rows: Tensor
     singles: Tensor  # pieces of one token
@@ -101,6 +102,7 @@ class Plan:
     def __init__(self, chunks: Sequence[Chunk]) -> None:
         names = ("tokens", "positions", "slots", "output_rows", "singles", "prompts", "starts", "blocks")
         tokens, positions, slots, output_rows, singles, prompts, starts, blocks = (array("q") for _ in names)
+        rotary_lengths = array("q")
         self._runs, self._output_runs = _Runs(), _Runs()
         self._longest, self._whole_prompts = 1, True
         for chunk in chunks:
@@ -108,6 +110,7 @@ class Plan:
             span = range(chunk.position, chunk.position + count)
             tokens.extend(chunk.tokens)
             positions.extend(span)
+            rotary_lengths.extend([chunk.rotary_length] * count)
             blocks.extend(chunk.blocks)
             if chunk.blocks:
                 slots.extend([chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span])
@@ -129,6 +132,7 @@ class Plan:
         self._tables = {
             "tokens": tokens,
             "positions": positions,
+            "rotary_lengths": rotary_lengths,
             "slots": slots,
             "output_rows": output_rows,
             "singles": singles,
@@ -170,6 +174,7 @@ class Plan:
         return Tables(
             tokens=view["tokens"],
             positions=view["positions"],
+            rotary_lengths=view["rotary_lengths"],
             slots=view["slots"],
             output_rows=view["output_rows"],
             singles=view["singles"].view(-1, PIECE_FIELDS),
@@ -185,7 +190,9 @@ class Plan:
     def _places(self, room: Room | None) -> dict[str, slice]:
         lengths = {name: len(table) for name, table in self._tables.items()}
         if room is not None:
-            lengths |= dict.fromkeys(("tokens", "positions", "slots", "output_rows"), room.rows)
+            lengths |= dict.fromkeys(
+                ("tokens", "positions", "rotary_lengths", "slots", "output_rows"), room.rows
+            )
             lengths |= dict.fromkeys(("segments", "output_segments"), room.rows * SEGMENT_FIELDS)
             lengths |= {"singles": room.rows * PIECE_FIELDS, "starts": room.rows + 1}
         places, start = {}, 0

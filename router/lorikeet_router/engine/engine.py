@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from lorikeet_proto.shard_pb2 import InfoResponse
+from lorikeet_router.engine.messages import limits_of
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.engine.stream import Stream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.jobs import Job, ModelInfo
-from lorikeet_router.scheduling.plan import Limits, Load, Outcome, Unload
+from lorikeet_router.scheduling.plan import Load, Outcome, Unload
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_router.sizes import format_size
 
@@ -34,17 +35,8 @@ class Engine:
             adapter_memory=info.adapter_memory,
         )
         self.healthy = True
-        limits = Limits(
-            block_size=info.block_size,
-            block_count=info.block_count,
-            adapter_memory=info.adapter_memory,
-            batch_size=batch_size,
-            step_tokens=info.step_tokens,
-            keys_per_token=info.keys_per_token,
-            attention_span=info.attention_span,
-        )
         self._shards = shards
-        self._scheduler = Scheduler(limits)
+        self._scheduler = Scheduler(limits_of(info, batch_size))
         self._ids = itertools.count()
         self._streams: dict[int, Stream] = {}
         self._waker = Waker()

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -12,9 +11,9 @@ import grpc
 
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardStub
+from lorikeet_router.engine.messages import outcomes_of, step_message
 from lorikeet_router.errors import AdapterError, GenerationError
-from lorikeet_router.jobs import Sampled
-from lorikeet_router.scheduling.plan import Load, Outcome, Start, Step, Unload
+from lorikeet_router.scheduling.plan import Load, Outcome, Step, Unload
 
 if TYPE_CHECKING:
     from lorikeet_proto.shard_pb2_grpc import ShardAsyncStub
@@ -82,15 +81,7 @@ class Shards:
         await _all(stub.UnloadAdapter(request) for stub in self._stubs)
 
     def send(self, step: Step) -> None:
-        request = messages.StepRequest(releases=step.releases, starts=map(_start_message, step.starts))
-        for work in step.work:
-            request.work.add(
-                sequence=work.sequence,
-                position=work.position,
-                count=work.count,
-                new_blocks=work.new_blocks,
-                sample=work.sample,
-            )
+        request = step_message(step)
         for queue in self._steps:
             queue.put_nowait(request)
 
@@ -107,7 +98,7 @@ class Shards:
                 logger.error("The shards chose different tokens; give them GPUs of one kind")
                 raise GenerationError(SHARD_GONE)
             self.outgrown_steps = first.outgrown_steps
-            yield [_outcome(outcome) for outcome in first.outcomes]
+            yield outcomes_of(first)
 
 
 async def _all(calls: Iterable[Awaitable[_Reply]]) -> list[_Reply]:
@@ -134,23 +125,6 @@ async def _next_response(stream: AsyncIterator[messages.StepResponse]) -> messag
 
 def _tokens(response: messages.StepResponse) -> list[tuple[int, str, int]]:
     return [(outcome.sequence, outcome.error, outcome.token) for outcome in response.outcomes]
-
-
-def _start_message(start: Start) -> messages.Start:
-    return messages.Start(
-        sequence=start.sequence,
-        tokens=start.tokens,
-        prompt_length=len(start.job.prompt),
-        sampling=messages.Sampling(**asdict(start.job.sampling)),
-        adapter=start.adapter,
-    )
-
-
-def _outcome(outcome: messages.Outcome) -> Outcome:
-    if outcome.error:
-        return outcome.sequence, GenerationError(outcome.error)
-    top = tuple(zip(outcome.top_ids, outcome.top_logprobs, strict=True)) if outcome.top_ids else ()
-    return outcome.sequence, Sampled(outcome.token, outcome.logprob, top)
 
 
 @contextmanager

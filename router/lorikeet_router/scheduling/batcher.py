@@ -50,9 +50,16 @@ class Batcher:
                 self.pool.publish(sequence.blocks[index], key)
             sequence.published_blocks = computed // size
 
+    def _rotary_length(self, sequence: Sequence) -> int:
+        return self._limits.rotary.rotary_length(len(sequence.job.prompt), sequence.length)
+
     def _add_decodes(self) -> None:
+        recomputes = self._limits.rotary.recomputes
         for sequence in list(self._running):
             if not sequence.blocks or sequence.due != 1:
+                continue
+            if recomputes and self._rotary_length(sequence) != sequence.rotary_length:
+                self._preempt(sequence)
                 continue
             if sequence.length > len(sequence.blocks) * self._limits.block_size:
                 while self.pool.free == 0 and sequence.blocks:
@@ -103,6 +110,7 @@ class Batcher:
         if len(self._running) == self._limits.batch_size:
             return False
         size = self._limits.block_size
+        sequence.set_rotary_length(self._rotary_length(sequence))
         # The last token is always computed, for its logits.
         cached = self.pool.find(sequence.keys(0, (len(sequence.tokens) - 1) // size, size))
         needed = self._blocks_for(sequence)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 
 def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a block's content. `parent` is the key of the block before, or else the adapter's digest."""
+    """Names a block's content. `parent` is the key of the block before, or the sequence's own root."""
     return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
 
 

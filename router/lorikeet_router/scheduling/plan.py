@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lorikeet_router.errors import RequestError
 from lorikeet_router.jobs import AdapterRef, Job, Sampled
+from lorikeet_router.scheduling.rotary import RotaryRule
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,7 @@ class Limits:
     step_tokens: int  # a step's prefill, counted in tokens at the start of a prompt
     keys_per_token: int  # attending to this many keys doubles a token's cost
     attention_span: int  # the most keys that a token attends to
+    rotary: RotaryRule
 
 
 @dataclass(slots=True)
@@ -24,6 +26,7 @@ class Start:
     tokens: tuple[int, ...]  # the prompt and, after a preemption, what was generated before it
     adapter: int | None
     cached_tokens: int
+    rotary_length: int
 
 
 @dataclass(slots=True)

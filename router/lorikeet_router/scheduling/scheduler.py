@@ -71,7 +71,14 @@ class Scheduler:
                 sequence.on_shard = True
                 tokens = tuple(sequence.tokens)
                 step.starts.append(
-                    Start(sequence.id, sequence.job, tokens, sequence.adapter, sequence.sent_tokens)
+                    Start(
+                        sequence.id,
+                        sequence.job,
+                        tokens,
+                        sequence.adapter,
+                        sequence.sent_tokens,
+                        sequence.rotary_length,
+                    )
                 )
             step.work.append(_send(sequence, count))
             flight.work.append((sequence, step.work[-1]))

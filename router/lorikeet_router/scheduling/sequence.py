@@ -17,6 +17,7 @@ class Sequence:
     turn: int = 0  # its place in the queue; lower is older
     adapter: int | None = None
     digest: bytes = _BASE_MODEL_DIGEST
+    rotary_length: int = 0
 
     unseen: int = 0  # tokens that steps in flight will sample
     steps_in_flight: int = 0
@@ -38,11 +39,15 @@ class Sequence:
         generated = self.length - len(self.job.prompt)
         return self.length - self.sent_tokens if generated < self.job.max_new_tokens else 0
 
+    def set_rotary_length(self, length: int) -> None:
+        if length != self.rotary_length:
+            self.rotary_length, self._keys = length, []
+
     def keys(self, first: int, end: int, block_size: int) -> Iterator[bytes]:
         """The keys of these full blocks. Those before `first` must have been asked for already."""
         for index in range(first, end):
             if index == len(self._keys):
-                parent = self._keys[-1] if self._keys else self.digest
+                parent = self._keys[-1] if self._keys else block_key(self.digest, [self.rotary_length])
                 self._keys.append(
                     block_key(parent, self.tokens[index * block_size : (index + 1) * block_size])
                 )

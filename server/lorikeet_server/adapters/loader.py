@@ -16,9 +16,9 @@ from lorikeet_kernels.interface import Backend, LowRank, Update
 from lorikeet_server.adapters.config import LoraConfig, endings
 from lorikeet_server.adapters.placement import Pair, place
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import TensorFile, brief, raw_bytes
+from lorikeet_server.files import brief
 from lorikeet_server.model.share import Share
-from lorikeet_server.model.spec import site_of
+from lorikeet_server.tensor_file import TensorFile, raw_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -79,11 +79,10 @@ class AdapterLoader:
     def _updates(self, pairs: list[Pair], tensor: Callable[[str], Tensor]) -> dict[int, Update]:
         terms: dict[int, list[LowRank]] = {}
         for pair in pairs:
-            site, first_part = site_of(pair.layer, pair.parts[0])
-            a, b = tensor(pair.a), tensor(pair.b)
-            slices = torch.split(b, [self._spec.shape(part)[0] for part in pair.parts])
-            mine = [whole[self._share.of(part)[0]] for part, whole in zip(pair.parts, slices, strict=True)]
-            inputs = self._share.of(pair.parts[0])[1]
+            parts, a, b = pair.linear.parts, tensor(pair.a), tensor(pair.b)
+            site, first_part = self._spec.site_of(pair.layer, parts[0])
+            mine = [self._share.take(pair.linear, part, b.__getitem__) for part in parts]
+            inputs = self._share.of(parts[0])[1]
             term = LowRank(a[:, inputs], dict(enumerate(mine, first_part)), pair.scale)
             terms.setdefault(site, []).append(term)
         return {site: Update(tuple(site_terms)) for site, site_terms in terms.items()}

@@ -1,29 +1,40 @@
-"""A model's safetensors files, single or sharded, checked against its spec before any weight is read."""
+"""A model's weight files, single or sharded, checked against its spec before any weight is read."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from torch import Tensor
 
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import ALL, TensorFile, brief, read_json
+from lorikeet_server.files import brief, read_json
+from lorikeet_server.model.naming import Naming
 from lorikeet_server.model.spec import ModelSpec
+from lorikeet_server.pickle_file import PickleFile
+from lorikeet_server.tensor_file import TensorFile
 
 logger = logging.getLogger(__name__)
 
-EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
-BLOCKS = "model.layers"
-ATTENTION_NORM, MLP_NORM = "input_layernorm.weight", "post_attention_layernorm.weight"
-_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+WeightsFile = TensorFile | PickleFile
+
+_FORMATS: dict[str, type[WeightsFile]] = {"model.safetensors": TensorFile, "pytorch_model.bin": PickleFile}
+_BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # frequencies and masks, which old code saved
 
 
 class Checkpoint:
-    def __init__(self, files: dict[str, TensorFile], spec: ModelSpec) -> None:
-        shapes = dict(_expected_shapes(spec))
-        if spec.tied_head and (EMBEDDING in files) != (HEAD in files):
-            del shapes[HEAD if EMBEDDING in files else EMBEDDING]
+    def __init__(self, files: Mapping[str, WeightsFile], spec: ModelSpec) -> None:
+        # By the tensors, since `model_type` doesn't settle it.
+        self.naming = max(spec.family.namings, key=lambda each: len(files.keys() & dict(spec.tensors(each))))
+        if spec.kv_heads != spec.heads and any(linear.interleaved for linear in self.naming.linears.values()):
+            raise RefusalError(
+                "the checkpoint has a key for each head, and config.json has fewer; correct it"
+            )
+        shapes = dict(spec.tensors(self.naming))
+        self.tables = list(shapes)[:2]  # the embedding and the head, or the one that stands for both
+        if spec.tied_head and len(missing := [name for name in self.tables if name not in files]) == 1:
+            self.tables.remove(missing[0])
+            del shapes[missing[0]]
         for name, shape in shapes.items():
             if name not in files:
                 raise RefusalError(
@@ -35,60 +46,51 @@ class Checkpoint:
                     f"the tensor {name} has the shape {list(found)}, and config.json implies {list(shape)}; "
                     "take both from the same model"
                 )
-        _check_leftovers([name for name in files if name not in shapes and not name.endswith(".inv_freq")])
+        _check_leftovers(
+            [name for name in files if name not in shapes and not name.endswith(_BUFFERS)], self.naming
+        )
         self._files = {name: files[name] for name in shapes}
         self.parameters = sum(file.describe(name).numel() for name, file in self._files.items())
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+    def read(self, name: str, rows: slice, columns: slice) -> Tensor:
         return self._files[name].read(name, rows, columns)
 
 
 @contextmanager
 def open_checkpoint(folder: Path, spec: ModelSpec) -> Iterator[Checkpoint]:
+    kind, filenames = _find_files(folder)
     with ExitStack() as stack:
-        files: dict[str, TensorFile] = {}
+        files: dict[str, WeightsFile] = {}
         # As in transformers, the index only names the files, and a later file's tensor wins.
-        for filename in _filenames(folder):
-            file = stack.enter_context(TensorFile(folder / filename))
+        for filename in filenames:
+            file = kind(folder / filename)
+            stack.callback(file.close)
             files |= dict.fromkeys(file.entries, file)
         yield Checkpoint(files, spec)
 
 
-def _filenames(folder: Path) -> list[str]:
-    if (folder / _SINGLE_FILE).exists():
-        return [_SINGLE_FILE]
-    if not (folder / _INDEX).exists():
-        raise RefusalError(
-            f"{folder} has neither {_SINGLE_FILE} nor {_INDEX}; "
-            "write them with transformers' save_pretrained, since other formats aren't supported yet"
-        )
-    weight_map = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
-        raise RefusalError(f"{folder / _INDEX} has no `weight_map` from tensors to files; fetch it again")
-    return sorted(set(weight_map.values()))
+def _find_files(folder: Path) -> tuple[type[WeightsFile], list[str]]:
+    for single, kind in _FORMATS.items():
+        if (folder / single).exists():
+            return kind, [single]
+        if (index := folder / f"{single}.index.json").exists():
+            weight_map = read_json(index).get("weight_map")
+            if not isinstance(weight_map, dict) or not all(
+                isinstance(file, str) for file in weight_map.values()
+            ):
+                raise RefusalError(f"{index} has no `weight_map` from tensors to files; fetch it again")
+            return kind, sorted(set(weight_map.values()))
+    raise RefusalError(
+        f"{folder} has neither {' nor '.join(_FORMATS)}, nor an index of their shards; "
+        "fetch the weights, or write them with transformers' save_pretrained"
+    )
 
 
-def _expected_shapes(spec: ModelSpec) -> Iterator[tuple[str, tuple[int, ...]]]:
-    yield EMBEDDING, (spec.vocab_size, spec.hidden_size)
-    yield HEAD, (spec.vocab_size, spec.hidden_size)
-    yield FINAL_NORM, (spec.hidden_size,)
-    for layer in range(spec.layers):
-        for norm in (ATTENTION_NORM, MLP_NORM):
-            yield f"{BLOCKS}.{layer}.{norm}", (spec.hidden_size,)
-        for module, parts in spec.modules.items():
-            columns, inputs = spec.fused_shape(parts)
-            yield f"{BLOCKS}.{layer}.{module}.weight", (columns, inputs)
-            if parts[0] in spec.biased_parts:
-                yield f"{BLOCKS}.{layer}.{module}.bias", (columns,)
-
-
-def _check_leftovers(names: list[str]) -> None:
+def _check_leftovers(names: list[str], naming: Naming) -> None:
     # Inside the model, a spare tensor means other mathematics. Beside it, it is something like a value head.
+    inside = {module.split(".")[0] for module in (naming.blocks, naming.head)}
     for name in names:
-        if name.startswith(("model.", "lm_head.")):
+        if name.split(".")[0] in inside:
             raise RefusalError(
                 f"the checkpoint has the tensor {brief(name)}, for which config.json has no place; "
                 "take both from the same model"

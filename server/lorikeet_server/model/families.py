@@ -1,62 +1,157 @@
-"""Model families, as data: transformers' defaults for each, and how its checkpoints name things."""
+"""Model families, as data. docs/models.md says how to add one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-# A block's projections, in the order in which they run, and the parts of each.
-PROJECTIONS = (("q", "k", "v"), ("o",), ("gate", "up"), ("down",))
-
-# The parts that a block's linear module holds, in the order of its rows.
-Modules = Mapping[str, tuple[str, ...]]
+from lorikeet_server.model import naming
+from lorikeet_server.model.naming import Naming
 
 
 @dataclass(frozen=True)
 class Family:
-    modules: Modules
-    defaults: Mapping[str, object]  # for what config.json leaves out
-    ignored: tuple[str, ...]  # fields of other families, which transformers doesn't read for this one
+    namings: tuple[Naming, ...]  # those of its checkpoints; they also show which norms and parts a block has
+    # The fields of config.json that it reads beside those that all do, with transformers' defaults.
+    defaults: Mapping[str, object]
+    fixed: Mapping[str, object] = field(default_factory=dict)  # fields whose value the config can't change
+    spellings: Mapping[str, tuple[str, ...]] = field(
+        default_factory=dict
+    )  # of fields; the first found counts
+    kin: tuple[Naming, ...] = (naming.LLAMA, naming.PHI_3)  # other namings, whose adapters apply exactly
+    biased: tuple[str, ...] = ()  # parts, or "head"
+    layer_norm: bool = False  # in place of the RMS norm
+    norm_offset: float = 0.0  # added to the stored weights of norms
+    scales_embedding: bool = False  # by the root of the hidden size
 
+
+def _sizes(
+    vocab: int, hidden: int, inner: int | None, layers: int, heads: int, context: int
+) -> dict[str, object]:
+    return {
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "max_position_embeddings": context,
+    }
+
+
+_GROUPED = {"num_key_value_heads": None, "head_dim": None}
+_QWEN = _sizes(151936, 4096, 22016, 32, 32, 32768) | {
+    "num_key_value_heads": 32,
+    "head_dim": None,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+    "layer_types": None,
+}
+_GEMMA = _sizes(256000, 2304, 9216, 26, 8, 8192) | {
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_act": "gelu_pytorch_tanh",
+    "eos_token_id": 1,
+    "tie_word_embeddings": True,
+    "attention_bias": False,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "layer_types": None,
+}
+_GEMMA_2 = Family(
+    (naming.GEMMA_2,),
+    _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    fixed={"sliding_window_pattern": 2},
+    spellings={"hidden_act": ("hidden_activation",)},
+    norm_offset=1.0,
+    scales_embedding=True,
+)
+_GPT_2_SPELLINGS = {
+    "hidden_size": ("hidden_size", "n_embd"),
+    "intermediate_size": ("n_inner",),
+    "num_hidden_layers": ("num_hidden_layers", "n_layer"),
+    "num_attention_heads": ("num_attention_heads", "n_head"),
+    "max_position_embeddings": ("max_position_embeddings", "n_positions"),
+    "rms_norm_eps": ("layer_norm_epsilon",),
+    "hidden_act": ("activation_function",),
+}
+_GPT_2_LIKE = {"hidden_act": "gelu_new", "rms_norm_eps": 1e-5}
+_BLOCK = ("q", "k", "v", "o", "up", "down")
+_PHI = Family(
+    naming.PHI,
+    _sizes(51200, 2048, 8192, 24, 32, 2048)
+    | _GROUPED
+    | _GPT_2_LIKE
+    | {"partial_rotary_factor": 0.5, "qk_layernorm": False, "eos_token_id": 2},
+    spellings={"rms_norm_eps": ("layer_norm_eps",)},
+    kin=(),
+    biased=(*_BLOCK, "head"),
+    layer_norm=True,
+)
+_OLD_PHI = replace(
+    _PHI,
+    defaults=_sizes(50304, 1024, None, 20, 16, 2048)
+    | _GPT_2_LIKE
+    | {"num_key_value_heads": None, "rotary_dim": 32},
+    fixed={"qk_layernorm": False},
+    spellings=_GPT_2_SPELLINGS | {"num_key_value_heads": ("n_head_kv",)},
+)
 
 FAMILIES = {
     "phi3": Family(
-        modules={
-            "self_attn.qkv_proj": ("q", "k", "v"),
-            "self_attn.o_proj": ("o",),
-            "mlp.gate_up_proj": ("gate", "up"),
-            "mlp.down_proj": ("down",),
-        },
-        defaults={
-            "vocab_size": 32064,
-            "hidden_size": 3072,
-            "intermediate_size": 8192,
-            "num_hidden_layers": 32,
-            "num_attention_heads": 32,
-            "max_position_embeddings": 4096,
+        (naming.PHI_3,),
+        _sizes(32064, 3072, 8192, 32, 32, 4096)
+        | _GROUPED
+        | {
             "rms_norm_eps": 1e-5,
             "eos_token_id": 32000,
+            "sliding_window": None,
+            "partial_rotary_factor": None,
+            "original_max_position_embeddings": 4096,
         },
-        ignored=("attention_bias", "mlp_bias"),
     ),
+    "phi": _PHI,
+    "phi-msft": _OLD_PHI,
+    "mixformer-sequential": _OLD_PHI,
     "llama": Family(
-        modules={
-            "self_attn.q_proj": ("q",),
-            "self_attn.k_proj": ("k",),
-            "self_attn.v_proj": ("v",),
-            "self_attn.o_proj": ("o",),
-            "mlp.gate_proj": ("gate",),
-            "mlp.up_proj": ("up",),
-            "mlp.down_proj": ("down",),
+        (naming.LLAMA,),
+        _sizes(32000, 4096, 11008, 32, 32, 2048)
+        | _GROUPED
+        | {"eos_token_id": 2, "attention_bias": False, "mlp_bias": False},
+    ),
+    "mistral": Family(
+        (naming.LLAMA,),
+        _sizes(32000, 4096, 14336, 32, 32, 131072)
+        | _GROUPED
+        | {"num_key_value_heads": 8, "eos_token_id": 2, "sliding_window": 4096, "layer_types": None},
+    ),
+    "qwen2": Family((naming.LLAMA,), _QWEN, biased=("q", "k", "v")),
+    "qwen3": Family((naming.QWEN_3,), _QWEN | {"head_dim": 128, "attention_bias": False}),
+    "gemma2": _GEMMA_2,
+    "gemma3_text": replace(
+        _GEMMA_2,
+        namings=(naming.GEMMA_3,),
+        defaults=_GEMMA
+        | _sizes(262208, 2304, 9216, 26, 8, 131072)
+        | {
+            "final_logit_softcapping": None,
+            "sliding_window_pattern": 6,
+            "rope_theta": 1e6,
+            "rope_local_base_freq": 1e4,
         },
-        defaults={
-            "vocab_size": 32000,
-            "hidden_size": 4096,
-            "intermediate_size": 11008,
-            "num_hidden_layers": 32,
-            "num_attention_heads": 32,
-            "max_position_embeddings": 2048,
-            "rms_norm_eps": 1e-6,
-            "eos_token_id": 2,
+        fixed={},
+    ),
+    "gpt2": Family(
+        naming.GPT_2,
+        _sizes(50257, 768, None, 12, 12, 1024)
+        | _GPT_2_LIKE
+        | {
+            "eos_token_id": 50256,
+            "tie_word_embeddings": True,
+            "scale_attn_weights": True,
+            "scale_attn_by_inverse_layer_idx": False,
         },
-        ignored=("sliding_window", "partial_rotary_factor"),
+        spellings=_GPT_2_SPELLINGS,
+        kin=(),
+        biased=_BLOCK,
+        layer_norm=True,
     ),
 }

@@ -2,21 +2,36 @@
 
 from typing import Any
 
-from lorikeet_kernels.interface import Attention, Ops, Rows
+from lorikeet_kernels.interface import Activation, Attention, Ops, Rows
 from lorikeet_server.model.spec import ModelSpec
 from lorikeet_server.model.weights import Weights
 
 
 def forward(spec: ModelSpec, weights: Weights, cache: object, ops: Ops[Rows, Any, Any]) -> Rows:
     """The logits of the tokens that the step's chunks ask for."""
-    x = ops.embed(weights.embedding)
-    angles = ops.rotary_angles(weights.rotary_frequencies)
-    for layer, block in enumerate(weights.blocks):
-        q, k, v = ops.project(x, block.attention_norm, block.qkv)
-        attended = ops.attend(q, k, v, angles, Attention(cache, layer, spec.head_size**-0.5, spec.window))
+    x = ops.embed(weights.embedding, spec.hidden_size**0.5 if spec.family.scales_embedding else 1.0)
+    if weights.positions is not None:
+        x = ops.add_positions(x, weights.positions)
+    angles = {key: ops.rotary_angles(rotary) for key, rotary in weights.rotaries.items()}
+    activation = Activation(spec.activation)
+
+    for layer, (block, kind) in enumerate(zip(weights.blocks, spec.attentions, strict=True)):
+        norms, attention = block.norms, Attention(cache, layer, kind.scale, kind.window, spec.score_cap)
+        q, k, v = ops.project(x, norms["attention"], block.qkv)
+        if "q" in norms:
+            q, k = ops.normalize(q, norms["q"]), ops.normalize(k, norms["k"])
+        attended = ops.attend(q, k, v, angles[kind.rotary] if kind.rotary else None, attention)
         if layer == spec.layers - 1:  # the other tokens have left all that they leave in the cache
             x, attended = ops.keep_outputs(x), ops.keep_outputs(attended)
-        x = ops.project_onto(x, attended, block.out)
-        x = ops.project_onto(x, ops.project_gated(x, block.mlp_norm, block.gate_up), block.down)
+        if "mlp" in norms:
+            x = ops.project_onto(x, attended, block.out, norms.get("after_attention"))
+            inner = ops.project_activated(x, norms["mlp"], block.up, activation)
+        else:  # attention and the MLP stand side by side, and read the same input
+            inner = ops.project_activated(x, norms["attention"], block.up, activation)
+            x = ops.project_onto(x, attended, block.out)
+        x = ops.project_onto(x, inner, block.down, norms.get("after_mlp"))
+
+    if spec.logit_cap:
+        return ops.project_activated(x, weights.final_norm, weights.head, Activation("cap", spec.logit_cap))
     (logits,) = ops.project(x, weights.final_norm, weights.head)
     return logits

@@ -4,12 +4,18 @@ Heads and the MLP's inner columns are shared out, so a block needs two sums over
 after `down`. The embedding and the head are shared out by token.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import ALL
+from lorikeet_server.model.naming import Linear
 from lorikeet_server.model.spec import ModelSpec
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ALL = slice(None)
 _SUMMED_PARTS = ("o", "down")
 _TABLE_ROUNDING = 64  # cuBLAS is slower on other widths
 
@@ -21,22 +27,41 @@ class Share:
     count: int = 1
 
     def __post_init__(self) -> None:
-        heads = self.spec.kv_heads
-        if heads % self.count:
-            counts = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
+        heads, kv_heads = self.spec.heads, self.spec.kv_heads
+
+        def fits(count: int) -> bool:
+            return heads % count == 0 and (kv_heads % count == 0 or count % kv_heads == 0)
+
+        if not fits(self.count):
+            counts = ", ".join(map(str, filter(fits, range(1, min(heads, 1024) + 1))))
             raise RefusalError(
-                f"{self.count} shards don't divide the model's {heads} key-value heads; "
+                f"{self.count} shards can't share the model's {heads} heads and {kv_heads} key-value heads; "
                 f"give --num-shard one of {counts}"
             )
 
     @property
     def kv_heads(self) -> int:
-        return self.spec.kv_heads // self.count
+        """If there are fewer than shards, several shards hold the same one."""
+        return max(1, self.spec.kv_heads // self.count)
 
     def of(self, part: str) -> tuple[slice, slice]:
         """This shard's columns and inputs of a part. Of an adapter, they are the slices of B and of A."""
         columns, inputs = self.spec.shape(part)
-        return (ALL, self._slice(inputs)) if part in _SUMMED_PARTS else (self._slice(columns), ALL)
+        if part in ("k", "v"):
+            first = self.rank * self.spec.kv_heads // self.count
+            return slice(first * self.spec.head_size, (first + self.kv_heads) * self.spec.head_size), ALL
+        return (
+            (slice(0, columns), self._slice(inputs)) if part in _SUMMED_PARTS else (self._slice(columns), ALL)
+        )
+
+    def take(self, linear: Linear, part: str, read: "Callable[[slice], Tensor]") -> "Tensor":
+        """This shard's columns of a part. `read` gives rows of the module's weight, its bias or its B."""
+        mine, index, count = self.of(part)[0], linear.parts.index(part), len(linear.parts)
+        if linear.interleaved:
+            heads = read(slice(count * mine.start, count * mine.stop))
+            return heads.reshape(-1, count, self.spec.head_size, *heads.shape[1:])[:, index].flatten(0, 1)
+        first = sum(self.spec.shape(earlier)[0] for earlier in linear.parts[:index])
+        return read(slice(first + mine.start, first + mine.stop))
 
     def adds_bias(self, part: str) -> bool:
         return self.rank == 0 or part not in _SUMMED_PARTS

@@ -8,6 +8,7 @@ from pathlib import Path
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.jobs import AdapterRef, Sampled
 from lorikeet_router.scheduling.plan import Limits, Load
+from lorikeet_router.scheduling.rotary import RotaryRule
 from lorikeet_router.scheduling.scheduler import Scheduler
 
 VOCAB = 50
@@ -24,6 +25,7 @@ def limits(**changes):
         "step_tokens": 32,
         "keys_per_token": 10**6,
         "attention_span": 10**6,
+        "rotary": RotaryRule(),
     }
     return Limits(**defaults | changes)
 
@@ -41,18 +43,22 @@ def next_token(cache, seed):
     return hash((seed, *cache)) % VOCAB
 
 
-def cache_entry(digest, token, earlier):
-    """Like a real key and value, it depends on the adapter and on every entry before it."""
-    return hash((int.from_bytes(digest or b"\1"), token, *earlier))
+def cache_entry(digest, token, earlier, rotary, rotary_length):
+    """Like a real key and value, it depends on the adapter, its frequencies and every entry before it."""
+    row = max(0, max(rotary_length, len(earlier) + 1) - rotary.switch) if rotary.switch else 0
+    return hash((int.from_bytes(digest or b"\1"), token, min(row, 1) if rotary.recomputes else row, *earlier))
 
 
-def solo_run(job):
+def solo_run(job, rotary):
+    """As transformers' `generate` does it."""
     digest, cache, answer = digest_of(job.adapter), [], []
-    for token in job.prompt:
-        cache.append(cache_entry(digest, token, cache))
     while len(answer) < job.max_new_tokens and not (answer and answer[-1] in job.end_ids):
+        tokens = [*job.prompt, *answer]
+        if rotary.recomputes and len(tokens) == rotary.switch + 1:
+            cache = []
+        for token in tokens[len(cache) :]:
+            cache.append(cache_entry(digest, token, cache, rotary, len(tokens)))
         answer.append(next_token(cache, job.sampling.seed))
-        cache.append(cache_entry(digest, answer[-1], cache))
     return answer
 
 
@@ -61,6 +67,7 @@ class ShardSequence:
     tokens: list
     adapter: int | None
     seed: int
+    rotary_length: int
     blocks: list = field(default_factory=list)
 
 
@@ -88,7 +95,7 @@ class FakeShard:
             assert start.sequence not in self.sequences
             assert start.adapter is None or start.adapter in self.loaded
             self.sequences[start.sequence] = ShardSequence(
-                list(start.tokens), start.adapter, start.job.sampling.seed
+                list(start.tokens), start.adapter, start.job.sampling.seed, start.rotary_length
             )
         assert len(self.sequences) <= self.limits.batch_size
         assert sum(work.count for work in step.work if work.count > 1) <= self.limits.step_tokens
@@ -106,7 +113,11 @@ class FakeShard:
         digest = digest_of(self.adapters.get(sequence.adapter))
         cache = [self.slots[slot] for slot in slots[: work.position]]
         for position in range(work.position, end):
-            cache.append(cache_entry(digest, sequence.tokens[position], cache))
+            cache.append(
+                cache_entry(
+                    digest, sequence.tokens[position], cache, self.limits.rotary, sequence.rotary_length
+                )
+            )
             self.slots[slots[position]] = cache[-1]
         if not work.sample:
             return None
@@ -175,7 +186,7 @@ class Simulation:
                 assert not answer
                 assert POISON in job.prompt or job.adapter.version == "broken"
                 continue
-            expected = solo_run(job)
+            expected = solo_run(job, self.shard.limits.rotary)
             assert answer == (expected[: len(answer)] if ending == "cancelled" else expected), number
             assert ending in ("cancelled", "eos_token" if expected[-1] in job.end_ids else "length")
         assert not self.shard.sequences

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from lorikeet_router.jobs import Job, Sampling
+from lorikeet_router.scheduling.rotary import RotaryRule
 from tests.router.scheduling.simulation import POISON, VOCAB, Simulation, adapter, limits
 
 
@@ -28,6 +29,7 @@ def simulate(seed):
         batch_size=rng.choice([1, 3, 32]),
         step_tokens=rng.choice([1, 2, 7, 64]),
         keys_per_token=rng.choice([4, 1000]),
+        rotary=[RotaryRule(), RotaryRule(18, recomputes=True), RotaryRule(18)][seed % 3],
     )
     # Two names with one content, two contents under one name, and one that fills the pool.
     adapters = [None, adapter("a"), adapter("copy", "a"), adapter("a", "retrained"), adapter("big", size=100)]

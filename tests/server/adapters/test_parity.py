@@ -57,6 +57,7 @@ def adapter(request, llama, tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore:The following alpha_pattern keys")
+@pytest.mark.parametrize("kernels", ["reference", "cpu"])  # the options have vanished before any kernel runs
 def test_an_option_means_what_it_means_to_peft(llama, adapter, plain, kernels):
     folder, adapted = adapter
     (answer,) = Shard(llama, kernels).generate([Request(prompt(20), folder)])

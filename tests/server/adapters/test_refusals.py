@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from lorikeet_server.adapters.config import CONFIG
 from lorikeet_server.adapters.loader import WEIGHTS
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import TensorFile
+from lorikeet_server.tensor_file import TensorFile
 from tests.server.rig import Shard
 from tests.tiny_models import edit_json, edit_tensors, write_adapter, write_model
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -79,8 +80,54 @@ def test_the_config_of_another_model_is_refused(folder, fields, reason):
 
 
 def test_other_formats_are_refused(folder):
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    (folder / "model.safetensors").rename(folder / "model.gguf")
     with pytest.raises(RefusalError, match=r"neither model\.safetensors nor"):
+        Shard(folder)
+
+
+def as_pickles(folder, **options):
+    for path in folder.glob("model*"):
+        target = folder / ("pytorch_" + path.name.replace(".safetensors", ".bin"))
+        if path.suffix == ".json":
+            target.write_text(
+                path.read_text().replace('"model-', '"pytorch_model-').replace(".safetensors", ".bin")
+            )
+        else:
+            torch.save(load_file(path), target, **options)
+        path.unlink()
+    return folder
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pytorch_files_single_or_sharded(folder, sharded, llama, zipped):
+    for each in (folder, sharded):
+        assert distance(as_pickles(each, _use_new_zipfile_serialization=zipped), llama) < FLOAT32_TOLERANCE
+
+
+def test_code_in_a_pytorch_file_is_not_run(folder, tmp_path):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({HEAD: Code()}, as_pickles(folder) / "pytorch_model.bin")
+    with pytest.raises(RefusalError, match="could run code"):
+        Shard(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:9000]), "not a whole PyTorch file"),
+        (lambda path: path.write_bytes(b""), "not a whole PyTorch file"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
+        (lambda path: torch.save({"state_dict": torch.load(path)}, path), "more than tensors"),
+        (lambda path: torch.save(torch.load(path) | {HEAD: torch.ones(96, 32).char()}, path), "int8"),
+    ],
+)
+def test_a_bad_pytorch_file_is_explained(folder, damage, reason):
+    damage(as_pickles(folder) / "pytorch_model.bin")
+    with pytest.raises(RefusalError, match=reason):
         Shard(folder)
 
 

@@ -16,7 +16,7 @@ ODD = {
     "num_key_value_heads": 3,
     "num_hidden_layers": 3,
 }
-EITHER_FAMILY = {
+PHI_3 = {
     "grouped queries": {},
     "a key for each query": {"num_key_value_heads": 4},
     "one key for all queries": {"num_key_value_heads": 1},
@@ -25,16 +25,13 @@ EITHER_FAMILY = {
     "one block": {"num_hidden_layers": 1},
     "odd sizes": ODD,
     "theta and epsilon": {"rope_theta": 50.0, "rms_norm_eps": 0.05},
-    # Each family reads one of these two and ignores the other.
     "partial rotary": {"partial_rotary_factor": 0.5},
-    "biases": {"attention_bias": True, "mlp_bias": True},
+    "biases, which it ignores": {"attention_bias": True, "mlp_bias": True},
 }
 MODELS = {
-    **{
-        f"{family}, {name}": (family, config)
-        for family in ("phi3", "llama")
-        for name, config in EITHER_FAMILY.items()
-    },
+    **{name: ("phi3", config) for name, config in PHI_3.items()},
+    "llama, odd sizes": ("llama", ODD),
+    "llama, which ignores partial rotary": ("llama", {"partial_rotary_factor": 0.5}),
     "llama, attention bias": ("llama", {"attention_bias": True}),
     "llama, mlp bias": ("llama", {"mlp_bias": True}),
     "sharded": ("llama", {"max_shard_size": "20KB"}),

@@ -8,7 +8,7 @@ import torch
 
 from lorikeet_server import peers
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import TensorFile
+from lorikeet_server.tensor_file import TensorFile
 from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
 from tests.tiny_models import Judge, prompt, write_adapter, write_model
 
@@ -53,6 +53,9 @@ def start(folder, kernels, count, tmp_path):
 
 MODELS = {
     "fused, grouped": ("phi3", 2, {}),
+    "one key for both shards": ("gemma3_text", 2, {"num_key_value_heads": 1}),
+    "side by side, biased head": ("phi", 2, {}),
+    "transposed, with positions": ("gpt2", 2, {}),
     "biased, tied, uneven": (
         "llama",
         3,
@@ -98,5 +101,5 @@ def test_each_shard_reads_only_its_slice(phi3, tmp_path, monkeypatch):
 
 def test_a_count_that_does_not_divide_the_heads_is_refused_with_those_that_do(tmp_path):
     model = write_model(tmp_path, num_attention_heads=12, num_key_value_heads=6, hidden_size=48)
-    with pytest.raises(RefusalError, match=r"4 shards .* 6 key-value heads.* one of 1, 2, 3, 6$"):
+    with pytest.raises(RefusalError, match=r"4 shards .* 6 key-value heads.* one of 1, 2, 3, 6, 12$"):
         Shard(model, shards=4)

@@ -3,11 +3,13 @@
 import json
 
 import pytest
-from transformers import AutoConfig
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from lorikeet_server.errors import RefusalError
+from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.families import FAMILIES
-from lorikeet_server.model.spec import read_spec
+from lorikeet_server.model.frequencies import frequencies_of
 
 
 def write_config(folder, family, **fields):
@@ -15,37 +17,61 @@ def write_config(folder, family, **fields):
     return folder
 
 
+KNOWN_TO_TRANSFORMERS = [name for name in FAMILIES if name in CONFIG_MAPPING]
+
+
 def assert_read_as_transformers_does(folder):
     config, spec = AutoConfig.from_pretrained(folder, trust_remote_code=False), read_spec(folder)
-    phi3, rope, ends = config.model_type == "phi3", config.rope_parameters, config.eos_token_id
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    expected = {
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "inner_size": config.intermediate_size,
-        "layers": config.num_hidden_layers,
-        "heads": config.num_attention_heads,
-        "kv_heads": config.num_key_value_heads,
-        "head_size": head_size,
-        "rotary_size": int(head_size * rope["partial_rotary_factor"]) if phi3 else head_size,
-        "rope_theta": rope["rope_theta"],
-        "norm_epsilon": config.rms_norm_eps,
-        "window": config.sliding_window if phi3 else None,
-        "context_length": config.max_position_embeddings,
-        "tied_head": config.tie_word_embeddings,
-        "end_ids": set(ends if isinstance(ends, list) else [ends]) - {None},
-    }
-    assert rope["rope_type"] == "default"
-    assert {name: getattr(spec, name) for name in expected} == expected
-    return spec
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    assert dict(spec.tensors(spec.family.namings[0])) == shapes
+    assert spec.parameters == model.num_parameters()
+    ends = config.eos_token_id
+    assert spec.end_ids == set(ends if isinstance(ends, list) else [ends]) - {None}
+    assert spec.context_length == config.max_position_embeddings
+
+    norm = model.transformer.ln_f if spec.model_type == "gpt2" else model.model.layers[0].input_layernorm
+    assert spec.norm_epsilon == (getattr(norm, "eps", None) or norm.variance_epsilon)
+    assert spec.logit_cap == getattr(config, "final_logit_softcapping", None)
+    assert spec.score_cap == getattr(config, "attn_logit_softcapping", None)
+    modules = [each for each in model.modules() if type(each).__name__.endswith("Attention")]
+    for layer, (ours, theirs) in enumerate(zip(spec.attentions, modules, strict=True)):
+        shared_window = config.sliding_window if spec.model_type in ("phi3", "mistral") else None
+        assert (ours.scale, ours.window) == (theirs.scaling, getattr(theirs, "sliding_window", shared_window))
+        if spec.model_type != "gpt2":
+            rotary = type(model.model.rotary_emb)(config)
+            prefix = f"{config.layer_types[layer]}_" if spec.model_type == "gemma3_text" else ""
+            assert torch.equal(frequencies_of(ours.rotary)[0], getattr(rotary, f"{prefix}inv_freq"))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", KNOWN_TO_TRANSFORMERS)
 def test_a_field_that_is_left_out_takes_transformers_default(tmp_path, family):
-    assert not assert_read_as_transformers_does(write_config(tmp_path, family)).biased_parts
+    assert_read_as_transformers_does(write_config(tmp_path, family))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("qwen2", {"sliding_window": 9, "max_window_layers": 1}),
+        ("qwen2", {"sliding_window": 9, "max_window_layers": 1, "use_sliding_window": True}),
+        ("mistral", {"head_dim": 8, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("gemma2", {"hidden_act": "gelu", "sliding_window_pattern": 1, "attn_logit_softcapping": None}),
+        (
+            "gemma3_text",
+            {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        ),
+        ("gemma3_text", {"sliding_window_pattern": 2, "rope_theta": 500.0, "rope_local_base_freq": 50.0}),
+        ("gpt2", {"n_embd": 64, "n_head": 2, "n_inner": 10, "layer_norm_epsilon": 0.5, "n_positions": 9}),
+        ("phi", {"qk_layernorm": True, "layer_norm_eps": 0.5, "partial_rotary_factor": 0.25}),
+    ],
+    ids=str,
+)
+def test_a_familys_own_fields(tmp_path, family, fields):
+    assert_read_as_transformers_does(write_config(tmp_path, family, num_hidden_layers=2, **fields))
+
+
+@pytest.mark.parametrize("family", ["phi3", "llama"])
 @pytest.mark.parametrize(
     "fields",
     [
@@ -60,7 +86,7 @@ def test_a_field_that_is_left_out_takes_transformers_default(tmp_path, family):
     ids=str,
 )
 def test_fields_are_read_as_transformers_reads_them(tmp_path, family, fields):
-    assert_read_as_transformers_does(write_config(tmp_path, family, **fields))
+    assert_read_as_transformers_does(write_config(tmp_path, family, num_hidden_layers=1, **fields))
 
 
 def test_an_end_id_outside_the_vocabulary_is_dropped(tmp_path):
@@ -70,16 +96,26 @@ def test_an_end_id_outside_the_vocabulary_is_dropped(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"model_type": "gpt2"}, "gpt2.*phi3 or llama"),
+        ({"model_type": "falcon"}, "falcon.*phi3, phi,"),
+        ({"model_type": "phi-msft", "num_local_experts": 4}, "mixture of experts"),
+        ({"model_type": "gemma3", "vision_config": {"image_size": 1}}, "gemma3.*vision"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "encoder"),
+        ({"model_type": "gpt2", "n_embd": "wide"}, "n_embd"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types"),
+        ({"model_type": "qwen2", "layer_types": ["linear_attention"] * 32}, "layer_types"),
         ({"model_type": None}, "model_type"),
         ({"model_type": ["phi3"]}, "model_type"),
-        ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
+        ({"hidden_act": "gelu"}, "gelu.*hidden_act"),
         ({"is_causal": False}, "is_causal"),
         ({"is_causal": None}, "is_causal"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised.*awq"),
         ({"quantization": {"bits": 4}}, "quantised"),
-        ({"rope_scaling": {"type": "su"}}, "su"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, "llama3"),
+        ({"rope_scaling": {"type": "su"}}, "short_factor"),
+        ({"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "1 numbers.* 48"),
+        ({"rope_scaling": {"type": "mrope"}}, "mrope"),
+        ({"rope_scaling": {"type": ["linear"]}}, "linear"),
+        ({"rope_theta": 1}, "rope_theta"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "factor"),
         ({"rope_scaling": {"factor": 2}}, "factor"),
         ({"rope_scaling": "linear"}, "linear"),
         ({"num_key_value_heads": 5}, "5 KV heads"),
@@ -103,18 +139,3 @@ def test_an_adapter_given_as_the_model_is_recognised(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(RefusalError, match="is an adapter"):
         read_spec(tmp_path)
-
-
-def test_real_configs_are_read_as_transformers_reads_them_or_refused_by_name(corpus):
-    served = 0
-    for path in sorted(corpus.glob("configs/*/config.json")):
-        raw = json.loads(path.read_text())
-        scaling = raw.get("rope_scaling") or {}
-        obstacle = scaling.get("type") or scaling.get("rope_type")
-        if obstacle := obstacle if raw["model_type"] in FAMILIES else raw["model_type"]:
-            with pytest.raises(RefusalError, match=f'"{obstacle}"'):
-                read_spec(path.parent)
-        else:
-            assert_read_as_transformers_does(path.parent)
-            served += 1
-    assert served

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorikeet_kernels.gpu.kernels.numerics import dot, rounded
+from lorikeet_kernels.gpu.kernels.numerics import capped, dot, rounded
 from lorikeet_kernels.gpu.tables import BLOCK_SIZE, PIECE_FIELDS, PIECE_TOKENS
 
 _BLOCK_SIZE, _PIECE_FIELDS = tl.constexpr(BLOCK_SIZE), tl.constexpr(PIECE_FIELDS)
@@ -33,6 +33,7 @@ class Context:
     blocks: Tensor
     scale: float
     window: int | None
+    cap: float | None
 
 
 @triton.jit
@@ -53,6 +54,7 @@ def _attend(
     log_totals: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
+    cap: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -88,6 +90,8 @@ def _attend(
         # Slots past the end may hold a NaN of the block's last user, which a weight of 0 wouldn't cancel.
         at, written = ((slot * KV_HEADS + kv_head) * SIZE)[:, None] + dim, (key < end)[:, None] & (dim < SIZE)
         scores = dot(queries, tl.trans(tl.load(keys + at, written, 0.0)), None) * scale
+        if cap is not None:
+            scores = capped(scores, cap)
         distance = (position + token)[:, None] - key[None, :]
         scores = tl.where((distance >= 0) & (distance < window) & (key < end)[None, :], scores, -float("inf"))
         new_highest = tl.maximum(highest, tl.max(scores, 1))
@@ -171,6 +175,7 @@ def _launch(
         *(q, context.keys, context.values, pieces, context.blocks, out, log_totals),
         scale=context.scale * math.log2(math.e),
         window=_window(context),
+        cap=context.cap * math.log2(math.e) if context.cap else None,
         KV_HEADS=kv_heads,
         GROUP=group,
         SIZE=size,

@@ -1,4 +1,4 @@
-"""The two things that kernels do in a 16-bit type. All their other arithmetic is float32.
+"""Arithmetic that the kernels share. Only `dot` and `rounded` use a 16-bit type.
 
 Triton's interpreter gets both wrong for bfloat16, so there they take a detour with the same result.
 """
@@ -27,3 +27,9 @@ def rounded(values: tl.tensor, like: tl.tensor) -> tl.tensor:
     else:
         result = values.to(like.dtype.element_ty)
     return result
+
+
+@triton.jit
+def capped(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """`limit * tanh(x / limit)`, in float32."""
+    return 2 * limit / (1 + tl.exp(-2 / limit * x)) - limit

@@ -1,80 +1,105 @@
-"""The fused ops between the products: residual with norm, rotary with the KV write, and the gate."""
+"""The fused ops between the products: residual with norm, rotary with the KV write, and the activation."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorikeet_kernels.gpu.kernels.numerics import rounded
+from lorikeet_kernels.gpu.kernels.numerics import capped, rounded
+from lorikeet_kernels.interface import Activation, Norm
 
 _ELEMENTS = 2048  # for each program: two 16-byte accesses for each of 128 threads
 _HEAD_VECTORS = 16
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["count"])
 def _add_norm(
     residual: tl.tensor,
     pending: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
-    rows: tl.tensor,
+    count: tl.tensor,
     epsilon: tl.tensor,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
+    RUNS: tl.constexpr,  # of WIDTH columns in a row, each with a norm of its own
+    STRIDE: tl.constexpr,
+    TOGETHER: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    run = (tl.program_id(0).to(tl.int64) * TOGETHER + tl.arange(0, TOGETHER))[:, None]
     column = tl.arange(0, BLOCK)[None, :]
-    at, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
-    x = tl.load(residual + at, inside, 0.0)
+    at, inside = run // RUNS * STRIDE + run % RUNS * WIDTH + column, (run < count) & (column < WIDTH)
+    x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if pending is not None:
         x += tl.load(pending + at, inside, 0.0).to(tl.float32)
         tl.store(residual + at, x, inside)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
     mean = tl.sum(x * x, 1)[:, None] / WIDTH
     # An overflow must end as NaN, which fails the request, and not as a row of zeros.
     scale = tl.where(mean < float("inf"), 1 / tl.sqrt_rn(mean + epsilon), float("nan"))
-    tl.store(out + at, rounded(x * scale * tl.load(weight + column, column < WIDTH, 0.0), out), inside)
+    x = x * scale * tl.load(weight + column, column < WIDTH, 0.0)
+    if bias is not None:
+        x += tl.load(bias + column, column < WIDTH, 0.0)
+    tl.store(out + at, rounded(x, out), inside)
 
 
-def add_norm(
-    residual: Tensor, pending: Tensor | None, weight: Tensor, epsilon: float, dtype: torch.dtype
-) -> Tensor:
-    """Add `pending` to the float32 residual in place, and return its RMS norm. Both are contiguous."""
-    rows, width = residual.shape
+def add_norm(residual: Tensor, pending: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
+    """Add `pending` to the float32 residual in place, and return its norm. Both are contiguous."""
     out = torch.empty_like(residual, dtype=dtype)
-    block = triton.next_power_of_2(width)
-    together = max(1, _ELEMENTS // block)
-    _add_norm[(triton.cdiv(rows, together),)](
-        residual,
-        pending,
-        weight,
-        out,
-        rows,
-        epsilon,
-        width,
-        together,
-        block,
-        num_warps=4 + 4 * (block > 2048),
-    )
+    _launch_norm(residual, pending, norm, out)
     return out
 
 
+def normalize(x: Tensor, norm: Norm) -> None:
+    """In place, each run of as many columns as the norm has."""
+    _launch_norm(x, None, norm, x)
+
+
+def _launch_norm(x: Tensor, pending: Tensor | None, norm: Norm, out: Tensor) -> None:
+    width = len(norm.weight)
+    count, block = x.numel() // width, triton.next_power_of_2(width)
+    together = max(1, _ELEMENTS // block)
+    _add_norm[(triton.cdiv(count, together),)](
+        *(x, pending, norm.weight, norm.bias, out, count, norm.epsilon),
+        *(width, x.shape[1] // width, x.stride(0), together, block),
+        num_warps=4 + 4 * (block > 2048),
+    )
+
+
 @triton.jit(do_not_specialize=["count"])
-def _gate(
-    both: tl.tensor, out: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def _activate(
+    parts: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    limit: tl.tensor,
+    KIND: tl.constexpr,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row = at // WIDTH
-    gates, inside = both + at + row * WIDTH, row < count
-    gate = tl.load(gates, inside, 0.0).to(tl.float32)
-    up = tl.load(gates + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out + at, rounded(gate / (1 + tl.exp(-gate)) * up, out), inside)
+    first, inside = parts + at + row * ((PARTS - 1) * WIDTH), row < count
+    x = tl.load(first, inside, 0.0).to(tl.float32)
+    if KIND == "cap":
+        x = capped(x, limit)
+    elif KIND == "gelu":
+        x = x / (1 + tl.exp(-1.59576912 * (x + 0.044715 * x * x * x)))  # the factor is sqrt(8 / pi)
+    else:
+        x = x / (1 + tl.exp(-x))
+    if PARTS == 2:
+        x *= tl.load(first + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out + at, rounded(x, out), inside)
 
 
-def gate(both: Tensor) -> Tensor:
-    """`silu(gate) * up`, from contiguous rows that hold the two side by side."""
-    out = both.new_empty(len(both), both.shape[1] // 2)
-    _gate[(triton.cdiv(out.numel(), _ELEMENTS),)](both, out, len(out), out.shape[1], _ELEMENTS)
+def activate(parts: Tensor, activation: Activation, count: int) -> Tensor:
+    """The first part's activation, times any second part. The rows are contiguous and hold `count` parts."""
+    out = parts.new_empty(len(parts), parts.shape[1] // count)
+    _activate[(triton.cdiv(out.numel(), _ELEMENTS),)](
+        parts, out, len(out), float(activation.limit), activation.kind, count, out.shape[1], _ELEMENTS
+    )
     return out
 
 
@@ -136,7 +161,7 @@ def _rotate_and_cache(
 
 
 def rotate_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, angles: Tensor, slots: Tensor, keys: Tensor, values: Tensor
+    q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, slots: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
     """Write the rotated k, and v, to each row's slot unless it is -1. Return the rotated q.
 
@@ -145,13 +170,16 @@ def rotate_and_cache(
     _, kv_heads, size = keys.shape
     rows, heads = len(q), q.shape[1] // size
     out = keys.new_empty(rows, heads, size)
+    pairs, angles = (
+        (0, q) if angles is None else (angles.shape[1] // 2, angles)
+    )  # without pairs, none is read
     _rotate_and_cache[(triton.cdiv(rows * heads, _HEAD_VECTORS),)](
         *(q, k, v, angles, slots, out, keys, values, rows),
         Q_STRIDE=q.stride(0),
         KV_STRIDE=k.stride(0),
         HEADS=heads,
         KV_HEADS=kv_heads,
-        PAIRS=angles.shape[1] // 2,
+        PAIRS=pairs,
         SIZE=size,
         DIMS=triton.next_power_of_2(size),
         VECTORS=_HEAD_VECTORS,

@@ -1,0 +1,57 @@
+"""Between the scheduler's plans and the messages of shard.proto."""
+
+from dataclasses import asdict
+
+from lorikeet_proto import shard_pb2 as messages
+from lorikeet_router.errors import GenerationError
+from lorikeet_router.jobs import Sampled
+from lorikeet_router.scheduling.plan import Limits, Outcome, Start, Step
+from lorikeet_router.scheduling.rotary import RotaryRule
+
+
+def limits_of(info: messages.InfoResponse, batch_size: int) -> Limits:
+    return Limits(
+        block_size=info.block_size,
+        block_count=info.block_count,
+        adapter_memory=info.adapter_memory,
+        batch_size=batch_size,
+        step_tokens=info.step_tokens,
+        keys_per_token=info.keys_per_token,
+        attention_span=info.attention_span,
+        rotary=RotaryRule(info.rotary_switch, info.recomputes_at_switch),
+    )
+
+
+def step_message(step: Step) -> messages.StepRequest:
+    request = messages.StepRequest(releases=step.releases, starts=map(_start_message, step.starts))
+    for work in step.work:
+        request.work.add(
+            sequence=work.sequence,
+            position=work.position,
+            count=work.count,
+            new_blocks=work.new_blocks,
+            sample=work.sample,
+        )
+    return request
+
+
+def outcomes_of(response: messages.StepResponse) -> list[Outcome]:
+    return [_outcome(outcome) for outcome in response.outcomes]
+
+
+def _start_message(start: Start) -> messages.Start:
+    return messages.Start(
+        sequence=start.sequence,
+        tokens=start.tokens,
+        prompt_length=len(start.job.prompt),
+        sampling=messages.Sampling(**asdict(start.job.sampling)),
+        adapter=start.adapter,
+        rotary_length=start.rotary_length,
+    )
+
+
+def _outcome(outcome: messages.Outcome) -> Outcome:
+    if outcome.error:
+        return outcome.sequence, GenerationError(outcome.error)
+    top = tuple(zip(outcome.top_ids, outcome.top_logprobs, strict=True)) if outcome.top_ids else ()
+    return outcome.sequence, Sampled(outcome.token, outcome.logprob, top)

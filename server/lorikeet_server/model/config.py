@@ -1,0 +1,212 @@
+"""config.json, read as transformers reads it or refused by name. Nothing here imports torch."""
+
+import logging
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Literal
+
+from lorikeet_server.errors import RefusalError
+from lorikeet_server.fields import (
+    COUNT,
+    FLAG,
+    FRACTION,
+    NULL,
+    POSITIVE,
+    Kind,
+    Schema,
+    list_of,
+    one_of,
+    parse_fields,
+    whole,
+)
+from lorikeet_server.files import brief, read_json
+from lorikeet_server.model.families import FAMILIES, Family
+from lorikeet_server.model.rotary import RopeOverride, RotarySpec, read_rotary
+from lorikeet_server.model.spec import AttentionSpec, ModelSpec
+
+logger = logging.getLogger(__name__)
+
+_ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu",
+    "gelu_fast": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+# The fields that change the result in every family, and their values unless a family has other defaults.
+_COMMON: Schema = {
+    "vocab_size": (COUNT, None),
+    "hidden_size": (COUNT, None),
+    "intermediate_size": (COUNT | NULL, None),
+    "num_hidden_layers": (
+        Kind("a whole number from 1 to 4096", lambda v: COUNT.holds(v) and v <= 4096),
+        None,
+    ),
+    "num_attention_heads": (COUNT, None),
+    "max_position_embeddings": (whole(2), None),
+    "original_max_position_embeddings": (whole(2) | NULL, None),
+    "hidden_act": (one_of(*_ACTIVATIONS), "silu"),
+    "rms_norm_eps": (POSITIVE, 1e-6),
+    "rope_theta": (POSITIVE, 10000.0),
+    "tie_word_embeddings": (FLAG | NULL, False),
+    "eos_token_id": (whole(0) | list_of(whole(0)) | NULL, None),
+}
+# Those that only some families read, and the values with which they change nothing.
+_OTHERS: Schema = {
+    "num_key_value_heads": (COUNT | NULL, None),
+    "head_dim": (COUNT | NULL, None),
+    "partial_rotary_factor": (FRACTION | NULL, None),
+    "rotary_dim": (COUNT | NULL, None),
+    "rope_local_base_freq": (POSITIVE | NULL, None),
+    "sliding_window": (COUNT | NULL, None),
+    "use_sliding_window": (FLAG, True),
+    "max_window_layers": (whole(0), 0),
+    "sliding_window_pattern": (COUNT | NULL, None),
+    "layer_types": (list_of(one_of(_SLIDING, _FULL)) | NULL, None),
+    "attention_bias": (FLAG, False),
+    "mlp_bias": (FLAG, False),
+    "qk_layernorm": (FLAG, True),
+    "query_pre_attn_scalar": (POSITIVE | NULL, None),
+    "scale_attn_weights": (FLAG, True),
+    "scale_attn_by_inverse_layer_idx": (FLAG, False),
+    "attn_logit_softcapping": (POSITIVE | NULL, None),
+    "final_logit_softcapping": (POSITIVE | NULL, None),
+}
+_OTHER_NETWORKS = {
+    "vision_config": "a vision model",
+    "num_local_experts": "a mixture of experts",
+    "num_experts": "a mixture of experts",
+    "use_bidirectional_attention": "an encoder",
+    "add_cross_attention": "half of an encoder-decoder",
+    "per_layer_config": "made of blocks that differ",
+}
+
+
+def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
+    if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
+        raise RefusalError(
+            f"{folder} is an adapter; give its base model as --model-id, and its parent as --adapter-root"
+        )
+    raw = read_json(folder / "config.json")
+    family = _family_of(raw)
+    config, naming = _parse(raw, family), family.namings[0]
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads or config.num_attention_heads
+    if heads % kv_heads:
+        raise RefusalError(
+            f"config.json has {heads} heads, which {kv_heads} KV heads don't divide; correct it"
+        )
+    head_size = config.head_dim or max(1, config.hidden_size // heads)
+    if naming.positions and override:
+        raise RefusalError("the model has no rotary positions; leave out --rope-scaling and --rope-factor")
+    rotaries = {} if naming.positions else _rotaries(raw, config, head_size, override)
+    context = config.max_position_embeddings
+    if rotaries and (override or not config.rope_local_base_freq):  # Gemma 3 states the stretched length
+        context = max(context, rotaries[_FULL].stretched_length)
+    biased = ("q", "k", "v", "o") * config.attention_bias + ("gate", "up", "down") * config.mlp_bias
+    end_ids = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
+    return ModelSpec(
+        model_type=raw["model_type"],
+        family=family,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        inner_size=config.intermediate_size or 4 * config.hidden_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        attentions=_attentions(config, head_size, rotaries),
+        norms=tuple(role for role in naming.norms if config.qk_layernorm or role not in ("q", "k")),
+        norm_epsilon=float(config.rms_norm_eps),
+        activation=_ACTIVATIONS[config.hidden_act],
+        score_cap=config.attn_logit_softcapping,
+        logit_cap=config.final_logit_softcapping,
+        context_length=context,
+        tied_head=bool(config.tie_word_embeddings),
+        biased_parts=frozenset(family.biased + biased),
+        end_ids=frozenset(token for token in end_ids if token < config.vocab_size),
+    )
+
+
+def _family_of(raw: dict[str, Any]) -> Family:
+    model_type = raw.get("model_type")
+    choices = f"choose a dense text model whose `model_type` is one of {', '.join(FAMILIES)}"
+    for name, network in _OTHER_NETWORKS.items():
+        if raw.get(name):
+            raise RefusalError(
+                f"the model ({brief(model_type)}, with `{name}`) is {network}, which isn't served; {choices}"
+            )
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise RefusalError(f"the model's type is {brief(model_type)}, which isn't supported; {choices}")
+    if scheme := raw.get("quantization_config") or raw.get("quantization"):
+        method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
+        raise RefusalError(
+            f"the checkpoint is quantised ({brief(method)}), which isn't supported yet; use the original one"
+        )
+    if not raw.get("is_causal", True):
+        raise RefusalError("config.json turns `is_causal` off, so the model is an encoder; use a causal one")
+    # For a while Phi had today's type and the old fields.
+    return FAMILIES["phi-msft" if model_type == "phi" and "n_embd" in raw else model_type]
+
+
+def _parse(raw: dict[str, Any], family: Family) -> SimpleNamespace:
+    fields = {}
+    for name, (kind, neutral) in {**_COMMON, **_OTHERS}.items():
+        fields[name] = family.fixed.get(name, family.defaults.get(name, neutral))
+        if name in _COMMON or name in family.defaults:
+            for spelling in [each for each in family.spellings.get(name, (name,)) if each in raw][:1]:
+                fields[name] = parse_fields({spelling: (kind, None)}, raw, "config.json")[spelling]
+    if "partial_rotary_factor" in family.defaults:  # which tells that its rotary block may set it too
+        fields["partial_rotary_factor"] = fields["partial_rotary_factor"] or 1
+    return SimpleNamespace(**fields)
+
+
+def _rotaries(
+    raw: dict[str, Any], config: SimpleNamespace, head_size: int, override: RopeOverride | None
+) -> dict[str, RotarySpec]:
+    """For each type of block. Only Gemma 3's differ."""
+    scaling, parameters, local = raw.get("rope_scaling"), raw.get("rope_parameters"), None
+    if config.rope_local_base_freq:
+        blocks = parameters if isinstance(parameters, dict) else {}
+        local = read_rotary(blocks.get(_SLIDING) or {}, config, config.rope_local_base_freq, head_size)
+        if local.switch:
+            raise RefusalError(
+                f"config.json scales its sliding blocks by {local.kind}; scale only the others"
+            )
+        parameters = blocks.get(_FULL) if blocks.keys() & {_FULL, _SLIDING} else parameters
+        if isinstance(scaling, dict) and isinstance(parameters, dict):
+            scaling = parameters | scaling
+    rotary = read_rotary(scaling or parameters or {}, config, config.rope_theta, head_size)
+    if override and rotary.kind != "default":
+        logger.warning(
+            "The model brings its own rotary scaling (%s) and keeps it; "
+            "--rope-scaling and --rope-factor aren't needed",
+            rotary.kind,
+        )
+    elif override:
+        rotary = rotary.overridden(override)
+    return {_FULL: rotary, _SLIDING: local or rotary}
+
+
+def _attentions(
+    config: SimpleNamespace, head_size: int, rotaries: dict[str, RotarySpec]
+) -> tuple[AttentionSpec, ...]:
+    layers, pattern = config.num_hidden_layers, config.sliding_window_pattern
+    types = config.layer_types or [
+        _FULL if layer < config.max_window_layers or (pattern and (layer + 1) % pattern == 0) else _SLIDING
+        for layer in range(layers)
+    ]
+    if len(types) < layers:
+        raise RefusalError(
+            f"config.json has {layers} blocks and {len(types)} `layer_types`; make the two agree"
+        )
+    window = config.sliding_window if config.use_sliding_window else None
+    scale = (config.query_pre_attn_scalar or head_size) ** -0.5 if config.scale_attn_weights else 1.0
+    return tuple(
+        AttentionSpec(
+            scale=scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale,
+            window=window if types[layer] == _SLIDING else None,
+            rotary=rotaries.get(types[layer]),
+        )
+        for layer in range(layers)
+    )

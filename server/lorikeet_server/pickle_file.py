@@ -1,0 +1,48 @@
+"""Reads PyTorch's own files, such as pytorch_model.bin, as weights only: no code in them is run."""
+
+import pickle
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lorikeet_server.errors import RefusalError
+from lorikeet_server.files import open_file, read_opening
+from lorikeet_server.tensor_file import FLOAT_TYPES, unsupported_type
+
+
+class PickleFile:
+    def __init__(self, path: Path) -> None:
+        with open_file(path) as file:
+            is_zip = read_opening(file, path).startswith(b"PK")  # the format before 2020 can't be mapped
+        try:
+            content = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
+        except pickle.UnpicklingError as error:
+            raise RefusalError(
+                f"{path} is damaged, or holds objects beside weights, which could run code; "
+                "fetch it again, or convert it to safetensors"
+            ) from error
+        except Exception as error:  # a damaged file can raise nearly anything
+            raise RefusalError(f"{path} is not a whole PyTorch file; save or fetch it again") from error
+        if not isinstance(content, dict) or not all(map(_is_weight, content.items())):
+            raise RefusalError(f"{path} holds more than tensors by name; save the model with save_pretrained")
+        self.entries: dict[str, Tensor] = content
+
+    def close(self) -> None:
+        self.entries = {}
+
+    def describe(self, name: str) -> Tensor:
+        if self.entries[name].dtype not in FLOAT_TYPES.values():
+            raise unsupported_type(name, str(self.entries[name].dtype))
+        return self.entries[name].to("meta")
+
+    def read(self, name: str, rows: slice, columns: slice) -> Tensor:
+        whole = self.entries[name].detach()
+        return whole[(rows, columns)[: whole.dim()]].clone(memory_format=torch.contiguous_format)
+
+
+def _is_weight(item: tuple[object, object]) -> bool:
+    name, value = item
+    return (
+        isinstance(name, str) and isinstance(value, Tensor) and value.layout == torch.strided and value.is_cpu
+    )

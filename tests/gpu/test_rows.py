@@ -1,0 +1,6 @@
+from tests.kernels.test_rows import (  # noqa: F401
+    test_a_layer_norm_and_each_activation,
+    test_a_scaled_embedding_with_positions,
+    test_normalize,
+    test_rotary_angles,
+)
