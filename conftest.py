@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--corpus", type=Path, help="a folder of real configs, tokenizers and adapter configs")
+    parser.addoption("--real-phi", action="store_true", help="download and test Microsoft's weights (11 GB)")
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,8 @@
 """Compiles for real GPUs each kernel that a model's warm-up launches, and prints the findings as JSON.
 
 It needs no GPU and no memory: the tensors are on the meta device, and launches are only written down.
-Run it without TRITON_INTERPRET, as `python -m tests.gpu.compile_ahead FOLDER_WITH_CONFIG DTYPE ARCH...`.
+Run it without TRITON_INTERPRET, as `python -m tests.gpu.compile_ahead FOLDER_WITH_CONFIG KERNELS ARCH...`,
+where KERNELS is a pattern for their names.
 """
 
 import json
@@ -118,6 +119,7 @@ def compile_for(arch, kernel, types, constants, options, divisible):
 
 
 if __name__ == "__main__":
-    at_start, later = record_launches(Path(sys.argv[1]), getattr(torch, sys.argv[2]))
-    compiled = [compile_for(int(arch), *each) for each in sorted(at_start, key=str) for arch in sys.argv[3:]]
+    at_start, later = record_launches(Path(sys.argv[1]), torch.bfloat16)
+    chosen = [each for each in sorted(at_start, key=str) if re.search(sys.argv[2], each[0].__name__)]
+    compiled = [compile_for(int(arch), *each) for each in chosen for arch in sys.argv[3:]]
     print(json.dumps({"compiled": compiled, "later": len(later), "cold": sorted(map(str, later - at_start))}))

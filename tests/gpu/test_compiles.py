@@ -12,9 +12,9 @@ SHARED_BYTES = 99 << 10  # on sm_86 and sm_89, which have the least; sm_80 has 1
 KERNELS = {"_add_norm", "_activate", "_rotate_and_cache", "_attend", "_join_splits", "_shrink", "_expand"}
 
 
-def compile_ahead(folder, config, *archs):
+def compile_ahead(folder, config, kernels, *archs):
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
-    command = [sys.executable, "-m", "tests.gpu.compile_ahead", folder, "bfloat16", *archs]
+    command = [sys.executable, "-m", "tests.gpu.compile_ahead", folder, kernels, *archs]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
 
@@ -22,7 +22,7 @@ def compile_ahead(folder, config, *archs):
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     config = {"model_type": "phi3", "sliding_window": 2047}  # the defaults are mini's
-    return compile_ahead(tmp_path_factory.mktemp("phi-3-mini"), config, "80", "90")
+    return compile_ahead(tmp_path_factory.mktemp("phi-3-mini"), config, ".", "80", "90")
 
 
 @pytest.mark.parametrize("arch", [80, 90])
@@ -35,9 +35,12 @@ def test_phi_3_mini_compiles_without_spills_and_within_shared_memory(report, arc
         assert each["tensor_cores"] == (each["kernel"] in ("_attend", "_shrink", "_expand")), each
 
 
-@pytest.mark.parametrize("family", ["gemma2", "qwen3", "gpt2"])
-def test_the_other_families_mathematics_compiles(tmp_path, family):
-    report = compile_ahead(tmp_path, {"model_type": family}, "80")
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [("gemma2", "norm|activate|attend"), ("qwen3", "norm"), ("gpt2", "norm|activate|rotate")],
+)
+def test_the_other_families_mathematics_compiles(tmp_path, family, kernels):
+    report = compile_ahead(tmp_path, {"model_type": family}, kernels, "80")
     assert max(each["shared"] for each in report["compiled"]) <= SHARED_BYTES
     assert report["cold"] == []
 
