@@ -3,6 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from benchmarks.gpu.parity import parity_arguments
+
 from .server import PATIENCE
 
 
@@ -18,3 +22,11 @@ def test_the_comparison_with_peft_runs(tmp_path, monkeypatch):
     for side in (ours, theirs):
         assert len(side["tokens_per_second"]) == 1
         assert f"| {side['contestant']} " in table
+
+
+def test_the_gpu_check_finds_its_parity_tests():
+    pytest.importorskip("triton")
+    command = [sys.executable, *parity_arguments(toy=True), "--collect-only"]
+    listed = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True, timeout=PATIENCE)
+    for graphs in ("off", "on"):
+        assert f"test_mixed_adapters_match_peft[graphs {graphs}]" in listed

@@ -10,7 +10,7 @@ import torch
 from benchmarks.checkpoints import DEFAULT_WORK_DIR, prepare_files
 from benchmarks.gpu.lora import time_lora
 from benchmarks.gpu.lorikeet_side import time_lorikeet
-from benchmarks.gpu.parity import pytest_arguments
+from benchmarks.gpu.parity import parity_arguments
 from benchmarks.gpu.parts import run_function, run_python
 from benchmarks.gpu.peft_side import time_peft
 from benchmarks.gpu.report import Report
@@ -32,7 +32,7 @@ def run_check(sizes: Sizes, out: Path, began: float) -> Report:
         limits(key)[0].unlink(missing_ok=True)
     hardware = ("no GPU" if sizes.toy else _describe_gpu()) + f"; {describe_hardware()}"
 
-    parity = run_python("Parity tests", pytest_arguments(sizes.toy), *limits("parity"))
+    parity = run_python("Parity tests", parity_arguments(sizes.toy), *limits("parity"))
 
     lora = run_function("LoRA kernels", partial(time_lora, sizes), *limits("lora"))
     if not all(timing.agrees for timing in lora.value or []):

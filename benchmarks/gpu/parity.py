@@ -1,4 +1,7 @@
-"""Stage 1: the tests of the GPU back end. pytest loads this module as a plugin, to pick them."""
+"""Stage 1: the tests of the GPU back end.
+
+pytest loads this module as a plugin, to pick them, and takes every function named `pytest_*` for a hook.
+"""
 
 import sys
 from collections import Counter
@@ -12,7 +15,7 @@ MOST_WORKERS = 16  # Each holds a CUDA context.
 TOY_TESTS_PER_FILE = 2  # In test_graphs.py, those are graphs off and on.
 
 
-def pytest_arguments(toy: bool) -> list[str]:
+def parity_arguments(toy: bool) -> list[str]:
     arguments = ["-m", "pytest", "tests/gpu", "tests/server", "-p", __name__, "-p", "no:cacheprovider"]
     arguments += ["-q", "--tb=short", "--color=no", "--durations=5", "--continue-on-collection-errors"]
     if toy:
