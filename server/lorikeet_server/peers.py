@@ -20,6 +20,8 @@ class Peers:
         # Shards are on one machine, and neither library checks who connects.
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
+        # In a graph NCCL would register each buffer as one allocation, which an expandable segment is not.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         distributed.init_process_group(
             "nccl" if device == "cuda" else "gloo",
             store=distributed.FileStore(str(meeting_folder / "peers"), share.count),  # type: ignore[attr-defined]
