@@ -67,4 +67,4 @@ def test_a_prompt_of_57344_tokens_takes_little_more_than_its_cache_and_stops_no_
         assert len(long.result().ids) == 2
     # Even one chunk's scores over all the keys would take 230 MB.
     assert peak - before < length * cache_bytes_per_token + (32 << 20)
-    assert short_answers > 20, "the prompt takes hundreds of steps, and a short request only a few"
+    assert short_answers > 5, "the prompt takes over 100 steps, and a short request only a few"

@@ -34,7 +34,7 @@ def unmet_requirement(toy: bool) -> str | None:
     if sys.version_info < (3, 11):  # noqa: UP036  # No installer has checked it.
         return "The check needs Python 3.11 or later; name one, as in 'make gpu-check PYTHON=python3.12'."
     if missing := [name for name, module in NEEDED.items() if not is_installed(module)]:
-        return f"The check needs packages that {sys.executable} lacks: pip install {' '.join(missing)}"
+        return f"The check needs packages that {sys.executable} lacks ({' '.join(missing)}); run 'make dev'."
 
     import numpy
     import torch

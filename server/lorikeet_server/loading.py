@@ -85,8 +85,7 @@ def load_model(settings: Settings) -> Model:
         block_count=blocks,
         adapter_memory=adapter_memory,
         step_tokens=step_tokens,
-        # A key takes two multiply-adds for each query dimension, at about half the products' speed.
-        keys_per_token=max(1, spec.block_parameters // (4 * spec.heads * spec.head_size)),
+        keys_per_token=_keys_per_token(hardware, share),
         attention_span=min(
             max(each.window or spec.context_length for each in spec.attentions), spec.context_length
         ),
@@ -100,6 +99,15 @@ def _step_tokens(settings: Settings, hardware: Hardware, share: Share) -> int:
     operations = 2 * share.spec.layers * share.spec.block_parameters / share.count  # for one token
     fewest, most = hardware.step_tokens
     return min(max(int(hardware.step_operations / operations), fewest), most, settings.prefill_tokens or most)
+
+
+def _keys_per_token(hardware: Hardware, share: Share) -> int:
+    spec = share.spec
+    # A small model's step is bounded by its rows, and leaves most of its operations to attention.
+    allowed = hardware.step_operations / hardware.step_tokens[1] * share.count / spec.layers
+    # A key takes two multiply-adds for each query dimension, at about half the products' speed.
+    keys = max(2 * spec.block_parameters, allowed) / (8 * spec.heads * spec.head_size)
+    return min(max(1, int(keys)), 2**31)
 
 
 def _share_memory(settings: Settings, hardware: Hardware, block_bytes: int, working: int) -> tuple[int, int]:

@@ -71,6 +71,7 @@ class Cuda:
         return copy
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        # Dropping a graph may free this stream's cuBLAS workspace, so none is dropped while others live.
         # Once for real and on the same stream, since compiling and cuBLAS's set-up can't be captured.
         self._captures.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._captures):

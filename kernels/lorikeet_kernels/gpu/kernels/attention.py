@@ -171,6 +171,7 @@ def _launch(
 ) -> None:
     _, kv_heads, size = context.keys.shape
     group, splits = q.shape[1] // kv_heads, 1 if log_totals is None else log_totals.shape[2]
+    wide = q.dtype == torch.float32
     _attend[(len(pieces), kv_heads * triton.cdiv(group, members), splits)](
         *(q, context.keys, context.values, pieces, context.blocks, out, log_totals),
         scale=context.scale * math.log2(math.e),
@@ -182,8 +183,10 @@ def _launch(
         DIMS=_dims(size),
         TOKENS=tokens,
         MEMBERS=members,
-        KEYS=min(max(_KEY_TILE_BYTES // (_dims(size) * q.itemsize), _MIN_TILE), 64),
-        num_stages=2,
+        # float32 can't use tensor cores, and needs many more registers.
+        KEYS=_MIN_TILE if wide else min(max(_KEY_TILE_BYTES // (_dims(size) * 2), _MIN_TILE), 64),
+        num_stages=1 if wide else 2,
+        num_warps=4 if tokens == 1 else 8,
     )
 
 
