@@ -14,8 +14,15 @@ class TokenizerError(Exception):
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, spelling: Spelling, end_ids: frozenset[int]) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        spelling: Spelling,
+        end_ids: frozenset[int],
+        chat_template: str | None,
+    ) -> None:
         self.end_ids = end_ids
+        self.chat_template = chat_template
         self.marks_each_bad_byte = spelling.marks_each_bad_byte
         self._backend = backend
         self._spelling = spelling
@@ -28,7 +35,13 @@ class Tokenizer:
         }
 
     @classmethod
-    def load(cls, folder: Path) -> "Tokenizer":
+    def load(
+        cls, folder: Path, config_path: Path | None = None, chat_template: str | None = None
+    ) -> "Tokenizer":
+        """`config_path` stands in for tokenizer_config.json, and `chat_template` for the model's template."""
+        if config_path is not None and not config_path.is_file():
+            raise TokenizerError(f"{config_path} is not a file; check --tokenizer-config-path.")
+        config_path = config_path or folder / "tokenizer_config.json"
         backend = _read_backend(folder / "tokenizer.json")
         # Training leaves these in the file, where they would cut or pad every prompt unasked.
         backend.no_truncation()
@@ -40,7 +53,8 @@ class Tokenizer:
                 f"{folder / 'tokenizer.json'} has a decoder that is neither byte-level nor SentencePiece; "
                 "use the tokenizer.json that was published with the model."
             )
-        return cls(backend, spelling, _generation_end_ids(folder) | _tokenizer_end_ids(folder, backend))
+        end_ids = _generation_end_ids(folder) | _tokenizer_end_ids(folder, config_path, backend)
+        return cls(backend, spelling, end_ids, chat_template)
 
     def encode(self, text: str) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
@@ -112,8 +126,8 @@ def _generation_end_ids(folder: Path) -> frozenset[int]:
     return frozenset(ids)
 
 
-def _tokenizer_end_ids(folder: Path, backend: tokenizers.Tokenizer) -> frozenset[int]:
-    for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
+def _tokenizer_end_ids(folder: Path, config_path: Path, backend: tokenizers.Tokenizer) -> frozenset[int]:
+    for path in (config_path, folder / "special_tokens_map.json"):
         value = _read_settings(path).get("eos_token")
         token = value.get("content") if isinstance(value, dict) else value
         if not token:

@@ -59,6 +59,15 @@ def test_broken_files_are_explained(tmp_path, name, content, message):
         Tokenizer.load(tmp_path)
 
 
+def test_another_config_replaces_the_folders(tmp_path):
+    backend = write_tokenizer(tmp_path)
+    other = tmp_path / "other.json"
+    with pytest.raises(TokenizerError, match="check --tokenizer-config-path"):
+        Tokenizer.load(tmp_path, other)
+    other.write_text(json.dumps({"eos_token": USER}))
+    assert Tokenizer.load(tmp_path, other).end_ids == {backend.token_to_id(USER)}
+
+
 def test_an_unknown_decoder_is_refused(tmp_path):
     backend = write_tokenizer(tmp_path)
     backend.decoder = tokenizers.decoders.WordPiece()
