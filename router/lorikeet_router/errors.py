@@ -9,6 +9,10 @@ class InvalidRequestError(RequestError):
     """A parameter or a length is out of range, or asks for something unsupported."""
 
 
+class TemplateError(InvalidRequestError):
+    """The chat template is missing, or can't render the conversation."""
+
+
 class OverloadedError(RequestError):
     """The server already holds as many requests as it may."""
 

@@ -5,7 +5,7 @@ import time
 from lorikeet_router.adapters.store import Adapter
 from lorikeet_router.errors import AdapterError, GenerationError
 from lorikeet_router.jobs import Job, Sampled, TokenStream
-from lorikeet_router.request import FinishReason, Request, Timings, Token
+from lorikeet_router.request import Chat, FinishReason, Request, Timings, Token
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.stops import StopMatcher
 from lorikeet_router.text.tokenizer import Tokenizer
@@ -32,7 +32,8 @@ class Generation:
         self.finish: FinishReason | None = None
         self._stream = stream
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, job.prompt)
+        # A chat's answer is a text of its own, which doesn't start with SentencePiece's space.
+        self._detokenizer = Detokenizer(tokenizer, () if isinstance(request.prompt, Chat) else job.prompt)
         self._stops = StopMatcher(request.stop, keep=request.keep_stop)
         self._decoded_length = 0
         self._arrived_at = arrived_at

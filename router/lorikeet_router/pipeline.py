@@ -1,4 +1,4 @@
-"""The path behind every dialect: admit, fetch the adapter, tokenise, check the limits, submit."""
+"""The path behind every dialect: admit, fetch the adapter, render and tokenise, check the limits, submit."""
 
 import asyncio
 import time
@@ -12,7 +12,8 @@ from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError, OverloadedError
 from lorikeet_router.generation import Generation
 from lorikeet_router.jobs import Job, TokenEngine
-from lorikeet_router.request import Request
+from lorikeet_router.request import Chat, Request
+from lorikeet_router.text.renderer import Renderer
 from lorikeet_router.text.tokenizer import Tokenizer
 
 TOKENIZER_THREADS = 2
@@ -29,6 +30,7 @@ class Pipeline:
         self._tokenizer = tokenizer
         self._adapters = adapters
         self._tokenizing = ThreadPoolExecutor(TOKENIZER_THREADS, thread_name_prefix="tokenize")
+        self._renderer = Renderer()
         self._admitted = 0
 
     @asynccontextmanager
@@ -74,7 +76,8 @@ class Pipeline:
         if request.sampling.top_n > config.max_top_n_tokens:
             raise InvalidRequestError(
                 f"at most {config.max_top_n_tokens} top tokens can be reported (`top_n_tokens`, "
-                f"`return_k_alternatives`, `logprobs`), and {request.sampling.top_n} were asked for"
+                f"`return_k_alternatives`, `logprobs`, `top_logprobs`), "
+                f"and {request.sampling.top_n} were asked for"
             )
         if request.truncate is not None and request.truncate > config.max_input_tokens:
             raise InvalidRequestError(
@@ -97,13 +100,16 @@ class Pipeline:
         )
         return job, adapter
 
-    async def _tokenize(self, prompt: str | tuple[int, ...]) -> Sequence[int]:
-        if not isinstance(prompt, str):
+    async def _tokenize(self, prompt: str | tuple[int, ...] | Chat) -> Sequence[int]:
+        if isinstance(prompt, tuple):
             return prompt
+        framed = isinstance(prompt, str)
+        if isinstance(prompt, Chat):
+            prompt = await self._renderer.render(self._tokenizer.chat_template, prompt)
         if len(prompt) <= _INLINE_CHARACTERS:
-            return self._tokenizer.encode(prompt)
+            return self._tokenizer.encode(prompt, framed)
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._tokenizing, self._tokenizer.encode, prompt)
+        return await loop.run_in_executor(self._tokenizing, self._tokenizer.encode, prompt, framed)
 
     def _check_prompt(self, prompt: Sequence[int]) -> None:
         if not prompt:

@@ -1,6 +1,7 @@
 """The one request that every dialect translates to, and what comes back for it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lorikeet_router.jobs import Sampling
@@ -15,11 +16,23 @@ class AdapterName:
     source: AdapterSource | None = None  # None: the adapter roots first, then the hub
 
 
+Message = Mapping[str, object]  # `role` and `content` are strings; any other field is for the template
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """A prompt that is still a conversation: which template it gets can depend on the adapter."""
+
+    messages: tuple[Message, ...]
+    add_generation_prompt: bool = True
+    variables: Mapping[str, object] = field(default_factory=dict)  # the template's own switches
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """Each value is valid on its own. The pipeline checks those that depend on the server's limits."""
 
-    prompt: str | tuple[int, ...]
+    prompt: str | tuple[int, ...] | Chat
     sampling: Sampling
     adapter: AdapterName | None = None
     max_new_tokens: int | None = None  # None: as many as fit

@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from lorikeet_router.errors import AdapterNotFoundError, InvalidRequestError, OverloadedError, RequestError
+from lorikeet_router.errors import (
+    AdapterNotFoundError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestError,
+    TemplateError,
+)
 
 
 class UnreadableBodyError(InvalidRequestError):
@@ -21,6 +27,8 @@ class Failure:
 
     @classmethod
     def of(cls, error: RequestError, path: str) -> "Failure":
+        if isinstance(error, TemplateError):
+            return cls(422, "template_error", f"Template error: {error}")
         if isinstance(error, InvalidRequestError):
             status = error.status if isinstance(error, UnreadableBodyError) else 422
             return cls(status, "validation", f"Input validation error: {error}")

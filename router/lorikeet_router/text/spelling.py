@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_SPACE_MARK = "\u2581"
+SPACE_MARK = "\u2581"
 
 # SentencePiece decoders are the first three steps, and the fourth if encoding puts a space in front.
 _SENTENCEPIECE_STEPS = [
-    {"type": "Replace", "pattern": {"String": _SPACE_MARK}, "content": " "},
+    {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
     {"type": "ByteFallback"},
     {"type": "Fuse"},
     {"type": "Strip", "content": " ", "start": 1, "stop": 0},
@@ -53,7 +53,7 @@ def spelling_for(decoder: dict[str, Any] | None) -> Spelling | None:
 def _sentencepiece(token: str) -> bytes:
     if byte := _BYTE_TOKEN.fullmatch(token):
         return bytes.fromhex(byte[1])
-    return token.replace(_SPACE_MARK, " ").encode()
+    return token.replace(SPACE_MARK, " ").encode()
 
 
 def _byte_level_alphabet() -> dict[str, int]:

@@ -2,15 +2,23 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
+from lorikeet_router.text.backend import read_backend
+from lorikeet_router.text.chat_template import (
+    ChatTemplate,
+    check_given_template,
+    template_in_config,
+    template_in_folder,
+)
+from lorikeet_router.text.config import TokenizerConfig, TokenizerError, read_json
 from lorikeet_router.text.spelling import Spelling, spelling_for
 
+__all__ = ["Tokenizer", "TokenizerError"]
 
-class TokenizerError(Exception):
-    """The model's tokenizer can't be used. The message gives the cause and the remedy."""
+# Chat models end their turns with these, which some of them list nowhere but in their templates.
+_TURN_ENDS = ("<end_of_turn>", "<|end|>", "<|eot_id|>", "<|im_end|>")
 
 
 class Tokenizer:
@@ -19,7 +27,7 @@ class Tokenizer:
         backend: tokenizers.Tokenizer,
         spelling: Spelling,
         end_ids: frozenset[int],
-        chat_template: str | None,
+        chat_template: ChatTemplate | None,
     ) -> None:
         self.end_ids = end_ids
         self.chat_template = chat_template
@@ -39,13 +47,8 @@ class Tokenizer:
         cls, folder: Path, config_path: Path | None = None, chat_template: str | None = None
     ) -> "Tokenizer":
         """`config_path` stands in for tokenizer_config.json, and `chat_template` for the model's template."""
-        if config_path is not None and not config_path.is_file():
-            raise TokenizerError(f"{config_path} is not a file; check --tokenizer-config-path.")
-        config_path = config_path or folder / "tokenizer_config.json"
-        backend = _read_backend(folder / "tokenizer.json")
-        # Training leaves these in the file, where they would cut or pad every prompt unasked.
-        backend.no_truncation()
-        backend.no_padding()
+        config = TokenizerConfig.read(folder, config_path)
+        backend = read_backend(folder, config)
         decoder = None if backend.decoder is None else json.loads(backend.decoder.__getstate__())
         spelling = spelling_for(decoder)
         if spelling is None:
@@ -53,12 +56,20 @@ class Tokenizer:
                 f"{folder / 'tokenizer.json'} has a decoder that is neither byte-level nor SentencePiece; "
                 "use the tokenizer.json that was published with the model."
             )
-        end_ids = _generation_end_ids(folder) | _tokenizer_end_ids(folder, config_path, backend)
-        return cls(backend, spelling, end_ids, chat_template)
+        if chat_template is not None:
+            source: str | None = check_given_template(chat_template)
+        elif config_path is not None:
+            source = template_in_config(config) or template_in_folder(folder)
+        else:
+            source = template_in_folder(folder) or template_in_config(config)
+        named = config.named_tokens(backend.get_vocab())
+        end_ids = _generation_end_ids(folder) | _tokenizer_end_ids(backend, named.get("eos_token"), source)
+        return cls(backend, spelling, end_ids, ChatTemplate(source, named) if source else None)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, framed: bool = True) -> list[int]:
+        """`framed` adds the tokens that go around a prompt, such as BOS. A chat template writes its own."""
         # Unlike `encode`, the batch call releases the GIL.
-        ids: list[int] = self._backend.encode_batch_fast([text])[0].ids
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids
         return ids
 
     def id_of(self, token: str) -> int | None:
@@ -88,36 +99,9 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-def _read_backend(path: Path) -> tokenizers.Tokenizer:
-    if not path.is_file():
-        raise TokenizerError(
-            f"{path.parent} has no tokenizer.json; copy it from the base model, or write it with "
-            "transformers' AutoTokenizer.from_pretrained(...).save_pretrained(...)."
-        )
-    try:
-        return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # the library raises nothing narrower
-        raise TokenizerError(
-            f"{path} can't be read as a tokenizer ({error}); download it again, with Git LFS if you cloned."
-        ) from error
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    """Read a JSON object that a checkpoint may leave out."""
-    if not path.exists():
-        return {}
-    try:
-        settings = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise TokenizerError(f"{path} can't be read as JSON ({error}); download it again.") from error
-    if not isinstance(settings, dict):
-        raise TokenizerError(f"{path} doesn't hold a JSON object; download it again.")
-    return settings
-
-
 def _generation_end_ids(folder: Path) -> frozenset[int]:
     path = folder / "generation_config.json"
-    value = _read_settings(path).get("eos_token_id")
+    value = read_json(path).get("eos_token_id")
     if value is None:
         return frozenset()
     ids = value if isinstance(value, list) else [value]
@@ -126,17 +110,14 @@ def _generation_end_ids(folder: Path) -> frozenset[int]:
     return frozenset(ids)
 
 
-def _tokenizer_end_ids(folder: Path, config_path: Path, backend: tokenizers.Tokenizer) -> frozenset[int]:
-    for path in (config_path, folder / "special_tokens_map.json"):
-        value = _read_settings(path).get("eos_token")
-        token = value.get("content") if isinstance(value, dict) else value
-        if not token:
-            continue
-        token_id = backend.token_to_id(token) if isinstance(token, str) else None
-        if token_id is None:
-            raise TokenizerError(
-                f"{path} names the end token {token!r}, which tokenizer.json lacks; "
-                "take both files from the same model."
-            )
-        return frozenset({token_id})
-    return frozenset()
+def _tokenizer_end_ids(
+    backend: tokenizers.Tokenizer, end: str | None, template: str | None
+) -> frozenset[int]:
+    if end is not None and backend.token_to_id(end) is None:
+        raise TokenizerError(
+            f"The tokenizer's config names the end token {end!r}, which its vocabulary lacks; "
+            "take all of the tokenizer's files from the same model."
+        )
+    ends = [token for token in _TURN_ENDS if token in (template or "")]
+    ids = map(backend.token_to_id, ends if end is None else [end, *ends])
+    return frozenset(token_id for token_id in ids if token_id is not None)

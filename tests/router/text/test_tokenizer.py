@@ -41,12 +41,12 @@ def test_end_ids_come_from_both_configs(tmp_path, listed, expected, eos_token, n
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("tokenizer.json", None, "has no tokenizer.json; copy it"),
+        ("tokenizer.json", None, "has no tokenizer.json, .* copy tokenizer.json"),
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "Git LFS"),
         ("generation_config.json", "{", "can't be read as JSON"),
         ("generation_config.json", "[]", "JSON object"),
         ("generation_config.json", '{"eos_token_id": "2"}', "make it a token id"),
-        ("tokenizer_config.json", '{"eos_token": "</s>"}', "which tokenizer.json lacks"),
+        ("tokenizer_config.json", '{"eos_token": "</s>"}', "which its vocabulary lacks"),
     ],
 )
 def test_broken_files_are_explained(tmp_path, name, content, message):
