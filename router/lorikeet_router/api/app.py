@@ -7,6 +7,7 @@ from starlette.requests import Request as HttpRequest
 
 from lorikeet_router.adapters.hub import Hub
 from lorikeet_router.adapters.store import AdapterStore
+from lorikeet_router.api.chat import ChatRoute
 from lorikeet_router.api.completions import CompletionsRoute
 from lorikeet_router.api.errors import Failure
 from lorikeet_router.api.exchange import Exchange, Handler
@@ -38,6 +39,7 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
     post("/generate", native.generate)
     post("/generate_stream", native.generate_stream)
     post("/v1/completions", completions.complete)
+    post("/v1/chat/completions", ChatRoute(config, engine.info.device, pipeline, tokenizer).complete)
     app.include_router(status_routes(config, engine))
     return app
 

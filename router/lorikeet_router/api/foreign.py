@@ -15,7 +15,7 @@ class Foreign(NamedTuple):
 
 
 _LENGTH = Foreign(instead=("max_new_tokens", "max_tokens"))
-_TOP_TOKENS = ("top_n_tokens", "logprobs")
+_TOP_TOKENS = ("top_n_tokens", "top_logprobs", "logprobs")
 
 # A dialect's own fields never get here, so one list serves all.
 FOREIGN: Mapping[str, Foreign] = {
@@ -75,7 +75,7 @@ FOREIGN: Mapping[str, Foreign] = {
     "suppress_tokens": Foreign(([],)),
     "tools": Foreign(([],)),
     # The prompt and the adapter
-    "add_special_tokens": Foreign((True,)),
+    "add_special_tokens": Foreign(),
     "api_token": Foreign(("",)),
     "cache_salt": Foreign(),
     "merged_adapters": Foreign(),
@@ -84,6 +84,22 @@ FOREIGN: Mapping[str, Foreign] = {
     "suffix": Foreign(("",)),
     "truncate": Foreign(),
     "truncate_prompt_tokens": Foreign(instead=("truncate",)),
+    # Chat
+    "add_generation_prompt": Foreign((True,)),
+    "apply_chat_template": Foreign(),
+    "audio": Foreign(),
+    "chat_template": Foreign(),
+    "chat_template_kwargs": Foreign(({},)),
+    "continue_final_message": Foreign((False,)),
+    "documents": Foreign(([],)),
+    "function_call": Foreign(("none", "auto")),
+    "functions": Foreign(([],)),
+    "guideline": Foreign(("",), ("chat_template_kwargs",)),
+    "modalities": Foreign((["text"],)),
+    "reasoning_effort": Foreign(instead=("chat_template_kwargs",)),
+    "tool_choice": Foreign(("none", "auto")),
+    "verbosity": Foreign(("medium",)),
+    "web_search_options": Foreign(),
     # What the reply holds
     "decoder_input_details": Foreign((False,)),
     "details": Foreign((False,), ("logprobs",)),

@@ -15,10 +15,11 @@ from lorikeet_router.api.fields import (
     random_seed,
 )
 from lorikeet_router.api.foreign import refuse_foreign
+from lorikeet_router.api.messages import messages_in_text
 from lorikeet_router.api.stray import refuse_stray_adapter, refuse_stray_parameter
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.jobs import Sampling
-from lorikeet_router.request import AdapterName, Request
+from lorikeet_router.request import AdapterName, Chat, Request
 
 _ADAPTER_REMEDY = 'name the adapter as "parameters": {"adapter_id": ...}'
 
@@ -30,6 +31,7 @@ class Parameters(GenerationFields):
     top_k: Positive | None = None
     seed: Annotated[int, Field(ge=0, lt=2**64)] | None = None
     truncate: Positive | None = None
+    apply_chat_template: bool = False
     return_full_text: bool = False
     details: bool = False
     top_n_tokens: Count = 0
@@ -65,8 +67,11 @@ class GenerateBody(Fields):
         for name in self.unknown:
             if name in fields:
                 raise InvalidRequestError(f"`{name}` would be ignored here; move it into `parameters`")
+        framed = not self.parameters.apply_chat_template
         for unknown in (self.unknown, self.parameters.unknown):
-            refuse_foreign(unknown, fields | {"include_stop_str_in_output": True})
+            refuse_foreign(
+                unknown, fields | {"include_stop_str_in_output": True, "add_special_tokens": framed}
+            )
             refuse_stray_adapter(unknown, _ADAPTER_REMEDY)
             refuse_stray_parameter(unknown, fields, "in `parameters`")
         return self
@@ -75,7 +80,7 @@ class GenerateBody(Fields):
         given = self.parameters
         is_base = given.adapter_id in BASE_MODEL_IDS
         return Request(
-            prompt=self.inputs,
+            prompt=Chat(messages_in_text(self.inputs)) if given.apply_chat_template else self.inputs,
             adapter=None if is_base else AdapterName(given.adapter_id, given.adapter_source),
             sampling=given.sampling(),
             max_new_tokens=given.max_new_tokens,

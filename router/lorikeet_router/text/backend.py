@@ -17,6 +17,10 @@ Document = dict[str, Any]  # what tokenizer.json holds
 
 
 def read_backend(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
+    if config.sanitize_control_tokens or config.split_special_tokens:
+        logger.warning(
+            "Special tokens in a prompt get their ids, though the config asks to take them as text"
+        )
     path = folder / "tokenizer.json"
     if not path.exists():
         return _rebuild(folder, config)

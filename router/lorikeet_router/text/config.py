@@ -54,6 +54,8 @@ class TokenizerConfig(BaseModel):
     add_eos_token: bool | None = None
     add_prefix_space: bool | None = None
     legacy: bool | None = None
+    sanitize_control_tokens: bool | None = None
+    split_special_tokens: bool | None = None
     chat_template: str | list[NamedTemplate] | None = None
 
     @classmethod

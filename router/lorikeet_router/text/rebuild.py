@@ -104,7 +104,7 @@ def _read_sentencepiece(path: Path) -> Any:
     except Exception as error:  # the disk, protobuf's version, or its parser
         _refuse(path, f"it can't be read as a SentencePiece model, or is a Git LFS pointer: {error}")
     if not model.pieces:
-        _refuse(path, "it is empty")
+        _refuse(path, "it holds no SentencePiece vocabulary")
     return model
 
 

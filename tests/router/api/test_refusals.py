@@ -157,7 +157,7 @@ def test_a_misspelt_or_nested_parameter_is_not_ignored(refusal):
 def test_what_changes_nothing_passes(client):
     both = {"num_beams": 1, "min_tokens": 0, "length_penalty": 1.0, "stop_sequences": [], "echo": False}
     both |= {"return_full_text": False, "details": False, "max_tokens": 2, "max_new_tokens": 2}
-    both |= {"do_sample": False, "temperature": 0, "apply_chat_template": True, "user": "someone"}
+    both |= {"do_sample": False, "temperature": 0, "apply_chat_template": False, "user": "someone"}
     both |= {"metadata": {"seed": 1}, "options": {"wait_for_model": True}}
     for path, body in [
         (

@@ -5,14 +5,15 @@ from hypothesis import strategies as st
 
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.tokenizer import Tokenizer
-from tests.router.tiny_tokenizers import KINDS, USER, write_tokenizer
+from tests.router.text.texts import texts
+from tests.router.tiny_tokenizers import KINDS, write_tokenizer
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
-fragments = ["the", " ", "    ", "\n", "\tdef f(x):", "世界", "鸚鵡", "🦜", "👩‍👩‍👧", "é", "\ufffd", USER]
-texts = st.lists(st.sampled_from(fragments) | st.text(max_size=4), max_size=8).map("".join)
+REAL = ["phi-2", "phi-3.5-mini", "phi-3-mini-4k-unsloth-adapter"]
+REAL += ["phi-3-mini-128k-spring-2024", "phi-3-mini-128k-july-2024"]
 
 
-@pytest.fixture(scope="module", params=[*KINDS, "phi-2", "phi-3.5-mini", "phi-3-mini-128k-spring-2024"])
+@pytest.fixture(scope="module", params=[*KINDS, *REAL])
 def pair(request, tmp_path_factory):
     """Our tokenizer, and the library's reading of the same file."""
     if request.param in KINDS:

@@ -4,6 +4,7 @@ import pytest
 import tokenizers
 
 from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
+from tests.router.older_tokenizers import write_json
 from tests.router.tiny_tokenizers import END, USER, write_tokenizer
 
 
@@ -43,6 +44,14 @@ def test_end_ids_come_from_both_configs(tmp_path, listed, expected, eos_token, n
     [
         ("tokenizer.json", None, "has no tokenizer.json, .* copy tokenizer.json"),
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "Git LFS"),
+        ("tokenizer.json", "{}", "can't be read as a tokenizer"),
+        (
+            "tokenizer_config.json",
+            '{"added_tokens_decoder": {"9": {}}}',
+            "bad 'added_tokens_decoder.9.content'",
+        ),
+        ("added_tokens.json", '{"<new>": 0}', "contradicts the vocabulary"),
+        ("added_tokens.json", '{"<|end|>": 900}', "contradicts the vocabulary"),
         ("generation_config.json", "{", "can't be read as JSON"),
         ("generation_config.json", "[]", "JSON object"),
         ("generation_config.json", '{"eos_token_id": "2"}', "make it a token id"),
@@ -57,6 +66,33 @@ def test_broken_files_are_explained(tmp_path, name, content, message):
         (tmp_path / name).write_text(content)
     with pytest.raises(TokenizerError, match=message):
         Tokenizer.load(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
+@pytest.mark.parametrize("gap", [0, 7])
+def test_added_tokens_get_their_ids_whichever_file_lists_them(tmp_path, kind, gap):
+    backend = write_tokenizer(tmp_path, kind)
+    first = backend.get_vocab_size() + gap
+    described = {first: {"content": "<a>", "special": True, "rstrip": True}}
+    write_json(tmp_path / "tokenizer_config.json", {"added_tokens_decoder": described})
+    write_json(tmp_path / "added_tokens.json", {"<a>": first, "<b>": first + 1})
+    tokenizer, the = Tokenizer.load(tmp_path), backend.encode(f"the{END}").ids
+    assert tokenizer.encode(f"<a>\n the{END}<b>") == [first, *the, first + 1]
+    assert [tokenizer.bytes_of(at) for at in (first, first + 1, first + 2)] == [b"", b"<b>", b""]
+
+
+def test_two_tokens_with_one_id_are_refused(tmp_path):
+    write_json(tmp_path / "added_tokens.json", {"<new>": write_tokenizer(tmp_path).token_to_id(END)})
+    with pytest.raises(TokenizerError, match="to both '<new>' and"):
+        Tokenizer.load(tmp_path)
+
+
+def test_the_token_that_ends_the_templates_turns_ends_an_answer(tmp_path):
+    turn_end = write_tokenizer(tmp_path).get_vocab_size()
+    write_json(tmp_path / "added_tokens.json", {"<end_of_turn>": turn_end})
+    listed = Tokenizer.load(tmp_path).end_ids
+    assert turn_end not in listed
+    assert Tokenizer.load(tmp_path, chat_template="<end_of_turn><|im_end|>").end_ids == listed | {turn_end}
 
 
 def test_another_config_replaces_the_folders(tmp_path):
