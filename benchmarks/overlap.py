@@ -25,7 +25,7 @@ from benchmarks.machine import describe_hardware
 from benchmarks.workloads import Workload, draw_requests
 from lorikeet.model_source import ModelSource
 from lorikeet.serving import serve
-from lorikeet.settings import Settings, add_flags
+from lorikeet.settings import Settings
 from lorikeet.shard_process import ShardProcesses
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
@@ -85,12 +85,10 @@ def run_shard(socket_path: Path, step_seconds: float, connection: Connection) ->
 
 
 def run_router(folder: Path, port: int, streams: int) -> None:
-    parser = argparse.ArgumentParser()
-    add_flags(parser)
-    limits = [f"--port={port}", f"--max-batch-size={streams}", f"--max-concurrent-requests={2 * streams}"]
+    settings = Settings(port=port, max_batch_size=streams, max_concurrent_requests=2 * streams)
     no_processes: list[subprocess.Popen[str]] = []
     shards = ShardProcesses(no_processes, [folder / "shard"])
-    serve(Settings(**vars(parser.parse_args(limits))), ModelSource(folder, None), shards)
+    serve(settings, ModelSource(folder, None), shards)
 
 
 def wait_for_port(port: int, router: multiprocessing.process.BaseProcess) -> None:

@@ -2,33 +2,75 @@
 
 import argparse
 import logging
+import os
 import signal
 import sys
 from importlib.metadata import version
 
+from lorikeet.environment import configure_hub, log_environment
 from lorikeet.errors import LaunchError
-from lorikeet.settings import Settings, add_flags
+from lorikeet.flags.reading import add_flags, read_settings
+from lorikeet.logs import start_log
+
+logger = logging.getLogger(__name__)
+
+_EPILOG = (
+    "A flag can also be set by its variable, as --max-total-tokens by MAX_TOTAL_TOKENS; HOSTNAME is ignored. "
+    "LoRAX's and TGI's other flags are accepted with a line in the log, or refused with the alternative."
+)
 
 
 def main() -> None:
+    arguments = vars(_parser().parse_args())
+    command = arguments.pop("command")
+    if (model := arguments.pop("model", None)) is not None:
+        arguments["--model-id"] = [model]
+    try:
+        settings, notices = read_settings(arguments, os.environ)
+    except LaunchError as error:
+        print(_last_words(error), file=sys.stderr)
+        sys.exit(2)  # as for argparse's own complaints
+
+    start_log(settings)
+    for level, notice in notices:
+        logger.log(level, "%s", notice)
+    if settings.env:
+        log_environment(settings)
+    configure_hub(settings)
+    # Until the server is up there is nothing to save, and a download's threads would hold up an exception.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    from lorikeet import launcher  # only now, so that --help is quick and the hub's client is configured
+
+    try:
+        (launcher.inspect if command == "inspect" else launcher.launch)(settings)
+    except LaunchError as error:
+        if not settings.json_output:
+            sys.exit(_last_words(error))
+        logger.critical("%s", error)
+        sys.exit(1)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "lorikeet", description="One base model, and any LoRA adapter per request."
     )
     parser.add_argument("--version", action="version", version=f"lorikeet {version('lorikeet')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    # An abbreviation that works today could become ambiguous with the next flag.
-    add_flags(commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False))
-    settings = Settings(**vars(parser.parse_args()))
+    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("lorikeet", "lorikeet_router"):
-        logging.getLogger(package).setLevel(logging.INFO)
-    # Until the server is up there is nothing to save, and a download's threads would hold up an exception.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    def add_command(name: str, operands: str, purpose: str) -> argparse.ArgumentParser:
+        # An abbreviation that works today could become ambiguous with the next flag.
+        command = commands.add_parser(
+            name, usage=f"%(prog)s {operands}", help=purpose, epilog=_EPILOG, allow_abbrev=False
+        )
+        add_flags(command)
+        return command
 
-    from lorikeet.launcher import launch  # only now, so that --help is quick
+    add_command("serve", "[flags]", "serve a model over HTTP")
+    inspect = add_command("inspect", "MODEL [flags]", "say whether a model can be served, and in what memory")
+    inspect.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-id")
+    return parser
 
-    try:
-        launch(settings)
-    except LaunchError as error:
-        sys.exit(f"lorikeet: {str(error).rstrip('.')}.")
+
+def _last_words(error: LaunchError) -> str:
+    return f"lorikeet: {str(error).rstrip('.')}."

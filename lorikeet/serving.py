@@ -17,19 +17,19 @@ from lorikeet.listener import listen, url_of
 from lorikeet.model_source import ModelSource
 from lorikeet.settings import Settings
 from lorikeet.shard_process import ShardProcesses
+from lorikeet.tokenizer import load_tokenizer
 from lorikeet_router.api.app import create_app
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.config import Cors, RouterConfig
 from lorikeet_router.engine.engine import Engine
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.errors import GenerationError
 from lorikeet_router.jobs import ModelInfo
 from lorikeet_router.sizes import format_size
-from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
+from lorikeet_router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 5  # for running requests to finish after a signal
-_FAREWELL_SECONDS = 2  # for the errors of those that didn't to be sent
+_FAREWELL_SECONDS = 2  # to send their errors to the requests that outlast the grace period
 
 
 class _HttpServer(uvicorn.Server):
@@ -40,11 +40,11 @@ class _HttpServer(uvicorn.Server):
 
 def serve(settings: Settings, source: ModelSource, processes: ShardProcesses) -> None:
     try:
-        tokenizer = Tokenizer.load(source.folder)
-    except TokenizerError as error:
+        tokenizer = load_tokenizer(settings, source.folder)
+    except LaunchError:
         if not (source.folder / "config.json").exists():
             processes.wait_until_ready()  # it is no model at all, which the shard explains better
-        raise LaunchError(str(error)) from error
+        raise
     processes.wait_until_ready()
     try:
         uvloop.run(_serve(settings, source, processes, tokenizer))
@@ -57,11 +57,11 @@ async def _serve(
 ) -> None:
     shards = Shards(processes.socket_paths)
     try:
-        engine = Engine(shards, await shards.info(), settings.max_batch_size)
+        engine = Engine(shards, await shards.info(), settings.max_batch_size, settings.prefix_caching)
         config = _router_config(settings, source, engine.info)
         _log_limits(config, engine.info)
         app = create_app(config, engine, tokenizer)
-        patience = _GRACE_SECONDS + _FAREWELL_SECONDS
+        patience = settings.graceful_termination_timeout + _FAREWELL_SECONDS
         options = uvicorn.Config(
             app, lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=patience
         )
@@ -78,7 +78,7 @@ async def _run(server: _HttpServer, engine: Engine, settings: Settings) -> None:
         if not server.should_exit:
             logger.info("Stopping")
         # A second signal doesn't wait for running requests.
-        loop.call_later(0 if server.should_exit else _GRACE_SECONDS, generating.cancel)
+        loop.call_later(0 if server.should_exit else settings.graceful_termination_timeout, generating.cancel)
         server.should_exit = True
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -95,10 +95,17 @@ async def _run(server: _HttpServer, engine: Engine, settings: Settings) -> None:
 
 def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) -> RouterConfig:
     prompt, total = token_limits(settings, model.context_length, model.block_count * model.block_size)
+    cors = Cors(
+        origins=settings.cors_allow_origin,
+        methods=settings.cors_allow_method,
+        headers=settings.cors_allow_header,
+        exposed_headers=settings.cors_expose_header,
+        credentials=settings.cors_allow_credentials,
+    )
     return RouterConfig(
         model_id=settings.model_id,
         model_sha=source.commit,
-        adapter_roots=tuple(settings.adapter_roots),
+        adapter_roots=settings.adapter_root,
         max_input_tokens=prompt,
         max_total_tokens=total,
         max_concurrent_requests=settings.max_concurrent_requests,
@@ -107,6 +114,10 @@ def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) ->
         max_client_batch_size=settings.max_client_batch_size,
         payload_limit=settings.payload_limit,
         version=version("lorikeet"),
+        served_names=settings.served_model_name,
+        default_adapter_source=settings.default_adapter_source,
+        api_key=settings.api_key,
+        cors=cors if cors.origins else None,
     )
 
 

@@ -1,177 +1,153 @@
-"""The flags of `lorikeet serve`."""
+"""The flags that take effect. The parser, --help and docs/flags.md are all made from this."""
 
-import argparse
-import os
-from contextlib import suppress
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
-from lorikeet_router.sizes import parse_size
+from lorikeet.flags import values
+from lorikeet.flags.flag import Flag
+from lorikeet_router.request import AdapterSource
 
 DEFAULT_MODEL = "microsoft/Phi-3-mini-4k-instruct"
 DEFAULT_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-_MOST_SHARDS = 64  # each is a process, and they start before the model's heads are known
-_LARGEST_GRAPH = 4096
 
 
-@dataclass(frozen=True)
-class Settings:
-    model_id: str
-    revision: str | None
-    dtype: str
-    device: str
-    kernels: str
-    num_shard: int
-    cuda_memory_fraction: float
-    cuda_graphs: tuple[int, ...]
-    hostname: str
-    port: int
-    adapter_roots: list[Path]
-    adapter_memory: int | None
-    adapter_host_memory: int | None
-    max_input_tokens: int | None
-    max_total_tokens: int | None
-    max_batch_prefill_tokens: int | None
-    max_batch_total_tokens: int | None
-    max_batch_size: int
-    max_concurrent_requests: int
-    max_stop_sequences: int
-    max_top_n_tokens: int
-    max_client_batch_size: int
-    payload_limit: int
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    model_id: Annotated[str, Flag(values.TEXT, "A folder, a hub id, or id@revision")] = DEFAULT_MODEL
+    revision: Annotated[str | None, Flag(values.TEXT, "A branch, tag or commit", "main")] = None
+    dtype: Annotated[
+        str, Flag(values.one_of("float32", "bfloat16", "float16"), "Of the weights, adapters and KV cache")
+    ] = "bfloat16"
+    rope_scaling: Annotated[
+        str | None,
+        Flag(values.one_of("linear", "dynamic"), "For a model without its own", "linear, given a factor"),
+    ] = None
+    rope_factor: Annotated[float, Flag(values.FACTOR, "How far that scaling stretches the context")] = 1.0
+    tokenizer_config_path: Annotated[
+        Path | None, Flag(values.FILE, "Read instead of the model's tokenizer_config.json")
+    ] = None
+    chat_template: Annotated[
+        str | None, Flag(values.TEMPLATE, "A Jinja template, or its file", "the model's")
+    ] = None
+    huggingface_hub_cache: Annotated[
+        Path | None,
+        Flag(values.NEW_FOLDER, "For downloaded models and adapters", "the hub client's", variable=False),
+    ] = None
+    weights_cache_override: Annotated[
+        Path | None, Flag(values.FOLDER, "Has the weights; only the other files come from --model-id")
+    ] = None
+    download_only: Annotated[bool, Flag(values.SWITCH, "Download the model, and exit")] = False
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    model = parser.add_argument_group("model").add_argument
-    model("--model-id", default=DEFAULT_MODEL, metavar="ID", help="hub id or folder (default: %(default)s)")
-    model("--revision", help="branch, tag or commit on the hub (default: main)")
-    model(
-        "--dtype", choices=["float32", "bfloat16", "float16"], default="bfloat16", help="(default: bfloat16)"
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    device: Annotated[
+        str, Flag(values.one_of("auto", "cpu", "cuda"), "With auto, a GPU if torch has one")
+    ] = "auto"
+    kernels: Annotated[
+        str, Flag(values.one_of("auto", "reference", "cpu", "gpu"), "With auto, the device's own")
+    ] = "auto"
+    num_shard: Annotated[
+        int, Flag(values.SHARDS, "Processes, each with a slice of the model and, on GPUs, one of its own")
+    ] = 1
+    sharded: Annotated[bool, Flag(values.BOOL, "Without --num-shard, a shard for each visible GPU")] = False
+    cuda_memory_fraction: Annotated[float, Flag(values.FRACTION, "Of each GPU's memory")] = 1.0
+    cuda_graphs: Annotated[
+        tuple[int, ...],
+        Flag(values.GRAPH_SIZES, "Batch sizes to capture, or 0 for none", "13 sizes from 1 to 256"),
+    ] = DEFAULT_GRAPH_SIZES
+    eager: Annotated[bool, Flag(values.SWITCH, "The same as --cuda-graphs 0")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapters:
+    adapter_root: Annotated[tuple[Path, ...], Flag(values.FOLDERS, 'The adapter_id "x" means DIR/x')] = ()
+    default_adapter_source: Annotated[
+        AdapterSource | None,
+        Flag(values.one_of("hub", "local"), "For requests that name none", "the roots, then the hub"),
+    ] = None
+    adapter_source: Annotated[
+        AdapterSource | None, Flag(values.one_of("hub", "local"), "Stands in for --default-adapter-source")
+    ] = None
+    adapter_memory: Annotated[
+        int | None,
+        Flag(values.SIZE, "Each shard's pool of loaded adapters, as in 64MiB", "a fifth of what is left"),
+    ] = None
+    adapter_memory_fraction: Annotated[
+        float | None, Flag(values.SHARE, "That pool, as a share of the memory that is free at the start")
+    ] = None
+    adapter_host_memory: Annotated[
+        int | None,
+        Flag(values.SIZE, "Pinned, for adapters that have left a GPU", "a fifth of the host's free memory"),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_input_tokens: Annotated[
+        int | None, Flag(values.TOKENS, "Of a prompt", "one less than the total", also="--max-input-length")
+    ] = None
+    max_total_tokens: Annotated[
+        int | None,
+        Flag(values.TOKENS, "Of a prompt and its answer", "the model's, if it fits", also="--max-model-len"),
+    ] = None
+    max_batch_prefill_tokens: Annotated[
+        int | None, Flag(values.TOKENS, "A ceiling on the prompt tokens of one step")
+    ] = None
+    max_batch_total_tokens: Annotated[
+        int | None, Flag(values.TOKENS, "In the KV cache", "sized from the free memory")
+    ] = None
+    prefix_caching: Annotated[
+        bool, Flag(values.BOOL, "Whether requests reuse the KV cache of earlier ones")
+    ] = True
+    max_batch_size: Annotated[int, Flag(values.COUNT, "Requests that run at once; others wait")] = 256
+    max_concurrent_requests: Annotated[
+        int, Flag(values.COUNT, "Requests that run or wait; others get 429")
+    ] = 1024
+    max_stop_sequences: Annotated[int, Flag(values.COUNT, "In one request")] = 4
+    max_top_n_tokens: Annotated[int, Flag(values.COUNT, "Likeliest tokens reported for each position")] = 5
+    max_client_batch_size: Annotated[int, Flag(values.COUNT, "Prompts in one /v1/completions request")] = 4
+    payload_limit: Annotated[int, Flag(values.COUNT, "Bytes of one request's body")] = 2_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    # Containers set HOSTNAME to their own name.
+    hostname: Annotated[
+        str, Flag(values.TEXT, "The address to listen on, or 0.0.0.0 for all", variable=False)
+    ] = "127.0.0.1"
+    port: Annotated[int, Flag(values.PORT, "0 picks a free one", also="-p")] = 3000
+    served_model_name: Annotated[
+        tuple[str, ...], Flag(values.NAMES, "The base model's names on the /v1 routes", "its id")
+    ] = ()
+    api_key: Annotated[str | None, Flag(values.KEY, "Every POST must bring it as a bearer token")] = field(
+        default=None, repr=False
     )
-
-    hardware = parser.add_argument_group("hardware").add_argument
-    hardware(
-        "--device", choices=["auto", "cpu", "cuda"], default="auto", help="(default: a GPU if torch has one)"
-    )
-    hardware(
-        "--kernels",
-        choices=["auto", "reference", "cpu", "gpu"],
-        default="auto",
-        help="(default: the device's own)",
-    )
-    hardware(
-        "--num-shard",
-        type=_shards,
-        default=1,
-        metavar="N",
-        help="processes, each with a slice of the model and a GPU of its own (default: 1)",
-    )
-    hardware(
-        "--cuda-memory-fraction",
-        type=_fraction,
-        default=1.0,
-        metavar="F",
-        help="of each GPU's memory (default: 1.0)",
-    )
-    hardware(
-        "--cuda-graphs",
-        type=_graph_sizes,
-        default=DEFAULT_GRAPH_SIZES,
-        metavar="N,N,...",
-        help="batch sizes to capture, or 0 for none (default: 13 sizes from 1 to 256)",
-    )
-
-    address = parser.add_argument_group("address").add_argument
-    address("--hostname", default="127.0.0.1", metavar="HOST", help="0.0.0.0 for all (default: %(default)s)")
-    address("-p", "--port", type=_port, default=3000, help="0 picks a free one (default: %(default)s)")
-
-    adapters = parser.add_argument_group("adapters").add_argument
-    adapters(
-        "--adapter-root",
-        dest="adapter_roots",
-        action="append",
-        type=_folder,
-        default=[],
-        metavar="DIR",
-        help='the adapter_id "x" means DIR/x; may repeat',
-    )
-    adapters(
-        "--adapter-memory",
-        type=_size,
-        metavar="SIZE",
-        help="for loaded adapters on each shard, as in 64MiB (default: a fifth of the free memory)",
-    )
-    adapters(
-        "--adapter-host-memory",
-        type=_size,
-        metavar="SIZE",
-        help="pinned, for adapters that have left a GPU (default: a fifth of the host's free memory)",
-    )
-
-    limits = parser.add_argument_group("limits")
-    for flags, default, meaning in [
-        ("--max-input-tokens --max-input-length", None, "of a prompt (default: one less than the total)"),
-        ("--max-total-tokens", None, "of a prompt and its answer (default: the model's, if it fits)"),
-        ("--max-batch-prefill-tokens", None, "a ceiling on the prompt tokens of one step"),
-        ("--max-batch-total-tokens", None, "in the KV cache (default: sized from the free memory)"),
-        ("--max-batch-size", 256, "requests that run at once; others wait"),
-        ("--max-concurrent-requests", 1024, "requests that run or wait; others get 429"),
-        ("--max-stop-sequences", 4, "in one request"),
-        ("--max-top-n-tokens", 5, "likeliest tokens reported for each position"),
-        ("--max-client-batch-size", 4, "prompts in one /v1/completions request"),
-        ("--payload-limit", 2_000_000, "bytes of one request's body"),
-    ]:
-        text = f"{meaning} (default: {default})" if default else meaning
-        limits.add_argument(*flags.split(), type=_count, default=default, metavar="N", help=text)
+    cors_allow_origin: Annotated[
+        tuple[str, ...], Flag(values.ORIGINS, "Sites whose pages may call the server, or * for all")
+    ] = ()
+    cors_allow_method: Annotated[tuple[str, ...], Flag(values.WORDS, "That they may use")] = ("GET", "POST")
+    cors_allow_header: Annotated[
+        tuple[str, ...], Flag(values.WORDS, "That they may send, beside Content-Type and Authorization")
+    ] = ()
+    cors_expose_header: Annotated[tuple[str, ...], Flag(values.WORDS, "That they may read")] = ()
+    cors_allow_credentials: Annotated[bool, Flag(values.BOOL, "Whether they may send cookies")] = False
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {2**31 - 1}")
-    return int(text)
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    log_level: Annotated[int, Flag(values.LOG_LEVEL, "The least that is logged", "info")] = logging.INFO
+    json_output: Annotated[bool, Flag(values.SWITCH, "Log a JSON object a line")] = False
+    env: Annotated[
+        bool, Flag(values.SWITCH, "First log the versions, GPUs and settings", also="-e", variable=False)
+    ] = False
+    graceful_termination_timeout: Annotated[
+        int, Flag(values.SECONDS, "Seconds for running requests to finish after a signal")
+    ] = 5
 
 
-def _shards(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= _MOST_SHARDS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_MOST_SHARDS}")
-    return int(text)
-
-
-def _fraction(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < float(text) <= 1:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1")
-
-
-def _graph_sizes(text: str) -> tuple[int, ...]:
-    sizes = text.replace(",", " ").split()
-    if not sizes or not all(size.isdecimal() and int(size) <= _LARGEST_GRAPH for size in sizes):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is neither 0 nor sizes up to {_LARGEST_GRAPH}, as in 1,8,32"
-        )
-    return tuple(int(size) for size in sizes if int(size))
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
-    return int(text)
-
-
-def _size(text: str) -> int:
-    try:
-        size = parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    if size >= 2**63:
-        raise argparse.ArgumentTypeError(f"{text!r} is more than any machine has")
-    return size
-
-
-def _folder(text: str) -> Path:
-    # Unlike Path's methods, these don't raise, nor take an unset shell variable for the current folder.
-    path = os.path.expanduser(text)  # noqa: PTH111
-    if not os.path.isdir(path):  # noqa: PTH112
-        raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
-    return Path(path).absolute()
+@dataclass(frozen=True, kw_only=True)
+class Settings(Model, Hardware, Adapters, Limits, Access, Operation):
+    """Each base class is a heading, and each field a flag."""

@@ -53,7 +53,7 @@ class ShardProcesses:
 
 
 @contextmanager
-def start_shards(settings: Settings) -> Iterator[ShardProcesses]:
+def start_shards(settings: Settings, log: int | None = None) -> Iterator[ShardProcesses]:
     """A shard exits when its standard input closes, so even SIGKILL leaves no process behind."""
     parent = None if _USABLE_TEMP_FOLDER.fullmatch(tempfile.gettempdir()) else "/tmp"
     folder = Path(tempfile.mkdtemp(prefix="lorikeet-", dir=parent))  # for this user alone
@@ -63,7 +63,7 @@ def start_shards(settings: Settings) -> Iterator[ShardProcesses]:
         processes = []
         for rank, socket_path in enumerate(socket_paths):
             settings.rank, settings.socket_path = rank, str(socket_path)
-            processes.append(stack.enter_context(_spawn(settings)))
+            processes.append(stack.enter_context(_spawn(settings, log)))
         try:
             yield ShardProcesses(processes, socket_paths)
         finally:
@@ -71,16 +71,14 @@ def start_shards(settings: Settings) -> Iterator[ShardProcesses]:
                 process.kill()
 
 
-def _spawn(settings: Settings) -> subprocess.Popen[str]:
+def server_command(module: str, settings: Settings) -> list[str]:
     # -P keeps the current folder, which may be a stranger's checkpoint, out of the import path.
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "lorikeet_server",
-        json_format.MessageToJson(settings, indent=None),
-    ]
+    return [sys.executable, "-P", "-m", module, json_format.MessageToJson(settings, indent=None)]
+
+
+def _spawn(settings: Settings, log: int | None) -> subprocess.Popen[str]:
+    command = server_command("lorikeet_server", settings)
     # In a session of its own, a terminal's Ctrl-C doesn't reach it before running requests are answered.
     return subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, start_new_session=True
     )

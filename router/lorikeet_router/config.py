@@ -1,12 +1,23 @@
 """What the launcher tells the router, with every default already resolved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from lorikeet_router.request import AdapterSource
+
+
+@dataclass(frozen=True, slots=True)
+class Cors:
+    origins: tuple[str, ...]
+    methods: tuple[str, ...]
+    headers: tuple[str, ...]
+    exposed_headers: tuple[str, ...]
+    credentials: bool
 
 
 @dataclass(frozen=True, slots=True)
 class RouterConfig:
-    model_id: str  # as the operator typed it
+    model_id: str  # the hub id, or the folder as the operator typed it
     model_sha: str | None  # the hub commit; None for a folder
     adapter_roots: tuple[Path, ...]
     max_input_tokens: int
@@ -17,3 +28,12 @@ class RouterConfig:
     max_client_batch_size: int  # prompts in one /v1/completions body
     payload_limit: int  # bytes of one request body
     version: str
+    served_names: tuple[str, ...] = ()
+    default_adapter_source: AdapterSource | None = None  # None: the adapter roots first, then the hub
+    api_key: str | None = field(default=None, repr=False)
+    cors: Cors | None = None
+
+    @property
+    def listed_names(self) -> tuple[str, ...]:
+        """The base model's names on the /v1 routes. Its id is understood too."""
+        return self.served_names or (self.model_id,)

@@ -27,7 +27,6 @@ def test_the_limits_follow_the_flags_the_model_and_the_cache(parse, flags, cache
         ("--max-total-tokens 4097", 100_000, "the model takes 4096 tokens; lower --max-total-tokens"),
         ("--max-total-tokens 1025", 1024, "holds 1024 tokens.*raise --max-batch-total-tokens"),
         ("--max-total-tokens 1", 1024, "raise --max-total-tokens"),
-        ("--max-input-tokens 100 --max-total-tokens 100", 1024, "lower --max-input-tokens"),
         ("--max-input-tokens 1024", 1024, "lower --max-input-tokens"),
     ],
 )

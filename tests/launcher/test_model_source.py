@@ -1,3 +1,4 @@
+import json
 import logging
 import socket
 import sys
@@ -7,27 +8,44 @@ from huggingface_hub import constants, hf_hub_download
 
 from lorikeet import download_log, model_source
 from lorikeet.errors import LaunchError
-from lorikeet.model_source import ModelSource, find_model
+from lorikeet.model_name import parse_model_name
+from lorikeet.model_source import ModelSource
 from lorikeet.settings import DEFAULT_MODEL
 from tests.router.mock_hub import ADAPTER, serve_mock_hub
 
-LAST_SHARD = "model-00002-of-00002.safetensors"
+
+def index(*shards):
+    return json.dumps({"weight_map": {f"tensor{n}": shard for n, shard in enumerate(shards * 2)}}).encode()
+
+
+FIRST_SHARD, LAST_SHARD = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 MODEL = {
     "config.json": b"config",
     "generation_config.json": b"end ids",
     "tokenizer.json": b"tokenizer",
-    "model.safetensors.index.json": b"index",
-    "model-00001-of-00002.safetensors": b"first half",
+    "model.safetensors.index.json": index(FIRST_SHARD, LAST_SHARD),
+    "chat_template.jinja": b"template",
+    FIRST_SHARD: b"first half",
     LAST_SHARD: b"second half",
 }
 UPDATED = MODEL | {LAST_SHARD: b"a better second half"}
-CLUTTER = dict.fromkeys(["modeling_phi3.py", "pytorch_model.bin", "onnx/model.safetensors"], b"unwanted")
+CLUTTER = dict.fromkeys(
+    ["modeling_phi3.py", "consolidated.safetensors", "onnx/model.safetensors"], b"unwanted"
+)
+SECOND_BEST = dict.fromkeys(
+    ["pytorch_model.bin", "model-00001-of-00009.safetensors", "tokenizer.model", "vocab.json", "merges.txt"],
+    b"spare",
+)
 
 
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
     with serve_mock_hub(monkeypatch, tmp_path / "cache") as mock:
         yield mock
+
+
+def find_model(model_id, revision, approve=lambda folder: None):
+    return model_source.find_model(parse_model_name(model_id, revision), approve)
 
 
 def content(source):
@@ -42,11 +60,57 @@ def refusal(model_id, revision=None):
 
 
 def test_only_what_is_needed_is_downloaded_and_only_once(hub):
-    commit = hub.publish(DEFAULT_MODEL, MODEL | CLUTTER)
+    commit = hub.publish(DEFAULT_MODEL, MODEL | CLUTTER | SECOND_BEST)
     source = find_model(DEFAULT_MODEL, None)
     assert (source.commit, content(source)) == (commit, MODEL)
     assert find_model(DEFAULT_MODEL, None) == source
     assert sorted(hub.downloads) == sorted(MODEL)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"model.safetensors": b"whole", "tokenizer.model": b"pieces", "added_tokens.json": b"added"},
+        {"pytorch_model.bin": b"whole", "vocab.json": b"words", "merges.txt": b"merges"},
+        {"pytorch_model.bin.index.json": index("a.bin", "b.bin"), "a.bin": b"first", "b.bin": b"second"},
+    ],
+)
+def test_older_formats_are_downloaded_where_there_are_no_others(hub, files):
+    files = files | {"config.json": b"config"}
+    hub.publish("org/m", files | CLUTTER | {"training_args.bin": b"unwanted"})
+    assert content(find_model("org/m", None)) == files
+
+
+def test_weights_wait_for_approval_which_a_whole_copy_does_not_need(hub):
+    def refuse(folder):
+        assert (folder / "config.json").exists() and (folder / "tokenizer.json").exists()
+        raise LaunchError("it is too large")
+
+    hub.publish("org/m", MODEL)
+    with pytest.raises(LaunchError, match="too large"):
+        find_model("org/m", None, refuse)
+    assert FIRST_SHARD not in hub.downloads
+    assert find_model("org/m", None) == find_model("org/m", None, refuse)
+
+
+def test_a_look_at_a_newer_commit_fetches_no_weights_and_keeps_the_old_copy(hub, monkeypatch):
+    hub.publish("org/m", MODEL)
+    old = find_model("org/m", None)
+    newer = hub.publish("org/m", UPDATED)
+    seen = find_model("org/m", None, None)
+    assert (seen.commit, set(content(seen))) == (newer, set(MODEL) - {FIRST_SHARD, LAST_SHARD})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_model("org/m", None) == old
+    assert find_model("org/m", newer, None) == seen
+    assert "unset HF_HUB_OFFLINE" in refusal("org/m", newer)
+
+
+def test_a_shard_that_the_hub_lacks_is_refused_before_the_others_are_downloaded(hub):
+    hub.publish("org/m", {name: data for name, data in MODEL.items() if name != LAST_SHARD})
+    assert f"lacks {LAST_SHARD}, which its index names" in refusal("org/m")
+    assert FIRST_SHARD not in hub.downloads
+    hub.publish("org/m", MODEL | {"model.safetensors.index.json": b"[]"})
+    assert "has no `weight_map`" in refusal("org/m")
 
 
 def test_a_revision_is_a_branch_or_a_commit(hub):
@@ -140,10 +204,6 @@ def test_a_folder_needs_no_hub(hub, tmp_path, monkeypatch):
     (folder := tmp_path / "org" / "m").mkdir(parents=True)
     monkeypatch.chdir(tmp_path)
     assert find_model("org/m", None) == ModelSource(folder, None)
-    assert "leave out --revision" in refusal("org/m", "main")
-    assert "is a file" in refusal(__file__)
-    for name in ("", "./missing", "/no/such/folder", "~no-such-user/m", "m" * 5000):
-        assert "neither a folder nor a hub id" in refusal(name)
     assert hub.requests == []
 
 

@@ -36,7 +36,15 @@ class Adapter:
 
 
 class AdapterStore:
-    def __init__(self, roots: Sequence[Path], hub: Hub, engine: TokenEngine, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        roots: Sequence[Path],
+        hub: Hub,
+        engine: TokenEngine,
+        tokenizer: Tokenizer,
+        default_source: AdapterSource | None = None,
+    ) -> None:
+        self._default_source = default_source
         self._roots = roots
         self._engine = engine
         self._tokenizer = tokenizer
@@ -46,7 +54,7 @@ class AdapterStore:
     async def fetch(self, name: AdapterName) -> Adapter:
         files = None
         try:
-            files = await self._find(name)
+            files = await self._find(AdapterName(name.id, name.source or self._default_source))
             return Adapter(name.id, files.source, await self._checks.get(files))
         except AdapterError as error:
             if files is not None and files.source == "hub":

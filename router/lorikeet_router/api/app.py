@@ -7,6 +7,7 @@ from starlette.requests import Request as HttpRequest
 
 from lorikeet_router.adapters.hub import Hub
 from lorikeet_router.adapters.store import AdapterStore
+from lorikeet_router.api.access import guard
 from lorikeet_router.api.completions import CompletionsRoute
 from lorikeet_router.api.errors import Failure
 from lorikeet_router.api.exchange import Exchange, Handler
@@ -19,7 +20,8 @@ from lorikeet_router.text.tokenizer import Tokenizer
 
 
 def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> FastAPI:
-    adapters = AdapterStore(config.adapter_roots, Hub(engine.info.adapter_memory), engine, tokenizer)
+    hub = Hub(engine.info.adapter_memory)
+    adapters = AdapterStore(config.adapter_roots, hub, engine, tokenizer, config.default_adapter_source)
     pipeline = Pipeline(config, engine, tokenizer, adapters)
     native = NativeRoutes(config.model_id, engine.info.device, pipeline, tokenizer)
     completions = CompletionsRoute(config, engine.info.device, pipeline, tokenizer)
@@ -27,6 +29,7 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
     # The routes read their own bodies, so the OpenAPI document that FastAPI derives would be wrong.
     app = FastAPI(title="Lorikeet", version=config.version, openapi_url=None)
     app.exception_handler(HTTPException)(_no_such_route)
+    guard(app, config)
 
     def post(path: str, handler: Handler) -> None:
         async def endpoint() -> Response:

@@ -39,7 +39,7 @@ class CompletionsRoute:
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",
             "created": int(time.time()),
-            "model": body.model or self._config.model_id,
+            "model": body.model or self._config.listed_names[0],
             "system_fingerprint": f"lorikeet-{self._config.version}",
         }
         await (self._stream if body.stream else self._answer)(body, envelope, reply)

@@ -76,7 +76,7 @@ class CompletionsBody(GenerationFields):
         return [
             Request(
                 prompt=prompt,
-                adapter=self._adapter(config.model_id),
+                adapter=None if self.model in config.served_names else self._adapter(config.model_id),
                 sampling=self._sampling(),
                 max_new_tokens=self.max_completion_tokens or self.max_tokens,
                 ignore_eos=self.ignore_eos or self.ignore_eos_token,

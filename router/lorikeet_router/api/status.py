@@ -31,13 +31,12 @@ def status_routes(config: RouterConfig, engine: TokenEngine) -> APIRouter:
     @routes.get("/v1/models")
     async def models() -> Response:
         card = {
-            "id": config.model_id,
             "object": "model",
             "created": started_at,
             "owned_by": "lorikeet",
             "max_model_len": config.max_total_tokens,
         }
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": [{"id": name} | card for name in config.listed_names]})
 
     return routes
 

@@ -20,7 +20,9 @@ _STOPPING = "the server is stopping; send the request again"
 
 
 class Engine:
-    def __init__(self, shards: Shards, info: InfoResponse, batch_size: int) -> None:
+    def __init__(
+        self, shards: Shards, info: InfoResponse, batch_size: int, prefix_caching: bool = True
+    ) -> None:
         self.info = ModelInfo(
             model_type=info.model_type,
             dtype=info.dtype,
@@ -39,6 +41,7 @@ class Engine:
             block_count=info.block_count,
             adapter_memory=info.adapter_memory,
             batch_size=batch_size,
+            prefix_caching=prefix_caching,
             step_tokens=info.step_tokens,
             keys_per_token=info.keys_per_token,
             attention_span=info.attention_span,

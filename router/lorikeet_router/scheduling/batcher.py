@@ -45,7 +45,7 @@ class Batcher:
     def publish(self, sequence: Sequence, computed: int) -> None:
         """Offer the blocks that are full after `computed` tokens to later sequences."""
         size, first = self._limits.block_size, sequence.published_blocks
-        if computed // size > first:
+        if self._limits.prefix_caching and computed // size > first:
             for index, key in enumerate(sequence.keys(first, computed // size, size), first):
                 self.pool.publish(sequence.blocks[index], key)
             sequence.published_blocks = computed // size

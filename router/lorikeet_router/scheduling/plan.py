@@ -15,6 +15,7 @@ class Limits:
     step_tokens: int  # a step's prefill, counted in tokens at the start of a prompt
     keys_per_token: int  # attending to this many keys doubles a token's cost
     attention_span: int  # the most keys that a token attends to
+    prefix_caching: bool = True
 
 
 @dataclass(slots=True)

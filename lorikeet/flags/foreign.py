@@ -1,0 +1,120 @@
+"""LoRAX's and TGI's flags and variables that take no effect here.
+
+Each gets a line in the log. Where ignoring it would change results or safety, it is refused instead.
+"""
+
+import logging
+from dataclasses import dataclass
+from enum import Enum
+
+from lorikeet.flags.values import BOOL, COUNT, SWITCH, TEXT, Kind
+
+
+class Verdict(Enum):
+    UNNEEDED = logging.INFO
+    MISSING = logging.WARNING  # the answers are the same, but something that was asked for isn't there
+    REFUSED = logging.ERROR
+
+
+@dataclass(frozen=True)
+class Foreign:
+    names: str  # flags, each of which has its variable too, or variables alone
+    verdict: Verdict
+    reason: str
+    kind: Kind = TEXT
+    only: str = ".+"  # a pattern for the values that this row is about. The first row that fits counts.
+
+
+UNNEEDED, MISSING, REFUSED = Verdict
+
+FOREIGN = (
+    Foreign(
+        "--quantize",
+        REFUSED,
+        "quantisation isn't supported yet; leave it out, and serve an unquantised checkpoint",
+    ),
+    Foreign("--kv-cache-dtype", REFUSED, "the KV cache has the model's --dtype; leave it out"),
+    Foreign(
+        "--adapter-id",
+        REFUSED,
+        "a request that names no adapter gets the base model; send `adapter_id` with each request",
+    ),
+    Foreign(
+        "--lora-adapters",
+        REFUSED,
+        "adapters can't be given names or pinned at the start yet; "
+        "put each under an --adapter-root by its name, or ask for id@revision in the request",
+        only=".*[=@].*",
+    ),
+    Foreign(
+        "--source",
+        REFUSED,
+        "models come only from the hub or a folder; copy it to a folder, and give that as --model-id",
+        only="s3|pbase",
+    ),
+    Foreign(
+        "--adapter-source --default-adapter-source",
+        REFUSED,
+        "adapters come only from the hub or a folder; copy them under an --adapter-root",
+        only="s3|pbase",
+    ),
+    Foreign(
+        "--lora-adapters --preloaded-adapter-ids --preloaded-adapter-source",
+        MISSING,
+        "nothing is preloaded yet, and each adapter is loaded when a request first names it",
+    ),
+    Foreign(
+        "--speculate --speculative-tokens --speculation-max-batch-size",
+        MISSING,
+        "there is no speculative decoding yet, and the answers are the same without it",
+    ),
+    Foreign("--max-best-of", MISSING, "requests with a `best_of` above 1 are refused for now"),
+    Foreign("--watermark-gamma --watermark-delta", MISSING, "requests for a watermark are refused for now"),
+    Foreign("--enable-prefill-logprobs", MISSING, "requests for prompt logprobs are refused for now", SWITCH),
+    Foreign("--embedding-dim", MISSING, "there are no routes for embeddings yet"),
+    Foreign("--prometheus-port", MISSING, "there are no metrics yet"),
+    Foreign("--otlp-endpoint --otlp-service-name", MISSING, "no traces are sent yet"),
+    Foreign("REQUEST_LOGGER_URL", MISSING, "prompts and answers are sent nowhere; record them in a proxy"),
+    Foreign("LORAX_USE_GLOBAL_HF_TOKEN", MISSING, "the server's token is never used for adapters", SWITCH),
+    Foreign("--ngrok", MISSING, "no tunnel is opened; run ngrok's own agent beside the server", SWITCH),
+    Foreign("--ngrok-authtoken --ngrok-edge", UNNEEDED, "no tunnel is opened"),
+    Foreign("--predibase-api-token", UNNEEDED, "nothing is fetched from Predibase"),
+    Foreign("--source", UNNEEDED, "--model-id is a folder if there is one of that name, and else a hub id"),
+    Foreign(
+        "--trust-remote-code",
+        UNNEEDED,
+        "every supported model is built in, and no code from a checkpoint is ever run",
+        SWITCH,
+    ),
+    Foreign("--merge-adapter-weights", UNNEEDED, "adapters are applied per request, never merged", SWITCH),
+    Foreign("--max-active-adapters", UNNEEDED, "as many are loaded as fit in --adapter-memory"),
+    Foreign("--adapter-cycle-time-s", UNNEEDED, "adapters take turns in the pool as requests wait for them"),
+    Foreign("--validation-workers", UNNEEDED, "the router has its own threads for long prompts", COUNT),
+    Foreign(
+        "--waiting-served-ratio --max-waiting-tokens",
+        UNNEEDED,
+        "a waiting request joins the next step that has room",
+    ),
+    Foreign(
+        "--eager-prefill --chunked-prefill",
+        UNNEEDED,
+        "prompts are always computed in chunks, beside the running requests",
+        BOOL,
+    ),
+    Foreign("--compile", UNNEEDED, "CUDA graphs are on by default", SWITCH),
+    Foreign(
+        "--compile-max-batch-size --compile-batch-size --compile-max-rank",
+        UNNEEDED,
+        "--cuda-graphs sets the batch sizes, and a graph serves adapters of any rank",
+    ),
+    Foreign("--backend ATTENTION", UNNEEDED, "--kernels chooses the kernels, attention's included"),
+    Foreign("--disable-custom-kernels --disable-sgmv", UNNEEDED, "--kernels chooses the kernels", SWITCH),
+    Foreign("--memory-wiggle-room", UNNEEDED, "a margin is left, and --cuda-memory-fraction widens it"),
+    Foreign(
+        "--shard-uds-path --master-addr --master-port",
+        UNNEEDED,
+        "the shards meet in a private temporary folder",
+    ),
+    Foreign("--disable-grammar-support", UNNEEDED, "requests with a grammar are refused for now", SWITCH),
+    Foreign("--usage-stats", UNNEEDED, "Lorikeet collects no usage statistics"),
+)

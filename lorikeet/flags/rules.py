@@ -1,0 +1,94 @@
+"""How settings bear on each other: what one implies for another, and which contradict."""
+
+import logging
+import socket
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from lorikeet.errors import LaunchError
+from lorikeet.gpus import count_gpus, listed_gpus
+from lorikeet.settings import Settings
+
+Notice = tuple[int, str]  # a level of the log, and a line for it
+Origins = Mapping[str, str]  # for each field that was set, the flag or variable that set it
+
+# Prompts are computed in chunks, so they may be longer than --max-batch-prefill-tokens.
+_ORDERED_LIMITS = (
+    ("max_input_tokens", "below", "max_total_tokens"),
+    ("max_input_tokens", "below", "max_batch_total_tokens"),
+    ("max_total_tokens", "at most", "max_batch_total_tokens"),
+    ("max_batch_prefill_tokens", "at most", "max_batch_total_tokens"),
+)
+
+
+def reconcile(
+    given: Settings, origins: Origins, environment: Mapping[str, str]
+) -> tuple[Settings, list[Notice]]:
+    _refuse_contradictions(given, origins)
+    settings = replace(
+        given,
+        num_shard=_shards(given, origins, environment),
+        cuda_graphs=() if given.eager else given.cuda_graphs,
+        rope_scaling=given.rope_scaling or ("linear" if "rope_factor" in origins else None),
+        default_adapter_source=given.default_adapter_source or given.adapter_source,
+    )
+    return settings, list(_surprises(settings, origins, environment))
+
+
+def _refuse_contradictions(settings: Settings, origins: Origins) -> None:
+    def said(field: str) -> str:
+        return f"{origins[field]} ({getattr(settings, field)})"
+
+    for lesser, relation, greater in _ORDERED_LIMITS:
+        low, high = getattr(settings, lesser), getattr(settings, greater)
+        if low and high and (low >= high if relation == "below" else low > high):
+            raise LaunchError(
+                f"{said(lesser)} must be {relation} {said(greater)}; lower the one, or raise the other"
+            )
+    if settings.sharded and "num_shard" in origins and settings.num_shard < 2:
+        raise LaunchError(f"{origins['sharded']} true contradicts {said('num_shard')}; leave one out")
+    if settings.eager and "cuda_graphs" in origins and settings.cuda_graphs:
+        raise LaunchError(
+            f"{origins['eager']} turns off what {origins['cuda_graphs']} asks for; leave one out"
+        )
+    if settings.adapter_memory is not None and settings.adapter_memory_fraction is not None:
+        raise LaunchError(
+            f"{said('adapter_memory')} contradicts {said('adapter_memory_fraction')}; leave one out"
+        )
+    if settings.cors_allow_credentials and "*" in settings.cors_allow_origin:
+        raise LaunchError(
+            f"with {origins['cors_allow_credentials']}, any site could call in its visitors' names; "
+            f"give {origins['cors_allow_origin']} the sites instead of *"
+        )
+
+
+def _shards(settings: Settings, origins: Origins, environment: Mapping[str, str]) -> int:
+    if "num_shard" in origins or not settings.sharded:
+        return settings.num_shard
+    if (gpus := count_gpus(environment)) < 2:
+        raise LaunchError(
+            f"{origins['sharded']} true needs two or more GPUs, and finds {gpus}; "
+            "leave it out, or give --num-shard"
+        )
+    return gpus
+
+
+def _surprises(settings: Settings, origins: Origins, environment: Mapping[str, str]) -> Iterator[Notice]:
+    """Where someone who knows LoRAX or TGI would expect something else."""
+    hostname = environment.get("HOSTNAME")
+    if hostname and hostname not in (socket.gethostname(), settings.hostname) and "hostname" not in origins:
+        yield logging.INFO, f"HOSTNAME is ignored: containers set it to their name; use --hostname {hostname}"
+    if environment.get("API_KEY") == "" and settings.api_key is None:
+        yield logging.WARNING, "API_KEY is empty, so requests need no key"
+    gpus = listed_gpus(environment) or 0
+    if gpus > 1 and settings.device != "cpu" and not origins.keys() & {"num_shard", "sharded"}:
+        yield logging.INFO, f"Only the first of {gpus} visible GPUs is used; --sharded true uses all"
+    if "sharded" in origins and not settings.sharded and settings.num_shard > 1:
+        yield logging.INFO, f"{origins['sharded']} is ignored: {origins['num_shard']} sets the shards"
+    if settings.rope_scaling and "rope_factor" not in origins:
+        yield logging.WARNING, f"{origins['rope_scaling']} stretches nothing without --rope-factor"
+    if settings.default_adapter_source == "local" and not settings.adapter_root:
+        yield logging.WARNING, "Local adapters are read only under an --adapter-root, and none is given"
+    for field, name in origins.items():
+        if field.startswith("cors_") and not settings.cors_allow_origin:
+            yield logging.WARNING, f"{name} is ignored: no site is allowed until --cors-allow-origin names it"

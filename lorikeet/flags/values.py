@@ -1,0 +1,158 @@
+"""The kinds of value that flags take."""
+
+import logging
+import math
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lorikeet_router.sizes import parse_size
+
+_MOST_SHARDS = 64  # each is a process, and they start before the model's heads are known
+_LARGEST_GRAPH = 4096
+_TOKEN_UNITS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # vLLM's
+_LOG_LEVELS = {
+    "trace": logging.DEBUG,
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warn": logging.WARNING,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "critical": logging.CRITICAL,
+    "off": logging.CRITICAL,
+}
+
+
+@dataclass(frozen=True)
+class Kind:
+    placeholder: str  # stands for the value in --help; empty for a switch, which takes none
+    parse: Callable[[str], Any]  # raises ValueError, whose message follows the flag's name
+    repeats: bool = False  # `parse` then gives tuples, which are joined
+    nargs: str | None = None  # argparse's
+
+
+def one_of(*choices: str) -> Kind:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+        return text
+
+    return Kind("|".join(choices), parse)
+
+
+def _whole(least: int, most: int, noun: str = "whole number") -> Kind:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise ValueError(f"{text!r} is not a {noun} from {least} to {most}")
+        return int(text)
+
+    return Kind("N", parse)
+
+
+def _number(holds: Callable[[float], bool], bounds: str) -> Kind:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if holds(float(text)):
+                return float(text)
+        raise ValueError(f"{text!r} is not a number {bounds}")
+
+    return Kind("F", parse)
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+        raise ValueError(f"{text!r} is neither true nor false")
+    return text.lower() in ("true", "1", "yes", "on")
+
+
+def _tokens(text: str) -> int | None:
+    if text in ("auto", "-1"):
+        return None
+    found = re.fullmatch(r"(\d{1,9})([kKmM])", text)
+    count: int = COUNT.parse(str(int(found[1]) * _TOKEN_UNITS[found[2]]) if found else text)
+    return count
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+def _graph_sizes(text: str) -> tuple[int, ...]:
+    sizes = _words(text)
+    if not sizes or not all(size.isdecimal() and int(size) <= _LARGEST_GRAPH for size in sizes):
+        raise ValueError(f"{text!r} is neither 0 nor sizes up to {_LARGEST_GRAPH}, as in 1,8,32")
+    return tuple(int(size) for size in sizes if int(size))
+
+
+def _size(text: str) -> int:
+    if (size := parse_size(text)) >= 2**63:
+        raise ValueError(f"{text!r} is more than any machine has")
+    return size
+
+
+def _path(text: str, holds: Callable[[str], bool], noun: str) -> Path:
+    # Unlike Path's methods, these don't raise, nor take an unset shell variable for the current folder.
+    path = os.path.expanduser(text)  # noqa: PTH111
+    if not holds(path):
+        raise ValueError(f"{text!r} is not a {noun}")
+    return Path(path).absolute()
+
+
+def _template(text: str) -> str:
+    if "{{" in text or "{%" in text:
+        return text
+    path = _path(text, os.path.isfile, "file or a Jinja template")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"{text!r} can't be read as text ({error})") from None
+
+
+def _key(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text.strip()):  # a mounted secret often ends with a newline
+        raise ValueError("a key is one or more visible ASCII characters, without spaces")
+    return text.strip()
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    origins = tuple(word.rstrip("/").lower() for word in _words(text))  # as browsers send them
+    if not all(re.fullmatch(r"\*|null|[a-z][a-z\d+.-]*://[^/*]+", origin) for origin in origins):
+        raise ValueError(f"{text!r} is neither * nor origins such as https://example.com")
+    return origins
+
+
+def _log_level(text: str) -> int:
+    # LoRAX and TGI also take levels for their own modules, as in "warn,text_generation_router=debug".
+    name = next((word for word in _words(text.lower()) if "=" not in word), "info")
+    if name not in _LOG_LEVELS:
+        raise ValueError(f"{text!r} is not one of debug, info, warn, error")
+    return _LOG_LEVELS[name]
+
+
+TEXT = Kind("TEXT", str)
+WORDS = Kind("A,B,...", _words, repeats=True)
+NAMES = Kind("NAME", lambda text: (text,) if text else (), repeats=True, nargs="+")
+SWITCH = Kind("", _truth)
+BOOL = Kind("true|false", _truth, nargs="?")
+COUNT = _whole(1, 2**31 - 1)
+TOKENS = Kind("N", _tokens)
+SECONDS = _whole(0, 2**31 - 1)
+SHARDS = _whole(1, _MOST_SHARDS)
+PORT = _whole(0, 65535, "port")
+FRACTION = _number(lambda number: 0 < number <= 1, "above 0 and at most 1")
+SHARE = _number(lambda number: 0 <= number < 1, "from 0 to below 1")
+FACTOR = _number(lambda number: 1 <= number < math.inf, "of at least 1")
+GRAPH_SIZES = Kind("N,N,...", _graph_sizes, repeats=True)
+SIZE = Kind("SIZE", _size)
+FILE = Kind("FILE", lambda text: _path(text, os.path.isfile, "file"))
+FOLDER = Kind("DIR", lambda text: _path(text, os.path.isdir, "folder"))
+FOLDERS = Kind("DIR", lambda text: (FOLDER.parse(text),), repeats=True)
+NEW_FOLDER = Kind("DIR", lambda text: _path(text, bool, "folder's name"))
+TEMPLATE = Kind("FILE|TEXT", _template)
+KEY = Kind("KEY", _key)
+ORIGINS = Kind("URL,...", _origins, repeats=True)
+LOG_LEVEL = Kind("debug|info|warn|error", _log_level)

@@ -1,0 +1,63 @@
+"""Which of a model's files the router and the shard read. Repositories hold many more."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from lorikeet.errors import LaunchError
+
+CONFIG = "config.json"
+# The first that a model has is used.
+WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+_BESIDE_THE_VOCABULARY = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
+
+
+def small_files(names: Collection[str]) -> list[str]:
+    """All that is needed of `names`, but for the weights themselves."""
+    vocabulary = next((files for files in _VOCABULARIES if all(name in names for name in files)), ())
+    index = [name for name in WEIGHTS if name in names][:1]
+    wanted = [CONFIG, *vocabulary, *_BESIDE_THE_VOCABULARY, *filter(_is_index, index)]
+    return [name for name in wanted if name in names]
+
+
+def weight_files(names: Collection[str], folder: Path) -> list[str]:
+    """Those that a model of these `names` needs, if it has any. `folder` has its small files."""
+    first = next((name for name in WEIGHTS if name in names), None)
+    if first is None or not _is_index(first):
+        return [first] if first else []
+    try:
+        return sorted(set(map(str, json.loads((folder / first).read_bytes())["weight_map"].values())))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise LaunchError(
+            f"{folder / first} has no `weight_map` from tensors to files; fetch it again"
+        ) from error
+
+
+def weights_in(folder: Path) -> list[str]:
+    """Those of `WEIGHTS` that are there."""
+    try:
+        return [name for name in WEIGHTS if (folder / name).exists()]
+    except OSError as error:
+        raise LaunchError(f"{folder} can't be read ({error.strerror}); check its permissions") from error
+
+
+def has_all_weights(folder: Path) -> bool:
+    needed = weight_files(weights_in(folder), folder)
+    return bool(needed) and all((folder / name).exists() for name in needed)
+
+
+def _is_index(name: str) -> bool:
+    return name.endswith(".index.json")

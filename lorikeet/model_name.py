@@ -1,0 +1,59 @@
+"""What --model-id means, however it was typed: a folder, or a model on the hub."""
+
+# Unlike Path's methods, os.path's don't raise on an unknown user, an overlong name or a closed folder.
+# ruff: noqa: PTH111, PTH112, PTH113
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+from lorikeet.errors import LaunchError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class HubModel:
+    repo: str
+    revision: str = "main"
+
+
+def parse_model_name(model_id: str, revision: str | None) -> Path | HubModel:
+    name, _, attached = model_id.strip().partition("@")
+    # A folder's name may have an @ in it, or end with a space.
+    for text, pinned in ((model_id, revision), (model_id.strip(), revision), (name, revision or attached)):
+        path = os.path.expanduser(text)
+        if os.path.isfile(path):
+            raise LaunchError(f"{text} is a file; give --model-id the folder that holds config.json")
+        if os.path.isdir(path):
+            if pinned:
+                remedy = "--revision" if revision else f"@{attached}"
+                raise LaunchError(f"{text} is a folder, which has no revisions; leave out {remedy}")
+            return Path(path).absolute()
+    if attached and revision:
+        raise LaunchError(f"{model_id} names a revision, and so does --revision {revision}; leave one out")
+    return HubModel(
+        _repo(name.removeprefix("https://huggingface.co/")), attached.strip("/") or revision or "main"
+    )
+
+
+def _repo(name: str) -> str:
+    if "://" in name:
+        raise LaunchError(f"{name} is neither a folder nor on the hub; copy it to a folder for --model-id")
+    parts = [part for part in name.split("/") if part]
+    repo = "/".join(parts)
+    # /data/phi is a path that has a typo or lacks its volume, and must not become a stranger's model.
+    rooted = name.startswith("/")
+    try:
+        validate_repo_id(name if rooted and (len(parts) != 2 or os.path.isdir(f"/{parts[0]}")) else repo)
+    except HFValidationError as error:
+        raise LaunchError(
+            f"{name!r} is neither a folder nor a hub id like org/name; check --model-id"
+        ) from error
+    if rooted:
+        logger.warning("There is no folder %s, so it is taken for the hub id %s", name, repo)
+    return repo

@@ -1,0 +1,53 @@
+"""What a shard is told at its start."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lorikeet.errors import LaunchError
+from lorikeet.model_files import CONFIG, has_all_weights
+from lorikeet.settings import Settings
+from lorikeet_proto import shard_pb2
+
+
+def shard_settings(settings: Settings, folder: Path) -> shard_pb2.Settings:
+    try:
+        str(folder).encode()
+    except UnicodeEncodeError:
+        raise LaunchError(f"the path {folder} isn't valid UTF-8; rename it, or link to it") from None
+    return shard_pb2.Settings(
+        model_folder=str(folder),
+        dtype=settings.dtype,
+        device=settings.device,
+        kernels=settings.kernels,
+        cache_tokens=settings.max_batch_total_tokens,
+        adapter_memory=settings.adapter_memory,
+        adapter_host_memory=settings.adapter_host_memory,
+        shards=settings.num_shard,
+        batch_size=settings.max_batch_size,
+        prefill_tokens=settings.max_batch_prefill_tokens,
+        cuda_memory_fraction=settings.cuda_memory_fraction,
+        graph_sizes=settings.cuda_graphs,
+        rope_scaling=settings.rope_scaling or "",
+        rope_factor=settings.rope_factor if settings.rope_scaling else 0,
+    )
+
+
+@contextmanager
+def shard_folder(settings: Settings, model: Path) -> Iterator[Path]:
+    """A shard reads one folder. With weights from elsewhere, that is a temporary one of links."""
+    weights = settings.weights_cache_override
+    if weights is None:
+        yield model
+        return
+    if not has_all_weights(weights):
+        raise LaunchError(
+            f"--weights-cache-override {weights} lacks the model's weights, or a part of them; "
+            "put them there, or give a cache for downloads as --huggingface-hub-cache"
+        )
+    targets = {path.name: path for path in (*weights.iterdir(), model / CONFIG)}
+    with tempfile.TemporaryDirectory(prefix="lorikeet-weights-") as links:
+        for name, target in targets.items():
+            Path(links, name).symlink_to(target)
+        yield Path(links)

@@ -1,0 +1,51 @@
+"""Who may call: the API key, and the sites whose pages a browser lets through."""
+
+import hmac
+
+from fastapi import FastAPI
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from lorikeet_router.api.errors import Failure
+from lorikeet_router.config import RouterConfig
+
+_OPEN_METHODS = ("GET", "HEAD")  # as in TGI, probes and /info need no key
+_NO_KEY = Failure(401, "unauthorized", "Unauthorized: send the server's key as `Authorization: Bearer KEY`")
+
+
+def guard(app: FastAPI, config: RouterConfig) -> None:
+    if config.api_key is not None:
+        app.add_middleware(_KeyCheck, key=config.api_key)
+    # Added last, it runs first: a browser's preflight brings no key, and a page must be able to read a 401.
+    if (cors := config.cors) is not None:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=cors.origins,
+            allow_methods=[method.upper() for method in cors.methods],
+            allow_headers=["authorization", "content-type", *cors.headers],
+            expose_headers=cors.exposed_headers,
+            allow_credentials=cors.credentials,
+        )
+
+
+class _KeyCheck:
+    """Plain ASGI, so that it costs a stream nothing after its start."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        self._key = key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] in _OPEN_METHODS or self._has_key(scope):
+            await self._app(scope, receive, send)
+        else:
+            refusal = JSONResponse(
+                _NO_KEY.body(scope["path"]), _NO_KEY.status, {"www-authenticate": "Bearer"}
+            )
+            await refusal(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._key)
