@@ -29,30 +29,30 @@ def main() -> None:
 
 
 def needs(settings: Settings, *, with_weights: bool) -> dict[str, object]:
+    # Imported only now, because torch takes seconds and Ctrl-C may come meanwhile.
     from lorikeet_kernels.interface import CacheShape
     from lorikeet_server.hardware import choose_hardware
     from lorikeet_server.model.checkpoint import open_checkpoint
+    from lorikeet_server.model.config import read_spec
+    from lorikeet_server.model.rotary import RopeOverride
     from lorikeet_server.model.share import Share
-    from lorikeet_server.model.spec import read_spec
 
     folder = Path(settings.model_folder)
-    spec = read_spec(folder)
+    override = RopeOverride(settings.rope_scaling, settings.rope_factor) if settings.rope_scaling else None
+    spec = read_spec(folder, override)
     share = Share(spec, 0, settings.shards)
     if with_weights:
         with open_checkpoint(folder, spec):
             pass
     hardware = choose_hardware(settings)
     backend, shape = hardware.backend, CacheShape(spec.layers, share.kv_heads, spec.head_size)
-    parameters = spec.layers * spec.block_parameters + spec.vocab_size * spec.hidden_size * (
-        2 - spec.tied_head
-    )
     return {
         "model_type": spec.model_type,
-        "parameters": parameters,
+        "parameters": spec.parameters,
         "context_length": spec.context_length,
         "dtype": str(hardware.dtype).removeprefix("torch."),
         "device": backend.device,
-        "weight_bytes": parameters // share.count * hardware.dtype.itemsize,
+        "weight_bytes": spec.parameters // share.count * hardware.dtype.itemsize,
         "token_bytes": backend.block_bytes(shape) // backend.block_size,
         "free_bytes": hardware.free_memory(),
         "cache_share": hardware.cache_share,
