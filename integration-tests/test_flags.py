@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import httpx
 import pytest
@@ -12,7 +13,7 @@ from lorikeet_router.sizes import format_size
 from tests.router.mock_hub import run_mock_hub
 
 from .models import STORY, TOY
-from .server import SERVE, completion, launch
+from .server import PATIENCE, SERVE, completion, launch
 
 INSPECT = (*SERVE[:-1], "inspect")
 
@@ -43,25 +44,24 @@ def test_a_containers_variables(hub, toy, tmp_path):
         "API_KEY": "sesame",
         "CORS_ALLOW_ORIGIN": "https://app.test",
         "SERVED_MODEL_NAME": "toy",
+        "CHAT_TEMPLATE": "{{ raise_exception('from the variable') }}",
         "JSON_OUTPUT": "true",
         "PREFIX_CACHING": "0",
         "ADAPTER_MEMORY_FRACTION": "0",
         "TRUST_REMOTE_CODE": "true",
     }
+    headers = {"authorization": "Bearer sesame", "origin": "https://app.test"}
+    post = partial(httpx.post, headers=headers, trust_env=False, timeout=PATIENCE)
     with launch("--env", "--dtype", "float16", env=hub.environment(tmp_path) | variables) as server:
         server.url = server.wait_for(r'Ready on (http://[^"]+)"')[1]
         assert server.get("/info").json()["model_id"] == "org/toy"
-        body, headers = (
-            completion(STORY, "toy"),
-            {"authorization": "Bearer sesame", "origin": "https://app.test"},
-        )
-        assert server.post("/v1/completions", body).status_code == 401
+        assert server.post("/v1/completions", completion(STORY)).status_code == 401
         for _ in range(2):
-            reply = httpx.post(
-                f"{server.url}/v1/completions", json=body, headers=headers, trust_env=False, timeout=None
-            )
+            reply = post(f"{server.url}/v1/completions", json=completion(STORY, "toy"))
             assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
             assert reply.headers["access-control-allow-origin"] == headers["origin"]
+        chat = {"model": "toy", "messages": [{"role": "user", "content": "Hi"}]}
+        assert "from the variable" in post(f"{server.url}/v1/chat/completions", json=chat).text
         server.process.terminate()
         assert server.wait_for_exit() == 0
         messages = "\n".join(json.loads(line)["message"] for line in server.log.splitlines())
