@@ -56,7 +56,7 @@ class OpenAiBody(GenerationFields):
     def _request(self, config: RouterConfig, prompt: str | tuple[int, ...] | Chat, top_n: int) -> Request:
         return Request(
             prompt=prompt,
-            adapter=self._adapter(config.model_id),
+            adapter=None if self.model in config.served_names else self._adapter(config.model_id),
             sampling=self._sampling(top_n),
             max_new_tokens=self.max_completion_tokens or self.max_tokens,
             ignore_eos=self.ignore_eos or self.ignore_eos_token,

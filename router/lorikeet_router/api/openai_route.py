@@ -46,7 +46,7 @@ class OpenAiRoute(ABC, Generic[Body]):
             "id": f"{self._id_prefix}-{uuid.uuid4().hex}",
             "object": self._streamed_object if body.stream else self._object,
             "created": int(time.time()),
-            "model": body.model or self._config.model_id,
+            "model": body.model or self._config.listed_names[0],
             "system_fingerprint": f"lorikeet-{self._config.version}",
         }
         await (self._stream if body.stream else self._answer)(body, envelope, reply)

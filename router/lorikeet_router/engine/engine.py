@@ -4,15 +4,17 @@ import asyncio
 import itertools
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from lorikeet_proto.shard_pb2 import InfoResponse
+from lorikeet_router.engine.messages import limits_of
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.engine.stream import Stream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.jobs import Job, ModelInfo
-from lorikeet_router.scheduling.plan import Limits, Load, Outcome, Unload
+from lorikeet_router.scheduling.plan import Load, Outcome, Unload
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_router.sizes import format_size
 
@@ -20,7 +22,9 @@ _STOPPING = "the server is stopping; send the request again"
 
 
 class Engine:
-    def __init__(self, shards: Shards, info: InfoResponse, batch_size: int) -> None:
+    def __init__(
+        self, shards: Shards, info: InfoResponse, batch_size: int, prefix_caching: bool = True
+    ) -> None:
         self.info = ModelInfo(
             model_type=info.model_type,
             dtype=info.dtype,
@@ -34,17 +38,8 @@ class Engine:
             adapter_memory=info.adapter_memory,
         )
         self.healthy = True
-        limits = Limits(
-            block_size=info.block_size,
-            block_count=info.block_count,
-            adapter_memory=info.adapter_memory,
-            batch_size=batch_size,
-            step_tokens=info.step_tokens,
-            keys_per_token=info.keys_per_token,
-            attention_span=info.attention_span,
-        )
         self._shards = shards
-        self._scheduler = Scheduler(limits)
+        self._scheduler = Scheduler(replace(limits_of(info, batch_size), prefix_caching=prefix_caching))
         self._ids = itertools.count()
         self._streams: dict[int, Stream] = {}
         self._waker = Waker()
