@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +22,9 @@ _STOPPING = "the server is stopping; send the request again"
 
 
 class Engine:
-    def __init__(self, shards: Shards, info: InfoResponse, batch_size: int) -> None:
+    def __init__(
+        self, shards: Shards, info: InfoResponse, batch_size: int, prefix_caching: bool = True
+    ) -> None:
         self.info = ModelInfo(
             model_type=info.model_type,
             dtype=info.dtype,
@@ -36,7 +39,7 @@ class Engine:
         )
         self.healthy = True
         self._shards = shards
-        self._scheduler = Scheduler(limits_of(info, batch_size))
+        self._scheduler = Scheduler(replace(limits_of(info, batch_size), prefix_caching=prefix_caching))
         self._ids = itertools.count()
         self._streams: dict[int, Stream] = {}
         self._waker = Waker()

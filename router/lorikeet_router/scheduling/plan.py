@@ -17,6 +17,7 @@ class Limits:
     keys_per_token: int  # attending to this many keys doubles a token's cost
     attention_span: int  # the most keys that a token attends to
     rotary: RotaryRule
+    prefix_caching: bool = True
 
 
 @dataclass(slots=True)
