@@ -65,6 +65,14 @@ def test_short_long_and_crossing_sequences_share_a_batch_a_prefix_and_the_cache(
     assert [answer.cached_tokens for answer in again] == [[16], [32, 32], [32]]
 
 
+def test_longrope_on_part_of_each_head_with_a_tied_head_as_in_phi_4_mini(tmp_path):
+    plain = write_model(tmp_path / "plain", hidden_size=64, tie_word_embeddings=True)
+    model = longrope(plain, tmp_path / "model")
+    edit_json(model / "config.json", partial_rotary_factor=0.5)
+    (answer,) = Shard(model).route([Request(prompt(SWITCH - 1))], 4)
+    assert answer.distance(Judge(model), SWITCH) < FLOAT32_TOLERANCE
+
+
 @pytest.fixture(scope="module")
 def dynamic(llama, tmp_path_factory):
     scaling = {"type": "dynamic", "factor": 4.0}

@@ -9,6 +9,7 @@ import torch
 from lorikeet_server import peers
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.tensor_file import TensorFile
+from tests.old_phi import LAYOUTS, share_a_among_qkv, write_old_adapter, write_old_phi
 from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
 from tests.tiny_models import Judge, prompt, write_adapter, write_model
 
@@ -80,6 +81,19 @@ def test_shards_together_match_peft(tmp_path, monkeypatch, kernels, family, coun
     assert first[1].distance(Judge(model)) < FLOAT32_TOLERANCE
     steps, embedding, blocks, head = 3, 1, 2 * 2, 1
     assert exchange.collectives == steps * (embedding + blocks + head), "adapters need none of their own"
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_shards_slice_the_old_layouts_of_phi_and_its_adapters(tmp_path, monkeypatch, layout):
+    model = write_model(tmp_path / "model", "phi", num_key_value_heads=4)
+    adapter = share_a_among_qkv(write_adapter(tmp_path / "adapter", model))
+    exchange, request = (
+        Exchange(2, monkeypatch),
+        Request(prompt(9), write_old_adapter(tmp_path / "old", adapter, model, layout)),
+    )
+    shards = start(write_old_phi(tmp_path / "base", model, layout), "cpu", 2, tmp_path)
+    (answer,), _ = exchange.each(lambda rank: shards[rank].generate([request]))
+    assert answer.distance(Judge(model, adapter)) < FLOAT32_TOLERANCE
 
 
 def test_each_shard_reads_only_its_slice(phi3, tmp_path, monkeypatch):
