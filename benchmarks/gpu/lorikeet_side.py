@@ -21,7 +21,8 @@ class Router:
         self.engine = Engine(self._shards, await self._shards.info(), batch_size)
         self._running = asyncio.create_task(self.engine.run())
         self._adapters = {
-            folder.name: AdapterRef(folder, "", await self.engine.check_adapter(folder)) for folder in folders
+            folder.name: AdapterRef(folder, "", (await self.engine.check_adapter(folder)).size_bytes)
+            for folder in folders
         }
 
     async def stop(self) -> None:

@@ -38,6 +38,7 @@ class Settings(google.protobuf.message.Message):
     GRAPH_SIZES_FIELD_NUMBER: builtins.int
     ROPE_SCALING_FIELD_NUMBER: builtins.int
     ROPE_FACTOR_FIELD_NUMBER: builtins.int
+    ADDED_TOKENS_FIELD_NUMBER: builtins.int
     model_folder: builtins.str
     socket_path: builtins.str
     """in a folder that the shards share, and remove when they exit"""
@@ -59,6 +60,8 @@ class Settings(google.protobuf.message.Message):
     rope_scaling: builtins.str
     """"linear" or "dynamic", for a model that has none of its own; or empty"""
     rope_factor: builtins.float
+    added_tokens: builtins.int
+    """room in the vocabulary for those of adapters"""
     @property
     def graph_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -80,9 +83,10 @@ class Settings(google.protobuf.message.Message):
         graph_sizes: collections.abc.Iterable[builtins.int] | None = ...,
         rope_scaling: builtins.str = ...,
         rope_factor: builtins.float = ...,
+        added_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "cache_tokens", b"cache_tokens", "prefill_tokens", b"prefill_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "shards", b"shards", "socket_path", b"socket_path"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "shards", b"shards", "socket_path", b"socket_path"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_host_memory", b"_adapter_host_memory"]) -> typing.Literal["adapter_host_memory"] | None: ...
     @typing.overload
@@ -167,34 +171,89 @@ class InfoResponse(google.protobuf.message.Message):
 global___InfoResponse = InfoResponse
 
 @typing.final
+class Blend(google.protobuf.message.Message):
+    """See Blend in lorikeet_router/jobs.py."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FOLDERS_FIELD_NUMBER: builtins.int
+    WEIGHTS_FIELD_NUMBER: builtins.int
+    STRATEGY_FIELD_NUMBER: builtins.int
+    DENSITY_FIELD_NUMBER: builtins.int
+    SIGN_METHOD_FIELD_NUMBER: builtins.int
+    strategy: builtins.str
+    density: builtins.float
+    sign_method: builtins.str
+    @property
+    def folders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def weights(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        folders: collections.abc.Iterable[builtins.str] | None = ...,
+        weights: collections.abc.Iterable[builtins.float] | None = ...,
+        strategy: builtins.str = ...,
+        density: builtins.float = ...,
+        sign_method: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["density", b"density", "folders", b"folders", "sign_method", b"sign_method", "strategy", b"strategy", "weights", b"weights"]) -> None: ...
+
+global___Blend = Blend
+
+@typing.final
 class CheckAdapterRequest(google.protobuf.message.Message):
-    """Reads the config and the tensors' names and shapes, but no weights."""
+    """Reads the config and the tensors' names and shapes, and of the weights only those that replace the base's."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     FOLDER_FIELD_NUMBER: builtins.int
+    BLEND_FIELD_NUMBER: builtins.int
     folder: builtins.str
+    @property
+    def blend(self) -> global___Blend:
+        """in place of the folder"""
+
     def __init__(
         self,
         *,
         folder: builtins.str = ...,
+        blend: global___Blend | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["folder", b"folder"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_blend", b"_blend", "blend", b"blend"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_blend", b"_blend", "blend", b"blend", "folder", b"folder"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_blend", b"_blend"]) -> typing.Literal["blend"] | None: ...
 
 global___CheckAdapterRequest = CheckAdapterRequest
 
 @typing.final
 class CheckAdapterResponse(google.protobuf.message.Message):
+    """See AdapterTraits in lorikeet_router/jobs.py."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SIZE_BYTES_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    VOCAB_SIZE_FIELD_NUMBER: builtins.int
+    INVOCATION_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
     size_bytes: builtins.int
+    rank: builtins.int
+    vocab_size: builtins.int
+    @property
+    def invocation(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def changes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         size_bytes: builtins.int = ...,
+        rank: builtins.int = ...,
+        vocab_size: builtins.int = ...,
+        invocation: collections.abc.Iterable[builtins.int] | None = ...,
+        changes: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["size_bytes", b"size_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "invocation", b"invocation", "rank", b"rank", "size_bytes", b"size_bytes", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___CheckAdapterResponse = CheckAdapterResponse
 
@@ -206,12 +265,17 @@ class LoadAdapterRequest(google.protobuf.message.Message):
     FOLDER_FIELD_NUMBER: builtins.int
     MAX_BYTES_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
+    BLEND_FIELD_NUMBER: builtins.int
     adapter: builtins.int
     folder: builtins.str
     max_bytes: builtins.int
     """the room that the router has set aside"""
     version: builtins.str
     """changes whenever the files do"""
+    @property
+    def blend(self) -> global___Blend:
+        """in place of the folder"""
+
     def __init__(
         self,
         *,
@@ -219,8 +283,11 @@ class LoadAdapterRequest(google.protobuf.message.Message):
         folder: builtins.str = ...,
         max_bytes: builtins.int = ...,
         version: builtins.str = ...,
+        blend: global___Blend | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "folder", b"folder", "max_bytes", b"max_bytes", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_blend", b"_blend", "blend", b"blend"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_blend", b"_blend", "adapter", b"adapter", "blend", b"blend", "folder", b"folder", "max_bytes", b"max_bytes", "version", b"version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_blend", b"_blend"]) -> typing.Literal["blend"] | None: ...
 
 global___LoadAdapterRequest = LoadAdapterRequest
 
@@ -303,11 +370,14 @@ class Start(google.protobuf.message.Message):
     SAMPLING_FIELD_NUMBER: builtins.int
     ADAPTER_FIELD_NUMBER: builtins.int
     ROTARY_LENGTH_FIELD_NUMBER: builtins.int
+    ADAPTER_FROM_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     prompt_length: builtins.int
     adapter: builtins.int
     rotary_length: builtins.int
     """its tokens are rotated as in a sequence of at least this length"""
+    adapter_from: builtins.int
+    """the first position that the adapter acts on; no Work spans it"""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """the prompt and, after a preemption, what was generated before it"""
@@ -323,9 +393,10 @@ class Start(google.protobuf.message.Message):
         sampling: global___Sampling | None = ...,
         adapter: builtins.int | None = ...,
         rotary_length: builtins.int = ...,
+        adapter_from: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter", b"_adapter", "adapter", b"adapter", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "adapter", b"adapter", "prompt_length", b"prompt_length", "rotary_length", b"rotary_length", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "adapter", b"adapter", "adapter_from", b"adapter_from", "prompt_length", b"prompt_length", "rotary_length", b"rotary_length", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_adapter", b"_adapter"]) -> typing.Literal["adapter"] | None: ...
 
 global___Start = Start

@@ -23,12 +23,36 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Blend:
+    """Several adapters made into one, by LoRAX's `merged_adapters` or as their exact weighted sum (`cat`)."""
+
+    folders: tuple[Path, ...]
+    weights: tuple[float, ...]
+    strategy: Literal["linear", "ties", "dare_linear", "dare_ties", "cat"]
+    density: float = 0.0
+    sign_method: Literal["total", "frequency"] = "total"
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterTraits:
+    """What the shard finds in an adapter that it can serve."""
+
+    size_bytes: int  # its share of the adapter pool
+    rank: int  # the highest
+    vocab_size: int  # the ids that it reads and writes, which may be more or fewer than the base's
+    invocation: tuple[int, ...] = ()  # aLoRA: it acts from their last occurrence in the prompt
+    changes: tuple[str, ...] = ()  # for people, as in "DoRA on q, v"
+
+
+@dataclass(frozen=True, slots=True)
 class AdapterRef:
     """One version of an adapter on disk, which the shard has checked. Equal refs share their weights."""
 
     folder: Path
     version: str  # changes whenever the files do
-    size_bytes: int  # its share of the adapter pool
+    size_bytes: int  # this and the invocation are from its traits
+    invocation: tuple[int, ...] = ()
+    blend: Blend | None = None  # then `folder` is the first of its folders, and `version` covers all
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,8 +120,8 @@ class TokenEngine(Protocol):
     def outgrown_steps(self) -> int:
         """Decode steps that fitted no CUDA graph, and so ran launch by launch."""
 
-    async def check_adapter(self, folder: Path) -> int:
-        """Return the adapter's size in the pool, or raise AdapterError with the reason for refusal."""
+    async def check_adapter(self, folder: Path, blend: Blend | None = None) -> AdapterTraits:
+        """Raises AdapterError with the reason for a refusal."""
 
     def submit(self, job: Job) -> TokenStream:
         """Queue a job whose ids and lengths are within the model's limits."""

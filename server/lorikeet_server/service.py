@@ -37,7 +37,9 @@ class ShardService(ShardServicer):
         self, request: messages.CheckAdapterRequest, context: grpc.ServicerContext
     ) -> messages.CheckAdapterResponse:
         with _refusals_as_status(context):
-            return messages.CheckAdapterResponse(size_bytes=self._loader.check(Path(request.folder)))
+            return messages.CheckAdapterResponse(
+                size_bytes=self._loader.check(Path(request.folder)), vocab_size=self._model.info.vocab_size
+            )
 
     def LoadAdapter(
         self, request: messages.LoadAdapterRequest, context: grpc.ServicerContext

@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from lorikeet_router.jobs import ModelInfo, Sampled
+from lorikeet_router.jobs import AdapterTraits, ModelInfo, Sampled
 
 STALL = object()  # in a script: no further token ever comes
 VOCAB_SIZE = 1000
@@ -36,13 +36,13 @@ class FakeEngine:
     def jobs(self):
         return [stream.job for stream in self.streams]
 
-    async def check_adapter(self, folder):
+    async def check_adapter(self, folder, blend=None):
         self.checked.append(folder)
         while self.checks_stall:
             await asyncio.sleep(0.005)
         if self.refusal is not None:
             raise self.refusal(folder)
-        return 1234
+        return AdapterTraits(1234, 8, VOCAB_SIZE)
 
     def submit(self, job):
         self.streams.append(FakeStream(job, self.script, self.logprob))

@@ -80,7 +80,7 @@ def test_the_tightest_shard_sets_the_pools_and_an_adapters_size():
     scripts = [Scripted(blocks=9, pool=20, size=3), Scripted(blocks=8, pool=30, size=4)]
     info = ask(scripts, Shards.info)
     assert (info.block_count, info.adapter_memory) == (8, 20)
-    assert ask(scripts, lambda shards: shards.check_adapter(Path("/adapter"))) == 4
+    assert ask(scripts, lambda shards: shards.check_adapter(Path("/adapter"))).size_bytes == 4
 
 
 def test_an_adapter_is_loaded_on_every_shard():

@@ -80,7 +80,8 @@ class AdapterStore:
 
     async def _check(self, files: AdapterFiles) -> AdapterRef:
         await asyncio.to_thread(refuse_added_tokens, files.folder, self._tokenizer)
-        return AdapterRef(files.folder, files.version, await self._engine.check_adapter(files.folder))
+        traits = await self._engine.check_adapter(files.folder)
+        return AdapterRef(files.folder, files.version, traits.size_bytes, traits.invocation)
 
 
 def _named(error: AdapterError, adapter_id: str, folder: Path | None) -> AdapterError:

@@ -13,7 +13,7 @@ from lorikeet_router.engine.messages import limits_of
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.engine.stream import Stream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
-from lorikeet_router.jobs import Job, ModelInfo
+from lorikeet_router.jobs import AdapterTraits, Blend, Job, ModelInfo
 from lorikeet_router.scheduling.plan import Load, Outcome, Unload
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_router.sizes import format_size
@@ -66,14 +66,14 @@ class Engine:
             self.healthy = False
             self._deliver([(number, GenerationError(_STOPPING)) for number in self._streams])
 
-    async def check_adapter(self, folder: Path) -> int:
-        size = await self._shards.check_adapter(folder)
-        if size > self.info.adapter_memory:
+    async def check_adapter(self, folder: Path, blend: Blend | None = None) -> AdapterTraits:
+        traits = await self._shards.check_adapter(folder, blend)
+        if (size := traits.size_bytes) > self.info.adapter_memory:
             raise AdapterError(
                 f"it takes {format_size(size)}, and the pool for adapters has "
                 f"{format_size(self.info.adapter_memory)}; start the server with a larger --adapter-memory"
             )
-        return size
+        return traits
 
     def submit(self, job: Job) -> Stream:
         if not self.healthy:

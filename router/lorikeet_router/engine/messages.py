@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_router.errors import GenerationError
-from lorikeet_router.jobs import Sampled
+from lorikeet_router.jobs import Blend, Sampled
 from lorikeet_router.scheduling.plan import Limits, Outcome, Start, Step
 from lorikeet_router.scheduling.rotary import RotaryRule
 
@@ -20,6 +20,10 @@ def limits_of(info: messages.InfoResponse, batch_size: int) -> Limits:
         attention_span=info.attention_span,
         rotary=RotaryRule(info.rotary_switch, info.recomputes_at_switch),
     )
+
+
+def blend_message(blend: Blend | None) -> messages.Blend | None:
+    return None if blend is None else messages.Blend(**asdict(blend) | {"folders": map(str, blend.folders)})
 
 
 def step_message(step: Step) -> messages.StepRequest:

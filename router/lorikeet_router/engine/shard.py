@@ -11,8 +11,9 @@ import grpc
 
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardStub
-from lorikeet_router.engine.messages import outcomes_of, step_message
+from lorikeet_router.engine.messages import blend_message, outcomes_of, step_message
 from lorikeet_router.errors import AdapterError, GenerationError
+from lorikeet_router.jobs import AdapterTraits, Blend
 from lorikeet_router.scheduling.plan import Load, Outcome, Step, Unload
 
 if TYPE_CHECKING:
@@ -50,11 +51,14 @@ class Shards:
         infos[0].adapter_memory = min(info.adapter_memory for info in infos)
         return infos[0]
 
-    async def check_adapter(self, folder: Path) -> int:
-        request = messages.CheckAdapterRequest(folder=str(folder))
+    async def check_adapter(self, folder: Path, blend: Blend | None = None) -> AdapterTraits:
+        request = messages.CheckAdapterRequest(folder=str(folder), blend=blend_message(blend))
         async with self._checks:
             checks = await _all(stub.CheckAdapter(request) for stub in self._stubs)
-        return max(check.size_bytes for check in checks)
+        check = max(checks, key=lambda each: each.size_bytes)
+        return AdapterTraits(
+            check.size_bytes, check.rank, check.vocab_size, tuple(check.invocation), tuple(check.changes)
+        )
 
     async def load_adapter(self, load: Load) -> bytes:
         """Return the digest of its content. It ends up on every shard or on none."""
@@ -63,6 +67,7 @@ class Shards:
             folder=str(load.ref.folder),
             max_bytes=load.ref.size_bytes,
             version=load.ref.version,
+            blend=blend_message(load.ref.blend),
         )
         try:
             async with self._loads:
