@@ -23,7 +23,11 @@ def limits_of(info: messages.InfoResponse, batch_size: int) -> Limits:
 
 
 def blend_message(blend: Blend | None) -> messages.Blend | None:
-    return None if blend is None else messages.Blend(**asdict(blend) | {"folders": map(str, blend.folders)})
+    if blend is None:
+        return None
+    fields = asdict(blend)
+    fields["folders"] = map(str, blend.folders)
+    return messages.Blend(**fields)
 
 
 def step_message(step: Step) -> messages.StepRequest:
