@@ -17,6 +17,7 @@ from lorikeet.listener import listen, url_of
 from lorikeet.model_source import ModelSource
 from lorikeet.settings import Settings
 from lorikeet.shard_process import ShardProcesses
+from lorikeet.source_config import source_config
 from lorikeet.tokenizer import load_tokenizer
 from lorikeet_router.api.app import create_app
 from lorikeet_router.config import Cors, RouterConfig
@@ -105,7 +106,7 @@ def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) ->
     return RouterConfig(
         model_id=settings.model_id,
         model_sha=source.commit,
-        adapter_roots=settings.adapter_root,
+        sources=source_config(settings),
         max_input_tokens=prompt,
         max_total_tokens=total,
         max_concurrent_requests=settings.max_concurrent_requests,
@@ -115,7 +116,6 @@ def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) ->
         payload_limit=settings.payload_limit,
         version=version("lorikeet"),
         served_names=settings.served_model_name,
-        default_adapter_source=settings.default_adapter_source,
         api_key=settings.api_key,
         cors=cors if cors.origins else None,
     )

@@ -16,10 +16,18 @@ class Cors:
 
 
 @dataclass(frozen=True, slots=True)
+class SourceConfig:
+    """Where adapters may come from."""
+
+    roots: tuple[Path, ...] = ()
+    default_source: AdapterSource | None = None  # None: the adapter roots first, then the hub
+
+
+@dataclass(frozen=True, slots=True)
 class RouterConfig:
     model_id: str  # the hub id, or the folder as the operator typed it
     model_sha: str | None  # the hub commit; None for a folder
-    adapter_roots: tuple[Path, ...]
+    sources: SourceConfig
     max_input_tokens: int
     max_total_tokens: int
     max_concurrent_requests: int
@@ -29,7 +37,6 @@ class RouterConfig:
     payload_limit: int  # bytes of one request body
     version: str
     served_names: tuple[str, ...] = ()
-    default_adapter_source: AdapterSource | None = None  # None: the adapter roots first, then the hub
     api_key: str | None = field(default=None, repr=False)
     cors: Cors | None = None
 

@@ -40,7 +40,7 @@ class Pipeline:
         for request in requests:
             self._check_parameters(request)
         with self._admit(len(requests)), ExitStack() as running:
-            prepared = [await self._prepare(request) for request in requests]
+            prepared = [await self._prepare(request, running) for request in requests]
             generations = []
             for request, (job, adapter) in zip(requests, prepared, strict=True):
                 stream = self._engine.submit(job)
@@ -84,8 +84,8 @@ class Pipeline:
                 f"`truncate` may be at most {config.max_input_tokens}, and is {request.truncate}"
             )
 
-    async def _prepare(self, request: Request) -> tuple[Job, Adapter | None]:
-        adapter = None if request.adapter is None else await self._adapters.fetch(request.adapter)
+    async def _prepare(self, request: Request, held: ExitStack) -> tuple[Job, Adapter | None]:
+        adapter = None if request.adapter is None else await self._adapters.fetch(request.adapter, held)
         prompt = await self._tokenize(request.prompt)
         if request.truncate is not None:
             prompt = prompt[-request.truncate :]

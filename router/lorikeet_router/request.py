@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from lorikeet_router.jobs import Sampling
 
-AdapterSource = Literal["local", "hub"]
+AdapterSource = Literal["local", "hub", "s3"]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
@@ -14,6 +14,7 @@ FinishReason = Literal["length", "eos_token", "stop_sequence"]
 class AdapterName:
     id: str
     source: AdapterSource | None = None  # None: the adapter roots first, then the hub
+    token: str | None = field(default=None, repr=False)  # the caller's, for a private adapter on the hub
 
 
 Message = Mapping[str, object]  # `role` and `content` are strings; any other field is for the template

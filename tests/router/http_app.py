@@ -2,14 +2,18 @@
 
 import json
 
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.config import RouterConfig, SourceConfig
+
+
+def source_config(folder, **changes):
+    return SourceConfig(**{"roots": (folder / "adapters",)} | changes)
 
 
 def router_config(folder, **changes):
     defaults = {
         "model_id": "org/base",
         "model_sha": None,
-        "adapter_roots": (folder / "adapters",),
+        "sources": source_config(folder),
         "max_input_tokens": 50,
         "max_total_tokens": 64,
         "max_concurrent_requests": 4,

@@ -14,5 +14,6 @@ ADDED_TOKENS = "added_tokens.json"
 @dataclass(frozen=True, slots=True)
 class AdapterFiles:
     source: AdapterSource
-    folder: Path
+    folder: Path  # its files never change, but may be evicted once no request holds them
     version: str  # changes whenever the files do
+    private: bool = False  # it took the caller's token, so nobody else may be shown it

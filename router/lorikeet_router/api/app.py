@@ -5,7 +5,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 
-from lorikeet_router.adapters.hub import Hub
+from lorikeet_router.adapters.sources import Sources
 from lorikeet_router.adapters.store import AdapterStore
 from lorikeet_router.api.access import guard
 from lorikeet_router.api.chat import ChatRoute
@@ -21,8 +21,7 @@ from lorikeet_router.text.tokenizer import Tokenizer
 
 
 def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> FastAPI:
-    hub = Hub(engine.info.adapter_memory)
-    adapters = AdapterStore(config.adapter_roots, hub, engine, tokenizer, config.default_adapter_source)
+    adapters = AdapterStore(Sources(config.sources), engine, tokenizer)
     pipeline = Pipeline(config, engine, tokenizer, adapters)
     native = NativeRoutes(config.model_id, engine.info.device, pipeline, tokenizer)
     completions = CompletionsRoute(config, engine.info.device, pipeline, tokenizer)

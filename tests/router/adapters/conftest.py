@@ -1,9 +1,10 @@
 import pytest
 
-from lorikeet_router.adapters.hub import Hub
+from lorikeet_router.adapters.sources import Sources
 from lorikeet_router.adapters.store import AdapterStore
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.router.fake_engine import FakeEngine
+from tests.router.http_app import source_config
 from tests.router.mock_hub import serve_mock_hub
 from tests.router.tiny_tokenizers import write_tokenizer
 
@@ -31,5 +32,5 @@ def roots(tmp_path):
 
 
 @pytest.fixture
-def store(hub, roots, engine, tokenizer):
-    return AdapterStore(roots, Hub(engine.info.adapter_memory), engine, tokenizer)
+def store(hub, tmp_path, roots, engine, tokenizer):
+    return AdapterStore(Sources(source_config(tmp_path, roots=roots)), engine, tokenizer)
