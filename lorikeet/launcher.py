@@ -17,6 +17,7 @@ from lorikeet.settings import Settings
 from lorikeet.shard_process import start_shards
 from lorikeet.shard_settings import shard_folder, shard_settings
 from lorikeet.tokenizer import load_tokenizer
+from lorikeet_router.s3_address import S3Address
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +76,11 @@ def _approve(settings: Settings, folder: Path) -> None:
     load_tokenizer(settings, folder)
 
 
-def _origin(model: Path | HubModel, source: ModelSource) -> str:
+def _origin(model: Path | HubModel | S3Address, source: ModelSource) -> str:
     if isinstance(model, Path):
         return "from a folder"
+    if isinstance(model, S3Address):
+        return f"at version {source.commit}"
     if model.revision == source.commit:
         return f"at commit {source.commit}"
     return f"at {model.revision}, which can move; to pin it, use --revision {source.commit}"

@@ -46,6 +46,17 @@ def weight_files(names: Collection[str], folder: Path) -> list[str]:
         ) from error
 
 
+def refuse_other_kinds(repo: str, names: Collection[str]) -> None:
+    if CONFIG not in names and "adapter_config.json" in names:
+        raise LaunchError(f"{repo} is an adapter; give its base model as --model-id")
+    if CONFIG not in names:
+        raise LaunchError(f"{repo} is not a transformers model, as it has no {CONFIG}; choose another")
+    if not any(name in names for name in WEIGHTS):
+        raise LaunchError(
+            f"{repo} has no model.safetensors or pytorch_model.bin; choose a copy that transformers saved"
+        )
+
+
 def weights_in(folder: Path) -> list[str]:
     """Those of `WEIGHTS` that are there."""
     try:

@@ -1,4 +1,4 @@
-"""What --model-id means, however it was typed: a folder, or a model on the hub."""
+"""What --model-id means, however it was typed: a folder, a model on the hub, or one in S3."""
 
 # Unlike Path's methods, os.path's don't raise on an unknown user, an overlong name or a closed folder.
 # ruff: noqa: PTH111, PTH112, PTH113
@@ -12,6 +12,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from lorikeet.errors import LaunchError
+from lorikeet_router.s3_address import SCHEME, S3Address
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +23,9 @@ class HubModel:
     revision: str = "main"
 
 
-def parse_model_name(model_id: str, revision: str | None) -> Path | HubModel:
+def parse_model_name(model_id: str, revision: str | None) -> Path | HubModel | S3Address:
+    if model_id.strip().startswith(SCHEME):
+        return _in_s3(model_id.strip(), revision)
     name, _, attached = model_id.strip().partition("@")
     # A folder's name may have an @ in it, or end with a space.
     for text, pinned in ((model_id, revision), (model_id.strip(), revision), (name, revision or attached)):
@@ -41,9 +44,18 @@ def parse_model_name(model_id: str, revision: str | None) -> Path | HubModel:
     )
 
 
+def _in_s3(name: str, revision: str | None) -> S3Address:
+    if revision:
+        raise LaunchError(f"{name} is in S3, which has no revisions; leave out --revision")
+    try:
+        return S3Address.parse(name)
+    except ValueError as error:
+        raise LaunchError(f"--model-id: {error}") from None
+
+
 def _repo(name: str) -> str:
     if "://" in name:
-        raise LaunchError(f"{name} is neither a folder nor on the hub; copy it to a folder for --model-id")
+        raise LaunchError(f"{name} is not a folder, on the hub or in S3; copy it to a folder for --model-id")
     parts = [part for part in name.split("/") if part]
     repo = "/".join(parts)
     # /data/phi is a path that has a typo or lacks its volume, and must not become a stranger's model.

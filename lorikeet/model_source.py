@@ -1,4 +1,4 @@
-"""From a model on the hub to a folder on disk."""
+"""From a model on the hub or in S3 to a folder on disk."""
 
 import logging
 import re
@@ -11,8 +11,10 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_lo
 
 from lorikeet.download_log import progress_display
 from lorikeet.errors import LaunchError
-from lorikeet.model_files import CONFIG, WEIGHTS, has_all_weights, small_files, weight_files
+from lorikeet.model_bucket import download_model
+from lorikeet.model_files import CONFIG, has_all_weights, refuse_other_kinds, small_files, weight_files
 from lorikeet.model_name import HubModel
+from lorikeet_router.s3_address import S3Address
 
 logger = logging.getLogger(__name__)
 
@@ -25,13 +27,16 @@ Approval = Callable[[Path], None]
 @dataclass(frozen=True)
 class ModelSource:
     folder: Path
-    commit: str | None  # None for a folder of the operator's own
+    commit: str | None  # in S3, the files' version; None for a folder of the operator's own
 
 
-def find_model(model: Path | HubModel, approve: Approval | None) -> ModelSource:
+def find_model(model: Path | HubModel | S3Address, approve: Approval | None) -> ModelSource:
     """Without `approve`, the weights aren't wanted."""
     if isinstance(model, Path):
         return ModelSource(model, None)
+    if isinstance(model, S3Address):
+        folder = download_model(model, approve)
+        return ModelSource(folder, folder.name)
     with _hub_errors_explained(model):
         snapshot = _snapshot(model, approve)
     return ModelSource(snapshot, snapshot.name)
@@ -52,7 +57,7 @@ def _snapshot(model: HubModel, approve: Approval | None) -> Path:
         return cached
 
     names = {file.rfilename for file in info.siblings or ()}
-    _refuse_other_kinds(repo, names)
+    refuse_other_kinds(repo, names)
     folder = Path(hf_hub_download(repo, CONFIG, revision=info.sha)).parent
     _download(repo, folder, small_files(names))
     weights = weight_files(names, folder)
@@ -73,17 +78,6 @@ def _snapshot(model: HubModel, approve: Approval | None) -> Path:
         if folder.name in (named.name, revision)
         else _snapshot(replace(model, revision=named.name), approve)
     )
-
-
-def _refuse_other_kinds(repo: str, names: set[str]) -> None:
-    if CONFIG not in names and "adapter_config.json" in names:
-        raise LaunchError(f"{repo} is an adapter; give its base model as --model-id")
-    if CONFIG not in names:
-        raise LaunchError(f"{repo} is not a transformers model, as it has no {CONFIG}; choose another")
-    if names.isdisjoint(WEIGHTS):
-        raise LaunchError(
-            f"{repo} has no model.safetensors or pytorch_model.bin; choose a copy that transformers saved"
-        )
 
 
 def _download(repo: str, snapshot: Path, names: Iterable[str]) -> None:

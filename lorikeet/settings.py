@@ -8,6 +8,7 @@ from typing import Annotated
 from lorikeet.flags import values
 from lorikeet.flags.flag import Flag
 from lorikeet_router.request import AdapterSource
+from lorikeet_router.s3_address import S3Address
 
 DEFAULT_MODEL = "microsoft/Phi-3-mini-4k-instruct"
 DEFAULT_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -15,7 +16,12 @@ DEFAULT_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    model_id: Annotated[str, Flag(values.TEXT, "A folder, a hub id, or id@revision")] = DEFAULT_MODEL
+    model_id: Annotated[str, Flag(values.TEXT, "A folder, a hub id, id@revision, or s3://bucket/prefix")] = (
+        DEFAULT_MODEL
+    )
+    source: Annotated[
+        AdapterSource | None, Flag(values.SOURCE, "With s3, --model-id may leave out s3://")
+    ] = None
     revision: Annotated[str | None, Flag(values.TEXT, "A branch, tag or commit", "main")] = None
     dtype: Annotated[
         str, Flag(values.one_of("float32", "bfloat16", "float16"), "Of the weights, adapters and KV cache")
@@ -62,15 +68,44 @@ class Hardware:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adapters:
-    adapter_root: Annotated[tuple[Path, ...], Flag(values.FOLDERS, 'The adapter_id "x" means DIR/x')] = ()
+class Sources:
+    adapter_root: Annotated[
+        tuple[Path | S3Address, ...], Flag(values.ROOTS, 'The adapter_id "x" means DIR/x')
+    ] = ()
     default_adapter_source: Annotated[
-        AdapterSource | None,
-        Flag(values.one_of("hub", "local"), "For requests that name none", "the roots, then the hub"),
+        AdapterSource | None, Flag(values.SOURCE, "For requests that name none", "the roots, then the hub")
     ] = None
     adapter_source: Annotated[
-        AdapterSource | None, Flag(values.one_of("hub", "local"), "Stands in for --default-adapter-source")
+        AdapterSource | None, Flag(values.SOURCE, "Stands in for --default-adapter-source")
     ] = None
+    allowed_adapter_sources: Annotated[
+        tuple[AdapterSource, ...], Flag(values.SOURCES, "Where adapters may come from")
+    ] = ("local", "hub", "s3")
+    allowed_s3_buckets: Annotated[
+        tuple[S3Address, ...], Flag(values.BUCKETS, "What requests may name in S3, beside the roots")
+    ] = ()
+    use_global_hf_token: Annotated[
+        bool,
+        Flag(
+            values.SWITCH,
+            "Every caller may use what the server's hub token opens",
+            also="--lorax-use-global-hf-token",
+        ),
+    ] = False
+    adapter_refresh_interval: Annotated[
+        int, Flag(values.SECONDS, "Seconds within which a moved branch or S3 object takes effect")
+    ] = 60
+    adapter_cache: Annotated[
+        Path | None, Flag(values.NEW_FOLDER, "For copies of adapters", "lorikeet/adapters in the hub's cache")
+    ] = None
+    adapter_cache_size: Annotated[int, Flag(values.SIZE, "That folder's budget", "20GiB")] = 20 << 30
+    max_adapter_size: Annotated[int, Flag(values.SIZE, "Of one adapter's files", "8GiB")] = 8 << 30
+    max_concurrent_downloads: Annotated[int, Flag(values.COUNT, "Of adapters; others wait")] = 8
+    adapter_download_timeout: Annotated[int, Flag(values.COUNT, "Seconds for one adapter to arrive")] = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapters:
     adapter_memory: Annotated[
         int | None,
         Flag(values.SIZE, "Each shard's pool of loaded adapters, as in 64MiB", "a fifth of what is left"),
@@ -149,5 +184,5 @@ class Operation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Model, Hardware, Adapters, Limits, Access, Operation):
+class Settings(Model, Hardware, Sources, Adapters, Limits, Access, Operation):
     """Each base class is a heading, and each field a flag."""

@@ -47,16 +47,10 @@ FOREIGN = (
         only=".*[=@].*",
     ),
     Foreign(
-        "--source",
+        "--source --adapter-source --default-adapter-source",
         REFUSED,
-        "models come only from the hub or a folder; copy it to a folder, and give that as --model-id",
-        only="s3|pbase",
-    ),
-    Foreign(
-        "--adapter-source --default-adapter-source",
-        REFUSED,
-        "adapters come only from the hub or a folder; copy them under an --adapter-root",
-        only="s3|pbase",
+        "nothing is fetched from Predibase; copy the files to the hub, S3 or a folder",
+        only="pbase",
     ),
     Foreign(
         "--lora-adapters --preloaded-adapter-ids --preloaded-adapter-source",
@@ -75,11 +69,9 @@ FOREIGN = (
     Foreign("--prometheus-port", MISSING, "there are no metrics yet"),
     Foreign("--otlp-endpoint --otlp-service-name", MISSING, "no traces are sent yet"),
     Foreign("REQUEST_LOGGER_URL", MISSING, "prompts and answers are sent nowhere; record them in a proxy"),
-    Foreign("LORAX_USE_GLOBAL_HF_TOKEN", MISSING, "the server's token is never used for adapters", SWITCH),
     Foreign("--ngrok", MISSING, "no tunnel is opened; run ngrok's own agent beside the server", SWITCH),
     Foreign("--ngrok-authtoken --ngrok-edge", UNNEEDED, "no tunnel is opened"),
     Foreign("--predibase-api-token", UNNEEDED, "nothing is fetched from Predibase"),
-    Foreign("--source", UNNEEDED, "--model-id is a folder if there is one of that name, and else a hub id"),
     Foreign(
         "--trust-remote-code",
         UNNEEDED,

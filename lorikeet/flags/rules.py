@@ -8,6 +8,7 @@ from dataclasses import replace
 from lorikeet.errors import LaunchError
 from lorikeet.gpus import count_gpus, listed_gpus
 from lorikeet.settings import Settings
+from lorikeet_router.s3_address import SCHEME, S3Address
 
 Notice = tuple[int, str]  # a level of the log, and a line for it
 Origins = Mapping[str, str]  # for each field that was set, the flag or variable that set it
@@ -31,7 +32,14 @@ def reconcile(
         cuda_graphs=() if given.eager else given.cuda_graphs,
         rope_scaling=given.rope_scaling or ("linear" if "rope_factor" in origins else None),
         default_adapter_source=given.default_adapter_source or given.adapter_source,
+        model_id=SCHEME + given.model_id.removeprefix(SCHEME) if given.source == "s3" else given.model_id,
+        adapter_root=(*given.adapter_root, *_lorax_roots(environment)),
     )
+    if settings.default_adapter_source not in (None, *settings.allowed_adapter_sources):
+        raise LaunchError(
+            f"{origins['allowed_adapter_sources']} leaves out the default source, "
+            f"{settings.default_adapter_source}; add it, or choose another default"
+        )
     return settings, list(_surprises(settings, origins, environment))
 
 
@@ -62,6 +70,16 @@ def _refuse_contradictions(settings: Settings, origins: Origins) -> None:
         )
 
 
+def _lorax_roots(environment: Mapping[str, str]) -> tuple[S3Address, ...]:
+    """Where LoRAX looks for an S3 adapter whose id names no bucket."""
+    if not (bucket := environment.get("PREDIBASE_MODEL_BUCKET")):
+        return ()
+    try:
+        return (S3Address.parse(f"{bucket}/{environment.get('PREDIBASE_MODEL_FOLDER', '').strip('/')}"),)
+    except ValueError as error:
+        raise LaunchError(f"PREDIBASE_MODEL_BUCKET and PREDIBASE_MODEL_FOLDER: {error}") from None
+
+
 def _shards(settings: Settings, origins: Origins, environment: Mapping[str, str]) -> int:
     if "num_shard" in origins or not settings.sharded:
         return settings.num_shard
@@ -89,6 +107,9 @@ def _surprises(settings: Settings, origins: Origins, environment: Mapping[str, s
         yield logging.WARNING, f"{origins['rope_scaling']} stretches nothing without --rope-factor"
     if settings.default_adapter_source == "local" and not settings.adapter_root:
         yield logging.WARNING, "Local adapters are read only under an --adapter-root, and none is given"
+    in_s3 = settings.allowed_s3_buckets or any(isinstance(root, S3Address) for root in settings.adapter_root)
+    if settings.default_adapter_source == "s3" and not in_s3:
+        yield logging.WARNING, "S3 is off until --allowed-s3-buckets or --adapter-root names a bucket"
     for field, name in origins.items():
         if field.startswith("cors_") and not settings.cors_allow_origin:
             yield logging.WARNING, f"{name} is ignored: no site is allowed until --cors-allow-origin names it"

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lorikeet_router.s3_address import SCHEME, S3Address
 from lorikeet_router.sizes import parse_size
 
 _MOST_SHARDS = 64  # each is a process, and they start before the model's heads are known
@@ -102,6 +103,10 @@ def _path(text: str, holds: Callable[[str], bool], noun: str) -> Path:
     return Path(path).absolute()
 
 
+def _root(text: str) -> tuple[Path | S3Address]:
+    return (S3Address.parse(text) if text.startswith(SCHEME) else FOLDER.parse(text),)
+
+
 def _template(text: str) -> str:
     if "{{" in text or "{%" in text:
         return text
@@ -150,7 +155,10 @@ GRAPH_SIZES = Kind("N,N,...", _graph_sizes, repeats=True)
 SIZE = Kind("SIZE", _size)
 FILE = Kind("FILE", lambda text: _path(text, os.path.isfile, "file"))
 FOLDER = Kind("DIR", lambda text: _path(text, os.path.isdir, "folder"))
-FOLDERS = Kind("DIR", lambda text: (FOLDER.parse(text),), repeats=True)
+ROOTS = Kind("DIR|s3://...", _root, repeats=True)
+BUCKETS = Kind("BUCKET[/PREFIX],...", lambda text: tuple(map(S3Address.parse, _words(text))), repeats=True)
+SOURCE = one_of("hub", "local", "s3")
+SOURCES = Kind("local,hub,s3", lambda text: tuple(map(SOURCE.parse, _words(text) or [text])), repeats=True)
 NEW_FOLDER = Kind("DIR", lambda text: _path(text, bool, "folder's name"))
 TEMPLATE = Kind("FILE|TEXT", _template)
 KEY = Kind("KEY", _key)

@@ -6,7 +6,7 @@ from lorikeet_router.config import RouterConfig, SourceConfig
 
 
 def source_config(folder, **changes):
-    return SourceConfig(**{"roots": (folder / "adapters",)} | changes)
+    return SourceConfig(folder / "copies", **{"roots": (folder / "adapters",), "quiet_seconds": 0} | changes)
 
 
 def router_config(folder, **changes):

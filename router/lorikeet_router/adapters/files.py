@@ -1,14 +1,25 @@
-"""An adapter's files on disk, whichever source they came from."""
+"""Which files make an adapter, and where one version of them lies on disk."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from lorikeet_router.request import AdapterSource
 
 CONFIG = "adapter_config.json"
-WEIGHTS = "adapter_model.safetensors"
-PICKLED_WEIGHTS = "adapter_model.bin"
+# PEFT's two and MLX's. The first that an adapter has is used.
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
 ADDED_TOKENS = "added_tokens.json"
+_TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    ADDED_TOKENS,
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+ALL_FILES = (CONFIG, *WEIGHTS, *_TEXT_FILES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,4 +27,10 @@ class AdapterFiles:
     source: AdapterSource
     folder: Path  # its files never change, but may be evicted once no request holds them
     version: str  # changes whenever the files do
-    private: bool = False  # it took the caller's token, so nobody else may be shown it
+    private: bool = False  # it took a token, so only those who bring one may be shown it
+
+
+def wanted_files(names: Collection[str]) -> list[str]:
+    """Those of `names` that are read. Trainers save many more, such as the optimizer's state."""
+    weights = [name for name in WEIGHTS if name in names][:1]
+    return [name for name in (CONFIG, *_TEXT_FILES, *weights) if name in names]

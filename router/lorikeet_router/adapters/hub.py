@@ -1,140 +1,162 @@
-"""Public adapters on the Hugging Face hub."""
+"""Adapters on the Hugging Face hub.
+
+The hub's own client blocks a thread that can't be stopped, retries as it sees fit, and trusts its cache
+whoever asks. So only its settings are used here: HF_ENDPOINT and HF_HUB_OFFLINE.
+"""
 
 import asyncio
-import logging
+import hashlib
 import re
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from pathlib import Path
-from typing import TypeVar
+import ssl
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from email.utils import mktime_tz, parsedate_tz
+from functools import cache
+from typing import Any
+from urllib.parse import quote
 
-from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+import httpx2
+from huggingface_hub import constants
 
-from lorikeet_router.adapters.files import ADDED_TOKENS, CONFIG, PICKLED_WEIGHTS, WEIGHTS, AdapterFiles
+from lorikeet_router.adapters.files import CONFIG, wanted_files
+from lorikeet_router.adapters.place import File, Listing, OutageError
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
-from lorikeet_router.sizes import format_size
 
-logger = logging.getLogger(__name__)
-T = TypeVar("T")
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.+-]*(/\w[\w.+-]*)*)?", re.ASCII)
-_DOWNLOADS_AT_ONCE = 16
-_LOOKUP_SECONDS = 30.0
-_MAX_JSON_BYTES = 32 << 20  # the shard reads no more of a config
-# The most that weights can shrink on the way to a pool: from float64 to 16 bits, split among 64 shards.
-_MAX_SHRINKAGE = 4 * 64
+_PART = r"\w[\w.+=-]*"
+_HUB_ID = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)((?:/{_PART})*)(?:@({_PART}(?:/{_PART})*))?", re.ASCII)
+_CHUNK_BYTES = 256 << 10
 
 
-def is_hub_id(adapter_id: str) -> bool:
-    """Whether it has the form `org/name` or `org/name@revision`."""
-    return _HUB_ID.fullmatch(adapter_id) is not None
+class DeniedError(AdapterNotFoundError):
+    """The hub doesn't show the repository to this caller. It doesn't say whether there is one."""
 
 
-class Hub:
-    """Downloads into huggingface_hub's cache, from its endpoint (HF_HUB_CACHE and HF_ENDPOINT).
+class OfflineError(OutageError, AdapterNotFoundError):
+    pass
 
-    No token is ever sent: the server's own would open its private adapters to every caller.
-    """
 
-    def __init__(self, adapter_memory: int, timeout_seconds: float = 300.0) -> None:
-        self._adapter_memory = adapter_memory
-        self._timeout_seconds = timeout_seconds
-        self._endpoint = constants.ENDPOINT
-        self._downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+@dataclass(frozen=True, slots=True)
+class HubFolder:
+    repo: str
+    subfolder: str  # empty, or with a closing slash
+    revision: str
+    trusted_seconds: float
+    token: str | None = field(default=None, repr=False)
 
-    async def download(self, adapter_id: str) -> AdapterFiles:
+    @classmethod
+    def parse(cls, adapter_id: str, trusted_seconds: float) -> "HubFolder | None":
+        """From `org/name[/subfolder][@revision]`."""
+        found = _HUB_ID.fullmatch(adapter_id)
+        if found is None or "--" in found[1] or ".." in adapter_id:
+            return None
+        return cls(found[1], f"{found[2]}/"[1:], found[3] or "main", trusted_seconds)
+
+    @property
+    def address(self) -> str | None:
+        return None if self.token else f"{self._within}@{self.revision}"
+
+    async def look(self) -> Listing:
+        path = f"api/models/{self.repo}/revision/{quote(self.revision, safe='')}?blobs=true"
+        async with self._ask("GET", path) as response:
+            await response.aread()
         try:
-            async with asyncio.timeout(self._timeout_seconds), self._downloads:
-                return await _in_daemon_thread(lambda: self._download_or_explain(adapter_id))
-        except TimeoutError:
-            raise AdapterError(
-                f"the hub didn't deliver it within {self._timeout_seconds:g} seconds; try again"
+            info = response.json()
+            listing = self._listing(info)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise OutageError(
+                "the hub's answer lacks a commit or the files' sizes; the operator should check HF_ENDPOINT"
+            ) from None
+        if info.get("gated") and not listing.lack():  # anyone may list it, so only a file tells who may read
+            async with self._ask("HEAD", self._path(listing, CONFIG)):
+                pass
+        return listing
+
+    async def read(self, listing: Listing, file: File) -> AsyncGenerator[bytes, None]:
+        checksum = hashlib.sha256()
+        async with self._ask("GET", self._path(listing, file.name)) as response:
+            async for chunk in response.aiter_bytes(_CHUNK_BYTES):
+                checksum.update(chunk)
+                yield chunk
+        if file.stamp and checksum.hexdigest() != file.stamp:
+            raise OutageError(f"its {file.name} arrived damaged; try again")
+
+    @property
+    def _within(self) -> str:
+        return f"{constants.ENDPOINT}/{self.repo}/{self.subfolder}"
+
+    def _path(self, listing: Listing, name: str) -> str:
+        return f"{self.repo}/resolve/{listing.version}/{self.subfolder}{name}"
+
+    def _listing(self, info: Mapping[str, Any]) -> Listing:
+        if not re.fullmatch(r"[0-9a-f]{40}", info["sha"]):
+            raise ValueError
+        found = {
+            file["rfilename"].removeprefix(self.subfolder): file
+            for file in info["siblings"]
+            if file["rfilename"].startswith(self.subfolder)
+        }
+        # Only files in large-file storage have a checksum of their content.
+        files = tuple(
+            File(name, int(found[name]["size"]), (found[name].get("lfs") or {}).get("sha256", ""))
+            for name in wanted_files(found)
+        )
+        return Listing("hub", info["sha"], files, self._within, private=self.token is not None)
+
+    @asynccontextmanager
+    async def _ask(self, method: str, path: str) -> AsyncIterator[httpx2.Response]:
+        if constants.HF_HUB_OFFLINE:
+            raise OfflineError("the server is offline; put a copy under an adapter root")
+        headers = {"authorization": f"Bearer {self.token}"} if self.token else {}
+        # The client drops the token when it is redirected to another host. Our callers limit the time.
+        tls = await asyncio.to_thread(_tls_context)
+        try:
+            async with (
+                httpx2.AsyncClient(verify=tls, follow_redirects=True, timeout=None) as client,
+                client.stream(method, f"{constants.ENDPOINT}/{path}", headers=headers) as response,
+            ):
+                if not response.is_success:
+                    raise self._refusal(response.status_code, response.headers)
+                yield response
+        except httpx2.HTTPError as error:
+            # Its text can hold a signed address or a header, so not even the log gets it.
+            raise OutageError(
+                f"the connection to the hub failed ({type(error).__name__}); try again"
             ) from None
 
-    def _download_or_explain(self, adapter_id: str) -> AdapterFiles:
-        try:
-            return self._download(adapter_id)
-        except AdapterError:
-            raise
-        except errors.GatedRepoError as error:
-            raise AdapterError("it is gated on the hub; put a copy under an adapter root") from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise AdapterNotFoundError(
-                "the hub has no public repository of that name; check the spelling, "
-                "or put a private adapter under an adapter root"
-            ) from error
-        except errors.RevisionNotFoundError as error:
-            raise AdapterNotFoundError("its repository has no such branch, tag or commit") from error
-        except errors.OfflineModeIsEnabled as error:
-            raise AdapterNotFoundError("the server is offline; put a copy under an adapter root") from error
-        except Exception as error:  # the network, the disk, or whichever HTTP client the library uses
-            # The text can hold the server's paths and addresses, so only the log gets it.
-            logger.warning("Downloading the adapter %r failed: %r", adapter_id, error)
-            raise AdapterError(
-                f"downloading it from the hub failed ({type(error).__name__}); try again"
-            ) from error
-
-    def _download(self, adapter_id: str) -> AdapterFiles:
-        repo, _, revision = adapter_id.partition("@")
-        # Asked even if the files are cached: the cache may hold what only the operator can see.
-        commit = self._commit_with(CONFIG, repo, revision or "main")
-        if commit is None:
-            raise AdapterNotFoundError(f"its repository has no {CONFIG}, so it is not a PEFT adapter")
-        if self._commit_with(WEIGHTS, repo, commit) is None:
-            if self._commit_with(PICKLED_WEIGHTS, repo, commit) is None:
-                raise AdapterError(f"its repository has no {WEIGHTS}; upload the weights")
-            raise AdapterError(
-                f"its repository has only {PICKLED_WEIGHTS}, which isn't supported; "
-                "save it again with safe_serialization=True"
+    def _refusal(self, status: int, headers: Mapping[str, str]) -> AdapterError:
+        code = headers.get("x-error-code")
+        if code == "RevisionNotFound":
+            return AdapterNotFoundError(
+                "its repository has no such branch, tag or commit; check the spelling"
             )
-        if self._commit_with(ADDED_TOKENS, repo, commit) is not None:
-            self._download_file(ADDED_TOKENS, repo, commit)
-        self._download_file(CONFIG, repo, commit)
-        folder = self._download_file(WEIGHTS, repo, commit).parent
-        logger.info("Fetched the adapter %r at commit %s", adapter_id, commit)
-        return AdapterFiles("hub", folder, commit)
-
-    def _commit_with(self, filename: str, repo: str, revision: str) -> str | None:
-        """Return the revision's commit, or None if it lacks the file. Refuses a file too large to use."""
-        url = hf_hub_url(repo, filename, revision=revision, endpoint=self._endpoint)
-        try:
-            found = get_hf_file_metadata(url, token=False, timeout=_LOOKUP_SECONDS, endpoint=self._endpoint)
-        except errors.RemoteEntryNotFoundError:
-            return None
-        if found.commit_hash is None or found.size is None:
-            raise AdapterError(
-                "the hub's answer lacks a commit or a size; the operator should check HF_ENDPOINT"
+        if code == "GatedRepo":
+            return DeniedError("it is gated on the hub; accept its terms, and send your token as `api_token`")
+        if status not in (401, 403, 404):
+            wait = _retry_after(headers)
+            when = f" in {wait:.0f} seconds" if wait else ""
+            return OutageError(f"the hub answered {status}; try again{when}", wait)
+        if self.token:
+            return DeniedError(
+                "the hub has no public repository of that name, nor one that the token may read; "
+                "check the spelling and the token"
             )
-        self._check_size(filename, found.size)
-        return found.commit_hash
-
-    def _check_size(self, filename: str, size: int) -> None:
-        if filename == WEIGHTS and size > _MAX_SHRINKAGE * self._adapter_memory:
-            raise AdapterError(
-                f"its {WEIGHTS} has {format_size(size)}, and the pool for adapters has "
-                f"{format_size(self._adapter_memory)}; start the server with a larger --adapter-memory"
-            )
-        if filename in (CONFIG, ADDED_TOKENS) and size > _MAX_JSON_BYTES:
-            raise AdapterError(
-                f"its {filename} has {format_size(size)}, and may have at most "
-                f"{format_size(_MAX_JSON_BYTES)}; save the adapter again"
-            )
-
-    def _download_file(self, filename: str, repo: str, commit: str) -> Path:
-        return Path(hf_hub_download(repo, filename, revision=commit, token=False, endpoint=self._endpoint))
+        return DeniedError(
+            "the hub has no public repository of that name; check the spelling, "
+            "or send a token for a private one as `api_token`"
+        )
 
 
-async def _in_daemon_thread(work: Callable[[], T]) -> T:
-    """An executor's threads are joined at exit, so a stalled download there would hold the process."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
+@cache
+def _tls_context() -> ssl.SSLContext:
+    return httpx2.create_ssl_context()
 
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
 
-    threading.Thread(target=run, name="adapter-download", daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+def _retry_after(headers: Mapping[str, str]) -> float:
+    text = headers.get("retry-after", "")
+    if date := parsedate_tz(text):
+        return max(mktime_tz(date) - time.time(), 0)
+    # The hub's own limiter says it in a header that comes with every answer.
+    spent = re.search(r"\br=0;\s*t=(\d{1,9})", headers.get("ratelimit", ""))
+    return float(text) if re.fullmatch(r"[0-9]{1,9}", text) else float(spent[1]) if spent else 0.0

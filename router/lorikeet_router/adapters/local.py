@@ -1,45 +1,75 @@
 """Adapters in folders under the operator's roots."""
 
+import asyncio
 import os
-from collections.abc import Sequence
+import stat
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
-from lorikeet_router.adapters.files import ADDED_TOKENS, CONFIG, WEIGHTS, AdapterFiles
-from lorikeet_router.errors import AdapterError, AdapterNotFoundError
+from lorikeet_router.adapters.files import ALL_FILES, wanted_files
+from lorikeet_router.adapters.place import File, Listing, RewrittenError, version_of
+from lorikeet_router.errors import AdapterError
+
+_CHUNK_BYTES = 8 << 20
 
 
-def find_local(roots: Sequence[Path], adapter_id: str) -> AdapterFiles | None:
-    """Return the adapter as it is right now, from the first root that has a folder of that name.
+@dataclass(frozen=True, slots=True)
+class LocalFolder:
+    path: Path
+    address = None
+    trusted_seconds = 0.0
 
-    The id is confined by its spelling, before the disk is touched. Links inside a root are the operator's
-    own, and are followed.
-    """
-    name = PurePath(adapter_id)
-    if ".." in name.parts:
-        return None
-    for root in roots:
-        if name.is_absolute() and not any(map(name.is_relative_to, (root.absolute(), root.resolve()))):
-            continue
+    @classmethod
+    def under(cls, root: Path, adapter_id: str) -> "LocalFolder | None":
+        """The id is confined by its spelling. Links inside a root are the operator's own, and are followed."""
+        name = PurePath(adapter_id)
+        if ".." in name.parts or (name.is_absolute() and not name.is_relative_to(root)):
+            return None
+        return cls(root / name)
+
+    async def look(self) -> Listing | None:
+        # Even a stat goes to a thread: on a network volume it can take long enough to stall every stream.
+        return await asyncio.to_thread(self._look)
+
+    async def read(self, listing: Listing, file: File) -> AsyncGenerator[bytes, None]:
+        with _explained(file.name), await asyncio.to_thread((self.path / file.name).open, "rb") as opened:
+            while chunk := await asyncio.to_thread(opened.read, min(_CHUNK_BYTES, file.size - opened.tell())):
+                yield chunk
+            if _stamp(await asyncio.to_thread(os.fstat, opened.fileno())) != file.stamp:
+                raise RewrittenError
+
+    def _look(self) -> Listing | None:
         # Unlike Path.is_dir, this takes an overlong name for a missing one.
-        if os.path.isdir(root / name):  # noqa: PTH112
-            return _describe((root / name).resolve())
-    return None
+        if not os.path.isdir(self.path):  # noqa: PTH112
+            return None
+        found = {}
+        for name in ALL_FILES:
+            with _explained(name):
+                if (path := self.path / name).exists() and stat.S_ISREG((status := path.stat()).st_mode):
+                    found[name] = status
+        files = tuple(File(name, found[name].st_size, _stamp(found[name])) for name in wanted_files(found))
+        listing = Listing("local", version_of(files), files)
+        times = [found[file.name].st_ctime for file in files]
+        if listing.lack():  # perhaps a file has just been removed, to be written again
+            with _explained("folder"):
+                times.append(self.path.stat().st_ctime)
+        return replace(listing, written_at=max(times))
 
 
-def _describe(folder: Path) -> AdapterFiles:
-    config, weights, added_tokens = (_stamp(folder / name) for name in (CONFIG, WEIGHTS, ADDED_TOKENS))
-    if config is None:
-        raise AdapterNotFoundError(f"its folder has no {CONFIG}; name the folder that PEFT saved")
-    # Missing weights are left to the shard, which can say what the folder holds instead.
-    return AdapterFiles("local", folder, f"{config}/{weights}/{added_tokens}")
-
-
-def _stamp(path: Path) -> str | None:
-    try:
-        stat = path.stat()
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise AdapterError(f"the server can't read its {path.name} ({error.strerror})") from error
+def _stamp(status: os.stat_result) -> str:
     # The change time catches a copy that keeps the size and the modification time, as `cp -p` may.
-    return f"{stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}-{stat.st_ctime_ns}"
+    return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:  # it was there a moment ago
+        raise RewrittenError from error
+    except OSError as error:
+        raise AdapterError(
+            f"the server can't read its {name} ({error.strerror}); check its permissions and its volume"
+        ) from error

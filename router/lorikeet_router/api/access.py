@@ -1,6 +1,7 @@
-"""Who may call: the API key, and the sites whose pages a browser lets through."""
+"""Who may call: the API key, a caller's hub token, and the sites whose pages a browser lets through."""
 
 import hmac
+from typing import Any
 
 from fastapi import FastAPI
 from starlette.datastructures import Headers
@@ -47,5 +48,18 @@ class _KeyCheck:
             await refusal(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._key)
+        return hmac.compare_digest(_bearer(scope).encode(), self._key)
+
+
+def adopt_bearer(body: dict[str, Any], scope: Scope) -> None:
+    """Let the bearer stand in for a missing `api_token`, as in LoRAX. Never where it is the server's key."""
+    if not (token := _bearer(scope)):
+        return
+    fields = body if scope["path"].startswith("/v1/") else body.get("parameters")
+    if isinstance(fields, dict) and fields.get("api_token") in (None, ""):
+        fields["api_token"] = token
+
+
+def _bearer(scope: Scope) -> str:
+    scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""

@@ -33,7 +33,7 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
 
     def post(path: str, handler: Handler) -> None:
         async def endpoint() -> Response:
-            return Exchange(handler, config.payload_limit)
+            return Exchange(handler, config)
 
         app.add_api_route(path, endpoint, methods=["POST"])
 

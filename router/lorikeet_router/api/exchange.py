@@ -14,11 +14,13 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from lorikeet_router.api.access import adopt_bearer
 from lorikeet_router.api.body import read_json
 from lorikeet_router.api.errors import Failure
 from lorikeet_router.api.fields import GenerationFields
 from lorikeet_router.api.foreign import FOREIGN
 from lorikeet_router.api.stray import refuse_stray_adapter
+from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import InvalidRequestError, RequestError
 
 logger = logging.getLogger(__name__)
@@ -118,15 +120,17 @@ class Exchange(Response):
     The handler writes straight to the connection: no generator or queue stands between it and a token.
     """
 
-    def __init__(self, handler: Handler, payload_limit: int) -> None:
+    def __init__(self, handler: Handler, config: RouterConfig) -> None:
         super().__init__()
         self._handler = handler
-        self._payload_limit = payload_limit
+        self._config = config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http, reply, path = HttpRequest(scope, receive), Reply(send), scope["path"]
         try:
-            body = await read_json(http, self._payload_limit)
+            body = await read_json(http, self._config.payload_limit)
+            if self._config.api_key is None:
+                adopt_bearer(body, scope)
             if scope["query_string"]:
                 _refuse_parameters_in(http.query_params)
             await _until_hang_up(self._handler(body, reply), receive)

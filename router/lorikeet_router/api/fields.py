@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.request import AdapterSource
+from lorikeet_router.request import AdapterName, AdapterSource
 
 BASE_MODEL_IDS = ("", "__base_model__")
 MAX_UINT32 = 2**32 - 1
@@ -72,6 +72,7 @@ class GenerationFields(Fields):
     """The parameters that have one name and one range in every dialect."""
 
     adapter_source: AdapterSource | None = None
+    api_token: Annotated[str, Field(repr=False)] = ""
     temperature: Annotated[float, Field(ge=0), AfterValidator(_fits_float32)] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1), AfterValidator(_fits_float32)] = 1.0
     repetition_penalty: Annotated[float, Field(gt=0), AfterValidator(_fits_float32)] = 1.0
@@ -86,11 +87,12 @@ class GenerationFields(Fields):
     def _normalize(cls, body: object) -> object:
         if not isinstance(body, dict):
             return body
-        if body.get("adapter_source") in ("s3", "pbase"):
-            raise InvalidRequestError(
-                f"`adapter_source` {body['adapter_source']!r} is not supported yet; use 'hub' or 'local'"
-            )
+        if body.get("adapter_source") == "pbase":
+            raise InvalidRequestError("`adapter_source` 'pbase' is not supported; use 'hub', 's3' or 'local'")
         return body | {"stop": [body["stop"]]} if isinstance(body.get("stop"), str) else body
+
+    def adapter_name(self, adapter_id: str) -> AdapterName:
+        return AdapterName(adapter_id, self.adapter_source, self.api_token.strip() or None)
 
 
 def random_seed() -> int:

@@ -76,7 +76,6 @@ FOREIGN: Mapping[str, Foreign] = {
     "tools": Foreign(([],)),
     # The prompt and the adapter
     "add_special_tokens": Foreign(),
-    "api_token": Foreign(("",)),
     "cache_salt": Foreign(),
     "merged_adapters": Foreign(),
     "messages": Foreign(([],)),

@@ -9,7 +9,12 @@ def model_headers(model_id: str, generation: Generation) -> Headers:
     adapter = generation.adapter
     if adapter is None:
         return {"x-model-id": model_id}
-    return {"x-model-id": model_id, "x-adapter-id": adapter.id, "x-adapter-source": adapter.source}
+    return {
+        "x-model-id": model_id,
+        "x-adapter-id": adapter.id,
+        "x-adapter-source": adapter.source,
+        "x-adapter-version": adapter.ref.version,
+    }
 
 
 def compute_headers(device: str, characters: int) -> Headers:

@@ -19,7 +19,7 @@ from lorikeet_router.api.messages import messages_in_text
 from lorikeet_router.api.stray import refuse_stray_adapter, refuse_stray_parameter
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.jobs import Sampling
-from lorikeet_router.request import AdapterName, Chat, Request
+from lorikeet_router.request import Chat, Request
 
 _ADAPTER_REMEDY = 'name the adapter as "parameters": {"adapter_id": ...}'
 
@@ -81,7 +81,7 @@ class GenerateBody(Fields):
         is_base = given.adapter_id in BASE_MODEL_IDS
         return Request(
             prompt=Chat(messages_in_text(self.inputs)) if given.apply_chat_template else self.inputs,
-            adapter=None if is_base else AdapterName(given.adapter_id, given.adapter_source),
+            adapter=None if is_base else given.adapter_name(given.adapter_id),
             sampling=given.sampling(),
             max_new_tokens=given.max_new_tokens,
             truncate=given.truncate,

@@ -67,7 +67,7 @@ class OpenAiBody(GenerationFields):
         if self.model in (model_id, *BASE_MODEL_IDS, *_PLACEHOLDER_MODELS):
             return None
         # SGLang's clients write "base:adapter".
-        return AdapterName(self.model.removeprefix(f"{model_id}:") or self.model, self.adapter_source)
+        return self.adapter_name(self.model.removeprefix(f"{model_id}:") or self.model)
 
     def _sampling(self, top_n: int) -> Sampling:
         return Sampling(
