@@ -16,21 +16,21 @@ class Cors:
     credentials: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class SourceConfig:
     """Where adapters may come from, and how they are kept."""
 
     cache_folder: Path
     roots: tuple[Path | S3Address, ...] = ()
     default_source: AdapterSource | None = None  # None: the adapter roots first, then the hub
-    allowed: tuple[AdapterSource, ...] = ("local", "hub", "s3")
+    allowed: tuple[AdapterSource, ...]
     buckets: tuple[S3Address, ...] = ()  # what requests may name in S3, beside the roots
     hub_token: str | None = field(default=None, repr=False)  # the server's own, lent to every caller
-    cache_bytes: int = 20 << 30
-    max_adapter_bytes: int = 8 << 30
-    downloads_at_once: int = 8
-    download_seconds: float = 300
-    refresh_seconds: float = 60  # for which the hub's or S3's answer is trusted
+    cache_bytes: int
+    max_adapter_bytes: int
+    downloads_at_once: int
+    download_seconds: float
+    refresh_seconds: float  # for which the hub's or S3's answer is trusted
     quiet_seconds: float = 1.5  # for which files must be at rest to count as a version
 
 

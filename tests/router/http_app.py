@@ -6,7 +6,18 @@ from lorikeet_router.config import RouterConfig, SourceConfig
 
 
 def source_config(folder, **changes):
-    return SourceConfig(folder / "copies", **{"roots": (folder / "adapters",), "quiet_seconds": 0} | changes)
+    defaults = {
+        "cache_folder": folder / "copies",
+        "roots": (folder / "adapters",),
+        "allowed": ("local", "hub", "s3"),
+        "cache_bytes": 1 << 30,
+        "max_adapter_bytes": 1 << 28,
+        "downloads_at_once": 4,
+        "download_seconds": 60,
+        "refresh_seconds": 600,
+        "quiet_seconds": 0,
+    }
+    return SourceConfig(**defaults | changes)
 
 
 def router_config(folder, **changes):

@@ -110,7 +110,8 @@ def _explained(address: S3Address) -> Iterator[None]:
         denied = isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError)
         if denied or "403 Forbidden" in text or "401 Unauthorized" in text:
             raise AdapterError(
-                "S3 refuses the server's credentials; the operator should allow s3:ListBucket and s3:GetObject"
+                "S3 refuses the server's credentials; the operator should check them, "
+                "and allow s3:ListBucket and s3:GetObject"
             ) from None
         if "NoSuchBucket" in text:
             raise AdapterNotFoundError("S3 has no such bucket; check its name and the endpoint") from None

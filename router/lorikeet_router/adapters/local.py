@@ -23,7 +23,7 @@ class LocalFolder:
 
     @classmethod
     def under(cls, root: Path, adapter_id: str) -> "LocalFolder | None":
-        """The id is confined by its spelling. Links inside a root are the operator's own, and are followed."""
+        """The id is confined by its spelling. Links in a root are the operator's own, and are followed."""
         name = PurePath(adapter_id)
         if ".." in name.parts or (name.is_absolute() and not name.is_relative_to(root)):
             return None

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import OrderedDict
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from lorikeet_router.adapters.cache import DiskCache
@@ -23,7 +24,8 @@ _PATIENCE_WITH_A_COPY = 3.0  # seconds that a look may take when there is a copy
 _TRIES = 4  # to find the files at rest
 
 
-class Question(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Question:
     adapter_id: str
     place: Place
 
