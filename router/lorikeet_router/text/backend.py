@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 from tokenizers.processors import TemplateProcessing
 
+from lorikeet_router.text.changes import Changes
 from lorikeet_router.text.config import AddedToken, TokenizerConfig, TokenizerError, checked, read_json
 from lorikeet_router.text.rebuild import REMEDY, from_merges, from_sentencepiece
 
@@ -26,8 +27,8 @@ def read_backend(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
         return _rebuild(folder, config)
     document = read_json(path)
     try:
-        own = _own_tokens(document)
-        backend = _with_tokens(document, _merged(folder, _listed_tokens(folder, config), own))
+        own = own_tokens(document)
+        backend = _with_tokens(document, _merged(folder, listed_tokens(folder, config), own))
     except TokenizerError:
         raise
     except Exception as error:  # the library raises nothing narrower
@@ -38,8 +39,30 @@ def read_backend(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
     return backend
 
 
+def changed_backend(base: tokenizers.Tokenizer, changes: Changes) -> tokenizers.Tokenizer:
+    """The vocabulary and the merges, which are nearly all of a tokenizer's memory, stay shared."""
+    backend = tokenizers.Tokenizer(base.model)
+    empty = {"model": {"type": "BPE", "vocab": {}, "merges": []}}
+    steps = tokenizers.Tokenizer.from_str(json.dumps(empty | changes.steps))
+    for name in ("normalizer", "pre_tokenizer", "post_processor"):
+        if (step := getattr(steps if name in changes.steps else base, name)) is not None:
+            setattr(backend, name, step)
+    if changes.start_ids is not None:
+        starts = {f"start{place}": at for place, at in enumerate(changes.start_ids)}
+        backend.post_processor = TemplateProcessing(single=[*starts, "$A"], special_tokens=[*starts.items()])
+    own = {at: tokenizers.AddedToken(**token.model_dump()) for at, token in changes.tokens.items()}
+    tokens = base.get_added_tokens_decoder() | own
+    backend.add_tokens([tokens[at] for at in sorted(tokens)])
+    if misplaced := _misplaced(backend, tokens):
+        raise TokenizerError(
+            f"its added token {tokens[misplaced[0]].content[:40]!r} has the id {misplaced[0]}, which doesn't "
+            "follow on from the base's tokens; add its tokens to the base's tokenizer, and save that"
+        )
+    return backend
+
+
 def _rebuild(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
-    listed = _listed_tokens(folder, config)
+    listed = listed_tokens(folder, config)
     is_sentencepiece = (folder / "tokenizer.model").exists()
     if is_sentencepiece:
         plain = from_sentencepiece(folder / "tokenizer.model", config)
@@ -52,7 +75,7 @@ def _rebuild(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
     vocabulary = plain.get_vocab()
     plain.add_special_tokens(sorted(config.special_tokens(vocabulary) & vocabulary.keys()))
     document = json.loads(plain.to_str())
-    tokens = _merged(folder, listed, _own_tokens(document), config.added_tokens_decoder)
+    tokens = _merged(folder, listed, own_tokens(document), config.added_tokens_decoder)
     backend = _with_tokens(document, tokens)
     starts = is_sentencepiece if config.add_bos_token is None else config.add_bos_token
     _frame(backend, config, ["bos_token"] * starts, ["eos_token"] * bool(config.add_eos_token))
@@ -74,11 +97,11 @@ def _frame(
     backend.post_processor = TemplateProcessing(single=[*before, "$A", *after], special_tokens=ids)
 
 
-def _own_tokens(document: Document) -> dict[int, AddedToken]:
+def own_tokens(document: Document) -> dict[int, AddedToken]:
     return {token["id"]: AddedToken(**token) for token in document.get("added_tokens", ())}
 
 
-def _listed_tokens(folder: Path, config: TokenizerConfig) -> dict[int, AddedToken]:
+def listed_tokens(folder: Path, config: TokenizerConfig) -> dict[int, AddedToken]:
     """The config's added tokens, and those that only the older added_tokens.json has."""
     path = folder / "added_tokens.json"
     ids = checked(path, dict[str, int], read_json(path))

@@ -1,24 +1,35 @@
 """A checkpoint's tokenizer: text to ids, the bytes of each id, and the ids that end an answer."""
 
+import copy
 import json
+from collections import ChainMap
+from collections.abc import MutableMapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import tokenizers
 
-from lorikeet_router.text.backend import read_backend
+from lorikeet_router.text.backend import changed_backend, read_backend
+from lorikeet_router.text.changes import Changes
 from lorikeet_router.text.chat_template import (
     ChatTemplate,
     check_given_template,
     template_in_config,
     template_in_folder,
 )
-from lorikeet_router.text.config import TokenizerConfig, TokenizerError, read_json
+from lorikeet_router.text.config import TokenizerConfig, TokenizerError
+from lorikeet_router.text.end_tokens import end_ids_of
 from lorikeet_router.text.spelling import Spelling, spelling_for
 
 __all__ = ["Tokenizer", "TokenizerError"]
 
-# Chat models end their turns with these, which some of them list nowhere but in their templates.
-_TURN_ENDS = ("<end_of_turn>", "<|end|>", "<|eot_id|>", "<|im_end|>")
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The files that the base model's tokenizer was read from."""
+
+    folder: Path
+    config_path: Path | None
 
 
 class Tokenizer:
@@ -27,16 +38,21 @@ class Tokenizer:
         backend: tokenizers.Tokenizer,
         spelling: Spelling,
         end_ids: frozenset[int],
-        chat_template: ChatTemplate | None,
+        template: str | None,
+        named: dict[str, str],
+        origin: Origin,
     ) -> None:
         self.end_ids = end_ids
-        self.chat_template = chat_template
+        self.origin = origin
+        self.changes = Changes()  # an adapter's
         self.marks_each_bad_byte = spelling.marks_each_bad_byte
+        self._template = template
+        self._named = named
         self._backend = backend
         self._spelling = spelling
         added = backend.get_added_tokens_decoder()
         self._special = {token_id: token.content for token_id, token in added.items() if token.special}
-        self._bytes = {
+        self._bytes: MutableMapping[int, bytes] = {
             token_id: spelling.inside(token)
             for token_id in backend.get_vocab().values()
             if token_id not in self._special and (token := backend.id_to_token(token_id))
@@ -63,8 +79,29 @@ class Tokenizer:
         else:
             source = template_in_folder(folder) or template_in_config(config)
         named = config.named_tokens(backend.get_vocab())
-        end_ids = _generation_end_ids(folder) | _tokenizer_end_ids(backend, named.get("eos_token"), source)
-        return cls(backend, spelling, end_ids, ChatTemplate(source, named) if source else None)
+        end_ids = end_ids_of(folder, backend.token_to_id, named.get("eos_token"), source)
+        return cls(backend, spelling, end_ids, source, named, Origin(folder, config_path))
+
+    def changed(self, changes: Changes) -> "Tokenizer":
+        """An adapter's tokenizer, which shares all with this one that it can. It may be this one."""
+        changes = changes.model_copy(update={"end_ids": changes.end_ids - self.end_ids})
+        if changes == Changes():
+            return self
+        other = copy.copy(self)
+        other.changes, other.end_ids = changes, self.end_ids | changes.end_ids
+        other._template, other._named = changes.template or self._template, self._named | changes.named
+        if changes.tokens or changes.steps or changes.start_ids is not None:
+            other._backend = changed_backend(self._backend, changes)
+        if tokens := changes.tokens:
+            kept = {at: content for at, content in self._special.items() if at not in tokens}
+            other._special = kept | {at: token.content for at, token in tokens.items() if token.special}
+            own = {at: b"" if one.special else self._spelling.inside(one.content) for at, one in tokens.items()}
+            other._bytes = ChainMap(own, self._bytes)
+        return other
+
+    @property
+    def chat_template(self) -> ChatTemplate | None:
+        return ChatTemplate(self._template, self._named) if self._template else None
 
     def encode(self, text: str, framed: bool = True) -> list[int]:
         """`framed` adds the tokens that go around a prompt, such as BOS. A chat template writes its own."""
@@ -97,27 +134,3 @@ class Tokenizer:
             return raw.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-
-
-def _generation_end_ids(folder: Path) -> frozenset[int]:
-    path = folder / "generation_config.json"
-    value = read_json(path).get("eos_token_id")
-    if value is None:
-        return frozenset()
-    ids = value if isinstance(value, list) else [value]
-    if not all(type(token_id) is int for token_id in ids):
-        raise TokenizerError(f"{path} has eos_token_id {value!r}; make it a token id or a list of them.")
-    return frozenset(ids)
-
-
-def _tokenizer_end_ids(
-    backend: tokenizers.Tokenizer, end: str | None, template: str | None
-) -> frozenset[int]:
-    if end is not None and backend.token_to_id(end) is None:
-        raise TokenizerError(
-            f"The tokenizer's config names the end token {end!r}, which its vocabulary lacks; "
-            "take all of the tokenizer's files from the same model."
-        )
-    ends = [token for token in _TURN_ENDS if token in (template or "")]
-    ids = map(backend.token_to_id, ends if end is None else [end, *ends])
-    return frozenset(token_id for token_id in ids if token_id is not None)
