@@ -333,6 +333,52 @@ class UnloadAdapterResponse(google.protobuf.message.Message):
 global___UnloadAdapterResponse = UnloadAdapterResponse
 
 @typing.final
+class AdapterVersion(google.protobuf.message.Message):
+    """As in a LoadAdapterRequest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FOLDER_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    folder: builtins.str
+    version: builtins.str
+    def __init__(
+        self,
+        *,
+        folder: builtins.str = ...,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["folder", b"folder", "version", b"version"]) -> None: ...
+
+global___AdapterVersion = AdapterVersion
+
+@typing.final
+class ListHostTierRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListHostTierRequest = ListHostTierRequest
+
+@typing.final
+class ListHostTierResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADAPTERS_FIELD_NUMBER: builtins.int
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AdapterVersion]: ...
+    def __init__(
+        self,
+        *,
+        adapters: collections.abc.Iterable[global___AdapterVersion] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters"]) -> None: ...
+
+global___ListHostTierResponse = ListHostTierResponse
+
+@typing.final
 class StepRequest(google.protobuf.message.Message):
     """What has changed since the last step, applied in the order of the fields."""
 

@@ -54,6 +54,16 @@ class ShardStub(object):
                 request_serializer=lorikeet__proto_dot_shard__pb2.UnloadAdapterRequest.SerializeToString,
                 response_deserializer=lorikeet__proto_dot_shard__pb2.UnloadAdapterResponse.FromString,
                 _registered_method=True)
+        self.ListHostTier = channel.unary_unary(
+                '/lorikeet.shard.v1.Shard/ListHostTier',
+                request_serializer=lorikeet__proto_dot_shard__pb2.ListHostTierRequest.SerializeToString,
+                response_deserializer=lorikeet__proto_dot_shard__pb2.ListHostTierResponse.FromString,
+                _registered_method=True)
+        self.DropFromHostTier = channel.unary_unary(
+                '/lorikeet.shard.v1.Shard/DropFromHostTier',
+                request_serializer=lorikeet__proto_dot_shard__pb2.AdapterVersion.SerializeToString,
+                response_deserializer=lorikeet__proto_dot_shard__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
         self.Step = channel.stream_stream(
                 '/lorikeet.shard.v1.Shard/Step',
                 request_serializer=lorikeet__proto_dot_shard__pb2.StepRequest.SerializeToString,
@@ -89,6 +99,19 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListHostTier(self, request, context):
+        """The copies in the host's memory, which outlast an UnloadAdapter.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DropFromHostTier(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Step(self, request_iterator, context):
         """Steps run in order, and each gets one response. The next may be sent before the last is answered.
         """
@@ -117,6 +140,16 @@ def add_ShardServicer_to_server(servicer, server):
             'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.UnloadAdapter,
                     request_deserializer=lorikeet__proto_dot_shard__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=lorikeet__proto_dot_shard__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'ListHostTier': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListHostTier,
+                    request_deserializer=lorikeet__proto_dot_shard__pb2.ListHostTierRequest.FromString,
+                    response_serializer=lorikeet__proto_dot_shard__pb2.ListHostTierResponse.SerializeToString,
+            ),
+            'DropFromHostTier': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropFromHostTier,
+                    request_deserializer=lorikeet__proto_dot_shard__pb2.AdapterVersion.FromString,
                     response_serializer=lorikeet__proto_dot_shard__pb2.UnloadAdapterResponse.SerializeToString,
             ),
             'Step': grpc.stream_stream_rpc_method_handler(
@@ -232,6 +265,60 @@ class Shard(object):
             target,
             '/lorikeet.shard.v1.Shard/UnloadAdapter',
             lorikeet__proto_dot_shard__pb2.UnloadAdapterRequest.SerializeToString,
+            lorikeet__proto_dot_shard__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListHostTier(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorikeet.shard.v1.Shard/ListHostTier',
+            lorikeet__proto_dot_shard__pb2.ListHostTierRequest.SerializeToString,
+            lorikeet__proto_dot_shard__pb2.ListHostTierResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DropFromHostTier(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lorikeet.shard.v1.Shard/DropFromHostTier',
+            lorikeet__proto_dot_shard__pb2.AdapterVersion.SerializeToString,
             lorikeet__proto_dot_shard__pb2.UnloadAdapterResponse.FromString,
             options,
             channel_credentials,

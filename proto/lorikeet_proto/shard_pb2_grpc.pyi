@@ -44,6 +44,17 @@ class ShardStub:
         lorikeet_proto.shard_pb2.UnloadAdapterResponse,
     ]
 
+    ListHostTier: grpc.UnaryUnaryMultiCallable[
+        lorikeet_proto.shard_pb2.ListHostTierRequest,
+        lorikeet_proto.shard_pb2.ListHostTierResponse,
+    ]
+    """The copies in the host's memory, which outlast an UnloadAdapter."""
+
+    DropFromHostTier: grpc.UnaryUnaryMultiCallable[
+        lorikeet_proto.shard_pb2.AdapterVersion,
+        lorikeet_proto.shard_pb2.UnloadAdapterResponse,
+    ]
+
     Step: grpc.StreamStreamMultiCallable[
         lorikeet_proto.shard_pb2.StepRequest,
         lorikeet_proto.shard_pb2.StepResponse,
@@ -69,6 +80,17 @@ class ShardAsyncStub:
 
     UnloadAdapter: grpc.aio.UnaryUnaryMultiCallable[
         lorikeet_proto.shard_pb2.UnloadAdapterRequest,
+        lorikeet_proto.shard_pb2.UnloadAdapterResponse,
+    ]
+
+    ListHostTier: grpc.aio.UnaryUnaryMultiCallable[
+        lorikeet_proto.shard_pb2.ListHostTierRequest,
+        lorikeet_proto.shard_pb2.ListHostTierResponse,
+    ]
+    """The copies in the host's memory, which outlast an UnloadAdapter."""
+
+    DropFromHostTier: grpc.aio.UnaryUnaryMultiCallable[
+        lorikeet_proto.shard_pb2.AdapterVersion,
         lorikeet_proto.shard_pb2.UnloadAdapterResponse,
     ]
 
@@ -105,6 +127,21 @@ class ShardServicer(metaclass=abc.ABCMeta):
     def UnloadAdapter(
         self,
         request: lorikeet_proto.shard_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorikeet_proto.shard_pb2.UnloadAdapterResponse, collections.abc.Awaitable[lorikeet_proto.shard_pb2.UnloadAdapterResponse]]: ...
+
+    @abc.abstractmethod
+    def ListHostTier(
+        self,
+        request: lorikeet_proto.shard_pb2.ListHostTierRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lorikeet_proto.shard_pb2.ListHostTierResponse, collections.abc.Awaitable[lorikeet_proto.shard_pb2.ListHostTierResponse]]:
+        """The copies in the host's memory, which outlast an UnloadAdapter."""
+
+    @abc.abstractmethod
+    def DropFromHostTier(
+        self,
+        request: lorikeet_proto.shard_pb2.AdapterVersion,
         context: _ServicerContext,
     ) -> typing.Union[lorikeet_proto.shard_pb2.UnloadAdapterResponse, collections.abc.Awaitable[lorikeet_proto.shard_pb2.UnloadAdapterResponse]]: ...
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lorikeet_router.request import AdapterSource
+from lorikeet_router.request import AdapterName, AdapterSource
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,17 @@ class SourceConfig:
 
 
 @dataclass(frozen=True, slots=True)
+class NamedAdapter:
+    """An adapter that a flag or vLLM's route has given a name, which may be its own id."""
+
+    name: str
+    target: AdapterName  # only the operator's token is ever kept here
+    folder: Path | None = None  # the operator's own, which needn't lie under a root
+    published: bool = False  # whether that token opens it for every caller, or only for the first load
+    private: bool = False  # its callers need tokens of their own, so no list shows the name
+
+
+@dataclass(frozen=True, slots=True)
 class RouterConfig:
     model_id: str  # the hub id, or the folder as the operator typed it
     model_sha: str | None  # the hub commit; None for a folder
@@ -37,10 +48,12 @@ class RouterConfig:
     payload_limit: int  # bytes of one request body
     version: str
     served_names: tuple[str, ...] = ()
+    named_adapters: tuple[NamedAdapter, ...] = ()  # loaded at the start
+    default_adapter: str | None = None  # the name of the one for requests that name none
     api_key: str | None = field(default=None, repr=False)
     cors: Cors | None = None
 
     @property
     def listed_names(self) -> tuple[str, ...]:
-        """The base model's names on the /v1 routes. Its id is understood too."""
+        """The model's names on the /v1 routes. Its id is understood too."""
         return self.served_names or (self.model_id,)

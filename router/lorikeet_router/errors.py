@@ -13,6 +13,10 @@ class TemplateError(InvalidRequestError):
     """The chat template is missing, or can't render the conversation."""
 
 
+class NameRefusedError(InvalidRequestError):
+    """An adapter can't be loaded or unloaded under that name."""
+
+
 class OverloadedError(RequestError):
     """The server already holds as many requests as it may."""
 

@@ -28,10 +28,10 @@ class Generation:
     ) -> None:
         self.prompt = job.prompt
         self.adapter = adapter
+        self.tokenizer = tokenizer  # the adapter's, if it has its own
         self.generated_tokens = 0
         self.finish: FinishReason | None = None
         self._stream = stream
-        self._tokenizer = tokenizer
         # A chat's answer is a text of its own, which doesn't start with SentencePiece's space.
         self._detokenizer = Detokenizer(tokenizer, () if isinstance(request.prompt, Chat) else job.prompt)
         self._stops = StopMatcher(request.stop, keep=request.keep_stop)
@@ -81,7 +81,7 @@ class Generation:
     def _to_text(self, sampled: Sampled) -> Token:
         self.finish = sampled.finish
         # Some tokenizers don't flag their end token as special. It is no part of the answer either way.
-        special = sampled.finish == "eos_token" or self._tokenizer.is_special(sampled.id)
+        special = sampled.finish == "eos_token" or self.tokenizer.is_special(sampled.id)
         piece = "" if special else self._detokenizer.add(sampled.id)
         if sampled.finish is not None:
             piece += self._detokenizer.flush()

@@ -1,8 +1,12 @@
 """A request once its text has become token ids: what the engine takes, and what it gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
+
+Strategy = Literal["linear", "ties", "dare_linear", "dare_ties", "cat"]
+SignMethod = Literal["total", "frequency"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,9 +32,9 @@ class Blend:
 
     folders: tuple[Path, ...]
     weights: tuple[float, ...]
-    strategy: Literal["linear", "ties", "dare_linear", "dare_ties", "cat"]
+    strategy: Strategy
     density: float = 0.0
-    sign_method: Literal["total", "frequency"] = "total"
+    sign_method: SignMethod = "total"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +57,11 @@ class AdapterRef:
     size_bytes: int  # this and the invocation are from its traits
     invocation: tuple[int, ...] = ()
     blend: Blend | None = None  # then `folder` is the first of its folders, and `version` covers all
+
+
+class Placement(NamedTuple):
+    tier: Literal["device", "host", "disk"]  # the nearest place that has its weights
+    running: int  # jobs that use them
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +131,11 @@ class TokenEngine(Protocol):
 
     async def check_adapter(self, folder: Path, blend: Blend | None = None) -> AdapterTraits:
         """Raises AdapterError with the reason for a refusal."""
+
+    async def locate_adapters(self, refs: Sequence[AdapterRef]) -> list[Placement]: ...
+
+    def unload_adapter(self, ref: AdapterRef) -> None:
+        """Free its memory as soon as no job uses it. A later job loads it again."""
 
     def submit(self, job: Job) -> TokenStream:
         """Queue a job whose ids and lengths are within the model's limits."""

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 
+from lorikeet_router.adapters.catalog import Catalog
 from lorikeet_router.adapters.store import Adapter, AdapterStore
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError, OverloadedError
@@ -23,12 +24,18 @@ _INLINE_CHARACTERS = 1000
 
 class Pipeline:
     def __init__(
-        self, config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer, adapters: AdapterStore
+        self,
+        config: RouterConfig,
+        engine: TokenEngine,
+        tokenizer: Tokenizer,
+        adapters: AdapterStore,
+        catalog: Catalog,
     ) -> None:
         self._config = config
         self._engine = engine
         self._tokenizer = tokenizer
         self._adapters = adapters
+        self._catalog = catalog
         self._tokenizing = ThreadPoolExecutor(TOKENIZER_THREADS, thread_name_prefix="tokenize")
         self._renderer = Renderer()
         self._admitted = 0
@@ -45,7 +52,10 @@ class Pipeline:
             for request, (job, adapter) in zip(requests, prepared, strict=True):
                 stream = self._engine.submit(job)
                 running.callback(stream.close)
-                generations.append(Generation(request, job, stream, adapter, self._tokenizer, arrived_at))
+                if request.adapter is not None and adapter is not None:
+                    self._catalog.count_request(request.adapter, adapter)
+                tokenizer = self._tokenizer_of(adapter)
+                generations.append(Generation(request, job, stream, adapter, tokenizer, arrived_at))
             try:
                 yield generations
             except (AdapterError, GenerationError):
@@ -86,32 +96,36 @@ class Pipeline:
 
     async def _prepare(self, request: Request, held: ExitStack) -> tuple[Job, Adapter | None]:
         adapter = None if request.adapter is None else await self._adapters.fetch(request.adapter, held)
-        prompt = await self._tokenize(request.prompt)
+        tokenizer, info = self._tokenizer_of(adapter), self._engine.info
+        vocab_size = info.vocab_size if adapter is None else adapter.traits.vocab_size
+        prompt = await self._tokenize(request.prompt, tokenizer)
         if request.truncate is not None:
             prompt = prompt[-request.truncate :]
-        self._check_prompt(prompt)
-        info = self._engine.info
+        self._check_prompt(prompt, vocab_size)
         job = Job(
             prompt=tuple(prompt),
             max_new_tokens=self._new_tokens(len(prompt), request.max_new_tokens),
-            end_ids=frozenset() if request.ignore_eos else self._tokenizer.end_ids | info.end_ids,
-            sampling=replace(request.sampling, top_k=min(request.sampling.top_k, info.vocab_size)),
+            end_ids=frozenset() if request.ignore_eos else tokenizer.end_ids | info.end_ids,
+            sampling=replace(request.sampling, top_k=min(request.sampling.top_k, vocab_size)),
             adapter=None if adapter is None else adapter.ref,
         )
         return job, adapter
 
-    async def _tokenize(self, prompt: str | tuple[int, ...] | Chat) -> Sequence[int]:
+    def _tokenizer_of(self, adapter: Adapter | None) -> Tokenizer:
+        return self._tokenizer if adapter is None else adapter.tokenizer
+
+    async def _tokenize(self, prompt: str | tuple[int, ...] | Chat, tokenizer: Tokenizer) -> Sequence[int]:
         if isinstance(prompt, tuple):
             return prompt
         framed = isinstance(prompt, str)
         if isinstance(prompt, Chat):
-            prompt = await self._renderer.render(self._tokenizer.chat_template, prompt)
+            prompt = await self._renderer.render(tokenizer.chat_template, prompt)
         if len(prompt) <= _INLINE_CHARACTERS:
-            return self._tokenizer.encode(prompt, framed)
+            return tokenizer.encode(prompt, framed)
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._tokenizing, self._tokenizer.encode, prompt, framed)
+        return await loop.run_in_executor(self._tokenizing, tokenizer.encode, prompt, framed)
 
-    def _check_prompt(self, prompt: Sequence[int]) -> None:
+    def _check_prompt(self, prompt: Sequence[int], vocab_size: int) -> None:
         if not prompt:
             raise InvalidRequestError("the prompt has no tokens; send some text")
         if len(prompt) > self._config.max_input_tokens:
@@ -119,7 +133,6 @@ class Pipeline:
                 f"the prompt may have at most {self._config.max_input_tokens} tokens, "
                 f"and has {len(prompt)}; shorten it"
             )
-        vocab_size = self._engine.info.vocab_size
         for token_id in (min(prompt), max(prompt)):
             if not 0 <= token_id < vocab_size:
                 raise InvalidRequestError(

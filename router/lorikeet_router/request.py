@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from lorikeet_router.jobs import Sampling
+from lorikeet_router.jobs import Sampling, SignMethod, Strategy
 
 AdapterSource = Literal["local", "hub", "s3"]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -15,6 +15,17 @@ class AdapterName:
     id: str
     source: AdapterSource | None = None  # None: the adapter roots first, then the hub
     token: str | None = field(default=None, repr=False)  # the caller's, for a private adapter on the hub
+
+
+@dataclass(frozen=True, slots=True)
+class BlendName:
+    """A `Blend` whose adapters have yet to be found."""
+
+    members: tuple[AdapterName, ...]
+    weights: tuple[float, ...]
+    strategy: Strategy
+    density: float
+    sign_method: SignMethod
 
 
 Message = Mapping[str, object]  # `role` and `content` are strings; any other field is for the template
@@ -35,7 +46,7 @@ class Request:
 
     prompt: str | tuple[int, ...] | Chat
     sampling: Sampling
-    adapter: AdapterName | None = None
+    adapter: AdapterName | BlendName | None = None
     max_new_tokens: int | None = None  # None: as many as fit
     truncate: int | None = None  # keep only this many of the prompt's last tokens
     ignore_eos: bool = False

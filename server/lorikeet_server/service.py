@@ -56,6 +56,21 @@ class ShardService(ShardServicer):
         self._adapters.pop(request.adapter, None)
         return messages.UnloadAdapterResponse()
 
+    def ListHostTier(
+        self, request: messages.ListHostTierRequest, context: grpc.ServicerContext
+    ) -> messages.ListHostTierResponse:
+        held = [
+            messages.AdapterVersion(folder=folder, version=version)
+            for folder, version in self._host_tier.held()
+        ]
+        return messages.ListHostTierResponse(adapters=held)
+
+    def DropFromHostTier(
+        self, request: messages.AdapterVersion, context: grpc.ServicerContext
+    ) -> messages.UnloadAdapterResponse:
+        self._host_tier.drop((request.folder, request.version))
+        return messages.UnloadAdapterResponse()
+
     def Step(
         self, requests: Iterator[messages.StepRequest], context: grpc.ServicerContext
     ) -> Iterator[messages.StepResponse]:

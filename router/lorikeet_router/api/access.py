@@ -30,6 +30,10 @@ def guard(app: FastAPI, config: RouterConfig) -> None:
         )
 
 
+def _is_open(scope: Scope) -> bool:
+    return scope["method"] in _OPEN_METHODS and scope["path"] != "/adapters"
+
+
 class _KeyCheck:
     """Plain ASGI, so that it costs a stream nothing after its start."""
 
@@ -38,7 +42,7 @@ class _KeyCheck:
         self._key = key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["method"] in _OPEN_METHODS or self._has_key(scope):
+        if scope["type"] != "http" or _is_open(scope) or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
             refusal = JSONResponse(

@@ -5,9 +5,11 @@ from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 
-from lorikeet_router.adapters.sources import Sources
+from lorikeet_router.adapters.catalog import Catalog
+from lorikeet_router.adapters.names import Names
 from lorikeet_router.adapters.store import AdapterStore
 from lorikeet_router.api.access import guard
+from lorikeet_router.api.adapters import AdapterRoutes
 from lorikeet_router.api.chat import ChatRoute
 from lorikeet_router.api.completions import CompletionsRoute
 from lorikeet_router.api.errors import Failure
@@ -21,14 +23,19 @@ from lorikeet_router.text.tokenizer import Tokenizer
 
 
 def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> FastAPI:
-    adapters = AdapterStore(Sources(config.sources), engine, tokenizer)
-    pipeline = Pipeline(config, engine, tokenizer, adapters)
-    native = NativeRoutes(config.model_id, engine.info.device, pipeline, tokenizer)
-    completions = CompletionsRoute(config, engine.info.device, pipeline, tokenizer)
+    """Once the engine runs, `app.state.catalog.preload()` loads the adapters that the config names."""
+    names = Names(config.sources, config.named_adapters)
+    store = AdapterStore(names, engine, tokenizer)
+    catalog = Catalog(names, store, engine)
+    pipeline = Pipeline(config, engine, tokenizer, store, catalog)
+    native = NativeRoutes(config, engine.info.device, pipeline)
+    completions = CompletionsRoute(config, engine.info.device, pipeline)
+    adapters = AdapterRoutes(config, engine, catalog)
 
     # The routes read their own bodies, so the OpenAPI document that FastAPI derives would be wrong.
     app = FastAPI(title="Lorikeet", version=config.version, openapi_url=None)
     app.exception_handler(HTTPException)(_no_such_route)
+    app.state.catalog = catalog
     guard(app, config)
 
     def post(path: str, handler: Handler) -> None:
@@ -41,8 +48,16 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
     post("/generate", native.generate)
     post("/generate_stream", native.generate_stream)
     post("/v1/completions", completions.complete)
-    post("/v1/chat/completions", ChatRoute(config, engine.info.device, pipeline, tokenizer).complete)
-    app.include_router(status_routes(config, engine))
+    post("/v1/chat/completions", ChatRoute(config, engine.info.device, pipeline).complete)
+    for prefix in ("/v1", ""):  # vLLM's and SGLang's
+        post(f"{prefix}/load_lora_adapter", adapters.load)
+        post(f"{prefix}/unload_lora_adapter", adapters.unload)
+
+    @app.get("/adapters")
+    async def listing(http: HttpRequest) -> Response:
+        return JSONResponse(await adapters.listing(None))
+
+    app.include_router(status_routes(config, engine, catalog))
     return app
 
 

@@ -19,6 +19,14 @@ class UnreadableBodyError(InvalidRequestError):
         self.status = status
 
 
+class StatusError(RequestError):
+    """A failure on a route that has statuses and kinds of its own."""
+
+    def __init__(self, status: int, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.failure = Failure(status, kind, message)
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     status: int
@@ -27,6 +35,8 @@ class Failure:
 
     @classmethod
     def of(cls, error: RequestError, path: str) -> "Failure":
+        if isinstance(error, StatusError):
+            return error.failure
         if isinstance(error, TemplateError):
             return cls(422, "template_error", f"Template error: {error}")
         if isinstance(error, InvalidRequestError):

@@ -14,9 +14,9 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from lorikeet_router.api.blend import AdapterFields
 from lorikeet_router.api.body import read_json
 from lorikeet_router.api.errors import Failure
-from lorikeet_router.api.fields import GenerationFields
 from lorikeet_router.api.foreign import FOREIGN
 from lorikeet_router.api.stray import refuse_stray_adapter
 from lorikeet_router.errors import InvalidRequestError, RequestError
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 Headers = Mapping[str, str | int]
 
 KEEP_ALIVE_SECONDS = 15.0  # proxies commonly drop a connection that is silent for 60
-_PARAMETERS = {*FOREIGN, *GenerationFields.model_fields, "seed", "stream", "top_k"}
+_PARAMETERS = {*FOREIGN, *AdapterFields.model_fields, "seed", "stream", "top_k"}
 
 # ASCII only: some clients split a stream's lines at U+2028 and U+0085.
 _to_json = json.JSONEncoder(ensure_ascii=True, separators=(",", ":"), check_circular=False).encode
@@ -52,8 +52,11 @@ class Reply:
         self._unsent: list[str] = []
 
     async def json(self, document: object, status: int = 200) -> None:
-        body = _to_json(document).encode()
-        await self._start(status, {"content-type": "application/json", "content-length": len(body)})
+        await self.text(_to_json(document), status, "application/json")
+
+    async def text(self, text: str, status: int = 200, media_type: str = "text/plain;charset=utf-8") -> None:
+        body = text.encode()
+        await self._start(status, {"content-type": media_type, "content-length": len(body)})
         await self._send({"type": "http.response.body", "body": body})
 
     def add_event(self, document: object) -> None:

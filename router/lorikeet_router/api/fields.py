@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.request import AdapterSource
 
-BASE_MODEL_IDS = ("", "__base_model__")
+BASE_MODEL = "__base_model__"
+BASE_MODEL_IDS = ("", BASE_MODEL)
 MAX_UINT32 = 2**32 - 1
 # The shard scales logits in float32. Within these bounds, two such factors together can't overflow it.
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-15, 1e15
@@ -106,6 +107,6 @@ def _explain(location: tuple[int | str, ...], kind: str, message: str) -> str:
         "string_too_short": "must not be empty",
         "string_unicode": "has half of a surrogate pair",
     }
-    for opening in ("Value error, ", "Input ", "String "):
+    for opening in ("Value error, ", "Input ", "String ", "List "):
         message = message.removeprefix(opening)
     return f"{subject} {wordings.get(kind, message)}"

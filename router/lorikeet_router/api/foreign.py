@@ -78,7 +78,6 @@ FOREIGN: Mapping[str, Foreign] = {
     "add_special_tokens": Foreign(),
     "api_token": Foreign(("",)),
     "cache_salt": Foreign(),
-    "merged_adapters": Foreign(),
     "messages": Foreign(([],)),
     "prompt_embeds": Foreign(),
     "suffix": Foreign(("",)),

@@ -5,6 +5,7 @@ from typing import Any
 from lorikeet_router.api.exchange import Reply
 from lorikeet_router.api.headers import compute_headers, cost_headers, model_headers
 from lorikeet_router.api.native_body import GenerateBody, Parameters
+from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.generation import Generation
 from lorikeet_router.pipeline import Pipeline
@@ -15,11 +16,10 @@ Json = dict[str, object]
 
 
 class NativeRoutes:
-    def __init__(self, model_id: str, device: str, pipeline: Pipeline, tokenizer: Tokenizer) -> None:
-        self._model_id = model_id
+    def __init__(self, config: RouterConfig, device: str, pipeline: Pipeline) -> None:
+        self._config = config
         self._device = device
         self._pipeline = pipeline
-        self._tokenizer = tokenizer
 
     async def generate(self, raw: dict[str, Any], reply: Reply) -> None:
         body = GenerateBody.parse(raw)
@@ -38,7 +38,7 @@ class NativeRoutes:
             await reply.json([await self._result(body, reply)])
 
     async def _result(self, body: GenerateBody, reply: Reply) -> Json:
-        request, parameters = body.request(), body.parameters
+        request, parameters = body.request(self._config.default_adapter), body.parameters
         async with self._pipeline.run([request]) as (generation,):
             self._announce(body, generation, reply)
             tokens = [token async for token in generation]
@@ -48,14 +48,16 @@ class NativeRoutes:
             result["details"] = details = _summary(request, generation) | {
                 "skipped_tokens": 0,
                 "prefill": [],
-                "tokens": [self._token(token, parameters) for token in tokens],
+                "tokens": [_token(generation.tokenizer, token, parameters) for token in tokens],
             }
             if parameters.top_n_tokens:
-                details["top_tokens"] = [self._top(token, parameters.top_n_tokens) for token in tokens]
+                details["top_tokens"] = [
+                    _top(generation.tokenizer, token, parameters.top_n_tokens) for token in tokens
+                ]
         return result
 
     async def _stream(self, body: GenerateBody, reply: Reply) -> None:
-        request, parameters = body.request(), body.parameters
+        request, parameters = body.request(self._config.default_adapter), body.parameters
         pieces = []
         async with self._pipeline.run([request]) as (generation,), reply.kept_alive():
             self._announce(body, generation, reply)
@@ -63,12 +65,12 @@ class NativeRoutes:
                 pieces.append(token.text)
                 event: Json = {
                     "index": generation.generated_tokens,
-                    "token": self._token(token, parameters),
+                    "token": _token(generation.tokenizer, token, parameters),
                     "generated_text": None,
                     "details": None,
                 }
                 if parameters.top_n_tokens:
-                    event["top_tokens"] = self._top(token, parameters.top_n_tokens)
+                    event["top_tokens"] = _top(generation.tokenizer, token, parameters.top_n_tokens)
                 if token.finish is not None:
                     event["generated_text"] = _generated_text(body, pieces)
                     if parameters.wants_details:
@@ -81,31 +83,33 @@ class NativeRoutes:
         await reply.end_stream()
 
     def _announce(self, body: GenerateBody, generation: Generation, reply: Reply) -> None:
-        reply.headers.update(model_headers(self._model_id, generation))
+        reply.headers.update(model_headers(self._config.model_id, generation))
         reply.headers.update(compute_headers(self._device, len(body.inputs)))
 
-    def _token(self, token: Token, parameters: Parameters) -> Json:
-        shown: Json = {
-            "id": token.id,
-            "text": self._tokenizer.label(token.id) if token.special else token.text,
-            "logprob": token.logprob,
-            "special": token.special,
-            "skipped": False,
-        }
-        if parameters.return_k_alternatives:
-            shown["alternative_tokens"] = self._top(token, parameters.return_k_alternatives)
-        return shown
 
-    def _top(self, token: Token, count: int) -> list[Json]:
-        return [
-            {
-                "id": token_id,
-                "text": self._tokenizer.label(token_id),
-                "logprob": logprob,
-                "special": self._tokenizer.is_special(token_id),
-            }
-            for token_id, logprob in token.top[:count]
-        ]
+def _token(tokenizer: Tokenizer, token: Token, parameters: Parameters) -> Json:
+    shown: Json = {
+        "id": token.id,
+        "text": tokenizer.label(token.id) if token.special else token.text,
+        "logprob": token.logprob,
+        "special": token.special,
+        "skipped": False,
+    }
+    if parameters.return_k_alternatives:
+        shown["alternative_tokens"] = _top(tokenizer, token, parameters.return_k_alternatives)
+    return shown
+
+
+def _top(tokenizer: Tokenizer, token: Token, count: int) -> list[Json]:
+    return [
+        {
+            "id": token_id,
+            "text": tokenizer.label(token_id),
+            "logprob": logprob,
+            "special": tokenizer.is_special(token_id),
+        }
+        for token_id, logprob in token.top[:count]
+    ]
 
 
 def _generated_text(body: GenerateBody, pieces: list[str]) -> str:

@@ -4,12 +4,12 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from lorikeet_router.api.blend import AdapterFields
 from lorikeet_router.api.fields import (
-    BASE_MODEL_IDS,
+    BASE_MODEL,
     AdapterId,
     Count,
     Fields,
-    GenerationFields,
     Positive,
     Text,
     random_seed,
@@ -19,12 +19,12 @@ from lorikeet_router.api.messages import messages_in_text
 from lorikeet_router.api.stray import refuse_stray_adapter, refuse_stray_parameter
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.jobs import Sampling
-from lorikeet_router.request import AdapterName, Chat, Request
+from lorikeet_router.request import AdapterName, BlendName, Chat, Request
 
 _ADAPTER_REMEDY = 'name the adapter as "parameters": {"adapter_id": ...}'
 
 
-class Parameters(GenerationFields):
+class Parameters(AdapterFields):
     adapter_id: AdapterId = ""
     max_new_tokens: Positive | None = None
     do_sample: bool = False
@@ -40,6 +40,9 @@ class Parameters(GenerationFields):
     @property
     def wants_details(self) -> bool:
         return self.details or self.top_n_tokens > 0 or self.return_k_alternatives > 0
+
+    def adapter(self, default: str | None) -> AdapterName | BlendName | None:
+        return self._adapter_or_blend(None if self.adapter_id == BASE_MODEL else self.adapter_id, default)
 
     def sampling(self) -> Sampling:
         implied = self.temperature != 1 or self.top_k is not None or self.top_p < 1
@@ -76,12 +79,11 @@ class GenerateBody(Fields):
             refuse_stray_parameter(unknown, fields, "in `parameters`")
         return self
 
-    def request(self) -> Request:
+    def request(self, default_adapter: str | None) -> Request:
         given = self.parameters
-        is_base = given.adapter_id in BASE_MODEL_IDS
         return Request(
             prompt=Chat(messages_in_text(self.inputs)) if given.apply_chat_template else self.inputs,
-            adapter=None if is_base else AdapterName(given.adapter_id, given.adapter_source),
+            adapter=given.adapter(default_adapter),
             sampling=given.sampling(),
             max_new_tokens=given.max_new_tokens,
             truncate=given.truncate,

@@ -6,12 +6,12 @@ from typing import Annotated
 
 from pydantic import Field
 
+from lorikeet_router.api.blend import AdapterFields
 from lorikeet_router.api.fields import (
-    BASE_MODEL_IDS,
+    BASE_MODEL,
     MAX_UINT32,
     AdapterId,
     Fields,
-    GenerationFields,
     Positive,
     random_seed,
 )
@@ -19,16 +19,20 @@ from lorikeet_router.api.foreign import refuse_foreign
 from lorikeet_router.api.stray import refuse_stray_adapter, refuse_stray_parameter
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.jobs import Sampling
-from lorikeet_router.request import AdapterName, Chat, Request
+from lorikeet_router.request import AdapterName, BlendName, Chat, Request
 
 _PLACEHOLDER_MODELS = ("tgi", "dummy")  # what TGI's and the hub's clients send when they have no name
+
+
+def names_the_base(model: str, config: RouterConfig) -> bool:
+    return model in ("", BASE_MODEL, config.model_id, *config.served_names, *_PLACEHOLDER_MODELS)
 
 
 class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class OpenAiBody(GenerationFields):
+class OpenAiBody(AdapterFields):
     model: AdapterId = ""
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
@@ -56,18 +60,21 @@ class OpenAiBody(GenerationFields):
     def _request(self, config: RouterConfig, prompt: str | tuple[int, ...] | Chat, top_n: int) -> Request:
         return Request(
             prompt=prompt,
-            adapter=None if self.model in config.served_names else self._adapter(config.model_id),
+            adapter=self._adapter(config),
             sampling=self._sampling(top_n),
             max_new_tokens=self.max_completion_tokens or self.max_tokens,
             ignore_eos=self.ignore_eos or self.ignore_eos_token,
             stop=tuple(self.stop),
         )
 
-    def _adapter(self, model_id: str) -> AdapterName | None:
-        if self.model in (model_id, *BASE_MODEL_IDS, *_PLACEHOLDER_MODELS):
-            return None
-        # SGLang's clients write "base:adapter".
-        return AdapterName(self.model.removeprefix(f"{model_id}:") or self.model, self.adapter_source)
+    def _adapter(self, config: RouterConfig) -> AdapterName | BlendName | None:
+        if self.model in (BASE_MODEL, config.model_id) and self.model not in config.served_names:
+            adapter_id = None
+        elif names_the_base(self.model, config):
+            adapter_id = ""
+        else:  # SGLang's clients write "base:adapter"
+            adapter_id = self.model.removeprefix(f"{config.model_id}:") or self.model
+        return self._adapter_or_blend(adapter_id, config.default_adapter)
 
     def _sampling(self, top_n: int) -> Sampling:
         return Sampling(

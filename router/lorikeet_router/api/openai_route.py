@@ -34,11 +34,10 @@ class OpenAiRoute(ABC, Generic[Body]):
     _object: ClassVar[str]
     _streamed_object: ClassVar[str]
 
-    def __init__(self, config: RouterConfig, device: str, pipeline: Pipeline, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: RouterConfig, device: str, pipeline: Pipeline) -> None:
         self._config = config
         self._device = device
         self._pipeline = pipeline
-        self._tokenizer = tokenizer
 
     async def complete(self, raw: dict[str, Any], reply: Reply) -> None:
         body = self._body.parse(raw)
@@ -46,7 +45,7 @@ class OpenAiRoute(ABC, Generic[Body]):
             "id": f"{self._id_prefix}-{uuid.uuid4().hex}",
             "object": self._streamed_object if body.stream else self._object,
             "created": int(time.time()),
-            "model": body.model or self._config.listed_names[0],
+            "model": body.model or self._config.default_adapter or self._config.listed_names[0],
             "system_fingerprint": f"lorikeet-{self._config.version}",
         }
         await (self._stream if body.stream else self._answer)(body, envelope, reply)
@@ -87,7 +86,7 @@ class OpenAiRoute(ABC, Generic[Body]):
     def _choice(self, body: Body, index: int, generation: Generation, tokens: list[Token]) -> Json:
         """A whole choice, or a stream's next part of one."""
         is_first = generation.generated_tokens == len(tokens)
-        choice = self._content(body, tokens, is_first)
+        choice = self._content(body, generation.tokenizer, tokens, is_first)
         choice["index"] = index
         choice["finish_reason"] = _FINISH_REASONS[tokens[-1].finish]
         if body.return_token_ids:
@@ -97,7 +96,7 @@ class OpenAiRoute(ABC, Generic[Body]):
         return choice
 
     @abstractmethod
-    def _content(self, body: Body, tokens: list[Token], is_first: bool) -> Json:
+    def _content(self, body: Body, tokenizer: Tokenizer, tokens: list[Token], is_first: bool) -> Json:
         """The text and the logprobs of these tokens, in the route's shape."""
 
 

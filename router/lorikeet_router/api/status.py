@@ -1,17 +1,18 @@
-"""The GET routes: health, limits and the model's name."""
+"""The GET routes: health, limits and the models' names."""
 
 import time
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 
+from lorikeet_router.adapters.catalog import Catalog
 from lorikeet_router.api.errors import Failure
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.jobs import TokenEngine
 from lorikeet_router.pipeline import TOKENIZER_THREADS
 
 
-def status_routes(config: RouterConfig, engine: TokenEngine) -> APIRouter:
+def status_routes(config: RouterConfig, engine: TokenEngine, catalog: Catalog) -> APIRouter:
     routes = APIRouter()
     started_at = int(time.time())
 
@@ -36,7 +37,10 @@ def status_routes(config: RouterConfig, engine: TokenEngine) -> APIRouter:
             "owned_by": "lorikeet",
             "max_model_len": config.max_total_tokens,
         }
-        return JSONResponse({"object": "list", "data": [{"id": name} | card for name in config.listed_names]})
+        cards = [{"id": name, "root": config.model_id, "parent": None} for name in config.listed_names]
+        for named in catalog.public_names():
+            cards.append({"id": named.name, "root": named.target.id, "parent": config.listed_names[0]})
+        return JSONResponse({"object": "list", "data": [one | card for one in cards]})
 
     return routes
 

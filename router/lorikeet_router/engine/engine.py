@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from lorikeet_router.engine.messages import limits_of
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.engine.stream import Stream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
-from lorikeet_router.jobs import AdapterTraits, Blend, Job, ModelInfo
+from lorikeet_router.jobs import AdapterRef, AdapterTraits, Blend, Job, ModelInfo, Placement
 from lorikeet_router.scheduling.plan import Load, Outcome, Unload
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_router.sizes import format_size
@@ -74,6 +74,22 @@ class Engine:
                 f"{format_size(self.info.adapter_memory)}; start the server with a larger --adapter-memory"
             )
         return traits
+
+    async def locate_adapters(self, refs: Sequence[AdapterRef]) -> list[Placement]:
+        on_host = await self._shards.host_tier()
+
+        def locate(ref: AdapterRef) -> Placement:
+            if (users := self._scheduler.count_users(ref)) is not None:
+                return Placement("device", users)
+            return Placement("host" if (ref.folder, ref.version) in on_host else "disk", 0)
+
+        return list(map(locate, refs))
+
+    def unload_adapter(self, ref: AdapterRef) -> None:
+        if self.healthy:
+            self._scheduler.retire_adapter(ref)
+            self._tasks.create_task(self._shards.drop_from_host_tier(ref))
+            self._changed.set()
 
     def submit(self, job: Job) -> Stream:
         if not self.healthy:

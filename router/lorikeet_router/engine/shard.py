@@ -13,7 +13,7 @@ from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardStub
 from lorikeet_router.engine.messages import blend_message, outcomes_of, step_message
 from lorikeet_router.errors import AdapterError, GenerationError
-from lorikeet_router.jobs import AdapterTraits, Blend
+from lorikeet_router.jobs import AdapterRef, AdapterTraits, Blend
 from lorikeet_router.scheduling.plan import Load, Outcome, Step, Unload
 
 if TYPE_CHECKING:
@@ -84,6 +84,17 @@ class Shards:
     async def unload_adapter(self, unload: Unload) -> None:
         request = messages.UnloadAdapterRequest(adapter=unload.adapter)
         await _all(stub.UnloadAdapter(request) for stub in self._stubs)
+
+    async def host_tier(self) -> set[tuple[Path, str]]:
+        """The folder and the version of each adapter that all shards hold there."""
+        lists = await _all(stub.ListHostTier(messages.ListHostTierRequest()) for stub in self._stubs)
+        return set.intersection(
+            *({(Path(one.folder), one.version) for one in each.adapters} for each in lists)
+        )
+
+    async def drop_from_host_tier(self, ref: AdapterRef) -> None:
+        request = messages.AdapterVersion(folder=str(ref.folder), version=ref.version)
+        await _all(stub.DropFromHostTier(request) for stub in self._stubs)
 
     def send(self, step: Step) -> None:
         request = step_message(step)

@@ -39,6 +39,7 @@ class Residency:
         self._draining: set[AdapterRef] = set()
         self._drained_for: AdapterRef | None = None
         self._ready: dict[int, Resident] = {}
+        self._retired: set[AdapterRef] = set()  # unloaded as soon as they are idle
 
     def acquire(self, sequence: int, ref: AdapterRef, now: float) -> None:
         """The sequence comes out of `take_ready` once its adapter is loaded."""
@@ -57,6 +58,15 @@ class Residency:
             self._residents[ref].users.remove(sequence)
             self._residents.move_to_end(ref)
 
+    def retire(self, ref: AdapterRef) -> None:
+        if ref in self._residents or ref in self._wishes:
+            self._retired.add(ref)
+
+    def count_users(self, ref: AdapterRef) -> int | None:
+        """None unless it is loaded."""
+        resident = self._residents.get(ref)
+        return None if resident is None or resident.digest is None else len(resident.users)
+
     def take_ready(self) -> list[tuple[int, Resident]]:
         ready, self._ready = self._ready, {}
         return sorted(ready.items())
@@ -71,7 +81,7 @@ class Residency:
         return self._remove(ref).users
 
     def plan(self, now: float) -> list[Load | Unload]:
-        moves: list[Load | Unload] = []
+        moves: list[Load | Unload] = list(self._unload_retired()) if self._retired else []
         while self._wishes or self._draining:
             if self._drained_for not in self._wishes:
                 self._stop_draining()
@@ -80,6 +90,14 @@ class Residency:
             if drained_for is None or drained_for in self._wishes:
                 break
         return moves
+
+    def _unload_retired(self) -> Iterator[Unload]:
+        for ref in self._retired - self._wishes.keys():
+            if ref not in self._residents:
+                self._retired.remove(ref)
+            elif self.count_users(ref) == 0:
+                self._retired.remove(ref)
+                yield Unload(self._remove(ref).number)
 
     def _grant_wishes(self, now: float) -> Iterator[Load | Unload]:
         idle = [ref for ref, held in self._residents.items() if not held.users and held.digest is not None]

@@ -47,6 +47,12 @@ class Scheduler:
         self._queue_ready()
         return moves
 
+    def retire_adapter(self, ref: AdapterRef) -> None:
+        self._residency.retire(ref)
+
+    def count_users(self, ref: AdapterRef) -> int | None:
+        return self._residency.count_users(ref)
+
     def adapter_loaded(self, ref: AdapterRef, digest: bytes) -> None:
         self._residency.loaded(ref, digest)
         self._queue_ready()

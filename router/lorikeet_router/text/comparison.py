@@ -32,7 +32,10 @@ _MOST_NEW_STEPS = 2
 
 def compare(folder: Path, vocab_size: int, base_folder: Path, base_config_path: Path | None) -> Changes:
     """`vocab_size` counts the ids that the adapter's weights read and write."""
-    base_config, config = TokenizerConfig.read(base_folder, base_config_path), TokenizerConfig.read(folder, None)
+    base_config, config = (
+        TokenizerConfig.read(base_folder, base_config_path),
+        TokenizerConfig.read(folder, None),
+    )
     base = read_backend(base_folder, base_config)
     base_document = json.loads(base.to_str())
     changes, vocabulary, known = Changes(), base.get_vocab(), own_tokens(base_document)

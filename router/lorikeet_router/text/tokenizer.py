@@ -95,7 +95,9 @@ class Tokenizer:
         if tokens := changes.tokens:
             kept = {at: content for at, content in self._special.items() if at not in tokens}
             other._special = kept | {at: token.content for at, token in tokens.items() if token.special}
-            own = {at: b"" if one.special else self._spelling.inside(one.content) for at, one in tokens.items()}
+            own = {
+                at: b"" if one.special else self._spelling.inside(one.content) for at, one in tokens.items()
+            }
             other._bytes = ChainMap(own, self._bytes)
         return other
 

@@ -2,19 +2,21 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from lorikeet_server.adapters.loader import LoadedAdapter
+
+Key = tuple[str, str]  # a folder and a version
 
 
 class HostTier:
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self._used = 0
-        self._held: OrderedDict[Hashable, LoadedAdapter] = OrderedDict()  # longest unused first
+        self._held: OrderedDict[Key, LoadedAdapter] = OrderedDict()  # longest unused first
         self._lock = threading.Lock()
 
-    def fetch(self, key: Hashable, from_disk: Callable[[], LoadedAdapter]) -> LoadedAdapter:
+    def fetch(self, key: Key, from_disk: Callable[[], LoadedAdapter]) -> LoadedAdapter:
         with self._lock:
             if key in self._held:
                 self._held.move_to_end(key)
@@ -27,6 +29,15 @@ class HostTier:
                 while self._used > self._budget:
                     self._used -= _cost(self._held.popitem(last=False)[1])
         return adapter
+
+    def held(self) -> list[Key]:
+        with self._lock:
+            return list(self._held)
+
+    def drop(self, key: Key) -> None:
+        with self._lock:
+            if key in self._held:
+                self._used -= _cost(self._held.pop(key))
 
 
 def _cost(adapter: LoadedAdapter) -> int:

@@ -1,0 +1,35 @@
+"""The names that flags and vLLM's routes give to adapters. Any other id goes straight to the sources."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from lorikeet_router.adapters.files import AdapterFiles
+from lorikeet_router.adapters.sources import Sources
+from lorikeet_router.config import NamedAdapter, SourceConfig
+from lorikeet_router.request import AdapterName
+
+
+class Names:
+    def __init__(self, config: SourceConfig, named: Sequence[NamedAdapter] = ()) -> None:
+        self.given = {adapter.name: adapter for adapter in named}
+        self._sources = Sources(config)
+        # No request reaches these folders but by their names.
+        folders = tuple(adapter.folder for adapter in named if adapter.folder is not None)
+        self._own_folders = Sources(replace(config, roots=folders)) if folders else self._sources
+
+    async def find(self, name: AdapterName, held: ExitStack | None = None) -> AdapterFiles:
+        if (named := self.given.get(name.id)) is None:
+            return await self._sources.find(name, held)
+        if named.folder is not None:
+            return await self._own_folders.find(AdapterName(str(named.folder), "local"), held)
+        if named.published:
+            return replace(await self._sources.find(named.target, held), private=False)
+        return await self._sources.find(replace(named.target, token=name.token), held)
+
+    def resolve(self, name: AdapterName) -> NamedAdapter:
+        """What an id stands for, whether or not it is a given name."""
+        return self.given.get(name.id) or NamedAdapter(name.id, replace(name, token=None))
+
+    def doubt(self, adapter_id: str) -> None:
+        self._sources.doubt(self.resolve(AdapterName(adapter_id)).target.id)

@@ -1,0 +1,92 @@
+"""GET /adapters, and vLLM's routes that load and unload an adapter by name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lorikeet_router.adapters.catalog import Catalog, Entry
+from lorikeet_router.api.errors import StatusError
+from lorikeet_router.api.exchange import Reply
+from lorikeet_router.api.fields import AdapterId, Fields
+from lorikeet_router.api.openai_body import names_the_base
+from lorikeet_router.config import RouterConfig
+from lorikeet_router.errors import AdapterError, AdapterNotFoundError, NameRefusedError
+from lorikeet_router.jobs import Placement, TokenEngine
+from lorikeet_router.request import AdapterName, AdapterSource
+
+
+class UnloadBody(Fields):
+    lora_name: AdapterId = ""
+    api_token: str | None = None
+
+
+class LoadBody(UnloadBody):
+    lora_path: AdapterId = ""
+    load_inplace: bool = False
+    adapter_source: AdapterSource | None = None
+
+
+class AdapterRoutes:
+    def __init__(self, config: RouterConfig, engine: TokenEngine, catalog: Catalog) -> None:
+        self._config = config
+        self._engine = engine
+        self._catalog = catalog
+
+    async def listing(self, token: str | None) -> dict[str, object]:
+        entries = await self._catalog.shown_to(token)
+        placements = await self._engine.locate_adapters([entry.ref for entry in entries])
+        cards = list(map(_card, entries, placements))
+        return {"adapters": cards, "adapter_memory": self._engine.info.adapter_memory}
+
+    async def load(self, raw: dict[str, Any], reply: Reply) -> None:
+        body = LoadBody.parse(raw)
+        with _as_in_vllm():
+            self._check_name(body.lora_name)
+            if not body.lora_path:
+                raise NameRefusedError("`lora_path` is empty; give the adapter's id or its folder")
+            target = AdapterName(body.lora_path, body.adapter_source, body.api_token)
+            await self._catalog.load(body.lora_name, target, in_place=body.load_inplace)
+        await reply.text(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
+
+    async def unload(self, raw: dict[str, Any], reply: Reply) -> None:
+        body = UnloadBody.parse(raw)
+        with _as_in_vllm():
+            self._check_name(body.lora_name)
+            await self._catalog.unload(AdapterName(body.lora_name, token=body.api_token))
+        await reply.text(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+    def _check_name(self, name: str) -> None:
+        if not name:
+            raise NameRefusedError("`lora_name` is empty; give the adapter's name")
+        if names_the_base(name, self._config) or name == self._config.default_adapter:
+            raise NameRefusedError(
+                f"{name!r} names the model that the server was started with; choose another"
+            )
+
+
+def _card(entry: Entry, placement: Placement) -> dict[str, object]:
+    return {
+        "id": entry.id,
+        "source": entry.source,
+        "version": entry.ref.version,
+        "blend": entry.ref.blend and entry.ref.blend.strategy,
+        "tier": placement.tier,
+        "rank": entry.traits.rank,
+        "size_bytes": entry.traits.size_bytes,
+        "changes": entry.traits.changes,
+        "running": placement.running,
+        "requests": entry.requests,
+        "last_used": entry.last_used,
+    }
+
+
+@contextmanager
+def _as_in_vllm() -> Iterator[None]:
+    try:
+        yield
+    except NameRefusedError as error:
+        raise StatusError(400, "InvalidUserInput", str(error)) from error
+    except AdapterNotFoundError as error:
+        raise StatusError(404, "NotFoundError", str(error)) from error
+    except AdapterError as error:
+        raise StatusError(500, "InternalServerError", str(error)) from error
