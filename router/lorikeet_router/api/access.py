@@ -31,6 +31,10 @@ def guard(app: FastAPI, config: RouterConfig) -> None:
         )
 
 
+def _is_open(scope: Scope) -> bool:
+    return scope["method"] in _OPEN_METHODS and scope["path"] != "/adapters"
+
+
 class _KeyCheck:
     """Plain ASGI, so that it costs a stream nothing after its start."""
 
@@ -39,7 +43,7 @@ class _KeyCheck:
         self._key = key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["method"] in _OPEN_METHODS or self._has_key(scope):
+        if scope["type"] != "http" or _is_open(scope) or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
             refusal = JSONResponse(
@@ -51,11 +55,15 @@ class _KeyCheck:
         return hmac.compare_digest(_bearer(scope).encode(), self._key)
 
 
-def adopt_bearer(body: dict[str, Any], scope: Scope) -> None:
-    """Let the bearer stand in for a missing `api_token`, as in LoRAX. Never where it is the server's key."""
-    if not (token := _bearer(scope)):
-        return
-    fields = body if scope["path"].startswith("/v1/") else body.get("parameters")
+def hub_token(scope: Scope, config: RouterConfig) -> str | None:
+    """As in LoRAX, the bearer is the caller's token for the hub. The server's key is never passed on."""
+    token = _bearer(scope)
+    return None if hmac.compare_digest(token.encode(), (config.api_key or "").encode()) else token or None
+
+
+def add_token(body: dict[str, Any], token: str) -> None:
+    """Unless the body has its own. LoRAX's and TGI's bodies have theirs among the parameters."""
+    fields = body.get("parameters") if "inputs" in body else body
     if isinstance(fields, dict) and fields.get("api_token") in (None, ""):
         fields["api_token"] = token
 

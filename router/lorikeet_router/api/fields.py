@@ -7,9 +7,10 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.request import AdapterName, AdapterSource
+from lorikeet_router.request import AdapterSource
 
-BASE_MODEL_IDS = ("", "__base_model__")
+BASE_MODEL = "__base_model__"
+BASE_MODEL_IDS = ("", BASE_MODEL)
 MAX_UINT32 = 2**32 - 1
 # The shard scales logits in float32. Within these bounds, two such factors together can't overflow it.
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-15, 1e15
@@ -91,9 +92,6 @@ class GenerationFields(Fields):
             raise InvalidRequestError("`adapter_source` 'pbase' is not supported; use 'hub', 's3' or 'local'")
         return body | {"stop": [body["stop"]]} if isinstance(body.get("stop"), str) else body
 
-    def adapter_name(self, adapter_id: str) -> AdapterName:
-        return AdapterName(adapter_id, self.adapter_source, self.api_token.strip() or None)
-
 
 def random_seed() -> int:
     return secrets.randbits(53)  # more would be rounded by a JavaScript client that wants to send it back
@@ -108,6 +106,6 @@ def _explain(location: tuple[int | str, ...], kind: str, message: str) -> str:
         "string_too_short": "must not be empty",
         "string_unicode": "has half of a surrogate pair",
     }
-    for opening in ("Value error, ", "Input ", "String "):
+    for opening in ("Value error, ", "Input ", "String ", "List "):
         message = message.removeprefix(opening)
     return f"{subject} {wordings.get(kind, message)}"

@@ -77,7 +77,6 @@ FOREIGN: Mapping[str, Foreign] = {
     # The prompt and the adapter
     "add_special_tokens": Foreign(),
     "cache_salt": Foreign(),
-    "merged_adapters": Foreign(),
     "messages": Foreign(([],)),
     "prompt_embeds": Foreign(),
     "suffix": Foreign(("",)),
