@@ -32,6 +32,11 @@ def take(events, count):
     return Answer.of([event["choices"][0] for event in islice(events, count)])
 
 
+def version_of(server, adapter):
+    response = server.post("/v1/completions", completion("Hi", adapter, max_tokens=1))
+    return response.headers["x-adapter-version"]
+
+
 def test_adapters_take_turns_in_a_pool_that_holds_one(server, toy, toy_adapters):
     bodies = [completion(STORY, name) for name in ("a", "b", "c", None)]
     expected = [server.complete(body) for body in bodies]
@@ -48,9 +53,11 @@ def test_a_replaced_adapter_serves_new_requests_while_old_ones_finish(server, to
     write_toy_adapter(new, seed=10)
     shutil.copytree(toy_adapters / "a", toy_adapters / "live")
     assert server.complete(completion(STORY, "live")).cached_tokens > 0  # the content counts, not the name
+    version = version_of(server, "live")
 
     with server.stream(completion(STORY, "live", max_tokens=None)) as running:
         shutil.copyfile(new / WEIGHTS, toy_adapters / "live" / WEIGHTS)
+        wait_until(lambda: version_of(server, "live") != version)
         replaced = server.complete(completion(STORY, "live"))
         assert take(running, 1000).logprobs == old.logprobs
     assert replaced.cached_tokens == 0

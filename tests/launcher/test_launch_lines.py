@@ -22,13 +22,13 @@ WORKING = """
     --eager --download-only --cors-allow-header=x-a --cors-expose-header=x-b --cors-allow-method=POST
     --cors-allow-credentials=true --max-top-n-tokens=9 --max-client-batch-size=8 --max-batch-size=4
     --cuda-graphs=1,2 --rope-scaling=dynamic --rope-factor=2 --api-key=k --payload-limit=100
-    --graceful-termination-timeout=90
+    --graceful-termination-timeout=90 --source=s3 --lorax-use-global-hf-token
 """
 IGNORED = """
     --otlp-endpoint=localhost:4317 --validation-workers=4 --max-best-of=2 --max-waiting-tokens=20
     --waiting-served-ratio=1.2 --shard-uds-path=/tmp/s --master-addr=localhost --master-port=29500
     --watermark-gamma=0.5 --watermark-delta=2 --trust-remote-code --disable-custom-kernels --ngrok
-    --ngrok-authtoken=secret --ngrok-edge=e --merge-adapter-weights --source=hub --preloaded-adapter-ids=org/a
+    --ngrok-authtoken=secret --ngrok-edge=e --merge-adapter-weights --preloaded-adapter-ids=org/a
     --preloaded-adapter-source=hub --predibase-api-token=secret --max-active-adapters=8
     --adapter-cycle-time-s=2 --eager-prefill=false --chunked-prefill=true --speculative-tokens=3
     --speculation-max-batch-size=32 --compile-max-batch-size=128 --compile-max-rank=64 --compile-batch-size=32
@@ -38,7 +38,7 @@ IGNORED = """
 """
 REFUSED = """
     --quantize=awq --kv-cache-dtype=fp8_e5m2 --adapter-id=org/a --lora-adapters=a=/data/a
-    --lora-adapters=org/a,org/b@v2 --source=s3 --adapter-source=s3 --default-adapter-source=pbase
+    --lora-adapters=org/a,org/b@v2 --source=pbase --adapter-source=pbase --default-adapter-source=pbase
 """
 
 

@@ -4,6 +4,7 @@ import os
 import pytest
 
 from lorikeet.errors import LaunchError
+from lorikeet.source_config import source_config
 
 
 def test_the_defaults_suit_a_laptop(parse):
@@ -125,3 +126,16 @@ def test_the_key_is_never_shown(parse):
 def test_a_value_that_is_not_utf8(parse):
     with pytest.raises(LaunchError, match="--model-id isn't valid UTF-8"):
         parse("--model-id", os.fsdecode(b"/models/caf\xe9"))
+
+
+def test_s3_in_flags_and_in_loraxs_variables(parse):
+    flags = ["--adapter-root=s3://a/b/", "--allowed-s3-buckets=c,s3://d/e", "--source=s3", "--model-id=f/g"]
+    settings = parse(*flags, PREDIBASE_MODEL_BUCKET="h", PREDIBASE_MODEL_FOLDER="i/")
+    sources = source_config(settings)
+    assert list(map(str, sources.roots + sources.buckets)) == ["s3://a/b", "s3://h/i", "s3://c", "s3://d/e"]
+    assert settings.model_id == "s3://f/g"
+    for flag in ("--adapter-root=s3://a/../b", "--allowed-s3-buckets=*", "--allowed-adapter-sources="):
+        with pytest.raises(LaunchError, match=flag.partition("=")[0]):
+            parse(flag)
+    with pytest.raises(LaunchError, match="leaves out the default source"):
+        parse("--allowed-adapter-sources=local", "--adapter-source=hub")

@@ -13,13 +13,19 @@ ADAPTER = {"adapter_config.json": b'{"r": 8}', "adapter_model.safetensors": b"we
 
 
 class MockHub(ThreadingHTTPServer):
+    request_queue_size = 64
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # repo -> revision or commit -> (commit, files)
         self.refusals = {}  # repo -> (status, error code)
         self.file_refusals = {}  # file name -> (status, error code)
-        self.sizes = {}  # file name -> the size to announce, as for a file in large-file storage
+        self.sizes = {}  # file name -> the size to list
+        self.tokens = {}  # private or gated repo -> the tokens that open it
+        self.gated = set()  # anyone may list these
+        self.faults = []  # for the next downloads of weights: "cut", "damaged", or (status, headers)
+        self.stalled = None  # the repos that `flowing` holds up; None for all
         self.warning = None  # for the client's log, with every answer
         self.requests = []  # (method, file name, Authorization header)
         self.flowing = threading.Event()  # clear it to stall downloads
@@ -50,7 +56,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self):
         hub = self.server
         is_listing = self.path.startswith("/api/models/")
-        path = self.path.removeprefix("/api/models")[1:]
+        path = self.path.removeprefix("/api/models")[1:].partition("?")[0]
         repo, _, rest = path.partition("/revision/" if is_listing else "/resolve/")
         revision, _, name = map(unquote, rest.partition("/"))
         hub.requests.append((self.command, name, self.headers.get("Authorization")))
@@ -59,23 +65,42 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(status, {"X-Error-Code": code})
         if repo not in hub.repos:
             return self._send(404, {"X-Error-Code": "RepoNotFound"})
+        bearers = [f"Bearer {token}" for token in hub.tokens.get(repo, ())]
+        if repo in hub.tokens and self.headers.get("Authorization") not in bearers:
+            if repo not in hub.gated:
+                return self._send(401, {})
+            if not is_listing:
+                return self._send(403, {"X-Error-Code": "GatedRepo"})
         if revision not in hub.repos[repo]:
             return self._send(404, {"X-Error-Code": "RevisionNotFound"})
         commit, files = hub.repos[repo][revision]
         if is_listing:
-            listing = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            siblings = [self._describe(name, content) for name, content in files.items()]
+            gated = "auto" if repo in hub.gated else False
+            listing = {"id": repo, "sha": commit, "gated": gated, "siblings": siblings}
             return self._send(200, {}, json.dumps(listing).encode())
         if name not in files:
             return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        if self.command == "GET":
+        if self.command == "GET" and (hub.stalled is None or repo in hub.stalled):
             hub.flowing.wait()
+        if name.endswith(".safetensors") and hub.faults:
+            return self._fail(hub.faults.pop(0), files[name])
         etag = hashlib.sha1(files[name]).hexdigest()
-        size = {"X-Linked-Size": str(hub.sizes[name])} if name in hub.sizes else {}
-        return self._send(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"', **size}, files[name])
+        return self._send(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[name])
+
+    def _describe(self, name, content):
+        size = self.server.sizes.get(name, len(content))
+        large = {"size": size, "sha256": hashlib.sha256(content).hexdigest(), "pointerSize": 134}
+        return {"rfilename": name, "size": size} | ({"lfs": large} if name.endswith(".safetensors") else {})
+
+    def _fail(self, fault, content):
+        if fault == "cut":
+            return self._send(200, {"Content-Length": str(len(content))}, content[:-1])
+        return self._send(200, {}, bytes(len(content))) if fault == "damaged" else self._send(*fault)
 
     def _send(self, status, headers, body=b""):
         self.send_response(status)
-        for name, value in {**headers, "Content-Length": str(len(body))}.items():
+        for name, value in {"Content-Length": str(len(body)), **headers}.items():
             self.send_header(name, value)
         if self.server.warning:
             self.send_header("X-HF-Warning", self.server.warning)
@@ -110,10 +135,4 @@ def serve_mock_hub(monkeypatch, cache):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        try:
-            yield hub
-        finally:
-            hub.flowing.set()
-            for thread in threading.enumerate():
-                if thread.name == "adapter-download":
-                    thread.join()  # before the real cache and endpoint come back
+        yield hub

@@ -55,12 +55,14 @@ class Buckets:
 
 
 def endpoint() -> str | None:
-    """LoRAX's two variables come before AWS's own."""
+    """obstore lets nothing override the first. LoRAX's two come next."""
     account = os.environ.get("R2_ACCOUNT_ID")
     named = (
+        os.environ.get("AWS_ENDPOINT_URL_S3"),
         os.environ.get("S3_ENDPOINT_URL"),
         account and f"https://{account}.r2.cloudflarestorage.com",
-        *map(os.environ.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")),
+        os.environ.get("AWS_ENDPOINT_URL"),
+        os.environ.get("AWS_ENDPOINT"),
     )
     return next(filter(None, named), None)
 

@@ -9,11 +9,10 @@ from lorikeet_router.request import AdapterSource
 CONFIG = "adapter_config.json"
 # PEFT's two and MLX's. The first that an adapter has is used.
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
-ADDED_TOKENS = "added_tokens.json"
 _TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
-    ADDED_TOKENS,
+    "added_tokens.json",
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",

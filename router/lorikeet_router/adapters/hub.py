@@ -133,7 +133,8 @@ class HubFolder:
             )
         if code == "GatedRepo":
             return DeniedError("it is gated on the hub; accept its terms, and send your token as `api_token`")
-        if status not in (401, 403, 404):
+        # Without a token the hub refuses with 401, so a 403 then comes from something in between.
+        if status not in (401, 404) and not (status == 403 and self.token):
             wait = _retry_after(headers)
             when = f" in {wait:.0f} seconds" if wait else ""
             return OutageError(f"the hub answered {status}; try again{when}", wait)

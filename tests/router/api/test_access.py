@@ -5,7 +5,7 @@ from fastapi.testclient import TestClient
 
 from lorikeet_router.api.app import create_app
 from lorikeet_router.config import Cors
-from tests.router.http_app import router_config
+from tests.router.http_app import router_config, source_config
 
 GENERATE = {"inputs": "Hi", "parameters": {"max_new_tokens": 1}}
 COMPLETE = {"prompt": "Hi", "max_tokens": 1}
@@ -59,10 +59,32 @@ def test_served_names_are_listed_and_mean_the_base_model(client_with):
         assert response.json()["model"] == answered and "x-adapter-id" not in response.headers
 
 
-def test_the_default_source_holds_unless_a_request_names_another(client_with, hub):
+def test_the_default_source_holds_unless_a_request_names_another(client_with, hub, tmp_path):
     hub.publish("org/adapter")
-    with client_with(default_adapter_source="local") as client:
+    with client_with(sources=source_config(tmp_path, default_source="local")) as client:
         body = COMPLETE | {"model": "org/adapter"}
         assert client.post("/v1/completions", json=body).status_code == 404
         assert hub.requests == []
         assert client.post("/v1/completions", json=body | {"adapter_source": "hub"}).status_code == 200
+
+
+def test_a_hub_token_comes_from_the_body_or_else_a_bearer_that_is_not_the_key(client_with, hub):
+    commit = hub.publish("org/a")
+    hub.tokens["org/a"] = ["hf_mine"]
+
+    def versions(client, bearer, **fields):
+        parameters = GENERATE["parameters"] | {"adapter_id": "org/a"} | fields
+        bodies = dict.fromkeys(["/generate", "/generate_stream"], GENERATE | {"parameters": parameters})
+        bodies["/v1/completions"] = COMPLETE | {"model": "org/a", "stream": True} | fields
+        headers = {"authorization": f"Bearer {bearer}"}
+        replies = [client.post(path, json=body, headers=headers) for path, body in bodies.items()]
+        assert not any("hf_" in reply.text for reply in replies)
+        return {reply.headers.get("x-adapter-version") for reply in replies}
+
+    with client_with(api_key="hf_mine") as client:
+        assert versions(client, "hf_mine") == {None}
+        assert {authorization for *_, authorization in hub.requests} == {None}
+        assert versions(client, "hf_mine", api_token="hf_mine") == {commit}
+    with client_with() as client:
+        assert versions(client, "hf_mine") == versions(client, "junk", api_token="hf_mine") == {commit}
+        assert versions(client, "junk") == versions(client, "hf_mine", api_token="hf_other") == {None}

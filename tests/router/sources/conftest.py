@@ -1,0 +1,62 @@
+import asyncio
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from lorikeet_router.adapters import transfer, versions
+from lorikeet_router.adapters.sources import Sources
+from lorikeet_router.request import AdapterName
+from tests.router.http_app import source_config
+from tests.router.mock_hub import serve_mock_hub
+
+
+class Server:
+    """One server's sources. All of a test's servers share a disk cache."""
+
+    def __init__(self, config):
+        self.sources = Sources(config)
+
+    def find(self, adapter_id, source=None, token=None, held=None):
+        return asyncio.run(self.sources.find(AdapterName(adapter_id, source, token), held))
+
+    def weights(self, *name, **options):
+        return (self.find(*name, **options).folder / "adapter_model.safetensors").read_bytes()
+
+    def find_at_once(self, adapter_id, count):
+        async def all_of_them():
+            return await asyncio.gather(*(self.sources.find(AdapterName(adapter_id)) for _ in range(count)))
+
+        return set(asyncio.run(all_of_them()))
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    monkeypatch.setattr(transfer, "PAUSES", (0, 0))
+    with serve_mock_hub(monkeypatch, tmp_path / "cache") as mock:
+        yield mock
+
+
+@pytest.fixture
+def roots(tmp_path):
+    return tmp_path / "first", tmp_path / "second"
+
+
+@pytest.fixture
+def start(tmp_path, roots):
+    return lambda **changes: Server(source_config(tmp_path, **{"roots": roots} | changes))
+
+
+@pytest.fixture
+def server(start):
+    return start()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Set `ahead` to let seconds pass."""
+    clock = SimpleNamespace(ahead=0)
+    clock.time = lambda: time.time() + clock.ahead
+    clock.monotonic = lambda: time.monotonic() + clock.ahead
+    monkeypatch.setattr(versions, "time", clock)
+    return clock

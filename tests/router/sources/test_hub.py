@@ -1,0 +1,167 @@
+import logging
+
+import pytest
+from huggingface_hub import constants
+
+from lorikeet_router.adapters.files import ALL_FILES
+from lorikeet_router.errors import AdapterError, AdapterNotFoundError
+from tests.router.fake_engine import write_adapter
+from tests.router.mock_hub import ADAPTER
+
+CONFIG_ONLY = {"adapter_config.json": b"{}"}
+RETRAINED = ADAPTER | {"adapter_model.safetensors": b"newer"}
+DOWN = (503, "Unavailable")
+
+
+def test_fifty_requests_download_once_and_without_the_servers_token(server, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "the-operators-own")
+    commit = hub.publish("org/a", ADAPTER | {"optimizer.pt": b"large", "README.md": b"words"})
+    (files,) = server.find_at_once("org/a", 50)
+    assert (files.source, files.version, files.private) == ("hub", commit, False)
+    assert {path.name: path.read_bytes() for path in files.folder.iterdir()} == ADAPTER
+    assert sorted(hub.downloads) == sorted(ADAPTER)
+    assert {authorization for *_, authorization in hub.requests} == {None}
+
+    hub.requests.clear()
+    assert server.find("org/a") == files
+    assert hub.requests == []
+
+
+def test_only_the_first_weights_come_with_the_text_files(server, hub):
+    names = set(ALL_FILES)
+    for weights in ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"):
+        commit = hub.publish("org/a", dict.fromkeys(names, b"x"))
+        found = {path.name for path in server.find(f"org/a@{commit}").folder.iterdir()}
+        assert {name for name in found if name.startswith("adapter")} == {"adapter_config.json", weights}
+        assert len(found) == 9
+        names.remove(weights)
+
+
+def test_revisions_and_subfolders(server, hub):
+    hub.publish("org/a")
+    nested = {f"runs/step-9/{name}": content + b" inside" for name, content in ADAPTER.items()}
+    other = hub.publish("org/a", RETRAINED | nested, "refs/pr/1")
+    names = ["org/a", "org/a@refs/pr/1", f"org/a@{other}", "org/a/runs/step-9@refs/pr/1"]
+    assert list(map(server.weights, names)) == [b"weights", b"newer", b"newer", b"weights inside"]
+
+
+def test_the_request_and_the_operator_restrict_the_search(start, hub, roots):
+    hub.publish("org/a")
+    with pytest.raises(AdapterNotFoundError, match="no adapter root"):
+        start().find("org/a", "local")
+    with pytest.raises(AdapterNotFoundError, match="no adapter root"):
+        start(allowed=("local",)).find("org/a")
+    with pytest.raises(AdapterNotFoundError, match="'hub' is turned off"):
+        start(allowed=("local",)).find("org/a", "hub")
+    assert hub.requests == []
+    write_adapter(roots[0] / "org/a")
+    assert start().find("org/a", "hub").source == start(allowed=("hub",)).find("org/a").source == "hub"
+
+
+def test_a_malformed_id_never_reaches_the_hub(server, hub):
+    for name in ["bare", "org/a/../b", "org/a//b", "org/a@", "org/a@../x", "org/a?x=1", "org/..", "org/a--b"]:
+        with pytest.raises(AdapterNotFoundError):
+            server.find(name)
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "is_missing", "message"),
+    [
+        ("org/other", ADAPTER, True, "no public repository"),
+        ("org/a@v9", ADAPTER, True, "no such branch"),
+        ("org/a", {"config.json": b"{}"}, True, "not a PEFT adapter"),
+        ("org/a", CONFIG_ONLY, False, "has no adapter_model.safetensors"),
+    ],
+)
+def test_refusals_are_explained_and_a_repair_takes_effect(server, hub, name, files, is_missing, message):
+    hub.publish("org/a", files)
+    with pytest.raises(AdapterError, match=message) as raised:
+        server.find(name)
+    assert isinstance(raised.value, AdapterNotFoundError) == is_missing
+    repo, _, revision = name.partition("@")
+    commit = hub.publish(repo, ADAPTER, revision or "main")
+    assert server.find(name).version == commit
+
+
+def test_a_moved_branch_takes_effect_after_the_interval_or_a_doubt(server, hub, clock):
+    hub.publish("org/a")
+    server.find("org/a")
+    hub.publish("org/a", RETRAINED)
+    assert server.weights("org/a") == b"weights"
+    clock.ahead = 600
+    assert server.weights("org/a") == b"newer"
+    hub.publish("org/a")
+    server.sources.doubt("org/a")
+    assert server.weights("org/a") == b"weights"
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_every_caller_of_a_private_adapter_is_authorised(start, hub, clock, caplog, is_gated):
+    caplog.set_level(logging.DEBUG)
+    name = f"org/a@{hub.publish('org/a')}"
+    hub.tokens["org/a"], hub.gated = ["secret-1", "secret-2"], {"org/a"} if is_gated else set()
+    server = start()
+    assert server.find(name, token="secret-1").private
+    assert server.find(name, token="secret-2").private
+    assert sorted(hub.downloads) == sorted(ADAPTER)
+
+    for token in (None, "secret-3", "secret\n4", "secret-é"):
+        for asked in (server, start()):
+            with pytest.raises(AdapterNotFoundError, match="token") as raised:
+                asked.find(name, token=token)
+            assert "secret" not in repr(raised.value)
+
+    server.find(name, token="secret-1")
+    hub.tokens["org/a"].remove("secret-1")
+    hub.requests.clear()
+    server.find(name, token="secret-1")
+    assert hub.requests == []
+    clock.ahead = 30
+    with pytest.raises(AdapterNotFoundError):
+        server.find(name, token="secret-1")
+    assert "secret" not in caplog.text
+
+
+def test_a_public_adapter_ignores_the_token(server, hub):
+    hub.publish("org/a")
+    assert not server.find("org/a", token="junk").private
+    assert {authorization for *_, authorization in hub.requests} == {None}
+
+
+def test_the_operator_can_lend_the_servers_token(start, hub):
+    hub.publish("org/a")
+    hub.tokens["org/a"] = ["ours"]
+    assert start(hub_token="ours").weights("org/a", token="junk") == b"weights"
+
+
+def test_in_an_outage_only_cached_public_adapters_are_served(start, hub, clock, monkeypatch, caplog):
+    for repo in ("org/public", "org/private", "org/closed", "org/unseen"):
+        hub.publish(repo)
+    hub.tokens["org/private"] = ["key"]
+    server = start()
+    files, *_ = (server.find(repo, token="key") for repo in ("org/public", "org/private", "org/closed"))
+    hub.tokens["org/closed"], clock.ahead = [], 600
+    with pytest.raises(AdapterNotFoundError):
+        server.find("org/closed")
+
+    hub.refusals = dict.fromkeys(hub.repos, DOWN)
+    for offline, reason in ((False, "the hub answered 503"), (True, "offline")):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        hub.requests.clear()
+        assert server.find("org/public") == start().find("org/public") == files
+        assert reason in caplog.text
+        for repo in ("org/private", "org/closed", "org/unseen"):
+            with pytest.raises(AdapterError, match=reason):
+                server.find(repo, token="key")
+    assert hub.requests == []
+
+
+def test_the_cached_version_goes_on_if_the_next_cannot_be_downloaded(server, hub, clock):
+    hub.publish("org/a")
+    server.find("org/a")
+    hub.publish("org/a", RETRAINED)
+    hub.file_refusals["adapter_model.safetensors"], clock.ahead = DOWN, 600
+    assert server.weights("org/a") == b"weights"
+    hub.file_refusals, clock.ahead = {}, 1200
+    assert server.weights("org/a") == b"newer"

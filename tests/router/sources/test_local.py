@@ -1,0 +1,114 @@
+import asyncio
+import os
+import shutil
+from contextlib import ExitStack
+
+import pytest
+
+from lorikeet_router.adapters.cache import DiskCache
+from lorikeet_router.errors import AdapterError, AdapterNotFoundError
+from tests.router.fake_engine import write_adapter
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def test_the_first_root_that_has_it_wins_over_later_ones_and_the_hub(server, roots, hub):
+    hub.publish("org/both")
+    for root in roots:
+        write_adapter(root / "org/both", root.name.encode())
+    write_adapter(roots[1] / "only")
+    assert server.weights("org/both") == b"first"
+    assert server.find("only").source == "local"
+    assert hub.requests == []
+
+
+def test_spellings_of_one_folder_share_one_copy(server, roots):
+    folder = write_adapter(roots[1] / "v2")
+    (roots[1] / "latest").symlink_to("v2")
+    assert len({server.find(name) for name in ["v2", "./v2/", "latest", str(folder)]}) == 1
+
+
+def test_nothing_outside_the_roots_is_reachable(server, roots, tmp_path):
+    for folder in (roots[0] / "a", tmp_path / "outside", tmp_path / "first-too"):
+        write_adapter(folder)
+    for name in ["../outside", "a/../../outside", "{}/outside", "{}/first/../outside", "{}/first-too"]:
+        with pytest.raises(AdapterNotFoundError):
+            server.find(name.format(tmp_path))
+
+
+def test_what_is_no_folder_is_not_found(server, roots):
+    write_adapter(roots[0] / "a")
+    for name in ["missing", "x" * 500, f"a/{CONFIG}"]:
+        with pytest.raises(AdapterNotFoundError, match="no adapter root"):
+            server.find(name, "local")
+
+
+def test_a_folder_without_a_config_does_not_fall_through_to_the_hub(server, roots, hub):
+    hub.publish("org/a")
+    (roots[0] / "org/a").mkdir(parents=True)
+    with pytest.raises(AdapterNotFoundError, match=r"has no adapter_config\.json"):
+        server.find("org/a")
+
+
+@pytest.mark.parametrize("name", [CONFIG, WEIGHTS, "chat_template.jinja"])
+def test_a_replaced_file_is_a_new_version_even_with_the_old_size_and_time(server, roots, name):
+    path = write_adapter(roots[0] / "a") / name
+    path.write_bytes(b"old")
+    with ExitStack() as held:
+        before, stat = server.find("a", held=held), path.stat()
+        draft = path.with_suffix(".new")
+        draft.write_bytes(b"new")
+        os.utime(draft, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+        draft.replace(path)
+        after = server.find("a")
+        assert after.version != before.version
+        assert [(files.folder / name).read_bytes() for files in (before, after)] == [b"old", b"new"]
+
+
+def test_the_old_version_answers_until_the_files_are_at_rest(start, roots, clock):
+    folder, server = write_adapter(roots[0] / "a"), start(quiet_seconds=600)
+    clock.ahead = 600
+    old = server.find("a")
+    clock.ahead = 0
+    for step in (
+        lambda: (folder / WEIGHTS).write_bytes(b"new, beside the old config"),
+        lambda: (folder / CONFIG).unlink(),
+        lambda: write_adapter(folder, b"new"),
+    ):
+        step()
+        assert server.find("a") == old
+    assert (old.folder / WEIGHTS).read_bytes() == b"weights"
+    clock.ahead = 600
+    assert server.weights("a") == b"new"
+    shutil.rmtree(folder)
+    with pytest.raises(AdapterNotFoundError):
+        server.find("a")
+
+
+def test_without_an_old_version_a_request_waits_for_the_rest(start, roots, monkeypatch):
+    folder, sleep, writes = write_adapter(roots[0] / "a"), asyncio.sleep, [b"1", b"22"]
+
+    def write_meanwhile(seconds):
+        if writes:
+            (folder / CONFIG).write_bytes(writes.pop(0))
+        return sleep(0)
+
+    monkeypatch.setattr(asyncio, "sleep", write_meanwhile)
+    assert (start(quiet_seconds=600).find("a").folder / CONFIG).read_bytes() == b"22"
+    writes += [bytes(size) for size in range(20)]
+    with pytest.raises(AdapterError, match="being rewritten"):
+        start(quiet_seconds=600).find("a")
+
+
+def test_files_rewritten_during_the_copy_never_get_the_old_version(server, start, roots, monkeypatch):
+    folder, begin, writes = write_adapter(roots[0] / "a"), DiskCache.begin, [b"WEIGHTS"]
+
+    def write_meanwhile(cache, listing):
+        if writes:
+            (folder / "draft").write_bytes(writes.pop())
+            (folder / "draft").replace(folder / WEIGHTS)
+        return begin(cache, listing)
+
+    monkeypatch.setattr(DiskCache, "begin", write_meanwhile)
+    assert server.find("a") == start().find("a")
+    assert server.weights("a") == b"WEIGHTS"

@@ -1,0 +1,127 @@
+import json
+
+import pytest
+
+from lorikeet.errors import LaunchError
+from lorikeet.model_name import parse_model_name
+from lorikeet.model_source import find_model
+from lorikeet_router.errors import AdapterError, AdapterNotFoundError
+from lorikeet_router.s3_address import S3Address
+from tests.router.mock_hub import ADAPTER
+from tests.router.mock_s3 import serve_mock_s3
+
+WEIGHTS = "adapter_model.safetensors"
+TEAM = (S3Address.parse("adapters/team"),)
+
+
+@pytest.fixture(autouse=True)
+def s3(monkeypatch):
+    with serve_mock_s3(monkeypatch) as mock:
+        mock.put("adapters/team/a", ADAPTER | {"optimizer.pt": b"large"})
+        mock.requests.clear()
+        yield mock
+
+
+def test_fifty_requests_and_every_spelling_share_one_download(start, s3):
+    server = start(roots=TEAM)
+    (files,) = server.find_at_once("s3://adapters/team/a", 50)
+    assert (files.source, files.private) == ("s3", False)
+    assert {path.name: path.read_bytes() for path in files.folder.iterdir()} == ADAPTER
+    for name in [("a",), ("a", "s3"), ("a", "local"), ("adapters/team/a/", "s3")]:
+        assert server.find(*name) == files
+    assert start(buckets=TEAM, default_source="hub").find("s3://adapters/team/a") == files
+    assert sorted(s3.downloads) == sorted(ADAPTER)
+
+
+def test_only_what_the_operator_names_is_asked_for(start, s3):
+    for address in ("secrets/team/a", "adapters/team-b", "adapters/b"):
+        s3.put(address, ADAPTER)
+    s3.requests.clear()
+    with pytest.raises(AdapterNotFoundError, match="S3 is off until"):
+        start().find("s3://adapters/team/a")
+    with pytest.raises(AdapterNotFoundError, match="'s3' is turned off"):
+        start(buckets=TEAM, allowed=("local",)).find("s3://adapters/team/a")
+    server = start(roots=TEAM)
+    for name in ("s3://secrets/team/a", "s3://adapters/team-b", "s3://adapters/team/../b", "../b", "..\\b"):
+        with pytest.raises(AdapterNotFoundError, match="--allowed-s3-buckets"):
+            server.find(name, "s3")
+    assert s3.requests == []
+    with pytest.raises(AdapterNotFoundError):
+        server.find("%2e%2e/b")
+
+
+def test_the_hub_comes_after_a_root_and_an_upload_is_found_at_once(start, s3, hub):
+    server = start(roots=TEAM)
+    hub.publish("org/a")
+    assert server.find("org/a").source == "hub"
+    with pytest.raises(AdapterNotFoundError):
+        server.find("new one+é")
+    s3.put("adapters/team/new one+é", ADAPTER)
+    assert server.weights("new one+é") == b"weights"
+
+
+def test_a_new_upload_takes_effect_once_it_is_at_rest(start, s3, clock):
+    server = start(roots=TEAM)
+    clock.ahead = -600  # so that the next look is due when the upload is fresh
+    old = server.find("a")
+    s3.put("adapters/team/a", {WEIGHTS: b"new, beside the old config"})
+    clock.ahead = 1
+    assert server.find("a") == old
+    s3.put("adapters/team/a", {"adapter_config.json": b"{}"})
+    clock.ahead = 602
+    assert (server.find("a").folder / "adapter_config.json").read_bytes() == b"{}"
+
+
+def test_an_object_replaced_during_the_download_never_gets_the_old_version(start, s3):
+    s3.faults = [lambda: s3.put("adapters/team/a", {WEIGHTS: b"WEIGHTS"})]
+    assert start(roots=TEAM).find("a") == start(roots=TEAM).find("a")
+    assert start(roots=TEAM).weights("a") == b"WEIGHTS"
+
+
+def test_faults_fail_one_try_and_a_cached_copy_outlasts_an_outage(start, s3):
+    server = start(roots=TEAM)
+    for s3.status, s3.faults, message in [
+        ("403 Forbidden", [], "refuses the server's credentials"),
+        ("503 Slow Down", [], "no usable answer"),
+        (None, ["cut"] * 3, "try again"),
+    ]:
+        with pytest.raises(AdapterError, match=message) as raised:
+            server.find("a")
+        assert s3.url not in str(raised.value)
+    files = server.find("a")
+    with pytest.raises(AdapterNotFoundError, match="no such bucket"):
+        start(buckets=(S3Address("absent"),)).find("s3://absent/a")
+    s3.status = "503 Slow Down"
+    assert start(roots=TEAM).find("a") == files
+
+
+def test_a_profile_and_loraxs_endpoint_variable(start, s3, monkeypatch, tmp_path):
+    (tmp_path / "keys").write_text("[ours]\naws_access_key_id=from-profile\naws_secret_access_key=dummy\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    monkeypatch.setenv("AWS_PROFILE", "ours")
+    monkeypatch.setenv("S3_ENDPOINT_URL", s3.url)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"{s3.url}/elsewhere")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    start(roots=TEAM).find("a")
+    assert all("Credential=from-profile/" in authorization for *_, authorization in s3.requests)
+
+
+def test_a_model_is_approved_before_its_weights_and_downloaded_once(s3):
+    index = json.dumps({"weight_map": {"a": "part.safetensors"}}).encode()
+    model = {"config.json": b"{}", "model.safetensors.index.json": index, "part.safetensors": b"weights"}
+    s3.put("adapters/base", model | {"modeling.py": b"unwanted"})
+    shown = []
+
+    def find(model_id="s3://adapters/base/"):
+        return find_model(parse_model_name(model_id, None), lambda _: shown.append(s3.downloads))
+
+    source = find()
+    assert {path.name: path.read_bytes() for path in source.folder.iterdir()} == model
+    assert find() == source
+    assert (shown, s3.downloads) == ([list(model)[:2]], list(model))
+    s3.put("adapters/base", {"part.safetensors": b"newer"})
+    assert (find().folder / "part.safetensors").read_bytes() == b"newer"
+    for model_id, message in [("s3://adapters/none", "has no objects"), ("s3://absent/a", "no such bucket")]:
+        with pytest.raises(LaunchError, match=message):
+            find(model_id)
