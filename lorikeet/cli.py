@@ -25,6 +25,9 @@ def main() -> None:
     command = arguments.pop("command")
     if (model := arguments.pop("model", None)) is not None:
         arguments["--model-id"] = [model]
+    if (adapter := arguments.pop("adapter", None)) is not None:
+        arguments["--adapter-id"] = [adapter]
+    verifying = arguments.pop("verify", False)
     try:
         settings, notices = read_settings(arguments, os.environ)
     except LaunchError as error:
@@ -43,7 +46,10 @@ def main() -> None:
     from lorikeet import launcher  # only now, so that --help is quick and the hub's client is configured
 
     try:
-        (launcher.inspect if command == "inspect" else launcher.launch)(settings)
+        if command == "inspect":
+            launcher.inspect(settings, verifying=verifying)
+        else:
+            launcher.launch(settings)
     except LaunchError as error:
         if not settings.json_output:
             sys.exit(_last_words(error))
@@ -67,8 +73,12 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     add_command("serve", "[flags]", "serve a model over HTTP")
-    inspect = add_command("inspect", "MODEL [flags]", "say whether a model can be served, and in what memory")
+    inspect = add_command(
+        "inspect", "MODEL [flags]", "say whether a model or an adapter can be served, and in what memory"
+    )
     inspect.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-id")
+    inspect.add_argument("--adapter", metavar="ID", help="A folder or an id, to check against the model")
+    inspect.add_argument("--verify", action="store_true", help="Compare that adapter's answers with PEFT's")
     return parser
 
 

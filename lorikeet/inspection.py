@@ -4,6 +4,7 @@ import json
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lorikeet.errors import LaunchError
 from lorikeet.limits import token_limits
@@ -27,25 +28,38 @@ class Needs:
     token_bytes: int  # of KV cache
     free_bytes: int
     cache_share: float  # of the memory that is left, which the KV cache takes unless it is given a size
+    adapter_share: float  # likewise, for the adapter pool
 
 
 def inspect_model(settings: Settings, folder: Path, *, with_weights: bool) -> Needs:
+    return Needs(**ask_shard_package(settings, folder, *["--weights"] * with_weights))
+
+
+def ask_shard_package(settings: Settings, folder: Path, *options: str) -> dict[str, Any]:
     """Only the shard's package understands a model, and it brings torch, so it gets a process."""
     command = server_command("lorikeet_server.inspection", shard_settings(settings, folder))
     with shard_log(settings) as log:
-        done = subprocess.run(command + ["--weights"] * with_weights, stdout=subprocess.PIPE, stderr=log)
+        done = subprocess.run([*command, *options], stdout=subprocess.PIPE, stderr=log)
     if done.returncode:
         raise LaunchError(f"the model's check ended with status {done.returncode}; any lines above say why")
-    answer = json.loads(done.stdout.splitlines()[-1])  # a library may have printed before it
+    answer: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])  # a library may have printed before it
     if "refusal" in answer:
         raise LaunchError(answer["refusal"])
-    return Needs(**answer)
+    return answer
 
 
 def adapter_memory(settings: Settings, needs: Needs) -> int | None:
     if settings.adapter_memory_fraction is None:
         return settings.adapter_memory
     return int(settings.adapter_memory_fraction * needs.free_bytes)
+
+
+def adapter_pool(settings: Settings, needs: Needs) -> int:
+    """Its bytes, whether or not a flag sets them."""
+    if (given := adapter_memory(settings, needs)) is not None:
+        return given
+    cache = (settings.max_batch_total_tokens or 0) * needs.token_bytes
+    return int(needs.adapter_share * max(0, needs.free_bytes - needs.weight_bytes - cache))
 
 
 def longest_request(settings: Settings, needs: Needs) -> int:
@@ -81,4 +95,8 @@ def describe(settings: Settings, needs: Needs) -> str:
         "Together": f"{format_size(needs.weight_bytes + cache)}{each}",
         "Free": f"{format_size(needs.free_bytes)}{each} ({needs.device})",
     }
+    return table(rows)
+
+
+def table(rows: dict[str, str]) -> str:
     return "\n".join(f"{name + ':':10}{text}" for name, text in rows.items())

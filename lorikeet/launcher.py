@@ -1,18 +1,21 @@
 """The commands. `launch` brings up the port, the model's files, the shards, and then the router."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+from lorikeet.adapter_base import on_its_base
 from lorikeet.download_log import adopt_hub_log
-from lorikeet.inspection import adapter_memory, describe, inspect_model, longest_request
+from lorikeet.inspection import Needs, adapter_memory, describe, inspect_model, longest_request
 from lorikeet.listener import allow_many_connections, listen
 from lorikeet.logs import shard_log
-from lorikeet.model_files import has_all_weights, weights_in
+from lorikeet.model_files import has_all_weights, holds_adapter, weights_in
 from lorikeet.model_name import HubModel, parse_model_name
 from lorikeet.model_source import ModelSource, find_model
+from lorikeet.named_adapters import default_adapter, named_adapters
 from lorikeet.settings import Settings
 from lorikeet.shard_process import start_shards
 from lorikeet.shard_settings import shard_folder, shard_settings
@@ -28,10 +31,8 @@ def launch(settings: Settings) -> None:
         listen(settings.hostname, settings.port).close()
     allow_many_connections()
     adopt_hub_log()
-    model = parse_model_name(settings.model_id, settings.revision)
-    if isinstance(model, HubModel):
-        settings = replace(settings, model_id=model.repo)
-    source = find_model(model, None if settings.weights_cache_override else partial(_approve, settings))
+    named_adapters(settings)  # so is a mistake in these flags
+    settings, model, source = _find(settings, with_weights=not settings.weights_cache_override)
     doing = "has the files of" if settings.download_only else "is loading"
     logger.info("Lorikeet %s %s %s %s", version("lorikeet"), doing, settings.model_id, _origin(model, source))
     if settings.download_only:
@@ -47,13 +48,31 @@ def launch(settings: Settings) -> None:
             serve(settings, source, shards)
 
 
-def inspect(settings: Settings) -> None:
+def inspect(settings: Settings, *, verifying: bool = False) -> None:
+    # Only here: `launch` has the shard start before it imports the router.
+    from lorikeet.adapter_inspection import describe_adapter, inspect_adapter
+    from lorikeet.verify.comparison import require_peft, verify
+
+    if verifying:
+        require_peft()
     adopt_hub_log()
-    source = find_model(parse_model_name(settings.model_id, settings.revision), None)
-    with shard_folder(settings, source.folder) as folder:
-        # What the hub's cache lacks would be downloaded, but what a folder lacks is a fault.
-        with_weights = has_all_weights(folder) if source.commit else bool(weights_in(folder))
-        needs = inspect_model(settings, folder, with_weights=with_weights)
+    settings, _, source = _find(settings, with_weights=verifying and not settings.weights_cache_override)
+    named = default_adapter(settings)
+    if verifying and named is None:
+        raise LaunchError("--verify compares an adapter's answers; name one with --adapter")
+    with shard_folder(settings, source.folder) as folder, ExitStack() as held:
+        needs = _inspect_base(settings, source, folder)
+        if named is not None:
+            adapter = inspect_adapter(settings, folder, load_tokenizer(settings, source.folder), named, held)
+            print(f"\n{describe_adapter(settings, needs, adapter)}\nIt fits this model.", flush=True)
+            if verifying:
+                verify(settings, folder, adapter)
+
+
+def _inspect_base(settings: Settings, source: ModelSource, folder: Path) -> Needs:
+    # What the hub's cache lacks would be downloaded, but what a folder lacks is a fault.
+    with_weights = has_all_weights(folder) if source.commit else bool(weights_in(folder))
+    needs = inspect_model(settings, folder, with_weights=with_weights)
     print(describe(settings, needs), flush=True)
     if with_weights or source.commit:
         load_tokenizer(settings, source.folder)
@@ -64,6 +83,27 @@ def inspect(settings: Settings) -> None:
         print(f"By its config and tokenizer, it {verdict}. Its weights aren't downloaded.")
     else:
         print(f"By its config alone, it {verdict}. The folder has no weights.")
+    return needs
+
+
+def _find(settings: Settings, *, with_weights: bool) -> tuple[Settings, Path | HubModel, ModelSource]:
+    """The base model, and settings that name it even if --model-id is an adapter for it."""
+    model = parse_model_name(settings.model_id, settings.revision)
+    source = find_model(model, partial(_approve, settings) if with_weights else None)
+    if not holds_adapter(source.folder):
+        return (
+            replace(settings, model_id=model.repo) if isinstance(model, HubModel) else settings,
+            model,
+            source,
+        )
+    settings = on_its_base(settings, model, source.folder)
+    try:
+        return _find(settings, with_weights=with_weights)
+    except LaunchError as error:
+        raise LaunchError(
+            f"the adapter's base can't be served ({error}); "
+            f"to choose another, give it as --model-id, and add --adapter-id {settings.adapter_id}"
+        ) from error
 
 
 def _approve(settings: Settings, folder: Path) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from lorikeet.errors import LaunchError
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 # The first that a model has is used.
 WEIGHTS = (
     "model.safetensors",
@@ -57,6 +58,15 @@ def weights_in(folder: Path) -> list[str]:
 def has_all_weights(folder: Path) -> bool:
     needed = weight_files(weights_in(folder), folder)
     return bool(needed) and all((folder / name).exists() for name in needed)
+
+
+def is_adapter(names: Collection[str]) -> bool:
+    """Some trainers save the base's config.json beside an adapter, but never its weights."""
+    return ADAPTER_CONFIG in names and not any(name in names for name in WEIGHTS)
+
+
+def holds_adapter(folder: Path) -> bool:
+    return not weights_in(folder) and (folder / ADAPTER_CONFIG).exists()
 
 
 def _is_index(name: str) -> bool:

@@ -11,7 +11,16 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_lo
 
 from lorikeet.download_log import progress_display
 from lorikeet.errors import LaunchError
-from lorikeet.model_files import CONFIG, WEIGHTS, has_all_weights, small_files, weight_files
+from lorikeet.model_files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    WEIGHTS,
+    has_all_weights,
+    holds_adapter,
+    is_adapter,
+    small_files,
+    weight_files,
+)
 from lorikeet.model_name import HubModel
 
 logger = logging.getLogger(__name__)
@@ -29,7 +38,7 @@ class ModelSource:
 
 
 def find_model(model: Path | HubModel, approve: Approval | None) -> ModelSource:
-    """Without `approve`, the weights aren't wanted."""
+    """Without `approve`, the weights aren't wanted. Of an adapter, only the config is fetched."""
     if isinstance(model, Path):
         return ModelSource(model, None)
     with _hub_errors_explained(model):
@@ -45,13 +54,17 @@ def _snapshot(model: HubModel, approve: Approval | None) -> Path:
         raise
     except Exception as error:
         # Other programs fetch a config or a tokenizer alone.
-        if (cached := _cached(model)) is None or (approve and not has_all_weights(cached)):
+        if (cached := _cached(model)) is None or (
+            approve and not (has_all_weights(cached) or holds_adapter(cached))
+        ):
             raise
         if not constants.HF_HUB_OFFLINE:
             logger.warning("The hub can't be asked (%s), so the cached copy is used", _cause(error))
         return cached
 
     names = {file.rfilename for file in info.siblings or ()}
+    if is_adapter(names):
+        return Path(hf_hub_download(repo, ADAPTER_CONFIG, revision=revision)).parent
     _refuse_other_kinds(repo, names)
     folder = Path(hf_hub_download(repo, CONFIG, revision=info.sha)).parent
     _download(repo, folder, small_files(names))
@@ -76,8 +89,6 @@ def _snapshot(model: HubModel, approve: Approval | None) -> Path:
 
 
 def _refuse_other_kinds(repo: str, names: set[str]) -> None:
-    if CONFIG not in names and "adapter_config.json" in names:
-        raise LaunchError(f"{repo} is an adapter; give its base model as --model-id")
     if CONFIG not in names:
         raise LaunchError(f"{repo} is not a transformers model, as it has no {CONFIG}; choose another")
     if names.isdisjoint(WEIGHTS):
@@ -95,8 +106,10 @@ def _download(repo: str, snapshot: Path, names: Iterable[str]) -> None:
 
 
 def _cached(model: HubModel) -> Path | None:
-    config = try_to_load_from_cache(model.repo, CONFIG, revision=model.revision)
-    return Path(config).parent if isinstance(config, str) else None
+    for name in (CONFIG, ADAPTER_CONFIG):
+        if isinstance(config := try_to_load_from_cache(model.repo, name, revision=model.revision), str):
+            return Path(config).parent
+    return None
 
 
 @contextmanager

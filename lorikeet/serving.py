@@ -15,15 +15,17 @@ from lorikeet.errors import LaunchError
 from lorikeet.limits import token_limits
 from lorikeet.listener import listen, url_of
 from lorikeet.model_source import ModelSource
+from lorikeet.named_adapters import default_adapter, named_adapters
 from lorikeet.settings import Settings
 from lorikeet.shard_process import ShardProcesses
 from lorikeet.source_config import source_config
 from lorikeet.tokenizer import load_tokenizer
+from lorikeet_router.adapters.catalog import Catalog
 from lorikeet_router.api.app import create_app
 from lorikeet_router.config import Cors, RouterConfig
 from lorikeet_router.engine.engine import Engine
 from lorikeet_router.engine.shard import Shards
-from lorikeet_router.errors import GenerationError
+from lorikeet_router.errors import AdapterError, GenerationError
 from lorikeet_router.jobs import ModelInfo
 from lorikeet_router.sizes import format_size
 from lorikeet_router.text.tokenizer import Tokenizer
@@ -66,14 +68,37 @@ async def _serve(
         options = uvicorn.Config(
             app, lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=patience
         )
-        await _run(_HttpServer(options), engine, settings)
+        await _run(_HttpServer(options), engine, app.state.catalog, settings)
     finally:
         await shards.close()
 
 
-async def _run(server: _HttpServer, engine: Engine, settings: Settings) -> None:
-    loop, listener = asyncio.get_running_loop(), listen(settings.hostname, settings.port)
+async def _run(server: _HttpServer, engine: Engine, catalog: Catalog, settings: Settings) -> None:
     generating = asyncio.create_task(engine.run())
+    try:
+        await _preload(catalog, engine.info)
+        await _answer(server, generating, settings)
+    finally:
+        generating.cancel()
+        await asyncio.wait([generating])
+    if not generating.cancelled():
+        generating.result()
+
+
+async def _preload(catalog: Catalog, model: ModelInfo) -> None:
+    try:
+        size = await catalog.preload()
+    except AdapterError as error:
+        raise LaunchError(f"can't preload {error}") from error
+    if size > model.adapter_memory:
+        logger.warning(
+            "The preloaded adapters take %s, so not all stay in the pool; raise --adapter-memory",
+            format_size(size),
+        )
+
+
+async def _answer(server: _HttpServer, generating: asyncio.Task[None], settings: Settings) -> None:
+    loop, listener = asyncio.get_running_loop(), listen(settings.hostname, settings.port)
 
     def stop() -> None:
         if not server.should_exit:
@@ -88,14 +113,11 @@ async def _run(server: _HttpServer, engine: Engine, settings: Settings) -> None:
     gc.freeze()  # or a full collection would walk the tokenizer's tables while streams wait
     logger.info("Ready on %s", url_of(listener))
     await server.serve([listener])
-    generating.cancel()
-    await asyncio.wait([generating])
-    if not generating.cancelled():
-        generating.result()
 
 
 def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) -> RouterConfig:
     prompt, total = token_limits(settings, model.context_length, model.block_count * model.block_size)
+    default = default_adapter(settings)
     cors = Cors(
         origins=settings.cors_allow_origin,
         methods=settings.cors_allow_method,
@@ -116,6 +138,8 @@ def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) ->
         payload_limit=settings.payload_limit,
         version=version("lorikeet"),
         served_names=settings.served_model_name,
+        named_adapters=named_adapters(settings),
+        default_adapter=default.name if default else None,
         api_key=settings.api_key,
         cors=cors if cors.origins else None,
     )

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from lorikeet.flags import values
+from lorikeet.flags import aliases, values
+from lorikeet.flags.aliases import Alias
 from lorikeet.flags.flag import Flag
 from lorikeet_router.request import AdapterSource
 
@@ -15,7 +16,9 @@ DEFAULT_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    model_id: Annotated[str, Flag(values.TEXT, "A folder, a hub id, or id@revision")] = DEFAULT_MODEL
+    model_id: Annotated[
+        str, Flag(values.TEXT, "A folder, a hub id, or id@revision; an adapter brings its base")
+    ] = DEFAULT_MODEL
     revision: Annotated[str | None, Flag(values.TEXT, "A branch, tag or commit", "main")] = None
     dtype: Annotated[
         str, Flag(values.one_of("float32", "bfloat16", "float16"), "Of the weights, adapters and KV cache")
@@ -71,6 +74,22 @@ class Adapters:
     adapter_source: Annotated[
         AdapterSource | None, Flag(values.one_of("hub", "local"), "Stands in for --default-adapter-source")
     ] = None
+    adapter_id: Annotated[
+        str | None, Flag(values.TEXT, "Loaded at the start, for the requests that name no adapter")
+    ] = None
+    preloaded_adapter_ids: Annotated[tuple[Alias, ...], Flag(aliases.IDS, "Loaded at the start")] = ()
+    preloaded_adapter_source: Annotated[
+        AdapterSource | None, Flag(values.one_of("hub", "local", "s3"), "Where those are", "as for requests")
+    ] = None
+    lora_adapters: Annotated[
+        tuple[Alias, ...], Flag(aliases.IDS_OR_PAIRS, "Loaded at the start, as TGI spells it")
+    ] = ()
+    lora_modules: Annotated[
+        tuple[Alias, ...], Flag(aliases.MODULES, "Loaded at the start, as vLLM spells it")
+    ] = ()
+    max_added_tokens: Annotated[
+        int, Flag(values.ROWS, "How far an adapter may grow the model's vocabulary")
+    ] = 256
     adapter_memory: Annotated[
         int | None,
         Flag(values.SIZE, "Each shard's pool of loaded adapters, as in 64MiB", "a fifth of what is left"),

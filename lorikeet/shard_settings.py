@@ -24,6 +24,7 @@ def shard_settings(settings: Settings, folder: Path) -> shard_pb2.Settings:
         cache_tokens=settings.max_batch_total_tokens,
         adapter_memory=settings.adapter_memory,
         adapter_host_memory=settings.adapter_host_memory,
+        added_tokens=settings.max_added_tokens,
         shards=settings.num_shard,
         batch_size=settings.max_batch_size,
         prefill_tokens=settings.max_batch_prefill_tokens,

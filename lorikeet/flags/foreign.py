@@ -35,18 +35,6 @@ FOREIGN = (
     ),
     Foreign("--kv-cache-dtype", REFUSED, "the KV cache has the model's --dtype; leave it out"),
     Foreign(
-        "--adapter-id",
-        REFUSED,
-        "a request that names no adapter gets the base model; send `adapter_id` with each request",
-    ),
-    Foreign(
-        "--lora-adapters",
-        REFUSED,
-        "adapters can't be given names or pinned at the start yet; "
-        "put each under an --adapter-root by its name, or ask for id@revision in the request",
-        only=".*[=@].*",
-    ),
-    Foreign(
         "--source",
         REFUSED,
         "models come only from the hub or a folder; copy it to a folder, and give that as --model-id",
@@ -57,11 +45,6 @@ FOREIGN = (
         REFUSED,
         "adapters come only from the hub or a folder; copy them under an --adapter-root",
         only="s3|pbase",
-    ),
-    Foreign(
-        "--lora-adapters --preloaded-adapter-ids --preloaded-adapter-source",
-        MISSING,
-        "nothing is preloaded yet, and each adapter is loaded when a request first names it",
     ),
     Foreign(
         "--speculate --speculative-tokens --speculation-max-batch-size",
@@ -86,7 +69,12 @@ FOREIGN = (
         "every supported model is built in, and no code from a checkpoint is ever run",
         SWITCH,
     ),
-    Foreign("--merge-adapter-weights", UNNEEDED, "adapters are applied per request, never merged", SWITCH),
+    Foreign(
+        "--merge-adapter-weights",
+        UNNEEDED,
+        "--adapter-id gives the same answers unmerged, and other adapters can still be served",
+        SWITCH,
+    ),
     Foreign("--max-active-adapters", UNNEEDED, "as many are loaded as fit in --adapter-memory"),
     Foreign("--adapter-cycle-time-s", UNNEEDED, "adapters take turns in the pool as requests wait for them"),
     Foreign("--validation-workers", UNNEEDED, "the router has its own threads for long prompts", COUNT),

@@ -19,7 +19,7 @@ _VERDICTS = {
     MISSING: ("Accepted, with a warning", "The answers are the same, but what these ask for isn't there."),
     REFUSED: ("Refused", "Ignoring these would change the answers."),
 }
-_ONLY = {".+": "", ".*[=@].*": " with `=` or `@`", "s3|pbase": " with `s3` or `pbase`"}
+_ONLY = {".+": "", "s3|pbase": " with `s3` or `pbase`"}
 
 
 def reference() -> str:

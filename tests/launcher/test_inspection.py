@@ -16,6 +16,7 @@ NEEDS = Needs(
     token_bytes=MIB,
     free_bytes=1600 * MIB,
     cache_share=0.4,
+    adapter_share=0.2,
 )
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from lorikeet_router.adapters.names import Names
 from lorikeet_router.adapters.store import Adapter, AdapterStore
 from lorikeet_router.config import NamedAdapter
-from lorikeet_router.errors import AdapterError, AdapterNotFoundError, NameRefusedError
+from lorikeet_router.errors import AdapterError, AdapterNotFoundError, GenerationError, NameRefusedError
 from lorikeet_router.jobs import AdapterRef, AdapterTraits, Job, TokenEngine
 from lorikeet_router.request import AdapterName, AdapterSource, BlendName
 
@@ -95,9 +95,11 @@ class Catalog:
             job = Job(adapter.ref.invocation or (0,), max_new_tokens=1, adapter=adapter.ref)
             try:
                 await anext(held.enter_context(closing(self._engine.submit(job))))
-            except AdapterError as error:
+            except (AdapterError, GenerationError) as error:
+                if not self._engine.healthy:
+                    raise
                 self._store.failed(adapter)
-                raise adapter.blame(error) from error
+                raise adapter.blame(AdapterError(error)) from error
         return adapter
 
     async def _require_free(self, name: str, target: AdapterName, in_place: bool) -> None:
@@ -105,7 +107,7 @@ class Catalog:
         is_new_id = name != target.id and name not in self._names.given
         if is_new_id and ("/" in name or await self._opens((AdapterName(name),), None)):
             raise NameRefusedError(
-                f"{name!r} is or could be another adapter's id; choose a name without a slash that no root has"
+                f"{name!r} could be another adapter's id; choose a name that has no slash, and no root has"
             )
         if named := self._names.given.get(name):
             if not (in_place and await self._may_change(named, target.token)):

@@ -1,0 +1,50 @@
+"""From the preloading flags to the adapters that the router loads at its start."""
+
+# Unlike Path's methods, os.path's don't raise on an unknown user, an overlong name or a closed folder.
+# ruff: noqa: PTH111, PTH112
+
+import os
+from pathlib import Path
+
+from huggingface_hub import get_token
+
+from lorikeet.errors import LaunchError
+from lorikeet.flags.aliases import Alias
+from lorikeet.settings import Settings
+from lorikeet_router.config import NamedAdapter
+from lorikeet_router.request import AdapterName, AdapterSource
+
+
+def default_adapter(settings: Settings) -> NamedAdapter | None:
+    """The one for requests that name none."""
+    if not settings.adapter_id:
+        return None
+    return _named(Alias(None, settings.adapter_id), settings.adapter_source, published=True)
+
+
+def named_adapters(settings: Settings) -> tuple[NamedAdapter, ...]:
+    listed = [(alias, settings.preloaded_adapter_source) for alias in settings.preloaded_adapter_ids]
+    listed += [(alias, None) for alias in (*settings.lora_adapters, *settings.lora_modules)]
+    # An id still takes each caller's own token. To give it a name is to offer it to all of them.
+    adapters = [_named(alias, source, published=alias.name is not None) for alias, source in listed]
+    by_name: dict[str, NamedAdapter] = {}
+    for adapter in filter(None, [default_adapter(settings), *adapters]):
+        first = by_name.setdefault(adapter.name, adapter)
+        if first.target.id != adapter.target.id:
+            raise LaunchError(
+                f"the name {adapter.name!r} is given to both {first.target.id} and {adapter.target.id}; "
+                "rename one, as in --lora-adapters name=path"
+            )
+        if adapter.name in (settings.model_id, *settings.served_model_name):
+            raise LaunchError(f"the name {adapter.name!r} is the model's; give the adapter another")
+    return tuple(by_name.values())
+
+
+def _named(alias: Alias, source: AdapterSource | None, *, published: bool) -> NamedAdapter:
+    path = os.path.expanduser(alias.path)
+    if source in (None, "local") and os.path.isdir(path):
+        return NamedAdapter(alias.name or alias.path, AdapterName(alias.path), Path(path).resolve())
+    if path.startswith(("/", "./", "../")):
+        raise LaunchError(f"there is no folder {alias.path} for an adapter; check the path")
+    name = alias.name or alias.path.partition("@")[0]  # as in TGI, requests leave out the revision
+    return NamedAdapter(name, AdapterName(alias.path, source, get_token()), published=published)

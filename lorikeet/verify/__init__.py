@@ -1,0 +1,1 @@
+"""`lorikeet inspect --verify`: our answers with an adapter, beside PEFT's."""

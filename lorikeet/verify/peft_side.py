@@ -1,0 +1,65 @@
+"""The process in which transformers and PEFT judge our answers. Only it may import them.
+
+It reads a question as JSON: `model`, `adapter`, `vocab_size` and `samples`. It prints the logprobs of the ids
+in the samples, `adapted` and `plain`, or the `obstacle` that keeps PEFT from being the judge.
+"""
+
+import json
+import sys
+import warnings
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+# PEFT only warns when it goes on without a config's field or a tensor.
+_OMISSIONS = ("Unexpected keyword arguments", "Found missing adapter keys")
+
+
+class ObstacleError(Exception):
+    """PEFT doesn't compute the whole adapter."""
+
+
+def judge(model: str, adapter: str, vocab_size: int, samples: list[dict[str, Any]]) -> dict[str, object]:
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    plain = _logprobs(base, samples)
+    if vocab_size != base.get_input_embeddings().num_embeddings:
+        base.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return {"adapted": _logprobs(_adapted(base, adapter), samples), "plain": plain}
+
+
+def _adapted(base: Any, adapter: str) -> Any:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            model = PeftModel.from_pretrained(base, adapter)
+            dropped = model.load_adapter(adapter, "default").unexpected_keys  # only this call reports them
+        except Exception as error:  # whatever PEFT makes of a format that it doesn't know
+            raise ObstacleError(f"PEFT can't load it ({type(error).__name__}: {str(error)[:300]})") from error
+    if dropped:
+        raise ObstacleError(f"PEFT drops {len(dropped)} of its tensors, such as {dropped[0]}")
+    for message in (str(warning.message) for warning in caught):
+        if message.startswith(_OMISSIONS):
+            raise ObstacleError(f"PEFT loads only a part of it ({message[:300]})")
+    return model
+
+
+def _logprobs(model: Any, samples: list[dict[str, Any]]) -> list[float | None]:
+    """In the order of the samples' `ids`. None where the model lacks the id, or an earlier token."""
+    found: list[float | None] = []
+    for sample in samples:
+        tokens, size = sample["tokens"], model.config.vocab_size
+        known = next((place for place, token in enumerate(tokens) if token >= size), len(tokens))
+        with torch.no_grad():
+            rows = model.eval()(input_ids=torch.tensor([tokens[:known] or [0]])).logits[0].log_softmax(-1)
+        for place, ids in enumerate(sample["ids"], len(tokens) - len(sample["ids"])):
+            found += [rows[place, at].item() if place < known and at < size else None for at in ids]
+    return found
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(judge(**json.load(sys.stdin))))
+    except ObstacleError as obstacle:
+        print(json.dumps({"obstacle": " ".join(str(obstacle).split())}))
