@@ -50,7 +50,7 @@ def on_its_base(settings: Settings, adapter: object, folder: Path) -> Settings:
         raise LaunchError(f"{adapter_id} is an adapter that doesn't name its base; {remedy}")
     if copy := _UNSLOTH_COPY.fullmatch(base):
         logger.warning(
-            "%s was trained on the 4-bit %s. It is served on %s, so answers can differ a little from training",
+            "%s was trained on the 4-bit %s. On %s, its answers can differ a little from training",
             *(adapter_id, base, copy[1]),
         )
         base, revision = copy[1], None

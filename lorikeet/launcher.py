@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lorikeet.adapter_base import on_its_base
 from lorikeet.download_log import adopt_hub_log
+from lorikeet.errors import LaunchError
 from lorikeet.inspection import Needs, adapter_memory, describe, inspect_model, longest_request
 from lorikeet.listener import allow_many_connections, listen
 from lorikeet.logs import shard_log

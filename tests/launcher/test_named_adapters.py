@@ -1,0 +1,67 @@
+"""The preloading flags, and an adapter as --model-id."""
+
+import json
+
+import pytest
+
+from lorikeet import named_adapters as module
+from lorikeet.adapter_base import on_its_base
+from lorikeet.errors import LaunchError
+from lorikeet.model_name import HubModel
+from lorikeet.named_adapters import named_adapters
+
+
+def test_each_servers_spelling(parse, tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "get_token", lambda: "operator")
+    as_json = json.dumps({"name": "j", "path": "org/j", "base_model_name": "org/base"})
+    flags = ["--adapter-id=org/d", "--preloaded-adapter-ids=org/d,org/p", f"--lora-adapters=org/t@v2,f={tmp_path}"]
+    found = named_adapters(parse(*flags, "--lora-modules", "m=org/m", as_json))
+    assert [(one.name, one.folder or one.target.id, one.published) for one in found] == [
+        ("org/d", "org/d", True),
+        ("org/p", "org/p", False),
+        ("org/t", "org/t@v2", False),
+        ("f", tmp_path, False),
+        ("m", "org/m", True),
+        ("j", "org/j", True),
+    ]
+    assert found[0].target.token == "operator" and "operator" not in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--lora-modules sql", "name=path"),
+        ('--lora-modules {"name":"sql"}', "not JSON of the form"),
+        ("--lora-adapters a=org/a,a=org/b", "given to both org/a and org/b"),
+        ("--lora-adapters a=/no/such/folder", "no folder /no/such/folder"),
+        ("--lora-adapters a=org/a --served-model-name a", "is the model's"),
+    ],
+)
+def test_mistakes_are_refused(parse, flags, reason):
+    with pytest.raises(LaunchError, match=reason):
+        named_adapters(parse(*flags.split()))
+
+
+@pytest.fixture
+def rebase(parse, tmp_path):
+    def rebase(base, adapter=HubModel("org/a", "v2"), **fields):  # noqa: B008
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base} | fields))
+        return on_its_base(parse("--model-id", "typed"), adapter, tmp_path)
+
+    return rebase
+
+
+def test_an_adapter_is_served_on_the_base_that_it_names(rebase, tmp_path):
+    settings = rebase("org/base", revision="v1")
+    assert (settings.model_id, settings.revision, settings.adapter_id) == ("org/base", "v1", "org/a@v2")
+    assert rebase("unsloth/gemma-3-1b-it-unsloth-bnb-4bit").model_id == "unsloth/gemma-3-1b-it"
+    assert rebase("unsloth/Phi-3-mini-4k-instruct-bnb-4bit").model_id == "unsloth/Phi-3-mini-4k-instruct"
+    assert rebase(str(tmp_path), tmp_path).model_id == str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "base", [None, "C:\\Users\\me\\phi", "/tmp", "a/b/c/d", "TheBloke/Llama-2-7B-GPTQ", "org/phi-4bit"]
+)
+def test_a_base_that_cannot_be_told_gets_the_remedy(rebase, base):
+    with pytest.raises(LaunchError, match="as --model-id, and add --adapter-id org/a@v2"):
+        rebase(base)
