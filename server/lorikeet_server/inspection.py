@@ -1,7 +1,8 @@
 """Says what a model would need of this machine, without loading it. The launcher runs it as a process.
 
 It takes a shard's `Settings` as JSON, and `--weights` to check the checkpoint's files too. It prints a JSON
-object: the fields of `Needs` in lorikeet/inspection.py, or a `refusal`.
+object: the fields of `Needs` in lorikeet/inspection.py, or a `refusal`. With `--adapter FOLDER`, they are
+the fields of `AdapterTraits` in lorikeet_router/jobs.py.
 """
 
 import json
@@ -22,7 +23,11 @@ def main() -> None:
         signal.signal(number, signal.SIG_DFL)
     logging.disable(logging.WARNING)  # the shard says these when it starts
     try:
-        answer = needs(json_format.Parse(sys.argv[1], Settings()), with_weights="--weights" in sys.argv[2:])
+        settings, options = json_format.Parse(sys.argv[1], Settings()), sys.argv[2:]
+        if options[:1] == ["--adapter"]:
+            answer = traits(settings, Path(options[1]))
+        else:
+            answer = needs(settings, with_weights="--weights" in options)
     except RefusalError as error:
         answer = {"refusal": " ".join(str(error).splitlines())}
     print(json.dumps(answer))
@@ -32,15 +37,12 @@ def needs(settings: Settings, *, with_weights: bool) -> dict[str, object]:
     # Imported only now, because torch takes seconds and Ctrl-C may come meanwhile.
     from lorikeet_kernels.interface import CacheShape
     from lorikeet_server.hardware import choose_hardware
+    from lorikeet_server.loading import ADAPTER_SHARE, read_share
     from lorikeet_server.model.checkpoint import open_checkpoint
-    from lorikeet_server.model.config import read_spec
-    from lorikeet_server.model.rotary import RopeOverride
-    from lorikeet_server.model.share import Share
 
     folder = Path(settings.model_folder)
-    override = RopeOverride(settings.rope_scaling, settings.rope_factor) if settings.rope_scaling else None
-    spec = read_spec(folder, override)
-    share = Share(spec, 0, settings.shards)
+    share = read_share(settings)
+    spec = share.spec
     if with_weights:
         with open_checkpoint(folder, spec):
             pass
@@ -56,7 +58,19 @@ def needs(settings: Settings, *, with_weights: bool) -> dict[str, object]:
         "token_bytes": backend.block_bytes(shape) // backend.block_size,
         "free_bytes": hardware.free_memory(),
         "cache_share": hardware.cache_share,
+        "adapter_share": ADAPTER_SHARE,
     }
+
+
+def traits(settings: Settings, adapter: Path) -> dict[str, object]:
+    from lorikeet_server.adapters.loader import AdapterLoader
+    from lorikeet_server.hardware import choose_hardware
+    from lorikeet_server.loading import read_share
+
+    loader = AdapterLoader(read_share(settings), choose_hardware(settings).backend, Path(settings.model_folder))
+    found = loader.check(adapter)
+    counts = {"size_bytes": found.size_bytes, "rank": found.rank, "vocab_size": found.vocab_size}
+    return {**counts, "invocation": list(found.invocation), "changes": list(found.changes)}
 
 
 if __name__ == "__main__":
