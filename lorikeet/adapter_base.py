@@ -10,6 +10,7 @@ from lorikeet.errors import LaunchError
 from lorikeet.model_files import ADAPTER_CONFIG
 from lorikeet.model_name import HubModel
 from lorikeet.settings import Settings
+from lorikeet_router.s3_address import S3Address
 from lorikeet_router.text.config import TokenizerError, read_json
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def is_quantised(base: str) -> bool:
     return _QUANTISED.search(re.split(r"[/\\]", base.rstrip("/\\"))[-1]) is not None
 
 
-def on_its_base(settings: Settings, adapter: object, folder: Path) -> Settings:
+def on_its_base(settings: Settings, adapter: Path | HubModel | S3Address, folder: Path) -> Settings:
     """The settings that serve the base, with `adapter`, the parsed --model-id, as the default adapter."""
     adapter_id, on_hub = settings.model_id, isinstance(adapter, HubModel)
     if isinstance(adapter, HubModel):

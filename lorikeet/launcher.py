@@ -21,6 +21,7 @@ from lorikeet.settings import Settings
 from lorikeet.shard_process import start_shards
 from lorikeet.shard_settings import shard_folder, shard_settings
 from lorikeet.tokenizer import load_tokenizer
+from lorikeet_router.s3_address import S3Address
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +88,9 @@ def _inspect_base(settings: Settings, source: ModelSource, folder: Path) -> Need
     return needs
 
 
-def _find(settings: Settings, *, with_weights: bool) -> tuple[Settings, Path | HubModel, ModelSource]:
+def _find(
+    settings: Settings, *, with_weights: bool
+) -> tuple[Settings, Path | HubModel | S3Address, ModelSource]:
     """The base model, and settings that name it even if --model-id is an adapter for it."""
     model = parse_model_name(settings.model_id, settings.revision)
     source = find_model(model, partial(_approve, settings) if with_weights else None)
@@ -116,9 +119,11 @@ def _approve(settings: Settings, folder: Path) -> None:
     load_tokenizer(settings, folder)
 
 
-def _origin(model: Path | HubModel, source: ModelSource) -> str:
+def _origin(model: Path | HubModel | S3Address, source: ModelSource) -> str:
     if isinstance(model, Path):
         return "from a folder"
+    if isinstance(model, S3Address):
+        return f"at version {source.commit}"
     if model.revision == source.commit:
         return f"at commit {source.commit}"
     return f"at {model.revision}, which can move; to pin it, use --revision {source.commit}"

@@ -47,6 +47,15 @@ def weight_files(names: Collection[str], folder: Path) -> list[str]:
         ) from error
 
 
+def refuse_other_kinds(repo: str, names: Collection[str]) -> None:
+    if CONFIG not in names:
+        raise LaunchError(f"{repo} is not a transformers model, as it has no {CONFIG}; choose another")
+    if not any(name in names for name in WEIGHTS):
+        raise LaunchError(
+            f"{repo} has no model.safetensors or pytorch_model.bin; choose a copy that transformers saved"
+        )
+
+
 def weights_in(folder: Path) -> list[str]:
     """Those of `WEIGHTS` that are there."""
     try:

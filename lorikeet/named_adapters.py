@@ -13,6 +13,7 @@ from lorikeet.flags.aliases import Alias
 from lorikeet.settings import Settings
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.request import AdapterName, AdapterSource
+from lorikeet_router.s3_address import SCHEME, S3Address
 
 
 def default_adapter(settings: Settings) -> NamedAdapter | None:
@@ -44,6 +45,11 @@ def _named(alias: Alias, source: AdapterSource | None, *, published: bool) -> Na
     path = os.path.expanduser(alias.path)
     if source in (None, "local") and os.path.isdir(path):
         return NamedAdapter(alias.name or alias.path, AdapterName(alias.path), Path(path).resolve())
+    if path.startswith(SCHEME):
+        try:
+            return NamedAdapter(alias.name or path, AdapterName(path), S3Address.parse(path))
+        except ValueError as error:
+            raise LaunchError(f"the adapter {path}: {error}") from None
     if path.startswith(("/", "./", "../")):
         raise LaunchError(f"there is no folder {alias.path} for an adapter; check the path")
     name = alias.name or alias.path.partition("@")[0]  # as in TGI, requests leave out the revision

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lorikeet_router.request import AdapterName, AdapterSource
+from lorikeet_router.s3_address import S3Address
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,12 +16,22 @@ class Cors:
     credentials: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class SourceConfig:
-    """Where adapters may come from."""
+    """Where adapters may come from, and how they are kept."""
 
-    roots: tuple[Path, ...] = ()
+    cache_folder: Path
+    roots: tuple[Path | S3Address, ...] = ()
     default_source: AdapterSource | None = None  # None: the adapter roots first, then the hub
+    allowed: tuple[AdapterSource, ...]
+    buckets: tuple[S3Address, ...] = ()  # what requests may name in S3, beside the roots
+    hub_token: str | None = field(default=None, repr=False)  # the server's own, lent to every caller
+    cache_bytes: int
+    max_adapter_bytes: int
+    downloads_at_once: int
+    download_seconds: float
+    refresh_seconds: float  # for which the hub's or S3's answer is trusted
+    quiet_seconds: float = 1.5  # for which files must be at rest to count as a version
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +40,7 @@ class NamedAdapter:
 
     name: str
     target: AdapterName  # only the operator's token is ever kept here
-    folder: Path | None = None  # the operator's own, which needn't lie under a root
+    folder: Path | S3Address | None = None  # the operator's own, which no root or bucket need open
     published: bool = False  # whether that token opens it for every caller, or only for the first load
     private: bool = False  # its callers need tokens of their own, so no list shows the name
 

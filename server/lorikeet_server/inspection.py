@@ -67,7 +67,9 @@ def traits(settings: Settings, adapter: Path) -> dict[str, object]:
     from lorikeet_server.hardware import choose_hardware
     from lorikeet_server.loading import read_share
 
-    loader = AdapterLoader(read_share(settings), choose_hardware(settings).backend, Path(settings.model_folder))
+    loader = AdapterLoader(
+        read_share(settings), choose_hardware(settings).backend, Path(settings.model_folder)
+    )
     found = loader.check(adapter)
     counts = {"size_bytes": found.size_bytes, "rank": found.rank, "vocab_size": found.vocab_size}
     return {**counts, "invocation": list(found.invocation), "changes": list(found.changes)}

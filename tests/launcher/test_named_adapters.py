@@ -14,7 +14,11 @@ from lorikeet.named_adapters import named_adapters
 def test_each_servers_spelling(parse, tmp_path, monkeypatch):
     monkeypatch.setattr(module, "get_token", lambda: "operator")
     as_json = json.dumps({"name": "j", "path": "org/j", "base_model_name": "org/base"})
-    flags = ["--adapter-id=org/d", "--preloaded-adapter-ids=org/d,org/p", f"--lora-adapters=org/t@v2,f={tmp_path}"]
+    flags = [
+        "--adapter-id=org/d",
+        "--preloaded-adapter-ids=org/d,org/p",
+        f"--lora-adapters=org/t@v2,f={tmp_path}",
+    ]
     found = named_adapters(parse(*flags, "--lora-modules", "m=org/m", as_json))
     assert [(one.name, one.folder or one.target.id, one.published) for one in found] == [
         ("org/d", "org/d", True),
