@@ -9,7 +9,15 @@ from functools import partial
 from pathlib import Path
 
 from lorikeet.errors import LaunchError
-from lorikeet.model_files import WEIGHTS, has_all_weights, refuse_other_kinds, small_files, weight_files
+from lorikeet.model_files import (
+    ADAPTER_CONFIG,
+    WEIGHTS,
+    has_all_weights,
+    is_adapter,
+    refuse_other_kinds,
+    small_files,
+    weight_files,
+)
 from lorikeet.source_config import own_cache
 from lorikeet_router.adapters.buckets import Buckets, endpoint
 from lorikeet_router.adapters.place import File, digest, version_of
@@ -28,14 +36,18 @@ def download_model(address: S3Address, approve: Callable[[Path], None] | None) -
         files = {file.name: file for file in listed}
         if not files:
             raise LaunchError(f"{address} has no objects; give --model-id the prefix that holds config.json")
-        refuse_other_kinds(str(address), files)
+        if is_adapter(files):
+            small, approve = [ADAPTER_CONFIG], None
+        else:
+            refuse_other_kinds(str(address), files)
+            small = small_files(files)
         # Which weights an index names is known only once it is here, so all count.
         weights = [name for name in files if name in WEIGHTS or name.endswith((".safetensors", ".bin"))]
-        version = version_of(files[name] for name in sorted({*small_files(files), *weights}))
+        version = version_of(files[name] for name in sorted({*small, *weights}))
         folder = own_cache() / "models" / digest([address, endpoint()]) / version
         folder.mkdir(parents=True, exist_ok=True)
         download = partial(_download, buckets, address, files, folder)
-        download(small_files(files))
+        download(small)
         if approve is not None and not has_all_weights(folder):
             approve(folder)
             download(weight_files(files, folder))

@@ -7,6 +7,7 @@ from pathlib import Path
 from lorikeet.errors import LaunchError
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 # The first that a model has is used.
 WEIGHTS = (
     "model.safetensors",
@@ -47,8 +48,6 @@ def weight_files(names: Collection[str], folder: Path) -> list[str]:
 
 
 def refuse_other_kinds(repo: str, names: Collection[str]) -> None:
-    if CONFIG not in names and "adapter_config.json" in names:
-        raise LaunchError(f"{repo} is an adapter; give its base model as --model-id")
     if CONFIG not in names:
         raise LaunchError(f"{repo} is not a transformers model, as it has no {CONFIG}; choose another")
     if not any(name in names for name in WEIGHTS):
@@ -68,6 +67,15 @@ def weights_in(folder: Path) -> list[str]:
 def has_all_weights(folder: Path) -> bool:
     needed = weight_files(weights_in(folder), folder)
     return bool(needed) and all((folder / name).exists() for name in needed)
+
+
+def is_adapter(names: Collection[str]) -> bool:
+    """Some trainers save the base's config.json beside an adapter, but never its weights."""
+    return ADAPTER_CONFIG in names and not any(name in names for name in WEIGHTS)
+
+
+def holds_adapter(folder: Path) -> bool:
+    return not weights_in(folder) and (folder / ADAPTER_CONFIG).exists()
 
 
 def _is_index(name: str) -> bool:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from lorikeet.flags import values
+from lorikeet.flags import aliases, values
+from lorikeet.flags.aliases import Alias
 from lorikeet.flags.flag import Flag
 from lorikeet_router.request import AdapterSource
 from lorikeet_router.s3_address import S3Address
@@ -16,9 +17,9 @@ DEFAULT_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    model_id: Annotated[str, Flag(values.TEXT, "A folder, a hub id, id@revision, or s3://bucket/prefix")] = (
-        DEFAULT_MODEL
-    )
+    model_id: Annotated[
+        str, Flag(values.TEXT, "A folder, a hub id, id@revision, or s3://bucket/prefix; it may be an adapter")
+    ] = DEFAULT_MODEL
     source: Annotated[
         AdapterSource | None, Flag(values.SOURCE, "With s3, --model-id may leave out s3://")
     ] = None
@@ -76,7 +77,7 @@ class Sources:
         AdapterSource | None, Flag(values.SOURCE, "For requests that name none", "the roots, then the hub")
     ] = None
     adapter_source: Annotated[
-        AdapterSource | None, Flag(values.SOURCE, "Stands in for --default-adapter-source")
+        AdapterSource | None, Flag(values.SOURCE, "Of --adapter-id; stands in for --default-adapter-source")
     ] = None
     allowed_adapter_sources: Annotated[
         tuple[AdapterSource, ...], Flag(values.SOURCES, "Where adapters may come from")
@@ -106,6 +107,22 @@ class Sources:
 
 @dataclass(frozen=True, kw_only=True)
 class Adapters:
+    adapter_id: Annotated[
+        str | None, Flag(values.TEXT, "Loaded at the start, for the requests that name no adapter")
+    ] = None
+    preloaded_adapter_ids: Annotated[tuple[Alias, ...], Flag(aliases.IDS, "Loaded at the start")] = ()
+    preloaded_adapter_source: Annotated[
+        AdapterSource | None, Flag(values.SOURCE, "Where those are", "as for requests")
+    ] = None
+    lora_adapters: Annotated[
+        tuple[Alias, ...], Flag(aliases.IDS_OR_PAIRS, "Loaded at the start, as TGI spells it")
+    ] = ()
+    lora_modules: Annotated[
+        tuple[Alias, ...], Flag(aliases.MODULES, "Loaded at the start, as vLLM spells it")
+    ] = ()
+    max_added_tokens: Annotated[
+        int, Flag(values.ROWS, "How far an adapter may grow the model's vocabulary")
+    ] = 256
     adapter_memory: Annotated[
         int | None,
         Flag(values.SIZE, "Each shard's pool of loaded adapters, as in 64MiB", "a fifth of what is left"),

@@ -40,7 +40,7 @@ class NamedAdapter:
 
     name: str
     target: AdapterName  # only the operator's token is ever kept here
-    folder: Path | None = None  # the operator's own, which needn't lie under a root
+    folder: Path | S3Address | None = None  # the operator's own, which no root or bucket need open
     published: bool = False  # whether that token opens it for every caller, or only for the first load
     private: bool = False  # its callers need tokens of their own, so no list shows the name
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 from lorikeet_router.adapters.files import AdapterFiles
 from lorikeet_router.adapters.sources import Sources
 from lorikeet_router.config import NamedAdapter, SourceConfig
 from lorikeet_router.request import AdapterName
+from lorikeet_router.s3_address import S3Address
 
 
 class Names:
@@ -15,14 +17,16 @@ class Names:
         self.given = {adapter.name: adapter for adapter in named}
         self._sources = Sources(config)
         # No request reaches these folders but by their names.
-        folders = tuple(adapter.folder for adapter in named if adapter.folder is not None)
-        self._own_folders = Sources(replace(config, roots=folders)) if folders else self._sources
+        roots = tuple(adapter.folder for adapter in named if isinstance(adapter.folder, Path))
+        buckets = tuple(adapter.folder for adapter in named if isinstance(adapter.folder, S3Address))
+        own = replace(config, roots=roots, buckets=buckets, allowed=("local", "s3"), default_source="local")
+        self._own_folders = Sources(own) if roots or buckets else self._sources
 
     async def find(self, name: AdapterName, held: ExitStack | None = None) -> AdapterFiles:
         if (named := self.given.get(name.id)) is None:
             return await self._sources.find(name, held)
         if named.folder is not None:
-            return await self._own_folders.find(AdapterName(str(named.folder), "local"), held)
+            return await self._own_folders.find(AdapterName(str(named.folder)), held)
         if named.published:
             return replace(await self._sources.find(named.target, held), private=False)
         return await self._sources.find(replace(named.target, token=name.token), held)

@@ -52,22 +52,18 @@ class _KeyCheck:
             await refusal(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        return hmac.compare_digest(_bearer(scope).encode(), self._key)
+        return hmac.compare_digest(bearer(scope).encode(), self._key)
 
 
-def hub_token(scope: Scope, config: RouterConfig) -> str | None:
-    """As in LoRAX, the bearer is the caller's token for the hub. The server's key is never passed on."""
-    token = _bearer(scope)
-    return None if hmac.compare_digest(token.encode(), (config.api_key or "").encode()) else token or None
-
-
-def add_token(body: dict[str, Any], token: str) -> None:
-    """Unless the body has its own. LoRAX's and TGI's bodies have theirs among the parameters."""
+def adopt_bearer(body: dict[str, Any], scope: Scope) -> None:
+    """Let the bearer stand in for a missing `api_token`, as in LoRAX. Never where it is the server's key."""
+    if not (token := bearer(scope)):
+        return
     fields = body.get("parameters") if "inputs" in body else body
     if isinstance(fields, dict) and fields.get("api_token") in (None, ""):
         fields["api_token"] = token
 
 
-def _bearer(scope: Scope) -> str:
+def bearer(scope: Scope) -> str:
     scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from lorikeet_router.adapters.catalog import Catalog, Entry
 from lorikeet_router.api.errors import StatusError
@@ -17,7 +19,7 @@ from lorikeet_router.request import AdapterName, AdapterSource
 
 class UnloadBody(Fields):
     lora_name: AdapterId = ""
-    api_token: str | None = None
+    api_token: Annotated[str, Field(repr=False)] = ""
 
 
 class LoadBody(UnloadBody):
@@ -44,7 +46,7 @@ class AdapterRoutes:
             self._check_name(body.lora_name)
             if not body.lora_path:
                 raise NameRefusedError("`lora_path` is empty; give the adapter's id or its folder")
-            target = AdapterName(body.lora_path, body.adapter_source, body.api_token)
+            target = AdapterName(body.lora_path, body.adapter_source, body.api_token.strip() or None)
             await self._catalog.load(body.lora_name, target, in_place=body.load_inplace)
         await reply.text(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
@@ -52,7 +54,7 @@ class AdapterRoutes:
         body = UnloadBody.parse(raw)
         with _as_in_vllm():
             self._check_name(body.lora_name)
-            await self._catalog.unload(AdapterName(body.lora_name, token=body.api_token))
+            await self._catalog.unload(AdapterName(body.lora_name, token=body.api_token.strip() or None))
         await reply.text(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
     def _check_name(self, name: str) -> None:

@@ -8,7 +8,7 @@ from starlette.requests import Request as HttpRequest
 from lorikeet_router.adapters.catalog import Catalog
 from lorikeet_router.adapters.names import Names
 from lorikeet_router.adapters.store import AdapterStore
-from lorikeet_router.api.access import guard, hub_token
+from lorikeet_router.api.access import bearer, guard
 from lorikeet_router.api.adapters import AdapterRoutes
 from lorikeet_router.api.chat import ChatRoute
 from lorikeet_router.api.completions import CompletionsRoute
@@ -55,7 +55,7 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
 
     @app.get("/adapters")
     async def listing(http: HttpRequest) -> Response:
-        return JSONResponse(await adapters.listing(hub_token(http.scope, config)))
+        return JSONResponse(await adapters.listing(None if config.api_key else bearer(http.scope)))
 
     app.include_router(status_routes(config, engine, catalog))
     return app

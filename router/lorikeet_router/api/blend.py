@@ -53,19 +53,16 @@ class AdapterFields(GenerationFields):
         """`adapter_id` is None for the bare base model, and empty if the request leaves the choice to us."""
         if (merged := self.merged_adapters) is None:
             chosen = default if adapter_id == "" else adapter_id
-            return self._name(chosen) if chosen else None
+            return self.adapter_name(chosen) if chosen else None
         if adapter_id:
             raise InvalidRequestError(
                 f"the request names both the adapter {adapter_id[:100]!r} and `merged_adapters`; keep one"
             )
         # What a strategy doesn't read is left at its default, so that equal blends share their weights.
         return BlendName(
-            members=tuple(map(self._name, merged.ids)),
+            members=tuple(map(self.adapter_name, merged.ids)),
             weights=tuple(map(float, merged.weights)),
             strategy=merged.merge_strategy,
             density=float(merged.density or 0) if merged.prunes else 0.0,
             sign_method=merged.majority_sign_method if merged.merge_strategy.endswith("ties") else "total",
         )
-
-    def _name(self, adapter_id: str) -> AdapterName:
-        return AdapterName(adapter_id, self.adapter_source, self.api_token.strip() or None)

@@ -14,7 +14,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lorikeet_router.api.access import add_token, hub_token
+from lorikeet_router.api.access import adopt_bearer
 from lorikeet_router.api.blend import AdapterFields
 from lorikeet_router.api.body import read_json
 from lorikeet_router.api.errors import Failure
@@ -132,8 +132,8 @@ class Exchange(Response):
         http, reply, path = HttpRequest(scope, receive), Reply(send), scope["path"]
         try:
             body = await read_json(http, self._config.payload_limit)
-            if token := hub_token(scope, self._config):
-                add_token(body, token)
+            if self._config.api_key is None:
+                adopt_bearer(body, scope)
             if scope["query_string"]:
                 _refuse_parameters_in(http.query_params)
             await _until_hang_up(self._handler(body, reply), receive)

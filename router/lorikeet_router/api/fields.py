@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.request import AdapterSource
+from lorikeet_router.request import AdapterName, AdapterSource
 
 BASE_MODEL = "__base_model__"
 BASE_MODEL_IDS = ("", BASE_MODEL)
@@ -91,6 +91,9 @@ class GenerationFields(Fields):
         if body.get("adapter_source") == "pbase":
             raise InvalidRequestError("`adapter_source` 'pbase' is not supported; use 'hub', 's3' or 'local'")
         return body | {"stop": [body["stop"]]} if isinstance(body.get("stop"), str) else body
+
+    def adapter_name(self, adapter_id: str) -> AdapterName:
+        return AdapterName(adapter_id, self.adapter_source, self.api_token.strip() or None)
 
 
 def random_seed() -> int:
