@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from lorikeet_router.jobs import AdapterTraits, ModelInfo, Sampled
+from lorikeet_router.jobs import AdapterTraits, ModelInfo, Placement, Sampled
 
 STALL = object()  # in a script: no further token ever comes
 VOCAB_SIZE = 1000
@@ -29,6 +29,8 @@ class FakeEngine:
         self.logprob = -0.5
         self.streams = []
         self.checked = []
+        self.unloaded = []
+        self.adapter_vocab_size = VOCAB_SIZE
         self.checks_stall = False
         self.refusal = None  # given a folder, returns the error for `check_adapter` to raise
 
@@ -42,7 +44,13 @@ class FakeEngine:
             await asyncio.sleep(0.005)
         if self.refusal is not None:
             raise self.refusal(folder)
-        return AdapterTraits(1234, 8, VOCAB_SIZE)
+        return AdapterTraits(1234, 8, self.adapter_vocab_size)
+
+    async def locate_adapters(self, refs):
+        return [Placement("device", 0) for _ in refs]
+
+    def unload_adapter(self, ref):
+        self.unloaded.append(ref)
 
     def submit(self, job):
         self.streams.append(FakeStream(job, self.script, self.logprob))

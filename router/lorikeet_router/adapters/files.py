@@ -5,20 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorikeet_router.request import AdapterSource
+from lorikeet_router.text.changes import FILES as TEXT_FILES
 
 CONFIG = "adapter_config.json"
 # PEFT's two and MLX's. The first that an adapter has is used.
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
-_TEXT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-ALL_FILES = (CONFIG, *WEIGHTS, *_TEXT_FILES)
+ALL_FILES = (CONFIG, *WEIGHTS, *TEXT_FILES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,4 +24,4 @@ class AdapterFiles:
 def wanted_files(names: Collection[str]) -> list[str]:
     """Those of `names` that are read. Trainers save many more, such as the optimizer's state."""
     weights = [name for name in WEIGHTS if name in names][:1]
-    return [name for name in (CONFIG, *_TEXT_FILES, *weights) if name in names]
+    return [name for name in (CONFIG, *TEXT_FILES, *weights) if name in names]
