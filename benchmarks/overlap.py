@@ -71,6 +71,7 @@ class SimulatedShard(ShardServicer):
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the simulated shard has no adapters")
 
     CheckAdapter = LoadAdapter = UnloadAdapter = _no_adapters  # type: ignore[assignment]
+    ListHostTier = DropFromHostTier = _no_adapters  # type: ignore[assignment]
 
 
 def run_shard(socket_path: Path, step_seconds: float, connection: Connection) -> None:

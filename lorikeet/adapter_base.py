@@ -68,5 +68,10 @@ def on_its_base(settings: Settings, adapter: Path | HubModel | S3Address, folder
             f"{adapter_id} is an adapter whose base is {base}, a path on its trainer's machine; {remedy}"
         )
     logger.info("%s is an adapter for %s. Requests that name no adapter get it", adapter_id, base)
-    source = "hub" if on_hub else None
-    return replace(settings, model_id=base, revision=revision, adapter_id=adapter_id, adapter_source=source)
+    return replace(
+        settings,
+        model_id=base,
+        revision=revision,
+        adapter_id=adapter_id,
+        adapter_source="hub" if on_hub else None,
+    )

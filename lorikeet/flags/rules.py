@@ -29,6 +29,7 @@ def reconcile(
     settings = replace(
         given,
         num_shard=_shards(given, origins, environment),
+        adapter_id=given.adapter_id or None,
         cuda_graphs=() if given.eager else given.cuda_graphs,
         rope_scaling=given.rope_scaling or ("linear" if "rope_factor" in origins else None),
         default_adapter_source=given.default_adapter_source or given.adapter_source,

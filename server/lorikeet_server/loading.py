@@ -24,7 +24,7 @@ from lorikeet_server.warm_up import warm_up
 
 logger = logging.getLogger(__name__)
 
-_ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leave
+ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leave
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,14 @@ class Model:
     host_tier_bytes: int
 
 
-def load_model(settings: Settings) -> Model:
+def read_share(settings: Settings) -> Share:
     folder = Path(settings.model_folder)
     override = RopeOverride(settings.rope_scaling, settings.rope_factor) if settings.rope_scaling else None
-    share = Share(read_spec(folder, override), settings.rank, settings.shards)
+    return Share(read_spec(folder, override), settings.rank, settings.shards)
+
+
+def load_model(settings: Settings) -> Model:
+    folder, share = Path(settings.model_folder), read_share(settings)
     hardware = choose_hardware(settings)
     spec, backend = share.spec, hardware.backend
     with open_checkpoint(folder, spec) as checkpoint:
@@ -119,7 +123,7 @@ def _share_memory(settings: Settings, hardware: Hardware, block_bytes: int, work
     _require_memory("the KV cache and the adapter pool need", needed, free, remedy)
     free -= asked_blocks * block_bytes + settings.adapter_memory
     fitting = min(max(1, int(hardware.cache_share * free / block_bytes)), 2**31 // block_size - 1)
-    pool = settings.adapter_memory if settings.HasField("adapter_memory") else int(_ADAPTER_SHARE * free)
+    pool = settings.adapter_memory if settings.HasField("adapter_memory") else int(ADAPTER_SHARE * free)
     return asked_blocks or fitting, pool
 
 

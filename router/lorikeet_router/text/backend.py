@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -147,5 +148,7 @@ def _with_tokens(document: Document, tokens: dict[int, AddedToken]) -> tokenizer
     return backend
 
 
-def _misplaced(backend: tokenizers.Tokenizer, tokens: dict[int, AddedToken]) -> list[int]:
+def _misplaced(
+    backend: tokenizers.Tokenizer, tokens: Mapping[int, AddedToken | tokenizers.AddedToken]
+) -> list[int]:
     return [at for at, token in tokens.items() if backend.token_to_id(token.content) != at]

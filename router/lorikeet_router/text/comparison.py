@@ -102,7 +102,8 @@ def _other_steps(own: Document, base: Document) -> dict[str, object]:
 def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     if step is None or step["type"] != "Sequence":
         return [step] if step else []
-    return [one for part in step.get("normalizers", step.get("pretokenizers")) for one in _flattened(part)]
+    parts = step["normalizers" if "normalizers" in step else "pretokenizers"]
+    return [one for part in parts for one in _flattened(part)]
 
 
 def _start_ids(backend: tokenizers.Tokenizer) -> list[int]:
