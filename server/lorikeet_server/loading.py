@@ -24,7 +24,7 @@ from lorikeet_server.warm_up import warm_up
 
 logger = logging.getLogger(__name__)
 
-_ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leave
+ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leave
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def _share_memory(settings: Settings, hardware: Hardware, block_bytes: int, work
     _require_memory("the KV cache and the adapter pool need", needed, free, remedy)
     free -= asked_blocks * block_bytes + settings.adapter_memory
     fitting = min(max(1, int(hardware.cache_share * free / block_bytes)), 2**31 // block_size - 1)
-    pool = settings.adapter_memory if settings.HasField("adapter_memory") else int(_ADAPTER_SHARE * free)
+    pool = settings.adapter_memory if settings.HasField("adapter_memory") else int(ADAPTER_SHARE * free)
     return asked_blocks or fitting, pool
 
 

@@ -58,7 +58,9 @@ def test_a_missing_path_is_not_taken_for_a_hub_id(typed):
         (".", "v1", "leave out --revision"),
         ("~/@v1", None, "leave out @v1"),
         (__file__, None, "is a file"),
-        ("s3://bucket/m", None, "copy it to a folder"),
+        ("gs://bucket/m", None, "copy it to a folder"),
+        ("s3://bucket/m", "v1", "leave out --revision"),
+        ("s3://", None, "not of the form s3://bucket/prefix"),
     ],
 )
 def test_other_mistakes(typed, revision, reason):
