@@ -40,3 +40,11 @@ def toy_adapters(tmp_path_factory):
     for seed, name in enumerate("abc"):
         write_toy_adapter(root / name, seed)
     return root
+
+
+@pytest.fixture(scope="session", autouse=True)
+def adapter_cache(tmp_path_factory):
+    """Servers copy every adapter that they serve, and by default into the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ADAPTER_CACHE", str(tmp_path_factory.mktemp("adapter-cache")))
+        yield

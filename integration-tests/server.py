@@ -127,7 +127,6 @@ def launch(*flags, env=None, command=SERVE):
     # Not under pytest's folder, whose path is too long for a socket.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, Path(folder, "log").open("wb") as log:
         ours = {"TMPDIR": folder, "HF_HUB_OFFLINE": "0" if "HF_ENDPOINT" in env else "1"}
-        ours["ADAPTER_CACHE"] = f"{folder}/adapters"
         arguments = [*command, "--port", "0", *map(str, flags)]
         process = subprocess.Popen(arguments, env=os.environ | ours | env, stdout=log, stderr=log)
         server = Server(process, Path(folder))

@@ -107,7 +107,7 @@ def _explained(address: S3Address) -> Iterator[None]:
     except (exceptions.BaseError, OSError, ValueError) as error:
         # The text has the store's address and can quote a signed request, so only parts of it are passed on.
         text = str(error).partition("\n\nDebug source")[0]
-        logger.warning("Reading %s failed: %s", address, text.partition("<?xml")[0][:400])
+        logger.warning("Reading %s failed: %s", address, text.partition("<")[0][:400])
         # A failed listing has no type of its own.
         denied = isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError)
         if denied or "403 Forbidden" in text or "401 Unauthorized" in text:
