@@ -61,15 +61,20 @@ def write_as_phi3(folder, llama):
     return folder
 
 
-def write_adapter(folder, base, *, seed=0, stored_as=torch.float32, **options):
-    """`options` are LoraConfig's. B is random, so that the adapter changes the output."""
+def write_adapter(folder, base, *, seed=0, stored_as=torch.float32, vocab_size=None, **options):
+    """`options` are LoraConfig's. All that would be trained is random, so that it changes the output."""
     defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-    model = get_peft_model(load(base), LoraConfig(**(defaults | options)))
+    model = get_peft_model(load(base, vocab_size=vocab_size), LoraConfig(**(defaults | options)))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         if ".lora_A." in name or ".lora_B." in name:
             size = parameter.shape[-1] ** -0.5 * (0.25 if ".lora_B." in name else 1)
-            parameter.data = (size * torch.randn(parameter.shape, generator=generator)).to(stored_as)
+            # In place, since a tied head's matrices are views of the embedding's.
+            parameter.data = parameter.data.copy_(
+                size * torch.randn(parameter.shape, generator=generator)
+            ).to(stored_as)
+        elif parameter.requires_grad:
+            parameter.data += 0.15 * torch.randn(parameter.shape, generator=generator)
     model.save_pretrained(folder)
     return folder
 
@@ -91,16 +96,18 @@ def prompt(length, seed=0, vocab_size=TINY["vocab_size"]):
     return torch.randint(vocab_size, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def load(base, adapter=None, dtype=torch.float32):
+def load(base, adapter=None, dtype=torch.float32, vocab_size=None):
     model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype, attn_implementation="eager")
+    if vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
     return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
 
 
 class Judge:
     """transformers with PEFT. Row i of a result is about the token that follows `tokens[i]`."""
 
-    def __init__(self, base, adapter=None, dtype=torch.float32):
-        self._model = load(base, adapter, dtype)
+    def __init__(self, base, adapter=None, dtype=torch.float32, vocab_size=None):
+        self._model = load(base, adapter, dtype, vocab_size)
 
     @torch.no_grad()
     def logits(self, tokens):

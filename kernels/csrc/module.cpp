@@ -32,14 +32,19 @@ Unpacked unpacked(const WeightArray& array) {
 
 using TermTuple = std::tuple<WeightArray, float, std::vector<std::pair<int, WeightArray>>>;
 
-void set_update(Adapter& adapter, int site, const std::vector<TermTuple>& tuples) {
+using VectorsTuple = std::tuple<int, std::vector<float>, std::vector<float>>;
+
+void set_update(Adapter& adapter, int site, const std::vector<TermTuple>& tuples,
+                const std::vector<VectorsTuple>& vector_tuples) {
+  std::vector<Vectors> vectors;
+  for (const auto& [part, gain, shift] : vector_tuples) vectors.push_back({part, gain, shift});
   std::vector<Term> terms;
   for (const auto& [a, scale, bs] : tuples) {
     terms.push_back({unpacked(a), scale, {}});
     for (const auto& [part, b] : bs) terms.back().b.emplace_back(part, unpacked(b));
   }
   nb::gil_scoped_release release;
-  adapter.set(site, terms);
+  adapter.set(site, terms, vectors);
 }
 
 // The array keeps the buffer's memory alive, however the buffer grows later.
@@ -177,7 +182,7 @@ NB_MODULE(_native, module) {
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<Dtype, int, int, int, int>())
       .def_prop_ro("bytes", &KvCache::bytes);
-  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float, std::vector<float>>());
+  nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float, std::vector<float>, int>());
   nb::class_<Projection>(module, "Projection")
       .def(nb::init<int, std::vector<PackedMatrix>, std::vector<std::vector<float>>>());
 

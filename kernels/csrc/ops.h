@@ -17,11 +17,19 @@ struct Expansion {
   Matrix b;
 };
 
-// What one adapter adds to one projection. The A matrices of all its terms stand side by side.
+// One part's gain and shift, each padded to whole strips, or null. See Update in interface.py.
+struct Affine {
+  int part;
+  int columns;
+  const float *gain, *shift;
+};
+
+// What one adapter changes at one site. The A matrices of all its terms stand side by side.
 struct Update {
   Matrix a;
   const float* scales = nullptr;  // one for each strip of `a`
   Span<Expansion> expansions;
+  Span<Affine> affines;
 };
 
 // Neighbouring rows under one adapter. Longer runs are cut, so that threads can share them.
@@ -30,6 +38,21 @@ struct Segment {
   int first_row;
   int rows;
   const Update* update;
+};
+
+struct NormVectors {
+  const float* weight = nullptr;  // padded to whole strips; null for no norm
+  const float* bias = nullptr;    // likewise; null for an RMS norm
+  Span<Segment> replaced;         // the rows whose adapter has its own
+
+  LORIKEET_INLINE NormVectors of(int row) const {
+    for (const Segment& segment : replaced) {
+      if (row < segment.first_row || row >= segment.first_row + segment.rows) continue;
+      const Affine& own = segment.update->affines[0];
+      return {own.gain ? own.gain : weight, own.shift ? own.shift : bias, {}};
+    }
+    return *this;
+  }
 };
 
 // One slice of a fused projection, such as q, k or v.
@@ -52,18 +75,21 @@ enum class Finish {
   gate,   // the first part's out = activation(first part's y) * second part's y
 };
 
-// y = W norm(x) + bias + scale * B (A norm(x)), with each segment's own A and B.
+// y = gain * (W norm(x) + scale * B (A norm(x))) + shift + bias, with each segment's own update.
 struct LinearArgs {
   Rows x;
-  const float* norm_weight;  // padded to whole strips; null for no norm
-  const float* norm_bias;    // likewise; null for an RMS norm
+  NormVectors norm;
   float norm_epsilon;
   Span<Part> parts;
   Span<Segment> segments;
   int rank_strips;  // of the widest `a` among the segments
   Activation activation;
   Finish finish;
-  char* scratch;  // linear_scratch_bytes
+  char* scratch;                  // linear_scratch_bytes
+  Span<Segment> affine_segments;  // those with a gain or a shift
+  // For an embedding: x is one-hot, with this scale at each row's token, and `out` holds W x already.
+  const int32_t* tokens = nullptr;
+  float token_scale = 1;
 };
 
 // Staged inputs lie chunk by chunk. An odd row count keeps the chunks from sharing cache sets.

@@ -22,15 +22,26 @@ bool all_below(const std::vector<int32_t>& values, int limit) {
                      [&](int32_t value) { return value >= 0 && value < limit; });
 }
 
-void require_fit(const Update& update, const Projection& projection) {
-  const Matrix& first = projection.weights[0].matrix;
-  require(update.a.inputs == first.inputs && update.a.dtype == first.dtype, "an adapter's A doesn't fit");
-  for (const Expansion& expansion : update.expansions) {
-    size_t part = expansion.part;
-    require(
-        part < projection.weights.size() && expansion.b.columns == projection.weights[part].matrix.columns,
-        "an adapter's B doesn't fit");
-  }
+void require_fit(const Update& update, const std::vector<Part>& parts) {
+  const Matrix& first = parts[0].weight;
+  auto fits = [&](size_t part, int columns) {
+    return part < parts.size() && columns == parts[part].weight.columns;
+  };
+  require(!update.scales || (update.a.inputs == first.inputs && update.a.dtype == first.dtype),
+          "an adapter's A doesn't fit");
+  for (const Expansion& expansion : update.expansions)
+    require(fits(expansion.part, expansion.b.columns), "an adapter's B doesn't fit");
+  for (const Affine& affine : update.affines)
+    require(fits(affine.part, affine.columns), "an adapter's gain or shift doesn't fit");
+}
+
+void require_fit(const Update& update, int norm_width) {
+  require(!update.scales && update.affines.size == 1 && update.affines[0].columns == norm_width,
+          "an adapter's norm doesn't fit");
+}
+
+NormVectors vectors_of(const Norm& norm, const std::vector<Segment>& replaced) {
+  return {norm.weight.data(), norm.bias.empty() ? nullptr : norm.bias.data(), span(replaced)};
 }
 
 void require_fit(const Norm& norm, int width) {
@@ -39,15 +50,14 @@ void require_fit(const Norm& norm, int width) {
           "a norm doesn't fit its rows");
 }
 
-void normalize_run(float* x, const Norm& norm) {
-  int width = norm.weight.size();
-  float centre = norm.bias.empty() ? 0 : std::accumulate(x, x + width, 0.0) / width;
+void normalize_run(float* x, int width, const NormVectors& norm, float epsilon) {
+  float centre = norm.bias ? std::accumulate(x, x + width, 0.0) / width : 0;
   double squares = 0;
   for (int i = 0; i < width; i++) squares += (x[i] - centre) * (x[i] - centre);
   // An overflow must end as NaN, which fails the request, and not as a row of zeros.
-  float scale = std::isfinite(squares) ? 1 / std::sqrt(squares / width + norm.epsilon) : NAN;
+  float scale = std::isfinite(squares) ? 1 / std::sqrt(squares / width + epsilon) : NAN;
   for (int i = 0; i < width; i++) x[i] = (x[i] - centre) * scale * norm.weight[i];
-  for (size_t i = 0; i < norm.bias.size(); i++) x[i] += norm.bias[i];
+  for (int i = 0; norm.bias && i < width; i++) x[i] += norm.bias[i];
 }
 
 }  // namespace
@@ -91,11 +101,45 @@ void Program::expect_width(int buffer, int width) const {
   require(buffers_.at(buffer).rows.width == width, "a buffer's width doesn't fit its op");
 }
 
-void Program::embed(PackedMatrix table, float scale, int out) {
+template <class Check>
+Program::Changes Program::changes_at(const Step& step, int buffer, int site, const Check& check) const {
+  Changes changes;
+  for (const Run& run : buffers_[buffer].outputs_only ? step.output_runs : step.runs) {
+    const Update* update = run.adapter->at(site);
+    if (!update) continue;
+    check(*update);
+    changes.rank_strips = greater(changes.rank_strips, update->a.strips());
+    for (int row = 0; row < run.rows; row += kSegmentRows) {
+      changes.segments.push_back({run.first_row + row, lesser(kSegmentRows, run.rows - row), update});
+    }
+    if (update->affines.size) changes.affine_segments.push_back({run.first_row, run.rows, update});
+  }
+  return changes;
+}
+
+void Program::embed(PackedMatrix table, float scale, int site, int out) {
   expect_width(out, table.matrix.inputs);
   vocab_ = lesser(vocab_.value_or(table.matrix.columns), table.matrix.columns);
   ops_.push_back([=, this](const Step& step) {
     machine_->kernels.embed(machine_->team, table.matrix, step.tokens.data(), scale, buffers_[out].rows);
+    Rows rows = buffers_[out].rows;
+    std::vector<Part> parts{{{nullptr, table.matrix.dtype, rows.width, table.matrix.columns}, nullptr, rows}};
+    Changes changes = changes_at(step, out, site, [&](const Update& update) { require_fit(update, parts); });
+    if (changes.segments.empty()) return;
+    Rows input{nullptr, rows.count, 1, 0};  // nothing is staged
+    char* scratch = machine_->scratch.reserve(linear_scratch_bytes(rows.count, 1, changes.rank_strips));
+    machine_->kernels.linear(machine_->team, {input,
+                                              {},
+                                              0,
+                                              span(parts),
+                                              span(changes.segments),
+                                              changes.rank_strips,
+                                              {},
+                                              Finish::store,
+                                              scratch,
+                                              span(changes.affine_segments),
+                                              step.tokens.data(),
+                                              scale});
   });
 }
 
@@ -109,11 +153,15 @@ void Program::embed_positions(PackedMatrix table, int out) {
 
 void Program::normalize(int x, Norm norm) {
   require_fit(norm, buffers_.at(x).rows.width);
-  ops_.push_back([=, this](const Step&) {
+  ops_.push_back([=, this](const Step& step) {
     Rows rows = buffers_[x].rows;
+    int width = norm.weight.size();
+    Changes changes =
+        changes_at(step, x, norm.site, [&](const Update& update) { require_fit(update, width); });
     machine_->team.for_each(rows.count, [&](int row, int) {
-      for (int first = 0; first < rows.width; first += norm.weight.size())
-        normalize_run(rows[row] + first, norm);
+      NormVectors vectors = vectors_of(norm, changes.segments).of(row);
+      for (int first = 0; first < rows.width; first += width)
+        normalize_run(rows[row] + first, width, vectors, norm.epsilon);
     });
   });
 }
@@ -167,23 +215,17 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Act
       parts.push_back(
           {projection.weights[part].matrix, bias.empty() ? nullptr : bias.data(), buffers_[outs[part]].rows});
     }
-    std::vector<Segment> segments;
-    int rank_strips = 0;
-    for (const Run& run : buffers_[x].outputs_only ? step.output_runs : step.runs) {
-      const Update* update = run.adapter->at(projection.site);
-      if (!update) continue;
-      require_fit(*update, projection);
-      rank_strips = greater(rank_strips, update->a.strips());
-      for (int row = 0; row < run.rows; row += kSegmentRows) {
-        segments.push_back({run.first_row + row, lesser(kSegmentRows, run.rows - row), update});
-      }
-    }
     Rows input = buffers_[x].rows;
-    char* scratch = machine_->scratch.reserve(linear_scratch_bytes(input.count, input.width, rank_strips));
-    const float* norm_bias = norm && !norm->bias.empty() ? norm->bias.data() : nullptr;
+    Changes changes =
+        changes_at(step, x, projection.site, [&](const Update& update) { require_fit(update, parts); });
+    Changes norms = changes_at(step, x, norm ? norm->site : -1,
+                               [&](const Update& update) { require_fit(update, input.width); });
+    char* scratch =
+        machine_->scratch.reserve(linear_scratch_bytes(input.count, input.width, changes.rank_strips));
     machine_->kernels.linear(
-        machine_->team, {input, norm ? norm->weight.data() : nullptr, norm_bias, norm ? norm->epsilon : 0,
-                         span(parts), span(segments), rank_strips, activation, finish, scratch});
+        machine_->team, {input, norm ? vectors_of(*norm, norms.segments) : NormVectors{},
+                         norm ? norm->epsilon : 0, span(parts), span(changes.segments), changes.rank_strips,
+                         activation, finish, scratch, span(changes.affine_segments)});
   });
 }
 

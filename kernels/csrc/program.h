@@ -31,6 +31,7 @@ struct Norm {
   std::vector<float> weight;
   float epsilon;
   std::vector<float> bias = {};  // empty for an RMS norm
+  int site = -1;
 };
 
 // Ops name their activations by buffer number. A buffer has a row for each token of the step, or, after
@@ -41,7 +42,7 @@ class Program {
 
   int add_buffer(int width, bool outputs_only);
 
-  void embed(PackedMatrix table, float scale, int out);
+  void embed(PackedMatrix table, float scale, int site, int out);
   void embed_positions(PackedMatrix table, int out);
   void normalize(int x, Norm norm);
   // See Rotary in interface.py. The frequencies come row after row.
@@ -82,6 +83,14 @@ class Program {
     Scratch memory;
   };
 
+  // The rows of a buffer whose adapters change a site.
+  struct Changes {
+    std::vector<Segment> segments, affine_segments;
+    int rank_strips = 0;
+  };
+
+  template <class Check>
+  Changes changes_at(const Step& step, int buffer, int site, const Check& check) const;
   void check(const std::vector<Chunk>& chunks) const;
   void expect_width(int buffer, int width) const;
 

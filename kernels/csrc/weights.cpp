@@ -39,9 +39,30 @@ PackedMatrix::PackedMatrix(Arena& arena, const Unpacked& source)
   matrix.data = memory.get();
 }
 
-void Adapter::set(int index, const std::vector<Term>& terms) {
-  if (index < 0 || terms.empty()) throw std::invalid_argument("an update needs a site and a term");
+void Adapter::set(int index, const std::vector<Term>& terms, const std::vector<Vectors>& vectors) {
+  if (index < 0 || (terms.empty() && vectors.empty()))
+    throw std::invalid_argument("an update needs a site and a term");
   Site site;
+  site.changed = true;
+  if (!terms.empty()) pack_terms(terms, site);
+  for (const auto& [part, gain, shift] : vectors) {
+    int columns = greater(gain.size(), shift.size());
+    if (!gain.empty() && !shift.empty() && gain.size() != shift.size())
+      throw std::invalid_argument("a gain and its shift differ in length");
+    site.affines.push_back({part, columns, pack_vector(gain), pack_vector(shift)});
+  }
+  site.update.affines = {site.affines.data(), int(site.affines.size())};
+  if (sites_.size() <= size_t(index)) sites_.resize(index + 1);
+  sites_[index] = std::move(site);
+}
+
+const float* Adapter::pack_vector(const std::vector<float>& values) {
+  if (values.empty()) return nullptr;
+  char* memory = memory_.emplace_back(arena_.take(padded(values.size()) * sizeof(float))).get();
+  return static_cast<const float*>(std::memcpy(memory, values.data(), values.size() * sizeof(float)));
+}
+
+void Adapter::pack_terms(const std::vector<Term>& terms, Site& site) {
   Matrix a{nullptr, terms[0].a.dtype, 0, terms[0].a.inputs};
   for (const Term& term : terms) a.columns += padded(term.a.columns);
   char* a_memory = memory_.emplace_back(arena_.take(a.bytes())).get();
@@ -60,9 +81,7 @@ void Adapter::set(int index, const std::vector<Term>& terms) {
       memory_.push_back(packed.memory);
     }
   }
-  site.update = {a, site.scales.data(), {site.expansions.data(), int(site.expansions.size())}};
-  if (sites_.size() <= size_t(index)) sites_.resize(index + 1);
-  sites_[index] = std::move(site);
+  site.update = {a, site.scales.data(), {site.expansions.data(), int(site.expansions.size())}, {}};
 }
 
 KvCache::KvCache(Dtype dtype, int blocks, int layers, int heads, int head_size)

@@ -31,26 +31,37 @@ struct Term {
   std::vector<std::pair<int, Unpacked>> b;
 };
 
+// One part's gain and shift. Either may be empty.
+struct Vectors {
+  int part;
+  std::vector<float> gain, shift;
+};
+
 // One adapter's weights, packed in the order in which a step reads them.
 class Adapter {
  public:
   explicit Adapter(size_t bytes) : arena_(bytes) {}
 
-  void set(int site, const std::vector<Term>& terms);
+  void set(int site, const std::vector<Term>& terms, const std::vector<Vectors>& vectors = {});
 
   size_t bytes() const { return arena_.taken(); }
 
-  // Null where the adapter leaves the projection alone.
+  // Null where the adapter leaves the site alone.
   const Update* at(int site) const {
-    return size_t(site) < sites_.size() && sites_[site].update.scales ? &sites_[site].update : nullptr;
+    return size_t(site) < sites_.size() && sites_[site].changed ? &sites_[site].update : nullptr;
   }
 
  private:
   struct Site {
+    bool changed = false;
     Update update;
     std::vector<float> scales;
     std::vector<Expansion> expansions;
+    std::vector<Affine> affines;
   };
+
+  void pack_terms(const std::vector<Term>& terms, Site& site);
+  const float* pack_vector(const std::vector<float>& values);
 
   Arena arena_;
   std::vector<Site> sites_;

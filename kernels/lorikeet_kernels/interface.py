@@ -5,7 +5,7 @@ The activations and the packed weights are each back end's own types. Other code
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 Rows = TypeVar("Rows")  # one vector for each token of a step, in float32
 Matrix = TypeVar("Matrix")
 Cache = TypeVar("Cache")
+
+NO_SITE = 2**31 - 1  # for what no adapter changes
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Norm:
     weight: Tensor
     epsilon: float
     bias: Tensor | None = None
+    site: int = NO_SITE
 
 
 @dataclass(frozen=True)
@@ -78,9 +81,19 @@ class LowRank:
 
 @dataclass(frozen=True)
 class Update:
-    """All that one adapter changes in one projection."""
+    """All that one adapter changes at one site.
 
-    terms: tuple[LowRank, ...]
+    A part of a projection becomes `gain * (W x + terms) + shift + bias`. So does an embedding, for which x is
+    one-hot. A norm takes the gain of part 0 for its weight, and the shift for its bias.
+    """
+
+    terms: tuple[LowRank, ...] = ()
+    gains: Mapping[int, Tensor] = field(default_factory=dict)  # part -> [its columns]; float32 when packed
+    shifts: Mapping[int, Tensor] = field(default_factory=dict)
+
+    @property
+    def vectors(self) -> list[Tensor]:
+        return [*self.gains.values(), *self.shifts.values()]
 
 
 class Chunk(NamedTuple):
@@ -121,7 +134,7 @@ class Chosen(NamedTuple):
 class Ops(Protocol[Rows, Matrix, Cache]):
     """The ops of one step. Every projection includes each row's own adapter."""
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> Rows: ...
+    def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows: ...
 
     def add_positions(self, x: Rows, table: Matrix) -> Rows:
         """`x` plus the table's row for each token's position. `x` may be overwritten."""

@@ -3,12 +3,15 @@
 Weights and the KV cache are stored in the model's type. All arithmetic is float32.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from lorikeet_kernels.interface import (
+    NO_SITE,
     Activation,
     Attention,
     CacheShape,
@@ -39,14 +42,23 @@ class ReferenceOps:
         self._chunks = chunks
         self._sum_shards = sum_shards
 
-    def embed(self, table: Tensor, scale: float = 1.0) -> Rows:
-        return self._summed([table[list(chunk.tokens)].float() * scale for chunk in self._chunks])
+    def embed(self, table: Tensor, scale: float = 1.0, site: int = NO_SITE) -> Rows:
+        def rows(chunk: Chunk) -> Tensor:
+            tokens = list(chunk.tokens)
+            return _updated(table[tokens].float(), _update(chunk, site), 0, lambda a: a.T[tokens]) * scale
+
+        return self._summed(list(map(rows, self._chunks)))
 
     def add_positions(self, x: Rows, table: Tensor) -> Rows:
         return [rows + table[_positions(chunk)] for rows, chunk in zip(x, self._chunks, strict=True)]
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
-        return [_normalize(rows.reshape(-1, len(norm.weight)), norm).view(rows.shape) for rows in x]
+        def normed(rows: Tensor, chunk: Chunk) -> Tensor:
+            update = _update(chunk, norm.site)
+            own = Norm(update.gains.get(0, norm.weight), norm.epsilon, update.shifts.get(0, norm.bias))
+            return _normalize(rows.reshape(-1, len(norm.weight)), own).view(rows.shape)
+
+        return list(map(normed, x, self._chunks))
 
     def rotary_angles(self, rotary: Rotary) -> Rows:
         return [
@@ -86,14 +98,24 @@ class ReferenceOps:
 
     def _parts(self, x: Rows, projection: Projection[Tensor]) -> Iterator[Rows]:
         for part, (weight, bias) in enumerate(zip(projection.weights, projection.biases, strict=True)):
-            base = torch.nn.functional.linear(torch.cat(x), weight.float(), bias)
-            results = list(torch.split(base, [len(rows) for rows in x]))
-            for rows, result, chunk in zip(x, results, self._chunks, strict=True):
-                update = chunk.adapter.get(projection.site) if chunk.adapter else None
-                for term in update.terms if update else ():
-                    if part in term.b:
-                        result += (term.scale * (rows @ term.a.float().T)) @ term.b[part].float().T
-            yield results
+            bases = torch.split(linear(torch.cat(x), weight.float()), [len(rows) for rows in x])
+            results = [
+                _updated(base, _update(chunk, projection.site), part, partial(linear, rows))
+                for rows, base, chunk in zip(x, bases, self._chunks, strict=True)
+            ]
+            yield results if bias is None else [result + bias for result in results]
+
+
+def _update(chunk: Chunk, site: int) -> Update:
+    updates: dict[int, Update] = chunk.adapter or {}
+    return updates.get(site, Update())
+
+
+def _updated(base: Tensor, update: Update, part: int, shrink: Callable[[Tensor], Tensor]) -> Tensor:
+    for term in update.terms:
+        if part in term.b:
+            base = base + (term.scale * shrink(term.a.float())) @ term.b[part].float().T
+    return base * update.gains.get(part, 1) + update.shifts.get(part, 0)
 
 
 def _positions(chunk: Chunk) -> Tensor:
@@ -209,13 +231,20 @@ class ReferenceBackend(HostBackend[Tensor]):
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         terms = [term for update in updates.values() for term in update.terms]
         elements = sum(matrix.numel() for term in terms for matrix in (term.a, *term.b.values()))
-        return elements * self._dtype.itemsize
+        vectors = sum(vector.numel() for update in updates.values() for vector in update.vectors)
+        return elements * self._dtype.itemsize + 4 * vectors
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> dict[int, Update]:
         def packed(term: LowRank) -> LowRank:
             return LowRank(self.pack(term.a), {part: self.pack(b) for part, b in term.b.items()}, term.scale)
 
-        return {site: Update(tuple(map(packed, update.terms))) for site, update in updates.items()}
+        def copied(vectors: Mapping[int, Tensor]) -> dict[int, Tensor]:
+            return {part: vector.to(torch.float32, copy=True) for part, vector in vectors.items()}
+
+        return {
+            site: Update(tuple(map(packed, update.terms)), copied(update.gains), copied(update.shifts))
+            for site, update in updates.items()
+        }
 
     def block_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.heads * shape.head_size * BLOCK_SIZE * self._dtype.itemsize

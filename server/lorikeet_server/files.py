@@ -57,3 +57,12 @@ def unreadable(path: Path, error: OSError) -> RefusalError:
     if isinstance(error, FileNotFoundError):
         return RefusalError(f"{path} is missing; put it there")
     return RefusalError(f"{path} can't be read ({error.strerror}); check the file and its permissions")
+
+
+def file_stamp(path: Path) -> tuple[int, int] | None:
+    """Changes when the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

@@ -29,6 +29,7 @@ _ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leav
 
 @dataclass(frozen=True)
 class Model:
+    folder: Path
     share: Share
     backend: Backend[Any, Any]
     run: Step
@@ -39,7 +40,7 @@ class Model:
 def load_model(settings: Settings) -> Model:
     folder = Path(settings.model_folder)
     override = RopeOverride(settings.rope_scaling, settings.rope_factor) if settings.rope_scaling else None
-    share = Share(read_spec(folder, override), settings.rank, settings.shards)
+    share = Share(read_spec(folder, override), settings.rank, settings.shards, settings.added_tokens)
     hardware = choose_hardware(settings)
     spec, backend = share.spec, hardware.backend
     with open_checkpoint(folder, spec) as checkpoint:
@@ -92,7 +93,7 @@ def load_model(settings: Settings) -> Model:
         rotary_switch=max((each.switch for each in spec.rotaries), default=0),
         recomputes_at_switch=any(each.kind == "longrope" for each in spec.rotaries),
     )
-    return Model(share, backend, run, info, hardware.host_tier_bytes)
+    return Model(folder, share, backend, run, info, hardware.host_tier_bytes)
 
 
 def _step_tokens(settings: Settings, hardware: Hardware, share: Share) -> int:

@@ -56,7 +56,7 @@ class Peers:
                 ]
             )
             parts = self._gather(logits[:, : share.tokens_each])
-            return parts.transpose(0, 1).flatten(1)[:, : share.spec.vocab_size].contiguous()
+            return parts.transpose(0, 1).flatten(1)[:, : share.vocab_room].contiguous()
 
         return run
 

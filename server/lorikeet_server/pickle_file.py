@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import open_file, read_opening
+from lorikeet_server.files import file_stamp, open_file, read_opening
 from lorikeet_server.tensor_file import FLOAT_TYPES, unsupported_type
 
 
 class PickleFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mapped: bool = True) -> None:
+        """A file that may be overwritten must not be `mapped`, or that would kill the process."""
         with open_file(path) as file:
+            self._path, self._stamp = path, file_stamp(path)
             is_zip = read_opening(file, path).startswith(b"PK")  # the format before 2020 can't be mapped
         try:
-            content = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
+            content = torch.load(path, "cpu", weights_only=True, mmap=mapped and is_zip)
         except pickle.UnpicklingError as error:
             raise RefusalError(
                 f"{path} is damaged, or holds objects beside weights, which could run code; "
@@ -31,12 +33,16 @@ class PickleFile:
     def close(self) -> None:
         self.entries = {}
 
+    def was_rewritten(self) -> bool:
+        return file_stamp(self._path) != self._stamp
+
     def describe(self, name: str) -> Tensor:
         if self.entries[name].dtype not in FLOAT_TYPES.values():
             raise unsupported_type(name, str(self.entries[name].dtype))
         return self.entries[name].to("meta")
 
     def read(self, name: str, rows: slice, columns: slice) -> Tensor:
+        self.describe(name)
         whole = self.entries[name].detach()
         return whole[(rows, columns)[: whole.dim()]].clone(memory_format=torch.contiguous_format)
 

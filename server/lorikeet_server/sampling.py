@@ -8,7 +8,7 @@ from lorikeet_proto.shard_pb2 import Sampling
 _MASK = 2**64 - 1
 
 
-def chooser(sampling: Sampling, prompt_length: int) -> Callable[[Sequence[int]], Choice]:
+def chooser(sampling: Sampling, prompt_length: int, vocab_size: int) -> Callable[[Sequence[int]], Choice]:
     """A function from the sequence's tokens so far to the choice of the next one."""
     seed, penalize_prompt = sampling.seed, sampling.penalize_prompt
     fixed = Choice(
@@ -19,7 +19,7 @@ def chooser(sampling: Sampling, prompt_length: int) -> Callable[[Sequence[int]],
         frequency_penalty=sampling.frequency_penalty,
         presence_penalty=sampling.presence_penalty,
         counted_from=0 if penalize_prompt else prompt_length,
-        top_n=sampling.top_n,
+        top_n=min(sampling.top_n, vocab_size),
     )
     penalized = (fixed.repetition_penalty, fixed.frequency_penalty, fixed.presence_penalty) != (1, 0, 0)
 

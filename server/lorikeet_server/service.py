@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import grpc
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer
 from lorikeet_server.adapters.host_tier import HostTier
-from lorikeet_server.adapters.loader import AdapterLoader
+from lorikeet_server.adapters.loader import AdapterLoader, LoadedAdapter
 from lorikeet_server.back_to_back import back_to_back
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.loading import Model
@@ -26,9 +27,9 @@ class ShardService(ShardServicer):
     def __init__(self, model: Model, give_up: Callable[[], object]) -> None:
         self._model = model
         self._give_up = give_up
-        self._loader = AdapterLoader(model.share, model.backend)
+        self._loader = AdapterLoader(model.share, model.backend, model.folder)
         self._host_tier = HostTier(model.host_tier_bytes)
-        self._adapters: dict[int, object] = {}
+        self._adapters: dict[int, LoadedAdapter] = {}
 
     def Info(self, request: messages.InfoRequest, context: grpc.ServicerContext) -> messages.InfoResponse:
         return self._model.info
@@ -37,17 +38,17 @@ class ShardService(ShardServicer):
         self, request: messages.CheckAdapterRequest, context: grpc.ServicerContext
     ) -> messages.CheckAdapterResponse:
         with _refusals_as_status(context):
-            return messages.CheckAdapterResponse(
-                size_bytes=self._loader.check(Path(request.folder)), vocab_size=self._model.info.vocab_size
-            )
+            return self._loader.check(Path(request.folder), _blend(request))
 
     def LoadAdapter(
         self, request: messages.LoadAdapterRequest, context: grpc.ServicerContext
     ) -> messages.LoadAdapterResponse:
-        from_disk = partial(self._loader.load, Path(request.folder), request.max_bytes)
+        from_disk = partial(self._loader.load, Path(request.folder), request.max_bytes, _blend(request))
         with _refusals_as_status(context):
-            loaded = self._host_tier.fetch((request.folder, request.version), from_disk)
-            self._adapters[request.adapter] = self._model.backend.upload_adapter(loaded.packed)
+            loaded = self._host_tier.fetch((request.folder, request.version, str(request.blend)), from_disk)
+            self._adapters[request.adapter] = replace(
+                loaded, packed=self._model.backend.upload_adapter(loaded.packed)
+            )
         return messages.LoadAdapterResponse(digest=loaded.digest)
 
     def UnloadAdapter(
@@ -70,6 +71,10 @@ class ShardService(ShardServicer):
                 raise
 
         return back_to_back(step, requests)
+
+
+def _blend(request: messages.CheckAdapterRequest | messages.LoadAdapterRequest) -> messages.Blend | None:
+    return request.blend if request.HasField("blend") else None
 
 
 @contextmanager

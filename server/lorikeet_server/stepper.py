@@ -1,11 +1,16 @@
 """Runs the router's steps, and keeps what they say of each sequence."""
 
+import itertools
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from lorikeet_kernels.interface import Choice, Chunk
 from lorikeet_proto.shard_pb2 import Outcome, Start, StepRequest, StepResponse, Work
+from lorikeet_server.adapters.loader import LoadedAdapter
 from lorikeet_server.loading import Model
 from lorikeet_server.sampling import chooser
 
@@ -20,12 +25,14 @@ class _Sequence:
     choose: Callable[[Sequence[int]], Choice]
     adapter: object
     adapter_number: int  # the same on every shard, which must all order their rows alike
+    adapter_from: int
     rotary_length: int
+    vocab_size: int
     blocks: list[int] = field(default_factory=list)
 
 
 class Stepper:
-    def __init__(self, model: Model, adapters: Mapping[int, object]) -> None:
+    def __init__(self, model: Model, adapters: Mapping[int, LoadedAdapter]) -> None:
         self._model = model
         self._block_size, self._block_count = model.info.block_size, model.info.block_count
         self._context_length = model.info.context_length
@@ -61,6 +68,7 @@ class Stepper:
         end, known = work.position + work.count, len(sequence.tokens)
         if (
             work.position < end <= min(known, len(sequence.blocks) * self._block_size, self._context_length)
+            and not work.position < sequence.adapter_from < end
             and (end == known or not work.sample)
             and max(work.new_blocks, default=0) < self._block_count
         ):
@@ -83,12 +91,18 @@ class Stepper:
         if start.HasField("adapter") and (adapter := self._adapters.get(start.adapter)) is None:
             logger.error("Sequence %d needs adapter %d, which isn't loaded", start.sequence, start.adapter)
             return
-        if max(start.tokens, default=0) >= self._model.info.vocab_size:
+        vocab_size = adapter.vocab_size if adapter else self._model.info.vocab_size
+        if max(start.tokens, default=0) >= vocab_size:
             logger.error("Sequence %d has a token outside the vocabulary", start.sequence)
             return
-        choose = chooser(start.sampling, start.prompt_length)
         self._sequences[start.sequence] = _Sequence(
-            list(start.tokens), choose, adapter, -1 if adapter is None else start.adapter, start.rotary_length
+            tokens=list(start.tokens),
+            choose=chooser(start.sampling, start.prompt_length, vocab_size),
+            adapter=adapter.packed if adapter else None,
+            adapter_number=start.adapter if adapter else -1,
+            adapter_from=start.adapter_from,
+            rotary_length=start.rotary_length,
+            vocab_size=vocab_size,
         )
 
     def _run(self, batch: list[Work]) -> list[Outcome]:
@@ -97,13 +111,16 @@ class Stepper:
         chunks = []
         for work, sequence in rows:
             tokens = sequence.tokens[work.position : work.position + work.count]
-            blocks, outputs = sequence.blocks, int(work.sample)
+            adapter = sequence.adapter if work.position >= sequence.adapter_from else None
             chunks.append(
-                Chunk(tokens, work.position, blocks, sequence.adapter, outputs, sequence.rotary_length)
+                Chunk(
+                    tokens, work.position, sequence.blocks, adapter, int(work.sample), sequence.rotary_length
+                )
             )
         logits = self._model.run(chunks)
 
         sampling = [(work, sequence) for work, sequence in rows if work.sample]
+        logits = _within_vocabularies(logits, [sequence.vocab_size for _, sequence in sampling])
         choices = [sequence.choose(sequence.tokens) for _, sequence in sampling]
         outcomes = []
         for (work, sequence), chosen in zip(
@@ -127,3 +144,14 @@ class Stepper:
     def _fail(self, work: Work, reason: str) -> Outcome:
         self._sequences.pop(work.sequence, None)
         return Outcome(sequence=work.sequence, error=reason)
+
+
+def _within_vocabularies(logits: Tensor, sizes: list[int]) -> Tensor:
+    """The head has spare columns, and an adapter may have more tokens than the base, or fewer."""
+    logits, first = logits[:, : max(sizes, default=None)], 0
+    for size, rows in itertools.groupby(sizes):
+        end = first + len(list(rows))
+        if size < logits.shape[1]:
+            logits[first:end, size:] = -math.inf
+        first = end
+    return logits

@@ -19,7 +19,14 @@ from lorikeet_server.errors import RefusalError
 from lorikeet_server.files import MAX_JSON_BYTES, brief, open_file, read_opening, unreadable
 
 _ALL = slice(None)
-FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOAT_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
 
 
 @dataclass(frozen=True, slots=True)

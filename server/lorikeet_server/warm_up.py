@@ -23,8 +23,11 @@ def warm_up(run: Step, backend: Backend[Any, Any], share: Share, batch_size: int
 
 
 def _zero_updates(share: Share) -> dict[int, Update]:
-    """For the first block, which has every shape that the others have."""
-    updates = {}
+    """For the tables and the first block, which has every shape that the others have."""
+    hidden, tokens, updates = share.spec.hidden_size, share.table_rows, {}
+    for table, (columns, inputs) in {"head": (tokens, hidden), "embedding": (hidden, tokens)}.items():
+        term = LowRank(torch.zeros(1, inputs), {0: torch.zeros(columns, 1)}, 1.0)
+        updates[share.spec.site_of(None, table)[0]] = Update((term,))
     for parts in share.spec.projections:
         mine = [torch.empty(share.spec.shape(part), device="meta")[share.of(part)].shape for part in parts]
         b = {index: torch.zeros(columns, _RANK) for index, (columns, _) in enumerate(mine)}

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from triton.compiler import ASTSource
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.device import Interpreter
 from lorikeet_kernels.interface import CacheShape, Chunk, LowRank, Update
+from lorikeet_server.model.checkpoint import Checkpoint
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
 from lorikeet_server.model.share import Share
@@ -41,14 +43,15 @@ class Meta(Interpreter):
         return lambda: None
 
 
-class EmptyCheckpoint:
-    def __init__(self, spec):
-        self.naming = spec.family.namings[0]
-        self._shapes = dict(spec.tensors(self.naming))
-        self.tables = list(self._shapes)[:1]
+class EmptyFile:
+    def __init__(self, shapes):
+        self._shapes = shapes
+
+    def describe(self, name):
+        return torch.empty(self._shapes[name], device="meta")
 
     def read(self, name, rows, columns):
-        whole = torch.empty(self._shapes[name], device="meta")
+        whole = self.describe(name)
         return whole[(rows, columns)[: whole.dim()]]
 
 
@@ -81,7 +84,10 @@ def record_launches(folder, dtype):
     spec = read_spec(folder)
     backend = GpuBackend(dtype, Meta(), [4])
     backend.sample = lambda *_: None
-    weights = load_weights(EmptyCheckpoint(spec), Share(spec), backend, int)
+    shapes = dict(spec.tensors(spec.family.namings[0]))
+    del shapes["lm_head.weight"]
+    checkpoint = Checkpoint(dict.fromkeys(shapes, EmptyFile(shapes)), replace(spec, tied_head=True))
+    weights = load_weights(checkpoint, Share(spec), backend, int)
     cache = backend.make_cache(CacheShape(spec.layers, spec.kv_heads, spec.head_size), 100)
     run = backend.compile(partial(forward, spec, weights, cache))
     warm_up(run, backend, Share(spec), batch_size=8, step_tokens=512)

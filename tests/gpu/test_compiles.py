@@ -9,7 +9,16 @@ from pathlib import Path
 import pytest
 
 SHARED_BYTES = 99 << 10  # on sm_86 and sm_89, which have the least; sm_80 has 163 KiB, and sm_90 227
-KERNELS = {"_add_norm", "_activate", "_rotate_and_cache", "_attend", "_join_splits", "_shrink", "_expand"}
+KERNELS = {
+    "_add_norm",
+    "_activate",
+    "_rotate_and_cache",
+    "_attend",
+    "_join_splits",
+    "_shrink",
+    "_expand",
+    "_look_up",
+}
 
 
 def compile_ahead(folder, config, kernels, *archs):

@@ -48,7 +48,7 @@ void expect(const char* what, double actual, double expected, double tolerance) 
 int embed(Program& program, const Table& table, Dtype dtype) {
   Arena arena(0);
   int buffer = program.add_buffer(table.width, false);
-  program.embed({arena, table.as(dtype)}, 1, buffer);
+  program.embed({arena, table.as(dtype)}, 1, -1, buffer);
   return buffer;
 }
 

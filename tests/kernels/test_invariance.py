@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from lorikeet_kernels.interface import Activation, Attention, CacheShape, Norm, Rotary
+from lorikeet_kernels.interface import Activation, Attention, CacheShape, Norm, Rotary, Update
 from tests.kernels.rig import (
     BFLOAT16_ROUNDING,
     Rig,
@@ -22,6 +22,7 @@ VOCAB, WIDTH, INNER, HEAD = 67, 44, 1043, 22
 WINDOWS = [None, 47]  # one for each layer
 LAYER = [(WIDTH, (6 * HEAD, 2 * HEAD, 2 * HEAD)), (6 * HEAD, (WIDTH,)), (WIDTH, (INNER, INNER))]
 SITES = [*LAYER, (INNER, (WIDTH,))] * len(WINDOWS) + [(WIDTH, (VOCAB,))]
+EMBEDDING, NORM = len(SITES), len(SITES) + 1
 LENGTHS = [135, 1, 17, 66, 9]
 BLOCKS_EACH = 9
 
@@ -32,7 +33,7 @@ class Model:
     def __init__(self, rig):
         torch.manual_seed(1)
         self.table = rig.backend.pack(torch.randn(VOCAB, WIDTH))
-        self.norm = Norm(0.5 + torch.rand(WIDTH), 1e-5)
+        self.norm = Norm(0.5 + torch.rand(WIDTH), 1e-5, site=NORM)
         self.layer_norm = Norm(0.5 + torch.rand(WIDTH), 1e-5, torch.randn(WIDTH) / 4)
         self.sites = [
             rig.projection([matrix(n, inputs) for n in columns], [torch.randn(n) / 4 for n in columns], site)
@@ -42,12 +43,22 @@ class Model:
         self.step = rig.backend.compile(self.forward)
         small = {site: update(term(4, *shape, scale=0.5)) for site, shape in enumerate(SITES)}
         large = {site: update(term(50, *SITES[site]), term(3, *SITES[site], [0])) for site in (0, 3, 6, 8)}
+        for site, (_, columns) in enumerate(SITES):  # as DoRA and saved biases have them
+            gains, shifts = (
+                {part: middle + torch.randn(n) / 9 for part, n in enumerate(columns)} for middle in (1, 0)
+            )
+            large[site] = Update(large.get(site, Update()).terms, gains, shifts)
+        large[EMBEDDING] = Update((term(50, VOCAB, [WIDTH]),), {0: 0.5 + torch.rand(WIDTH)})
+        large[NORM] = Update(gains={0: 0.5 + torch.rand(WIDTH)})
         small, large = map(rig.backend.pack_adapter, (small, large))
         self.adapters = [small, large, None, large, small]
         self.tokens = [torch.randint(VOCAB, (length,)).tolist() for length in LENGTHS]
 
     def forward(self, ops):
-        x, angles = ops.embed(self.table), ops.rotary_angles(Rotary(100 ** -(torch.arange(8)[None] / 8)))
+        x, angles = (
+            ops.embed(self.table, 1.5, EMBEDDING),
+            ops.rotary_angles(Rotary(100 ** -(torch.arange(8)[None] / 8))),
+        )
         for layer, window in enumerate(WINDOWS):
             qkv, out, gated, down = self.sites[4 * layer : 4 * layer + 4]
             attention = Attention(self.cache, layer, HEAD**-0.5, window, cap=[None, 3.0][layer])

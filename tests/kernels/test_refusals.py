@@ -13,6 +13,7 @@ from lorikeet_kernels.interface import (
     Norm,
     Projection,
     Rotary,
+    Update,
 )
 from tests.kernels.rig import Rig, assert_same_bits, chunk, matrix, term, update
 
@@ -96,6 +97,25 @@ def test_an_adapter_that_does_not_fit_itself(rig):
     ):
         with pytest.raises(ValueError):
             rig.backend.pack_adapter(updates)
+
+
+def test_gains_and_positions_that_do_not_fit(rig):
+    norm, projection = Norm(torch.ones(8), 1e-5, site=1), rig.projection([matrix(8, 8)])
+    table = rig.backend.pack(matrix(4, 8))
+    step = rig.backend.compile(
+        lambda ops: ops.project(ops.add_positions(ops.embed(table, site=2), table), norm, projection)[0]
+    )
+    misfits = [{site: Update(gains={0: torch.ones(9)})} for site in range(3)]
+    misfits += [
+        {0: Update(shifts={1: torch.ones(8)})},
+        {1: update(term(2, 8, [8]))},
+        {2: update(term(2, 5, [8]))},
+    ]
+    for misfit in misfits:
+        with pytest.raises(ValueError, match="doesn't fit"):
+            step([chunk([0], adapter=rig.adapter(misfit))])
+    with pytest.raises(ValueError, match="position"):
+        step([chunk([0], position=4)])
 
 
 def test_a_projection_that_does_not_fit(rig):

@@ -2,7 +2,7 @@
 
 import itertools
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
@@ -18,6 +18,7 @@ from lorikeet_server.adapters.loader import AdapterLoader
 from lorikeet_server.stepper import Stepper
 
 KERNELS = ["reference", "cpu", *["gpu"] * bool(find_spec("triton"))]  # Triton is for Linux only
+EVERY_TOKEN = 10**6
 FLOAT32_TOLERANCE = 1e-4  # in a logprob
 CLEARLY_WRONG = 100 * FLOAT32_TOLERANCE
 
@@ -30,6 +31,7 @@ def settings(folder, kernels="cpu", **overrides):
         "cache_tokens": 1024,
         "adapter_memory": 1 << 20,
         "batch_size": 8,
+        "added_tokens": 8,
         "cuda_memory_fraction": 1,
         "graph_sizes": [2, 8],
     }
@@ -89,7 +91,8 @@ class Shard:
         with nullcontext() if warm_up else mock.patch.object(loading, "warm_up"):
             self.model = loading.load_model(settings(folder, kernels, **overrides))
         torch.set_num_threads(1)  # more only slow down products this small
-        self.loader = AdapterLoader(self.model.share, self.model.backend)
+        self.loader = AdapterLoader(self.model.share, self.model.backend, folder)
+        self.blends = {}  # names that requests may give in place of a folder
         self._adapters = {}
         self._numbers = itertools.count()
         self._scheduler = Scheduler(limits_of(self.model.info, batch_size=8))
@@ -98,16 +101,20 @@ class Shard:
     def load(self, folder, number=None):
         """The number by which a Start names the adapter."""
         number = next(self._numbers) if number is None else number
-        loaded = self.loader.load(folder, self.loader.check(folder))
-        self._adapters[number] = self.model.backend.upload_adapter(loaded.packed)
+        blend = self.blends.get(folder)
+        loaded = self.loader.load(folder, self.loader.check(folder, blend).size_bytes, blend)
+        self._adapters[number] = replace(loaded, packed=self.model.backend.upload_adapter(loaded.packed))
         return number
 
     def route(self, requests, new_tokens):
         """Like `generate`, but the real scheduler plans the steps, and keeps its cache between calls."""
         scheduler, answers, ended = self._scheduler, {}, 0
         for request in requests:
-            sampling = jobs.Sampling(top_n=self.model.info.vocab_size)
-            ref = request.adapter and jobs.AdapterRef(request.adapter, "", self.loader.check(request.adapter))
+            sampling = jobs.Sampling(top_n=EVERY_TOKEN)
+            ref = None
+            if request.adapter:
+                traits = self.loader.check(request.adapter)
+                ref = jobs.AdapterRef(request.adapter, "", traits.size_bytes, tuple(traits.invocation))
             number = next(self._numbers)
             scheduler.add(number, jobs.Job(tuple(request.prompt), new_tokens, frozenset(), sampling, ref), 0)
             answers[number] = Answer(request.prompt)
@@ -134,7 +141,7 @@ class Shard:
                 sequence=number,
                 tokens=each.prompt,
                 prompt_length=len(each.prompt),
-                sampling=sampling(**({"top_n": info.vocab_size} | each.sampling)),
+                sampling=sampling(**({"top_n": EVERY_TOKEN} | each.sampling)),
                 adapter=adapters.get(each.adapter),
             )
             for number, each in enumerate(requests)

@@ -4,8 +4,8 @@ from unittest import mock
 import pytest
 
 from lorikeet_server import peers
+from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.share import Share
-from lorikeet_server.model.spec import read_spec
 
 
 @pytest.mark.parametrize(("asked", "chosen"), [({}, "0"), ({"NCCL_GRAPH_REGISTER": "1"}, "1")])

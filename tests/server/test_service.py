@@ -75,7 +75,7 @@ def test_an_unload_lets_go_of_the_weights(stub, monkeypatch):
     class Packed:
         pass
 
-    loads = [LoadedAdapter(Packed(), 100, b"digest")]
+    loads = [LoadedAdapter(Packed(), 100, b"digest", 1)]
     packed = weakref.ref(loads[0].packed)
     monkeypatch.setattr(AdapterLoader, "load", lambda *_: loads.pop())
     stub.LoadAdapter(messages.LoadAdapterRequest(adapter=3))

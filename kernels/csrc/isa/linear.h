@@ -32,7 +32,7 @@ class Linear {
 
   void run(Team& team) const {
     int rows = args_.x.count;
-    team.for_each(ceil_div(rows, kStageRows), [&](int task, int) {
+    team.for_each(args_.tokens ? 0 : ceil_div(rows, kStageRows), [&](int task, int) {
       for (int row = task * kStageRows; row < lesser(rows, (task + 1) * kStageRows); row++) stage(row);
     });
     team.for_each(args_.segments.size * rank_panels(), [&](int task, int) { shrink(task); });
@@ -61,12 +61,13 @@ class Linear {
   void stage(int row) const {
     const float* x = args_.x[row];
     int width = args_.x.width;
-    if (!args_.norm_weight) {
+    NormVectors norm = args_.norm.of(row);
+    if (!norm.weight) {
       for (int i = 0; i < padded(width); i += kLanes) x_.put(row, i, load_masked(x, i, width));
       return;
     }
     Floats sums{}, squares{};
-    for (int i = 0; args_.norm_bias && i < width; i += kLanes) sums += load_masked(x, i, width);
+    for (int i = 0; norm.bias && i < width; i += kLanes) sums += load_masked(x, i, width);
     float centre = sum_of(sums) / width;
     auto centred = [&](int i) { return load_masked(x, i, width, centre) - centre; };
     for (int i = 0; i < width; i += kLanes) squares = fma(centred(i), centred(i), squares);
@@ -74,8 +75,8 @@ class Linear {
     // An overflow must end as NaN, which fails the request, and not as a row of zeros.
     float scale = mean < kInfinity ? 1 / __builtin_sqrtf(mean + args_.norm_epsilon) : __builtin_nanf("");
     for (int i = 0; i < padded(width); i += kLanes) {
-      Floats normed = centred(i) * scale * load(args_.norm_weight + i);
-      x_.put(row, i, args_.norm_bias ? normed + load(args_.norm_bias + i) : normed);
+      Floats normed = centred(i) * scale * load(norm.weight + i);
+      x_.put(row, i, norm.bias ? normed + load(norm.bias + i) : normed);
     }
   }
 
@@ -109,19 +110,31 @@ class Linear {
     return strip < a.strips() ? Place{&a, strip} : Place{};
   }
 
+  void look_up(Place place, int row, int columns, float* out) const {
+    for (int i = 0; i < columns; i++) {
+      auto strip = reinterpret_cast<const Weight*>(place.matrix->at(place.strip + i / kStrip));
+      out[i] = widen(strip[strip_index<Weight>(args_.tokens[row], i % kStrip)]) * args_.token_scale;
+    }
+  }
+
   void shrink(int task) const {
     Place place = shrink_place(task);
     if (!place.matrix) return;
     const Segment& segment = args_.segments[task / rank_panels()];
     alignas(kLine) float sums[kSegmentRows][kTileColumns];
-    Lookahead lookahead;
-    product(x_.from(segment.first_row), segment.rows, place, {sums[0], kTileColumns, false}, lookahead,
-            [&](int next_chunk) {
-              lookahead.clear();
-              if (next_chunk < place.matrix->chunks()) return prefetch(lookahead, place, next_chunk);
-              prefetch(lookahead, shrink_place(task + 1), 0);
-            });
     int columns = lesser(kTileColumns, place.matrix->columns - place.strip * kStrip);
+    Lookahead lookahead;
+    if (args_.tokens) {
+      for (int row = 0; row < segment.rows; row++)
+        look_up(place, segment.first_row + row, columns, sums[row]);
+    } else {
+      product(x_.from(segment.first_row), segment.rows, place, {sums[0], kTileColumns, false}, lookahead,
+              [&](int next_chunk) {
+                lookahead.clear();
+                if (next_chunk < place.matrix->chunks()) return prefetch(lookahead, place, next_chunk);
+                prefetch(lookahead, shrink_place(task + 1), 0);
+              });
+    }
     for (int row = 0; row < segment.rows; row++) {
       for (int i = 0; i < columns; i += kLanes) {
         float scale = segment.update->scales[place.strip + i / kStrip];
@@ -155,26 +168,47 @@ class Linear {
   void compute(const Patch& patch, Place following, float* sums) const {
     Place place = place_of(patch);
     Lookahead lookahead;
-    product(x_.from(patch.first_row), patch.rows, place, {sums, kTileColumns, false}, lookahead,
-            [&](int next_chunk) {
-              lookahead.clear();
-              if (next_chunk < place.matrix->chunks()) return prefetch(lookahead, place, next_chunk);
-              for_each_expansion(patch, [&](const Expansion& expansion, int, int) {
-                const Matrix& b = expansion.b;
-                lookahead.add(b.at(patch.strip),
-                              lesser(kTileStrips, b.strips() - patch.strip) * b.strip_bytes());
+    if (args_.tokens) {
+      for_each_vector(patch, [&](int row, int i) {
+        store(sums + row * kTileColumns + i,
+              load(args_.parts[0].out[patch.first_row + row] + patch.strip * kStrip + i));
+      });
+    } else {
+      product(x_.from(patch.first_row), patch.rows, place, {sums, kTileColumns, false}, lookahead,
+              [&](int next_chunk) {
+                lookahead.clear();
+                if (next_chunk < place.matrix->chunks()) return prefetch(lookahead, place, next_chunk);
+                for_each_expansion(patch, [&](const Expansion& expansion, int, int) {
+                  const Matrix& b = expansion.b;
+                  lookahead.add(b.at(patch.strip),
+                                lesser(kTileStrips, b.strips() - patch.strip) * b.strip_bytes());
+                });
+                prefetch(lookahead, following, 0);
               });
-              prefetch(lookahead, following, 0);
-            });
+    }
     for_each_expansion(patch, [&](const Expansion& expansion, int first, int rows) {
       Sums out{sums + (first - patch.first_row) * kTileColumns, kTileColumns, true};
       product(shrunk_.from(first, expansion.first_chunk), rows, {&expansion.b, patch.strip}, out, lookahead,
               [](int) {});
     });
+    for (const Segment& segment : args_.affine_segments) apply_affines(segment, patch, sums);
     if (const float* bias = args_.parts[patch.part].bias) {
       for_each_vector(patch, [&](int row, int i) {
         float* sum = sums + row * kTileColumns + i;
         store(sum, load(sum) + load(bias + patch.strip * kStrip + i));
+      });
+    }
+  }
+
+  void apply_affines(const Segment& segment, const Patch& patch, float* sums) const {
+    int first = greater(segment.first_row, patch.first_row), column = patch.strip * kStrip;
+    int end = lesser(segment.first_row + segment.rows, patch.first_row + patch.rows);
+    for (const Affine& affine : segment.update->affines) {
+      if (affine.part != patch.part) continue;
+      for_each_vector({first, end - first, patch.part, patch.strip}, [&](int row, int i) {
+        float* sum = sums + (first - patch.first_row + row) * kTileColumns + i;
+        if (affine.gain) store(sum, load(sum) * load(affine.gain + column + i));
+        if (affine.shift) store(sum, load(sum) + load(affine.shift + column + i));
       });
     }
   }

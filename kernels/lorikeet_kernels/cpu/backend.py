@@ -21,6 +21,7 @@ from lorikeet_kernels.interface import (
 )
 
 _ARENA_RUN_BYTES = 256 << 20
+_NONE = torch.empty(0)
 _DTYPES = {torch.float32: _native.Dtype.float32, torch.bfloat16: _native.Dtype.bfloat16}
 
 
@@ -50,18 +51,24 @@ class CpuBackend(HostBackend[_native.Matrix]):
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         terms = [term for update in updates.values() for term in update.terms]
         shapes = [matrix.shape for term in terms for matrix in (term.a, *term.b.values())]
-        return sum(_padded(columns) * _padded(inputs) for columns, inputs in shapes) * self._dtype.itemsize
+        matrices = sum(_padded(columns) * _padded(inputs) for columns, inputs in shapes)
+        vectors = sum(_padded(len(vector)) for update in updates.values() for vector in update.vectors)
+        return matrices * self._dtype.itemsize + 4 * vectors
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> _native.Adapter:
         adapter = _native.Adapter(self.adapter_bytes(updates))
-        for site in sorted(updates):
+        for site, update in sorted(updates.items()):
             terms = [
                 (self._array(term.a), term.scale, [(part, self._array(b)) for part, b in term.b.items()])
-                for term in updates[site].terms
+                for term in update.terms
                 if len(term.a)  # pruning can leave a rank of 0
             ]
-            if terms:
-                adapter.set(site, terms)
+            vectors = [
+                (part, update.gains.get(part, _NONE).tolist(), update.shifts.get(part, _NONE).tolist())
+                for part in {*update.gains, *update.shifts}
+            ]
+            if terms or vectors:
+                adapter.set(site, terms, vectors)
         return adapter
 
     def block_bytes(self, shape: CacheShape) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from lorikeet_kernels import _native
-from lorikeet_kernels.interface import Activation, Attention, Norm, Projection, Rotary, SumShards
+from lorikeet_kernels.interface import NO_SITE, Activation, Attention, Norm, Projection, Rotary, SumShards
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Recorder:
         self._sum_shards = sum_shards
         self._unused: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
 
-    def embed(self, table: _native.Matrix, scale: float = 1.0) -> Buffer:
+    def embed(self, table: _native.Matrix, scale: float = 1.0, site: int = NO_SITE) -> Buffer:
         out = self._buffer(table.inputs, outputs_only=False)
-        self._program.embed(table, scale, out.number)
+        self._program.embed(table, scale, site, out.number)
         self._sum(out)
         return out
 
@@ -135,4 +135,5 @@ class Recorder:
 
 
 def _native_norm(norm: Norm) -> _native.Norm:
-    return _native.Norm(norm.weight.tolist(), norm.epsilon, [] if norm.bias is None else norm.bias.tolist())
+    bias = [] if norm.bias is None else norm.bias.tolist()
+    return _native.Norm(norm.weight.tolist(), norm.epsilon, bias, norm.site)

@@ -3,9 +3,10 @@
 It starts with a table of int64, with an entry for each site. Offsets are in bytes, from the table's start.
 
     rank, offset of A, offset of the scales      A is [rank, inputs]: the A of all terms, one below another
-    rank, offset of B, first of A's rows         for each of three parts; B is [rank, columns]
+    rank, offset of B, first of A's rows,        for each of three parts; B is [rank, columns]
+        offsets of the gain and of the shift
 
-A rank of 0 means that the site or the part is left alone.
+Each line is padded to the same length. A rank or an offset of 0 means that there is no such thing.
 """
 
 import itertools
@@ -18,7 +19,8 @@ from torch import Tensor
 from lorikeet_kernels.interface import Update
 
 MAX_PARTS = 3
-PART_FIELDS = 3
+PART_FIELDS = 5
+GAIN_FIELD, SHIFT_FIELD = 3, 4
 SITE_FIELDS = PART_FIELDS * (1 + MAX_PARTS)
 _ALIGNMENT = 128  # a cache line
 
@@ -29,6 +31,7 @@ class Adapter:
     sites: frozenset[int]
     table_length: int
     highest_rank: int
+    has_vectors: bool  # gains or shifts
 
 
 class Layout:
@@ -40,27 +43,34 @@ class Layout:
         self._pieces: list[tuple[int, Tensor, torch.dtype]] = []
         self.size = 0
         self._reserve(8 * SITE_FIELDS * len(self._table))
-        for site in sorted(updates):
-            self._add_site(self._table[site], updates[site])
+        self._has_vectors = any(update.vectors for update in updates.values())
+        for site, update in sorted(updates.items()):
+            self._add_terms(self._table[site], update)
+            for field, vectors in ((GAIN_FIELD, update.gains), (SHIFT_FIELD, update.shifts)):
+                for part, vector in vectors.items():
+                    offset = self._table[site][(1 + part) * PART_FIELDS + field] = self._reserve(
+                        4 * len(vector)
+                    )
+                    self._pieces.append((offset, vector, torch.float32))
 
     def write(self, allocate: Callable[[int], Tensor]) -> Adapter:
         data = allocate(self.size).zero_()
         for offset, tensor, dtype in [(0, torch.tensor(self._table), torch.int64), *self._pieces]:
             place = data[offset : offset + tensor.numel() * dtype.itemsize]
             place.view(dtype).view(tensor.shape).copy_(tensor)
-        ranks = [entry[0] for entry in self._table]
+        sites = frozenset(site for site, entry in enumerate(self._table) if any(entry))
         return Adapter(
-            data, frozenset(site for site, rank in enumerate(ranks) if rank), len(ranks), max(ranks)
+            data, sites, len(self._table), max(entry[0] for entry in self._table), self._has_vectors
         )
 
-    def _add_site(self, entry: list[int], update: Update) -> None:
+    def _add_terms(self, entry: list[int], update: Update) -> None:
         terms = [term for term in update.terms if len(term.a)]  # pruning can leave a rank of 0
         if not terms:
             return
         firsts = [0, *itertools.accumulate(len(term.a) for term in terms)]
         rank, a_row_bytes = firsts[-1], terms[0].a.shape[1] * self._dtype.itemsize
         a, scales = self._reserve(rank * a_row_bytes), self._reserve(rank * 4)
-        entry[:PART_FIELDS] = rank, a, scales
+        entry[:3] = rank, a, scales
         for term, first in zip(terms, firsts, strict=False):
             self._pieces.append((a + first * a_row_bytes, term.a, self._dtype))
             self._pieces.append((scales + first * 4, torch.tensor([term.scale] * len(term.a)), torch.float32))
@@ -73,7 +83,8 @@ class Layout:
             start, end = blocks[0][0], blocks[-1][0] + len(blocks[-1][1])
             b_row_bytes = blocks[0][1].shape[1] * self._dtype.itemsize
             b = self._reserve((end - start) * b_row_bytes)
-            entry[(1 + part) * PART_FIELDS : (2 + part) * PART_FIELDS] = end - start, b, start
+            line = (1 + part) * PART_FIELDS
+            entry[line : line + 3] = end - start, b, start
             self._pieces += [
                 (b + (first - start) * b_row_bytes, block, self._dtype) for first, block in blocks
             ]

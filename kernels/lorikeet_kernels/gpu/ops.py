@@ -9,8 +9,8 @@ from torch import Tensor
 from lorikeet_kernels.gpu.flash import FlashAttention
 from lorikeet_kernels.gpu.kernels import lora, rowwise
 from lorikeet_kernels.gpu.kernels.attention import Context, attend_prompts, attend_singles
-from lorikeet_kernels.gpu.tables import Tables
-from lorikeet_kernels.interface import Activation, Attention, Norm, Projection, Rotary, SumShards
+from lorikeet_kernels.gpu.tables import Segments, Tables
+from lorikeet_kernels.interface import NO_SITE, Activation, Attention, Norm, Projection, Rotary, SumShards
 from lorikeet_kernels.reference import angles_of
 
 
@@ -43,8 +43,12 @@ class GpuOps:
         self._flash = flash
         self._sum_shards = sum_shards
 
-    def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
-        rows = self._summed(table.fused.index_select(0, self._tables.tokens)).float()
+    def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows:
+        tokens, segments = self._tables.tokens, self._tables.segments
+        rows = table.fused.index_select(0, tokens)
+        if segments.may_change(site):
+            lora.add_embedding_updates(rows, tokens, len(table.fused), segments, site)
+        rows = self._summed(rows).float()
         return Rows(rows if scale == 1 else rows * scale)
 
     def add_positions(self, x: Rows, table: Matrix) -> Rows:
@@ -53,7 +57,7 @@ class GpuOps:
         return replace(x, values=x.settled(), pending=rows)
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
-        rowwise.normalize(x.settled(), norm)
+        rowwise.normalize(x.settled(), norm, self._segments(x).owners)
         return x
 
     def rotary_angles(self, rotary: Rotary) -> Rows:
@@ -73,9 +77,9 @@ class GpuOps:
         self, residual: Rows, x: Rows, projection: Projection[Matrix], post_norm: Norm | None = None
     ) -> Rows:
         inputs = x.settled().to(projection.weights[0].fused.dtype)
-        pending = self._summed(self._product(inputs, x.outputs_only, projection))
+        pending = self._summed(self._product(inputs, self._segments(x), projection))
         if post_norm:
-            rowwise.normalize(pending, post_norm)
+            rowwise.normalize(pending, post_norm, self._segments(x).owners)
         return replace(residual, values=residual.settled(), pending=pending)
 
     def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows | None, attention: Attention[Tensor]) -> Rows:
@@ -99,19 +103,21 @@ class GpuOps:
 
     def _normed_product(self, x: Rows, norm: Norm, projection: Projection[Matrix]) -> Tensor:
         dtype = projection.weights[0].fused.dtype
-        normed = rowwise.add_norm(x.values, x.pending, norm, dtype)
+        normed = rowwise.add_norm(x.values, x.pending, norm, self._segments(x).owners, dtype)
         x.pending = None
-        return self._product(normed, x.outputs_only, projection)
+        return self._product(normed, self._segments(x), projection)
 
-    def _product(self, x: Tensor, outputs_only: bool, projection: Projection[Matrix]) -> Tensor:
+    def _product(self, x: Tensor, segments: Segments, projection: Projection[Matrix]) -> Tensor:
         y, columns = torch.nn.functional.linear(x, projection.weights[0].fused), _columns(projection)
+        if segments.may_change(projection.site):
+            lora.add_updates(y, x, columns, segments, projection.site)
         for part, bias in enumerate(projection.biases):
             if bias is not None:
                 y.narrow(1, sum(columns[:part]), columns[part]).add_(bias)
-        segments = self._tables.output_segments if outputs_only else self._tables.segments
-        if segments.sites is None or projection.site in segments.sites:
-            lora.add_updates(y, x, columns, segments, projection.site)
         return y
+
+    def _segments(self, x: Rows) -> Segments:
+        return self._tables.output_segments if x.outputs_only else self._tables.segments
 
     def _summed(self, partial: Tensor) -> Tensor:
         if self._sum_shards:

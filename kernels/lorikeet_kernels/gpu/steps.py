@@ -11,7 +11,7 @@ from lorikeet_kernels.gpu.tables import Plan, Room, Tables
 from lorikeet_kernels.interface import Chunk
 
 TABLE_LENGTH = 1 << 19  # mostly block ids: 8 million tokens of context in one step
-RANK_PER_ROW = 1024  # on average; a fused projection's split terms add up
+RANK_PER_ROW = 4096  # on average; a replaced embedding or head has the model's width as its rank
 
 
 class Graphs:

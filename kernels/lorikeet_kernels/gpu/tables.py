@@ -2,6 +2,7 @@
 
     piece:    first row, tokens, position of the first, where its sequence's blocks start in `blocks`
     segment:  first row, rows, offset and row stride of its shrunk rows, adapter's address, its table's length
+    owner:    for each row, those last two if its adapter has gains or shifts; norms look there
 
 Entries of zeros are padding.
 """
@@ -15,19 +16,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lorikeet_kernels.gpu.adapters import Adapter
-from lorikeet_kernels.interface import Chunk
+from lorikeet_kernels.interface import NO_SITE, Chunk
 
 BLOCK_SIZE = 16
 PIECE_FIELDS, PIECE_TOKENS = 4, 64
 SEGMENT_FIELDS, SEGMENT_ROWS = 6, 32
+OWNER_FIELDS = 2
 
 
 @dataclass(frozen=True)
 class Segments:
     table: Tensor
+    owners: Tensor
     shrunk_size: int  # the sum of rows times rank
     highest_rank: int
     sites: frozenset[int] | None  # those that an adapter changes; None if that could be any
+
+    def may_change(self, site: int) -> bool:
+        return site != NO_SITE and (self.sites is None or site in self.sites)
 
 
 @dataclass(frozen=True)
@@ -55,8 +61,18 @@ class _Runs:
     rows: int = 0
     shrunk_size: int = 0
     _last: Adapter | None = None
+    _owned: list[tuple[int, int, Adapter]] = field(default_factory=list)
+
+    def owners(self) -> "array[int]":
+        owners = array("q", bytes(8 * OWNER_FIELDS * self.rows))
+        for first, count, adapter in self._owned:
+            entries = array("q", (adapter.data.data_ptr(), adapter.table_length)) * count
+            owners[first * OWNER_FIELDS : (first + count) * OWNER_FIELDS] = entries
+        return owners
 
     def add(self, count: int, adapter: Adapter | None) -> None:
+        if adapter and adapter.has_vectors:
+            self._owned.append((self.rows, count, adapter))
         while count and adapter:
             if adapter is not self._last or self.entries[1 - SEGMENT_FIELDS] == SEGMENT_ROWS:
                 place = (
@@ -77,9 +93,10 @@ class _Runs:
             self.rows += count
             self._last = None
 
-    def describe(self, table: Tensor) -> Segments:
+    def describe(self, table: Tensor, owners: Tensor) -> Segments:
         return Segments(
             table.view(-1, SEGMENT_FIELDS),
+            owners,
             self.shrunk_size,
             max((adapter.highest_rank for adapter in self.adapters), default=0),
             frozenset().union(*(adapter.sites for adapter in self.adapters)),
@@ -140,6 +157,8 @@ class Plan:
             "starts": starts,
             "segments": self._runs.entries,
             "output_segments": self._output_runs.entries,
+            "owners": self._runs.owners(),
+            "output_owners": self._output_runs.owners(),
             "blocks": blocks,  # last, since only a graph's other tables have a fixed length
         }
 
@@ -165,11 +184,11 @@ class Plan:
         places = self._places(room)
         view = {name: flat[place] for name, place in places.items()}
 
-        def segments(runs: _Runs, table: Tensor) -> Segments:
+        def segments(runs: _Runs, table: Tensor, owners: Tensor) -> Segments:
             if room is None:
-                return runs.describe(table)
+                return runs.describe(table, owners)
             sites = None if room.adapters else frozenset[int]()
-            return Segments(table.view(-1, SEGMENT_FIELDS), room.shrunk_size, room.shrunk_size, sites)
+            return Segments(table.view(-1, SEGMENT_FIELDS), owners, room.shrunk_size, room.shrunk_size, sites)
 
         return Tables(
             tokens=view["tokens"],
@@ -179,8 +198,8 @@ class Plan:
             output_rows=view["output_rows"],
             singles=view["singles"].view(-1, PIECE_FIELDS),
             prompts=view["prompts"].view(-1, PIECE_FIELDS),
-            segments=segments(self._runs, view["segments"]),
-            output_segments=segments(self._output_runs, view["output_segments"]),
+            segments=segments(self._runs, view["segments"], view["owners"]),
+            output_segments=segments(self._output_runs, view["output_segments"], view["output_owners"]),
             blocks=flat[places["blocks"].start :],
             whole_prompts=(view["starts"], self._longest)
             if self._whole_prompts and not self.is_decode
@@ -194,6 +213,7 @@ class Plan:
                 ("tokens", "positions", "rotary_lengths", "slots", "output_rows"), room.rows
             )
             lengths |= dict.fromkeys(("segments", "output_segments"), room.rows * SEGMENT_FIELDS)
+            lengths |= dict.fromkeys(("owners", "output_owners"), room.rows * OWNER_FIELDS)
             lengths |= {"singles": room.rows * PIECE_FIELDS, "starts": room.rows + 1}
         places, start = {}, 0
         for name, length in lengths.items():

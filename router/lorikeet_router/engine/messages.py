@@ -55,6 +55,7 @@ def _start_message(start: Start) -> messages.Start:
         sampling=messages.Sampling(**asdict(start.job.sampling)),
         adapter=start.adapter,
         rotary_length=start.rotary_length,
+        adapter_from=start.adapter_from,
     )
 
 

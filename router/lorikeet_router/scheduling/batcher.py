@@ -96,9 +96,15 @@ class Batcher:
     def _add_chunk(self, sequence: Sequence, budget: float) -> float:
         """Add what the budget pays for, and at least one token. Return the cost."""
         added = self._counts.get(sequence, 0)
-        middle = sequence.sent_tokens + added + min(budget, sequence.due - added) / 2
+        # A chunk has one adapter, so it ends where an aLoRA starts to act.
+        left = (
+            sequence.adapter_from - sequence.sent_tokens
+            if sequence.sent_tokens < sequence.adapter_from
+            else sequence.due
+        ) - added
+        middle = sequence.sent_tokens + added + min(budget, left) / 2
         price = 1 + min(middle, self._limits.attention_span) / self._limits.keys_per_token
-        count = min(sequence.due - added, max(1, int(budget / price)))
+        count = min(left, max(1, int(budget / price)))
         self._counts[sequence] = added + count
         return count * price
 

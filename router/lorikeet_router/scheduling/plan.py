@@ -28,6 +28,7 @@ class Start:
     adapter: int | None
     cached_tokens: int
     rotary_length: int
+    adapter_from: int
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lorikeet_router.errors import RequestError
 from lorikeet_router.jobs import AdapterRef, Job, Sampled
@@ -31,7 +31,10 @@ class Scheduler:
 
     def add(self, sequence_id: int, job: Job, now: float) -> None:
         """The job's tokens must fit in the cache, and its adapter in the pool."""
-        sequence = self._sequences[sequence_id] = Sequence(sequence_id, job, list(job.prompt))
+        adapter_from = _last_occurrence(job.adapter.invocation, job.prompt) if job.adapter else 0
+        if adapter_from is None:  # an aLoRA that isn't invoked changes nothing
+            job, adapter_from = replace(job, adapter=None), 0
+        sequence = self._sequences[sequence_id] = Sequence(sequence_id, job, list(job.prompt), adapter_from)
         if job.adapter is None:
             self._batcher.add(sequence)
         else:
@@ -78,6 +81,7 @@ class Scheduler:
                         sequence.adapter,
                         sequence.sent_tokens,
                         sequence.rotary_length,
+                        sequence.adapter_from,
                     )
                 )
             step.work.append(_send(sequence, count))
@@ -140,6 +144,15 @@ class Scheduler:
     def _release_adapter(self, sequence: Sequence) -> None:
         if sequence.job.adapter is not None:
             self._residency.release(sequence.id, sequence.job.adapter)
+
+
+def _last_occurrence(invocation: tuple[int, ...], prompt: tuple[int, ...]) -> int | None:
+    """Where an adapter starts to act. One without invocation tokens always does."""
+    if not invocation:
+        return 0
+    # As text with separators, so that the search takes linear time and matches only whole tokens.
+    needle, text = (f",{','.join(map(str, tokens))}," for tokens in (invocation, prompt))
+    return None if (at := text.rfind(needle)) < 0 else text.count(",", 0, at)
 
 
 def _send(sequence: Sequence, count: int) -> Work:

@@ -6,17 +6,16 @@ from dataclasses import dataclass, field
 from lorikeet_router.jobs import Job
 from lorikeet_router.scheduling.blocks import block_key
 
-_BASE_MODEL_DIGEST = bytes(32)
-
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     id: int
     job: Job
     tokens: list[int]  # the prompt, then what the shard has reported
+    adapter_from: int = 0  # the first position that its adapter acts on
     turn: int = 0  # its place in the queue; lower is older
     adapter: int | None = None
-    digest: bytes = _BASE_MODEL_DIGEST
+    digest: bytes = b""
     rotary_length: int = 0
 
     unseen: int = 0  # tokens that steps in flight will sample
@@ -47,7 +46,10 @@ class Sequence:
         """The keys of these full blocks. Those before `first` must have been asked for already."""
         for index in range(first, end):
             if index == len(self._keys):
-                parent = self._keys[-1] if self._keys else block_key(self.digest, [self.rotary_length])
+                parent = self._keys[-1] if self._keys else block_key(b"", [self.rotary_length])
+                # Earlier blocks are the base model's, and are shared with it.
+                if self.digest and index == self.adapter_from // block_size:
+                    parent = block_key(parent + self.digest, [self.adapter_from])
                 self._keys.append(
                     block_key(parent, self.tokens[index * block_size : (index + 1) * block_size])
                 )

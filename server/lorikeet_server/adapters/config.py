@@ -1,4 +1,4 @@
-"""PEFT's adapter_config.json. Each field is honoured, known to change nothing, or refused by name."""
+"""PEFT's or MLX's adapter_config.json. Each field is honoured, known to be harmless, or refused by name."""
 
 import math
 from pathlib import Path
@@ -16,6 +16,7 @@ from lorikeet_server.fields import (
     Schema,
     list_of,
     map_to,
+    one_of,
     parse_fields,
     whole,
 )
@@ -28,7 +29,6 @@ MERGE = "merge it into its base with PEFT's merge_and_unload, and serve that as 
 _WITHOUT_EFFECT = {
     "auto_mapping",
     "base_model_name_or_path",
-    "ensure_weight_tying",
     "eva_config",
     "fan_in_fan_out",
     "inference_mode",
@@ -52,7 +52,7 @@ _WITHOUT_EFFECT = {
 _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM",),
-    "bias": ("none",),
+    "bias": ("none", "lora_only", "all"),  # the saved biases say the rest
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
 _UNSET: tuple[object, ...] = (None, False, "", [], {})
@@ -62,9 +62,9 @@ _REMEDIES = {
     "task_type": "use an adapter that was trained to generate text",
     "init_lora_weights": "it changes the base weights, so save it with "
     "path_initial_model_for_weight_conversion, or merge it into its base",
-    "alora_invocation_tokens": "use a plain LoRA adapter",
 }
 
+_TOKENS = list_of(whole(0))
 # The fields that are honoured, with PEFT's defaults.
 _HONOURED: Schema = {
     "r": (COUNT, 8),
@@ -76,6 +76,12 @@ _HONOURED: Schema = {
     "exclude_modules": (TEXT | list_of(TEXT), []),
     "layers_to_transform": (whole(0) | list_of(whole(0)), []),
     "layers_pattern": (TEXT | list_of(TEXT), []),  # the served families have one list of blocks
+    "use_dora": (FLAG, False),
+    "lora_bias": (FLAG, False),
+    "modules_to_save": (list_of(TEXT), []),
+    "ensure_weight_tying": (FLAG, False),
+    "trainable_token_indices": (_TOKENS | map_to(_TOKENS), []),
+    "alora_invocation_tokens": (_TOKENS, []),
 }
 
 
@@ -89,16 +95,29 @@ class LoraConfig:
             for name, value in read_json(folder / CONFIG).items()
             if value is not None or name in ("r", "lora_alpha")
         }
+        if "peft_type" not in raw and "lora_parameters" in raw:
+            raw = _from_mlx(raw)
         if "peft_type" not in raw and not {"r", "lora_alpha"} <= raw.keys():
             raise RefusalError(
                 f"its {CONFIG} has neither `peft_type` nor `r` and `lora_alpha`, "
-                "so it is not in PEFT's format; convert it"
+                "so it is in neither PEFT's format nor MLX's; convert it"
             )
         _refuse_unsupported(raw)
         fields = parse_fields(_HONOURED, raw, CONFIG)
-        sets = {name: frozenset(value) for name, value in fields.items() if isinstance(value, list)}
+        unordered = ("target_modules", "exclude_modules", "layers_to_transform", "modules_to_save")
+        sets = {name: frozenset(fields[name]) for name in unordered if isinstance(fields[name], list)}
         self._fields = SimpleNamespace(**fields | sets)
         self._patterns = Patterns()
+        self.dora: bool = fields["use_dora"]
+        self.lora_bias: bool = fields["lora_bias"]
+        self.ties_tables: bool = fields["ensure_weight_tying"]
+        self.modules_to_save: frozenset[str] = sets["modules_to_save"]
+        self.trains_tokens = bool(fields["trainable_token_indices"])
+        self.invocation: tuple[int, ...] = tuple(fields["alora_invocation_tokens"])
+        if self.dora and self.lora_bias:
+            raise RefusalError(
+                f"its {CONFIG} sets both `use_dora` and `lora_bias`, which PEFT refuses; correct it"
+            )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LoraConfig) and self._fields == other._fields
@@ -112,7 +131,7 @@ class LoraConfig:
         alpha = self._fields.lora_alpha if key is None else self._fields.alpha_pattern[key]
         return float(alpha) / (math.sqrt(rank) if self._fields.use_rslora else rank)
 
-    def field_that_omits(self, module: str, layer: int) -> str | None:
+    def field_that_omits(self, module: str, layer: int | None) -> str | None:
         """The field because of which PEFT would leave the module alone, if there is one."""
         targets, layers = self._fields.target_modules, self._fields.layers_to_transform
         if self._selects(self._fields.exclude_modules, module, "exclude_modules"):
@@ -125,6 +144,18 @@ class LoraConfig:
             return None
         layers = [layers] if isinstance(layers, int) else layers
         return "layers_to_transform" if layers and layer not in layers else None
+
+    def saves(self, module: str) -> bool:
+        return not self.modules_to_save.isdisjoint(endings(module))
+
+    def token_ids(self, table: str, is_embedding: bool) -> tuple[int, ...]:
+        """Those whose rows were trained. A plain list means the embedding's."""
+        given = self._fields.trainable_token_indices
+        by_module = given if isinstance(given, dict) else {table: given} if is_embedding else {}
+        ids: list[int] = next((ids for name, ids in by_module.items() if name in endings(table)), [])
+        if len(set(ids)) < len(ids):
+            raise RefusalError(f"`trainable_token_indices` in its {CONFIG} names a token twice; correct it")
+        return tuple(ids)
 
     @property
     def named_targets(self) -> frozenset[str]:
@@ -147,6 +178,17 @@ def endings(module: str) -> list[str]:
     return [".".join(names[first:]) for first in range(len(names))]
 
 
+def _from_mlx(raw: dict[str, Any]) -> dict[str, Any]:
+    """The rest of MLX's config is about training. Its `scale` is used as it stands, whatever `alpha` says."""
+    kinds: Schema = {"fine_tune_type": (one_of("lora", "dora"), "lora"), "use_dora": (FLAG, False)}
+    kind, given = parse_fields(kinds, raw, CONFIG), raw["lora_parameters"]
+    lora = parse_fields(
+        {"rank": (COUNT, None), "scale": (NUMBER, None)}, given if isinstance(given, dict) else {}, CONFIG
+    )
+    dora = kind["use_dora"] or kind["fine_tune_type"] == "dora"
+    return {"r": lora["rank"], "lora_alpha": lora["scale"] * lora["rank"], "use_dora": dora}
+
+
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
     # The method first: another one's fields would only mislead.
     for name in sorted(raw, key=lambda name: (name != "peft_type", name not in _PLAIN_VALUES)):
@@ -156,6 +198,6 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
             name in _ON_WHEN_EMPTY and raw[name] == {}
         ):
             raise RefusalError(
-                f"its {CONFIG} sets {brief(name)} to {brief(raw[name])}, which isn't supported yet; "
+                f"its {CONFIG} sets {brief(name)} to {brief(raw[name])}, which isn't served; "
                 + _REMEDIES.get(name, MERGE)
             )

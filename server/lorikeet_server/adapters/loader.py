@@ -1,29 +1,24 @@
-"""Turns an adapter's folder into the back end's packed form."""
+"""Turns an adapter's folder, or a blend of several, into the back end's packed form."""
 
 import hashlib
 import logging
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from lorikeet_kernels.interface import Backend, LowRank, Update
-from lorikeet_server.adapters.config import LoraConfig, endings
-from lorikeet_server.adapters.placement import Pair, place
+from lorikeet_kernels.interface import Backend, Update
+from lorikeet_proto.shard_pb2 import Blend, CheckAdapterResponse
+from lorikeet_server.adapters.base import BaseWeights
+from lorikeet_server.adapters.blend import blended
+from lorikeet_server.adapters.config import endings
+from lorikeet_server.adapters.saved import CHANGED, SavedAdapter, open_adapter
+from lorikeet_server.adapters.updates import Updates
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.files import brief
 from lorikeet_server.model.share import Share
-from lorikeet_server.tensor_file import TensorFile, raw_bytes
 
 logger = logging.getLogger(__name__)
-
-WEIGHTS = "adapter_model.safetensors"
-_CHANGED = "its files changed while they were being loaded; try again"
 
 
 @dataclass(frozen=True)
@@ -31,71 +26,78 @@ class LoadedAdapter:
     packed: object
     size_bytes: int
     digest: bytes
+    vocab_size: int
 
 
 class AdapterLoader:
     """Each shard reads the whole adapter, so that equal digests prove that all have the same version."""
 
-    def __init__(self, share: Share, backend: Backend[Any, Any]) -> None:
+    def __init__(self, share: Share, backend: Backend[Any, Any], model_folder: Path) -> None:
         self._share = share
-        self._spec = share.spec
         self._backend = backend
+        self._base = BaseWeights(model_folder, share.spec)
 
-    def check(self, folder: Path) -> int:
-        """Return the bytes that the adapter will take, having read none of its weights."""
-        config = LoraConfig(folder)
-        with _open_weights(folder) as file:
-            pairs = place(file.entries, config, self._spec)
-            size = self._backend.adapter_bytes(self._updates(pairs, file.describe))
-        # PEFT saves such a config when it is given names that the base doesn't have.
-        if idle := config.named_targets - {name for pair in pairs for name in endings(pair.module)}:
-            logger.warning(
-                "The adapter in %r has no tensors for its targets %s", str(folder), brief(sorted(idle))
-            )
-        return size
+    def check(self, folder: Path, blend: Blend | None = None) -> CheckAdapterResponse:
+        """Of the weights, it reads only those that replace the base's."""
+        return self._read(folder, blend, shapes_only=True)[1]
 
-    def load(self, folder: Path, max_bytes: int) -> LoadedAdapter:
-        config = LoraConfig(folder)
-        with _open_weights(folder) as file:
-            pairs = place(file.entries, config, self._spec)
-            size = self._backend.adapter_bytes(self._updates(pairs, file.describe))
-            if size > max_bytes:
-                raise RefusalError(_CHANGED)
-            digest = hashlib.sha256(repr([(pair.module, pair.scale) for pair in pairs]).encode())
-
-            def read(name: str) -> Tensor:
-                tensor = file.read(name)
-                if not all(map(math.isfinite, torch.aminmax(tensor))):
-                    raise RefusalError(f"the tensor {name} holds NaN or infinity; use an earlier checkpoint")
-                digest.update(f"{tensor.dtype}{tensor.shape}".encode())
-                digest.update(raw_bytes(tensor))
-                return tensor
-
-            updates = self._updates(pairs, read)
-        if LoraConfig(folder) != config:  # or new weights could get the old scale
-            raise RefusalError(_CHANGED)
-        return LoadedAdapter(self._backend.pack_adapter(updates), size, digest.digest())
-
-    def _updates(self, pairs: list[Pair], tensor: Callable[[str], Tensor]) -> dict[int, Update]:
-        terms: dict[int, list[LowRank]] = {}
-        for pair in pairs:
-            parts, a, b = pair.linear.parts, tensor(pair.a), tensor(pair.b)
-            site, first_part = self._spec.site_of(pair.layer, parts[0])
-            mine = [self._share.take(pair.linear, part, b.__getitem__) for part in parts]
-            inputs = self._share.of(parts[0])[1]
-            term = LowRank(a[:, inputs], dict(enumerate(mine, first_part)), pair.scale)
-            terms.setdefault(site, []).append(term)
-        return {site: Update(tuple(site_terms)) for site, site_terms in terms.items()}
-
-
-@contextmanager
-def _open_weights(folder: Path) -> Iterator[TensorFile]:
-    """Also refuses weights that were overwritten meanwhile: they could be half of each version."""
-    if not (folder / WEIGHTS).exists() and (folder / "adapter_model.bin").exists():
-        raise RefusalError(
-            "it has only adapter_model.bin, which isn't supported yet; save it with safe_serialization=True"
+    def load(self, folder: Path, max_bytes: int, blend: Blend | None = None) -> LoadedAdapter:
+        updates, traits, digest = self._read(folder, blend, shapes_only=False)
+        if traits.size_bytes > max_bytes:
+            raise RefusalError(CHANGED)
+        return LoadedAdapter(
+            self._backend.pack_adapter(updates), traits.size_bytes, digest, traits.vocab_size
         )
-    with TensorFile(folder / WEIGHTS) as file:
-        yield file
-        if file.was_rewritten():
-            raise RefusalError(_CHANGED)
+
+    def _read(
+        self, folder: Path, blend: Blend | None, shapes_only: bool
+    ) -> tuple[dict[int, Update], CheckAdapterResponse, bytes]:
+        folders = [Path(each) for each in blend.folders] if blend else [folder]
+        with ExitStack() as stack:
+            adapters = [
+                stack.enter_context(open_adapter(each, self._share.spec, shapes_only)) for each in folders
+            ]
+            first, collected = adapters[0], Updates(self._share, stack.enter_context(self._base.reader()))
+            self._require_room(first.placement.vocab_size)
+            for placement, read in blended(blend, adapters) if blend else [(first.placement, first.read)]:
+                collected.add(placement, read)
+        if shapes_only and not blend:
+            _warn_of_idle_targets(folder, first)
+
+        recipe = (list(blend.weights), blend.strategy, blend.density, blend.sign_method) if blend else ()
+        digest = hashlib.sha256(repr((recipe, [each.digest.digest() for each in adapters])).encode()).digest()
+        updates, vocab_size = collected.result(), first.placement.vocab_size
+        changes = [f"{change}: {', '.join(parts)}" for change, parts in collected.changes.items()]
+        changes += [f"vocabulary: {vocab_size} tokens"] * (vocab_size != self._share.spec.vocab_size)
+        changes += ["aLoRA: only from its invocation tokens on"] * bool(first.config.invocation)
+        ranks = [
+            max(
+                (each.config.rank(placed.path) for placed in each.placement.modules if "a" in placed.tensors),
+                default=0,
+            )
+            for each in adapters
+        ]
+        traits = CheckAdapterResponse(
+            size_bytes=self._backend.adapter_bytes(updates),
+            rank=sum(ranks) if blend and blend.strategy == "cat" else max(ranks),
+            vocab_size=vocab_size,
+            invocation=first.config.invocation,
+            changes=changes,
+        )
+        return updates, traits, digest
+
+    def _require_room(self, vocab_size: int) -> None:
+        if vocab_size > self._share.vocab_room:
+            added = vocab_size - self._share.spec.vocab_size
+            raise RefusalError(
+                f"it adds {added} tokens to the vocabulary; start the server with --max-added-tokens {added}"
+            )
+
+
+def _warn_of_idle_targets(folder: Path, adapter: SavedAdapter) -> None:
+    """PEFT saves such a config when it is given names that the base doesn't have."""
+    found = {name for placed in adapter.placement.modules for name in endings(placed.path)}
+    if idle := adapter.config.named_targets - found:
+        logger.warning(
+            "The adapter in %r has no tensors for its targets %s", str(folder), brief(sorted(idle))
+        )

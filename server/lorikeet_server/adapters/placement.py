@@ -1,104 +1,235 @@
 """Finds the place of every tensor of an adapter in the model, or refuses the adapter."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lorikeet_server.adapters.config import CONFIG, MERGE, LoraConfig
+from lorikeet_server.adapters.modules import EMBEDDING, HEAD, Module, Modules
+from lorikeet_server.adapters.names import Role, is_saved_copy, is_unused, meaning_of
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.files import brief
-from lorikeet_server.model.naming import Linear
 from lorikeet_server.model.spec import ModelSpec
-from lorikeet_server.tensor_file import Entry
 
-_TENSOR_NAME = re.compile(
-    r"(?:base_model\.model\.)?"
-    r"(?P<module>(?P<blocks>[a-z.]+)\.(?P<number>0|[1-9][0-9]{0,8})\.(?P<name>\w+(?:\.\w+){1,2}))\.lora_(?P<matrix>[AB])\.weight"
-)
-# VeLoRA and MonteCLoRA save this state, and read it only in training.
-_TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
+Shapes = Mapping[str, tuple[int, ...]]
+
 _OTHER_BASE = "serve it on the model that it was trained on"
+_OF_A_PAIR: set[Role] = {"a", "b", "b_bias", "magnitude"}
+
+
+@dataclass
+class Placed:
+    """One module's tensors, by their names in the file."""
+
+    path: str
+    module: Module
+    tensors: dict[Role, str] = field(default_factory=dict)
+    scale: float = 0.0
+    transposed_pair: bool = False
+    token_ids: tuple[int, ...] = ()  # of its "rows"
 
 
 @dataclass(frozen=True)
-class Pair:
-    """One module's A and B."""
-
-    module: str
-    layer: int
-    linear: Linear
-    scale: float
-    a: str  # the tensors' names
-    b: str
+class Placement:
+    modules: list[Placed]
+    vocab_size: int
 
 
-def place(entries: Mapping[str, Entry], config: LoraConfig, spec: ModelSpec) -> list[Pair]:
-    tensors = [name for name in entries if not _TRAINING_STATE.search(name)]
-    if not tensors:
+def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> Placement:
+    known = Modules(spec)
+    modules = _group(shapes, known, spec)
+    _check_overlaps(modules)
+    _check_promises(modules, config, known)
+    embedding = next((each.path for each in modules if each.module == EMBEDDING), "")
+    for placed in modules:
+        if placed.tensors.keys() & _OF_A_PAIR:
+            _check_pair(placed, config)
+            placed.scale = config.scale(placed.path)
+        if "rows" in placed.tensors:
+            placed.token_ids = config.token_ids(placed.path, is_embedding=placed.module == EMBEDDING)
+            if spec.tied_head and not placed.token_ids:  # PEFT may save the embedding's rows for the head too
+                placed.token_ids = config.token_ids(embedding, is_embedding=True)
+    vocab_size = _vocab_size(modules, shapes, spec)
+    for placed in modules:
+        _check_shapes(
+            placed, shapes, config.rank(placed.path) if "a" in placed.tensors else 0, spec, vocab_size
+        )
+    if spec.tied_head:
+        _share_between_tables(modules, config)
+    _check_new_tokens(modules, spec, vocab_size)
+    return Placement(modules, vocab_size)
+
+
+def _group(shapes: Shapes, known: Modules, spec: ModelSpec) -> list[Placed]:
+    modules: dict[str, Placed] = {}
+    for name in sorted(name for name in shapes if not is_unused(name)):
+        meaning = meaning_of(name)
+        module = known.at(meaning.module) if meaning else None
+        if meaning is None or module is None or (meaning.transposed and module == EMBEDDING):
+            raise RefusalError(
+                f"the tensor {brief(name)} has no place in a {spec.model_type} model's linear layers, "
+                f"embedding or norms; {_OTHER_BASE}, or {MERGE}"
+            )
+        if not 0 <= (module.layer or 0) < spec.layers:
+            raise RefusalError(
+                f"it adapts {meaning.module}, and the model has {spec.layers} blocks; {_OTHER_BASE}"
+            )
+        placed = modules.setdefault(meaning.module, Placed(meaning.module, module))
+        placed.transposed_pair |= meaning.transposed
+        first = placed.tensors.setdefault(meaning.role, name)
+        if is_saved_copy(name) != is_saved_copy(first):  # PEFT writes both for a table that was resized
+            placed.tensors[meaning.role] = max(name, first, key=is_saved_copy)
+        elif first != name:
+            raise RefusalError(f"one tensor is there twice, as {brief(first)} and {brief(name)}; keep one")
+    if not modules:
         raise RefusalError(
             "its weights file holds no tensors, as happens when a model is saved while it is sharded "
             "by DeepSpeed or FSDP; save it again"
         )
-    # A fused pair applies exactly to a split base, and the reverse. So every naming of the network serves.
-    known = {
-        (naming.blocks, name): (naming.first_block, linear)
-        for naming in spec.family.namings + spec.family.kin
-        for name, linear in naming.linears.items()
-        if spec.heads == spec.kv_heads or not linear.interleaved
-    }
-    modules: dict[tuple[int, str, tuple[str, str]], dict[str, str]] = {}
-    for tensor in tensors:
-        found = _TENSOR_NAME.fullmatch(tensor)
-        if not found or (key := (found["blocks"], found["name"])) not in known:
-            raise RefusalError(
-                f"the tensor {brief(tensor)} is not a LoRA matrix of a {spec.model_type} block's linear "
-                f"layer, and only those are supported yet; {_OTHER_BASE}, or {MERGE}"
-            )
-        matrices = modules.setdefault((int(found["number"]), found["module"], key), {})
-        if matrices.setdefault(found["matrix"], tensor) != tensor:
-            raise RefusalError(f"the tensor {tensor} is there twice, under two prefixes; keep one")
-
-    pairs = []
-    for (number, module, key), matrices in sorted(modules.items()):
-        first_block, linear = known[key]
-        if not 0 <= (layer := number - first_block) < spec.layers:
-            raise RefusalError(f"it adapts {module}, and the model has {spec.layers} blocks; {_OTHER_BASE}")
-        if missing := {"A", "B"} - matrices.keys():
-            raise RefusalError(f"the tensor {module}.lora_{missing.pop()}.weight is missing; save it again")
-        if field := config.field_that_omits(module, number):
-            raise RefusalError(
-                f"it has tensors for {module}, which `{field}` in {CONFIG} omits; make the two agree"
-            )
-        _check_shapes(matrices, entries, config.rank(module), spec.fused_shape(linear.parts))
-        pairs.append(Pair(module, layer, linear, config.scale(module), matrices["A"], matrices["B"]))
-    _check_overlaps(pairs)
-    return pairs
+    return [modules[path] for path in sorted(modules)]
 
 
-def _check_overlaps(pairs: list[Pair]) -> None:
-    owners: dict[tuple[int, str], str] = {}
-    for pair in pairs:
-        for part in pair.linear.parts:
-            if (owner := owners.setdefault((pair.layer, part), pair.module)) != pair.module:
+def _check_overlaps(modules: list[Placed]) -> None:
+    owners: dict[tuple[int | None, str], str] = {}
+    for placed in modules:
+        for part in placed.module.parts:
+            if (owner := owners.setdefault((placed.module.layer, part), placed.path)) != placed.path:
                 raise RefusalError(
-                    f"it adapts both {owner} and {pair.module}, and no model has the two; "
+                    f"it adapts both {owner} and {placed.path}, and no model has the two; "
                     "keep the tensors of one layout"
                 )
 
 
-def _check_shapes(
-    matrices: Mapping[str, str], entries: Mapping[str, Entry], rank: int, base_shape: tuple[int, int]
-) -> None:
-    columns, inputs = base_shape
-    a, b = entries[matrices["A"]].shape, entries[matrices["B"]].shape
-    if len(a) == 2 and a[0] != rank and (a[1], b) == (inputs, (columns, a[0])):
-        raise RefusalError(
-            f"the tensor {matrices['A']} has rank {a[0]}, and its {CONFIG} says {rank} "
-            "(`r`, `rank_pattern`), so its scale is in doubt; take both files from the same run"
-        )
-    for matrix, found, wanted in (("A", a, (rank, inputs)), ("B", b, (columns, rank))):
-        if found != wanted:
+def _check_promises(modules: list[Placed], config: LoraConfig, known: Modules) -> None:
+    """What the config says was trained must be there."""
+    saved = [placed.path for placed in modules if "weight" in placed.tensors]
+    for name in sorted(config.modules_to_save):
+        if known.exists(name) and not any(f".{name}." in f".{path}." for path in saved):
             raise RefusalError(
-                f"the tensor {matrices[matrix]} has the shape {brief(found)}, where this model needs "
-                f"{list(wanted)}; {_OTHER_BASE}"
+                f"`modules_to_save` names {brief(name)}, and its tensors are missing; save it again"
+            )
+    if config.trains_tokens and not any("rows" in placed.tensors for placed in modules):
+        raise RefusalError(
+            "`trainable_token_indices` is set, and the trained rows are missing; save it again"
+        )
+    others = [name for placed in modules for role, name in placed.tensors.items() if role not in ("a", "b")]
+    if config.invocation and (others := others + [each.path for each in modules if each.module == EMBEDDING]):
+        raise RefusalError(
+            f"it is an aLoRA (`alora_invocation_tokens`) that also changes {brief(others[0])}, which acts "
+            "before its invocation; train it with plain LoRA on linear layers"
+        )
+
+
+def _check_pair(placed: Placed, config: LoraConfig) -> None:
+    path, roles = placed.path, placed.tensors.keys()
+    if not placed.module.linear:
+        raise RefusalError(f"it has LoRA tensors for the norm {path}; {_OTHER_BASE}")
+    if not {"a", "b"} <= roles:
+        raise RefusalError(
+            f"the tensor {path}.lora_{'B' if 'a' in roles else 'A'}.weight is missing; save it again"
+        )
+    options = [
+        ("magnitude", "lora_magnitude_vector", "use_dora", config.dora),
+        ("b_bias", "lora_B.bias", "lora_bias", config.lora_bias),
+    ]
+    for role, tensor, option, wanted in options:
+        if wanted != (role in roles):
+            raise RefusalError(
+                f"the tensor {path}.{tensor} is {'missing' if wanted else 'there'}, and `{option}` is "
+                f"{brief(wanted)} in {CONFIG}; take both files from the same run"
+            )
+    follows_embedding = placed.module == HEAD and config.ties_tables
+    if not follows_embedding and (omitting := config.field_that_omits(path, placed.module.number)):
+        raise RefusalError(
+            f"it has tensors for {path}, which `{omitting}` in {CONFIG} omits; make the two agree"
+        )
+
+
+def _vocab_size(modules: list[Placed], shapes: Shapes, spec: ModelSpec) -> int:
+    """The first that a table's tensors show. The others are checked against it."""
+    tables = [placed for placed in modules if placed.module in (EMBEDDING, HEAD)]
+    for placed in tables:
+        pair: tuple[Role, int] = ("a", -1) if placed.module == EMBEDDING else ("b", -placed.transposed_pair)
+        axes: list[tuple[Role, int]] = [("weight", 0), pair]
+        for role, axis in axes:
+            if role in placed.tensors and len(shape := shapes[placed.tensors[role]]) == 2 and shape[axis]:
+                return shape[axis]
+    return max([spec.vocab_size, *(token + 1 for placed in tables for token in placed.token_ids)])
+
+
+def _check_shapes(placed: Placed, shapes: Shapes, rank: int, spec: ModelSpec, vocab_size: int) -> None:
+    module, tensors, wanted = placed.module, placed.tensors, dict[Role, tuple[int, ...]]()
+    if module.linear:
+        tables = {EMBEDDING: (spec.hidden_size, vocab_size), HEAD: (vocab_size, spec.hidden_size)}
+        columns, inputs = tables.get(module) or spec.fused_shape(module.parts)
+        order = -1 if placed.transposed_pair else 1
+        wanted = {
+            "a": (rank, inputs)[::order],
+            "b": (columns, rank)[::order],
+            "b_bias": (columns,),
+            "magnitude": (columns,),
+        }
+        wanted["weight"] = (inputs, columns) if module.transposed else (columns, inputs)
+        if module.parts[0] in spec.biased_parts:
+            wanted["bias"] = (columns,)
+        if module in tables and max(placed.token_ids, default=0) < vocab_size:
+            wanted["rows"] = (len(placed.token_ids), spec.hidden_size)
+        if (
+            "a" in tensors
+            and len(a := shapes[tensors["a"]][::order]) == 2
+            and a[0] != rank
+            and a[1] == inputs
+        ):
+            raise RefusalError(
+                f"the tensor {tensors['a']} has rank {a[0]}, and its {CONFIG} says {rank} "
+                "(`r`, `rank_pattern`), so its scale is in doubt; take both files from the same run"
+            )
+    else:
+        wanted["weight"] = (spec.norm_width(module.norm),)
+        if spec.family.layer_norm:
+            wanted["bias"] = wanted["weight"]
+    for role, name in tensors.items():
+        if role not in wanted:
+            raise RefusalError(
+                f"the model has nothing that the tensor {brief(name)} could replace; {_OTHER_BASE}"
+            )
+        if shapes[name] != wanted[role]:
+            raise RefusalError(
+                f"the tensor {name} has the shape {brief(shapes[name])}, where this model needs "
+                f"{list(wanted[role])}; {_OTHER_BASE}"
+            )
+
+
+def _share_between_tables(modules: list[Placed], config: LoraConfig) -> None:
+    """In a tied model, what overwrites one table overwrites both. `modules_to_save` makes a copy first."""
+    tables = {placed.module: placed for placed in modules if placed.module in (EMBEDDING, HEAD)}
+    for source, other in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
+        if source not in tables or (config.saves(tables[source].path) and not config.ties_tables):
+            continue
+        if other not in tables:
+            modules.append(tables.setdefault(other, Placed(tables[source].path, other)))
+        giver, taker = tables[source], tables[other]
+        if "weight" in giver.tensors:
+            taker.tensors.setdefault("weight", giver.tensors["weight"])
+        if (
+            source == EMBEDDING
+            and "rows" in giver.tensors
+            and "rows" not in taker.tensors
+            and not config.saves(taker.path)
+        ):
+            taker.tensors["rows"], taker.token_ids = giver.tensors["rows"], giver.token_ids
+
+
+def _check_new_tokens(modules: list[Placed], spec: ModelSpec, vocab_size: int) -> None:
+    added = max(0, vocab_size - spec.vocab_size)
+    for table in (EMBEDDING, HEAD):
+        placed = next((each for each in modules if each.module == table), Placed("", table))
+        rows = (
+            added
+            if "weight" in placed.tensors
+            else sum(token >= spec.vocab_size for token in placed.token_ids)
+        )
+        if rows < added or (added and table.parts[0] in spec.biased_parts and "bias" not in placed.tensors):
+            raise RefusalError(
+                f"it has {vocab_size} tokens and the model {spec.vocab_size}, but the new ones' rows of the "
+                f"{table.parts[0]} are missing; save it with save_embedding_layers=True, or {_OTHER_BASE}"
             )

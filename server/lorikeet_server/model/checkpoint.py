@@ -8,8 +8,9 @@ from pathlib import Path
 from torch import Tensor
 
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import brief, read_json
+from lorikeet_server.files import brief, file_stamp, read_json
 from lorikeet_server.model.naming import Naming
+from lorikeet_server.model.share import Share
 from lorikeet_server.model.spec import ModelSpec
 from lorikeet_server.pickle_file import PickleFile
 from lorikeet_server.tensor_file import TensorFile
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 WeightsFile = TensorFile | PickleFile
 
 _FORMATS: dict[str, type[WeightsFile]] = {"model.safetensors": TensorFile, "pytorch_model.bin": PickleFile}
-_BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # frequencies and masks, which old code saved
+BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # frequencies and masks, which old code saved
 
 
 class Checkpoint:
@@ -47,13 +48,31 @@ class Checkpoint:
                     "take both from the same model"
                 )
         _check_leftovers(
-            [name for name in files if name not in shapes and not name.endswith(_BUFFERS)], self.naming
+            [name for name in files if name not in shapes and not name.endswith(BUFFERS)], self.naming
         )
+        self._layers = spec.layers
         self._files = {name: files[name] for name in shapes}
         self.parameters = sum(file.describe(name).numel() for name, file in self._files.items())
 
     def read(self, name: str, rows: slice, columns: slice) -> Tensor:
         return self._files[name].read(name, rows, columns)
+
+    def read_part(self, share: Share, layer: int, part: str, kind: str) -> Tensor:
+        """A shard's slice of a part's "bias", or of its "weight", as [columns, inputs]."""
+        module, linear = next(item for item in self.naming.linears.items() if part in item[1].parts)
+        name, inputs = f"{self.naming.in_block(layer, module)}.{kind}", share.of(part)[1]
+        if kind == "weight" and self.naming.transposed:
+            return share.take(linear, part, lambda columns: self.read(name, inputs, columns).T)
+        return share.take(linear, part, lambda columns: self.read(name, columns, inputs))
+
+    def norm_name(self, layer: int | None, role: str) -> str:
+        if layer is None:
+            return self.naming.after_blocks(self._layers, self.naming.final_norm)
+        return self.naming.in_block(layer, self.naming.norms[role])
+
+    @property
+    def head_bias(self) -> str:
+        return f"{self.naming.after_blocks(self._layers, self.naming.head)}.bias"
 
 
 @contextmanager
@@ -67,6 +86,13 @@ def open_checkpoint(folder: Path, spec: ModelSpec) -> Iterator[Checkpoint]:
             stack.callback(file.close)
             files |= dict.fromkeys(file.entries, file)
         yield Checkpoint(files, spec)
+
+
+def stamp_of(folder: Path) -> object:
+    """Changes when the weight files do."""
+    return {
+        path.name: file_stamp(path) for pattern in ("*.safetensors", "*.bin") for path in folder.glob(pattern)
+    }
 
 
 def _find_files(folder: Path) -> tuple[type[WeightsFile], list[str]]:

@@ -8,8 +8,9 @@ from lorikeet_server.model.weights import Weights
 
 
 def forward(spec: ModelSpec, weights: Weights, cache: object, ops: Ops[Rows, Any, Any]) -> Rows:
-    """The logits of the tokens that the step's chunks ask for."""
-    x = ops.embed(weights.embedding, spec.hidden_size**0.5 if spec.family.scales_embedding else 1.0)
+    """The logits of the tokens that the step's chunks ask for, with any spare columns of the head."""
+    scale = spec.hidden_size**0.5 if spec.family.scales_embedding else 1.0
+    x = ops.embed(weights.embedding, scale, spec.site_of(None, "embedding")[0])
     if weights.positions is not None:
         x = ops.add_positions(x, weights.positions)
     angles = {key: ops.rotary_angles(rotary) for key, rotary in weights.rotaries.items()}

@@ -25,6 +25,7 @@ class Share:
     spec: ModelSpec
     rank: int = 0
     count: int = 1
+    added_tokens: int = 0  # spare rows of the embedding and the head, for adapters that grow the vocabulary
 
     def __post_init__(self) -> None:
         heads, kv_heads = self.spec.heads, self.spec.kv_heads
@@ -63,22 +64,50 @@ class Share:
         first = sum(self.spec.shape(earlier)[0] for earlier in linear.parts[:index])
         return read(slice(first + mine.start, first + mine.stop))
 
+    def columns_of(self, part: str, tensor: "Tensor") -> "Tensor":
+        """This shard's rows of an adapter's B, gain or shift for one part."""
+        if part == "head":
+            return self.table_of(tensor[self.tokens.start : self.tokens.stop])
+        return tensor if part == "embedding" else tensor[self.of(part)[0]]
+
+    def inputs_of(self, part: str, a: "Tensor") -> "Tensor":
+        """This shard's columns of an adapter's A."""
+        if part == "embedding":
+            return self.columns_of("head", a.T).T
+        return a if part == "head" else a[:, self.of(part)[1]]
+
+    def table_of(self, rows: "Tensor") -> "Tensor":
+        """From the rows of as many of this shard's tokens as there are."""
+        if len(rows) == self.table_rows:
+            return rows
+        table = rows.new_zeros(self.table_rows, *rows.shape[1:])
+        table[: len(rows)] = rows
+        return table
+
     def adds_bias(self, part: str) -> bool:
         return self.rank == 0 or part not in _SUMMED_PARTS
 
     @property
+    def vocab_room(self) -> int:
+        return self.spec.vocab_size + self.added_tokens
+
+    @property
     def tokens_each(self) -> int:
-        return -(-self.spec.vocab_size // self.count)
+        return -(-self.vocab_room // self.count)
 
     @property
     def tokens(self) -> range:
-        return range(self.spec.vocab_size)[self.rank * self.tokens_each : (self.rank + 1) * self.tokens_each]
+        return range(self.vocab_room)[self.rank * self.tokens_each : (self.rank + 1) * self.tokens_each]
 
     @property
     def table_rows(self) -> int:
         """The same on every shard. Rows past its tokens are zeros, and the last stands for all others."""
         if self.count == 1:
-            return self.spec.vocab_size
+            return (
+                -(-self.vocab_room // _TABLE_ROUNDING) * _TABLE_ROUNDING
+                if self.added_tokens
+                else self.vocab_room
+            )
         return (self.tokens_each // _TABLE_ROUNDING + 1) * _TABLE_ROUNDING
 
     def _slice(self, size: int) -> slice:

@@ -53,10 +53,20 @@ class ModelSpec:
         gated = any("gate" in linear.parts for linear in self.family.namings[0].linears.values())
         return ("q", "k", "v"), ("o",), ("gate", "up") if gated else ("up",), ("down",)
 
-    def site_of(self, layer: int, part: str) -> tuple[int, int]:
+    def site_of(self, layer: int | None, part: str) -> tuple[int, int]:
         """The number by which the back end knows a part's projection, and the part's index in it."""
+        if layer is None:
+            return self.layers * len(self.projections) + ("head", "embedding").index(part), 0
         number = next(number for number, parts in enumerate(self.projections) if part in parts)
         return layer * len(self.projections) + number, self.projections[number].index(part)
+
+    def norm_site(self, layer: int | None, role: str) -> int:
+        """They come last, so that the table of an adapter without norms stays short."""
+        final = self.site_of(None, "embedding")[0] + 1
+        return final if layer is None else final + 1 + layer * len(self.norms) + self.norms.index(role)
+
+    def norm_width(self, role: str) -> int:
+        return self.head_size if role in ("q", "k") else self.hidden_size
 
     def shape(self, part: str) -> tuple[int, int]:
         """The columns and inputs of one part of a block's projections."""
@@ -93,8 +103,7 @@ class ModelSpec:
         yield from norm(naming.after_blocks(self.layers, naming.final_norm), self.hidden_size)
         for layer in range(self.layers):
             for role in self.norms:
-                width = self.head_size if role in ("q", "k") else self.hidden_size
-                yield from norm(naming.in_block(layer, naming.norms[role]), width)
+                yield from norm(naming.in_block(layer, naming.norms[role]), self.norm_width(role))
             for module, linear in naming.linears.items():
                 name, shape = naming.in_block(layer, module), self.fused_shape(linear.parts)
                 yield f"{name}.weight", shape[::-1] if naming.transposed else shape

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -39,48 +38,43 @@ def load_weights(
 ) -> Weights:
     """Reads only this shard's slices. `advance` is told how many parameters each read brought."""
     spec, naming = share.spec, checkpoint.naming
-    modules = {part: (name, linear) for name, linear in naming.linears.items() for part in linear.parts}
 
-    def read(name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
-        tensor = checkpoint.read(name, rows, columns)
+    def counted(tensor: Tensor) -> Tensor:
         advance(tensor.numel())
         return tensor
 
-    def read_linear(name: str, inputs: slice, columns: slice) -> Tensor:
-        return read(name, inputs, columns).T if naming.transposed else read(name, columns, inputs)
+    def read(name: str, rows: slice = ALL) -> Tensor:
+        return counted(checkpoint.read(name, rows, ALL))
 
-    def norm(module: str) -> Norm:
+    def norm(layer: int | None, role: str) -> Norm:
+        module = checkpoint.norm_name(layer, role)
         weight = backend.pack_vector(read(f"{module}.weight").float() + spec.family.norm_offset)
         bias = backend.pack_vector(read(f"{module}.bias")) if spec.family.layer_norm else None
-        return Norm(weight, spec.norm_epsilon, bias)
+        return Norm(weight, spec.norm_epsilon, bias, spec.norm_site(layer, role))
 
     def projection(layer: int, parts: tuple[str, ...]) -> Projection[Any]:
-        weights, biases = [], []
-        for part in parts:
-            module, linear = naming.in_block(layer, modules[part][0]), modules[part][1]
-            take = partial(share.take, linear, part)
-            weights.append(take(partial(read_linear, f"{module}.weight", share.of(part)[1])))
-            biased = part in spec.biased_parts and share.adds_bias(part)
-            biases.append(backend.pack_vector(take(partial(read, f"{module}.bias"))) if biased else None)
-        return Projection(spec.site_of(layer, parts[0])[0], backend.pack_parts(weights), tuple(biases))
+        weights = [counted(checkpoint.read_part(share, layer, part, "weight")) for part in parts]
+        biases = tuple(
+            backend.pack_vector(counted(checkpoint.read_part(share, layer, part, "bias")))
+            if part in spec.biased_parts and share.adds_bias(part)
+            else None
+            for part in parts
+        )
+        return Projection(spec.site_of(layer, parts[0])[0], backend.pack_parts(weights), biases)
 
     def block(layer: int) -> Block:
-        norms = {role: norm(naming.in_block(layer, naming.norms[role])) for role in spec.norms}
+        norms = {role: norm(layer, role) for role in spec.norms}
         return Block(norms, *(projection(layer, parts) for parts in spec.projections))
 
     def table(name: str) -> Tensor:
-        mine = read(name, slice(share.tokens.start, share.tokens.stop))
-        spare = share.table_rows - len(mine)
-        return torch.cat([mine, mine.new_zeros(spare, *mine.shape[1:])]) if spare else mine
+        return share.table_of(read(name, slice(share.tokens.start, share.tokens.stop)))
 
     # A tied checkpoint may hold either table or both. As in transformers, two that differ are both used.
     tables = [table(name) for name in checkpoint.tables]
     embedding = backend.pack(tables[0])
     head = embedding if len(tables) == 1 or torch.equal(*tables) else backend.pack(tables[1])
     del tables
-    head_bias = None
-    if "head" in spec.biased_parts:
-        head_bias = backend.pack_vector(table(f"{naming.after_blocks(spec.layers, naming.head)}.bias"))
+    head_bias = backend.pack_vector(table(checkpoint.head_bias)) if "head" in spec.biased_parts else None
     return Weights(
         embedding=embedding,
         positions=backend.pack(read(f"{naming.positions}.weight")) if naming.positions else None,
@@ -89,6 +83,6 @@ def load_weights(
             for each in spec.rotaries
         },
         blocks=tuple(map(block, range(spec.layers))),
-        final_norm=norm(naming.after_blocks(spec.layers, naming.final_norm)),
-        head=Projection(spec.layers * len(spec.projections), (head,), (head_bias,)),
+        final_norm=norm(None, "final"),
+        head=Projection(spec.site_of(None, "head")[0], (head,), (head_bias,)),
     )

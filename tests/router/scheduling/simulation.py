@@ -1,6 +1,7 @@
 """The real scheduler against a fake shard whose tokens depend on the blocks and adapter it is given."""
 
 import hashlib
+import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,9 +31,9 @@ def limits(**changes):
     return Limits(**defaults | changes)
 
 
-def adapter(name, content=None, size=10):
+def adapter(name, content=None, size=10, invocation=()):
     """The version stands for the content. An adapter whose content is "broken" fails to load."""
-    return AdapterRef(Path(name), content or name, size)
+    return AdapterRef(Path(name), content or name, size, invocation)
 
 
 def digest_of(ref):
@@ -51,12 +52,15 @@ def cache_entry(digest, token, earlier, rotary, rotary_length):
 
 def solo_run(job, rotary):
     """As transformers' `generate` does it."""
-    digest, cache, answer = digest_of(job.adapter), [], []
+    cache, answer, invocation = [], [], job.adapter.invocation if job.adapter else ()
+    starts = [at for at in range(len(job.prompt)) if job.prompt[at : at + len(invocation)] == invocation]
+    adapter_from = max(starts, default=math.inf) if invocation else 0
     while len(answer) < job.max_new_tokens and not (answer and answer[-1] in job.end_ids):
         tokens = [*job.prompt, *answer]
         if rotary.recomputes and len(tokens) == rotary.switch + 1:
             cache = []
         for token in tokens[len(cache) :]:
+            digest = digest_of(job.adapter) if len(cache) >= adapter_from else None
             cache.append(cache_entry(digest, token, cache, rotary, len(tokens)))
         answer.append(next_token(cache, job.sampling.seed))
     return answer
@@ -68,6 +72,7 @@ class ShardSequence:
     adapter: int | None
     seed: int
     rotary_length: int
+    adapter_from: int
     blocks: list = field(default_factory=list)
 
 
@@ -95,7 +100,11 @@ class FakeShard:
             assert start.sequence not in self.sequences
             assert start.adapter is None or start.adapter in self.loaded
             self.sequences[start.sequence] = ShardSequence(
-                list(start.tokens), start.adapter, start.job.sampling.seed, start.rotary_length
+                list(start.tokens),
+                start.adapter,
+                start.job.sampling.seed,
+                start.rotary_length,
+                start.adapter_from,
             )
         assert len(self.sequences) <= self.limits.batch_size
         assert sum(work.count for work in step.work if work.count > 1) <= self.limits.step_tokens
@@ -110,7 +119,9 @@ class FakeShard:
         end = work.position + work.count
         assert work.count > 0 and work.sample == (end == len(sequence.tokens)) and end <= len(sequence.tokens)
         slots = [sequence.blocks[position // size] * size + position % size for position in range(end)]
-        digest = digest_of(self.adapters.get(sequence.adapter))
+        digest = (
+            digest_of(self.adapters.get(sequence.adapter)) if work.position >= sequence.adapter_from else None
+        )
         cache = [self.slots[slot] for slot in slots[: work.position]]
         for position in range(work.position, end):
             cache.append(

@@ -35,6 +35,8 @@ def simulate(seed):
     adapters = [None, adapter("a"), adapter("copy", "a"), adapter("a", "retrained"), adapter("big", size=100)]
     adapters += [adapter("bad", "broken"), *(adapter(f"n{i}", size=rng.randint(5, 60)) for i in range(5))]
     prefixes = [rng.choices(range(VOCAB), k=length) for length in (1, 16, 17, 48)]
+    for name, tokens in (("early", prefixes[1][2:4]), ("late", prefixes[3][20:21])):
+        adapters.append(adapter(name, invocation=tuple(tokens)))
     simulation, load = Simulation(sizes, rng), rng.choice([0.05, 0.3, 1.0])
     while len(simulation.jobs) < 80:
         if rng.random() < load:

@@ -23,6 +23,12 @@ HONOURED = {
     "exclude_modules",
     "layers_to_transform",
     "layers_pattern",
+    "bias",
+    "lora_bias",
+    "use_dora",
+    "modules_to_save",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
 }
 HARMLESS = [
     {"auto_mapping": {"base_model_class": "LlamaForCausalLM", "parent_library": "transformers"}},
@@ -40,16 +46,14 @@ HARMLESS = [
 REFUSED = [
     ("peft_type", "ADALORA"),
     ("task_type", "SEQ_CLS"),
-    ("bias", "all"),
-    ("bias", "lora_only"),
-    ("lora_bias", True),
-    ("use_dora", True),
+    ("bias", "some"),
+    ("use_dora", "yes"),
     ("use_qalora", True),
-    ("modules_to_save", ["lm_head"]),
-    ("trainable_token_indices", [0]),
+    ("modules_to_save", "lm_head"),
+    ("trainable_token_indices", [-1]),
     ("target_parameters", ["mlp.up_proj.weight"]),
     ("layer_replication", [[0, 2], [0, 2]]),
-    ("alora_invocation_tokens", [0]),
+    ("alora_invocation_tokens", "<start>"),
     # PEFT fills an empty one of these with defaults, and turns the method on.
     *((name, value) for name in ("use_bdlora", "arrow_config", "kasa_config") for value in ({}, {"a": 1})),
     *(
@@ -124,20 +128,16 @@ def test_another_method_is_named_before_its_fields(tmp_path):
 
 REFUSED_IN_CORPUS = {
     "adalora": "ADALORA",
-    "adapterhub-not-peft": "not in PEFT's format",
-    "bias-lora-only": "lora_only",
+    "adapterhub-not-peft": "neither PEFT's format",
     "block-diagonal-rank-14": "use_bdlora",
-    "hand-written-no-peft-type": "not in PEFT's format",
+    "hand-written-no-peft-type": "neither PEFT's format",
     "ia3": "IA3",
     "kasa-changes-base": "kasa_config",
-    "mlx-alpha-and-scale-with-weights": "not in PEFT's format",
-    "mlx-scale-20": "not in PEFT's format",
-    "modules-to-save-value-head": "modules_to_save",
     "phi3.5-prompt-tuning": "PROMPT_TUNING",
     "seq-cls": "SEQ_CLS",
     "trainable-tokens-only": "TRAINABLE_TOKENS",
-    "use-dora": "use_dora",
 }
+MLX_SCALES = {"mlx-alpha-and-scale-with-weights": 10, "mlx-scale-20": 20}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -149,6 +149,9 @@ def test_real_configs_are_read_as_peft_reads_them_or_refused_by_name(corpus):
         if folder.name in REFUSED_IN_CORPUS:
             with pytest.raises(RefusalError, match=REFUSED_IN_CORPUS[folder.name]):
                 LoraConfig(folder)
+            continue
+        if folder.name in MLX_SCALES:
+            assert LoraConfig(folder).scale(MODULE) == MLX_SCALES[folder.name]
             continue
         ours, theirs = LoraConfig(folder), peft.LoraConfig.from_pretrained(folder)
         assert ours.rank(MODULE) == theirs.r, folder

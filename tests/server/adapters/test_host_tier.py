@@ -8,7 +8,7 @@ def disk_reads(budget, sizes, keys):
 
         def from_disk(key=key):
             reads.append(key)
-            return LoadedAdapter(key, sizes[key], b"")
+            return LoadedAdapter(key, sizes[key], b"", 1)
 
         assert tier.fetch(key, from_disk).packed == key
     return "".join(reads)

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from lorikeet_server.adapters.config import CONFIG
-from lorikeet_server.adapters.loader import WEIGHTS
+from lorikeet_server.adapters.saved import WEIGHTS
 from lorikeet_server.tensor_file import TensorFile
 from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
 from tests.tiny_models import Judge, edit_json, edit_tensors, prompt, write_adapter
@@ -58,7 +58,7 @@ def test_a_check_reads_no_weights_and_counts_the_true_rank(llama, tmp_path, monk
     tensors = load_file(write_adapter(tmp_path, llama, **patterns) / WEIGHTS)
     shard = Shard(llama, "reference", dtype="bfloat16")
     monkeypatch.delattr(TensorFile, "read")
-    assert shard.loader.check(tmp_path) == sum(map(torch.numel, tensors.values())) * 2
+    assert shard.loader.check(tmp_path).size_bytes == sum(map(torch.numel, tensors.values())) * 2
 
 
 def test_a_loaded_adapter_needs_its_files_no_longer(llama, ordinary_adapter, folder, kernels, monkeypatch):

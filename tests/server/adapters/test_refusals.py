@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lorikeet_server.adapters.config import CONFIG
-from lorikeet_server.adapters.loader import WEIGHTS
+from lorikeet_server.adapters.saved import WEIGHTS
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.tensor_file import TensorFile
 from tests.server.rig import Shard
@@ -15,6 +15,7 @@ from tests.tiny_models import edit_json, edit_tensors, write_adapter, write_mode
 
 PREFIX = "base_model.model."
 Q = f"{PREFIX}model.layers.1.self_attn.q_proj"
+TABLES = "lm_head", "model.embed_tokens"
 A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
 
 
@@ -40,9 +41,17 @@ def assert_refused(shard, folder, reason):
         ({f"{Q}.lora_magnitude_vector": torch.ones(32)}, "lora_magnitude_vector"),
         ({f"{Q}.lora_B.bias": torch.ones(32)}, "lora_B.bias"),
         ({f"{Q}.base_layer.bias": torch.ones(32)}, "base_layer.bias"),
-        ({f"{PREFIX}lm_head.weight": torch.ones(96, 32)}, "lm_head.weight"),
-        ({f"{PREFIX}lm_head.base_layer.weight": torch.ones(96, 32)}, "lm_head.base_layer.weight"),
-        ({f"{PREFIX}model.embed_tokens.weight": torch.ones(96, 32)}, "embed_tokens.weight"),
+        ({f"{PREFIX}lm_head.weight": torch.ones(96, 31)}, "lm_head.weight has the shape"),
+        ({f"{PREFIX}lm_head.weight": torch.ones(99, 32)}, "99 tokens.*embedding are missing"),
+        ({f"{PREFIX}model.embed_tokens.weight": torch.ones(99, 32)}, "99 tokens.*head are missing"),
+        ({f"{PREFIX}{table}.weight": torch.ones(105, 32) for table in TABLES}, "--max-added-tokens 9"),
+        (
+            {f"{PREFIX}lm_head.token_adapter.trainable_tokens_delta": torch.ones(1, 32)},
+            "tokens_delta has the",
+        ),
+        ({f"{PREFIX}model.norm.lora_A.weight": torch.ones(4, 32)}, "for the norm"),
+        ({f"{PREFIX}model.norm.bias": torch.ones(32)}, "nothing that.*norm.bias"),
+        ({f"{PREFIX}value_head.weight": torch.ones(1, 32)}, "value_head.weight"),
         ({A.replace("q_proj", "Wqkv"): torch.ones(4, 32)}, "Wqkv"),
         ({A.replace("layers.1", "layers.01"): torch.ones(4, 32)}, r"layers\.01"),
     ],
@@ -68,18 +77,32 @@ def test_fused_and_split_pairs_for_one_part_are_refused(shard, folder):
     assert_refused(shard, folder, "q_proj and .*qkv_proj")
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    ("options", "reason"),
+    "fields",
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["embed_tokens", "lm_head"]}, "modules_to_save"),
-        ({"target_modules": ["q_proj", "lm_head"]}, "lm_head"),
-        ({"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens"),
+        {"use_dora": True},
+        {"lora_bias": True},
+        {"modules_to_save": ["lm_head"]},
+        {"trainable_token_indices": [1]},
     ],
+    ids=str,
 )
-def test_what_peft_saves_and_is_not_supported_is_named(shard, llama, tmp_path, options, reason):
-    assert_refused(shard, write_adapter(tmp_path, llama, **options), reason)
+def test_what_the_config_promises_and_the_file_lacks_is_refused(shard, folder, fields):
+    edit_json(folder / CONFIG, **fields)
+    assert_refused(shard, folder, f"(?=.*missing).*`{next(iter(fields))}`")
+
+
+def test_an_alora_that_would_act_before_its_invocation_is_refused(shard, llama, tmp_path):
+    write_adapter(tmp_path, llama, modules_to_save=["norm"], alora_invocation_tokens=[5])
+    assert_refused(shard, tmp_path, "aLoRA.*norm.weight")
+
+
+def test_an_adapter_is_not_measured_against_base_files_that_have_changed(tmp_path):
+    base = write_model(tmp_path / "base")
+    shard, dora = Shard(base), write_adapter(tmp_path / "dora", base, use_dora=True)
+    write_model(base, seed=1)
+    with pytest.raises(RefusalError, match="start the server again"):
+        shard.load(dora)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +135,10 @@ def test_an_adapter_of_another_base_is_refused(ordinary_adapter, tmp_path, confi
     ("damage", "reason"),
     [
         (lambda path: path.unlink(), f"{WEIGHTS} is missing"),
-        (lambda path: path.rename(path.with_suffix(".bin")), "only adapter_model.bin"),
+        (
+            lambda path: path.rename(path.with_suffix(".bin")).write_bytes(b"PK"),
+            "adapter_model.bin is damaged",
+        ),
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "not a whole safetensors file"),
         (lambda path: save_file({}, path), "no tensors"),
         (lambda path: path.with_name(CONFIG).unlink(), f"{CONFIG} is missing"),
@@ -144,20 +170,20 @@ def test_one_weight_that_is_not_finite_is_found(shard, folder, dtype, value):
 
 def test_an_adapter_that_has_outgrown_its_room_is_refused(shard, folder):
     with pytest.raises(RefusalError, match="changed"):
-        shard.loader.load(folder, shard.loader.check(folder) - 1)
+        shard.loader.load(folder, shard.loader.check(folder).size_bytes - 1)
 
 
 @pytest.mark.parametrize("rewritten", [WEIGHTS, CONFIG])
 def test_files_that_are_rewritten_during_the_load_are_refused(shard, folder, monkeypatch, rewritten):
     read = TensorFile.read
 
-    def read_and_rewrite(file, name):
+    def read_and_rewrite(file, *window):
         if rewritten == CONFIG:
             edit_json(folder / CONFIG, lora_alpha=16)
         else:
             with (folder / WEIGHTS).open("ab") as growing:
                 growing.write(b" ")
-        return read(file, name)
+        return read(file, *window)
 
     monkeypatch.setattr(TensorFile, "read", read_and_rewrite)
     with pytest.raises(RefusalError, match="changed"):

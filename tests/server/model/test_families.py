@@ -83,7 +83,7 @@ def test_mixformers_other_names_for_the_mlp(phi, tmp_path, up, down):
 
 
 def test_an_adapter_of_another_network_is_refused(phi, llama, tmp_path):
-    with pytest.raises(RefusalError, match=r"mlp\.down_proj.* phi block"):
+    with pytest.raises(RefusalError, match=r"mlp\.down_proj.* phi model"):
         Shard(phi[0]).load(write_adapter(tmp_path, llama))
-    with pytest.raises(RefusalError, match=r"mlp\.fc1.* llama block"):
+    with pytest.raises(RefusalError, match=r"mlp\.fc1.* llama model"):
         Shard(llama).load(phi[1])

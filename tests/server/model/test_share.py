@@ -106,10 +106,10 @@ def test_each_shard_reads_only_its_slice(phi3, tmp_path, monkeypatch):
         return tensor
 
     monkeypatch.setattr(TensorFile, "read", counted)
-    Shard(phi3, "reference")
+    Shard(phi3, "reference", added_tokens=0)
     whole = sum(sizes)
     sizes.clear()
-    Shard(phi3, "reference", shards=2, rank=1, socket_path=str(tmp_path / "shard"))
+    Shard(phi3, "reference", shards=2, rank=1, added_tokens=0, socket_path=str(tmp_path / "shard"))
     assert sum(sizes) == whole / 2
 
 

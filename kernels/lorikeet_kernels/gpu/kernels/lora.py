@@ -13,12 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorikeet_kernels.gpu.adapters import MAX_PARTS, PART_FIELDS, SITE_FIELDS
+from lorikeet_kernels.gpu.adapters import GAIN_FIELD, MAX_PARTS, PART_FIELDS, SHIFT_FIELD, SITE_FIELDS
 from lorikeet_kernels.gpu.kernels.numerics import dot, rounded
 from lorikeet_kernels.gpu.tables import SEGMENT_FIELDS, SEGMENT_ROWS, Segments
 
 _SEGMENT_FIELDS, _ROWS = tl.constexpr(SEGMENT_FIELDS), tl.constexpr(SEGMENT_ROWS)
 _SITE_FIELDS, _PART_FIELDS = tl.constexpr(SITE_FIELDS), tl.constexpr(PART_FIELDS)
+_GAIN_FIELD, _SHIFT_FIELD = tl.constexpr(GAIN_FIELD), tl.constexpr(SHIFT_FIELD)
 _RANKS, _INPUTS, _COLUMNS = tl.constexpr(16), tl.constexpr(128), tl.constexpr(256)  # a tile's sides
 _RANK_PROGRAMS = 4  # at most; each takes several tiles of a larger rank
 # 32 rows of rank 16 would keep only 32 multiprocessors busy, so programs share the inputs too. The expand
@@ -83,6 +84,47 @@ def _shrink(
             tl.store(out + row * SPLITS * stride + r[None, :], sums * scale[None, :], wanted)
 
 
+@triton.jit(do_not_specialize=["site"])
+def _look_up(
+    tokens: tl.tensor,
+    shrunk: tl.tensor,
+    y: tl.tensor,
+    segments: tl.tensor,
+    site: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """The shrink of an embedding, whose input is one-hot. Of y, only the type is used."""
+    first_row, rows, offset, stride, address, entry = _segment(segments, site, 0)
+    if rows == 0:
+        return
+    rank = tl.load(entry).to(tl.int32)
+    a, scales = _array_at(address + tl.load(entry + 1), y), _array_at(address + tl.load(entry + 2), shrunk)
+    row = tl.arange(0, _ROWS)[:, None]
+    token = tl.load(tokens + first_row + row, row < rows, 0)
+    for first_rank in range(tl.program_id(1) * _RANKS, rank, tl.num_programs(1) * _RANKS):
+        r = (first_rank + tl.arange(0, _RANKS))[None, :]
+        wanted = (row < rows) & (r < rank)
+        values = tl.load(a + r.to(tl.int64) * WIDTH + token, wanted, 0.0).to(tl.float32)
+        tl.store(shrunk + offset + row * stride + r, values * tl.load(scales + r, r < rank, 0.0), wanted)
+
+
+@triton.jit
+def _affine(
+    sums: tl.tensor,
+    address: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    column: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:
+    """`gain` and `shift` are offsets, or 0."""
+    if gain != 0:
+        sums *= tl.load((address + gain).to(tl.pointer_type(tl.float32)) + column, column < columns, 0.0)
+    if shift != 0:
+        sums += tl.load((address + shift).to(tl.pointer_type(tl.float32)) + column, column < columns, 0.0)
+    return sums
+
+
 @triton.jit
 def _sum_splits(shrunk: tl.tensor, inside: tl.tensor, stride: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
     total = tl.load(shrunk, inside, 0.0)
@@ -112,7 +154,8 @@ def _expand(
     if rows == 0:
         return
     rank = tl.load(entry).to(tl.int32)
-    if rank == 0:
+    gain, shift = tl.load(entry + _GAIN_FIELD), tl.load(entry + _SHIFT_FIELD)
+    if rank + gain + shift == 0:
         return
     b = _array_at(address + tl.load(entry + 1), y)  # [rank, columns]
     inputs = shrunk + offset * SPLITS + tl.load(entry + 2)
@@ -130,7 +173,7 @@ def _expand(
             weights = tl.load(b + r * columns + column, (r < rank) & (column < columns), 0.0)
             products += weights.to(tl.float32) * _sum_splits(inputs + r, r < rank, stride, SPLITS)
         total = tl.sum(products, 0)[None, :] + tl.load(out, column < columns, 0.0).to(tl.float32)
-        tl.store(out, rounded(total, y), column < columns)
+        tl.store(out, rounded(_affine(total, address, gain, shift, column, columns), y), column < columns)
     else:
         row = tl.arange(0, _ROWS)[:, None]
         inside = (row < rows) & (column < columns)
@@ -143,7 +186,7 @@ def _expand(
             wanted = (row < rows) & (r < rank)[None, :]
             block = _sum_splits(inputs + row * SPLITS * stride + r[None, :], wanted, stride, SPLITS)
             sums = dot(rounded(block, y), weights, sums)
-        tl.store(out + row * width, rounded(sums, y), inside)
+        tl.store(out + row * width, rounded(_affine(sums, address, gain, shift, column, columns), y), inside)
 
 
 def add_updates(y: Tensor, x: Tensor, columns: Sequence[int], segments: Segments, site: int) -> None:
@@ -152,9 +195,25 @@ def add_updates(y: Tensor, x: Tensor, columns: Sequence[int], segments: Segments
     share = triton.cdiv(width, _MAX_SPLITS * _INPUTS.value) * _INPUTS.value
     splits = triton.cdiv(width, share)
     shrunk = x.new_empty(segments.shrunk_size * splits, dtype=torch.float32)
-    rank_programs = min(triton.cdiv(segments.highest_rank, _RANKS.value), _RANK_PROGRAMS)
-    _shrink[(count, rank_programs, splits)](x, shrunk, segments.table, site, width, splits, share)
+    _shrink[(count, _rank_programs(segments), splits)](x, shrunk, segments.table, site, width, splits, share)
+    _launch_expand(y, shrunk, splits, columns, segments, site)
 
+
+def add_embedding_updates(y: Tensor, tokens: Tensor, vocab: int, segments: Segments, site: int) -> None:
+    shrunk = y.new_empty(segments.shrunk_size, dtype=torch.float32)
+    _look_up[(len(segments.table), _rank_programs(segments))](tokens, shrunk, y, segments.table, site, vocab)
+    _launch_expand(y, shrunk, 1, [y.shape[1]], segments, site)
+
+
+def _rank_programs(segments: Segments) -> int:
+    return min(-(-segments.highest_rank // int(_RANKS.value)), _RANK_PROGRAMS)
+
+
+def _launch_expand(
+    y: Tensor, shrunk: Tensor, splits: int, columns: Sequence[int], segments: Segments, site: int
+) -> None:
     tiles = sum(triton.cdiv(part, _COLUMNS.value) for part in columns)
     parts = [*columns, *[0] * (MAX_PARTS - len(columns))]
-    _expand[(count, tiles)](shrunk, y, segments.table, site, *parts, math.gcd(16, *columns), splits)
+    _expand[(len(segments.table), tiles)](
+        shrunk, y, segments.table, site, *parts, math.gcd(16, *columns), splits
+    )

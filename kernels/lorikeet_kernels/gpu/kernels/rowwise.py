@@ -5,20 +5,37 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lorikeet_kernels.gpu.adapters import GAIN_FIELD, PART_FIELDS, SHIFT_FIELD, SITE_FIELDS
 from lorikeet_kernels.gpu.kernels.numerics import capped, rounded
+from lorikeet_kernels.gpu.tables import OWNER_FIELDS
 from lorikeet_kernels.interface import Activation, Norm
 
 _ELEMENTS = 2048  # for each program: two 16-byte accesses for each of 128 threads
 _HEAD_VECTORS = 16
+_SITE_FIELDS, _PART_FIELDS, _GAIN_FIELD, _SHIFT_FIELD, _OWNER_FIELDS = map(
+    tl.constexpr, (SITE_FIELDS, PART_FIELDS, GAIN_FIELD, SHIFT_FIELD, OWNER_FIELDS)
+)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
+def _own(
+    shared: tl.tensor, address: tl.tensor, field: tl.tensor, column: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """For each row the vector whose offset is in that field of its adapter's table, or the shared one."""
+    offset = tl.load(address.to(tl.pointer_type(tl.int64)) + field, address != 0, 0)
+    own = tl.load((address + offset).to(tl.pointer_type(tl.float32)) + column, inside & (offset != 0), 0.0)
+    return tl.where(offset != 0, own, shared)
+
+
+@triton.jit(do_not_specialize=["count", "site"])
 def _add_norm(
     residual: tl.tensor,
     pending: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    owners: tl.tensor,
+    site: tl.tensor,
     count: tl.tensor,
     epsilon: tl.tensor,
     WIDTH: tl.constexpr,
@@ -30,6 +47,8 @@ def _add_norm(
     run = (tl.program_id(0).to(tl.int64) * TOGETHER + tl.arange(0, TOGETHER))[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     at, inside = run // RUNS * STRIDE + run % RUNS * WIDTH + column, (run < count) & (column < WIDTH)
+    owner, line = owners + run // RUNS * _OWNER_FIELDS, site.to(tl.int64) * _SITE_FIELDS + _PART_FIELDS
+    address = tl.where(site < tl.load(owner + 1, run < count, 0), tl.load(owner, run < count, 0), 0)
     x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if pending is not None:
         x += tl.load(pending + at, inside, 0.0).to(tl.float32)
@@ -39,30 +58,39 @@ def _add_norm(
     mean = tl.sum(x * x, 1)[:, None] / WIDTH
     # An overflow must end as NaN, which fails the request, and not as a row of zeros.
     scale = tl.where(mean < float("inf"), 1 / tl.sqrt_rn(mean + epsilon), float("nan"))
-    x = x * scale * tl.load(weight + column, column < WIDTH, 0.0)
+    gains = tl.broadcast_to(tl.load(weight + column, column < WIDTH, 0.0), TOGETHER, BLOCK)
+    adapted = tl.max(address) != 0
+    if adapted:
+        gains = _own(gains, address, line + _GAIN_FIELD, column, inside)
+    x = x * scale * gains
     if bias is not None:
-        x += tl.load(bias + column, column < WIDTH, 0.0)
+        shifts = tl.broadcast_to(tl.load(bias + column, column < WIDTH, 0.0), TOGETHER, BLOCK)
+        if adapted:
+            shifts = _own(shifts, address, line + _SHIFT_FIELD, column, inside)
+        x += shifts
     tl.store(out + at, rounded(x, out), inside)
 
 
-def add_norm(residual: Tensor, pending: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
+def add_norm(
+    residual: Tensor, pending: Tensor | None, norm: Norm, owners: Tensor, dtype: torch.dtype
+) -> Tensor:
     """Add `pending` to the float32 residual in place, and return its norm. Both are contiguous."""
     out = torch.empty_like(residual, dtype=dtype)
-    _launch_norm(residual, pending, norm, out)
+    _launch_norm(residual, pending, norm, owners, out)
     return out
 
 
-def normalize(x: Tensor, norm: Norm) -> None:
+def normalize(x: Tensor, norm: Norm, owners: Tensor) -> None:
     """In place, each run of as many columns as the norm has."""
-    _launch_norm(x, None, norm, x)
+    _launch_norm(x, None, norm, owners, x)
 
 
-def _launch_norm(x: Tensor, pending: Tensor | None, norm: Norm, out: Tensor) -> None:
+def _launch_norm(x: Tensor, pending: Tensor | None, norm: Norm, owners: Tensor, out: Tensor) -> None:
     width = len(norm.weight)
     count, block = x.numel() // width, triton.next_power_of_2(width)
     together = max(1, _ELEMENTS // block)
     _add_norm[(triton.cdiv(count, together),)](
-        *(x, pending, norm.weight, norm.bias, out, count, norm.epsilon),
+        *(x, pending, norm.weight, norm.bias, out, owners, norm.site, count, norm.epsilon),
         *(width, x.shape[1] // width, x.stride(0), together, block),
         num_warps=4 + 4 * (block > 2048),
     )

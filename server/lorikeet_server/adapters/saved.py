@@ -1,0 +1,65 @@
+"""An adapter's folder, open and placed in the model."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lorikeet_server.adapters.config import LoraConfig
+from lorikeet_server.adapters.names import is_unused
+from lorikeet_server.adapters.placement import place
+from lorikeet_server.errors import RefusalError
+from lorikeet_server.model.checkpoint import WeightsFile
+from lorikeet_server.model.share import ALL
+from lorikeet_server.model.spec import ModelSpec
+from lorikeet_server.pickle_file import PickleFile
+from lorikeet_server.tensor_file import TensorFile, raw_bytes
+
+WEIGHTS, PICKLED_WEIGHTS, MLX_WEIGHTS = (
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "adapters.safetensors",
+)
+CHANGED = "its files changed while they were being loaded; try again"
+
+
+class SavedAdapter:
+    def __init__(self, config: LoraConfig, file: WeightsFile, spec: ModelSpec, shapes_only: bool) -> None:
+        self.config = config
+        shapes = {name: tuple(entry.shape) for name, entry in file.entries.items() if not is_unused(name)}
+        self.placement = place(shapes, config, spec)
+        places = [
+            (each.path, each.module, list(each.tensors), each.scale, each.token_ids)
+            for each in self.placement.modules
+        ]
+        self.digest = hashlib.sha256(repr(places).encode())  # and then of each tensor that is read
+        self._file, self._shapes_only = file, shapes_only
+
+    def read(self, name: str, needed: bool) -> Tensor:
+        if self._shapes_only and not needed:
+            return self._file.describe(name)
+        tensor = self._file.read(name, ALL, ALL)
+        tensor = tensor.float() if tensor.itemsize == 1 else tensor  # few ops take float8
+        if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor))):
+            raise RefusalError(f"the tensor {name} holds NaN or infinity; use an earlier checkpoint")
+        self.digest.update(f"{tensor.dtype}{tensor.shape}".encode())
+        self.digest.update(raw_bytes(tensor))
+        return tensor
+
+
+@contextmanager
+def open_adapter(folder: Path, spec: ModelSpec, shapes_only: bool) -> Iterator[SavedAdapter]:
+    """Also refuses files that were overwritten meanwhile: they could be half of each version."""
+    config = LoraConfig(folder)
+    name = next(
+        (name for name in (WEIGHTS, PICKLED_WEIGHTS, MLX_WEIGHTS) if (folder / name).exists()), WEIGHTS
+    )
+    file = PickleFile(folder / name, mapped=False) if name == PICKLED_WEIGHTS else TensorFile(folder / name)
+    with closing(file):
+        yield SavedAdapter(config, file, spec, shapes_only)
+        if file.was_rewritten() or LoraConfig(folder) != config:
+            raise RefusalError(CHANGED)
