@@ -22,6 +22,8 @@ def shard_settings(settings: Settings, folder: Path) -> shard_pb2.Settings:
         device=settings.device,
         kernels=settings.kernels,
         cache_tokens=settings.max_batch_total_tokens,
+        total_tokens=settings.max_total_tokens or 0,
+        input_tokens=settings.max_input_tokens or 0,
         adapter_memory=settings.adapter_memory,
         adapter_host_memory=settings.adapter_host_memory,
         shards=settings.num_shard,

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alorikeet_proto/shard.proto\x12\x11lorikeet.shard.v1\"\xd1\x03\n\x08Settings\x12\x14\n\x0cmodel_folder\x18\x01 \x01(\t\x12\x13\n\x0bsocket_path\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\x19\n\x0c\x63\x61\x63he_tokens\x18\x06 \x01(\x04H\x00\x88\x01\x01\x12\x1b\n\x0e\x61\x64\x61pter_memory\x18\x07 \x01(\x04H\x01\x88\x01\x01\x12 \n\x13\x61\x64\x61pter_host_memory\x18\x08 \x01(\x04H\x02\x88\x01\x01\x12\x0c\n\x04rank\x18\t \x01(\r\x12\x0e\n\x06shards\x18\n \x01(\r\x12\x12\n\nbatch_size\x18\x0b \x01(\r\x12\x1b\n\x0eprefill_tokens\x18\x0c \x01(\rH\x03\x88\x01\x01\x12\x1c\n\x14\x63uda_memory_fraction\x18\r \x01(\x01\x12\x13\n\x0bgraph_sizes\x18\x0e \x03(\r\x12\x14\n\x0crope_scaling\x18\x0f \x01(\t\x12\x13\n\x0brope_factor\x18\x10 \x01(\x01\x12\x14\n\x0c\x61\x64\x64\x65\x64_tokens\x18\x11 \x01(\rB\x0f\n\r_cache_tokensB\x11\n\x0f_adapter_memoryB\x16\n\x14_adapter_host_memoryB\x11\n\x0f_prefill_tokens\"\r\n\x0bInfoRequest\"\xca\x02\n\x0cInfoResponse\x12\x12\n\nmodel_type\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0f\n\x07kernels\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x0f\n\x07\x65nd_ids\x18\x06 \x03(\r\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\r\x12\x12\n\nblock_size\x18\x08 \x01(\r\x12\x13\n\x0b\x62lock_count\x18\t \x01(\r\x12\x16\n\x0e\x61\x64\x61pter_memory\x18\n \x01(\x04\x12\x13\n\x0bstep_tokens\x18\x0b \x01(\r\x12\x16\n\x0ekeys_per_token\x18\x0c \x01(\r\x12\x16\n\x0e\x61ttention_span\x18\r \x01(\r\x12\x15\n\rrotary_switch\x18\x0e \x01(\r\x12\x1c\n\x14recomputes_at_switch\x18\x0f \x01(\x08\"a\n\x05\x42lend\x12\x0f\n\x07\x66olders\x18\x01 \x03(\t\x12\x0f\n\x07weights\x18\x02 \x03(\x01\x12\x10\n\x08strategy\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65nsity\x18\x04 \x01(\x01\x12\x13\n\x0bsign_method\x18\x05 \x01(\t\"]\n\x13\x43heckAdapterRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x05\x62lend\x18\x02 \x01(\x0b\x32\x18.lorikeet.shard.v1.BlendH\x00\x88\x01\x01\x42\x08\n\x06_blend\"q\n\x14\x43heckAdapterResponse\x12\x12\n\nsize_bytes\x18\x01 \x01(\x04\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x12\n\ninvocation\x18\x04 \x03(\r\x12\x0f\n\x07\x63hanges\x18\x05 \x03(\t\"\x91\x01\n\x12LoadAdapterRequest\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\x04\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x11\n\tmax_bytes\x18\x03 \x01(\x04\x12\x0f\n\x07version\x18\x04 \x01(\t\x12,\n\x05\x62lend\x18\x05 \x01(\x0b\x32\x18.lorikeet.shard.v1.BlendH\x00\x88\x01\x01\x42\x08\n\x06_blend\"%\n\x13LoadAdapterResponse\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\"\'\n\x14UnloadAdapterRequest\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\x04\"\x17\n\x15UnloadAdapterResponse\"p\n\x0bStepRequest\x12\x10\n\x08releases\x18\x01 \x03(\x04\x12(\n\x06starts\x18\x02 \x03(\x0b\x32\x18.lorikeet.shard.v1.Start\x12%\n\x04work\x18\x03 \x03(\x0b\x32\x17.lorikeet.shard.v1.Work\"\xbe\x01\n\x05Start\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12-\n\x08sampling\x18\x04 \x01(\x0b\x32\x1b.lorikeet.shard.v1.Sampling\x12\x14\n\x07\x61\x64\x61pter\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\rrotary_length\x18\x06 \x01(\r\x12\x14\n\x0c\x61\x64\x61pter_from\x18\x07 \x01(\rB\n\n\x08_adapter\"\xc4\x01\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x04 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x01\x12\x17\n\x0fpenalize_prompt\x18\x07 \x01(\x08\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\r\n\x05top_n\x18\t \x01(\r\"]\n\x04Work\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x12\n\nnew_blocks\x18\x04 \x03(\r\x12\x0e\n\x06sample\x18\x05 \x01(\x08\"T\n\x0cStepResponse\x12,\n\x08outcomes\x18\x01 \x03(\x0b\x32\x1a.lorikeet.shard.v1.Outcome\x12\x16\n\x0eoutgrown_steps\x18\x02 \x01(\x04\"q\n\x07Outcome\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\r\x12\x0f\n\x07logprob\x18\x04 \x01(\x02\x12\x0f\n\x07top_ids\x18\x05 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x06 \x03(\x02\x32\xc0\x03\n\x05Shard\x12G\n\x04Info\x12\x1e.lorikeet.shard.v1.InfoRequest\x1a\x1f.lorikeet.shard.v1.InfoResponse\x12_\n\x0c\x43heckAdapter\x12&.lorikeet.shard.v1.CheckAdapterRequest\x1a\'.lorikeet.shard.v1.CheckAdapterResponse\x12\\\n\x0bLoadAdapter\x12%.lorikeet.shard.v1.LoadAdapterRequest\x1a&.lorikeet.shard.v1.LoadAdapterResponse\x12\x62\n\rUnloadAdapter\x12\'.lorikeet.shard.v1.UnloadAdapterRequest\x1a(.lorikeet.shard.v1.UnloadAdapterResponse\x12K\n\x04Step\x12\x1e.lorikeet.shard.v1.StepRequest\x1a\x1f.lorikeet.shard.v1.StepResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alorikeet_proto/shard.proto\x12\x11lorikeet.shard.v1\"\xfd\x03\n\x08Settings\x12\x14\n\x0cmodel_folder\x18\x01 \x01(\t\x12\x13\n\x0bsocket_path\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\x19\n\x0c\x63\x61\x63he_tokens\x18\x06 \x01(\x04H\x00\x88\x01\x01\x12\x1b\n\x0e\x61\x64\x61pter_memory\x18\x07 \x01(\x04H\x01\x88\x01\x01\x12 \n\x13\x61\x64\x61pter_host_memory\x18\x08 \x01(\x04H\x02\x88\x01\x01\x12\x0c\n\x04rank\x18\t \x01(\r\x12\x0e\n\x06shards\x18\n \x01(\r\x12\x12\n\nbatch_size\x18\x0b \x01(\r\x12\x1b\n\x0eprefill_tokens\x18\x0c \x01(\rH\x03\x88\x01\x01\x12\x1c\n\x14\x63uda_memory_fraction\x18\r \x01(\x01\x12\x13\n\x0bgraph_sizes\x18\x0e \x03(\r\x12\x14\n\x0crope_scaling\x18\x0f \x01(\t\x12\x13\n\x0brope_factor\x18\x10 \x01(\x01\x12\x14\n\x0c\x61\x64\x64\x65\x64_tokens\x18\x11 \x01(\r\x12\x14\n\x0ctotal_tokens\x18\x12 \x01(\r\x12\x14\n\x0cinput_tokens\x18\x13 \x01(\rB\x0f\n\r_cache_tokensB\x11\n\x0f_adapter_memoryB\x16\n\x14_adapter_host_memoryB\x11\n\x0f_prefill_tokens\"\r\n\x0bInfoRequest\"\xca\x02\n\x0cInfoResponse\x12\x12\n\nmodel_type\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x0f\n\x07kernels\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x0f\n\x07\x65nd_ids\x18\x06 \x03(\r\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\r\x12\x12\n\nblock_size\x18\x08 \x01(\r\x12\x13\n\x0b\x62lock_count\x18\t \x01(\r\x12\x16\n\x0e\x61\x64\x61pter_memory\x18\n \x01(\x04\x12\x13\n\x0bstep_tokens\x18\x0b \x01(\r\x12\x16\n\x0ekeys_per_token\x18\x0c \x01(\r\x12\x16\n\x0e\x61ttention_span\x18\r \x01(\r\x12\x15\n\rrotary_switch\x18\x0e \x01(\r\x12\x1c\n\x14recomputes_at_switch\x18\x0f \x01(\x08\"a\n\x05\x42lend\x12\x0f\n\x07\x66olders\x18\x01 \x03(\t\x12\x0f\n\x07weights\x18\x02 \x03(\x01\x12\x10\n\x08strategy\x18\x03 \x01(\t\x12\x0f\n\x07\x64\x65nsity\x18\x04 \x01(\x01\x12\x13\n\x0bsign_method\x18\x05 \x01(\t\"]\n\x13\x43heckAdapterRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12,\n\x05\x62lend\x18\x02 \x01(\x0b\x32\x18.lorikeet.shard.v1.BlendH\x00\x88\x01\x01\x42\x08\n\x06_blend\"q\n\x14\x43heckAdapterResponse\x12\x12\n\nsize_bytes\x18\x01 \x01(\x04\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x12\n\ninvocation\x18\x04 \x03(\r\x12\x0f\n\x07\x63hanges\x18\x05 \x03(\t\"\x91\x01\n\x12LoadAdapterRequest\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\x04\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x11\n\tmax_bytes\x18\x03 \x01(\x04\x12\x0f\n\x07version\x18\x04 \x01(\t\x12,\n\x05\x62lend\x18\x05 \x01(\x0b\x32\x18.lorikeet.shard.v1.BlendH\x00\x88\x01\x01\x42\x08\n\x06_blend\"%\n\x13LoadAdapterResponse\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\"\'\n\x14UnloadAdapterRequest\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\x04\"\x17\n\x15UnloadAdapterResponse\"p\n\x0bStepRequest\x12\x10\n\x08releases\x18\x01 \x03(\x04\x12(\n\x06starts\x18\x02 \x03(\x0b\x32\x18.lorikeet.shard.v1.Start\x12%\n\x04work\x18\x03 \x03(\x0b\x32\x17.lorikeet.shard.v1.Work\"\xbe\x01\n\x05Start\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12-\n\x08sampling\x18\x04 \x01(\x0b\x32\x1b.lorikeet.shard.v1.Sampling\x12\x14\n\x07\x61\x64\x61pter\x18\x05 \x01(\x04H\x00\x88\x01\x01\x12\x15\n\rrotary_length\x18\x06 \x01(\r\x12\x14\n\x0c\x61\x64\x61pter_from\x18\x07 \x01(\rB\n\n\x08_adapter\"\xc4\x01\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x04 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x06 \x01(\x01\x12\x17\n\x0fpenalize_prompt\x18\x07 \x01(\x08\x12\x0c\n\x04seed\x18\x08 \x01(\x04\x12\r\n\x05top_n\x18\t \x01(\r\"]\n\x04Work\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\x12\n\nnew_blocks\x18\x04 \x03(\r\x12\x0e\n\x06sample\x18\x05 \x01(\x08\"T\n\x0cStepResponse\x12,\n\x08outcomes\x18\x01 \x03(\x0b\x32\x1a.lorikeet.shard.v1.Outcome\x12\x16\n\x0eoutgrown_steps\x18\x02 \x01(\x04\"q\n\x07Outcome\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\r\x12\x0f\n\x07logprob\x18\x04 \x01(\x02\x12\x0f\n\x07top_ids\x18\x05 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x06 \x03(\x02\x32\xc0\x03\n\x05Shard\x12G\n\x04Info\x12\x1e.lorikeet.shard.v1.InfoRequest\x1a\x1f.lorikeet.shard.v1.InfoResponse\x12_\n\x0c\x43heckAdapter\x12&.lorikeet.shard.v1.CheckAdapterRequest\x1a\'.lorikeet.shard.v1.CheckAdapterResponse\x12\\\n\x0bLoadAdapter\x12%.lorikeet.shard.v1.LoadAdapterRequest\x1a&.lorikeet.shard.v1.LoadAdapterResponse\x12\x62\n\rUnloadAdapter\x12\'.lorikeet.shard.v1.UnloadAdapterRequest\x1a(.lorikeet.shard.v1.UnloadAdapterResponse\x12K\n\x04Step\x12\x1e.lorikeet.shard.v1.StepRequest\x1a\x1f.lorikeet.shard.v1.StepResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,37 +32,37 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lorikeet_proto.shard_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SETTINGS']._serialized_start=50
-  _globals['_SETTINGS']._serialized_end=515
-  _globals['_INFOREQUEST']._serialized_start=517
-  _globals['_INFOREQUEST']._serialized_end=530
-  _globals['_INFORESPONSE']._serialized_start=533
-  _globals['_INFORESPONSE']._serialized_end=863
-  _globals['_BLEND']._serialized_start=865
-  _globals['_BLEND']._serialized_end=962
-  _globals['_CHECKADAPTERREQUEST']._serialized_start=964
-  _globals['_CHECKADAPTERREQUEST']._serialized_end=1057
-  _globals['_CHECKADAPTERRESPONSE']._serialized_start=1059
-  _globals['_CHECKADAPTERRESPONSE']._serialized_end=1172
-  _globals['_LOADADAPTERREQUEST']._serialized_start=1175
-  _globals['_LOADADAPTERREQUEST']._serialized_end=1320
-  _globals['_LOADADAPTERRESPONSE']._serialized_start=1322
-  _globals['_LOADADAPTERRESPONSE']._serialized_end=1359
-  _globals['_UNLOADADAPTERREQUEST']._serialized_start=1361
-  _globals['_UNLOADADAPTERREQUEST']._serialized_end=1400
-  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=1402
-  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=1425
-  _globals['_STEPREQUEST']._serialized_start=1427
-  _globals['_STEPREQUEST']._serialized_end=1539
-  _globals['_START']._serialized_start=1542
-  _globals['_START']._serialized_end=1732
-  _globals['_SAMPLING']._serialized_start=1735
-  _globals['_SAMPLING']._serialized_end=1931
-  _globals['_WORK']._serialized_start=1933
-  _globals['_WORK']._serialized_end=2026
-  _globals['_STEPRESPONSE']._serialized_start=2028
-  _globals['_STEPRESPONSE']._serialized_end=2112
-  _globals['_OUTCOME']._serialized_start=2114
-  _globals['_OUTCOME']._serialized_end=2227
-  _globals['_SHARD']._serialized_start=2230
-  _globals['_SHARD']._serialized_end=2678
+  _globals['_SETTINGS']._serialized_end=559
+  _globals['_INFOREQUEST']._serialized_start=561
+  _globals['_INFOREQUEST']._serialized_end=574
+  _globals['_INFORESPONSE']._serialized_start=577
+  _globals['_INFORESPONSE']._serialized_end=907
+  _globals['_BLEND']._serialized_start=909
+  _globals['_BLEND']._serialized_end=1006
+  _globals['_CHECKADAPTERREQUEST']._serialized_start=1008
+  _globals['_CHECKADAPTERREQUEST']._serialized_end=1101
+  _globals['_CHECKADAPTERRESPONSE']._serialized_start=1103
+  _globals['_CHECKADAPTERRESPONSE']._serialized_end=1216
+  _globals['_LOADADAPTERREQUEST']._serialized_start=1219
+  _globals['_LOADADAPTERREQUEST']._serialized_end=1364
+  _globals['_LOADADAPTERRESPONSE']._serialized_start=1366
+  _globals['_LOADADAPTERRESPONSE']._serialized_end=1403
+  _globals['_UNLOADADAPTERREQUEST']._serialized_start=1405
+  _globals['_UNLOADADAPTERREQUEST']._serialized_end=1444
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=1446
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=1469
+  _globals['_STEPREQUEST']._serialized_start=1471
+  _globals['_STEPREQUEST']._serialized_end=1583
+  _globals['_START']._serialized_start=1586
+  _globals['_START']._serialized_end=1776
+  _globals['_SAMPLING']._serialized_start=1779
+  _globals['_SAMPLING']._serialized_end=1975
+  _globals['_WORK']._serialized_start=1977
+  _globals['_WORK']._serialized_end=2070
+  _globals['_STEPRESPONSE']._serialized_start=2072
+  _globals['_STEPRESPONSE']._serialized_end=2156
+  _globals['_OUTCOME']._serialized_start=2158
+  _globals['_OUTCOME']._serialized_end=2271
+  _globals['_SHARD']._serialized_start=2274
+  _globals['_SHARD']._serialized_end=2722
 # @@protoc_insertion_point(module_scope)

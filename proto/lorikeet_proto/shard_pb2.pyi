@@ -39,6 +39,8 @@ class Settings(google.protobuf.message.Message):
     ROPE_SCALING_FIELD_NUMBER: builtins.int
     ROPE_FACTOR_FIELD_NUMBER: builtins.int
     ADDED_TOKENS_FIELD_NUMBER: builtins.int
+    TOTAL_TOKENS_FIELD_NUMBER: builtins.int
+    INPUT_TOKENS_FIELD_NUMBER: builtins.int
     model_folder: builtins.str
     socket_path: builtins.str
     """in a folder that the shards share, and remove when they exit"""
@@ -62,6 +64,9 @@ class Settings(google.protobuf.message.Message):
     rope_factor: builtins.float
     added_tokens: builtins.int
     """room in the vocabulary for those of adapters"""
+    total_tokens: builtins.int
+    """The limits of a request, or 0. The router enforces them; a shard only refuses a model too short for them."""
+    input_tokens: builtins.int
     @property
     def graph_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -84,9 +89,11 @@ class Settings(google.protobuf.message.Message):
         rope_scaling: builtins.str = ...,
         rope_factor: builtins.float = ...,
         added_tokens: builtins.int = ...,
+        total_tokens: builtins.int = ...,
+        input_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "cache_tokens", b"cache_tokens", "prefill_tokens", b"prefill_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "shards", b"shards", "socket_path", b"socket_path"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "shards", b"shards", "socket_path", b"socket_path", "total_tokens", b"total_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_host_memory", b"_adapter_host_memory"]) -> typing.Literal["adapter_host_memory"] | None: ...
     @typing.overload

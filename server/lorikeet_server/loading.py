@@ -40,6 +40,7 @@ def load_model(settings: Settings) -> Model:
     folder = Path(settings.model_folder)
     override = RopeOverride(settings.rope_scaling, settings.rope_factor) if settings.rope_scaling else None
     share = Share(read_spec(folder, override), settings.rank, settings.shards)
+    _require_context(settings, share.spec.context_length)
     hardware = choose_hardware(settings)
     spec, backend = share.spec, hardware.backend
     with open_checkpoint(folder, spec) as checkpoint:
@@ -127,6 +128,16 @@ def _less_weight(hardware: Hardware) -> str:
     if hardware.dtype == torch.float32:
         return "use --dtype bfloat16"
     return "use more GPUs with --num-shard" if hardware.backend.device == "cuda" else "choose a smaller model"
+
+
+def _require_context(settings: Settings, context: int) -> None:
+    """The launcher would refuse these too, but it learns the context only once the weights are loaded."""
+    for flag, asked, most in (
+        ("--max-total-tokens", settings.total_tokens, context),
+        ("--max-input-tokens", settings.input_tokens, context - 1),
+    ):
+        if asked > most:
+            raise RefusalError(f"the model takes {context} tokens; lower {flag} from {asked} to {most}")
 
 
 def _require_memory(subject: str, needed: int, free: int, remedy: str) -> None:

@@ -82,6 +82,7 @@ def test_the_line_for_phi3_with_128k_tokens(read):
     shard = shard_settings(settings, Path("/model"))
     assert (settings.max_input_tokens, settings.max_total_tokens, len(notices)) == (57344, 65536, 1)
     assert (shard.shards, shard.prefill_tokens, shard.cache_tokens) == (2, 57344, 65536)
+    assert (shard.input_tokens, shard.total_tokens) == (57344, 65536)
 
 
 def test_the_addresses_that_kubernetes_injects_are_not_ports(read):

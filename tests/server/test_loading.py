@@ -59,6 +59,16 @@ def test_weights_that_do_not_fit_are_refused_before_they_are_read(phi3, monkeypa
         info(phi3, monkeypatch, size - 1)
 
 
+@pytest.mark.parametrize(("limit", "most"), [("total", 256), ("input", 255)])
+def test_a_limit_past_the_context_is_refused_before_the_weights_are_read(phi3, monkeypatch, limit, most):
+    Shard(phi3, "reference", **{f"{limit}_tokens": most})
+    stretched = {"rope_scaling": "linear", "rope_factor": 2}
+    Shard(phi3, "reference", **{f"{limit}_tokens": most + 1}, **stretched)
+    monkeypatch.delattr(TensorFile, "read")
+    with pytest.raises(RefusalError, match=f"takes 256 tokens; lower --max-{limit}-tokens from {most + 1}"):
+        Shard(phi3, "reference", **{f"{limit}_tokens": most + 1})
+
+
 @pytest.mark.parametrize(
     ("asked", "chosen"), [("auto", "cpu ("), ("cpu", "cpu ("), ("reference", "reference")]
 )
