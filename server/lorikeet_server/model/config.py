@@ -51,6 +51,7 @@ _COMMON: Schema = {
     "rms_norm_eps": (POSITIVE, 1e-6),
     "rope_theta": (POSITIVE, 10000.0),
     "tie_word_embeddings": (FLAG | NULL, False),
+    # No family has a default: transformers' 2 for Phi and Llama is "#" in Phi-2's and Llama 3's vocabularies.
     "eos_token_id": (whole(0) | list_of(whole(0)) | NULL, None),
 }
 # Those that only some families read, and the values with which they change nothing.

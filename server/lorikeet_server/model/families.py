@@ -49,7 +49,6 @@ _GEMMA = _sizes(256000, 2304, 9216, 26, 8, 8192) | {
     "num_key_value_heads": 4,
     "head_dim": 256,
     "hidden_act": "gelu_pytorch_tanh",
-    "eos_token_id": 1,
     "tie_word_embeddings": True,
     "attention_bias": False,
     "query_pre_attn_scalar": 256,
@@ -80,7 +79,7 @@ _PHI = Family(
     _sizes(51200, 2048, 8192, 24, 32, 2048)
     | _GROUPED
     | _GPT_2_LIKE
-    | {"partial_rotary_factor": 0.5, "qk_layernorm": False, "eos_token_id": 2},
+    | {"partial_rotary_factor": 0.5, "qk_layernorm": False},
     spellings={"rms_norm_eps": ("layer_norm_eps",)},
     kin=(),
     biased=(*_BLOCK, "head"),
@@ -102,7 +101,6 @@ FAMILIES = {
         | _GROUPED
         | {
             "rms_norm_eps": 1e-5,
-            "eos_token_id": 32000,
             "sliding_window": None,
             "partial_rotary_factor": None,
             "original_max_position_embeddings": 4096,
@@ -113,15 +111,13 @@ FAMILIES = {
     "mixformer-sequential": _OLD_PHI,
     "llama": Family(
         (naming.LLAMA,),
-        _sizes(32000, 4096, 11008, 32, 32, 2048)
-        | _GROUPED
-        | {"eos_token_id": 2, "attention_bias": False, "mlp_bias": False},
+        _sizes(32000, 4096, 11008, 32, 32, 2048) | _GROUPED | {"attention_bias": False, "mlp_bias": False},
     ),
     "mistral": Family(
         (naming.LLAMA,),
         _sizes(32000, 4096, 14336, 32, 32, 131072)
         | _GROUPED
-        | {"num_key_value_heads": 8, "eos_token_id": 2, "sliding_window": 4096, "layer_types": None},
+        | {"num_key_value_heads": 8, "sliding_window": 4096, "layer_types": None},
     ),
     "qwen2": Family((naming.LLAMA,), _QWEN, biased=("q", "k", "v")),
     "qwen3": Family((naming.QWEN_3,), _QWEN | {"head_dim": 128, "attention_bias": False}),
@@ -144,7 +140,6 @@ FAMILIES = {
         _sizes(50257, 768, None, 12, 12, 1024)
         | _GPT_2_LIKE
         | {
-            "eos_token_id": 50256,
             "tie_word_embeddings": True,
             "scale_attn_weights": True,
             "scale_attn_by_inverse_layer_idx": False,

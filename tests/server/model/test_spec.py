@@ -27,7 +27,8 @@ def assert_read_as_transformers_does(folder):
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     assert dict(spec.tensors(spec.family.namings[0])) == shapes
     assert spec.parameters == model.num_parameters()
-    ends = config.eos_token_id
+    stated = "eos_token_id" in json.loads((folder / "config.json").read_text())
+    ends = config.eos_token_id if stated else None
     assert spec.end_ids == set(ends if isinstance(ends, list) else [ends]) - {None}
     assert spec.context_length == config.max_position_embeddings
 
@@ -87,6 +88,11 @@ def test_a_familys_own_fields(tmp_path, family, fields):
 )
 def test_fields_are_read_as_transformers_reads_them(tmp_path, family, fields):
     assert_read_as_transformers_does(write_config(tmp_path, family, num_hidden_layers=1, **fields))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_end_id_is_made_up_for_a_config_without_one(tmp_path, family):
+    assert not read_spec(write_config(tmp_path, family)).end_ids
 
 
 def test_an_end_id_outside_the_vocabulary_is_dropped(tmp_path):
