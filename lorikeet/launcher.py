@@ -10,7 +10,7 @@ from lorikeet.download_log import adopt_hub_log
 from lorikeet.inspection import adapter_memory, describe, inspect_model, longest_request
 from lorikeet.listener import allow_many_connections, listen
 from lorikeet.logs import shard_log
-from lorikeet.model_files import has_all_weights, weights_in
+from lorikeet.model_files import has_all_weights, has_any_weights
 from lorikeet.model_name import HubModel, parse_model_name
 from lorikeet.model_source import ModelSource, find_model
 from lorikeet.settings import Settings
@@ -52,7 +52,7 @@ def inspect(settings: Settings) -> None:
     source = find_model(parse_model_name(settings.model_id, settings.revision), None)
     with shard_folder(settings, source.folder) as folder:
         # What the hub's cache lacks would be downloaded, but what a folder lacks is a fault.
-        with_weights = has_all_weights(folder) if source.commit else bool(weights_in(folder))
+        with_weights = has_all_weights(folder) if source.commit else has_any_weights(folder)
         needs = inspect_model(settings, folder, with_weights=with_weights)
     print(describe(settings, needs), flush=True)
     if with_weights or source.commit:

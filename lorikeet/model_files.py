@@ -14,6 +14,7 @@ WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_WEIGHT_SUFFIXES = (".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".pt", ".pth", ".safetensors")
 _VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 _BESIDE_THE_VOCABULARY = (
     "added_tokens.json",
@@ -52,6 +53,11 @@ def weights_in(folder: Path) -> list[str]:
         return [name for name in WEIGHTS if (folder / name).exists()]
     except OSError as error:
         raise LaunchError(f"{folder} can't be read ({error.strerror}); check its permissions") from error
+
+
+def has_any_weights(folder: Path) -> bool:
+    """Also those that can't be served, such as GGUF, or shards without their index."""
+    return bool(weights_in(folder)) or any(path.suffix in _WEIGHT_SUFFIXES for path in folder.glob("*"))
 
 
 def has_all_weights(folder: Path) -> bool:

@@ -4,6 +4,7 @@ import pytest
 
 from lorikeet.errors import LaunchError
 from lorikeet.inspection import Needs, longest_request
+from lorikeet.model_files import has_any_weights
 
 MIB = 2**20
 NEEDS = Needs(
@@ -47,3 +48,11 @@ def test_the_longest_request_follows_the_memory_that_is_left(parse, flags, token
 def test_what_does_not_fit_is_refused(parse, flags, changes, reason):
     with pytest.raises(LaunchError, match=reason):
         longest_request(parse(*flags.split()), replace(NEEDS, **changes))
+
+
+@pytest.mark.parametrize("name", ["phi-2.Q4_K_M.gguf", "model-00001-of-00002.safetensors"])
+def test_weights_that_cannot_be_served_are_not_taken_for_none(tmp_path, name):
+    (tmp_path / "config.json").touch()
+    assert not has_any_weights(tmp_path)
+    (tmp_path / name).touch()
+    assert has_any_weights(tmp_path)
