@@ -29,6 +29,7 @@ ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leave
 
 @dataclass(frozen=True)
 class Model:
+    folder: Path
     share: Share
     backend: Backend[Any, Any]
     run: Step
@@ -39,11 +40,12 @@ class Model:
 def read_share(settings: Settings) -> Share:
     folder = Path(settings.model_folder)
     override = RopeOverride(settings.rope_scaling, settings.rope_factor) if settings.rope_scaling else None
-    return Share(read_spec(folder, override), settings.rank, settings.shards)
+    return Share(read_spec(folder, override), settings.rank, settings.shards, settings.added_tokens)
 
 
 def load_model(settings: Settings) -> Model:
     folder, share = Path(settings.model_folder), read_share(settings)
+    _require_context(settings, share.spec.context_length)
     hardware = choose_hardware(settings)
     spec, backend = share.spec, hardware.backend
     with open_checkpoint(folder, spec) as checkpoint:
@@ -96,7 +98,7 @@ def load_model(settings: Settings) -> Model:
         rotary_switch=max((each.switch for each in spec.rotaries), default=0),
         recomputes_at_switch=any(each.kind == "longrope" for each in spec.rotaries),
     )
-    return Model(share, backend, run, info, hardware.host_tier_bytes)
+    return Model(folder, share, backend, run, info, hardware.host_tier_bytes)
 
 
 def _step_tokens(settings: Settings, hardware: Hardware, share: Share) -> int:
@@ -131,6 +133,16 @@ def _less_weight(hardware: Hardware) -> str:
     if hardware.dtype == torch.float32:
         return "use --dtype bfloat16"
     return "use more GPUs with --num-shard" if hardware.backend.device == "cuda" else "choose a smaller model"
+
+
+def _require_context(settings: Settings, context: int) -> None:
+    """The launcher would refuse these too, but it learns the context only once the weights are loaded."""
+    for flag, asked, most in (
+        ("--max-total-tokens", settings.total_tokens, context),
+        ("--max-input-tokens", settings.input_tokens, context - 1),
+    ):
+        if asked > most:
+            raise RefusalError(f"the model takes {context} tokens; lower {flag} from {asked} to {most}")
 
 
 def _require_memory(subject: str, needed: int, free: int, remedy: str) -> None:

@@ -22,23 +22,24 @@ WORKING = """
     --eager --download-only --cors-allow-header=x-a --cors-expose-header=x-b --cors-allow-method=POST
     --cors-allow-credentials=true --max-top-n-tokens=9 --max-client-batch-size=8 --max-batch-size=4
     --cuda-graphs=1,2 --rope-scaling=dynamic --rope-factor=2 --api-key=k --payload-limit=100
-    --graceful-termination-timeout=90 --source=s3 --lorax-use-global-hf-token
+    --graceful-termination-timeout=90 --source=s3 --lorax-use-global-hf-token --adapter-id=org/a
+    --preloaded-adapter-ids=org/a --preloaded-adapter-source=hub --lora-adapters=org/a,b=org/b@v2
 """
 IGNORED = """
     --otlp-endpoint=localhost:4317 --validation-workers=4 --max-best-of=2 --max-waiting-tokens=20
     --waiting-served-ratio=1.2 --shard-uds-path=/tmp/s --master-addr=localhost --master-port=29500
     --watermark-gamma=0.5 --watermark-delta=2 --trust-remote-code --disable-custom-kernels --ngrok
-    --ngrok-authtoken=secret --ngrok-edge=e --merge-adapter-weights --preloaded-adapter-ids=org/a
-    --preloaded-adapter-source=hub --predibase-api-token=secret --max-active-adapters=8
+    --ngrok-authtoken=secret --ngrok-edge=e --merge-adapter-weights
+    --predibase-api-token=secret --max-active-adapters=8
     --adapter-cycle-time-s=2 --eager-prefill=false --chunked-prefill=true --speculative-tokens=3
     --speculation-max-batch-size=32 --compile-max-batch-size=128 --compile-max-rank=64 --compile-batch-size=32
     --backend=flashinfer --memory-wiggle-room=0.9 --embedding-dim=64 --compile --disable-sgmv
-    --lora-adapters=org/a,org/b --speculate=2 --prometheus-port=9000 --usage-stats=off --otlp-service-name=s
+    --speculate=2 --prometheus-port=9000 --usage-stats=off --otlp-service-name=s
     --disable-grammar-support --enable-prefill-logprobs
 """
 REFUSED = """
-    --quantize=awq --kv-cache-dtype=fp8_e5m2 --adapter-id=org/a --lora-adapters=a=/data/a
-    --lora-adapters=org/a,org/b@v2 --source=pbase --adapter-source=pbase --default-adapter-source=pbase
+    --quantize=awq --kv-cache-dtype=fp8_e5m2 --preloaded-adapter-source=pbase
+    --source=pbase --adapter-source=pbase --default-adapter-source=pbase
 """
 
 
@@ -82,6 +83,7 @@ def test_the_line_for_phi3_with_128k_tokens(read):
     shard = shard_settings(settings, Path("/model"))
     assert (settings.max_input_tokens, settings.max_total_tokens, len(notices)) == (57344, 65536, 1)
     assert (shard.shards, shard.prefill_tokens, shard.cache_tokens) == (2, 57344, 65536)
+    assert (shard.input_tokens, shard.total_tokens) == (57344, 65536)
 
 
 def test_the_addresses_that_kubernetes_injects_are_not_ports(read):

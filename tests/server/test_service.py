@@ -69,13 +69,17 @@ def test_the_host_tier_brings_back_an_adapter_but_never_an_older_version(stub, p
     write_adapter(tmp_path, phi3, r=3)
     assert digest("second") != first
     assert digest("first") == first
+    held = stub.ListHostTier(messages.ListHostTierRequest()).adapters
+    assert [adapter.version for adapter in held] == ["second", "first"]
+    stub.DropFromHostTier(held[1])
+    assert digest("first") != first
 
 
 def test_an_unload_lets_go_of_the_weights(stub, monkeypatch):
     class Packed:
         pass
 
-    loads = [LoadedAdapter(Packed(), 100, b"digest")]
+    loads = [LoadedAdapter(Packed(), 100, b"digest", 1)]
     packed = weakref.ref(loads[0].packed)
     monkeypatch.setattr(AdapterLoader, "load", lambda *_: loads.pop())
     stub.LoadAdapter(messages.LoadAdapterRequest(adapter=3))

@@ -48,7 +48,7 @@ def test_bad_values_are_refused_by_name_in_both_dialects(refusal):
         "logit_bias": [{"5": 1}],
         "grammar": [{"type": "regex", "value": "a"}],
         "response_format": [{"type": "json_object"}],
-        "merged_adapters": [{"ids": ["a"], "weights": [1]}],
+        "merged_adapters": [{"ids": ["a"]}, ["a"]],
     }
     for name, values in bad.items():
         for value in values:
