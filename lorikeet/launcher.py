@@ -13,7 +13,7 @@ from lorikeet.errors import LaunchError
 from lorikeet.inspection import Needs, adapter_memory, describe, inspect_model, longest_request
 from lorikeet.listener import allow_many_connections, listen
 from lorikeet.logs import shard_log
-from lorikeet.model_files import has_all_weights, holds_adapter, weights_in
+from lorikeet.model_files import has_all_weights, has_any_weights, holds_adapter
 from lorikeet.model_name import HubModel, parse_model_name
 from lorikeet.model_source import ModelSource, find_model
 from lorikeet.named_adapters import default_adapter, named_adapters
@@ -73,7 +73,7 @@ def inspect(settings: Settings, *, verifying: bool = False) -> None:
 
 def _inspect_base(settings: Settings, source: ModelSource, folder: Path) -> Needs:
     # What the hub's cache lacks would be downloaded, but what a folder lacks is a fault.
-    with_weights = has_all_weights(folder) if source.commit else bool(weights_in(folder))
+    with_weights = has_all_weights(folder) if source.commit else has_any_weights(folder)
     needs = inspect_model(settings, folder, with_weights=with_weights)
     print(describe(settings, needs), flush=True)
     if with_weights or source.commit:

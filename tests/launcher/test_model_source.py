@@ -189,7 +189,6 @@ def test_a_missing_model_or_revision(hub):
 @pytest.mark.parametrize(
     ("files", "reason"),
     [
-        (ADAPTER, "is an adapter; give its base model"),
         ({"model.gguf": b"weights"}, "has no config.json"),
         ({"config.json": b"config"} | CLUTTER, "has no model.safetensors"),
     ],
@@ -198,6 +197,14 @@ def test_a_repository_of_another_kind_is_refused_before_any_download(hub, files,
     hub.publish("org/m", files)
     assert reason in refusal("org/m")
     assert hub.downloads == []
+
+
+def test_of_an_adapter_only_the_config_is_fetched_which_also_serves_offline(hub, monkeypatch):
+    hub.publish("org/a", ADAPTER | {"config.json": b"the base's"})
+    source = find_model(HubModel("org/a"), pytest.fail)
+    assert hub.downloads == ["adapter_config.json"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_model(HubModel("org/a"), pytest.fail) == source
 
 
 def test_a_folder_needs_no_hub(hub, tmp_path, monkeypatch):
