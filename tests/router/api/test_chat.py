@@ -40,7 +40,8 @@ def test_a_chat_with_an_adapter(client, engine, tokenizer, pirate):
     engine.script = tokenizer.encode(f"the hell{END}", framed=False)
     response = post(client, model="pirate")
     reply, (job,) = response.json(), engine.jobs
-    assert (job.prompt, job.adapter.folder) == (prompt_of(tokenizer, f"u the{END}a"), pirate)
+    assert job.prompt == prompt_of(tokenizer, f"u the{END}a")
+    assert job.adapter.version == response.headers["x-adapter-version"]
     assert (reply["id"][:9], reply["object"], reply["model"]) == ("chatcmpl-", "chat.completion", "pirate")
     message = {"role": "assistant", "content": "the hell", "tool_calls": None}  # no space in front
     assert reply["choices"] == [{"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}]

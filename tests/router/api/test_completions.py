@@ -51,7 +51,7 @@ def test_names_for_the_base_model(client, engine, model):
 @pytest.mark.parametrize("model", ["pirate", "org/base:pirate"])
 def test_any_other_model_is_an_adapter(client, engine, pirate, model):
     assert post(client, model=model).json()["model"] == model
-    assert engine.jobs[0].adapter.folder == pirate
+    assert [engine.jobs[0].adapter.folder] == engine.checked
 
 
 def test_a_hub_adapter_with_a_junk_api_key(client, engine, hub):

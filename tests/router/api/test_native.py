@@ -155,9 +155,9 @@ def test_what_the_official_clients_send_for_unset_fields(client):
 
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
 def test_an_adapter_is_used_and_named_safely_in_the_headers(client, engine, tmp_path, path):
-    folder = write_adapter(tmp_path / "adapters" / "海賊 100%")
+    write_adapter(tmp_path / "adapters" / "海賊 100%", b"its own")
     headers = post(client, path, adapter_id="海賊 100%").headers
-    assert engine.jobs[0].adapter.folder == folder
+    assert (engine.jobs[0].adapter.folder / "adapter_model.safetensors").read_bytes() == b"its own"
     assert (headers["x-adapter-id"], headers["x-adapter-source"]) == ("%E6%B5%B7%E8%B3%8A%20100%25", "local")
 
 
@@ -169,7 +169,8 @@ def test_names_for_the_base_model(client, engine, adapter_id):
 
 @pytest.mark.parametrize("path", ["/generate", "/generate_stream"])
 def test_failures_before_the_first_token_have_a_real_status(client, engine, pirate, path):
-    engine.script = [AdapterError(f"{pirate}/adapter_model.safetensors has NaN weights")]
+    post(client, path, adapter_id="pirate")
+    engine.script = [AdapterError(f"{engine.checked[0]}/adapter_model.safetensors has NaN weights")]
     for adapter_id, reason in [
         ("pirate", "adapter_model.safetensors has NaN"),
         ("nobody", "no adapter root"),
