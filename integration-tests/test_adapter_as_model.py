@@ -46,7 +46,7 @@ def test_it_is_served_on_its_base_beside_a_named_adapter(root):
         (choice,) = server.post("/v1/chat/completions", chat | {"max_tokens": 1}).json()["choices"]
         prompt, (token,) = choice["prompt_token_ids"], choice["token_ids"]
         assert prompt[0] == json.loads((root / "base/config.json").read_text())["vocab_size"]
-        expected = Judge(root / "base", root / "grown").logprobs(prompt)[-1, token]
+        expected = Judge(root / "base", root / "grown", vocab_size=prompt[0] + 1).logprobs(prompt)[-1, token]
         assert abs(choice["logprobs"]["content"][0]["logprob"] - expected) < FLOAT32_TOLERANCE
         assert server.post("/v1/completions", completion(prompt, "__base_model__")).status_code == 422
 

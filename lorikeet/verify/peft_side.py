@@ -10,7 +10,7 @@ import warnings
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import PeftModel, load_peft_weights
 from transformers import AutoModelForCausalLM
 
 # PEFT only warns when it goes on without a config's field or a tensor.
@@ -37,12 +37,18 @@ def _adapted(base: Any, adapter: str) -> Any:
             dropped = model.load_adapter(adapter, "default").unexpected_keys  # only this call reports them
         except Exception as error:  # whatever PEFT makes of a format that it doesn't know
             raise ObstacleError(f"PEFT can't load it ({type(error).__name__}: {str(error)[:300]})") from error
-    if dropped:
+    if dropped := [name for name in dropped if not _is_second_copy(name, model, adapter)]:
         raise ObstacleError(f"PEFT drops {len(dropped)} of its tensors, such as {dropped[0]}")
     for message in (str(warning.message) for warning in caught):
         if message.startswith(_OMISSIONS):
             raise ObstacleError(f"PEFT loads only a part of it ({message[:300]})")
     return model
+
+
+def _is_second_copy(name: str, model: Any, adapter: str) -> bool:
+    """PEFT saves a resized table that is among the `modules_to_save` twice, and reads it once."""
+    loaded = model.state_dict().get(name.replace(".modules_to_save.", ".modules_to_save.default."))
+    return loaded is not None and torch.equal(loaded, load_peft_weights(adapter, "cpu")[name].to(loaded))
 
 
 def _logprobs(model: Any, samples: list[dict[str, Any]]) -> list[float | None]:

@@ -8,7 +8,7 @@ from huggingface_hub import constants, hf_hub_download
 
 from lorikeet import download_log, model_source
 from lorikeet.errors import LaunchError
-from lorikeet.model_name import parse_model_name
+from lorikeet.model_name import HubModel, parse_model_name
 from lorikeet.model_source import ModelSource
 from lorikeet.settings import DEFAULT_MODEL
 from tests.router.mock_hub import ADAPTER, serve_mock_hub
