@@ -1,6 +1,7 @@
 """One running request: the engine's ids become text, until the engine or a stop string ends it."""
 
 import time
+from collections.abc import Sequence
 
 from lorikeet_router.adapters.store import Adapter
 from lorikeet_router.errors import AdapterError, GenerationError
@@ -42,6 +43,14 @@ class Generation:
     @property
     def cached_tokens(self) -> int:
         return self._stream.cached_tokens
+
+    @property
+    def prompt_logprobs(self) -> Sequence[Sampled]:
+        """Of each prompt token but the first, from the first generated token on."""
+        return [
+            Sampled(each.id, max(_LOWEST_LOGPROB, each.logprob), _finite(each.top))
+            for each in self._stream.prompt_logprobs
+        ]
 
     @property
     def has_more(self) -> bool:
@@ -102,6 +111,10 @@ class Generation:
             offset=offset,
             # Clients skip special tokens, so one that brings held-back text must not be called that.
             special=special and not text,
-            top=tuple([(token_id, max(_LOWEST_LOGPROB, logprob)) for token_id, logprob in sampled.top]),
+            top=_finite(sampled.top),
             finish=self.finish,
         )
+
+
+def _finite(top: tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], ...]:
+    return tuple([(token_id, max(_LOWEST_LOGPROB, logprob)) for token_id, logprob in top])

@@ -7,6 +7,16 @@ from typing import Literal, NamedTuple, Protocol
 
 Strategy = Literal["linear", "ties", "dare_linear", "dare_ties", "cat"]
 SignMethod = Literal["total", "frequency"]
+# The mean of the final hidden states, the last of them, or the adapter's classification head on the last.
+Pooling = Literal["mean", "last", "classify"]
+
+
+@dataclass(frozen=True, slots=True)
+class Watermark:
+    """As in transformers' WatermarkingConfig, with its defaults for the rest."""
+
+    gamma: float  # the share of the vocabulary that is favoured
+    delta: float  # what is added to its logits
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +26,9 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
+    typical_p: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (id, what is added to its logit)
+    watermark: Watermark | None = None
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -46,6 +59,7 @@ class AdapterTraits:
     vocab_size: int  # the ids that it reads and writes, which may be more or fewer than the base's
     invocation: tuple[int, ...] = ()  # aLoRA: it acts from their last occurrence in the prompt
     changes: tuple[str, ...] = ()  # for people, as in "DoRA on q, v"
+    labels: tuple[str, ...] = ()  # of its classification head, if it has one; it then generates nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +78,17 @@ class Placement(NamedTuple):
     running: int  # jobs that use them
 
 
+class Constraint(Protocol):
+    """A grammar's state within one answer."""
+
+    async def masks(self, taken: Sequence[int], drafts: Sequence[int] = ()) -> list[bytes]:
+        """Go past the tokens `taken` since the last call, and return the ids that are allowed next.
+
+        One more mask follows for each of the first `drafts` that are allowed; the state doesn't keep those.
+        A mask has a bit for each id, the lowest bit first. Raises a RequestError if the answer can't go on.
+        """
+
+
 @dataclass(frozen=True, slots=True)
 class Job:
     prompt: tuple[int, ...]
@@ -71,6 +96,9 @@ class Job:
     end_ids: frozenset[int] = frozenset()
     sampling: Sampling = Sampling()
     adapter: AdapterRef | None = None
+    prompt_logprobs: bool = False
+    constraint: Constraint | None = None
+    tenant: str = ""  # jobs share cached blocks only within one
 
 
 class Sampled(NamedTuple):
@@ -103,6 +131,7 @@ class TokenStream(Protocol):
 
     cached_tokens: int  # prompt tokens taken from the prefix cache; known from the first token on
     queue_seconds: float  # from submission to its first step; known from the first token on
+    prompt_logprobs: Sequence[Sampled]  # if asked for: each prompt token's but the first's; known likewise
 
     @property
     def has_more(self) -> bool:
@@ -139,3 +168,6 @@ class TokenEngine(Protocol):
 
     def submit(self, job: Job) -> TokenStream:
         """Queue a job whose ids and lengths are within the model's limits."""
+
+    async def pool(self, job: Job, pooling: Pooling) -> list[float]:
+        """One vector for the job's prompt, neither normalised nor softmaxed. Cancelling frees the job."""

@@ -108,6 +108,7 @@ class Pipeline:
             end_ids=frozenset() if request.ignore_eos else tokenizer.end_ids | info.end_ids,
             sampling=replace(request.sampling, top_k=min(request.sampling.top_k, vocab_size)),
             adapter=None if adapter is None else adapter.ref,
+            prompt_logprobs=request.prompt_logprobs,
         )
         return job, adapter
 

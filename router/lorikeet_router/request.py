@@ -41,6 +41,14 @@ class Chat:
 
 
 @dataclass(frozen=True, slots=True)
+class Grammar:
+    """What the whole answer has to match."""
+
+    kind: Literal["json_schema", "regex", "lark"]
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """Each value is valid on its own. The pipeline checks those that depend on the server's limits."""
 
@@ -52,6 +60,8 @@ class Request:
     ignore_eos: bool = False
     stop: tuple[str, ...] = ()
     keep_stop: bool = False  # whether the stop string stays in the text
+    prompt_logprobs: bool = False
+    grammar: Grammar | None = None
 
 
 class Token(NamedTuple):
