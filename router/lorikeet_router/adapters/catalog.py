@@ -55,6 +55,10 @@ class Catalog:
     def public_names(self) -> list[NamedAdapter]:
         return [named for named in self._names.given.values() if not named.private]
 
+    async def opens(self, name: AdapterName) -> bool:
+        """Whether a source has the adapter, for the name's token."""
+        return await self._opens((name,), name.token)
+
     async def preload(self) -> int:
         """Load the adapters that the flags name, and return the bytes that they take together."""
         sizes = {}

@@ -14,6 +14,7 @@ from lorikeet_router.api.chat import ChatRoute
 from lorikeet_router.api.completions import CompletionsRoute
 from lorikeet_router.api.errors import Failure
 from lorikeet_router.api.exchange import Exchange, Handler
+from lorikeet_router.api.models import model_routes
 from lorikeet_router.api.native import NativeRoutes
 from lorikeet_router.api.status import status_routes
 from lorikeet_router.config import RouterConfig
@@ -57,7 +58,8 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
     async def listing(http: HttpRequest) -> Response:
         return JSONResponse(await adapters.listing(None if config.api_key else bearer(http.scope)))
 
-    app.include_router(status_routes(config, engine, catalog))
+    app.include_router(status_routes(config, engine))
+    app.include_router(model_routes(config, catalog))
     return app
 
 

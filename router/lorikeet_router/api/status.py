@@ -1,20 +1,16 @@
-"""The GET routes: health, limits and the models' names."""
-
-import time
+"""The GET routes: health and limits."""
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 
-from lorikeet_router.adapters.catalog import Catalog
 from lorikeet_router.api.errors import Failure
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.jobs import TokenEngine
 from lorikeet_router.pipeline import TOKENIZER_THREADS
 
 
-def status_routes(config: RouterConfig, engine: TokenEngine, catalog: Catalog) -> APIRouter:
+def status_routes(config: RouterConfig, engine: TokenEngine) -> APIRouter:
     routes = APIRouter()
-    started_at = int(time.time())
 
     async def health() -> Response:
         if engine.healthy:
@@ -28,19 +24,6 @@ def status_routes(config: RouterConfig, engine: TokenEngine, catalog: Catalog) -
     @routes.get("/info")
     async def info() -> Response:
         return JSONResponse(_info(config, engine))
-
-    @routes.get("/v1/models")
-    async def models() -> Response:
-        card = {
-            "object": "model",
-            "created": started_at,
-            "owned_by": "lorikeet",
-            "max_model_len": config.max_total_tokens,
-        }
-        cards = [{"id": name, "root": config.model_id, "parent": None} for name in config.listed_names]
-        for named in catalog.public_names():
-            cards.append({"id": named.name, "root": named.target.id, "parent": config.listed_names[0]})
-        return JSONResponse({"object": "list", "data": [one | card for one in cards]})
 
     return routes
 

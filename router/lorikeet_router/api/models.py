@@ -1,0 +1,73 @@
+"""OpenAI's GET /v1/models and /v1/models/{id}, with vLLM's extra fields."""
+
+import hmac
+import time
+from typing import Literal
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse, Response
+from pydantic import BaseModel, Field
+from starlette.requests import Request as HttpRequest
+
+from lorikeet_router.adapters.catalog import Catalog
+from lorikeet_router.api.access import bearer
+from lorikeet_router.api.errors import Failure
+from lorikeet_router.config import RouterConfig
+from lorikeet_router.request import AdapterName
+
+
+class ModelCard(BaseModel):
+    id: str = Field(description="What a request sends as `model`.")
+    object: Literal["model"] = "model"
+    created: int = Field(description="When the server started, in Unix time.")
+    owned_by: str = "lorikeet"
+    root: str = Field(description="The model's or the adapter's own id.")
+    parent: str | None = Field(description="The base model's name; null for the base model itself.")
+    max_model_len: int = Field(description="The most tokens of prompt and answer together.")
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]
+
+
+def model_routes(config: RouterConfig, catalog: Catalog) -> APIRouter:
+    routes = APIRouter()
+    started_at = int(time.time())
+    base = config.listed_names[0]
+
+    def card(name: str, root: str, parent: str | None) -> ModelCard:
+        length = config.max_total_tokens
+        return ModelCard(id=name, created=started_at, root=root, parent=parent, max_model_len=length)
+
+    def listed() -> list[ModelCard]:
+        own = [card(name, config.model_id, None) for name in config.listed_names]
+        return own + [card(named.name, named.target.id, base) for named in catalog.public_names()]
+
+    async def may_use(name: str, token: str) -> bool:
+        if config.api_key is None:
+            return await catalog.opens(AdapterName(name, token=token or None))
+        # The route itself is open, but only those who may send requests learn what the sources hold.
+        has_key = hmac.compare_digest(token.encode(), config.api_key.encode())
+        return has_key and await catalog.opens(AdapterName(name))
+
+    @routes.get("/v1/models", response_model=ModelList)
+    async def models() -> Response:
+        """The base model, and the public adapters that have been given names."""
+        return JSONResponse(ModelList(data=listed()).model_dump())
+
+    @routes.get("/v1/models/{name:path}", response_model=ModelCard)
+    async def model(name: str, http: HttpRequest) -> Response:
+        """A listed model, or any adapter that the caller could name in a request."""
+        found = next((one for one in listed() if one.id == name), None)
+        if found is None and name == config.model_id:
+            found = card(name, name, None)
+        if found is None and name.isprintable() and await may_use(name, bearer(http.scope)):
+            found = card(name, name, base)
+        if found is not None:
+            return JSONResponse(found.model_dump())
+        # A private adapter gets the same words as one that doesn't exist.
+        failure = Failure(404, "not_found", f"Model not found: no model or adapter is called {name[:200]!r}")
+        return JSONResponse(failure.body(http.scope["path"]), failure.status)
+
+    return routes
