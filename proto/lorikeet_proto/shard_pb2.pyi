@@ -134,6 +134,7 @@ class InfoResponse(google.protobuf.message.Message):
     ATTENTION_SPAN_FIELD_NUMBER: builtins.int
     ROTARY_SWITCH_FIELD_NUMBER: builtins.int
     RECOMPUTES_AT_SWITCH_FIELD_NUMBER: builtins.int
+    HEAD_COST_FIELD_NUMBER: builtins.int
     model_type: builtins.str
     dtype: builtins.str
     device: builtins.str
@@ -152,6 +153,8 @@ class InfoResponse(google.protobuf.message.Message):
     rotary_switch: builtins.int
     """If not 0, the rotary frequencies change once a sequence is longer; see scheduling/rotary.py."""
     recomputes_at_switch: builtins.bool
+    head_cost: builtins.float
+    """What a prompt token's logprob adds to its cost, in the unit of step_tokens."""
     @property
     def end_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -172,8 +175,9 @@ class InfoResponse(google.protobuf.message.Message):
         attention_span: builtins.int = ...,
         rotary_switch: builtins.int = ...,
         recomputes_at_switch: builtins.bool = ...,
+        head_cost: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "dtype", b"dtype", "end_ids", b"end_ids", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "model_type", b"model_type", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "dtype", b"dtype", "end_ids", b"end_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "model_type", b"model_type", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 
@@ -244,6 +248,7 @@ class CheckAdapterResponse(google.protobuf.message.Message):
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
     INVOCATION_FIELD_NUMBER: builtins.int
     CHANGES_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     size_bytes: builtins.int
     rank: builtins.int
     vocab_size: builtins.int
@@ -251,6 +256,8 @@ class CheckAdapterResponse(google.protobuf.message.Message):
     def invocation(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def changes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -259,8 +266,9 @@ class CheckAdapterResponse(google.protobuf.message.Message):
         vocab_size: builtins.int = ...,
         invocation: collections.abc.Iterable[builtins.int] | None = ...,
         changes: collections.abc.Iterable[builtins.str] | None = ...,
+        labels: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["changes", b"changes", "invocation", b"invocation", "rank", b"rank", "size_bytes", b"size_bytes", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "invocation", b"invocation", "labels", b"labels", "rank", b"rank", "size_bytes", b"size_bytes", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___CheckAdapterResponse = CheckAdapterResponse
 
@@ -424,6 +432,8 @@ class Start(google.protobuf.message.Message):
     ADAPTER_FIELD_NUMBER: builtins.int
     ROTARY_LENGTH_FIELD_NUMBER: builtins.int
     ADAPTER_FROM_FIELD_NUMBER: builtins.int
+    SCORE_FROM_FIELD_NUMBER: builtins.int
+    POOLING_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     prompt_length: builtins.int
     adapter: builtins.int
@@ -431,6 +441,10 @@ class Start(google.protobuf.message.Message):
     """its tokens are rotated as in a sequence of at least this length"""
     adapter_from: builtins.int
     """the first position that the adapter acts on; no Work spans it"""
+    score_from: builtins.int
+    """report the logprobs of the prompt's tokens after this position"""
+    pooling: builtins.str
+    """see Pooling in lorikeet_router/jobs.py; a Work's `sample` then yields `pooled`"""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """the prompt and, after a preemption, what was generated before it"""
@@ -447,10 +461,15 @@ class Start(google.protobuf.message.Message):
         adapter: builtins.int | None = ...,
         rotary_length: builtins.int = ...,
         adapter_from: builtins.int = ...,
+        score_from: builtins.int | None = ...,
+        pooling: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter", b"_adapter", "adapter", b"adapter", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "adapter", b"adapter", "adapter_from", b"adapter_from", "prompt_length", b"prompt_length", "rotary_length", b"rotary_length", "sampling", b"sampling", "sequence", b"sequence", "tokens", b"tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter", b"_adapter", "_score_from", b"_score_from", "adapter", b"adapter", "sampling", b"sampling", "score_from", b"score_from"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "_score_from", b"_score_from", "adapter", b"adapter", "adapter_from", b"adapter_from", "pooling", b"pooling", "prompt_length", b"prompt_length", "rotary_length", b"rotary_length", "sampling", b"sampling", "score_from", b"score_from", "sequence", b"sequence", "tokens", b"tokens"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter", b"_adapter"]) -> typing.Literal["adapter"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_score_from", b"_score_from"]) -> typing.Literal["score_from"] | None: ...
 
 global___Start = Start
 
@@ -469,6 +488,10 @@ class Sampling(google.protobuf.message.Message):
     PENALIZE_PROMPT_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     TOP_N_FIELD_NUMBER: builtins.int
+    TYPICAL_P_FIELD_NUMBER: builtins.int
+    BIASED_IDS_FIELD_NUMBER: builtins.int
+    BIASES_FIELD_NUMBER: builtins.int
+    WATERMARK_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     top_k: builtins.int
     top_p: builtins.float
@@ -478,6 +501,13 @@ class Sampling(google.protobuf.message.Message):
     penalize_prompt: builtins.bool
     seed: builtins.int
     top_n: builtins.int
+    typical_p: builtins.float
+    @property
+    def biased_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def biases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def watermark(self) -> global___Watermark: ...
     def __init__(
         self,
         *,
@@ -490,10 +520,37 @@ class Sampling(google.protobuf.message.Message):
         penalize_prompt: builtins.bool = ...,
         seed: builtins.int = ...,
         top_n: builtins.int = ...,
+        typical_p: builtins.float | None = ...,
+        biased_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        biases: collections.abc.Iterable[builtins.float] | None = ...,
+        watermark: global___Watermark | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["frequency_penalty", b"frequency_penalty", "penalize_prompt", b"penalize_prompt", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_n", b"top_n", "top_p", b"top_p"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_typical_p", b"_typical_p", "_watermark", b"_watermark", "typical_p", b"typical_p", "watermark", b"watermark"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_typical_p", b"_typical_p", "_watermark", b"_watermark", "biased_ids", b"biased_ids", "biases", b"biases", "frequency_penalty", b"frequency_penalty", "penalize_prompt", b"penalize_prompt", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_n", b"top_n", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_typical_p", b"_typical_p"]) -> typing.Literal["typical_p"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_watermark", b"_watermark"]) -> typing.Literal["watermark"] | None: ...
 
 global___Sampling = Sampling
+
+@typing.final
+class Watermark(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GAMMA_FIELD_NUMBER: builtins.int
+    DELTA_FIELD_NUMBER: builtins.int
+    gamma: builtins.float
+    delta: builtins.float
+    def __init__(
+        self,
+        *,
+        gamma: builtins.float = ...,
+        delta: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["delta", b"delta", "gamma", b"gamma"]) -> None: ...
+
+global___Watermark = Watermark
 
 @typing.final
 class Work(google.protobuf.message.Message):
@@ -508,10 +565,13 @@ class Work(google.protobuf.message.Message):
     COUNT_FIELD_NUMBER: builtins.int
     NEW_BLOCKS_FIELD_NUMBER: builtins.int
     SAMPLE_FIELD_NUMBER: builtins.int
+    MASK_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     position: builtins.int
     count: builtins.int
     sample: builtins.bool
+    mask: builtins.bytes
+    """the ids that may be sampled; see Constraint in lorikeet_router/jobs.py"""
     @property
     def new_blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -522,8 +582,11 @@ class Work(google.protobuf.message.Message):
         count: builtins.int = ...,
         new_blocks: collections.abc.Iterable[builtins.int] | None = ...,
         sample: builtins.bool = ...,
+        mask: builtins.bytes | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "new_blocks", b"new_blocks", "position", b"position", "sample", b"sample", "sequence", b"sequence"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_mask", b"_mask", "mask", b"mask"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_mask", b"_mask", "count", b"count", "mask", b"mask", "new_blocks", b"new_blocks", "position", b"position", "sample", b"sample", "sequence", b"sequence"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_mask", b"_mask"]) -> typing.Literal["mask"] | None: ...
 
 global___Work = Work
 
@@ -537,7 +600,7 @@ class StepResponse(google.protobuf.message.Message):
     """so far: decode steps that fitted no CUDA graph"""
     @property
     def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
-        """one for each Work that sampled or failed"""
+        """one for each Work that sampled, scored or failed"""
 
     def __init__(
         self,
@@ -559,6 +622,8 @@ class Outcome(google.protobuf.message.Message):
     LOGPROB_FIELD_NUMBER: builtins.int
     TOP_IDS_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
+    SCORED_FIELD_NUMBER: builtins.int
+    POOLED_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     error: builtins.str
     """if set, the shard has forgotten the sequence, and the other fields mean nothing"""
@@ -568,16 +633,52 @@ class Outcome(google.protobuf.message.Message):
     def top_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def top_logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def scored(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PromptToken]:
+        """those that follow the Work's tokens"""
+
+    @property
+    def pooled(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     def __init__(
         self,
         *,
         sequence: builtins.int = ...,
         error: builtins.str = ...,
+        token: builtins.int | None = ...,
+        logprob: builtins.float = ...,
+        top_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        top_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
+        scored: collections.abc.Iterable[global___PromptToken] | None = ...,
+        pooled: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_token", b"_token", "token", b"token"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_token", b"_token", "error", b"error", "logprob", b"logprob", "pooled", b"pooled", "scored", b"scored", "sequence", b"sequence", "token", b"token", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_token", b"_token"]) -> typing.Literal["token"] | None: ...
+
+global___Outcome = Outcome
+
+@typing.final
+class PromptToken(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: builtins.int
+    LOGPROB_FIELD_NUMBER: builtins.int
+    TOP_IDS_FIELD_NUMBER: builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: builtins.int
+    token: builtins.int
+    logprob: builtins.float
+    @property
+    def top_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def top_logprobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
         token: builtins.int = ...,
         logprob: builtins.float = ...,
         top_ids: collections.abc.Iterable[builtins.int] | None = ...,
         top_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "logprob", b"logprob", "sequence", b"sequence", "token", b"token", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "token", b"token", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
 
-global___Outcome = Outcome
+global___PromptToken = PromptToken

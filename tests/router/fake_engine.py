@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import random
 
 from lorikeet_router.jobs import AdapterTraits, ModelInfo, Placement, Sampled
 
 STALL = object()  # in a script: no further token ever comes
 VOCAB_SIZE = 1000
+HIDDEN_SIZE = 8
 
 
 class FakeEngine:
@@ -31,6 +33,8 @@ class FakeEngine:
         self.checked = []
         self.unloaded = []
         self.adapter_vocab_size = VOCAB_SIZE
+        self.labels = {}  # an adapter's weights, as in `write_adapter` -> the labels of its classification head
+        self.pooled = []  # (job, pooling)
         self.checks_stall = False
         self.refusal = None  # given a folder, returns the error for `check_adapter` to raise
 
@@ -44,7 +48,7 @@ class FakeEngine:
             await asyncio.sleep(0.005)
         if self.refusal is not None:
             raise self.refusal(folder)
-        return AdapterTraits(1234, 8, self.adapter_vocab_size)
+        return AdapterTraits(1234, 8, self.adapter_vocab_size, labels=self._labels_of(folder))
 
     async def locate_adapters(self, refs):
         return [Placement("device", 0) for _ in refs]
@@ -55,6 +59,29 @@ class FakeEngine:
     def submit(self, job):
         self.streams.append(FakeStream(job, self.script, self.logprob))
         return self.streams[-1]
+
+    async def pool(self, job, pooling):
+        """Stalls or fails if the script starts so."""
+        self.pooled.append((job, pooling))
+        await _play(self.script[0])
+        size = len(self._labels_of(job.adapter.folder)) if pooling == "classify" else HIDDEN_SIZE
+        rng = random.Random(repr((job.prompt, pooling, job.adapter and job.adapter.version)))
+        return [rng.gauss(0, 2) for _ in range(size)]
+
+    def _labels_of(self, folder):
+        return (
+            tuple(self.labels.get((folder / "adapter_model.safetensors").read_bytes(), ()))
+            if self.labels
+            else ()
+        )
+
+
+async def _play(step):
+    await asyncio.sleep(0)
+    if step is STALL:
+        await asyncio.Event().wait()
+    if isinstance(step, Exception):
+        raise step
 
 
 class FakeStream:
@@ -68,6 +95,10 @@ class FakeStream:
         self._script = script
         self._logprob = logprob
         self._finished = False
+        self._last = []
+        self._rng = random.Random(job.sampling.seed)
+        scored = job.prompt[1:] if job.prompt_logprobs else ()
+        self.prompt_logprobs = [self._sampled(token, -at / 4) for at, token in enumerate(scored, start=1)]
 
     @property
     def has_more(self):
@@ -81,10 +112,10 @@ class FakeStream:
         if self._finished or self.closed:
             raise StopAsyncIteration
         step = self._script[self.sent % len(self._script)]
-        if step is STALL:
-            await asyncio.Event().wait()
-        if isinstance(step, Exception):
-            raise step
+        if not isinstance(step, int):
+            await _play(step)
+        if self.job.constraint is not None:
+            step = await self._allowed(step)
         self.sent += 1
         finish = None
         if step in self.job.end_ids:
@@ -92,8 +123,21 @@ class FakeStream:
         elif self.sent == self.job.max_new_tokens:
             finish = "length"
         self._finished = finish is not None
-        top = tuple((step + rank, self._logprob - rank) for rank in range(self.job.sampling.top_n))
-        return Sampled(step, self._logprob, top, finish)
+        return self._sampled(step, self._logprob, finish)
+
+    def _sampled(self, token, logprob, finish=None):
+        top = tuple((token + rank, logprob - rank) for rank in range(self.job.sampling.top_n))
+        return Sampled(token, logprob, top, finish)
+
+    async def _allowed(self, wanted):
+        """The script's token if the constraint allows it, or else an end token, or else one by the seed."""
+        (mask,) = await self.job.constraint.masks(self._last)
+        bits = int.from_bytes(mask, "little")
+        preferred = [token for token in (wanted, *sorted(self.job.end_ids)) if bits >> token & 1]
+        self._last = preferred[:1] or [
+            self._rng.choice([at for at in range(8 * len(mask)) if bits >> at & 1])
+        ]
+        return self._last[0]
 
     def close(self):
         self.closed = True

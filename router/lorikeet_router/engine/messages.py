@@ -1,10 +1,10 @@
 """Between the scheduler's plans and the messages of shard.proto."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_router.errors import GenerationError
-from lorikeet_router.jobs import Blend, Sampled
+from lorikeet_router.jobs import Blend, Sampled, Sampling
 from lorikeet_router.scheduling.plan import Limits, Outcome, Start, Step
 from lorikeet_router.scheduling.rotary import RotaryRule
 
@@ -52,10 +52,20 @@ def _start_message(start: Start) -> messages.Start:
         sequence=start.sequence,
         tokens=start.tokens,
         prompt_length=len(start.job.prompt),
-        sampling=messages.Sampling(**asdict(start.job.sampling)),
+        sampling=_sampling_message(start.job.sampling),
         adapter=start.adapter,
         rotary_length=start.rotary_length,
         adapter_from=start.adapter_from,
+    )
+
+
+def _sampling_message(sampling: Sampling) -> messages.Sampling:
+    fields = asdict(replace(sampling, logit_bias=()))
+    del fields["logit_bias"]
+    return messages.Sampling(
+        biased_ids=[token for token, _ in sampling.logit_bias],
+        biases=[bias for _, bias in sampling.logit_bias],
+        **fields,
     )
 
 

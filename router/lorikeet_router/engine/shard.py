@@ -57,7 +57,12 @@ class Shards:
             checks = await _all(stub.CheckAdapter(request) for stub in self._stubs)
         check = max(checks, key=lambda each: each.size_bytes)
         return AdapterTraits(
-            check.size_bytes, check.rank, check.vocab_size, tuple(check.invocation), tuple(check.changes)
+            check.size_bytes,
+            check.rank,
+            check.vocab_size,
+            tuple(check.invocation),
+            tuple(check.changes),
+            tuple(check.labels),
         )
 
     async def load_adapter(self, load: Load) -> bytes:
