@@ -26,7 +26,7 @@ from lorikeet_router.config import Cors, RouterConfig
 from lorikeet_router.engine.engine import Engine
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.errors import AdapterError, GenerationError
-from lorikeet_router.jobs import ModelInfo
+from lorikeet_router.jobs import ModelInfo, Watermark
 from lorikeet_router.sizes import format_size
 from lorikeet_router.text.tokenizer import Tokenizer
 
@@ -137,6 +137,10 @@ def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) ->
         max_client_batch_size=settings.max_client_batch_size,
         payload_limit=settings.payload_limit,
         version=version("lorikeet"),
+        max_best_of=settings.max_best_of,
+        watermark=Watermark(settings.watermark_gamma, settings.watermark_delta),
+        return_full_text=settings.return_full_text,
+        embedding_dim=settings.embedding_dim,
         served_names=settings.served_model_name,
         named_adapters=named_adapters(settings),
         default_adapter=default.name if default else None,

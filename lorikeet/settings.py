@@ -8,6 +8,7 @@ from typing import Annotated
 from lorikeet.flags import aliases, values
 from lorikeet.flags.aliases import Alias
 from lorikeet.flags.flag import Flag
+from lorikeet_router.config import DEFAULT_WATERMARK
 from lorikeet_router.request import AdapterSource
 from lorikeet_router.s3_address import S3Address
 
@@ -158,10 +159,27 @@ class Limits:
     max_concurrent_requests: Annotated[
         int, Flag(values.COUNT, "Requests that run or wait; others get 429")
     ] = 1024
+    max_best_of: Annotated[int, Flag(values.COUNT, "Answers that one request may sample to pick from")] = 2
     max_stop_sequences: Annotated[int, Flag(values.COUNT, "In one request")] = 4
     max_top_n_tokens: Annotated[int, Flag(values.COUNT, "Likeliest tokens reported for each position")] = 5
     max_client_batch_size: Annotated[int, Flag(values.COUNT, "Prompts in one /v1/completions request")] = 4
     payload_limit: Annotated[int, Flag(values.COUNT, "Bytes of one request's body")] = 2_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answers:
+    watermark_gamma: Annotated[
+        float, Flag(values.PART, "The share of the vocabulary that a watermark favours")
+    ] = DEFAULT_WATERMARK.gamma
+    watermark_delta: Annotated[float, Flag(values.BIAS, "What it adds to their logits")] = (
+        DEFAULT_WATERMARK.delta
+    )
+    return_full_text: Annotated[
+        bool, Flag(values.SWITCH, "As in TGI, / and /invocations repeat the prompt unless told not to")
+    ] = False
+    embedding_dim: Annotated[
+        int | None, Flag(values.COUNT, "Embeddings keep their first N numbers by default", "all")
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,5 +219,5 @@ class Operation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Model, Hardware, Sources, Adapters, Limits, Access, Operation):
+class Settings(Model, Hardware, Sources, Adapters, Limits, Answers, Access, Operation):
     """Each base class is a heading, and each field a flag."""

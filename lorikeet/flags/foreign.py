@@ -45,10 +45,6 @@ FOREIGN = (
         MISSING,
         "there is no speculative decoding yet, and the answers are the same without it",
     ),
-    Foreign("--max-best-of", MISSING, "requests with a `best_of` above 1 are refused for now"),
-    Foreign("--watermark-gamma --watermark-delta", MISSING, "requests for a watermark are refused for now"),
-    Foreign("--enable-prefill-logprobs", MISSING, "requests for prompt logprobs are refused for now", SWITCH),
-    Foreign("--embedding-dim", MISSING, "there are no routes for embeddings yet"),
     Foreign("--prometheus-port", MISSING, "there are no metrics yet"),
     Foreign("--otlp-endpoint --otlp-service-name", MISSING, "no traces are sent yet"),
     Foreign("REQUEST_LOGGER_URL", MISSING, "prompts and answers are sent nowhere; record them in a proxy"),
@@ -96,5 +92,8 @@ FOREIGN = (
         "the shards meet in a private temporary folder",
     ),
     Foreign("--disable-grammar-support", UNNEEDED, "requests with a grammar are refused for now", SWITCH),
+    Foreign(
+        "--enable-prefill-logprobs", UNNEEDED, "any request may ask for the logprobs of its prompt", SWITCH
+    ),
     Foreign("--usage-stats", UNNEEDED, "Lorikeet collects no usage statistics"),
 )

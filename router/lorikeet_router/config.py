@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lorikeet_router.jobs import Watermark
 from lorikeet_router.request import AdapterName, AdapterSource
 from lorikeet_router.s3_address import S3Address
+
+DEFAULT_WATERMARK = Watermark(gamma=0.5, delta=2.0)  # LoRAX's and TGI's
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +61,10 @@ class RouterConfig:
     max_client_batch_size: int  # prompts in one /v1/completions body
     payload_limit: int  # bytes of one request body
     version: str
+    max_best_of: int = 2
+    watermark: Watermark = DEFAULT_WATERMARK  # for the requests that ask for one
+    return_full_text: bool = False  # the default on / and /invocations
+    embedding_dim: int | None = None  # the default of `dimensions`
     served_names: tuple[str, ...] = ()
     named_adapters: tuple[NamedAdapter, ...] = ()  # loaded at the start
     default_adapter: str | None = None  # the name of the one for requests that name none

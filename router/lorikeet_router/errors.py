@@ -31,3 +31,7 @@ class AdapterNotFoundError(AdapterError):
 
 class GenerationError(RequestError):
     """The shard failed while it computed the request."""
+
+
+class IncompleteError(GenerationError):
+    """The engine's tokens ended before one that finishes the answer."""

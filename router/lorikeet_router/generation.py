@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from lorikeet_router.adapters.store import Adapter
-from lorikeet_router.errors import AdapterError, GenerationError
+from lorikeet_router.errors import AdapterError, IncompleteError
 from lorikeet_router.jobs import Job, Sampled, TokenStream
 from lorikeet_router.request import Chat, FinishReason, Request, Timings, Token
 from lorikeet_router.text.detokenizer import Detokenizer
@@ -30,6 +30,7 @@ class Generation:
         self.prompt = job.prompt
         self.adapter = adapter
         self.tokenizer = tokenizer  # the adapter's, if it has its own
+        self.seed = job.sampling.seed if job.sampling.temperature > 0 else None
         self.generated_tokens = 0
         self.finish: FinishReason | None = None
         self._stream = stream
@@ -76,7 +77,7 @@ class Generation:
         try:
             sampled = await self._stream.__anext__()
         except StopAsyncIteration:
-            raise GenerationError("the engine stopped before the last token; try again") from None
+            raise IncompleteError("the engine stopped before the last token; try again") from None
         except AdapterError as error:
             if self.adapter is None:
                 raise

@@ -6,20 +6,33 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
 
 from lorikeet_router.adapters.catalog import Catalog
 from lorikeet_router.adapters.store import Adapter, AdapterStore
+from lorikeet_router.concurrency import in_turns, side_by_side
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError, OverloadedError
 from lorikeet_router.generation import Generation
 from lorikeet_router.jobs import Job, TokenEngine
-from lorikeet_router.request import Chat, Request
+from lorikeet_router.request import Chat, PoolRequest, Request, Tokenized
 from lorikeet_router.text.renderer import Renderer
 from lorikeet_router.text.tokenizer import Tokenizer
 
 TOKENIZER_THREADS = 2
 # Up to here a prompt takes a few hundred microseconds, and need not queue behind long ones.
 _INLINE_CHARACTERS = 1000
+
+
+class Pooled(NamedTuple):
+    vectors: list[list[float]]  # as the engine gives them
+    prompt_tokens: int  # of all prompts together
+    adapter: Adapter | None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return () if self.adapter is None else self.adapter.traits.labels
 
 
 class Pipeline:
@@ -64,6 +77,44 @@ class Pipeline:
                         self._adapters.failed(adapter)
                 raise
 
+    async def pool(self, request: PoolRequest) -> Pooled:
+        self._check_truncate(request.truncate)
+        with self._admit(len(request.prompts)), ExitStack() as held:
+            adapter = None if request.adapter is None else await self._adapters.fetch(request.adapter, held)
+            if request.pooling == "classify":
+                _require_classifier(adapter)
+            ref = None if adapter is None else adapter.ref
+            jobs = [
+                Job(tuple(await self._prompt_ids(prompt, request.truncate, adapter)), 1, adapter=ref)
+                async for prompt in in_turns(request.prompts)
+            ]
+            if request.adapter is not None and adapter is not None:
+                self._catalog.count_request(request.adapter, adapter)
+            try:
+                vectors = await side_by_side([self._engine.pool(job, request.pooling) for job in jobs])
+            except (AdapterError, GenerationError) as error:
+                if adapter is not None:
+                    self._adapters.failed(adapter)
+                    if isinstance(error, AdapterError):
+                        raise adapter.blame(error) from error
+                raise
+        return Pooled(vectors, sum(len(job.prompt) for job in jobs), adapter)
+
+    async def tokenize(self, request: Request, framed: bool | None = None) -> Tokenized:
+        """The prompt as `run` would see it, but of any length. `framed` overrules whether it gets BOS."""
+        self._check_truncate(request.truncate)
+        assert not isinstance(request.prompt, tuple)
+        with self._admit(1), ExitStack() as held:
+            adapter = None if request.adapter is None else await self._adapters.fetch(request.adapter, held)
+            tokenizer, text = self._tokenizer_of(adapter), request.prompt
+            framed = isinstance(text, str) if framed is None else framed
+            if isinstance(text, Chat):
+                text = await self._renderer.render(tokenizer.chat_template, text)
+            loop = asyncio.get_running_loop()
+            ids, pieces, offsets = await loop.run_in_executor(self._tokenizing, tokenizer.spans, text, framed)
+        dropped = max(0, len(ids) - (request.truncate or len(ids)))
+        return Tokenized(text, islice(zip(ids, pieces, offsets, strict=True), dropped, None))
+
     @contextmanager
     def _admit(self, count: int) -> Iterator[None]:
         limit = self._config.max_concurrent_requests
@@ -89,19 +140,18 @@ class Pipeline:
                 f"`return_k_alternatives`, `logprobs`, `top_logprobs`), "
                 f"and {request.sampling.top_n} were asked for"
             )
-        if request.truncate is not None and request.truncate > config.max_input_tokens:
-            raise InvalidRequestError(
-                f"`truncate` may be at most {config.max_input_tokens}, and is {request.truncate}"
-            )
+        self._check_truncate(request.truncate)
+
+    def _check_truncate(self, truncate: int | None) -> None:
+        if truncate is not None and truncate > (limit := self._config.max_input_tokens):
+            raise InvalidRequestError(f"`truncate` may be at most {limit}, and is {truncate}")
 
     async def _prepare(self, request: Request, held: ExitStack) -> tuple[Job, Adapter | None]:
         adapter = None if request.adapter is None else await self._adapters.fetch(request.adapter, held)
         tokenizer, info = self._tokenizer_of(adapter), self._engine.info
-        vocab_size = info.vocab_size if adapter is None else adapter.traits.vocab_size
-        prompt = await self._tokenize(request.prompt, tokenizer)
-        if request.truncate is not None:
-            prompt = prompt[-request.truncate :]
-        self._check_prompt(prompt, vocab_size)
+        _refuse_classifier(adapter)
+        vocab_size = self._vocab_size_of(adapter)
+        prompt = await self._prompt_ids(request.prompt, request.truncate, adapter)
         job = Job(
             prompt=tuple(prompt),
             max_new_tokens=self._new_tokens(len(prompt), request.max_new_tokens),
@@ -114,6 +164,18 @@ class Pipeline:
 
     def _tokenizer_of(self, adapter: Adapter | None) -> Tokenizer:
         return self._tokenizer if adapter is None else adapter.tokenizer
+
+    def _vocab_size_of(self, adapter: Adapter | None) -> int:
+        return self._engine.info.vocab_size if adapter is None else adapter.traits.vocab_size
+
+    async def _prompt_ids(
+        self, prompt: str | tuple[int, ...] | Chat, truncate: int | None, adapter: Adapter | None
+    ) -> Sequence[int]:
+        ids = await self._tokenize(prompt, self._tokenizer_of(adapter))
+        if truncate is not None:
+            ids = ids[-truncate:]
+        self._check_prompt(ids, self._vocab_size_of(adapter))
+        return ids
 
     async def _tokenize(self, prompt: str | tuple[int, ...] | Chat, tokenizer: Tokenizer) -> Sequence[int]:
         if isinstance(prompt, tuple):
@@ -150,3 +212,19 @@ class Pipeline:
                 "is more; shorten the prompt or ask for fewer new tokens"
             )
         return count
+
+
+def _refuse_classifier(adapter: Adapter | None) -> None:
+    if adapter is not None and adapter.traits.labels:
+        raise InvalidRequestError(
+            f"the adapter {adapter.id!r} is a classifier, and generates nothing; post to /classify with it"
+        )
+
+
+def _require_classifier(adapter: Adapter | None) -> None:
+    if adapter is None or not adapter.traits.labels:
+        subject = "the base model" if adapter is None else f"the adapter {adapter.id!r}"
+        raise InvalidRequestError(
+            f"{subject} has no classification head; "
+            'name an adapter that was trained as SEQ_CLS, with "parameters": {"adapter_id": ...}'
+        )

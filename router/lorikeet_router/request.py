@@ -1,10 +1,10 @@
 """The one request that every dialect translates to, and what comes back for it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from lorikeet_router.jobs import Sampling, SignMethod, Strategy
+from lorikeet_router.jobs import Pooling, Sampling, SignMethod, Strategy
 
 AdapterSource = Literal["local", "hub", "s3"]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -62,6 +62,21 @@ class Request:
     keep_stop: bool = False  # whether the stop string stays in the text
     prompt_logprobs: bool = False
     grammar: Grammar | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class PoolRequest:
+    """Asks for one vector for each prompt, all from the same version of the adapter."""
+
+    prompts: tuple[str | tuple[int, ...], ...]
+    pooling: Pooling
+    adapter: AdapterName | BlendName | None = None
+    truncate: int | None = None
+
+
+class Tokenized(NamedTuple):
+    text: str  # after the chat template, if there is one
+    spans: Iterable[tuple[int, str, tuple[int, int]]]  # id, piece of the vocabulary, characters of `text`
 
 
 class Token(NamedTuple):

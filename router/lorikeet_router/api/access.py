@@ -9,11 +9,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lorikeet_router.api.errors import Failure
+from lorikeet_router.api.errors import NO_KEY
 from lorikeet_router.config import RouterConfig
 
 _OPEN_METHODS = ("GET", "HEAD")  # as in TGI, probes and /info need no key
-_NO_KEY = Failure(401, "unauthorized", "Unauthorized: send the server's key as `Authorization: Bearer KEY`")
 
 
 def guard(app: FastAPI, config: RouterConfig) -> None:
@@ -40,24 +39,23 @@ class _KeyCheck:
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
-        self._key = key.encode()
+        self._key = key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or _is_open(scope) or self._has_key(scope):
+        if scope["type"] != "http" or _is_open(scope) or is_key(bearer(scope), self._key):
             await self._app(scope, receive, send)
         else:
-            refusal = JSONResponse(
-                _NO_KEY.body(scope["path"]), _NO_KEY.status, {"www-authenticate": "Bearer"}
-            )
+            refusal = JSONResponse(NO_KEY.body(scope["path"]), NO_KEY.status, {"www-authenticate": "Bearer"})
             await refusal(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        return hmac.compare_digest(bearer(scope).encode(), self._key)
+
+def is_key(token: str, key: str) -> bool:
+    return hmac.compare_digest(token.encode(), key.encode())
 
 
-def adopt_bearer(body: dict[str, Any], scope: Scope) -> None:
+def adopt_bearer(body: dict[str, Any], token: str) -> None:
     """Let the bearer stand in for a missing `api_token`, as in LoRAX. Never where it is the server's key."""
-    if not (token := bearer(scope)):
+    if not token:
         return
     fields = body.get("parameters") if "inputs" in body else body
     if isinstance(fields, dict) and fields.get("api_token") in (None, ""):
@@ -65,5 +63,9 @@ def adopt_bearer(body: dict[str, Any], scope: Scope) -> None:
 
 
 def bearer(scope: Scope) -> str:
-    scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+    return bearer_in(Headers(scope=scope).get("authorization", ""))
+
+
+def bearer_in(authorization: str) -> str:
+    scheme, _, token = authorization.partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""

@@ -1,5 +1,7 @@
 """Puts the routes together."""
 
+from typing import Any
+
 from fastapi import FastAPI
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
@@ -13,10 +15,12 @@ from lorikeet_router.api.adapters import AdapterRoutes
 from lorikeet_router.api.chat import ChatRoute
 from lorikeet_router.api.completions import CompletionsRoute
 from lorikeet_router.api.errors import Failure
-from lorikeet_router.api.exchange import Exchange, Handler
+from lorikeet_router.api.exchange import Exchange, Handler, Reply
 from lorikeet_router.api.models import model_routes
 from lorikeet_router.api.native import NativeRoutes
+from lorikeet_router.api.pooling import PoolingRoutes
 from lorikeet_router.api.status import status_routes
+from lorikeet_router.api.tokenize import TokenizeRoutes
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.jobs import TokenEngine
 from lorikeet_router.pipeline import Pipeline
@@ -31,12 +35,15 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
     pipeline = Pipeline(config, engine, tokenizer, store, catalog)
     native = NativeRoutes(config, engine.info.device, pipeline)
     completions = CompletionsRoute(config, engine.info.device, pipeline)
+    chat = ChatRoute(config, engine.info.device, pipeline)
+    pooling = PoolingRoutes(config, engine.info.device, pipeline)
+    tokenizing = TokenizeRoutes(config, pipeline)
     adapters = AdapterRoutes(config, engine, catalog)
 
     # The routes read their own bodies, so the OpenAPI document that FastAPI derives would be wrong.
     app = FastAPI(title="Lorikeet", version=config.version, openapi_url=None)
     app.exception_handler(HTTPException)(_no_such_route)
-    app.state.catalog = catalog
+    app.state.catalog, app.state.pipeline = catalog, pipeline
     guard(app, config)
 
     def post(path: str, handler: Handler) -> None:
@@ -45,11 +52,23 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
 
         app.add_api_route(path, endpoint, methods=["POST"])
 
+    async def invocations(raw: dict[str, Any], reply: Reply) -> None:
+        """SageMaker knows this one address, so the body tells which route is meant."""
+        by_field = {"inputs": native.root, "messages": chat.complete, "prompt": completions.complete}
+        await next((by_field[name] for name in by_field if raw.get(name)), native.root)(raw, reply)
+
     post("/", native.root)
+    post("/invocations", invocations)
     post("/generate", native.generate)
     post("/generate_stream", native.generate_stream)
     post("/v1/completions", completions.complete)
-    post("/v1/chat/completions", ChatRoute(config, engine.info.device, pipeline).complete)
+    post("/v1/chat/completions", chat.complete)
+    post("/tokenize", tokenizing.tokenize)
+    post("/chat_tokenize", tokenizing.chat_tokenize)
+    post("/embed", pooling.embed)
+    post("/v1/embeddings", pooling.embeddings)
+    post("/classify", pooling.classify)
+    post("/classify_batch", pooling.classify_batch)
     for prefix in ("/v1", ""):  # vLLM's and SGLang's
         post(f"{prefix}/load_lora_adapter", adapters.load)
         post(f"{prefix}/unload_lora_adapter", adapters.unload)

@@ -1,18 +1,20 @@
-"""LoRAX's `merged_adapters`: several adapters made into one for a request."""
+"""How a body chooses its adapter, or several that LoRAX's `merged_adapters` makes into one."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from lorikeet_router.api.fields import BASE_MODEL_IDS, AdapterId, Fields, GenerationFields
+from lorikeet_router.api.fields import BASE_MODEL, BASE_MODEL_IDS, AdapterId, Fields, GenerationFields
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.request import AdapterName, BlendName
+from lorikeet_router.request import AdapterName, AdapterSource, BlendName
 
 MOST_IDS = 32
 _ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 class MergedAdapters(Fields):
+    """A blend of adapters, with a weight for each id. Strategies that prune need a `density`."""
+
     ids: Annotated[list[AdapterId], Field(min_length=1, max_length=MOST_IDS)]
     weights: Annotated[list[float], Field(max_length=MOST_IDS)]
     merge_strategy: Annotated[Literal["linear", "ties", "dare_linear", "dare_ties", "cat"], _ANY_CASE] = (
@@ -42,10 +44,25 @@ class MergedAdapters(Fields):
         return self
 
 
-class AdapterFields(GenerationFields):
+class AdapterChoice(Fields):
     """What every dialect says of a request's adapter, but for its id."""
 
+    adapter_source: AdapterSource | None = Field(None, description="By default the roots, then the hub.")
+    api_token: str = Field("", repr=False, description="For a private adapter on the hub.")
     merged_adapters: MergedAdapters | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_predibase(cls, body: object) -> object:
+        if isinstance(body, dict) and body.get("adapter_source") == "pbase":
+            raise InvalidRequestError("`adapter_source` 'pbase' is not supported; use 'hub', 's3' or 'local'")
+        return body
+
+    def adapter_name(self, adapter_id: str) -> AdapterName:
+        return AdapterName(adapter_id, self.adapter_source, self.api_token.strip() or None)
+
+    def native_adapter(self, adapter_id: str, default: str | None) -> AdapterName | BlendName | None:
+        return self._adapter_or_blend(None if adapter_id == BASE_MODEL else adapter_id, default)
 
     def _adapter_or_blend(
         self, adapter_id: str | None, default: str | None
@@ -66,3 +83,7 @@ class AdapterFields(GenerationFields):
             density=float(merged.density or 0) if merged.prunes else 0.0,
             sign_method=merged.majority_sign_method if merged.merge_strategy.endswith("ties") else "total",
         )
+
+
+class AdapterFields(AdapterChoice, GenerationFields):
+    """What the generating routes of every dialect share."""

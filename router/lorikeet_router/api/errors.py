@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lorikeet_router.errors import (
     AdapterNotFoundError,
+    IncompleteError,
     InvalidRequestError,
     OverloadedError,
     RequestError,
@@ -44,6 +45,8 @@ class Failure:
             return cls(status, "validation", f"Input validation error: {error}")
         if isinstance(error, OverloadedError):
             return cls(429, "overloaded", f"Model is overloaded: {error}")
+        if isinstance(error, IncompleteError):
+            return cls(500, "incomplete_generation", f"Incomplete generation: {error}")
         if isinstance(error, AdapterNotFoundError) and _is_openai(path):
             return cls(404, "not_found", f"Model not found: {error}")
         return cls(424, "generation", f"Request failed during generation: {error}")
@@ -53,6 +56,10 @@ class Failure:
             error = {"message": self.message, "type": self.kind, "param": None, "code": self.status}
             return {"error": error, "error_type": self.kind}
         return {"error": self.message, "error_type": self.kind}
+
+
+UNEXPECTED = Failure(500, "internal", "Internal error; the server's log has the cause")
+NO_KEY = Failure(401, "unauthorized", "Unauthorized: send the server's key as `Authorization: Bearer KEY`")
 
 
 def _is_openai(path: str) -> bool:

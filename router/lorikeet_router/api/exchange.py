@@ -5,8 +5,8 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Protocol
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect
@@ -14,12 +14,13 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lorikeet_router.api.access import adopt_bearer
+from lorikeet_router.api.access import adopt_bearer, bearer
 from lorikeet_router.api.blend import AdapterFields
 from lorikeet_router.api.body import read_json
-from lorikeet_router.api.errors import Failure
+from lorikeet_router.api.errors import UNEXPECTED, Failure
 from lorikeet_router.api.foreign import FOREIGN
 from lorikeet_router.api.stray import refuse_stray_adapter
+from lorikeet_router.concurrency import in_turns
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import InvalidRequestError, RequestError
 
@@ -40,6 +41,29 @@ _STREAM_HEADERS = {
 _VISIBLE_ASCII = "".join(map(chr, range(0x21, 0x7F))).replace("%", "")
 
 
+class Answer(Protocol):
+    """Where a native route's documents go: a `Reply`, or a gRPC call."""
+
+    headers: dict[str, str | int]
+
+    async def json(self, document: object) -> None: ...
+
+    async def long_json(self, document: object) -> None: ...
+
+    def add_event(self, document: object) -> None: ...
+
+    async def flush(self) -> None: ...
+
+    def kept_alive(self) -> AbstractAsyncContextManager[None]: ...
+
+    async def end_stream(self) -> None: ...
+
+
+def header_value(value: str | int) -> str:
+    """It can hold a user's text, which must not be able to end the header's line."""
+    return quote(str(value), safe=_VISIBLE_ASCII, errors="replace")
+
+
 class Reply:
     """Either one JSON document or a stream of events.
 
@@ -55,6 +79,10 @@ class Reply:
 
     async def json(self, document: object, status: int = 200) -> None:
         await self.text(_to_json(document), status, "application/json")
+
+    async def long_json(self, document: object) -> None:
+        """For one whose lists may hold megabytes: written in one go, they would stall every stream."""
+        await self.text(await _to_json_in_turns(document), 200, "application/json")
 
     async def text(self, text: str, status: int = 200, media_type: str = "text/plain;charset=utf-8") -> None:
         body = text.encode()
@@ -106,12 +134,20 @@ class Reply:
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def _start(self, status: int, content_headers: Headers) -> None:
-        # Values can hold a user's text, which must not be able to end the header's line.
         headers = [
-            (name.encode(), quote(str(value), safe=_VISIBLE_ASCII, errors="replace").encode())
+            (name.encode(), header_value(value).encode())
             for name, value in {**self.headers, **content_headers}.items()
         ]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+
+async def _to_json_in_turns(document: object) -> str:
+    if isinstance(document, dict):
+        fields = [f"{_to_json(name)}:{await _to_json_in_turns(value)}" for name, value in document.items()]
+        return "{" + ",".join(fields) + "}"
+    if isinstance(document, list):
+        return "[" + ",".join([_to_json(item) async for item in in_turns(document)]) + "]"
+    return _to_json(document)
 
 
 Handler = Callable[[dict[str, Any], Reply], Awaitable[None]]
@@ -133,7 +169,7 @@ class Exchange(Response):
         try:
             body = await read_json(http, self._config.payload_limit)
             if self._config.api_key is None:
-                adopt_bearer(body, scope)
+                adopt_bearer(body, bearer(scope))
             if scope["query_string"]:
                 _refuse_parameters_in(http.query_params)
             await _until_hang_up(self._handler(body, reply), receive)
@@ -143,7 +179,7 @@ class Exchange(Response):
             await reply.fail(Failure.of(error, path), path)
         except Exception:
             logger.exception("A request to %r failed unexpectedly", path)
-            await reply.fail(Failure(500, "internal", "Internal error; the server's log has the cause"), path)
+            await reply.fail(UNEXPECTED, path)
 
 
 def _refuse_parameters_in(query: Mapping[str, str]) -> None:

@@ -4,10 +4,17 @@ import re
 import secrets
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.request import AdapterName, AdapterSource
 
 BASE_MODEL = "__base_model__"
 BASE_MODEL_IDS = ("", BASE_MODEL)
@@ -24,7 +31,7 @@ def whole_characters(text: str) -> str:
     return text
 
 
-def _fits_float32(factor: float) -> float:
+def fits_float32(factor: float) -> float:
     if factor != 0 and not _SMALLEST_FACTOR <= factor <= _LARGEST_FACTOR:
         raise ValueError(f"must lie between {_SMALLEST_FACTOR:g} and {_LARGEST_FACTOR:g}")
     return factor
@@ -34,6 +41,10 @@ def _no_controls(text: str) -> str:
     if re.search(r"[\x00-\x1f\x7f]", text):
         raise ValueError("has a control character")
     return text
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 Text = Annotated[str, Field(min_length=1), AfterValidator(whole_characters)]
@@ -72,28 +83,22 @@ class Fields(BaseModel):
 class GenerationFields(Fields):
     """The parameters that have one name and one range in every dialect."""
 
-    adapter_source: AdapterSource | None = None
-    api_token: Annotated[str, Field(repr=False)] = ""
-    temperature: Annotated[float, Field(ge=0), AfterValidator(_fits_float32)] = 1.0
-    top_p: Annotated[float, Field(gt=0, le=1), AfterValidator(_fits_float32)] = 1.0
-    repetition_penalty: Annotated[float, Field(gt=0), AfterValidator(_fits_float32)] = 1.0
-    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
-    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
-    stop: Annotated[list[Text], Field(fail_fast=True)] = []
-    ignore_eos_token: bool = False
-    ignore_eos: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _normalize(cls, body: object) -> object:
-        if not isinstance(body, dict):
-            return body
-        if body.get("adapter_source") == "pbase":
-            raise InvalidRequestError("`adapter_source` 'pbase' is not supported; use 'hub', 's3' or 'local'")
-        return body | {"stop": [body["stop"]]} if isinstance(body.get("stop"), str) else body
-
-    def adapter_name(self, adapter_id: str) -> AdapterName:
-        return AdapterName(adapter_id, self.adapter_source, self.api_token.strip() or None)
+    temperature: Annotated[float, Field(ge=0), AfterValidator(fits_float32)] = Field(
+        1.0, description="0 is greedy."
+    )
+    top_p: Annotated[float, Field(gt=0, le=1), AfterValidator(fits_float32)] = Field(
+        1.0, description="Draw from the likeliest tokens that have this share of the probability."
+    )
+    repetition_penalty: Annotated[float, Field(gt=0), AfterValidator(fits_float32)] = Field(
+        1.0, description="Above 1, it makes the tokens of the prompt and of the answer so far less likely."
+    )
+    frequency_penalty: float = Field(0.0, ge=-2, le=2, description="Lowers a token's logit by its count.")
+    presence_penalty: float = Field(0.0, ge=-2, le=2, description="Lowers the logit of a token once seen.")
+    stop: Annotated[
+        list[Text], Field(fail_fast=True), BeforeValidator(_listed, json_schema_input_type=Text | list[Text])
+    ] = Field([], description="The answer ends at the first of these.")
+    ignore_eos_token: bool = Field(False, description="Go on past end tokens.")
+    ignore_eos: bool = Field(False, description="vLLM's name for `ignore_eos_token`.")
 
 
 def random_seed() -> int:

@@ -1,12 +1,22 @@
 """The response headers of LoRAX and TGI."""
 
+from lorikeet_router.adapters.store import Adapter
 from lorikeet_router.api.exchange import Headers
 from lorikeet_router.generation import Generation
+from lorikeet_router.pipeline import Pooled
 
 
 def model_headers(model_id: str, generation: Generation) -> Headers:
     """What answered. Known before the first token, so streams have these too."""
-    adapter = generation.adapter
+    return _answered_by(model_id, generation.adapter)
+
+
+def pooling_headers(model_id: str, pooled: Pooled) -> Headers:
+    counts = dict.fromkeys(("x-prompt-tokens", "x-total-tokens"), pooled.prompt_tokens)
+    return {**_answered_by(model_id, pooled.adapter), **counts}
+
+
+def _answered_by(model_id: str, adapter: Adapter | None) -> Headers:
     if adapter is None:
         return {"x-model-id": model_id}
     return {

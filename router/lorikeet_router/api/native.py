@@ -1,18 +1,41 @@
-"""LoRAX's and TGI's generate routes. Replies hold the fields of both, so that either's client reads them."""
+"""LoRAX's and TGI's generate routes. The gRPC service answers through them too."""
 
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
-from lorikeet_router.api.exchange import Reply
+from lorikeet_router.api.exchange import Answer
 from lorikeet_router.api.headers import compute_headers, cost_headers, model_headers
 from lorikeet_router.api.native_body import GenerateBody, Parameters
+from lorikeet_router.api.native_replies import (
+    Details,
+    PrefillToken,
+    Result,
+    StreamEvent,
+    TokenDetails,
+    ending,
+    generated_token,
+    prefill_tokens,
+    top_tokens,
+)
+from lorikeet_router.concurrency import side_by_side
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.generation import Generation
 from lorikeet_router.pipeline import Pipeline
-from lorikeet_router.request import Request, Token
-from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.request import Token
 
-Json = dict[str, object]
+
+class _Finished(NamedTuple):
+    generation: Generation
+    tokens: list[Token]
+
+    @property
+    def text(self) -> str:
+        return "".join([token.text for token in self.tokens])
+
+    @property
+    def mean_logprob(self) -> float:
+        return fmean([token.logprob for token in self.tokens])
 
 
 class NativeRoutes:
@@ -21,106 +44,96 @@ class NativeRoutes:
         self._device = device
         self._pipeline = pipeline
 
-    async def generate(self, raw: dict[str, Any], reply: Reply) -> None:
+    async def generate(self, raw: dict[str, Any], reply: Answer) -> None:
         body = GenerateBody.parse(raw)
         if body.stream:
             raise InvalidRequestError("`stream` would be ignored here; post to /generate_stream or to /")
-        await reply.json(await self._result(body, reply))
+        await reply.json(await self._result(body, _opening(body), reply))
 
-    async def generate_stream(self, raw: dict[str, Any], reply: Reply) -> None:
-        await self._stream(GenerateBody.parse(raw), reply)
-
-    async def root(self, raw: dict[str, Any], reply: Reply) -> None:
+    async def generate_stream(self, raw: dict[str, Any], reply: Answer) -> None:
         body = GenerateBody.parse(raw)
+        await self._stream(body, _opening(body), reply)
+
+    async def root(self, raw: dict[str, Any], reply: Answer) -> None:
+        body = GenerateBody.parse(raw)
+        opening = _opening(body, by_default=self._config.return_full_text)
         if body.stream:
-            await self._stream(body, reply)
+            await self._stream(body, opening, reply)
         else:
-            await reply.json([await self._result(body, reply)])
+            await reply.json([await self._result(body, opening, reply)])
 
-    async def _result(self, body: GenerateBody, reply: Reply) -> Json:
-        request, parameters = body.request(self._config.default_adapter), body.parameters
-        async with self._pipeline.run([request]) as (generation,):
-            self._announce(body, generation, reply)
-            tokens = [token async for token in generation]
-        reply.headers.update(cost_headers(generation))
-        result: Json = {"generated_text": _generated_text(body, [token.text for token in tokens])}
-        if parameters.wants_details:
-            result["details"] = details = _summary(request, generation) | {
-                "skipped_tokens": 0,
-                "prefill": [],
-                "tokens": [_token(generation.tokenizer, token, parameters) for token in tokens],
-            }
-            if parameters.top_n_tokens:
-                details["top_tokens"] = [
-                    _top(generation.tokenizer, token, parameters.top_n_tokens) for token in tokens
-                ]
-        return result
+    async def _result(self, body: GenerateBody, opening: str, reply: Answer) -> Result:
+        async def finish(generation: Generation) -> _Finished:
+            return _Finished(generation, [token async for token in generation])
 
-    async def _stream(self, body: GenerateBody, reply: Reply) -> None:
-        request, parameters = body.request(self._config.default_adapter), body.parameters
-        pieces = []
+        parameters = body.parameters
+        async with self._pipeline.run(body.candidates(self._config)) as generations:
+            self._announce(body, generations[0], reply)
+            finished = await side_by_side([finish(generation) for generation in generations])
+        best, *losers = sorted(finished, key=lambda one: -one.mean_logprob)
+        reply.headers.update(cost_headers(best.generation))
+        if not parameters.wants_details:
+            return {"generated_text": opening + best.text}
+        prefill = prefill_tokens(generations[0]) if parameters.decoder_input_details else []
+        details: Details = {
+            **_token_details(best, prefill, parameters),
+            "prompt_tokens": len(best.generation.prompt),
+            "skipped_tokens": 0,
+        }
+        if losers:
+            details["best_of_sequences"] = [
+                {"generated_text": opening + loser.text, **_token_details(loser, prefill, parameters)}
+                for loser in losers
+            ]
+        return {"generated_text": opening + best.text, "details": details}
+
+    async def _stream(self, body: GenerateBody, opening: str, reply: Answer) -> None:
+        request, parameters = body.streamed_request(self._config), body.parameters
+        pieces = [opening]
         async with self._pipeline.run([request]) as (generation,), reply.kept_alive():
             self._announce(body, generation, reply)
             async for token in generation:
                 pieces.append(token.text)
-                event: Json = {
+                event: StreamEvent = {
                     "index": generation.generated_tokens,
-                    "token": _token(generation.tokenizer, token, parameters),
+                    "token": generated_token(generation.tokenizer, token, parameters.return_k_alternatives),
                     "generated_text": None,
                     "details": None,
                 }
                 if parameters.top_n_tokens:
-                    event["top_tokens"] = _top(generation.tokenizer, token, parameters.top_n_tokens)
+                    event["top_tokens"] = top_tokens(generation.tokenizer, token, parameters.top_n_tokens)
                 if token.finish is not None:
-                    event["generated_text"] = _generated_text(body, pieces)
+                    event["generated_text"] = "".join(pieces)
                     if parameters.wants_details:
-                        event["details"] = _summary(request, generation) | {
-                            "input_length": len(generation.prompt)
+                        count = len(generation.prompt)
+                        event["details"] = {
+                            **ending(generation),
+                            "prompt_tokens": count,
+                            "input_length": count,
                         }
                 reply.add_event(event)
                 if not generation.has_more:
                     await reply.flush()
         await reply.end_stream()
 
-    def _announce(self, body: GenerateBody, generation: Generation, reply: Reply) -> None:
+    def _announce(self, body: GenerateBody, generation: Generation, reply: Answer) -> None:
         reply.headers.update(model_headers(self._config.model_id, generation))
         reply.headers.update(compute_headers(self._device, len(body.inputs)))
 
 
-def _token(tokenizer: Tokenizer, token: Token, parameters: Parameters) -> Json:
-    shown: Json = {
-        "id": token.id,
-        "text": tokenizer.label(token.id) if token.special else token.text,
-        "logprob": token.logprob,
-        "special": token.special,
-        "skipped": False,
+def _opening(body: GenerateBody, by_default: bool = False) -> str:
+    """What `generated_text` starts with. The prompt is as it was sent: decoding doesn't always give it back."""
+    wanted = body.parameters.return_full_text
+    return body.inputs if (by_default if wanted is None else wanted) else ""
+
+
+def _token_details(finished: _Finished, prefill: list[PrefillToken], parameters: Parameters) -> TokenDetails:
+    tokenizer, tokens = finished.generation.tokenizer, finished.tokens
+    details: TokenDetails = {
+        **ending(finished.generation),
+        "prefill": prefill,
+        "tokens": [generated_token(tokenizer, token, parameters.return_k_alternatives) for token in tokens],
     }
-    if parameters.return_k_alternatives:
-        shown["alternative_tokens"] = _top(tokenizer, token, parameters.return_k_alternatives)
-    return shown
-
-
-def _top(tokenizer: Tokenizer, token: Token, count: int) -> list[Json]:
-    return [
-        {
-            "id": token_id,
-            "text": tokenizer.label(token_id),
-            "logprob": logprob,
-            "special": tokenizer.is_special(token_id),
-        }
-        for token_id, logprob in token.top[:count]
-    ]
-
-
-def _generated_text(body: GenerateBody, pieces: list[str]) -> str:
-    # The prompt as it was sent: decoding its tokens doesn't always give it back.
-    return (body.inputs if body.parameters.return_full_text else "") + "".join(pieces)
-
-
-def _summary(request: Request, generation: Generation) -> Json:
-    return {
-        "finish_reason": generation.finish,
-        "prompt_tokens": len(generation.prompt),
-        "generated_tokens": generation.generated_tokens,
-        "seed": request.sampling.seed if request.sampling.temperature > 0 else None,
-    }
+    if parameters.top_n_tokens:
+        details["top_tokens"] = [top_tokens(tokenizer, token, parameters.top_n_tokens) for token in tokens]
+    return details

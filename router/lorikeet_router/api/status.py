@@ -1,16 +1,51 @@
 """The GET routes: health and limits."""
 
+from contextlib import closing
+
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
+from typing_extensions import TypedDict
 
 from lorikeet_router.api.errors import Failure
 from lorikeet_router.config import RouterConfig
-from lorikeet_router.jobs import TokenEngine
+from lorikeet_router.errors import RequestError
+from lorikeet_router.jobs import Job, TokenEngine
 from lorikeet_router.pipeline import TOKENIZER_THREADS
+
+
+class Info(TypedDict):
+    """The fields of both LoRAX and TGI, since a typed client may require any of them."""
+
+    model_id: str
+    model_sha: str | None
+    model_dtype: str
+    model_device_type: str
+    model_pipeline_tag: str
+    kernels: str
+    steps_outgrowing_graphs: int
+    max_concurrent_requests: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_top_n_tokens: int
+    max_input_length: int
+    max_input_tokens: int
+    max_total_tokens: int
+    max_batch_total_tokens: int
+    max_client_batch_size: int
+    waiting_served_ratio: float
+    max_waiting_tokens: int
+    eager_prefill: bool
+    validation_workers: int
+    router: str
+    version: str
+    sha: None
+    docker_label: None
+    request_logger_url: None
 
 
 def status_routes(config: RouterConfig, engine: TokenEngine) -> APIRouter:
     routes = APIRouter()
+    has_generated = False
 
     async def health() -> Response:
         if engine.healthy:
@@ -21,15 +56,28 @@ def status_routes(config: RouterConfig, engine: TokenEngine) -> APIRouter:
     for path in ("/", "/health", "/ping"):
         routes.add_api_route(path, health, methods=["GET", "HEAD"])
 
+    @routes.get("/startup")
+    async def startup() -> Response:
+        """Only the first success costs a step, since anyone may call this."""
+        nonlocal has_generated
+        try:
+            if not has_generated:
+                with closing(engine.submit(Job((0,), max_new_tokens=1))) as stream:
+                    await anext(stream)
+                has_generated = True
+        except RequestError as error:
+            failure = Failure(500, "generation", f"Request failed during generation: {error}")
+            return JSONResponse(failure.body("/startup"), failure.status)
+        return Response()
+
     @routes.get("/info")
     async def info() -> Response:
-        return JSONResponse(_info(config, engine))
+        return JSONResponse(server_info(config, engine))
 
     return routes
 
 
-def _info(config: RouterConfig, engine: TokenEngine) -> dict[str, object]:
-    """The fields of both LoRAX and TGI, since a typed client may require any of them."""
+def server_info(config: RouterConfig, engine: TokenEngine) -> Info:
     model = engine.info
     return {
         "model_id": config.model_id,
@@ -40,7 +88,7 @@ def _info(config: RouterConfig, engine: TokenEngine) -> dict[str, object]:
         "kernels": model.kernels,
         "steps_outgrowing_graphs": engine.outgrown_steps,
         "max_concurrent_requests": config.max_concurrent_requests,
-        "max_best_of": 1,
+        "max_best_of": config.max_best_of,
         "max_stop_sequences": config.max_stop_sequences,
         "max_top_n_tokens": config.max_top_n_tokens,
         "max_input_length": config.max_input_tokens,

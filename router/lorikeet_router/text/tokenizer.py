@@ -111,6 +111,11 @@ class Tokenizer:
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids
         return ids
 
+    def spans(self, text: str, framed: bool) -> tuple[list[int], list[str], list[tuple[int, int]]]:
+        """The ids that `encode` gives, their pieces of the vocabulary, and the characters that each covers."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=framed)
+        return encoding.ids, encoding.tokens, encoding.offsets
+
     def id_of(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(token)
         return token_id

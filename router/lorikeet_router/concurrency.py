@@ -1,0 +1,32 @@
+"""Two ways of sharing the event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_TURN_SECONDS = 0.001
+
+
+async def side_by_side(work: Sequence[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but the first failure stops the rest."""
+    if len(work) == 1:
+        return [await work[0]]
+    tasks = [asyncio.ensure_future(one) for one in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
+    """For long loops: the engine's steps and the streams get their turns between the items."""
+    turn_ends_at = time.perf_counter() + _TURN_SECONDS
+    for item in items:
+        yield item
+        if time.perf_counter() > turn_ends_at:
+            await asyncio.sleep(0)
+            turn_ends_at = time.perf_counter() + _TURN_SECONDS
