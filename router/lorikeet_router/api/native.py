@@ -122,7 +122,7 @@ class NativeRoutes:
 
 
 def _opening(body: GenerateBody, by_default: bool = False) -> str:
-    """What `generated_text` starts with. The prompt is as it was sent: decoding doesn't always give it back."""
+    """What `generated_text` starts with. Decoding the prompt's tokens wouldn't always give it back."""
     wanted = body.parameters.return_full_text
     return body.inputs if (by_default if wanted is None else wanted) else ""
 

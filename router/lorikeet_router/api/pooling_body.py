@@ -1,24 +1,21 @@
 """The bodies of the routes that embed and classify."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import Field, model_validator
 
 from lorikeet_router.api.blend import AdapterChoice
-from lorikeet_router.api.completions_body import Prompt
-from lorikeet_router.api.completions_body import _prompts as read_prompts
-from lorikeet_router.api.fields import AdapterId, Count, Fields, Positive, Text
+from lorikeet_router.api.fields import AdapterId, Fields, Positive, Text
 from lorikeet_router.api.foreign import refuse_foreign
+from lorikeet_router.api.model_field import adapter_id_in
 from lorikeet_router.api.native_body import NativeAdapterId, Truncate, refuse_ignored
-from lorikeet_router.api.openai_body import OpenAiBody
+from lorikeet_router.api.prompts import Prompts
 from lorikeet_router.api.stray import refuse_stray_adapter, refuse_stray_parameter
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.request import PoolRequest
 
 _IMPLIED: dict[str, object] = {"add_special_tokens": True, "apply_chat_template": False}
-_TokenIds = Annotated[list[Count], Field(min_length=1)]
-_Inputs = Text | _TokenIds | Annotated[list[Text | _TokenIds], Field(min_length=1)]
 
 
 class EmbeddingOptions(AdapterChoice):
@@ -63,9 +60,7 @@ class LoraxAdapter(AdapterChoice):
 
 
 class EmbeddingsBody(EmbeddingOptions):
-    input: Annotated[list[Prompt], PlainValidator(read_prompts, json_schema_input_type=_Inputs)] = Field(
-        description="A text, a list of token ids, or a list of either."
-    )
+    input: Prompts = Field(description="A text, a list of token ids, or a list of either.")
     model: AdapterId = Field("", description="The adapter, or the base model's name.")
     encoding_format: Literal["float", "base64"] = Field(
         "float", description="`base64` holds little-endian float32."
@@ -96,7 +91,7 @@ class EmbeddingsBody(EmbeddingOptions):
         return self
 
     def request(self, config: RouterConfig) -> PoolRequest:
-        adapter_id = getattr(OpenAiBody._adapter(self, config), "id", None)
+        adapter_id = adapter_id_in(self.model, config)
         if self.parameters is None or not (lorax_id := self.parameters.adapter_id):
             adapter = self._adapter_or_blend(adapter_id, config.default_adapter)
         elif adapter_id and adapter_id != lorax_id:

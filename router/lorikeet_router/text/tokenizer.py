@@ -112,7 +112,7 @@ class Tokenizer:
         return ids
 
     def spans(self, text: str, framed: bool) -> tuple[list[int], list[str], list[tuple[int, int]]]:
-        """The ids that `encode` gives, their pieces of the vocabulary, and the characters that each covers."""
+        """The ids that `encode` gives, their pieces of the vocabulary, and the characters of each."""
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=framed)
         return encoding.ids, encoding.tokens, encoding.offsets
 

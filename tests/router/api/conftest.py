@@ -36,3 +36,11 @@ def pirate(tmp_path):
 def client(hub, tmp_path, engine, tokenizer):
     with TestClient(create_app(router_config(tmp_path), engine, tokenizer)) as client:
         yield client
+
+
+@pytest.fixture
+def client_with(tmp_path, engine, tokenizer):
+    def client(tokenizer=tokenizer, **changes):
+        return TestClient(create_app(router_config(tmp_path, **changes), engine, tokenizer))
+
+    return client

@@ -1,21 +1,13 @@
 """The settings that decide who may call, and what a name in a request means."""
 
-import pytest
-from fastapi.testclient import TestClient
 
-from lorikeet_router.api.app import create_app
 from lorikeet_router.config import Cors
-from tests.router.http_app import router_config, source_config
+from tests.router.http_app import source_config
 
 GENERATE = {"inputs": "Hi", "parameters": {"max_new_tokens": 1}}
 COMPLETE = {"prompt": "Hi", "max_tokens": 1}
 SITE = "https://app.test"
 CORS = Cors((SITE,), ("post",), ("x-sent",), ("x-model-id",), credentials=True)
-
-
-@pytest.fixture
-def client_with(tmp_path, engine, tokenizer):
-    return lambda **changes: TestClient(create_app(router_config(tmp_path, **changes), engine, tokenizer))
 
 
 def test_every_post_needs_the_key_and_probes_do_not(client_with):

@@ -1,7 +1,8 @@
 import pytest
 
 from lorikeet_router.errors import AdapterError, GenerationError
-from lorikeet_router.jobs import Sampling
+from lorikeet_router.jobs import Sampling, Watermark
+from lorikeet_router.text.tokenizer import Tokenizer
 from tests.router.fake_engine import write_adapter
 from tests.router.http_app import events
 from tests.router.mock_hub import ADAPTER
@@ -200,3 +201,88 @@ def test_a_later_failure_is_the_streams_last_event(client, engine):
         "error": "Request failed during generation: the shard died",
         "error_type": "generation",
     }
+
+
+def test_prefill_has_the_prompts_tokens_and_all_logprobs_but_the_first(client, tokenizer):
+    details = post(client, inputs="the quick brown fox", truncate=3, decoder_input_details=True).json()[
+        "details"
+    ]
+    texts = [" quick", " brown", " fox"]
+    assert details["prefill"] == [
+        {"id": tokenizer.encode(text)[0], "text": text, "logprob": logprob}
+        for text, logprob in zip(texts, [None, -0.25, -0.5], strict=True)
+    ]
+
+
+@pytest.mark.parametrize("winner", range(3))
+def test_best_of_picks_the_highest_mean_logprob(client_with, engine, tokenizer, winner):
+    # The winner has the lowest sum, so only the mean picks it.
+    answers = [("the", -2.0), ("hello", -3.0)]
+    answers.insert(winner, ("the quick brown fox jumps over", -1.5))
+    submit, pending = engine.submit, iter(answers)
+
+    def submit_the_next(job):
+        text, engine.logprob = next(pending)
+        engine.script = tokenizer.encode(text + END)
+        return submit(job)
+
+    engine.submit = submit_the_next
+    response = post(client_with(max_best_of=3), best_of=3, do_sample=True, decoder_input_details=True)
+    details, seeds = response.json()["details"], [job.sampling.seed for job in engine.jobs]
+    assert response.json()["generated_text"] == "the quick brown fox jumps over"
+    assert len(set(seeds)) == 3
+    assert details["seed"] == seeds.pop(winner)
+    assert response.headers["x-generated-tokens"] == "7"
+    losers = details["best_of_sequences"]
+    assert [(one["generated_text"], one["seed"]) for one in losers] == [
+        ("the", seeds[0]),
+        ("hello", seeds[1]),
+    ]
+    assert [len(one["prefill"]) for one in (details, *losers)] == [2, 2, 2]
+
+
+def test_what_best_of_excludes(client, engine):
+    for path, parameters, remedy in [
+        ("/generate", {"best_of": 2}, "do_sample"),
+        ("/generate", {"best_of": 2, "do_sample": True, "temperature": 0}, "above 0"),
+        ("/generate", {"best_of": 2, "do_sample": True, "seed": 1}, "leave `seed` out"),
+        ("/generate", {"best_of": 3, "do_sample": True}, "--max-best-of"),
+        ("/generate_stream", {"best_of": 2, "do_sample": True}, "without a stream"),
+    ]:
+        response = post(client, path, **parameters)
+        assert response.status_code == 422 and remedy in response.json()["error"]
+    assert engine.jobs == []
+
+
+def test_typical_p_and_the_servers_watermark_reach_the_job(client_with, engine):
+    client = client_with(watermark=Watermark(0.25, 4))
+    post(client, typical_p=0.5)
+    post(client, watermark=True)
+    seen = [(job.sampling.temperature, job.sampling.typical_p, job.sampling.watermark) for job in engine.jobs]
+    assert seen == [(1, 0.5, None), (0, 1, Watermark(0.25, 4))]
+
+
+def test_the_root_routes_can_repeat_the_prompt_by_default(client_with, engine, tokenizer):
+    client, engine.script = client_with(return_full_text=True), tokenizer.encode(f" jumps{END}")
+    for path in ("/", "/invocations"):
+        assert post(client, path).json() == [{"generated_text": "the fox jumps"}]
+        assert post(client, path, return_full_text=False).json() == [{"generated_text": " jumps"}]
+    assert post(client).json() == {"generated_text": " jumps"}
+
+
+def test_invocations_takes_every_dialects_body(client_with, tokenizer):
+    client = client_with(Tokenizer.load(tokenizer.origin.folder, chat_template="{{ messages[0].content }}"))
+    streamed = client.post("/invocations", json={"inputs": "a", "stream": True})
+    assert events(streamed)[0]["index"] == 1
+    for body, kind in [
+        ({"prompt": "a"}, "text_completion"),
+        ({"messages": [{"role": "user", "content": "a"}]}, "chat.completion"),
+    ]:
+        assert client.post("/invocations", json=body).json()["object"] == kind
+    assert "`inputs` is required" in client.post("/invocations", json={}).json()["error"]
+
+
+def test_tokens_that_end_early_are_an_incomplete_generation(client, engine):
+    engine.script = [70, StopAsyncIteration()]
+    response = post(client)
+    assert (response.status_code, response.json()["error_type"]) == (500, "incomplete_generation")

@@ -1,5 +1,7 @@
 import pytest
 
+from lorikeet_router.errors import GenerationError
+
 
 @pytest.mark.parametrize("path", ["/", "/health", "/ping"])
 def test_health_follows_the_engine(client, engine, path):
@@ -34,3 +36,11 @@ def test_wrong_addresses_get_the_dialects_error_shape(client):
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
     assert response.json()["error"] == "Method Not Allowed: GET /generate"
     assert client.post("/v1/nothing").json()["error"]["code"] == 404
+
+
+def test_startup_fails_until_a_token_was_generated(client, engine):
+    engine.script = [GenerationError("not yet")]
+    assert client.get("/startup").status_code == 500
+    engine.script = [70]
+    assert [client.get("/startup").status_code for _ in range(2)] == [200, 200]
+    assert [stream.closed for stream in engine.streams] == [True, True]

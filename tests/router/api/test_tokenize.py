@@ -1,0 +1,54 @@
+import json
+
+from tokenizers import processors
+
+from lorikeet_router.text.tokenizer import Tokenizer
+from tests.router.tiny_tokenizers import USER, write_tokenizer
+
+TEMPLATE = "{% for message in messages %}" + USER + "{{ message.content }}{% endfor %}"
+
+
+def ids(tokens):
+    return [token["id"] for token in tokens]
+
+
+def test_offsets_count_characters(client, tokenizer):
+    text = "héllo 世界 🦜 the"
+    tokens = client.post("/tokenize", json={"inputs": text}).json()
+    assert ids(tokens) == tokenizer.encode(text)
+    assert [token["text"] for token in tokens] == ["héllo", " 世界", " 🦜", " the"]
+    assert tokens[-1] == {"id": tokens[-1]["id"], "text": " the", "piece": "Ġthe", "start": 10, "stop": 14}
+
+
+def test_a_text_over_the_limit_is_counted_and_truncate_holds(client, engine):
+    body = {"inputs": "the" + " fox" * 5000}
+    assert len(client.post("/tokenize", json=body).json()) == 5001
+    tokens = client.post("/tokenize", json=body | {"parameters": {"truncate": 2}}).json()
+    assert [token["stop"] for token in tokens] == [19999, 20003]
+    assert client.post("/tokenize", json=body | {"parameters": {"adapter_id": "nobody"}}).status_code == 424
+    assert engine.jobs == []
+
+
+def test_the_tokens_are_those_that_generation_gets(client_with, engine, tmp_path):
+    backend = write_tokenizer(tmp_path / "framed")
+    start = backend.token_to_id(USER)
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"{USER} $A", special_tokens=[(USER, start)]
+    )
+    backend.save(str(tmp_path / "framed" / "tokenizer.json"))
+    client = client_with(tokenizer=Tokenizer.load(tmp_path / "framed", chat_template=TEMPLATE))
+    messages = [{"role": "user", "content": "the fox"}]
+
+    for body in [
+        {"inputs": "the fox"},
+        {"inputs": json.dumps(messages), "parameters": {"apply_chat_template": True}},
+    ]:
+        client.post("/generate", json=body)
+        assert ids(client.post("/tokenize", json=body).json()) == list(engine.jobs[-1].prompt)
+        assert engine.jobs[-1].prompt.count(start) == 1
+    bare = client.post("/tokenize", json={"inputs": "the fox", "add_special_tokens": False}).json()
+    assert ids(bare) == list(engine.jobs[0].prompt[1:])
+
+    chat = client.post("/chat_tokenize", json={"messages": messages}).json()
+    assert chat["templated_text"] == f"{USER}the fox"
+    assert ids(chat["tokenize_response"]) == list(engine.jobs[-1].prompt)
