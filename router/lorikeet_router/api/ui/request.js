@@ -1,0 +1,39 @@
+// What is sent for one answer, and the same as a curl command.
+
+import { addressOf, hasKey } from "./server.js";
+
+/**
+ * A lane is one column of answers: `{key, title, hue, adapter?, blend?}`.
+ * `input` is a list of chat messages, or a prompt.
+ */
+export function buildRequest(lane, input, settings) {
+  const isChat = Array.isArray(input);
+  const ids = lane.blend?.ids.join(",") ?? lane.adapter;
+  return {
+    path: isChat ? "v1/chat/completions" : "v1/completions",
+    headers: { "Content-Type": "application/json", ...(ids && { "x-adapter-id": percentEncoded(ids) }) },
+    body: {
+      // With no model at all, a server's default adapter would answer for the base model.
+      ...(lane.blend ? { merged_adapters: lane.blend } : { model: lane.adapter ?? "__base_model__" }),
+      [isChat ? "messages" : "prompt"]: input,
+      ...settings,
+      stream: true,
+    },
+  };
+}
+
+export function asCurl({ path, headers, body }) {
+  // JSON leaves these control characters as they are, and a terminal would act on them.
+  const json = JSON.stringify(body).replace(/[\x7f-\x9f]/g, (c) => `\\u00${c.charCodeAt(0).toString(16)}`);
+  return [
+    `curl -N ${quoted(addressOf(path))}`,
+    ...Object.entries(headers).map(([name, value]) => `-H ${quoted(`${name}: ${value}`)}`),
+    ...(hasKey() ? ['-H "Authorization: Bearer $API_KEY"'] : []),
+    `-d ${quoted(json)}`,
+  ].join(" \\\n  ");
+}
+
+const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`;
+
+/** As the server and the Python client write it, so that a load balancer hashes all of them alike. */
+const percentEncoded = (text) => text.toWellFormed().replace(/[^!-$&-~]+/g, encodeURIComponent);

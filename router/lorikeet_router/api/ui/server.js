@@ -1,0 +1,75 @@
+// Talks to the server that served this page.
+
+const ROOT = new URL("..", import.meta.url); // with whatever prefix a proxy has added
+const KEY_ITEM = `lorikeet-key ${ROOT.pathname}`;
+
+export class ServerError extends Error {
+  constructor(message, status = 0) {
+    super(message);
+    this.status = status;
+  }
+}
+
+let key = "";
+try {
+  key = sessionStorage.getItem(KEY_ITEM) ?? "";
+} catch {
+  // A browser that blocks storage asks for the key after every reload.
+}
+
+export const hasKey = () => key !== "";
+
+export function setKey(value) {
+  key = value;
+  try {
+    sessionStorage.setItem(KEY_ITEM, value);
+  } catch {
+    // As above.
+  }
+}
+
+export const addressOf = (path) => new URL(path, ROOT).href;
+
+export async function getJson(path) {
+  return (await call(path, { cache: "no-store" })).json();
+}
+
+/** Yields the choice of each chunk of an OpenAI stream: one for each token. */
+export async function* streamChoices({ path, headers, body }, signal) {
+  const response = await call(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+  for await (const line of linesOf(response)) {
+    if (!line.startsWith("data:")) continue;
+    const data = line.slice("data:".length).trim();
+    if (data === "[DONE]") return;
+    const event = JSON.parse(data);
+    if (event.error) throw new ServerError(messageIn(event));
+    yield* event.choices;
+  }
+  throw new ServerError("The connection broke before the answer was complete.");
+}
+
+async function call(path, options) {
+  const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(addressOf(path), { ...options, headers }).catch(() => {
+    throw new ServerError("The server can't be reached. Check that it is running.");
+  });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null); // a proxy's error is often a page
+  const message = messageIn(body) ?? `The server answered ${response.status} ${response.statusText}`.trim();
+  throw new ServerError(message, response.status);
+}
+
+const messageIn = (body) => body?.error?.message ?? body?.error;
+
+/** Ends where the connection does, whether it was closed or broke. */
+async function* linesOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (;;) {
+    const { done, value } = await reader.read().catch(() => ({ done: true }));
+    if (done) return;
+    const lines = (rest + value).split("\n");
+    rest = lines.pop();
+    yield* lines;
+  }
+}
