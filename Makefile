@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: demo test dev lint stubs gpu-check
+.PHONY: demo test test-browser screenshot dev lint stubs gpu-check
 
 demo: .venv/built
 	@$(BIN)/python examples/demo.py --port $(PORT)
@@ -12,6 +12,13 @@ demo: .venv/built
 # For example: make test PYTEST_FLAGS="tests/router -x"
 test: dev
 	$(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile $(PYTEST_FLAGS)
+
+# These two need Chromium or Chrome, on the PATH or named by CHROMIUM.
+test-browser: dev .venv/browser
+	$(BIN)/pytest integration-tests/browser $(PYTEST_FLAGS)
+
+screenshot: dev .venv/browser
+	$(BIN)/python -m integration-tests.browser.screenshot docs/images/playground.png
 
 dev: .venv/built .venv/dev
 
@@ -54,4 +61,8 @@ stubs:
 .venv/dev: .venv/tools pyproject.toml | .venv/built
 	@echo "Installing the test and lint tools."
 	@$(INSTALL) --no-build-isolation --editable '.[dev]'
+	@touch $@
+
+.venv/browser: .venv/tools
+	@$(INSTALL) playwright
 	@touch $@

@@ -67,7 +67,8 @@ def show_answers(port: int) -> None:
         lines.append(textwrap.fill(label + answer.strip(), 100, subsequent_indent=" " * len(label)))
     curl = ["curl", f"http://{HOST}:{port}/generate", "-H", "Content-Type: application/json"]
     curl += ["-d", request_body(QUESTION_TO_TRY, "pirate")]
-    lines += ["", "Try it from another terminal:", "", f"  {shlex.join(curl)}", "", "Serving until Ctrl-C."]
+    lines += ["", "Compare and blend them in the playground:", "", f"  http://{HOST}:{port}/ui"]
+    lines += ["", "Or ask from another terminal:", "", f"  {shlex.join(curl)}", "", "Serving until Ctrl-C."]
     print("\n".join(lines), flush=True)
 
 

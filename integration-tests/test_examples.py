@@ -36,6 +36,11 @@ def test_the_demo_prints_four_different_answers(demo):
     assert "FAILED" not in demo.log
 
 
+def test_the_log_and_the_demo_point_to_the_playground(demo):
+    assert re.findall(r"http://\S+/ui$", demo.log, re.MULTILINE) == [f"{demo.url}/ui"] * 2
+    assert "<title>Lorikeet playground</title>" in demo.get("/ui").text
+
+
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_the_demo_prints_a_curl_line_that_works(demo):
     (line,) = re.findall(r"^  (curl .*)", demo.log, re.MULTILINE)

@@ -111,6 +111,7 @@ async def _answer(server: _HttpServer, generating: asyncio.Task[None], settings:
         loop.add_signal_handler(number, stop)
     generating.add_done_callback(lambda _: setattr(server, "should_exit", True))
     gc.freeze()  # or a full collection would walk the tokenizer's tables while streams wait
+    logger.info("Playground: %s/ui", url_of(listener))
     logger.info("Ready on %s", url_of(listener))
     await server.serve([listener])
 

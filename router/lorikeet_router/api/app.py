@@ -16,6 +16,7 @@ from lorikeet_router.api.errors import Failure
 from lorikeet_router.api.exchange import Exchange, Handler
 from lorikeet_router.api.models import model_routes
 from lorikeet_router.api.native import NativeRoutes
+from lorikeet_router.api.playground import playground_routes
 from lorikeet_router.api.status import status_routes
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.jobs import TokenEngine
@@ -60,6 +61,7 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
 
     app.include_router(status_routes(config, engine))
     app.include_router(model_routes(config, catalog))
+    app.include_router(playground_routes())
     return app
 
 

@@ -1,0 +1,297 @@
+"""The playground in headless Chromium, used by its labels as a person would."""
+
+import json
+import os
+import re
+import subprocess
+
+import httpx
+from playwright.sync_api import expect
+
+from lorikeet_router.errors import GenerationError
+from lorikeet_router.jobs import Placement
+from tests.router.fake_engine import STALL
+from tests.router.live_app import under_prefix, wait_until
+
+from ..server import PATIENCE, serve
+
+ADAPTERS = {"pirate": "Arr, héllo 🦜", "sql": "SELECT 1;"}
+
+
+def add(page, *names):
+    for name in names:
+        page.get_by_label("Adapter name").fill(name)
+        page.keyboard.press("Enter")
+
+
+def ask(page, text):
+    page.get_by_label("Message", exact=True).fill(text)
+    button(page, "Send").click()
+
+
+def button(within, name):
+    return within.get_by_role("button", name=name, exact=True)
+
+
+def last(page, selector):
+    return page.locator(".turn").last.locator(selector)
+
+
+def card(page, title):
+    return page.locator(".turn").last.get_by_role("article", name=title, exact=True)
+
+
+def expect_answers(page, texts):
+    expect(last(page, "[data-state=done] .text")).to_have_text(texts)
+
+
+def run_curl(command, **variables):
+    env = os.environ | {"no_proxy": "*"} | variables
+    output = subprocess.check_output(["sh", "-c", command], env=env, timeout=PATIENCE, text=True)
+    events = [json.loads(line[6:]) for line in output.splitlines() if line.startswith("data: {")]
+    return "".join(event["choices"][0]["delta"]["content"] for event in events)
+
+
+def test_a_real_server_gives_the_page_the_answers_of_its_api(page, toy, toy_adapters):
+    with serve("--model-id", toy, "--adapter-root", toy_adapters) as server:
+        page.goto(f"{server.url}/ui")
+        add(page, "a", "b")
+        page.get_by_label("Blend the picked adapters").check()
+        page.get_by_label("Prompt").check()
+        page.get_by_label("New tokens").fill("12")
+        ask(page, "Once upon a time")
+        expect(last(page, "[data-state=done]")).to_have_count(4)
+        expect(page.locator("#adapters .tier")).to_have_text(["resident"] * 2)
+
+        blend = {"ids": ["a", "b"], "weights": [0.5, 0.5], "merge_strategy": "cat"}
+        choices = [{}, {"adapter_id": "a"}, {"adapter_id": "b"}, {"merged_adapters": blend}]
+        bodies = [
+            {"inputs": "Once upon a time", "parameters": {"max_new_tokens": 12} | one} for one in choices
+        ]
+        texts = [server.post("/generate", body).json()["generated_text"] for body in bodies]
+        assert last(page, ".text").all_text_contents() == texts
+        assert len(set(texts)) == 4
+
+
+def test_each_lane_carries_on_its_own_chat(page, start):
+    app = start(ADAPTERS)
+    page.goto(f"{app.url}/ui")
+    expect(page.locator("#model")).to_have_text("org/base")
+    add(page, "pirate")
+    page.get_by_label("System message").fill("Be brief")
+    ask(page, "One")
+    expect_answers(page, ["hello world", ADAPTERS["pirate"]])
+    expect(card(page, "pirate").locator(".first-token")).to_have_text(re.compile(r"^[\d.]+ m?s$"))
+    tokens = len(app.engine.tokens_of(ADAPTERS["pirate"])) + 1
+    expect(card(page, "pirate").locator(".tokens")).to_have_text(str(tokens))
+
+    add(page, "sql")  # it answers the question that is on show, and the others aren't asked again
+    expect_answers(page, ["hello world", *ADAPTERS.values()])
+    assert len(app.engine.jobs) == 3
+    ask(page, "Two")
+    expect_answers(page, ["hello world", *ADAPTERS.values()])
+    assert sorted(app.engine.prompts[3:]) == sorted(
+        f"[system] Be brief\n[user] One\n[assistant] {said}\n[user] Two\n"
+        for said in ("hello world", *ADAPTERS.values())
+    )
+
+    page.get_by_role("checkbox", name="pirate").uncheck()
+    page.get_by_label("Temperature").fill("0.5")
+    page.get_by_label("Seed").fill("7")
+    page.get_by_label("New tokens").fill("1")
+    button(page, "Ask again").click()
+    expect(last(page, ".state")).to_have_text(["Cut at the limit of new tokens"] * 2)
+    expect(page.locator(".question")).to_have_text(["One", "Two"])
+    assert {(job.sampling.temperature, job.sampling.seed) for job in app.engine.jobs[6:]} == {(0.5, 7)}
+
+
+def test_the_timings_are_those_of_the_tokens(page, start):
+    page.goto(f"{start({}).url}/ui")
+    # A clock that moves 250 ms whenever it is read: at sending, and at each token.
+    page.evaluate("() => { let now = 0; performance.now = () => (now += 250); }")
+    ask(page, "Hi")
+    expect_answers(page, ["hello world"])
+    expect(last(page, ".first-token")).to_have_text("250 ms")
+    expect(last(page, ".speed")).to_have_text("4.0")
+
+
+def test_a_slider_asks_the_blend_again(page, start):
+    app = start(ADAPTERS)
+    page.goto(f"{app.url}/ui")
+    add(page, *ADAPTERS)
+    page.get_by_label("Blend the picked adapters").check()
+    ask(page, "Hi")
+    blend = card(page, "Blend").locator(".text")
+    expect(blend).to_have_text("cat: 0.5 Arr, héllo 🦜, 0.5 SELECT 1;")
+    page.get_by_role("slider", name="sql").press("ArrowRight")
+    expect(blend).to_have_text("cat: 0.5 Arr, héllo 🦜, 0.55 SELECT 1;")
+    page.get_by_label("Strategy").select_option("ties")
+    expect(blend).to_have_text("ties: 0.5 Arr, héllo 🦜, 0.55 SELECT 1;")
+    assert app.engine.jobs[-1].adapter.blend.density == 0.5
+    page.get_by_role("slider", name="pirate").press("Home")
+    expect(blend).to_have_text("cat: 0.55 SELECT 1;")
+    assert len(app.engine.jobs) == 7
+
+
+def test_the_list_shows_where_adapters_are_and_picks_the_first(page, start):
+    app = start(ADAPTERS)
+    for name in ADAPTERS:
+        body = {"inputs": "a", "parameters": {"adapter_id": name}}
+        httpx.post(f"{app.url}/generate", json=body, trust_env=False).raise_for_status()
+
+    async def locate(refs):
+        return [Placement("device", 2), Placement("disk", 0)]
+
+    app.engine.locate_adapters = locate
+    page.goto(f"{app.url}/ui")
+    expect(page.locator("#adapters .tier")).to_have_text(["resident", "on disk"])
+    expect(page.locator(".facts")).to_have_text(
+        ["rank 8 · 1.2 KiB · 2 running", "rank 8 · 1.2 KiB · 1 request"]
+    )
+    expect(page.locator("#pool-text")).to_have_text("1.2 KiB of 1 MiB: 1 adapter")
+    expect(page.locator("#adapters :checked")).to_have_count(2)
+    page.get_by_label("Adapter name").fill("SQ")
+    expect(page.locator("#adapters .name")).to_have_text(["sql"])
+
+
+def test_streams_leave_a_connection_free_and_stop_frees_them_all(page, start):
+    adapters = {f"a{number}": f"I am {number}" for number in range(7)}
+    app = start(adapters)
+    app.engine.ending = STALL
+    page.goto(f"{app.url}/ui")
+    add(page, *adapters)
+    ask(page, "Hi")
+    expect(last(page, "[data-state=streaming] .text")).to_have_text(["hello world", *adapters.values()][:5])
+    expect(last(page, "[data-state=queued]")).to_have_count(3)
+    expect(page.locator("[data-tier=device]")).to_have_count(4)  # so the listing gets through
+
+    page.get_by_role("checkbox", name="a0").uncheck()
+    expect(card(page, "a4").locator(".text")).to_have_text("I am 4")
+    button(page, "Stop").click()
+    expect(last(page, ".state")).to_have_text(["Stopped"] * 7)
+    expect(card(page, "a1").locator(".text")).to_have_text("I am 1")
+    wait_until(lambda: app.engine.open_streams == 0)
+    assert len(app.engine.jobs) == 6
+
+    app.engine.ending = None
+    button(page, "Ask again").click()
+    expect(last(page, "[data-state=done]")).to_have_count(7)
+
+
+def test_errors_are_shown_in_their_own_cards(page, start):
+    app = start(ADAPTERS)
+    page.goto(f"{app.url}/ui")
+    add(page, "missing")
+    ask(page, "Hi")
+    expect(card(page, "missing").get_by_role("alert")).to_contain_text(re.compile("not found.*missing"))
+    expect_answers(page, ["hello world"])
+
+    app.engine.ending = GenerationError("the shard fell over")
+    ask(page, "Again")
+    base = card(page, "Base model")
+    expect(base.get_by_role("alert")).to_contain_text("the shard fell over")
+    expect(base.locator(".text")).to_have_text("hello world")
+
+    cut = 'data: {"choices": [{"delta": {"content": "half"}}]}\n\n'
+    for answer, message in [
+        (lambda route: route.fulfill(body=cut), "The connection broke"),
+        (lambda route: route.fulfill(status=502, body="<h1>Oh</h1>"), "The server answered 502"),
+        (lambda route: route.abort(), "can't be reached"),
+    ]:
+        page.route("**/completions", answer)
+        button(page, "Ask again").click()
+        expect(base.get_by_role("alert")).to_contain_text(message)
+
+
+def test_markup_in_answers_names_and_errors_stays_text(page, start):
+    name, speech = "<b>é & co", "<img src=x onerror=alert(1)><script>alert(2)</script>&amp;"
+    page.goto(f"{start({name: speech}).url}/ui")
+    add(page, name, "<i>missing")
+    page.get_by_label("Blend the picked adapters").check()
+    with page.expect_request(lambda sent: sent.headers.get("x-adapter-id") == "<b>%C3%A9%20&%20co"):
+        ask(page, "<u>Hi</u>")
+    expect_answers(page, ["hello world", speech])
+    expect(last(page, ".name")).to_have_text(["Base model", name, "<i>missing", "Blend"])
+    expect(card(page, "<i>missing").get_by_role("alert")).to_contain_text("<i>missing")
+    expect(page.locator("b, i, u, .turn img, body script")).to_have_count(0)
+
+
+def test_the_key_and_the_curl_command_behind_a_prefix(page, start):
+    name, key = "it's $HOME", "s3cret-key"
+    app = start({name: "Quoted"}, under_prefix("/team/llm"), api_key=key)
+    page.goto(f"{app.url}/team/llm/ui/")
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_label("API key").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(dialog.get_by_role("alert")).to_have_text("The server refused that key.")
+    dialog.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+    expect(dialog).to_be_hidden()
+
+    page.reload()
+    add(page, name)
+    question = 'It\'s "$(echo no)" `echo no` \\n !! $HOME\n\x9b世界'
+    ask(page, question)
+    expect_answers(page, ["hello world", "Quoted"])
+    button(card(page, name), "Copy as curl").click()
+    expect(button(card(page, name), "Copied")).to_be_visible()
+    command = page.evaluate("navigator.clipboard.readText()")
+    assert key not in command
+    assert "\x9b" not in command
+    assert run_curl(command, API_KEY=key) == "Quoted"
+    assert app.engine.prompts == [f"[user] {question}\n"] * 3
+
+    page.evaluate("delete Navigator.prototype.clipboard")  # as over plain HTTP from another machine
+    card(page, name).get_by_role("button").click()
+    expect(page.get_by_label("curl command")).to_have_value(command)
+
+
+def test_the_keyboard_alone_is_enough(page, start):
+    app = start(ADAPTERS)
+    app.engine.ending = STALL
+    page.goto(f"{app.url}/ui")
+
+    def tab_to(target, key):
+        for _ in range(25):
+            page.keyboard.press(key)
+            if target.evaluate("element => element === document.activeElement"):
+                return
+        raise AssertionError(f"{key} doesn't reach {target}")
+
+    message = page.get_by_label("Message", exact=True)
+    expect(message).to_be_focused()
+    tab_to(page.get_by_label("Adapter name"), "Shift+Tab")
+    page.keyboard.type("sql\n")
+    tab_to(message, "Tab")
+    for key in ("a", "Shift+Enter", "b", "Enter"):
+        page.keyboard.press(key)
+    expect(last(page, ".text")).to_have_text(["hello world", "SELECT 1;"])
+    assert app.engine.prompts == ["[user] a\nb\n"] * 2
+    page.keyboard.press("Escape")
+    expect(last(page, ".state")).to_have_text(["Stopped"] * 2)
+
+    tab_to(button(page, "Clear"), "Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator(".turn")).to_have_count(0)
+    expect(message).to_be_focused()
+
+
+def test_it_fits_wide_and_narrow_screens_in_light_and_dark(page, start):
+    name = "org-" + "long" * 30
+    page.goto(f"{start({name: 'x' * 100}).url}/ui")
+    add(page, name)
+    page.get_by_label("Blend the picked adapters").check()
+    ask(page, "y" * 100)
+    expect(last(page, "[data-state=done]")).to_have_count(3)
+    for width, shared, different in [(1280, "y", "x"), (320, "x", "y")]:
+        page.set_viewport_size({"width": width, "height": 700})
+        boxes = [answer.bounding_box() for answer in page.locator(".answer").all()]
+        assert len({box[shared] for box in boxes}) == 1
+        assert len({box[different] for box in boxes}) == 3
+        scrollers = page.locator("html, aside, #transcript, #adapters")
+        assert scrollers.evaluate_all("all => all.filter(e => e.scrollWidth > e.clientWidth).length") == 0
+
+    for scheme, is_bright in [("light", True), ("dark", False)]:
+        page.emulate_media(color_scheme=scheme)
+        colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        assert {int(part) > 128 for part in re.findall(r"\d+", colour)} == {is_bright}
