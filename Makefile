@@ -36,11 +36,13 @@ gpu-check:
 		$(CHECK_PYTHON) -m benchmarks.gpu --out "$(or $(OUT),build/gpu-check)" $(if $(filter 1,$(TOY)),--toy)
 
 # Stubs refuse a runtime older than their generator, so this one is the oldest that pyproject.toml allows.
+# inference.proto lies where its package says, and its stubs beside the shard's.
 stubs:
 	$(PYTHON) -m venv build/stubs
 	build/stubs/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0
-	PATH="$(CURDIR)/build/stubs/bin:$$PATH" python -m grpc_tools.protoc -I proto --python_out=proto \
-		--grpc_python_out=proto --mypy_out=proto --mypy_grpc_out=proto proto/lorikeet_proto/*.proto
+	PATH="$(CURDIR)/build/stubs/bin:$$PATH" python -m grpc_tools.protoc \
+		-I lorikeet_proto=proto/lorikeet_proto/lorikeet/v1 -I proto --python_out=proto --grpc_python_out=proto \
+		--mypy_out=proto --mypy_grpc_out=proto lorikeet_proto/inference.proto lorikeet_proto/shard.proto
 
 .venv/tools: constraints.txt
 	@$${CXX:-c++} --version >/dev/null 2>&1 || { echo "Lorikeet needs a C++20 compiler. Install one with" \

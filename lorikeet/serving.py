@@ -27,6 +27,8 @@ from lorikeet_router.engine.engine import Engine
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.errors import AdapterError, GenerationError
 from lorikeet_router.jobs import ModelInfo, Watermark
+from lorikeet_router.rpc.server import RpcServer
+from lorikeet_router.rpc.service import Inference
 from lorikeet_router.sizes import format_size
 from lorikeet_router.text.tokenizer import Tokenizer
 
@@ -68,16 +70,22 @@ async def _serve(
         options = uvicorn.Config(
             app, lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=patience
         )
-        await _run(_HttpServer(options), engine, app.state.catalog, settings)
+        rpc = None
+        if settings.grpc_port is not None:
+            service = Inference(config, engine, app.state.pipeline, app.state.catalog)
+            rpc = RpcServer(service, settings.grpc_port, config.payload_limit, patience)
+        await _run(_HttpServer(options), rpc, engine, app.state.catalog, settings)
     finally:
         await shards.close()
 
 
-async def _run(server: _HttpServer, engine: Engine, catalog: Catalog, settings: Settings) -> None:
+async def _run(
+    server: _HttpServer, rpc: RpcServer | None, engine: Engine, catalog: Catalog, settings: Settings
+) -> None:
     generating = asyncio.create_task(engine.run())
     try:
         await _preload(catalog, engine.info)
-        await _answer(server, generating, settings)
+        await _answer(server, rpc, generating, settings)
     finally:
         generating.cancel()
         await asyncio.wait([generating])
@@ -97,23 +105,35 @@ async def _preload(catalog: Catalog, model: ModelInfo) -> None:
         )
 
 
-async def _answer(server: _HttpServer, generating: asyncio.Task[None], settings: Settings) -> None:
+async def _answer(
+    server: _HttpServer, rpc: RpcServer | None, generating: asyncio.Task[None], settings: Settings
+) -> None:
     loop, listener = asyncio.get_running_loop(), listen(settings.hostname, settings.port)
+    closing = asyncio.Event()
+
+    def close_ports() -> None:
+        server.should_exit = True
+        closing.set()
 
     def stop() -> None:
         if not server.should_exit:
             logger.info("Stopping")
         # A second signal doesn't wait for running requests.
         loop.call_later(0 if server.should_exit else settings.graceful_termination_timeout, generating.cancel)
-        server.should_exit = True
+        close_ports()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop)
-    generating.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    generating.add_done_callback(lambda _: close_ports())
+    if rpc is not None:
+        try:
+            logger.info("gRPC on %s", await rpc.start(listener.getsockname()[0]))
+        except OSError as error:
+            raise LaunchError(f"{error}; stop what uses the port, or choose another --grpc-port") from error
     gc.freeze()  # or a full collection would walk the tokenizer's tables while streams wait
     logger.info("Playground: %s/ui", url_of(listener))
     logger.info("Ready on %s", url_of(listener))
-    await server.serve([listener])
+    await asyncio.gather(server.serve([listener]), *([] if rpc is None else [rpc.serve_until(closing)]))
 
 
 def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) -> RouterConfig:

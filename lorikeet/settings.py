@@ -189,12 +189,15 @@ class Access:
         str, Flag(values.TEXT, "The address to listen on, or 0.0.0.0 for all", variable=False)
     ] = "127.0.0.1"
     port: Annotated[int, Flag(values.PORT, "0 picks a free one", also="-p")] = 3000
+    grpc_port: Annotated[
+        int | None, Flag(values.PORT, "Also serve gRPC, on this port of --hostname; 0 picks a free one")
+    ] = None
     served_model_name: Annotated[
         tuple[str, ...], Flag(values.NAMES, "The base model's names on the /v1 routes", "its id")
     ] = ()
-    api_key: Annotated[str | None, Flag(values.KEY, "Every POST must bring it as a bearer token")] = field(
-        default=None, repr=False
-    )
+    api_key: Annotated[
+        str | None, Flag(values.KEY, "Every POST, and its gRPC twin, must bring it as a bearer token")
+    ] = field(default=None, repr=False)
     cors_allow_origin: Annotated[
         tuple[str, ...], Flag(values.ORIGINS, "Sites whose pages may call the server, or * for all")
     ] = ()

@@ -1,6 +1,7 @@
 """What the HTTP tests share."""
 
 import json
+import time
 
 from lorikeet_router.config import RouterConfig, SourceConfig
 
@@ -35,6 +36,13 @@ def router_config(folder, **changes):
         "version": "1.2.3",
     }
     return RouterConfig(**defaults | changes)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
 
 
 def events(response):

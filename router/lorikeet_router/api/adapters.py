@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from lorikeet_router.adapters.catalog import Catalog, Entry
 from lorikeet_router.api.errors import StatusError
@@ -13,7 +14,7 @@ from lorikeet_router.api.fields import AdapterId, Fields
 from lorikeet_router.api.openai_body import names_the_base
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError, NameRefusedError
-from lorikeet_router.jobs import Placement, TokenEngine
+from lorikeet_router.jobs import Placement, Strategy, TokenEngine
 from lorikeet_router.request import AdapterName, AdapterSource
 
 
@@ -28,13 +29,35 @@ class LoadBody(UnloadBody):
     adapter_source: AdapterSource | None = None
 
 
+class AdapterCard(TypedDict):
+    """An adapter or a blend, as of its latest request. Only a classifier has `labels`."""
+
+    id: str
+    source: AdapterSource
+    version: str
+    blend: Strategy | None
+    tier: Literal["device", "host", "disk"]
+    rank: int
+    size_bytes: int
+    changes: tuple[str, ...]
+    labels: tuple[str, ...]
+    running: int
+    requests: int
+    last_used: int | None
+
+
+class AdapterList(TypedDict):
+    adapters: list[AdapterCard]
+    adapter_memory: int
+
+
 class AdapterRoutes:
     def __init__(self, config: RouterConfig, engine: TokenEngine, catalog: Catalog) -> None:
         self._config = config
         self._engine = engine
         self._catalog = catalog
 
-    async def listing(self, token: str | None) -> dict[str, object]:
+    async def listing(self, token: str | None) -> AdapterList:
         entries = await self._catalog.shown_to(token)
         placements = await self._engine.locate_adapters([entry.ref for entry in entries])
         cards = list(map(_card, entries, placements))
@@ -66,16 +89,17 @@ class AdapterRoutes:
             )
 
 
-def _card(entry: Entry, placement: Placement) -> dict[str, object]:
+def _card(entry: Entry, placement: Placement) -> AdapterCard:
     return {
         "id": entry.id,
         "source": entry.source,
         "version": entry.ref.version,
-        "blend": entry.ref.blend and entry.ref.blend.strategy,
+        "blend": None if entry.ref.blend is None else entry.ref.blend.strategy,
         "tier": placement.tier,
         "rank": entry.traits.rank,
         "size_bytes": entry.traits.size_bytes,
         "changes": entry.traits.changes,
+        "labels": entry.traits.labels,
         "running": placement.running,
         "requests": entry.requests,
         "last_used": entry.last_used,

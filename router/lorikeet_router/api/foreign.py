@@ -112,6 +112,15 @@ FOREIGN: Mapping[str, Foreign] = {
     "skip_special_tokens": Foreign((True,)),
     "top_logprobs": Foreign((0,), _TOP_TOKENS),
     "top_n_tokens": Foreign((0,), _TOP_TOKENS),
+    # Embeddings and classification
+    "embed_dtype": Foreign(("float32",)),
+    "encoding_format": Foreign(("float",)),
+    "endianness": Foreign(("native", "little")),
+    "normalise": Foreign(instead=("normalize",)),
+    "prompt_name": Foreign(),
+    "raw_scores": Foreign((False,), ("function_to_apply",)),
+    "truncation_direction": Foreign(("Left", "left")),
+    "use_activation": Foreign((True,), ("normalize", "function_to_apply")),
 }
 
 

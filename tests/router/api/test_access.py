@@ -1,6 +1,5 @@
 """The settings that decide who may call, and what a name in a request means."""
 
-
 from lorikeet_router.config import Cors
 from tests.router.http_app import source_config
 

@@ -4,7 +4,6 @@ import json
 import logging
 import socket
 import threading
-import time
 from http.client import HTTPConnection
 
 import pytest
@@ -14,7 +13,7 @@ from lorikeet_router.api import exchange
 from lorikeet_router.api.app import create_app
 from lorikeet_router.errors import GenerationError
 from tests.router.fake_engine import STALL
-from tests.router.http_app import router_config
+from tests.router.http_app import router_config, wait_until
 
 ROUTES = {
     "native": ("/generate", {"inputs": "a", "parameters": {"adapter_id": "pirate"}}),
@@ -22,13 +21,6 @@ ROUTES = {
     "openai": ("/v1/completions", {"prompt": "a", "model": "pirate"}),
     "openai stream": ("/v1/completions", {"prompt": "a", "model": "pirate", "stream": True}),
 }
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 class Server:

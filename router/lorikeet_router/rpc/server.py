@@ -1,0 +1,46 @@
+"""The gRPC port: the Inference service, with the standard health checking and reflection."""
+
+import asyncio
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from lorikeet_proto import inference_pb2, inference_pb2_grpc
+from lorikeet_router.rpc.service import Inference
+
+SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+
+
+class RpcServer:
+    def __init__(self, service: Inference, port: int, payload_limit: int, grace_seconds: float) -> None:
+        self._port = port
+        self._grace_seconds = grace_seconds
+        options = [
+            ("grpc.max_receive_message_length", payload_limit),
+            ("grpc.so_reuseport", 0),  # or a second server would share the port, and take half of the calls
+        ]
+        self._server = grpc.aio.server(options=options)
+        self._health = health.aio.HealthServicer()
+        inference_pb2_grpc.add_InferenceServicer_to_server(service, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server
+        )
+
+    async def start(self, host: str) -> str:
+        """Return the address that it listens on. Raises OSError if it can't."""
+        host = f"[{host}]" if ":" in host else host
+        try:
+            port = self._server.add_insecure_port(f"{host}:{self._port}")
+        except RuntimeError as error:
+            raise OSError(f"gRPC can't listen on {host}:{self._port}") from error
+        await self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+        return f"{host}:{port}"
+
+    async def serve_until(self, closing: asyncio.Event) -> None:
+        """Then tell the health watchers, refuse new calls, and cancel those that outlast the grace."""
+        await closing.wait()
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(self._grace_seconds)
