@@ -27,6 +27,9 @@ class Model:
     dtype: Annotated[
         str, Flag(values.one_of("float32", "bfloat16", "float16"), "Of the weights, adapters and KV cache")
     ] = "bfloat16"
+    quantize: Annotated[
+        str | None, Flag(values.one_of("int8", "int4"), "Rounds the base's weights as they load", "off")
+    ] = None
     rope_scaling: Annotated[
         str | None,
         Flag(values.one_of("linear", "dynamic"), "For a model without its own", "linear, given a factor"),

@@ -19,6 +19,7 @@ def shard_settings(settings: Settings, folder: Path) -> shard_pb2.Settings:
     return shard_pb2.Settings(
         model_folder=str(folder),
         dtype=settings.dtype,
+        quantize=settings.quantize or "",
         device=settings.device,
         kernels=settings.kernels,
         cache_tokens=settings.max_batch_total_tokens,

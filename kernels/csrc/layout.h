@@ -7,12 +7,15 @@
 // For code that is compiled once per instruction set. A shared out-of-line copy could be the AVX-512
 // one, which the linker would then also hand to a processor without it.
 #define LORIKEET_INLINE inline __attribute__((always_inline))
+#define LORIKEET_LAMBDA __attribute__((always_inline))
 
 namespace lorikeet {
 
 // A matrix is cut into strips of 16 output columns, and a strip into chunks of 16 inputs. A strip is
 // contiguous, so a product reads it once, front to back. Both sizes are padded with zeros.
 constexpr int kStrip = 16;
+
+constexpr int kLine = 64;  // bytes in a cache line
 
 // A KV block holds one strip of keys (a token is a column) and one chunk of values (a token is an input).
 constexpr int kBlockTokens = kStrip;
@@ -39,15 +42,36 @@ LORIKEET_INLINE constexpr size_t strip_index(size_t input, size_t column) {
   return input / 2 * (2 * kStrip) + column * 2 + input % 2;
 }
 
+// How a quantised matrix holds its weights; see Quantized in quantized.py.
+//
+// A strip is a run of groups. A group is one line of words, then its codes. A column's word is its float32
+// scale with the zero point for the lowest byte. In a line of codes each column has 4 bytes: 4 inputs at
+// 8 bits, and at 4 bits 4 in the low halves and the next 4 in the high ones.
+struct Coding {
+  int bits = 0;    // 0 for a matrix of floats
+  int inputs = 0;  // after ordering and padding
+  int group = 0;   // inputs that share a scale; at 8 bits, all
+  bool rotated = false;
+  const int32_t* order = nullptr;  // the input at each place, or -1 for a zero; null if they stay in place
+
+  LORIKEET_INLINE size_t group_bytes() const { return kLine + size_t(group) * kStrip * bits / 8; }
+};
+
+constexpr int kRotation = 64;   // inputs that one Hadamard matrix mixes
+constexpr int kCodeBlock = 32;  // groups are made of these; at 4 bits, each has its own scale for the inputs
+
 struct Matrix {
   const char* data = nullptr;
-  Dtype dtype = Dtype::float32;
+  Dtype dtype = Dtype::float32;  // if it is quantised, that of its adapters
   int columns = 0;
   int inputs = 0;
+  Coding coding = {};
 
   LORIKEET_INLINE int strips() const { return ceil_div(columns, kStrip); }
   LORIKEET_INLINE int chunks() const { return ceil_div(inputs, kStrip); }
-  LORIKEET_INLINE size_t strip_bytes() const { return chunks() * chunk_bytes(dtype); }
+  LORIKEET_INLINE size_t strip_bytes() const {
+    return coding.bits ? coding.inputs / coding.group * coding.group_bytes() : chunks() * chunk_bytes(dtype);
+  }
   LORIKEET_INLINE size_t bytes() const { return strips() * strip_bytes(); }
   LORIKEET_INLINE const char* at(int strip, int chunk = 0) const {
     return data + strip * strip_bytes() + chunk * chunk_bytes(dtype);

@@ -2,6 +2,10 @@
 
 #include <stdexcept>
 
+#ifdef LORIKEET_ARM_VARIANTS
+#include <sys/auxv.h>
+#endif
+
 #define LORIKEET_DECLARE(isa)    \
   namespace isa {                \
   extern const Kernels kKernels; \
@@ -10,6 +14,7 @@
 namespace lorikeet {
 
 LORIKEET_DECLARE(portable)
+LORIKEET_DECLARE(neon_dot)
 LORIKEET_DECLARE(avx2)
 LORIKEET_DECLARE(avx512)
 LORIKEET_DECLARE(avx512_bf16)
@@ -21,7 +26,8 @@ std::vector<const Kernels*> runnable_kernels() {
 #ifdef LORIKEET_X86_VARIANTS
   bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                    __builtin_cpu_supports("avx512vnni");
   bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
   if (has_bf16) found.push_back(&avx512_bf16::kKernels);
   if (has_avx512) found.push_back(&avx512::kKernels);
@@ -30,6 +36,9 @@ std::vector<const Kernels*> runnable_kernels() {
   if (has_avx2 && !has_avx512) found.push_back(&avx512_emulated::kKernels);
   if (has_avx2 && !has_bf16) found.push_back(&avx512_bf16_emulated::kKernels);
 #endif
+#endif
+#ifdef LORIKEET_ARM_VARIANTS
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon_dot::kKernels);
 #endif
   found.push_back(&portable::kKernels);
   return found;

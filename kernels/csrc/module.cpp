@@ -30,6 +30,23 @@ Unpacked unpacked(const WeightArray& array) {
   return {array.data(), wide ? Dtype::float32 : Dtype::bfloat16, int(array.shape(0)), int(array.shape(1))};
 }
 
+template <class T>
+using Table = nb::ndarray<const T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+PackedMatrix pack_codes(Arena& arena, Dtype dtype, int bits, int inputs, Table<uint8_t> codes,
+                        Table<float> scales, Table<uint8_t> zeros, bool rotated,
+                        const std::vector<int32_t>& order) {
+  size_t columns = codes.shape(0), places = codes.shape(1), groups = scales.shape(1);
+  if (codes.size() == 0 || groups == 0 || places % groups || scales.shape(0) != columns ||
+      zeros.shape(0) != columns || zeros.shape(1) != groups || (!order.empty() && order.size() != places))
+    throw nb::value_error("the codes, their scales and their order don't fit each other");
+  Coding coding{bits, int(places), int(places / groups), rotated, order.empty() ? nullptr : order.data()};
+  nb::gil_scoped_release release;
+  return {arena,
+          UnpackedCodes{
+              {nullptr, dtype, int(columns), inputs, coding}, codes.data(), scales.data(), zeros.data()}};
+}
+
 using TermTuple = std::tuple<WeightArray, float, std::vector<std::pair<int, WeightArray>>>;
 
 using VectorsTuple = std::tuple<int, std::vector<float>, std::vector<float>>;
@@ -170,6 +187,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("inputs", [](const PackedMatrix& packed) { return packed.matrix.inputs; });
   nb::class_<Arena>(module, "Arena")
       .def(nb::init<size_t>())
+      .def("pack_codes", pack_codes)
       .def("pack", [](Arena& arena, const WeightArray& array) {
         Unpacked source = unpacked(array);
         nb::gil_scoped_release release;

@@ -85,7 +85,7 @@ struct LinearArgs {
   int rank_strips;  // of the widest `a` among the segments
   Activation activation;
   Finish finish;
-  char* scratch;                  // linear_scratch_bytes
+  char* scratch;                  // see linear_scratch_bytes
   Span<Segment> affine_segments;  // those with a gain or a shift
   // For an embedding: x is one-hot, with this scale at each row's token, and `out` holds W x already.
   const int32_t* tokens = nullptr;
@@ -97,6 +97,16 @@ LORIKEET_INLINE constexpr size_t staged_stride(int rows) { return size_t(rows | 
 
 LORIKEET_INLINE constexpr size_t linear_scratch_bytes(int rows, int width, int rank_strips) {
   return staged_stride(rows) * (ceil_div(width, kStrip) + rank_strips) * sizeof(float);
+}
+
+// Quantised weights need more after that: the rounded rows, in an odd number of lines each, and then a row
+// of floats for each thread.
+LORIKEET_INLINE constexpr size_t rounded_stride(const Coding& coding) {
+  return size_t((ceil_div(2 * coding.inputs, kLine) + 1) | 1) * kLine;
+}
+
+LORIKEET_INLINE constexpr size_t rounding_scratch_bytes(int width, const Coding& coding) {
+  return size_t(padded(width) + coding.inputs) * sizeof(float);
 }
 
 // One sequence's rows in a step.

@@ -119,6 +119,7 @@ Program::Changes Program::changes_at(const Step& step, int buffer, int site, con
 
 void Program::embed(PackedMatrix table, float scale, int site, int out) {
   expect_width(out, table.matrix.inputs);
+  require(!table.matrix.coding.bits, "a table can't be quantised");
   vocab_ = lesser(vocab_.value_or(table.matrix.columns), table.matrix.columns);
   ops_.push_back([=, this](const Step& step) {
     machine_->kernels.embed(machine_->team, table.matrix, step.tokens.data(), scale, buffers_[out].rows);
@@ -145,6 +146,7 @@ void Program::embed(PackedMatrix table, float scale, int site, int out) {
 
 void Program::embed_positions(PackedMatrix table, int out) {
   expect_width(out, table.matrix.inputs);
+  require(!table.matrix.coding.bits, "a table can't be quantised");
   positions_ = lesser(positions_.value_or(table.matrix.columns), table.matrix.columns);
   ops_.push_back([=, this](const Step& step) {
     machine_->kernels.embed(machine_->team, table.matrix, step.positions.data(), 1, buffers_[out].rows);
@@ -195,7 +197,7 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Act
     expect_width(x, weight.inputs);
     expect_width(outs[part], weight.columns);
     require(buffers_[outs[part]].outputs_only == buffers_[x].outputs_only, "the row counts differ");
-    require(weight.dtype == projection.weights[0].matrix.dtype, "the parts' types differ");
+    require(projection.weights[part].reads_as(projection.weights[0]), "the parts' types differ");
     std::vector<float>& bias = projection.biases[part];
     if (bias.empty()) continue;
     require(int(bias.size()) == weight.columns, "a bias doesn't fit its part");
@@ -220,8 +222,12 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Act
         changes_at(step, x, projection.site, [&](const Update& update) { require_fit(update, parts); });
     Changes norms = changes_at(step, x, norm ? norm->site : -1,
                                [&](const Update& update) { require_fit(update, input.width); });
-    char* scratch =
-        machine_->scratch.reserve(linear_scratch_bytes(input.count, input.width, changes.rank_strips));
+    size_t bytes = linear_scratch_bytes(input.count, input.width, changes.rank_strips);
+    if (const Coding& coding = parts[0].weight.coding; coding.bits) {
+      bytes += input.count * rounded_stride(coding) +
+               machine_->team.size() * rounding_scratch_bytes(input.width, coding);
+    }
+    char* scratch = machine_->scratch.reserve(bytes);
     machine_->kernels.linear(
         machine_->team, {input, norm ? vectors_of(*norm, norms.segments) : NormVectors{},
                          norm ? norm->epsilon : 0, span(parts), span(changes.segments), changes.rank_strips,

@@ -1,5 +1,7 @@
 #include "weights.h"
 
+#include <algorithm>
+#include <bit>
 #include <cstring>
 #include <new>
 #include <stdexcept>
@@ -31,7 +33,59 @@ void pack(const Unpacked& source, char* target) {
   }
 }
 
+void pack(const UnpackedCodes& source, char* target) {
+  const Matrix& shape = source.shape;
+  const Coding& coding = shape.coding;
+  int groups = coding.inputs / coding.group, per_word = 32 / coding.bits;
+  for (int column = 0; column < shape.columns; column++) {
+    auto word = reinterpret_cast<uint32_t*>(target + column / kStrip * shape.strip_bytes()) + column % kStrip;
+    const uint8_t* codes = source.codes + size_t(column) * coding.inputs;
+    for (size_t group = size_t(column) * groups, end = group + groups; group < end; group++) {
+      *word = (std::bit_cast<uint32_t>(source.scales[group]) & 0xffffff00) | source.zeros[group];
+      word += kStrip;
+      for (int i = 0; i < coding.group; i += per_word, codes += per_word, word += kStrip) {
+        uint32_t quads[2];
+        std::memcpy(quads, codes, 4);
+        std::memcpy(quads + 1, codes + per_word - 4, 4);
+        *word = coding.bits == 8 ? quads[0] : quads[0] | quads[1] << 4;
+      }
+    }
+  }
+}
+
+const Matrix& checked(const Matrix& shape) {
+  constexpr int kMostInputs = 1 << 16;  // an 8-bit row's sum must fit in 32 bits
+  const Coding& coding = shape.coding;
+  bool whole = coding.group > 0 && coding.group % kCodeBlock == 0 && coding.inputs % coding.group == 0 &&
+               (!coding.rotated || coding.inputs % kRotation == 0);
+  bool known =
+      coding.bits == 4 || (coding.bits == 8 && coding.group == coding.inputs && coding.inputs <= kMostInputs);
+  auto outside = [&](int32_t input) { return input >= shape.inputs; };
+  bool fits = coding.order ? std::none_of(coding.order, coding.order + coding.inputs, outside)
+                           : shape.inputs <= coding.inputs;
+  if (!whole || !known || !fits || shape.inputs < 1)
+    throw std::invalid_argument("the codes don't fit their matrix");
+  return shape;
+}
+
 }  // namespace
+
+PackedMatrix::PackedMatrix(Arena& arena, const UnpackedCodes& source)
+    : matrix(checked(source.shape)), memory(arena.take(matrix.bytes())) {
+  pack(source, memory.get());
+  matrix.data = memory.get();
+  if (const int32_t* given = matrix.coding.order) {
+    order = std::make_shared<std::vector<int32_t>>(given, given + matrix.coding.inputs);
+    matrix.coding.order = order->data();
+  }
+}
+
+bool PackedMatrix::reads_as(const PackedMatrix& other) const {
+  const Coding &mine = matrix.coding, &theirs = other.matrix.coding;
+  return matrix.dtype == other.matrix.dtype && mine.bits == theirs.bits && mine.inputs == theirs.inputs &&
+         mine.group == theirs.group && mine.rotated == theirs.rotated &&
+         (order && other.order ? *order == *other.order : order == other.order);
+}
 
 PackedMatrix::PackedMatrix(Arena& arena, const Unpacked& source)
     : matrix{nullptr, source.dtype, source.columns, source.inputs}, memory(arena.take(matrix.bytes())) {

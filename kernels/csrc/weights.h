@@ -17,11 +17,24 @@ struct Unpacked {
   int inputs;
 };
 
+// See Quantized in quantized.py.
+struct UnpackedCodes {
+  Matrix shape;
+  const uint8_t* codes;  // [columns, the coding's inputs]
+  const float* scales;   // [columns, groups]
+  const uint8_t* zeros;  // likewise
+};
+
 struct PackedMatrix {
   PackedMatrix(Arena& arena, const Unpacked& source);
+  PackedMatrix(Arena& arena, const UnpackedCodes& source);
+
+  // Whether both can be multiplied with the same staged inputs.
+  bool reads_as(const PackedMatrix& other) const;
 
   Matrix matrix;
   std::shared_ptr<char> memory;
+  std::shared_ptr<std::vector<int32_t>> order;
 };
 
 // scale * B (A x), with one B for each part of the projection that the term adds to.

@@ -47,6 +47,18 @@ class Matrix:
 class Arena:
     def __init__(self, run_bytes: int, /) -> None: ...
     def pack(self, weights: _Weights, /) -> Matrix: ...
+    def pack_codes(
+        self,
+        dtype: Dtype,
+        bits: int,
+        inputs: int,
+        codes: NDArray[np.uint8],
+        scales: NDArray[np.float32],
+        zeros: NDArray[np.uint8],
+        rotated: bool,
+        order: Sequence[int],
+        /,
+    ) -> Matrix: ...
 
 class Adapter:
     def __init__(self, size_bytes: int, /) -> None: ...

@@ -10,6 +10,8 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
+from lorikeet_kernels.quantized import Quantized
+
 Rows = TypeVar("Rows")  # one vector for each token of a step, in float32
 Matrix = TypeVar("Matrix")
 Cache = TypeVar("Cache")
@@ -184,6 +186,9 @@ class Backend(Protocol[Matrix, Cache]):
 
     def pack_parts(self, weights: Sequence[Tensor]) -> tuple[Matrix, ...]:
         """The same, for the parts of one projection."""
+
+    def pack_quantized(self, weights: Sequence[Quantized]) -> tuple[Matrix, ...]:
+        """The parts of one projection. Adapters still get its inputs unrounded."""
 
     def pack_vector(self, values: Tensor) -> Tensor:
         """A norm's weight, a bias or rotary frequencies, in float32 where the ops can read it."""

@@ -28,6 +28,7 @@ from lorikeet_kernels.interface import (
     SumShards,
     Update,
 )
+from lorikeet_kernels.quantized import Quantized
 
 BLOCK_SIZE = 16
 SCORE_LIMIT = 1e38  # an extreme penalty must not make a score infinite
@@ -35,6 +36,7 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 # One tensor for each chunk, so that no op can mix two sequences up.
 Rows = list[Tensor]
+Matrix = Tensor | Quantized
 
 
 class ReferenceOps:
@@ -42,14 +44,17 @@ class ReferenceOps:
         self._chunks = chunks
         self._sum_shards = sum_shards
 
-    def embed(self, table: Tensor, scale: float = 1.0, site: int = NO_SITE) -> Rows:
+    def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows:
+        assert isinstance(table, Tensor)
+
         def rows(chunk: Chunk) -> Tensor:
             tokens = list(chunk.tokens)
             return _updated(table[tokens].float(), _update(chunk, site), 0, lambda a: a.T[tokens]) * scale
 
         return self._summed(list(map(rows, self._chunks)))
 
-    def add_positions(self, x: Rows, table: Tensor) -> Rows:
+    def add_positions(self, x: Rows, table: Matrix) -> Rows:
+        assert isinstance(table, Tensor)
         return [rows + table[_positions(chunk)] for rows, chunk in zip(x, self._chunks, strict=True)]
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
@@ -65,17 +70,17 @@ class ReferenceOps:
             angles_of(rotary, _positions(chunk), torch.tensor(chunk.rotary_length)) for chunk in self._chunks
         ]
 
-    def project(self, x: Rows, norm: Norm, projection: Projection[Tensor]) -> Sequence[Rows]:
+    def project(self, x: Rows, norm: Norm, projection: Projection[Matrix]) -> Sequence[Rows]:
         return list(self._parts(self.normalize(x, norm), projection))
 
     def project_activated(
-        self, x: Rows, norm: Norm, projection: Projection[Tensor], activation: Activation
+        self, x: Rows, norm: Norm, projection: Projection[Matrix], activation: Activation
     ) -> Rows:
         parts = zip(*self.project(x, norm, projection), strict=True)
         return [activate(first, activation) * (others[0] if others else 1) for first, *others in parts]
 
     def project_onto(
-        self, residual: Rows, x: Rows, projection: Projection[Tensor], post_norm: Norm | None = None
+        self, residual: Rows, x: Rows, projection: Projection[Matrix], post_norm: Norm | None = None
     ) -> Rows:
         (projected,) = map(self._summed, self._parts(x, projection))
         projected = self.normalize(projected, post_norm) if post_norm else projected
@@ -96,9 +101,12 @@ class ReferenceOps:
             self._sum_shards(whole)
         return list(torch.split(whole, [len(rows) for rows in x]))
 
-    def _parts(self, x: Rows, projection: Projection[Tensor]) -> Iterator[Rows]:
+    def _parts(self, x: Rows, projection: Projection[Matrix]) -> Iterator[Rows]:
         for part, (weight, bias) in enumerate(zip(projection.weights, projection.biases, strict=True)):
-            bases = torch.split(linear(torch.cat(x), weight.float()), [len(rows) for rows in x])
+            product = (
+                weight.product if isinstance(weight, Quantized) else partial(linear, weight=weight.float())
+            )
+            bases = torch.split(product(torch.cat(x)), [len(rows) for rows in x])
             results = [
                 _updated(base, _update(chunk, projection.site), part, partial(linear, rows))
                 for rows, base, chunk in zip(x, bases, self._chunks, strict=True)
@@ -218,7 +226,7 @@ def _choose(logits: Tensor, choice: Choice) -> Chosen:
     return Chosen(token, float(logprobs[token]), top, logprobs[top].tolist())
 
 
-class ReferenceBackend(HostBackend[Tensor]):
+class ReferenceBackend(HostBackend[Matrix]):
     block_size = BLOCK_SIZE
     description = "reference"
 
@@ -227,6 +235,9 @@ class ReferenceBackend(HostBackend[Tensor]):
 
     def pack(self, weight: Tensor) -> Tensor:
         return weight.to(self._dtype, copy=True)
+
+    def pack_quantized(self, weights: Sequence[Quantized]) -> tuple[Matrix, ...]:
+        return tuple(weights)
 
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         terms = [term for update in updates.values() for term in update.terms]
@@ -253,7 +264,7 @@ class ReferenceBackend(HostBackend[Tensor]):
         slots = blocks * BLOCK_SIZE
         return torch.empty(shape.layers, 2, slots, shape.heads, shape.head_size, dtype=self._dtype)
 
-    def compile(self, forward: Forward[Tensor, Tensor], sum_shards: SumShards | None = None) -> Step:
+    def compile(self, forward: Forward[Matrix, Tensor], sum_shards: SumShards | None = None) -> Step:
         return lambda chunks: torch.cat(forward(ReferenceOps(chunks, sum_shards)))
 
     def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:

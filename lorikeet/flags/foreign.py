@@ -28,11 +28,6 @@ class Foreign:
 UNNEEDED, MISSING, REFUSED = Verdict
 
 FOREIGN = (
-    Foreign(
-        "--quantize",
-        REFUSED,
-        "quantisation isn't supported yet; leave it out, and serve an unquantised checkpoint",
-    ),
     Foreign("--kv-cache-dtype", REFUSED, "the KV cache has the model's --dtype; leave it out"),
     Foreign(
         "--source --adapter-source --default-adapter-source --preloaded-adapter-source",

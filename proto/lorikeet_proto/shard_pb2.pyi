@@ -41,6 +41,7 @@ class Settings(google.protobuf.message.Message):
     ADDED_TOKENS_FIELD_NUMBER: builtins.int
     TOTAL_TOKENS_FIELD_NUMBER: builtins.int
     INPUT_TOKENS_FIELD_NUMBER: builtins.int
+    QUANTIZE_FIELD_NUMBER: builtins.int
     model_folder: builtins.str
     socket_path: builtins.str
     """in a folder that the shards share, and remove when they exit"""
@@ -67,6 +68,8 @@ class Settings(google.protobuf.message.Message):
     total_tokens: builtins.int
     """The limits of a request, or 0. The router enforces them; a shard only refuses a model too short for them."""
     input_tokens: builtins.int
+    quantize: builtins.str
+    """"int8", "int4" or empty"""
     @property
     def graph_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -91,9 +94,10 @@ class Settings(google.protobuf.message.Message):
         added_tokens: builtins.int = ...,
         total_tokens: builtins.int = ...,
         input_tokens: builtins.int = ...,
+        quantize: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "cache_tokens", b"cache_tokens", "prefill_tokens", b"prefill_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "shards", b"shards", "socket_path", b"socket_path", "total_tokens", b"total_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "shards", b"shards", "socket_path", b"socket_path", "total_tokens", b"total_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_host_memory", b"_adapter_host_memory"]) -> typing.Literal["adapter_host_memory"] | None: ...
     @typing.overload
@@ -134,6 +138,7 @@ class InfoResponse(google.protobuf.message.Message):
     ATTENTION_SPAN_FIELD_NUMBER: builtins.int
     ROTARY_SWITCH_FIELD_NUMBER: builtins.int
     RECOMPUTES_AT_SWITCH_FIELD_NUMBER: builtins.int
+    QUANTIZE_FIELD_NUMBER: builtins.int
     HEAD_COST_FIELD_NUMBER: builtins.int
     model_type: builtins.str
     dtype: builtins.str
@@ -153,6 +158,8 @@ class InfoResponse(google.protobuf.message.Message):
     rotary_switch: builtins.int
     """If not 0, the rotary frequencies change once a sequence is longer; see scheduling/rotary.py."""
     recomputes_at_switch: builtins.bool
+    quantize: builtins.str
+    """as in Settings"""
     head_cost: builtins.float
     """What a prompt token's logprob adds to its cost, in the unit of step_tokens."""
     @property
@@ -175,9 +182,10 @@ class InfoResponse(google.protobuf.message.Message):
         attention_span: builtins.int = ...,
         rotary_switch: builtins.int = ...,
         recomputes_at_switch: builtins.bool = ...,
+        quantize: builtins.str = ...,
         head_cost: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "dtype", b"dtype", "end_ids", b"end_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "model_type", b"model_type", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "dtype", b"dtype", "end_ids", b"end_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 

@@ -39,6 +39,7 @@ def needs(settings: Settings, *, with_weights: bool) -> dict[str, object]:
     from lorikeet_server.hardware import choose_hardware
     from lorikeet_server.loading import ADAPTER_SHARE, read_share
     from lorikeet_server.model.checkpoint import open_checkpoint
+    from lorikeet_server.model.precision import weight_bytes
 
     folder = Path(settings.model_folder)
     share = read_share(settings)
@@ -54,7 +55,7 @@ def needs(settings: Settings, *, with_weights: bool) -> dict[str, object]:
         "context_length": spec.context_length,
         "dtype": str(hardware.dtype).removeprefix("torch."),
         "device": backend.device,
-        "weight_bytes": spec.parameters // share.count * hardware.dtype.itemsize,
+        "weight_bytes": weight_bytes(spec, settings.quantize, hardware.dtype.itemsize) // share.count,
         "token_bytes": backend.block_bytes(shape) // backend.block_size,
         "free_bytes": hardware.free_memory(),
         "cache_share": hardware.cache_share,

@@ -15,6 +15,7 @@ from lorikeet_server.hardware import Hardware, choose_hardware
 from lorikeet_server.model.checkpoint import open_checkpoint
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
+from lorikeet_server.model.precision import weight_bytes
 from lorikeet_server.model.rotary import RopeOverride
 from lorikeet_server.model.share import Share
 from lorikeet_server.model.weights import load_weights
@@ -50,12 +51,14 @@ def load_model(settings: Settings) -> Model:
     spec, backend = share.spec, hardware.backend
     with open_checkpoint(folder, spec) as checkpoint:
         parameters = checkpoint.parameters // share.count
-        needed = parameters * hardware.dtype.itemsize
-        _require_memory("the model's weights need", needed, hardware.free_memory(), _less_weight(hardware))
+        needed = weight_bytes(spec, settings.quantize, hardware.dtype.itemsize) // share.count
+        _require_memory(
+            "the model's weights need", needed, hardware.free_memory(), _less_weight(hardware, settings)
+        )
         # Only now: a shard that had begun to load would leave the others less free memory to see.
         peers = Peers(share, backend.device, Path(settings.socket_path).parent) if share.count > 1 else None
         with progress("Loading the weights", parameters, shown=share.rank == 0) as advance:
-            weights = load_weights(checkpoint, share, backend, advance)
+            weights = load_weights(checkpoint, share, backend, advance, settings.quantize)
 
     shape = CacheShape(spec.layers, share.kv_heads, spec.head_size)
     step_tokens = _step_tokens(settings, hardware, share)
@@ -82,6 +85,7 @@ def load_model(settings: Settings) -> Model:
     info = InfoResponse(
         model_type=spec.model_type,
         dtype=str(hardware.dtype).removeprefix("torch."),
+        quantize=settings.quantize,
         device=backend.device,
         kernels=backend.description + (f" on each of {share.count} shards" if peers else ""),
         vocab_size=spec.vocab_size,
@@ -129,10 +133,13 @@ def _share_memory(settings: Settings, hardware: Hardware, block_bytes: int, work
     return asked_blocks or fitting, pool
 
 
-def _less_weight(hardware: Hardware) -> str:
-    if hardware.dtype == torch.float32:
+def _less_weight(hardware: Hardware, settings: Settings) -> str:
+    if hardware.dtype == torch.float32 and not settings.quantize:
         return "use --dtype bfloat16"
-    return "use more GPUs with --num-shard" if hardware.backend.device == "cuda" else "choose a smaller model"
+    other = (
+        "use more GPUs with --num-shard" if hardware.backend.device == "cuda" else "choose a smaller model"
+    )
+    return other if settings.quantize == "int4" else f"{other}, or fewer bits with --quantize"
 
 
 def _require_context(settings: Settings, context: int) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from lorikeet_kernels.interface import Backend, Chunk, LowRank, Norm, Projection, Update
+from lorikeet_kernels.quantized import Quantized
 from lorikeet_kernels.reference import ReferenceBackend
 
 # The largest relative error of one rounding.
@@ -43,7 +44,8 @@ class Rig:
 
     def projection(self, weights, biases=None, site=0):
         vectors = [None if bias is None else self.backend.pack_vector(bias) for bias in biases or ()]
-        return Projection(site, self.backend.pack_parts(weights), tuple(vectors or [None] * len(weights)))
+        pack = self.backend.pack_quantized if isinstance(weights[0], Quantized) else self.backend.pack_parts
+        return Projection(site, pack(weights), tuple(vectors or [None] * len(weights)))
 
     def norm(self, norm):
         bias = None if norm.bias is None else self.backend.pack_vector(norm.bias)

@@ -91,6 +91,32 @@ void check_linear(std::shared_ptr<Machine> machine, Dtype dtype) {
   }
 }
 
+// The inputs are levels already, with a 127 in each block, so nothing is rounded and the sums are exact.
+void check_integers(std::shared_ptr<Machine> machine, int bits) {
+  constexpr int kColumns = 70, kInputs = 128;
+  Table x(kTokens, kInputs), noise(kColumns, kInputs);
+  for (int i = 0; i < kTokens * kInputs; i += kCodeBlock) x.floats[i] = 127 / 256.f;
+  int group = bits == 8 ? kInputs : 64;
+  std::vector<uint8_t> codes, zeros;
+  std::vector<float> scales;
+  for (int i = 0; i < kColumns * kInputs; i++) {
+    codes.push_back(int(noise.floats[i] * 256 + 128) >> (8 - bits));
+    if (i % group == 0) zeros.push_back(codes.back()), scales.push_back(1 + i / group % 3);
+  }
+  Matrix shape{nullptr, Dtype::float32, kColumns, kInputs, {bits, kInputs, group}};
+  Arena arena(0);
+  Program program(machine);
+  int out = program.add_buffer(kColumns, false);
+  PackedMatrix packed(arena, UnpackedCodes{shape, codes.data(), scales.data(), zeros.data()});
+  program.linear(embed(program, x, Dtype::float32), {}, {0, {packed}, {{}}}, {}, Finish::store, {out});
+  std::vector<Vector> actual = run(program, out, nullptr);
+  for (int i = 0; i < kColumns * kInputs; i++)
+    noise.floats[i] = scales[i / group] * (codes[i] - zeros[i / group]);
+  for (int token = 0; token < kTokens; token++) {
+    for (int i = 0; i < kColumns; i++) expect("integers", actual[token][i], noise.dot(i, x.row(token)), 0);
+  }
+}
+
 // Queries and keys all turn by a quarter, which rounds nothing and leaves their products as they were.
 void check_attention(std::shared_ptr<Machine> machine, Dtype dtype) {
   Table q(kTokens, 2 * kHead), k(kTokens, kHead), v(kTokens, kHead), angles(kTokens, 2);
@@ -137,11 +163,14 @@ void check_sampler(Machine& machine) {
 }
 
 int main() {
-  auto machine = std::make_shared<Machine>("portable", 3);
-  for (Dtype dtype : {Dtype::float32, Dtype::bfloat16}) {
-    check_linear(machine, dtype);
-    check_attention(machine, dtype);
+  for (const Kernels* kernels : runnable_kernels()) {
+    auto machine = std::make_shared<Machine>(kernels->name, 3);
+    for (Dtype dtype : {Dtype::float32, Dtype::bfloat16}) {
+      check_linear(machine, dtype);
+      check_attention(machine, dtype);
+    }
+    for (int bits : {8, 4}) check_integers(machine, bits);
+    check_sampler(*machine);
+    std::printf("%s: the products, attention and the sampler match plain loops\n", kernels->name);
   }
-  check_sampler(*machine);
-  std::puts("linear, attention and the sampler match plain loops");
 }

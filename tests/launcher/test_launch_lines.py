@@ -38,7 +38,7 @@ IGNORED = """
     --disable-grammar-support --enable-prefill-logprobs
 """
 REFUSED = """
-    --quantize=awq --kv-cache-dtype=fp8_e5m2 --preloaded-adapter-source=pbase
+    --kv-cache-dtype=fp8_e5m2 --preloaded-adapter-source=pbase
     --source=pbase --adapter-source=pbase --default-adapter-source=pbase
 """
 

@@ -113,7 +113,7 @@ class Attention {
   void score(Staged<Weight> queries, int rows, const size_t* pages, int count, float* scores,
              Lookahead& lookahead) const {
     int chunks = width_ / kStrip;
-    for (int block = 0; block < count; block += kTileStrips) {
+    for (int block = 0; block < count; block += kPanelStrips) {
       for (int chunk = 0; chunk < chunks; chunk += kPanelChunks) {
         Panel panel = contiguous_panel<Weight>(count - block, chunk, chunks);
         for (int s = 0; s < panel.strips; s++) {
@@ -154,8 +154,8 @@ class Attention {
   void gather(Staged<Weight> weights, int rows, const size_t* pages, int count, float* sums,
               Lookahead& lookahead) const {
     int strips = width_ / kStrip;
-    for (int strip = 0; strip < strips; strip += kTileStrips) {
-      Panel panel{{}, lesser(kTileStrips, strips - strip), pages, count};
+    for (int strip = 0; strip < strips; strip += kPanelStrips) {
+      Panel panel{{}, lesser(kPanelStrips, strips - strip), pages, count};
       for (int s = 0; s < panel.strips; s++) {
         panel.strip[s] = cache_.data + cache_.keys_bytes() + (strip + s) * kChunkBytes<Weight>;
       }

@@ -24,8 +24,8 @@ void embed(Team& team, const Matrix& table, const int32_t* tokens, float scale, 
 
 void linear(Team& team, const LinearArgs& args) {
   if (args.x.count == 0) return;
-  if (args.parts[0].weight.dtype == Dtype::float32) return Linear<float>(args).run(team);
-  Linear<Bf16>(args).run(team);
+  if (args.parts[0].weight.dtype == Dtype::float32) return Linear<float>(args, team.size()).run(team);
+  Linear<Bf16>(args, team.size()).run(team);
 }
 
 void attention(Team& team, const AttentionArgs& args) {

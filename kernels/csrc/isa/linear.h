@@ -3,7 +3,7 @@
 
 #include "../ops.h"
 #include "../team.h"
-#include "tile.h"
+#include "rounding.h"
 
 namespace lorikeet::LORIKEET_ISA {
 
@@ -17,23 +17,22 @@ LORIKEET_INLINE Floats activate(Floats x, Activation activation) {
 template <class Weight>
 class Linear {
  public:
-  explicit Linear(const LinearArgs& args) : args_(args), gated_(args.finish == Finish::gate) {
-    size_t stride = staged_stride(args.x.count);
-    int chunks = ceil_div(args.x.width, kStrip);
-    x_ = {reinterpret_cast<Input<Weight>*>(args.scratch), stride};
+  Linear(const LinearArgs& args, int threads)
+      : args_(args), coding_(args.parts[0].weight.coding), gated_(args.finish == Finish::gate) {
+    int rows = args.x.count, chunks = ceil_div(args.x.width, kStrip);
+    x_ = {reinterpret_cast<Input<Weight>*>(args.scratch), staged_stride(rows)};
     shrunk_ = x_.from(0, chunks);
+    rounded_ = args.scratch + linear_scratch_bytes(rows, args.x.width, args.rank_strips);
 
-    int fitting = kBandBytes / (chunks * kStrip * sizeof(Input<Weight>));
-    int bands = ceil_div(args.x.count, lesser(kMaxBandRows, greater(kMinBandRows, fitting)));
-    band_rows_ = lesser(kMaxBandRows, ceil_div(ceil_div(args.x.count, bands), kTileRows) * kTileRows);
-    for (int part = 0; part < (gated_ ? 1 : args.parts.size); part++) panels_ += panels_in(part);
-    tasks_ = ceil_div(args.x.count, band_rows_) * panels_;
+    int row_bytes = coding_.bits ? coding_.inputs * sizeof(Level) : chunks * kStrip * sizeof(Input<Weight>);
+    int bands = ceil_div(rows, lesser(kMaxBandRows, greater(kMinBandRows, kBandBytes / row_bytes)));
+    share_out(bands, threads);
   }
 
   void run(Team& team) const {
-    int rows = args_.x.count;
-    team.for_each(args_.tokens ? 0 : ceil_div(rows, kStageRows), [&](int task, int) {
-      for (int row = task * kStageRows; row < lesser(rows, (task + 1) * kStageRows); row++) stage(row);
+    int rows = args_.x.count, each = lesser(kStageRows, ceil_div(rows, team.size()));
+    team.for_each(args_.tokens ? 0 : ceil_div(rows, each), [&](int task, int thread) {
+      for (int row = task * each; row < lesser(rows, (task + 1) * each); row++) stage(row, thread);
     });
     team.for_each(args_.segments.size * rank_panels(), [&](int task, int) { shrink(task); });
     team.for_each(tasks_, [&](int task, int) { project(task); });
@@ -46,24 +45,57 @@ class Linear {
 
   // One task: a band of rows times one panel's columns.
   struct Patch {
-    int first_row, rows, part, strip;
+    int first_row, rows, part, strip, strips;
   };
 
   // Where a product's weights start; `matrix` is null for none.
   struct Place {
     const Matrix* matrix = nullptr;
-    int strip = 0;
+    int strip = 0, strips = 0;
   };
 
-  int panels_in(int part) const { return ceil_div(args_.parts[part].weight.strips(), kTileStrips); }
-  int rank_panels() const { return ceil_div(args_.rank_strips, kTileStrips); }
+  // Cuts the work into the bands and panels that end soonest. Large tasks are more efficient, and small ones
+  // leave no thread idle. No cut changes a bit of the result.
+  void share_out(int fewest_bands, int threads) {
+    int rows = args_.x.count, least = __INT_MAX__;
+    for (int bands = fewest_bands;; bands *= 2) {
+      int band_rows = lesser(kMaxBandRows, ceil_div(ceil_div(rows, bands), kTileRows) * kTileRows);
+      for (int strips = kPanelStrips; strips > 0; strips--) {
+        int panels = 0;
+        for (int part = 0; part < (gated_ ? 1 : args_.parts.size); part++) panels += panels_in(part, strips);
+        int tasks = ceil_div(rows, band_rows) * panels;
+        // Starting a panel costs about a quarter of a strip, and fetching its weights about 8 rows.
+        int cost = ceil_div(tasks, threads) * (4 * strips + 1) * (lesser(rows, band_rows) + 8);
+        if (cost >= least) continue;
+        least = cost, band_rows_ = band_rows, strips_ = strips, panels_ = panels, tasks_ = tasks;
+      }
+      if (band_rows <= kTileRows || tasks_ >= 4 * threads) return;
+    }
+  }
 
-  void stage(int row) const {
+  int panels_in(int part, int strips) const { return ceil_div(args_.parts[part].weight.strips(), strips); }
+  int rank_panels() const { return ceil_div(args_.rank_strips, kPanelStrips); }
+  char* rounded_row(int row) const { return rounded_ + row * rounded_stride(coding_); }
+
+  // Adapters read the inputs as they are, also under quantised weights.
+  void stage(int row, int thread) const {
+    if (!coding_.bits) return normalize(row, [&](int i, Floats values) { x_.put(row, i, values); });
+    char* memory = rounded_row(args_.x.count) + thread * rounding_scratch_bytes(args_.x.width, coding_);
+    float* floats = reinterpret_cast<float*>(memory);
+    normalize(row, [&](int i, Floats values) {
+      store(floats + i, values);
+      if (args_.rank_strips) x_.put(row, i, values);
+    });
+    round_row(floats, args_.x.width, coding_, rounded_row(row));
+  }
+
+  template <class Put>
+  LORIKEET_INLINE void normalize(int row, const Put& put) const {
     const float* x = args_.x[row];
     int width = args_.x.width;
     NormVectors norm = args_.norm.of(row);
     if (!norm.weight) {
-      for (int i = 0; i < padded(width); i += kLanes) x_.put(row, i, load_masked(x, i, width));
+      for (int i = 0; i < padded(width); i += kLanes) put(i, load_masked(x, i, width));
       return;
     }
     Floats sums{}, squares{};
@@ -76,17 +108,17 @@ class Linear {
     float scale = mean < kInfinity ? 1 / __builtin_sqrtf(mean + args_.norm_epsilon) : __builtin_nanf("");
     for (int i = 0; i < padded(width); i += kLanes) {
       Floats normed = centred(i) * scale * load(norm.weight + i);
-      x_.put(row, i, norm.bias ? normed + load(norm.bias + i) : normed);
+      put(i, norm.bias ? normed + load(norm.bias + i) : normed);
     }
   }
 
   static void prefetch(Lookahead& lookahead, Place place, int chunk) {
     if (!place.matrix) return;
     const Matrix& matrix = *place.matrix;
+    if (matrix.coding.bits || matrix.chunks() <= kPanelChunks)
+      return lookahead.add(matrix.at(place.strip), place.strips * matrix.strip_bytes());
     size_t bytes = lesser(kPanelChunks, matrix.chunks() - chunk) * kChunkBytes<Weight>;
-    for (int strip = place.strip; strip < lesser(place.strip + kTileStrips, matrix.strips()); strip++) {
-      lookahead.add(matrix.at(strip, chunk), bytes);
-    }
+    for (int s = 0; s < place.strips; s++) lookahead.add(matrix.at(place.strip + s, chunk), bytes);
   }
 
   // Multiplies through all of a matrix's inputs. Before each panel, `prepare(chunk)` may queue prefetches.
@@ -96,18 +128,29 @@ class Linear {
     const Matrix& matrix = *place.matrix;
     for (int chunk = 0; chunk < matrix.chunks(); chunk += kPanelChunks) {
       prepare(chunk + kPanelChunks);
-      Panel panel = contiguous_panel<Weight>(matrix.strips() - place.strip, chunk, matrix.chunks());
+      Panel panel = contiguous_panel<Weight>(place.strips, chunk, matrix.chunks());
       for (int s = 0; s < panel.strips; s++) panel.strip[s] = matrix.at(place.strip + s, chunk);
       multiply(x.from(0, chunk), rows, panel, sums, lookahead);
       sums.accumulate = true;
     }
   }
 
+  void integer_product(const Patch& patch, Sums sums, Lookahead& lookahead) const {
+    const Matrix& matrix = args_.parts[patch.part].weight;
+    Panel panel{{}, patch.strips, nullptr, 0};
+    for (int s = 0; s < panel.strips; s++) panel.strip[s] = matrix.at(patch.strip + s);
+    const char* x = rounded_row(patch.first_row);
+    size_t stride = rounded_stride(coding_);
+    if (coding_.bits == 8)
+      return multiply(ByteRows{x, stride, coding_.inputs}, patch.rows, panel, sums, lookahead);
+    multiply(NibbleRows{x, stride, coding_.inputs, coding_.group}, patch.rows, panel, sums, lookahead);
+  }
+
   Place shrink_place(int task) const {
     if (task >= args_.segments.size * rank_panels()) return {};
     const Matrix& a = args_.segments[task / rank_panels()].update->a;
-    int strip = task % rank_panels() * kTileStrips;
-    return strip < a.strips() ? Place{&a, strip} : Place{};
+    int strip = task % rank_panels() * kPanelStrips;
+    return strip < a.strips() ? Place{&a, strip, lesser(kPanelStrips, a.strips() - strip)} : Place{};
   }
 
   void look_up(Place place, int row, int columns, float* out) const {
@@ -121,14 +164,14 @@ class Linear {
     Place place = shrink_place(task);
     if (!place.matrix) return;
     const Segment& segment = args_.segments[task / rank_panels()];
-    alignas(kLine) float sums[kSegmentRows][kTileColumns];
-    int columns = lesser(kTileColumns, place.matrix->columns - place.strip * kStrip);
+    alignas(kLine) float sums[kSegmentRows][kPanelColumns];
+    int columns = lesser(kPanelColumns, place.matrix->columns - place.strip * kStrip);
     Lookahead lookahead;
     if (args_.tokens) {
       for (int row = 0; row < segment.rows; row++)
         look_up(place, segment.first_row + row, columns, sums[row]);
     } else {
-      product(x_.from(segment.first_row), segment.rows, place, {sums[0], kTileColumns, false}, lookahead,
+      product(x_.from(segment.first_row), segment.rows, place, {sums[0], kPanelColumns, false}, lookahead,
               [&](int next_chunk) {
                 lookahead.clear();
                 if (next_chunk < place.matrix->chunks()) return prefetch(lookahead, place, next_chunk);
@@ -145,11 +188,14 @@ class Linear {
 
   Patch patch_of(int task) const {
     int first_row = task / panels_ * band_rows_, panel = task % panels_, part = 0;
-    while (panel >= panels_in(part)) panel -= panels_in(part++);
-    return {first_row, lesser(band_rows_, args_.x.count - first_row), part, panel * kTileStrips};
+    while (panel >= panels_in(part, strips_)) panel -= panels_in(part++, strips_);
+    int strip = panel * strips_, strips = lesser(strips_, args_.parts[part].weight.strips() - strip);
+    return {first_row, lesser(band_rows_, args_.x.count - first_row), part, strip, strips};
   }
 
-  Place place_of(const Patch& patch) const { return {&args_.parts[patch.part].weight, patch.strip}; }
+  Place place_of(const Patch& patch) const {
+    return {&args_.parts[patch.part].weight, patch.strip, patch.strips};
+  }
 
   // Calls visit(expansion, first row, rows) for every B that adds to the patch.
   template <class Visit>
@@ -168,33 +214,37 @@ class Linear {
   void compute(const Patch& patch, Place following, float* sums) const {
     Place place = place_of(patch);
     Lookahead lookahead;
-    if (args_.tokens) {
+    auto prefetch_the_rest = [&] {
+      for_each_expansion(patch, [&](const Expansion& expansion, int, int) {
+        lookahead.add(expansion.b.at(patch.strip), patch.strips * expansion.b.strip_bytes());
+      });
+      prefetch(lookahead, following, 0);
+    };
+    if (coding_.bits) {
+      prefetch_the_rest();
+      integer_product(patch, {sums, kPanelColumns, false}, lookahead);
+    } else if (args_.tokens) {
       for_each_vector(patch, [&](int row, int i) {
-        store(sums + row * kTileColumns + i,
+        store(sums + row * kPanelColumns + i,
               load(args_.parts[0].out[patch.first_row + row] + patch.strip * kStrip + i));
       });
     } else {
-      product(x_.from(patch.first_row), patch.rows, place, {sums, kTileColumns, false}, lookahead,
+      product(x_.from(patch.first_row), patch.rows, place, {sums, kPanelColumns, false}, lookahead,
               [&](int next_chunk) {
                 lookahead.clear();
                 if (next_chunk < place.matrix->chunks()) return prefetch(lookahead, place, next_chunk);
-                for_each_expansion(patch, [&](const Expansion& expansion, int, int) {
-                  const Matrix& b = expansion.b;
-                  lookahead.add(b.at(patch.strip),
-                                lesser(kTileStrips, b.strips() - patch.strip) * b.strip_bytes());
-                });
-                prefetch(lookahead, following, 0);
+                prefetch_the_rest();
               });
     }
     for_each_expansion(patch, [&](const Expansion& expansion, int first, int rows) {
-      Sums out{sums + (first - patch.first_row) * kTileColumns, kTileColumns, true};
-      product(shrunk_.from(first, expansion.first_chunk), rows, {&expansion.b, patch.strip}, out, lookahead,
-              [](int) {});
+      Sums out{sums + (first - patch.first_row) * kPanelColumns, kPanelColumns, true};
+      product(shrunk_.from(first, expansion.first_chunk), rows, {&expansion.b, patch.strip, patch.strips},
+              out, lookahead, [](int) {});
     });
     for (const Segment& segment : args_.affine_segments) apply_affines(segment, patch, sums);
     if (const float* bias = args_.parts[patch.part].bias) {
       for_each_vector(patch, [&](int row, int i) {
-        float* sum = sums + row * kTileColumns + i;
+        float* sum = sums + row * kPanelColumns + i;
         store(sum, load(sum) + load(bias + patch.strip * kStrip + i));
       });
     }
@@ -205,8 +255,8 @@ class Linear {
     int end = lesser(segment.first_row + segment.rows, patch.first_row + patch.rows);
     for (const Affine& affine : segment.update->affines) {
       if (affine.part != patch.part) continue;
-      for_each_vector({first, end - first, patch.part, patch.strip}, [&](int row, int i) {
-        float* sum = sums + (first - patch.first_row + row) * kTileColumns + i;
+      for_each_vector({first, end - first, patch.part, patch.strip, patch.strips}, [&](int row, int i) {
+        float* sum = sums + (first - patch.first_row + row) * kPanelColumns + i;
         if (affine.gain) store(sum, load(sum) * load(affine.gain + column + i));
         if (affine.shift) store(sum, load(sum) + load(affine.shift + column + i));
       });
@@ -215,7 +265,7 @@ class Linear {
 
   template <class Visit>
   LORIKEET_INLINE void for_each_vector(const Patch& patch, const Visit& visit) const {
-    int columns = lesser(kTileStrips, args_.parts[patch.part].weight.strips() - patch.strip) * kStrip;
+    int columns = patch.strips * kStrip;
     for (int row = 0; row < patch.rows; row++) {
       for (int i = 0; i < columns; i += kLanes) visit(row, i);
     }
@@ -224,9 +274,9 @@ class Linear {
   void project(int task) const {
     Patch patch = patch_of(task);
     Place following = task + 1 < tasks_ ? place_of(patch_of(task + 1)) : Place{};
-    alignas(kLine) float sums[kMaxBandRows][kTileColumns], ups[kMaxBandRows][kTileColumns];
+    alignas(kLine) float sums[kMaxBandRows][kPanelColumns], ups[kMaxBandRows][kPanelColumns];
     if (gated_) {
-      Patch up{patch.first_row, patch.rows, 1, patch.strip};
+      Patch up{patch.first_row, patch.rows, 1, patch.strip, patch.strips};
       compute(patch, place_of(up), sums[0]);
       compute(up, following, ups[0]);
     } else {
@@ -245,9 +295,11 @@ class Linear {
   }
 
   const LinearArgs& args_;
+  const Coding& coding_;  // the same in every part
   bool gated_;
   Staged<Weight> x_, shrunk_;
-  int band_rows_, panels_ = 0, tasks_;
+  char* rounded_;
+  int band_rows_ = 0, strips_ = 0, panels_ = 0, tasks_ = 0;
 };
 
 }  // namespace lorikeet::LORIKEET_ISA

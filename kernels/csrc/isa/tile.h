@@ -5,8 +5,8 @@
 
 namespace lorikeet::LORIKEET_ISA {
 
-constexpr int kLine = 64;  // bytes in a cache line
-constexpr int kTileColumns = kTileStrips * kStrip;
+constexpr int kPerStrip = kStrip / kLanes;  // vectors
+constexpr int kPanelColumns = kPanelStrips * kStrip;
 
 template <class Weight>
 constexpr size_t kChunkBytes = kStrip * kStrip * sizeof(Weight);
@@ -54,10 +54,10 @@ struct Staged {
   }
 };
 
-// Up to kTileStrips strips of weights. Chunk c of strip s is at strip[s] + chunk_offsets[c], which
+// Up to kPanelStrips strips of weights. Chunk c of strip s is at strip[s] + chunk_offsets[c], which
 // describes a packed matrix and the scattered pages of a KV cache alike.
 struct Panel {
-  const char* strip[kTileStrips];
+  const char* strip[kPanelStrips];
   int strips;
   const size_t* chunk_offsets;
   int chunks;
@@ -68,7 +68,47 @@ struct Sums {
   float* data;
   size_t stride;
   bool accumulate;
+
+  LORIKEET_INLINE float* at(int row, int vector) const { return data + row * stride + vector * kLanes; }
 };
+
+// Vector v of the lines at `offset` in neighbouring strips.
+LORIKEET_INLINE const char* vector_in(const char* const* strips, size_t offset, int v) {
+  return strips[v / kPerStrip] + offset + v % kPerStrip * sizeof(Words);
+}
+
+template <int kCount>
+LORIKEET_INLINE void prefetch_lines(const char* first) {
+#pragma GCC unroll 16
+  for (int line = 0; line < kCount; line++) __builtin_prefetch(first + line * kLine, 0, 2);
+}
+
+template <class Sum, int kRows, int kVectors, class Visit>
+LORIKEET_INLINE void for_each_sum(Sum (&)[kRows][kVectors], const Visit& visit) {
+#pragma GCC unroll 16
+  for (int r = 0; r < kRows; r++) {
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; v++) visit(r, v);
+  }
+}
+
+// add(sums[r][v], input(r), weights(v)) for the whole tile. Its shorter side is kept in registers.
+template <class Sum, int kRows, int kVectors, class Row, class Column, class Add>
+LORIKEET_INLINE void outer_product(Sum (&sums)[kRows][kVectors], const Row& input, const Column& weights,
+                                   const Add& add) {
+  constexpr bool kWide = kRows < kVectors;
+  constexpr int kShort = kWide ? kRows : kVectors, kLong = kWide ? kVectors : kRows;
+  decltype(input(0)) kept[kShort];
+#pragma GCC unroll 16
+  for (int i = 0; i < kShort; i++) kept[i] = kWide ? input(i) : weights(i);
+#pragma GCC unroll 16
+  for (int j = 0; j < kLong; j++) {
+    auto passing = kWide ? weights(j) : input(j);
+#pragma GCC unroll 16
+    for (int i = 0; i < kShort; i++)
+      kWide ? add(sums[i][j], kept[i], passing) : add(sums[j][i], passing, kept[i]);
+  }
+}
 
 // Adds one line of each strip, times its inputs, to the sums.
 template <class Weight, int kRows, int kVectors>
@@ -87,86 +127,77 @@ LORIKEET_INLINE void multiply_line(const Input<Weight>* x, const char* (&lines)[
 #endif
 #pragma GCC unroll 2
   for (size_t half = 0; half < 4 / sizeof(Weight); half++) {
-    Floats weights[kVectors];
-#pragma GCC unroll 16
-    for (int v = 0; v < kVectors; v++) {
-      weights[v] = sizeof(Weight) == 4 ? load(lines[v])
-                   : half              ? load_high_halves(lines[v])
-                                       : low_halves(load<Words>(lines[v]));
-    }
-#pragma GCC unroll 16
-    for (int r = 0; r < kRows; r++) {
-      Floats input = splat(widen(x[r * kStrip + half]));
-#pragma GCC unroll 16
-      for (int v = 0; v < kVectors; v++) accumulate(sums[r][v], input, weights[v]);
-    }
+    auto input = [&](int r) LORIKEET_LAMBDA { return splat(widen(x[r * kStrip + half])); };
+    auto weights = [&](int v) LORIKEET_LAMBDA {
+      Words words = load_anew(lines[v]);
+      return sizeof(Weight) == 4 ? Floats(words)
+             : half              ? Floats(masked<0xffff0000>(words))
+                                 : low_halves(words);
+    };
+    outer_product(sums, input, weights,
+                  [](Floats& sum, Floats a, Floats b) LORIKEET_LAMBDA { accumulate(sum, a, b); });
   }
 }
 
-template <class Weight, int kRows, int kStrips>
-void multiply_tile(Staged<Weight> x, const Panel& panel, Sums out, Lookahead& lookahead) {
-  constexpr int kPerStrip = kStrip / kLanes, kVectors = kStrips * kPerStrip;
-  constexpr int kLines = kChunkBytes<Weight> / kLine;
+template <int kRows, int kStrips, class Weight>
+void multiply_tile(Staged<Weight> x, const Panel& panel, int strip, Sums out, Lookahead& lookahead) {
+  constexpr int kVectors = kStrips * kPerStrip, kLines = kChunkBytes<Weight> / kLine;
   Floats sums[kRows][kVectors];
-#pragma GCC unroll 16
-  for (int r = 0; r < kRows; r++) {
-#pragma GCC unroll 16
-    for (int v = 0; v < kVectors; v++) {
-      sums[r][v] = out.accumulate ? load(out.data + r * out.stride + v * kLanes) : Floats{};
-    }
-  }
+  for_each_sum(sums, [&](int r, int v)
+                         LORIKEET_LAMBDA { sums[r][v] = out.accumulate ? load(out.at(r, v)) : Floats{}; });
   for (int chunk = 0; chunk < panel.chunks; chunk++) {
     const Input<Weight>* inputs = x.at(0, chunk);
     size_t offset = panel.chunk_offsets[chunk];
-    const char* ahead = lookahead.take(kStrips * kChunkBytes<Weight>, panel.strip[0] + offset);
+    const char* ahead = lookahead.take(kStrips * kChunkBytes<Weight>, panel.strip[strip] + offset);
 #pragma GCC unroll 1
     for (int line = 0; line < kLines; line++) {
       const char* lines[kVectors];
 #pragma GCC unroll 16
-      for (int v = 0; v < kVectors; v++) {
-        lines[v] = panel.strip[v / kPerStrip] + offset + line * kLine + v % kPerStrip * sizeof(Words);
-      }
-#pragma GCC unroll 16
-      for (int s = 0; s < kStrips; s++) __builtin_prefetch(ahead + (line * kStrips + s) * kLine, 0, 2);
+      for (int v = 0; v < kVectors; v++) lines[v] = vector_in(panel.strip + strip, offset + line * kLine, v);
+      prefetch_lines<kStrips>(ahead + line * kStrips * kLine);
       // The next chunk's inputs lie too far away for the processor to guess. Worth 10% at 512 rows.
       if (kRows > 2) __builtin_prefetch(inputs + x.chunk_stride + line * kStrip);
       multiply_line<Weight>(inputs + line * (kStrip / kLines), lines, sums);
     }
   }
-#pragma GCC unroll 16
-  for (int r = 0; r < kRows; r++) {
-#pragma GCC unroll 16
-    for (int v = 0; v < kVectors; v++) store(out.data + r * out.stride + v * kLanes, sums[r][v]);
-  }
+  for_each_sum(sums, [&](int r, int v) LORIKEET_LAMBDA { store(out.at(r, v), sums[r][v]); });
 }
 
-// multiply_tile for every shape up to the largest.
-template <class Weight>
+// multiply_tile for every shape that fits the registers. The type of the inputs says which product it is.
+template <class Inputs>
 struct TileTable {
-  void (*shape[kTileRows][kTileStrips])(Staged<Weight>, const Panel&, Sums, Lookahead&);
+  void (*shape[kTileRows][kPanelStrips])(Inputs, const Panel&, int, Sums, Lookahead&) = {};
 
   constexpr TileTable() { fill<0>(); }
 
   template <int kIndex>
   constexpr void fill() {
-    constexpr int kRow = kIndex / kTileStrips, kColumn = kIndex % kTileStrips;
-    shape[kRow][kColumn] = multiply_tile<Weight, kRow + 1, kColumn + 1>;
-    if constexpr (kIndex + 1 < kTileRows * kTileStrips) fill<kIndex + 1>();
+    constexpr int kRows = kIndex / kPanelStrips + 1, kStrips = kIndex % kPanelStrips + 1;
+    if constexpr (kRows * kStrips <= kTileRows * kTileStrips) {
+      shape[kRows - 1][kStrips - 1] = [](Inputs x, const Panel& panel, int strip, Sums out,
+                                         Lookahead& ahead) {
+        multiply_tile<kRows, kStrips>(x, panel, strip, out, ahead);
+      };
+    }
+    if constexpr (kIndex + 1 < kTileRows * kPanelStrips) fill<kIndex + 1>();
   }
 };
 
 // out = x times the panel, for any number of rows.
-template <class Weight>
-LORIKEET_INLINE void multiply(Staged<Weight> x, int rows, const Panel& panel, Sums out,
-                              Lookahead& lookahead) {
-  static constexpr TileTable<Weight> kTiles;
-  // Tiles of even height, since a short last one would run at a fraction of the speed.
-  for (int tiles = ceil_div(rows, kTileRows); tiles > 0; tiles--) {
-    int height = tiles == 1 ? rows : ceil_div(rows, tiles);
-    kTiles.shape[height - 1][panel.strips - 1](x, panel, out, lookahead);
-    x = x.from(height);
-    out.data += height * out.stride;
-    rows -= height;
+template <class Inputs>
+LORIKEET_INLINE void multiply(Inputs x, int rows, const Panel& panel, Sums out, Lookahead& lookahead) {
+  static constexpr TileTable<Inputs> kTiles;
+  if (rows <= kTileRows && rows * panel.strips <= kTileRows * kTileStrips)
+    return kTiles.shape[rows - 1][panel.strips - 1](x, panel, 0, out, lookahead);
+  int widest = greater(kTileStrips, kTileRows * kTileStrips / rows);
+  for (int strip = 0; strip < panel.strips; strip += widest) {
+    // Tiles of even height, since a short last one would run at a fraction of the speed.
+    for (int tiles = ceil_div(rows, kTileRows), row = 0; tiles > 0; tiles--) {
+      int height = ceil_div(rows - row, tiles);
+      kTiles.shape[height - 1][lesser(widest, panel.strips - strip) - 1](
+          x.from(row), panel, strip, {out.at(row, strip * kPerStrip), out.stride, out.accumulate}, lookahead);
+      row += height;
+    }
   }
 }
 
@@ -187,7 +218,7 @@ struct PackedOffsets {
 template <class Weight>
 LORIKEET_INLINE Panel contiguous_panel(int strips, int first_chunk, int chunks) {
   static constexpr PackedOffsets<Weight> kOffsets;
-  return {{}, lesser(kTileStrips, strips), kOffsets.of_chunk, lesser(kPanelChunks, chunks - first_chunk)};
+  return {{}, lesser(kPanelStrips, strips), kOffsets.of_chunk, lesser(kPanelChunks, chunks - first_chunk)};
 }
 
 }  // namespace lorikeet::LORIKEET_ISA

@@ -12,20 +12,25 @@
 
 #include "../layout.h"
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#define LORIKEET_AVX2_ONLY
+#endif
+
 namespace lorikeet::LORIKEET_ISA {
 
-// A tile's sums fill the registers that its weights and one broadcast input leave.
+// A tile's sums fill the registers that its weights and one broadcast input leave. With fewer rows it grows
+// wider, up to a panel, since a single row's few sums would each wait for their last addition.
 #if defined(LORIKEET_BF16_DOT)
-constexpr int kLanes = 16, kTileRows = 8, kTileStrips = 3;
+constexpr int kLanes = 16, kTileRows = 8, kTileStrips = 3, kPanelStrips = 3;
 #elif defined(__AVX512F__) || defined(LORIKEET_EMULATED)
 // Widening bfloat16 competes with the multiply-adds for ports; more rows mean less of it.
-constexpr int kLanes = 16, kTileRows = 12, kTileStrips = 2;
+constexpr int kLanes = 16, kTileRows = 12, kTileStrips = 2, kPanelStrips = 2;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kTileRows = 6, kTileStrips = 1;
+constexpr int kLanes = 8, kTileRows = 6, kTileStrips = 1, kPanelStrips = 4;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kTileRows = 5, kTileStrips = 1;
+constexpr int kLanes = 4, kTileRows = 5, kTileStrips = 1, kPanelStrips = 4;
 #else
-constexpr int kLanes = 4, kTileRows = 2, kTileStrips = 1;
+constexpr int kLanes = 4, kTileRows = 2, kTileStrips = 1, kPanelStrips = 2;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -133,15 +138,35 @@ LORIKEET_INLINE Floats capped(Floats x, float limit) {
 LORIKEET_INLINE Floats low_halves(Words pairs) { return Floats(pairs << 16); }
 LORIKEET_INLINE Floats high_halves(Words pairs) { return Floats(pairs & 0xffff0000); }
 
-// high_halves(load(pairs)). With AVX2 a tile has no register to spare for keeping the mask.
-LORIKEET_INLINE Floats load_high_halves(const char* pairs) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  static constexpr Words kMask = Words{} + 0xffff0000;
-  Words words = load<Words>(pairs);
-  asm volatile("vpand %1, %0, %0" : "+x"(words) : "m"(kMask));
-  return Floats(words);
+// For weights that are unpacked in two turns. Keeping them from one to the next would spill a tile's sums.
+LORIKEET_INLINE Words load_anew(const char* aligned) {
+#ifdef LORIKEET_AVX2_ONLY
+  return *reinterpret_cast<const volatile Words*>(aligned);
 #else
-  return high_halves(load<Words>(pairs));
+  return load<Words>(aligned);
+#endif
+}
+
+// words & kBits. With AVX2 a tile has no register to spare for keeping the mask.
+template <uint32_t kBits>
+LORIKEET_INLINE Words masked(Words words) {
+#ifdef LORIKEET_AVX2_ONLY
+  static constexpr Words kMask = Words{} + kBits;
+  asm volatile("vpand %1, %0, %0" : "+x"(words) : "m"(kMask));
+  return words;
+#else
+  return words & kBits;
+#endif
+}
+
+// Each lane's neighbour at a distance that is a power of two.
+LORIKEET_INLINE Floats swapped(Floats vector, int distance) {
+#ifdef __clang__
+  Floats result;
+  for (int lane = 0; lane < kLanes; lane++) result[lane] = vector[lane ^ distance];
+  return result;
+#else
+  return __builtin_shuffle(vector, lane_numbers() ^ distance);
 #endif
 }
 

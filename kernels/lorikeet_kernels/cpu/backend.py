@@ -19,6 +19,7 @@ from lorikeet_kernels.interface import (
     SumShards,
     Update,
 )
+from lorikeet_kernels.quantized import Quantized
 
 _ARENA_RUN_BYTES = 256 << 20
 _NONE = torch.empty(0)
@@ -47,6 +48,18 @@ class CpuBackend(HostBackend[_native.Matrix]):
 
     def pack(self, weight: Tensor) -> _native.Matrix:
         return self._arena.pack(self._array(weight))
+
+    def pack_quantized(self, weights: Sequence[Quantized]) -> tuple[_native.Matrix, ...]:
+        def pack(weight: Quantized) -> _native.Matrix:
+            codes, scales, zeros = (
+                t.contiguous().numpy() for t in (weight.codes, weight.scales, weight.zeros)
+            )
+            order = [] if weight.order is None else weight.order.tolist()
+            return self._arena.pack_codes(
+                self._native_dtype, weight.bits, weight.inputs, codes, scales, zeros, weight.rotated, order
+            )
+
+        return tuple(map(pack, weights))
 
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         terms = [term for update in updates.values() for term in update.terms]

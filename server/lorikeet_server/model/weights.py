@@ -1,6 +1,6 @@
 """Reads a checkpoint one tensor at a time, and has the back end pack it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.interface import Backend, Norm, Projection, Rotary
+from lorikeet_kernels.quantized import Bits, quantize
 from lorikeet_server.model.checkpoint import Checkpoint
 from lorikeet_server.model.frequencies import frequencies_of
+from lorikeet_server.model.precision import BLOCK_BITS, HEAD_BITS
 from lorikeet_server.model.rotary import RotarySpec
 from lorikeet_server.model.share import ALL, Share
 
@@ -34,7 +36,11 @@ class Weights:
 
 
 def load_weights(
-    checkpoint: Checkpoint, share: Share, backend: Backend[Any, Any], advance: Callable[[int], object]
+    checkpoint: Checkpoint,
+    share: Share,
+    backend: Backend[Any, Any],
+    advance: Callable[[int], object],
+    quantized: str = "",
 ) -> Weights:
     """Reads only this shard's slices. `advance` is told how many parameters each read brought."""
     spec, naming = share.spec, checkpoint.naming
@@ -45,6 +51,11 @@ def load_weights(
 
     def read(name: str, rows: slice = ALL) -> Tensor:
         return counted(checkpoint.read(name, rows, ALL))
+
+    def pack(weights: Sequence[Tensor], bits: Bits | None) -> tuple[Any, ...]:
+        if bits is None:
+            return backend.pack_parts(weights)
+        return backend.pack_quantized([quantize(weight.to(backend.device), bits) for weight in weights])
 
     def norm(layer: int | None, role: str) -> Norm:
         module = checkpoint.norm_name(layer, role)
@@ -60,7 +71,7 @@ def load_weights(
             else None
             for part in parts
         )
-        return Projection(spec.site_of(layer, parts[0])[0], backend.pack_parts(weights), biases)
+        return Projection(spec.site_of(layer, parts[0])[0], pack(weights, BLOCK_BITS.get(quantized)), biases)
 
     def block(layer: int) -> Block:
         norms = {role: norm(layer, role) for role in spec.norms}
@@ -72,7 +83,8 @@ def load_weights(
     # A tied checkpoint may hold either table or both. As in transformers, two that differ are both used.
     tables = [table(name) for name in checkpoint.tables]
     embedding = backend.pack(tables[0])
-    head = embedding if len(tables) == 1 or torch.equal(*tables) else backend.pack(tables[1])
+    tied = not quantized and (len(tables) == 1 or torch.equal(*tables))
+    (head,) = (embedding,) if tied else pack(tables[-1:], HEAD_BITS if quantized else None)
     del tables
     head_bias = backend.pack_vector(table(checkpoint.head_bias)) if "head" in spec.biased_parts else None
     return Weights(

@@ -1,0 +1,68 @@
+"""What quantisation costs: perplexity, and KL divergence from transformers in float32, on real text."""
+
+import argparse
+import math
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from huggingface_hub import snapshot_download
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from lorikeet_kernels.interface import Chunk
+from lorikeet_proto.shard_pb2 import Settings
+from lorikeet_server.loading import Model, load_model
+
+WINDOW = 512  # tokens that are scored together, with nothing before them
+
+
+def load(folder: str, quantize: str) -> Model:
+    settings = Settings(model_folder=folder, dtype="bfloat16", device="cpu", kernels="cpu", shards=1)
+    settings.MergeFrom(Settings(cache_tokens=WINDOW, batch_size=1, quantize=quantize))
+    return load_model(settings)
+
+
+def logprobs_of(model: Model, tokens: list[int]) -> Tensor:
+    chunk = Chunk(tokens, 0, range(model.info.block_count), None, len(tokens))
+    return model.run([chunk])[:, : model.info.vocab_size].log_softmax(1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
+    parser.add_argument("--text", type=Path, help="by default, the language reference that comes with Python")
+    parser.add_argument("--windows", type=int, default=32, help=f"of {WINDOW} tokens, spread over the text")
+    options = parser.parse_args()
+
+    folder = options.model
+    if not Path(folder).is_dir():
+        folder = snapshot_download(folder, allow_patterns=["*.json", "model*.safetensors"])
+    text = options.text.read_text() if options.text else "\n".join(topics.values())
+    tokens = AutoTokenizer.from_pretrained(folder)(text, add_special_tokens=False, verbose=False).input_ids
+    if len(tokens) < options.windows * WINDOW:
+        parser.error(f"the text has only {len(tokens) // WINDOW} windows; lower --windows")
+    judge = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    models = {quantize or "bfloat16": load(folder, quantize) for quantize in ("", "int8", "int4")}
+
+    # For each: the means of the surprise, the divergence and the agreement on the likeliest token.
+    means = {name: torch.zeros(3, dtype=torch.float64) for name in ("float32", *models)}
+    for index in range(options.windows):
+        window = tokens[index * (len(tokens) // options.windows) :][:WINDOW]
+        with torch.inference_mode():
+            truth = judge(torch.tensor([window[:-1]])).logits[0].log_softmax(1)
+        for name, sums in means.items():
+            found = logprobs_of(models[name], window[:-1]) if name in models else truth
+            surprise = -found[range(WINDOW - 1), window[1:]]
+            divergence = (truth.exp() * (truth - found)).sum(1)
+            agreement = (found.argmax(1) == truth.argmax(1)).float()
+            sums += torch.stack([surprise, divergence, agreement]).mean(1) / options.windows
+
+    print("| Weights | Perplexity | Change | KL divergence | Same likeliest token |\n|---|---|---|---|---|")
+    for name, (loss, kl, same) in ((name, sums.tolist()) for name, sums in means.items()):
+        change = math.exp(loss - float(means["float32"][0])) - 1
+        print(f"| {name} | {math.exp(loss):.3f} | {change:+.2%} | {kl:.4f} | {same:.1%} |")
+
+
+if __name__ == "__main__":
+    main()

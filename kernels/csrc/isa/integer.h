@@ -1,0 +1,181 @@
+// The tiles for quantised weights: integer dot products, scaled in float32. See Coding in layout.h.
+#pragma once
+
+#include "tile.h"
+
+namespace lorikeet::LORIKEET_ISA {
+
+#ifdef LORIKEET_AVX2_ONLY
+// AVX2's product of bytes saturates, so 8-bit codes are multiplied as halves: a lane's bytes 0 and 2, then 1
+// and 3. The inputs are staged to match.
+using Level = int16_t;
+
+// sum += each lane's two products of halves. In assembly for the same reason as `accumulate`.
+LORIKEET_INLINE void dot_halves(Ints& sum, Words inputs, Words codes) {
+  Words product;
+  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+               : "+x"(sum), "=&x"(product)
+               : "x"(inputs), "x"(codes));
+}
+
+// Sums in halves, which hold the 16 products that a block of 4-bit codes gives each.
+LORIKEET_INLINE void dot_nibbles(Ints& sum, Words inputs, Words codes) {
+  Words product;
+  asm volatile("vpmaddubsw %2, %3, %1; vpaddw %1, %0, %0"
+               : "+x"(sum), "=&x"(product)
+               : "x"(inputs), "x"(codes));
+}
+
+LORIKEET_INLINE Ints nibble_total(Ints sum) {
+  return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+}
+#else
+using Level = int8_t;
+
+// sum += each lane's four products of a signed input and an unsigned code.
+LORIKEET_INLINE void dot_bytes(Ints& sum, Words inputs, Words codes) {
+#if defined(__AVX512VNNI__)
+  asm volatile("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(inputs), "v"(codes));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  sum = Ints(vdotq_s32(int32x4_t(sum), int8x16_t(inputs), int8x16_t(codes)));
+#else
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += (Ints(inputs << (24 - shift)) >> 24) * Ints(codes >> shift & 255);
+#endif
+}
+
+LORIKEET_INLINE void dot_nibbles(Ints& sum, Words inputs, Words codes) { dot_bytes(sum, inputs, codes); }
+LORIKEET_INLINE Ints nibble_total(Ints sum) { return sum; }
+#endif
+
+// Arm's product takes signed bytes on both sides, so there 8-bit codes have this taken off.
+#ifdef __ARM_FEATURE_DOTPROD
+constexpr int kCodeOffset = 128;
+#else
+constexpr int kCodeOffset = 0;
+#endif
+
+// Inputs rounded to integers: they are `scale` times their levels.
+struct Rounding {
+  float scale;
+  float total;  // of the levels
+};
+
+// A row is a line with its Rounding, then its levels.
+struct ByteRows {
+  const char* data;
+  size_t stride;
+  int inputs;
+
+  LORIKEET_INLINE ByteRows from(int row) const { return {data + row * stride, stride, inputs}; }
+};
+
+struct NibbleBlock {
+  int8_t levels[kCodeBlock];
+  Rounding rounding;
+};
+
+// A row is a run of NibbleBlocks.
+struct NibbleRows {
+  const char* data;
+  size_t stride;
+  int inputs, group;
+
+  LORIKEET_INLINE NibbleRows from(int row) const { return {data + row * stride, stride, inputs, group}; }
+};
+
+LORIKEET_INLINE Words load_repeated(const void* word) { return load<uint32_t>(word) + Words{}; }
+LORIKEET_INLINE Floats as_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+LORIKEET_INLINE Floats scales_of(Words words) { return Floats(words & 0xffffff00); }
+LORIKEET_INLINE Ints zeros_of(Words words) { return Ints(words & 255); }
+
+// The sum over all inputs is an exact integer, whatever its order.
+template <int kRows, int kStrips>
+void multiply_tile(ByteRows x, const Panel& panel, int strip, Sums out, Lookahead& lookahead) {
+  constexpr int kLines = kCodeBlock / 4;
+  const char* const* strips = panel.strip + strip;
+  Ints sums[kRows][kStrips * kPerStrip] = {};
+  const char* levels = x.data + kLine;
+  for (size_t offset = kLine, end = kLine + size_t(x.inputs) * kStrip; offset < end;) {
+    const char* ahead = lookahead.take(kStrips * kLines * kLine, strips[0] + offset);
+#pragma GCC unroll 1
+    for (int line = 0; line < kLines; line++, offset += kLine, levels += 4 * sizeof(Level)) {
+      prefetch_lines<kStrips>(ahead + line * kStrips * kLine);
+#pragma GCC unroll 2
+      for (size_t half = 0; half < sizeof(Level); half++) {
+        auto input = [&](int r) LORIKEET_LAMBDA { return load_repeated(levels + r * x.stride + 4 * half); };
+        auto codes = [&](int v) LORIKEET_LAMBDA {
+          Words words = load_anew(vector_in(strips, offset, v));
+#ifdef LORIKEET_AVX2_ONLY
+          return half ? Words(_mm256_srli_epi16(__m256i(words), 8)) : masked<0x00ff00ff>(words);
+#else
+          return words ^ kCodeOffset * 0x01010101u;
+#endif
+        };
+        outer_product(sums, input, codes, [](Ints& sum, Words a, Words b) LORIKEET_LAMBDA {
+#ifdef LORIKEET_AVX2_ONLY
+          dot_halves(sum, a, b);
+#else
+          dot_bytes(sum, a, b);
+#endif
+        });
+      }
+    }
+  }
+  for_each_sum(sums, [&](int r, int v) LORIKEET_LAMBDA { store(out.at(r, v), sums[r][v]); });
+  for (int v = 0; v < kStrips * kPerStrip; v++) {
+    Words words = load<Words>(vector_in(strips, 0, v));
+    for (int r = 0; r < kRows; r++) {
+      Rounding rounding = load<Rounding>(x.from(r).data);
+      Ints sum = load<Ints>(out.at(r, v)) - (zeros_of(words) - kCodeOffset) * int(rounding.total);
+      store(out.at(r, v), as_floats(sum) * (scales_of(words) * rounding.scale));
+    }
+  }
+}
+
+// Blocks are summed in their order. The registers hold one block's integers, so the floats stay in `out`.
+template <int kRows, int kStrips>
+void multiply_tile(NibbleRows x, const Panel& panel, int strip, Sums out, Lookahead& lookahead) {
+  constexpr int kLines = kCodeBlock / 8, kVectors = kStrips * kPerStrip;
+  const char* const* strips = panel.strip + strip;
+  for (int r = 0; r < kRows; r++) __builtin_memset(out.at(r, 0), 0, kVectors * sizeof(Floats));
+  const char* block = x.data;
+  size_t offset = 0;
+  for (int first = 0; first < x.inputs; first += x.group) {
+    size_t words_at = offset;
+    const char* ahead = lookahead.take(kStrips * (kLine + x.group * kStrip / 2), strips[0] + offset);
+    prefetch_lines<kStrips>(ahead);
+    offset += kLine;
+    for (int i = 0; i < x.group; i += kCodeBlock, block += sizeof(NibbleBlock)) {
+      Ints sums[kRows][kVectors] = {};
+#pragma GCC unroll 1
+      for (int line = 0; line < kLines; line++, offset += kLine) {
+        prefetch_lines<kStrips>(ahead += kStrips * kLine);
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; half++) {
+          auto input = [&](int r) LORIKEET_LAMBDA {
+            return load_repeated(block + r * x.stride + 8 * line + 4 * half);
+          };
+          auto codes = [&](int v) LORIKEET_LAMBDA {
+            return masked<0x0f0f0f0f>(load_anew(vector_in(strips, offset, v)) >> 4 * half);
+          };
+          outer_product(sums, input, codes,
+                        [](Ints& sum, Words a, Words b) LORIKEET_LAMBDA { dot_nibbles(sum, a, b); });
+        }
+      }
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; v++) {
+        Words words = load<Words>(vector_in(strips, words_at, v));
+        Floats scales = scales_of(words), minus_zeros = as_floats(-zeros_of(words));
+#pragma GCC unroll 16
+        for (int r = 0; r < kRows; r++) {
+          const Rounding& rounding = reinterpret_cast<const NibbleBlock*>(block + r * x.stride)->rounding;
+          Floats sum = fma(minus_zeros, splat(rounding.total), as_floats(nibble_total(sums[r][v])));  // exact
+          store(out.at(r, v), fma(sum, scales * rounding.scale, load(out.at(r, v))));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace lorikeet::LORIKEET_ISA

@@ -1,0 +1,109 @@
+"""Quantised weights as every back end takes them, what they mean, and how they are made from floats."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+Bits = Literal[4, 8]
+
+ROTATION = 64  # inputs that one Hadamard matrix mixes
+BLOCK = 32  # groups are made of these
+GROUP = 64  # of the 4-bit weights that are made here, which so take 4.5 bits each
+
+_PIECE = 1 << 17  # weights that are quantised at once, so that they stay in the processor's cache
+_SCALE_BITS = -256  # the lowest byte of a float32 scale is left free for the zero point
+# Clipping a group's extremes a little gives all its other weights finer steps.
+_INT4_RANGE = 0.94
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """The weights `scales * (codes - zeros)`, for inputs that are put in `order` and then rotated.
+
+    The parts of one projection must agree in all but their columns, codes, scales and zeros.
+    """
+
+    bits: Bits
+    inputs: int
+    codes: Tensor  # uint8 [columns, places]; the places past the inputs, or -1 in the order, meet zeros
+    scales: Tensor  # float32 [columns, groups], with a lowest byte of 0. At 8 bits there is one group
+    zeros: Tensor  # uint8 [columns, groups]
+    rotated: bool = False
+    order: Tensor | None = None  # int32 [places]: the input at each
+
+    @property
+    def places(self) -> int:
+        return self.codes.shape[1]
+
+    def arrange(self, x: Tensor) -> Tensor:
+        """[rows, inputs] to [rows, places]."""
+        x = pad(x, (0, self.places - self.inputs)) if self.order is None else pad(x, (0, 1))[:, self.order]
+        return rotate(x) if self.rotated else x
+
+    def floats(self) -> Tensor:
+        """[columns, places]."""
+        groups = self.codes.unflatten(1, (self.scales.shape[1], -1)).float()
+        return ((groups - self.zeros[..., None]) * self.scales[..., None]).flatten(1)
+
+    def product(self, x: Tensor) -> Tensor:
+        """As the integer kernels have it: x is rounded to 8 bits, by row or, at 4 bits, by block."""
+        runs = self.arrange(x).unflatten(1, (-1, self.places if self.bits == 8 else BLOCK))
+        largest = runs.abs().amax(2, keepdim=True).clamp(min=1e-30)
+        rounded = (runs * (127 / largest)).round() * (largest / 127)
+        return rounded.flatten(1) @ self.floats().T
+
+
+def bytes_per_weight(bits: Bits) -> float:
+    return 1 if bits == 8 else 0.5 + 4 / GROUP
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Orthonormal, so it leaves a product as it was if both sides get it. It spreads outliers."""
+    return (x.reshape(-1, ROTATION) @ _hadamard().to(x)).view(x.shape)
+
+
+def quantize(weight: Tensor, bits: Bits) -> Quantized:
+    """To the nearest code, after a rotation. It needs no sample of inputs."""
+    inputs = weight.shape[1]
+    encode: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]] = _int8 if bits == 8 else _int4
+    pieces = [
+        encode(rotate(pad(rows.float(), (0, -inputs % ROTATION))))
+        for rows in torch.split(weight, max(1, _PIECE // inputs))
+    ]
+    codes, scales, zeros = (torch.cat(each) for each in zip(*pieces, strict=True))
+    return Quantized(bits, inputs, codes, scales, zeros, rotated=True)
+
+
+def storable(scales: Tensor) -> Tensor:
+    """Exact for float16 and bfloat16, and within 2^-15 for float32."""
+    return (scales.float().contiguous().view(torch.int32) & _SCALE_BITS).view(torch.float32)
+
+
+def _int8(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    scales = storable(rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127)
+    codes = rows.div_(scales).round_().add_(128).to(torch.uint8)
+    return codes, scales, torch.full_like(scales, 128, dtype=torch.uint8)
+
+
+def _int4(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    groups = rows.unflatten(1, (-1, GROUP))
+    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
+    steps = ((high - low) * (_INT4_RANGE / 15)).clamp(min=1e-30)
+    zeros = (7.5 - (low + high) / 2 / steps).round().clamp(0, 15)
+    levels = (groups / steps).round_().add_(zeros).clamp_(0, 15).sub_(zeros)
+    # The scale that fits these levels best, by least squares.
+    scales = torch.linalg.vecdot(levels, groups) / torch.linalg.vecdot(levels, levels).clamp(min=1)
+    return levels.add_(zeros).flatten(1).to(torch.uint8), storable(scales), zeros[..., 0].to(torch.uint8)
+
+
+@cache
+def _hadamard() -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < ROTATION:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix / ROTATION**0.5

@@ -1,0 +1,158 @@
+"""Quantised weights: how they are made, and the integer kernels against plain arithmetic."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lorikeet_kernels.quantized import BLOCK, Quantized, quantize, rotate, storable
+from tests.kernels.rig import Rig, assert_same_bits, assert_within, matrix
+from tests.kernels.test_linear import OPS, Case, Segment, lora
+
+BITS = pytest.mark.parametrize("bits", [8, 4])
+
+
+def random_codes(bits, columns, inputs, group=64, **fields):
+    """Scales are powers of two, so that whole inputs give sums that float32 holds exactly."""
+    places = -(-inputs // 64) * 64 if "order" not in fields else len(fields["order"])
+    groups = (columns, 1 if bits == 8 else places // group)
+    codes, zeros = (torch.randint(2**bits, shape).byte() for shape in ((columns, places), groups))
+    return Quantized(bits, inputs, codes, 2.0 ** torch.randint(-1, 2, groups), zeros, **fields)
+
+
+def levels(rows, places):
+    """Rounding leaves these as they are."""
+    values = torch.randint(-127, 128, (rows, places)).float()
+    values[:, ::BLOCK] = 127
+    return values
+
+
+def product(rig, weight, x):
+    case = Case("onto", x.shape[1], (len(weight.codes),), [Segment(len(x))])
+    case.x, case.weights = x, [weight]
+    case.residual.zero_()
+    return case.run(rig)
+
+
+def quantized_case(bits, *arguments, **options):
+    case = Case(*arguments, **options)
+    case.weights = [quantize(weight, bits) for weight in case.weights]
+    return case
+
+
+@pytest.mark.parametrize(("bits", "deviations"), [(8, 10), (4, 5)])
+def test_an_outlier_does_not_make_the_steps_coarser(bits, deviations):
+    """The codes of a column, or of a group, should span about as many deviations as without it."""
+    error = deviations / (2**bits - 1) / 12**0.5
+    weight = matrix(300, 1000)
+    weight[:, 7] *= 30
+    quantized = quantize(weight.bfloat16(), bits)
+    restored = rotate(quantized.floats())
+    assert (restored - torch.nn.functional.pad(weight, (0, 24))).norm() < error * weight.norm()
+    assert int(quantized.codes.max()) < 2**bits
+    assert torch.equal(storable(quantized.scales), quantized.scales)
+
+
+@BITS
+def test_a_column_of_zeros_stays_zeros(bits):
+    assert not quantize(torch.zeros(2, 70), bits).floats().any()
+
+
+@pytest.mark.parametrize(("bits", "group"), [(8, 0), (4, 32), (4, 64), (4, 128)])
+def test_every_tile_shape_is_exact(native, bits, group):
+    for rows, columns in [(rows, 112) for rows in range(1, 14)] + [
+        (1, 16),
+        (1, 20),
+        (2, 33),
+        (3, 192),
+        (230, 7),
+    ]:
+        weight, x = random_codes(bits, columns, 250, group), levels(rows, 250)
+        assert torch.equal(product(native, weight, x), x @ weight.floats()[:, :250].T)
+
+
+@BITS
+@pytest.mark.parametrize("level", [127, -127])
+def test_the_largest_products_do_not_saturate(native, bits, level):
+    weight = random_codes(bits, 16, 256)
+    weight.codes.fill_(2**bits - 1), weight.zeros.zero_(), weight.scales.fill_(1)
+    assert (product(native, weight, torch.full((2, 256), float(level))) == 256 * level * (2**bits - 1)).all()
+
+
+@BITS
+def test_inputs_are_rotated(native, reference, bits):
+    weight, wanted = random_codes(bits, 40, 192, rotated=True), levels(9, 192)
+    for rig in (native, reference):
+        assert torch.equal(product(rig, weight, rotate(wanted)), wanted @ weight.floats().T)
+
+
+def test_inputs_are_put_in_order(native, reference):
+    order = torch.cat([torch.randperm(70), torch.full((26,), -1)]).int()
+    weight, wanted = random_codes(4, 40, 70, 32, order=order), levels(9, 96) * (order >= 0)
+    x = wanted[:, order[:70].argsort()]
+    for rig in (native, reference):
+        assert torch.equal(product(rig, weight, x), wanted @ weight.floats().T)
+
+
+@BITS
+@OPS
+def test_like_the_reference_but_for_inputs_that_round_the_other_way(native, reference, bits, op, columns):
+    case = quantized_case(bits, op, 150, columns, [Segment(60)], biased=(0,))
+    errors = (case.run(native) - case.run(reference)).abs().amax(1)
+    assert (errors < 1e-5).sum() >= 58
+    assert errors.max() < 0.03  # one level of one input
+
+
+@BITS
+def test_adapters_get_unrounded_inputs(native, reference, bits):
+    segments = [Segment(3, lora(20, 150, (70, 17))), Segment(2), Segment(60, lora(5, 150, (70, 17)))]
+    case = Case("project", 150, (70, 17), segments)
+    case.weights = [torch.zeros_like(weight) for weight in case.weights]
+    expected, tolerance = case.run(reference), case.tolerance(native, reference)
+    case.weights = [quantize(matrix(*weight.shape), bits) for weight in case.weights]
+    base = case.run(native, adapted=False)
+    assert_within(case.run(native) - base, expected, tolerance + 2**-20 * base.abs())
+
+
+@BITS
+@OPS
+def test_the_same_bits_with_any_neighbours_and_threads(native, variant, dtype, bits, op, columns):
+    case = quantized_case(bits, op, 150, columns, [Segment(2, lora(8, 150, columns)), Segment(200)])
+    together = case.run(native)
+    assert_same_bits(case.run(Rig.native(variant, dtype, threads=7)), together)
+    case.segments, case.tokens = case.segments[:1], case.tokens[:1]
+    assert_same_bits(case.run(native), together[:2])
+
+
+@BITS
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_row_that_overflows_shows_it_and_spoils_no_other(native, bits, poison):
+    weight, x = quantize(matrix(20, 100), bits), torch.randn(3, 100)
+    clean = product(native, weight, x)
+    x[1, 99], x[2] = poison, 0
+    first, spoiled, zeros = product(native, weight, x)
+    assert torch.equal(first, clean[0]) and spoiled.isnan().all() and not zeros.any()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"bits": 3},
+        {"bits": 8},
+        {"inputs": 129},
+        {"order": torch.arange(1, 129).int()},
+        {"order": torch.arange(5).int()},
+        {"zeros": torch.zeros(5, 3).byte()},
+        {"scales": torch.ones(5, 8), "zeros": torch.zeros(5, 8).byte()},
+    ],
+)
+def test_codes_that_do_not_fit_are_refused(variant, change):
+    with pytest.raises(ValueError, match="don't fit"):
+        Rig.native(variant, torch.float32).projection([replace(random_codes(4, 5, 128), **change)])
+
+
+def test_parts_that_read_their_inputs_differently_are_refused(native):
+    case = Case("project", 64, (5, 5), [Segment(1)])
+    case.weights = [random_codes(4, 5, 64), random_codes(4, 5, 64, rotated=True)]
+    with pytest.raises(ValueError, match="differ"):
+        case.run(native)
