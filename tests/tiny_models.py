@@ -6,7 +6,7 @@ import json
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 TINY = {
     "vocab_size": 96,
@@ -65,6 +65,29 @@ def write_adapter(folder, base, *, seed=0, stored_as=torch.float32, vocab_size=N
     """`options` are LoraConfig's. All that would be trained is random, so that it changes the output."""
     defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
     model = get_peft_model(load(base, vocab_size=vocab_size), LoraConfig(**(defaults | options)))
+    train_at_random(model, seed, stored_as).save_pretrained(folder)
+    return folder
+
+
+def write_classifier(folder, base, *, labels=3, seed=0, **options):
+    config = LoraConfig(**({"r": 4, "target_modules": "all-linear", "task_type": "SEQ_CLS"} | options))
+    train_at_random(get_peft_model(load_classifier(base, labels), config), seed).save_pretrained(folder)
+    return folder
+
+
+def load_classifier(base, labels=3, **config):
+    return AutoModelForSequenceClassification.from_pretrained(
+        base, num_labels=labels, attn_implementation="eager", **config
+    )
+
+
+@torch.no_grad()
+def class_logits(base, adapter, tokens, **config):
+    model = PeftModel.from_pretrained(load_classifier(base, **config), adapter)
+    return model(input_ids=torch.tensor([tokens])).logits[0]
+
+
+def train_at_random(model, seed=0, stored_as=torch.float32):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         if ".lora_A." in name or ".lora_B." in name:
@@ -75,8 +98,7 @@ def write_adapter(folder, base, *, seed=0, stored_as=torch.float32, vocab_size=N
             ).to(stored_as)
         elif parameter.requires_grad:
             parameter.data += 0.15 * torch.randn(parameter.shape, generator=generator)
-    model.save_pretrained(folder)
-    return folder
+    return model.eval()
 
 
 def edit_json(path, *, without=(), **fields):

@@ -108,7 +108,7 @@ class Chunk(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """How one row's token is chosen: penalties, then temperature, top-k, top-p and the draw."""
+    """How one row's token is chosen: penalties, temperature, top-k, top-p, typical-p, favour, the draw."""
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off; tokens that tie with the last kept one are kept, here and for top-p
@@ -120,6 +120,13 @@ class Choice(NamedTuple):
     history: Sequence[int] = ()
     counted_from: int = 0
     top_n: int = 0
+    typical_p: float = 1.0
+    favoured: Tensor | None = None  # ids, in the host's memory
+    favour: float = 0.0  # added to their scores last of all, also if the choice is greedy
+
+    @property
+    def is_common(self) -> bool:
+        return self.typical_p >= 1 and self.favoured is None
 
 
 class Chosen(NamedTuple):
@@ -135,6 +142,9 @@ class Ops(Protocol[Rows, Matrix, Cache]):
     """The ops of one step. Every projection includes each row's own adapter."""
 
     def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows: ...
+
+    def given(self, width: int, read: Callable[[], Tensor]) -> Rows:
+        """Rows from outside the pass, one for each token. Each step reads them, and may overwrite them."""
 
     def add_positions(self, x: Rows, table: Matrix) -> Rows:
         """`x` plus the table's row for each token's position. `x` may be overwritten."""
@@ -201,10 +211,13 @@ class Backend(Protocol[Matrix, Cache]):
 
     def make_cache(self, shape: CacheShape, blocks: int) -> Cache: ...
 
-    def compile(self, forward: Forward[Matrix, Cache], sum_shards: SumShards | None = None) -> Step:
+    def compile(
+        self, forward: Forward[Matrix, Cache], sum_shards: SumShards | None = None, rare: bool = False
+    ) -> Step:
         """A function from a step's chunks to the rows that `forward` returns, valid until its next call.
 
         `sum_shards` is applied to each embedding, and to each projection before it joins the residual.
+        A `rare` pass isn't worth CUDA graphs.
         """
 
     def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]: ...

@@ -6,6 +6,7 @@ Weights and the KV cache are stored in the model's type. All arithmetic is float
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -48,6 +49,9 @@ class ReferenceOps:
             return _updated(table[tokens].float(), _update(chunk, site), 0, lambda a: a.T[tokens]) * scale
 
         return self._summed(list(map(rows, self._chunks)))
+
+    def given(self, width: int, read: Callable[[], Tensor]) -> Rows:
+        return list(torch.split(read(), [len(chunk.tokens) for chunk in self._chunks]))
 
     def add_positions(self, x: Rows, table: Tensor) -> Rows:
         return [rows + table[_positions(chunk)] for rows, chunk in zip(x, self._chunks, strict=True)]
@@ -196,24 +200,46 @@ def _penalize(scores: Tensor, choice: Choice) -> Tensor:
     return torch.where(present & ~masked, penalized.clamp(-SCORE_LIMIT, SCORE_LIMIT), scores)
 
 
+def _favoured(scores: Tensor, choice: Choice) -> Tensor:
+    if choice.favoured is None:
+        return scores
+    return scores.double().index_put(
+        (choice.favoured,), scores[choice.favoured].double() + saturated(choice.favour)
+    )
+
+
+def _typical(mass: Tensor, wanted: float) -> Tensor:
+    """Keeps the tokens whose surprise is nearest to the entropy, until they hold the `wanted` share."""
+    shares = mass / mass.sum()
+    distances = (shares.log() - shares.xlogy(shares).sum()).abs()
+    order = torch.from_numpy(np.argsort(distances.numpy()))
+    last = min(int((shares[order].cumsum(0) < wanted).sum()), len(mass) - 1)
+    return mass * (distances <= distances[order[last]])
+
+
 def _draw(scores: Tensor, choice: Choice) -> int:
     mass = ((scores - scores.max()).double() / saturated(choice.temperature, _FLOAT32.tiny)).exp()
     if 0 < choice.top_k < len(scores):
         mass[scores < scores.topk(choice.top_k).values[-1]] = 0
     if choice.top_p < 1:
-        ordered = mass.sort(descending=True).values
+        ordered = torch.from_numpy(np.sort(mass.numpy())).flip(0)  # several times as fast as torch's
         cumulative = ordered.cumsum(0)
         mass[mass < ordered[cumulative >= choice.top_p * cumulative[-1]][0]] = 0
+    if choice.typical_p < 1:
+        mass[mass > 0] = _typical(mass[mass > 0], choice.typical_p)
+    if choice.favoured is not None:
+        favoured = _favoured(mass.log(), choice)
+        mass = (favoured - favoured.max()).exp()
     cumulative = mass.cumsum(0)
     return int((cumulative <= choice.draw * cumulative[-1]).sum())
 
 
-def _choose(logits: Tensor, choice: Choice) -> Chosen:
+def choose(logits: Tensor, choice: Choice) -> Chosen:
     logprobs = logits.log_softmax(dim=0)
     if logprobs.isnan().any():
         return Chosen(-1, 0.0, (), ())
     scores = _penalize(logits, choice) if choice.history else logits
-    token = _draw(scores, choice) if choice.temperature > 0 else int(scores.argmax())
+    token = _draw(scores, choice) if choice.temperature > 0 else int(_favoured(scores, choice).argmax())
     top = logits.argsort(descending=True, stable=True)[: choice.top_n].tolist() if choice.top_n else []
     return Chosen(token, float(logprobs[token]), top, logprobs[top].tolist())
 
@@ -253,8 +279,10 @@ class ReferenceBackend(HostBackend[Tensor]):
         slots = blocks * BLOCK_SIZE
         return torch.empty(shape.layers, 2, slots, shape.heads, shape.head_size, dtype=self._dtype)
 
-    def compile(self, forward: Forward[Tensor, Tensor], sum_shards: SumShards | None = None) -> Step:
+    def compile(
+        self, forward: Forward[Tensor, Tensor], sum_shards: SumShards | None = None, rare: bool = False
+    ) -> Step:
         return lambda chunks: torch.cat(forward(ReferenceOps(chunks, sum_shards)))
 
     def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
-        return [_choose(row, choice) for row, choice in zip(logits, choices, strict=True)]
+        return [choose(row, choice) for row, choice in zip(logits, choices, strict=True)]

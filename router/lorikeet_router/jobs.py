@@ -92,7 +92,7 @@ class Constraint(Protocol):
 @dataclass(frozen=True, slots=True)
 class Job:
     prompt: tuple[int, ...]
-    max_new_tokens: int
+    max_new_tokens: int  # at least 1; pooling ignores it, and all else that concerns generating
     end_ids: frozenset[int] = frozenset()
     sampling: Sampling = Sampling()
     adapter: AdapterRef | None = None
@@ -131,7 +131,10 @@ class TokenStream(Protocol):
 
     cached_tokens: int  # prompt tokens taken from the prefix cache; known from the first token on
     queue_seconds: float  # from submission to its first step; known from the first token on
-    prompt_logprobs: Sequence[Sampled]  # if asked for: each prompt token's but the first's; known likewise
+
+    @property
+    def prompt_logprobs(self) -> Sequence[Sampled]:
+        """If asked for: each prompt token's but the first's. Known from the first token on."""
 
     @property
     def has_more(self) -> bool:

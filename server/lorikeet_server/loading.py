@@ -15,6 +15,7 @@ from lorikeet_server.hardware import Hardware, choose_hardware
 from lorikeet_server.model.checkpoint import open_checkpoint
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
+from lorikeet_server.model.readout import Readout
 from lorikeet_server.model.rotary import RopeOverride
 from lorikeet_server.model.share import Share
 from lorikeet_server.model.weights import load_weights
@@ -33,6 +34,7 @@ class Model:
     share: Share
     backend: Backend[Any, Any]
     run: Step
+    readout: Readout
     info: InfoResponse
     host_tier_bytes: int
 
@@ -60,12 +62,16 @@ def load_model(settings: Settings) -> Model:
     shape = CacheShape(spec.layers, share.kv_heads, spec.head_size)
     step_tokens = _step_tokens(settings, hardware, share)
 
-    def prepare(blocks: int) -> Step:
-        whole_pass = partial(forward, spec, weights, backend.make_cache(shape, blocks))
+    def prepare(blocks: int) -> tuple[Step, Readout]:
+        cache = backend.make_cache(shape, blocks)
+        whole_pass, readout = (
+            partial(forward, spec, weights, cache),
+            Readout(spec, weights, cache, backend, peers),
+        )
         run = peers.whole(backend.compile(whole_pass, peers.sum)) if peers else backend.compile(whole_pass)
         if hardware.measure:
-            warm_up(run, backend, share, settings.batch_size, step_tokens)
-        return run
+            warm_up(run, backend, share, settings.batch_size, step_tokens, readout)
+        return run, readout
 
     try:
         working = 0
@@ -73,7 +79,7 @@ def load_model(settings: Settings) -> Model:
             logger.info("Warming up; the first start also compiles the kernels")
             working = hardware.measure(partial(prepare, 1))
         blocks, adapter_memory = _share_memory(settings, hardware, backend.block_bytes(shape), working)
-        run = prepare(blocks)
+        run, readout = prepare(blocks)
     except torch.OutOfMemoryError as error:
         raise RefusalError(
             "the largest step doesn't fit in the GPU's memory; "
@@ -97,8 +103,9 @@ def load_model(settings: Settings) -> Model:
         ),
         rotary_switch=max((each.switch for each in spec.rotaries), default=0),
         recomputes_at_switch=any(each.kind == "longrope" for each in spec.rotaries),
+        head_cost=spec.vocab_size * spec.hidden_size / (spec.layers * spec.block_parameters),
     )
-    return Model(folder, share, backend, run, info, hardware.host_tier_bytes)
+    return Model(folder, share, backend, run, readout, info, hardware.host_tier_bytes)
 
 
 def _step_tokens(settings: Settings, hardware: Hardware, share: Share) -> int:

@@ -43,19 +43,22 @@ class Peers:
             first += other
         partial.copy_(first)
 
+    def on_own_tokens(self, step: Step) -> Step:
+        """From a step that reads this shard's part of the vocabulary, one that reads all of it."""
+        mine, other = self._share.tokens, self._share.table_rows - 1
+        return lambda chunks: step(
+            [
+                chunk._replace(tokens=[at - mine.start if at in mine else other for at in chunk.tokens])
+                for chunk in chunks
+            ]
+        )
+
     def whole(self, step: Step) -> Step:
-        """From a step on this shard's part of the vocabulary, one on all of it."""
-        share = self._share
-        mine, other = share.tokens, share.table_rows - 1
+        """Likewise, and it returns the logits of all."""
+        share, step = self._share, self.on_own_tokens(step)
 
         def run(chunks: Sequence[Chunk]) -> Tensor:
-            logits = step(
-                [
-                    chunk._replace(tokens=[at - mine.start if at in mine else other for at in chunk.tokens])
-                    for chunk in chunks
-                ]
-            )
-            parts = self._gather(logits[:, : share.tokens_each])
+            parts = self._gather(step(chunks)[:, : share.tokens_each])
             return parts.transpose(0, 1).flatten(1)[:, : share.vocab_room].contiguous()
 
         return run

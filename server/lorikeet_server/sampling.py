@@ -1,36 +1,126 @@
-"""A sequence's sampling parameters, as the back end's choice for its next token."""
+"""From a sequence's sampling parameters and its logits to its next token.
 
-from collections.abc import Callable, Sequence
+The order is that of transformers: bias, penalties, mask, temperature, top-k, top-p, typical-p, watermark.
+The logprobs that are reported are the model's own, before all of these.
+"""
 
-from lorikeet_kernels.interface import Choice
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lorikeet_kernels.interface import Backend, Choice, Chosen
 from lorikeet_proto.shard_pb2 import Sampling
 
+SCORED_AT_ONCE = 64  # rows of a prompt's logits; 64 MiB for the largest vocabularies
+NOT_FINITE, NONE_ALLOWED = -1, -2  # in place of a token
+
+_WATERMARK_KEY = 15485863  # transformers' default
+_LARGEST_BIAS = 1e30  # keeps a score finite
 _MASK = 2**64 - 1
 
 
-def chooser(sampling: Sampling, prompt_length: int, vocab_size: int) -> Callable[[Sequence[int]], Choice]:
-    """A function from the sequence's tokens so far to the choice of the next one."""
-    seed, penalize_prompt = sampling.seed, sampling.penalize_prompt
-    fixed = Choice(
-        temperature=sampling.temperature,
-        top_k=sampling.top_k,
-        top_p=sampling.top_p,
-        repetition_penalty=sampling.repetition_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        presence_penalty=sampling.presence_penalty,
-        counted_from=0 if penalize_prompt else prompt_length,
-        top_n=min(sampling.top_n, vocab_size),
-    )
-    penalized = (fixed.repetition_penalty, fixed.frequency_penalty, fixed.presence_penalty) != (1, 0, 0)
+class Edit(NamedTuple):
+    """What is done to a copy of a row's logits before its Choice."""
 
-    def choose(tokens: Sequence[int]) -> Choice:
-        choice = fixed._replace(draw=uniform(seed, len(tokens))) if fixed.temperature > 0 else fixed
-        if not penalized:
+    bias: tuple[Tensor, Tensor] | None  # ids, and what is added
+    mask: bytes | None
+
+
+class Chooser:
+    def __init__(self, sampling: Sampling, prompt_length: int, vocab_size: int) -> None:
+        self.top_n = min(sampling.top_n, vocab_size)
+        self._seed, self._penalize_prompt = sampling.seed, sampling.penalize_prompt
+        self._vocab_size = vocab_size
+        self._gamma = sampling.watermark.gamma if sampling.HasField("watermark") else None
+        self._fixed = fixed = Choice(
+            temperature=sampling.temperature,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            repetition_penalty=sampling.repetition_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            presence_penalty=sampling.presence_penalty,
+            counted_from=0 if sampling.penalize_prompt else prompt_length,
+            top_n=self.top_n,
+            typical_p=sampling.typical_p if sampling.HasField("typical_p") and sampling.temperature else 1,
+            favour=sampling.watermark.delta,
+        )
+        penalties = (fixed.repetition_penalty, fixed.frequency_penalty, fixed.presence_penalty)
+        self._penalized = penalties != (1, 0, 0)
+        self._bias = None
+        if biases := dict(zip(sampling.biased_ids, sampling.biases, strict=True)):
+            values = torch.tensor(list(biases.values())).clamp(-_LARGEST_BIAS, _LARGEST_BIAS)
+            self._bias = torch.tensor(list(biases)), values
+        self._plain = self._bias is None and self._gamma is None and fixed.is_common
+
+    def choice(self, tokens: Sequence[int]) -> Choice:
+        """For the token after these."""
+        choice = self._fixed
+        if choice.temperature > 0:
+            choice = choice._replace(draw=uniform(self._seed, len(tokens)))
+        if self._gamma is not None:
+            choice = choice._replace(favoured=green_list(tokens[-1], self._vocab_size, self._gamma))
+        if not self._penalized:
             return choice
-        frequency_penalty = fixed.frequency_penalty / (len(tokens) if penalize_prompt else 1)
+        frequency_penalty = choice.frequency_penalty / (len(tokens) if self._penalize_prompt else 1)
         return choice._replace(history=tokens, frequency_penalty=frequency_penalty)
 
-    return choose
+    def edit(self, mask: bytes | None) -> Edit | None:
+        """None if one call of the back end's own sampler does all."""
+        return None if self._plain and mask is None else Edit(self._bias, mask)
+
+
+def sample(
+    backend: Backend[Any, Any], logits: Tensor, choices: Sequence[Choice], edits: Mapping[int, Edit]
+) -> list[Chosen]:
+    """A row in `edits` is sampled twice: as it is for the logprobs, and edited for the token."""
+    if not edits:
+        return backend.sample(logits, choices)
+    chosen = backend.sample(
+        logits, [Choice(top_n=each.top_n) if row in edits else each for row, each in enumerate(choices)]
+    )
+    rows = list(edits)
+    scores = _edited(logits[rows], list(edits.values()))
+    tokens = [each.token for each in backend.sample(scores, [choices[row]._replace(top_n=0) for row in rows])]
+    for row, each in zip(rows, _moved(logits, rows, [chosen[row] for row in rows], tokens), strict=True):
+        chosen[row] = each
+    return chosen
+
+
+def score(backend: Backend[Any, Any], logits: Tensor, tokens: Sequence[int], top_n: int) -> list[Chosen]:
+    """As if each row had chosen its one of the `tokens`."""
+    greedy = backend.sample(logits, [Choice(top_n=top_n)] * len(tokens))
+    return _moved(logits, range(len(tokens)), greedy, tokens)
+
+
+def _moved(logits: Tensor, rows: Sequence[int], greedy: list[Chosen], tokens: Sequence[int]) -> list[Chosen]:
+    """Logprobs differ as their logits do, so those of other tokens follow from the likeliest's."""
+    own, best = logits[list(rows), list(tokens)], logits[list(rows), [each.token for each in greedy]]
+    return [
+        each
+        if each.token == NOT_FINITE
+        else each._replace(token=NONE_ALLOWED if token < 0 else token, logprob=each.logprob + gap)
+        for each, token, gap in zip(greedy, tokens, (own - best).tolist(), strict=True)
+    ]
+
+
+def _edited(scores: Tensor, edits: list[Edit]) -> Tensor:
+    for row, (bias, mask) in zip(scores, edits, strict=True):
+        if bias is not None:
+            row.index_add_(0, *(each.to(row.device) for each in bias))
+        if mask is not None:  # the ids past its end, which no tokenizer has, aren't allowed
+            allowed = np.unpackbits(np.frombuffer(mask or b"\0", np.uint8), count=len(row), bitorder="little")
+            row.masked_fill_(torch.from_numpy(allowed == 0).to(row.device), -math.inf)
+    return scores
+
+
+def green_list(last_token: int, vocab_size: int, gamma: float) -> Tensor:
+    """The ids that transformers' WatermarkDetector expects after a token, with `lefthash` on a CPU."""
+    generator = torch.Generator().manual_seed(_WATERMARK_KEY * last_token)
+    return torch.randperm(vocab_size, generator=generator)[: int(vocab_size * gamma)]
 
 
 def uniform(seed: int, position: int) -> float:

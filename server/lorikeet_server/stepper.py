@@ -3,32 +3,44 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
-from lorikeet_kernels.interface import Choice, Chunk
-from lorikeet_proto.shard_pb2 import Outcome, Start, StepRequest, StepResponse, Work
+from lorikeet_kernels.interface import Chosen, Chunk
+from lorikeet_proto.shard_pb2 import Outcome, PromptToken, Start, StepRequest, StepResponse, Work
 from lorikeet_server.adapters.loader import LoadedAdapter
 from lorikeet_server.loading import Model
-from lorikeet_server.sampling import chooser
+from lorikeet_server.model.readout import Piece
+from lorikeet_server.pooling import Pool, pool_for
+from lorikeet_server.sampling import NONE_ALLOWED, NOT_FINITE, SCORED_AT_ONCE, Chooser, sample, score
 
 logger = logging.getLogger(__name__)
 
-_NOT_FINITE = "the model's output is NaN or infinite; check the adapter's weights and `lora_alpha`"
+_LOST = "the shard has lost the request; try again"
+_REASONS = {
+    NOT_FINITE: "the model's output is NaN or infinite; check the adapter's weights and `lora_alpha`",
+    NONE_ALLOWED: "the grammar allows none of the model's tokens here; loosen it",
+}
 
 
 @dataclass(slots=True)
 class _Sequence:
     tokens: list[int]
-    choose: Callable[[Sequence[int]], Choice]
+    chooser: Chooser
     adapter: object
     adapter_number: int  # the same on every shard, which must all order their rows alike
     adapter_from: int
     rotary_length: int
     vocab_size: int
+    pool: Pool | None
+    read: range  # the positions that are pooled, or whose logits score the prompt
     blocks: list[int] = field(default_factory=list)
+
+
+_Row = tuple[Work, _Sequence]
 
 
 class Stepper:
@@ -42,15 +54,14 @@ class Stepper:
     def step(self, request: StepRequest) -> StepResponse:
         for number in request.releases:
             self._sequences.pop(number, None)
-        for start in request.starts:
-            self._start(start)
+        refusals = {start.sequence: reason for start in request.starts if (reason := self._start(start))}
         batch, outcomes = [], []
         for work in request.work:
             # The step after a sequence's failure may have been on its way already.
             if (sequence := self._sequences.get(work.sequence)) and self._take(work, sequence):
                 batch.append(work)
             else:
-                outcomes.append(self._fail(work, "the shard has lost the request; try again"))
+                outcomes.append(self._fail(work, refusals.get(work.sequence, _LOST)))
         try:
             outcomes += self._run(batch) if batch else []
         except Exception:
@@ -86,64 +97,132 @@ class Stepper:
             reason = f"the model's step failed ({type(error).__name__}); the server's log has the cause"
             return [self._fail(work, reason)]
 
-    def _start(self, start: Start) -> None:
+    def _start(self, start: Start) -> str | None:
+        """Return the reason if it can't be started."""
         adapter = None
         if start.HasField("adapter") and (adapter := self._adapters.get(start.adapter)) is None:
             logger.error("Sequence %d needs adapter %d, which isn't loaded", start.sequence, start.adapter)
-            return
+            return _LOST
         vocab_size = adapter.vocab_size if adapter else self._model.info.vocab_size
-        if max(start.tokens, default=0) >= vocab_size:
-            logger.error("Sequence %d has a token outside the vocabulary", start.sequence)
-            return
+        if max((*start.tokens, *start.sampling.biased_ids), default=0) >= vocab_size:
+            return f"a token's id is outside the vocabulary; use ids below {vocab_size}"
+        classifier = adapter.classifier if adapter else None
+        if classifier and not start.pooling:
+            return "the adapter is a classifier, and generates nothing; send it to /classify"
+        if start.pooling == "classify" and not classifier:
+            return "classifying needs an adapter with a classification head (SEQ_CLS); name one"
+        pool = pool_for(start.pooling, start.tokens, classifier) if start.pooling else None
+        scored = (
+            range(start.score_from, start.prompt_length - 1) if start.HasField("score_from") else range(0)
+        )
         self._sequences[start.sequence] = _Sequence(
             tokens=list(start.tokens),
-            choose=chooser(start.sampling, start.prompt_length, vocab_size),
+            chooser=Chooser(start.sampling, start.prompt_length, vocab_size),
             adapter=adapter.packed if adapter else None,
             adapter_number=start.adapter if adapter else -1,
             adapter_from=start.adapter_from,
             rotary_length=start.rotary_length,
             vocab_size=vocab_size,
+            pool=pool,
+            read=pool.positions if pool else scored,
         )
+        return None
 
     def _run(self, batch: list[Work]) -> list[Outcome]:
         rows = [(work, self._sequences[work.sequence]) for work in batch]
         rows.sort(key=lambda row: row[1].adapter_number)  # neighbours under one adapter are one segment
+        if any(sequence.pool or (sequence.read and _read_in(work, sequence)) for work, sequence in rows):
+            return self._run_in_halves(rows)
+        logits = self._model.run([_chunk(work, sequence, int(work.sample)) for work, sequence in rows])
+        sampling = [(work, sequence) for work, sequence in rows if work.sample]
+        return list(map(self._append, sampling, self._sample(logits, sampling)))
+
+    def _run_in_halves(self, rows: list[_Row]) -> list[Outcome]:
+        """For a step that also scores or pools a prompt."""
         chunks = []
         for work, sequence in rows:
-            tokens = sequence.tokens[work.position : work.position + work.count]
-            adapter = sequence.adapter if work.position >= sequence.adapter_from else None
-            chunks.append(
-                Chunk(
-                    tokens, work.position, sequence.blocks, adapter, int(work.sample), sequence.rotary_length
-                )
-            )
-        logits = self._model.run(chunks)
+            read = _read_in(work, sequence)
+            outputs = work.position + work.count - read.start if read else int(work.sample)
+            chunks.append(_chunk(work, sequence, outputs))
+        residuals = torch.split(self._model.readout.body(chunks), [chunk.outputs for chunk in chunks])
 
-        sampling = [(work, sequence) for work, sequence in rows if work.sample]
-        logits = _within_vocabularies(logits, [sequence.vocab_size for _, sequence in sampling])
-        choices = [sequence.choose(sequence.tokens) for _, sequence in sampling]
-        outcomes = []
-        for (work, sequence), chosen in zip(
-            sampling, self._model.backend.sample(logits, choices), strict=True
-        ):
-            if chosen.token < 0:
-                outcomes.append(self._fail(work, _NOT_FINITE))
-                continue
-            sequence.tokens.append(chosen.token)
-            outcomes.append(
-                Outcome(
-                    sequence=work.sequence,
-                    token=chosen.token,
-                    logprob=chosen.logprob,
-                    top_ids=chosen.top_ids,
-                    top_logprobs=chosen.top_logprobs,
-                )
-            )
-        return outcomes
+        sampling, pieces, scores, pools = [], [], {}, {}
+        for (work, sequence), chunk, residual in zip(rows, chunks, residuals, strict=True):
+            read = _read_in(work, sequence)
+            piece = residual[: len(read)], chunk.adapter
+            if read and sequence.pool:
+                pools[work.sequence] = sequence.pool.added(self._model.readout.hidden_states(piece))
+            elif read:
+                scores[work.sequence] = self._score(sequence, read, piece)
+            if work.sample and not sequence.pool:
+                sampling.append((work, sequence))
+                pieces.append((residual[-1:], chunk.adapter))
+        chosen = self._sample(self._model.readout.logits(pieces), sampling) if pieces else []
+        self._model.backend.wait()  # an answered step is a finished one, whose adapters may be freed
+
+        # No sequence changes before here, since a step that fails is run again.
+        outcomes = {each.sequence: each for each in map(self._append, sampling, chosen)}
+        for work, sequence in rows:
+            sequence.pool = pools.get(work.sequence, sequence.pool)
+            if sequence.pool and work.sample:
+                outcomes[work.sequence] = self._pooled(work, sequence.pool)
+            elif any(each.token < 0 for each in scores.get(work.sequence, ())):
+                outcomes[work.sequence] = self._fail(work, _REASONS[NOT_FINITE])
+            elif work.sequence in scores:
+                outcome = outcomes.setdefault(work.sequence, Outcome(sequence=work.sequence))
+                outcome.scored.extend(PromptToken(**each._asdict()) for each in scores[work.sequence])
+        return list(outcomes.values())
+
+    def _score(self, sequence: _Sequence, positions: range, piece: Piece) -> list[Chosen]:
+        (residual, adapter), scores = piece, []
+        following = sequence.tokens[positions.start + 1 : positions.stop + 1]
+        for first in range(0, len(positions), SCORED_AT_ONCE):
+            some = slice(first, first + SCORED_AT_ONCE)
+            logits = self._model.readout.logits([(residual[some], adapter)])[:, : sequence.vocab_size]
+            scores += score(self._model.backend, logits, following[some], sequence.chooser.top_n)
+        return scores
+
+    def _sample(self, logits: Tensor, rows: list[_Row]) -> list[Chosen]:
+        logits = _within_vocabularies(logits, [sequence.vocab_size for _, sequence in rows])
+        choices = [sequence.chooser.choice(sequence.tokens) for _, sequence in rows]
+        edits = {
+            index: edit
+            for index, (work, sequence) in enumerate(rows)
+            if (edit := sequence.chooser.edit(work.mask if work.HasField("mask") else None))
+        }
+        return sample(self._model.backend, logits, choices, edits)
+
+    def _append(self, row: _Row, chosen: Chosen) -> Outcome:
+        work, sequence = row
+        if chosen.token < 0:
+            return self._fail(work, _REASONS[chosen.token])
+        sequence.tokens.append(chosen.token)
+        return Outcome(
+            sequence=work.sequence,
+            token=chosen.token,
+            logprob=chosen.logprob,
+            top_ids=chosen.top_ids,
+            top_logprobs=chosen.top_logprobs,
+        )
+
+    def _pooled(self, work: Work, pool: Pool) -> Outcome:
+        if not (vector := pool.vector()).isfinite().all():
+            return self._fail(work, _REASONS[NOT_FINITE])
+        return Outcome(sequence=work.sequence, pooled=vector.tolist())
 
     def _fail(self, work: Work, reason: str) -> Outcome:
         self._sequences.pop(work.sequence, None)
         return Outcome(sequence=work.sequence, error=reason)
+
+
+def _chunk(work: Work, sequence: _Sequence, outputs: int) -> Chunk:
+    tokens = sequence.tokens[work.position : work.position + work.count]
+    adapter = sequence.adapter if work.position >= sequence.adapter_from else None
+    return Chunk(tokens, work.position, sequence.blocks, adapter, outputs, sequence.rotary_length)
+
+
+def _read_in(work: Work, sequence: _Sequence) -> range:
+    return range(max(work.position, sequence.read.start), min(work.position + work.count, sequence.read.stop))
 
 
 def _within_vocabularies(logits: Tensor, sizes: list[int]) -> Tensor:

@@ -22,12 +22,13 @@ from triton.compiler import ASTSource
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.device import Interpreter
 from lorikeet_kernels.interface import CacheShape, Chunk, LowRank, Update
+from lorikeet_server import warm_up as warming
 from lorikeet_server.model.checkpoint import Checkpoint
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
+from lorikeet_server.model.readout import Readout
 from lorikeet_server.model.share import Share
 from lorikeet_server.model.weights import load_weights
-from lorikeet_server.warm_up import warm_up
 
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.int64: "*i64"}
 
@@ -83,14 +84,15 @@ def record_launches(folder, dtype):
     triton.JITFunction.run = record
     spec = read_spec(folder)
     backend = GpuBackend(dtype, Meta(), [4])
-    backend.sample = lambda *_: None
+    backend.sample = warming.sample = warming.score = lambda *_, **__: None
     shapes = dict(spec.tensors(spec.family.namings[0]))
     del shapes["lm_head.weight"]
     checkpoint = Checkpoint(dict.fromkeys(shapes, EmptyFile(shapes)), replace(spec, tied_head=True))
     weights = load_weights(checkpoint, Share(spec), backend, int)
     cache = backend.make_cache(CacheShape(spec.layers, spec.kv_heads, spec.head_size), 100)
     run = backend.compile(partial(forward, spec, weights, cache))
-    warm_up(run, backend, Share(spec), batch_size=8, step_tokens=512)
+    readout = Readout(spec, weights, cache, backend, None)
+    warming.warm_up(run, backend, Share(spec), batch_size=8, step_tokens=512, readout=readout)
     at_start = set(launched)
 
     launched.clear()

@@ -33,7 +33,7 @@ class FakeEngine:
         self.checked = []
         self.unloaded = []
         self.adapter_vocab_size = VOCAB_SIZE
-        self.labels = {}  # an adapter's weights, as in `write_adapter` -> the labels of its classification head
+        self.labels = {}  # the `weights` given to `write_adapter` -> the labels of that adapter's head
         self.pooled = []  # (job, pooling)
         self.checks_stall = False
         self.refusal = None  # given a folder, returns the error for `check_adapter` to raise

@@ -5,11 +5,16 @@ from collections import Counter
 import pytest
 import torch
 from transformers import (
+    AutoConfig,
     LogitsProcessorList,
     RepetitionPenaltyLogitsProcessor,
+    SequenceBiasLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
+    TypicalLogitsWarper,
+    WatermarkDetector,
+    WatermarkingConfig,
 )
 
 from lorikeet_server.sampling import uniform
@@ -17,6 +22,8 @@ from tests.server.rig import FLOAT32_TOLERANCE, Request, Shard
 from tests.tiny_models import Judge, prompt
 
 PROMPT = 2 * prompt(20)
+WATERMARK = {"gamma": 0.3, "delta": 4.0}
+WATERMARKING = WatermarkingConfig(greenlist_ratio=0.3, bias=4.0)
 
 
 def steps(answer, judge):
@@ -51,6 +58,60 @@ def test_each_request_of_a_batch_draws_from_what_transformers_processors_leave(p
             scores = LogitsProcessorList(processors)(torch.tensor([before]), logits[None].clone())[0]
             assert token == torch.searchsorted(scores.softmax(0).cumsum(0), uniform(7, len(before)))
             assert abs(outcome.logprob - logits.log_softmax(0)[token]) < FLOAT32_TOLERANCE
+
+
+def test_bias_typical_p_and_the_watermark_take_their_places_among_transformers_processors(phi3, kernels):
+    biases = {PROMPT[0]: 3.0, PROMPT[1]: -1.5, 95: 2.0}
+    biased = {"biased_ids": list(biases), "biases": list(biases.values())}
+    bias = SequenceBiasLogitsProcessor({(token,): value for token, value in biases.items()})
+    watermark = WATERMARKING.construct_processor(96, "cpu")
+    common = {"repetition_penalty": 1.8, "temperature": 1.5, "top_k": 40, "top_p": 0.9}
+    warpers = [
+        RepetitionPenaltyLogitsProcessor(1.8),
+        TemperatureLogitsWarper(1.5),
+        TopKLogitsWarper(40),
+        TopPLogitsWarper(0.9),
+    ]
+    cases = [
+        ({"typical_p": 0.3}, [TypicalLogitsWarper(0.3)]),
+        (biased, [bias]),
+        ({"watermark": WATERMARK, "temperature": 0, "typical_p": 0.1}, [watermark]),
+        (
+            common | biased | {"typical_p": 0.7, "watermark": WATERMARK},
+            [bias, *warpers, TypicalLogitsWarper(0.7), watermark],
+        ),
+        ({}, []),
+    ]
+    requests = [Request(PROMPT, None, {"temperature": 1, "seed": 7} | fields) for fields, _ in cases]
+    judge, answers = Judge(phi3), Shard(phi3, kernels).generate(requests, 10)
+    for (fields, processors), answer in zip(cases, answers, strict=True):
+        assert not fields or answer.tokens != answers[-1].tokens
+        assert answer.distance(judge) < FLOAT32_TOLERANCE
+        for outcome, (token, before, logits) in zip(answer.outcomes, steps(answer, judge), strict=True):
+            scores = LogitsProcessorList(processors)(torch.tensor([before]), logits[None].clone())[0]
+            drawn = torch.searchsorted(scores.softmax(0).cumsum(0), uniform(7, len(before)))
+            assert token == (scores.argmax() if fields.get("temperature") == 0 else drawn)
+            assert abs(outcome.logprob - logits.log_softmax(0)[token]) < FLOAT32_TOLERANCE
+
+
+def test_transformers_detects_the_watermark(phi3):
+    requests = [Request(PROMPT, None, {"temperature": 1} | more) for more in ({"watermark": WATERMARK}, {})]
+    detector = WatermarkDetector(AutoConfig.from_pretrained(phi3), "cpu", WATERMARKING)
+    found = [detector(torch.tensor([each.tokens])) for each in Shard(phi3).generate(requests, 40)]
+    assert found == [True, False]
+
+
+def test_extreme_biases_and_watermarks_still_yield_a_token(phi3, kernels):
+    cases = [
+        {"biased_ids": [3, 4], "biases": [1e300, -1e300]},
+        {"watermark": {"gamma": 0.5, "delta": 1e300}, "typical_p": 1e-300},
+        {"watermark": {"gamma": 1e-9, "delta": -1e300}},
+        {"biased_ids": [96], "biases": [1]},
+    ]
+    requests = [Request([5], None, {"temperature": 1} | fields) for fields in cases]
+    *answers, outside = Shard(phi3, kernels).generate(requests, 1)
+    assert answers[0].tokens == [3] and not any(each.error for each in answers)
+    assert "outside the vocabulary" in outside.error
 
 
 def test_frequency_and_presence_follow_each_dialect(phi3, kernels):

@@ -19,8 +19,10 @@ from lorikeet_kernels.interface import (
     SumShards,
     Update,
 )
+from lorikeet_kernels.reference import choose
 
 _ARENA_RUN_BYTES = 256 << 20
+_NATIVE_FIELDS = Choice._fields.index("typical_p")  # the C++ sampler knows those before it
 _NONE = torch.empty(0)
 _DTYPES = {torch.float32: _native.Dtype.float32, torch.bfloat16: _native.Dtype.bfloat16}
 
@@ -79,14 +81,21 @@ class CpuBackend(HostBackend[_native.Matrix]):
         return _native.KvCache(self._native_dtype, blocks, shape.layers, shape.heads, shape.head_size)
 
     def compile(
-        self, forward: Forward[_native.Matrix, _native.KvCache], sum_shards: SumShards | None = None
+        self,
+        forward: Forward[_native.Matrix, _native.KvCache],
+        sum_shards: SumShards | None = None,
+        rare: bool = False,
     ) -> Step:
         program = _native.Program(self._machine)
         result = forward(Recorder(program, sum_shards)).number
         return lambda chunks: torch.from_numpy(program.run(chunks, result))
 
     def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
-        return [Chosen(*row) for row in self._machine.sample(logits.numpy(), choices)]
+        native = self._machine.sample(logits.numpy(), [choice[:_NATIVE_FIELDS] for choice in choices])
+        return [
+            Chosen(*native[row]) if choice.is_common else choose(logits[row], choice)
+            for row, choice in enumerate(choices)
+        ]
 
     def _array(self, weight: Tensor) -> NDArray[Any]:
         weight = weight.to(self._dtype).contiguous()

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +30,11 @@ class Recorder:
         out = self._buffer(table.inputs, outputs_only=False)
         self._program.embed(table, scale, site, out.number)
         self._sum(out)
+        return out
+
+    def given(self, width: int, read: Callable[[], torch.Tensor]) -> Buffer:
+        out = self._buffer(width, outputs_only=False)
+        self._program.hand_over(out.number, lambda rows: torch.from_numpy(rows).copy_(read()))
         return out
 
     def add_positions(self, x: Buffer, table: _native.Matrix) -> Buffer:

@@ -70,7 +70,9 @@ class GpuBackend:
         size = (shape.layers, 2, blocks * BLOCK_SIZE, shape.heads, shape.head_size)
         return torch.empty(size, dtype=self._dtype, device=self._device.place)
 
-    def compile(self, forward: Forward[Matrix, Tensor], sum_shards: SumShards | None = None) -> Step:
+    def compile(
+        self, forward: Forward[Matrix, Tensor], sum_shards: SumShards | None = None, rare: bool = False
+    ) -> Step:
         def run(tables: Tables) -> Tensor:
             rows: Tensor = forward(GpuOps(tables, self._flash, sum_shards)).settled()
             return rows
@@ -78,7 +80,7 @@ class GpuBackend:
         def count_outgrown() -> None:
             self.outgrown_steps += 1
 
-        return GpuStep(self._device, run, self._graph_sizes, count_outgrown)
+        return GpuStep(self._device, run, () if rare else self._graph_sizes, count_outgrown)
 
     def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
         with self._device.current():

@@ -1,6 +1,6 @@
 """The ops of a forward pass, on one step's tables. Nothing here waits for the device or reads from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -50,6 +50,9 @@ class GpuOps:
             lora.add_embedding_updates(rows, tokens, len(table.fused), segments, site)
         rows = self._summed(rows).float()
         return Rows(rows if scale == 1 else rows * scale)
+
+    def given(self, width: int, read: Callable[[], Tensor]) -> Rows:
+        return Rows(read())
 
     def add_positions(self, x: Rows, table: Matrix) -> Rows:
         # Only the warm-up has later positions.

@@ -25,6 +25,9 @@ def sample(logits: Tensor, choices: Sequence[Choice], device: Device) -> list[Ch
     logprobs = logits.log_softmax(dim=1)  # all NaN in a row that isn't finite
     scores = _penalized(logits, choices, device) if any(choice.history for choice in choices) else logits
     tokens = scores.argmax(dim=1)
+    for row, choice in enumerate(choices):
+        if choice.favoured is not None and choice.temperature <= 0:
+            tokens[row] = _favoured(scores[row].double(), choice, device).argmax()
     drawing = [row for row, choice in enumerate(choices) if choice.temperature > 0]
     for first in range(0, len(drawing), _ROWS_AT_ONCE):
         rows = drawing[first : first + _ROWS_AT_ONCE]
@@ -77,6 +80,21 @@ def _penalized(logits: Tensor, choices: Sequence[Choice], device: Device) -> Ten
     return scores
 
 
+def _favoured(scores: Tensor, choice: Choice, device: Device) -> Tensor:
+    """Overwrites the row of `scores`."""
+    assert choice.favoured is not None
+    scores[device.send(choice.favoured.numpy())] += saturated(choice.favour)
+    return scores
+
+
+def _typical(mass: Tensor, wanted: Tensor) -> Tensor:
+    shares = mass / mass.sum(dim=1, keepdim=True)
+    distances = (shares.log() - shares.xlogy(shares).sum(dim=1, keepdim=True)).abs()
+    ascending, order = distances.sort(dim=1)
+    last = (shares.gather(1, order).cumsum(dim=1) < wanted).sum(dim=1, keepdim=True)
+    return mass * ((distances <= ascending.gather(1, last.clamp(max=mass.shape[1] - 1))) | (wanted >= 1))
+
+
 def _draw(scores: Tensor, choices: Sequence[Choice], device: Device) -> Tensor:
     vocab = scores.shape[1]
     settings = [
@@ -92,6 +110,12 @@ def _draw(scores: Tensor, choices: Sequence[Choice], device: Device) -> Tensor:
         running = ordered.cumsum(dim=1)
         last = (running < top_p * running[:, -1:]).sum(dim=1, keepdim=True).clamp(max=vocab - 1)
         mass = mass * ((mass >= ordered.gather(1, last)) | (top_p >= 1))
+    if any(choice.typical_p < 1 for choice in choices):
+        mass = _typical(mass, device.send(np.array([[each.typical_p] for each in choices], np.float64)))
+    for row, choice in enumerate(choices):
+        if choice.favoured is not None:
+            favoured = _favoured(mass[row].log(), choice, device)
+            mass[row] = (favoured - favoured.amax()).exp()
     # A parallel sum can step up by a rounding where the mass is 0, so those tokens are ruled out by name.
     running = mass.cumsum(dim=1) * (mass > 0)
     return torch.gt(running, draw * running.amax(dim=1, keepdim=True)).byte().argmax(dim=1)

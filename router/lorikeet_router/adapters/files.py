@@ -10,7 +10,8 @@ from lorikeet_router.text.changes import FILES as TEXT_FILES
 CONFIG = "adapter_config.json"
 # PEFT's two and MLX's. The first that an adapter has is used.
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
-ALL_FILES = (CONFIG, *WEIGHTS, *TEXT_FILES)
+_MODEL_CONFIG = "config.json"  # a classifier's has its labels
+ALL_FILES = (CONFIG, *WEIGHTS, *TEXT_FILES, _MODEL_CONFIG)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,4 +25,4 @@ class AdapterFiles:
 def wanted_files(names: Collection[str]) -> list[str]:
     """Those of `names` that are read. Trainers save many more, such as the optimizer's state."""
     weights = [name for name in WEIGHTS if name in names][:1]
-    return [name for name in (CONFIG, *TEXT_FILES, *weights) if name in names]
+    return [name for name in (CONFIG, *TEXT_FILES, _MODEL_CONFIG, *weights) if name in names]

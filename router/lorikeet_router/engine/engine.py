@@ -4,17 +4,19 @@ import asyncio
 import itertools
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from lorikeet_proto.shard_pb2 import InfoResponse
+from lorikeet_router.engine.masks import fetch_mask, patience
 from lorikeet_router.engine.messages import limits_of
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.engine.stream import Stream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
-from lorikeet_router.jobs import AdapterRef, AdapterTraits, Blend, Job, ModelInfo, Placement
-from lorikeet_router.scheduling.plan import Load, Outcome, Unload
+from lorikeet_router.jobs import AdapterRef, AdapterTraits, Blend, Job, ModelInfo, Placement, Pooling
+from lorikeet_router.scheduling.plan import Load, Outcome, Unload, WantedMask
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_router.sizes import format_size
 
@@ -46,6 +48,8 @@ class Engine:
         self._changed = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
         self._last_unload: asyncio.Task[None] | None = None
+        self._mask_tasks: dict[int, asyncio.Task[None]] = {}
+        self._last_sent_at = self._step_seconds = 0.0
 
     @property
     def outgrown_steps(self) -> int:
@@ -57,6 +61,7 @@ class Engine:
             async with self._tasks:
                 self._tasks.create_task(self._plan_on_changes())
                 async for outcomes in self._shards.answers():
+                    self._step_seconds = time.monotonic() - self._last_sent_at
                     events = self._scheduler.complete(outcomes)
                     self._plan()
                     self._deliver(events)
@@ -92,18 +97,33 @@ class Engine:
             self._changed.set()
 
     def submit(self, job: Job) -> Stream:
+        if job.max_new_tokens < 1:
+            raise ValueError("a job must generate at least one token")
+        return self._add(job, None)
+
+    async def pool(self, job: Job, pooling: Pooling) -> list[float]:
+        with closing(self._add(job, pooling)) as stream:
+            await anext(stream, None)
+            return stream.pooled
+
+    def _add(self, job: Job, pooling: Pooling | None) -> Stream:
         if not self.healthy:
             raise GenerationError(_STOPPING)
         number = next(self._ids)
         self._streams[number] = Stream(self._waker, partial(self._cancel, number))
-        self._scheduler.add(number, job, time.monotonic())
+        self._scheduler.add(number, job, time.monotonic(), pooling)
         self._changed.set()
         return self._streams[number]
 
     def _cancel(self, number: int) -> None:
-        del self._streams[number]
+        self._forget(number)
         self._scheduler.cancel(number)
         self._changed.set()
+
+    def _forget(self, number: int) -> None:
+        del self._streams[number]
+        if task := self._mask_tasks.pop(number, None):
+            task.cancel()
 
     async def _plan_on_changes(self) -> None:
         """Jobs that arrive in one turn of the event loop share a step."""
@@ -117,7 +137,10 @@ class Engine:
                 self._last_unload = self._tasks.create_task(self._unload(move, self._last_unload))
             else:
                 self._tasks.create_task(self._load(move, self._last_unload))
+        for wanted in self._scheduler.plan_masks():
+            self._mask_tasks[wanted.sequence] = self._tasks.create_task(self._mask(wanted))
         while step := self._scheduler.plan_step():
+            self._last_sent_at = time.monotonic()
             self._shards.send(step)
             for start in step.starts:
                 self._streams[start.sequence].started(start.cached_tokens)
@@ -136,7 +159,24 @@ class Engine:
             self._deliver(self._scheduler.adapter_failed(load.ref, error))
         self._changed.set()
 
+    async def _mask(self, wanted: WantedMask) -> None:
+        number = wanted.sequence
+
+        def go_on_without() -> None:
+            self._scheduler.mask_overdue(number)
+            self._changed.set()
+
+        mask, in_time = await fetch_mask(wanted, patience(self._step_seconds), go_on_without)
+        if self._mask_tasks.pop(number, None) is None:  # the job has ended meanwhile
+            return
+        if isinstance(mask, RequestError):
+            self._scheduler.cancel(number)
+            self._deliver([(number, mask)])
+        else:
+            self._scheduler.mask_ready(number, mask, in_time)
+        self._changed.set()
+
     def _deliver(self, events: Iterable[Outcome]) -> None:
         for number, result in events:
             if self._streams[number].put(result):
-                del self._streams[number]
+                self._forget(number)

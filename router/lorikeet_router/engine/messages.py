@@ -1,11 +1,12 @@
 """Between the scheduler's plans and the messages of shard.proto."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_router.errors import GenerationError
 from lorikeet_router.jobs import Blend, Sampled, Sampling
-from lorikeet_router.scheduling.plan import Limits, Outcome, Start, Step
+from lorikeet_router.scheduling.plan import Limits, Outcome, Pooled, Result, Scored, Start, Step
 from lorikeet_router.scheduling.rotary import RotaryRule
 
 
@@ -19,6 +20,7 @@ def limits_of(info: messages.InfoResponse, batch_size: int) -> Limits:
         keys_per_token=info.keys_per_token,
         attention_span=info.attention_span,
         rotary=RotaryRule(info.rotary_switch, info.recomputes_at_switch),
+        head_cost=info.head_cost,
     )
 
 
@@ -39,12 +41,13 @@ def step_message(step: Step) -> messages.StepRequest:
             count=work.count,
             new_blocks=work.new_blocks,
             sample=work.sample,
+            mask=work.mask,
         )
     return request
 
 
 def outcomes_of(response: messages.StepResponse) -> list[Outcome]:
-    return [_outcome(outcome) for outcome in response.outcomes]
+    return [(outcome.sequence, result) for outcome in response.outcomes for result in _results(outcome)]
 
 
 def _start_message(start: Start) -> messages.Start:
@@ -56,6 +59,8 @@ def _start_message(start: Start) -> messages.Start:
         adapter=start.adapter,
         rotary_length=start.rotary_length,
         adapter_from=start.adapter_from,
+        score_from=start.score_from,
+        pooling=start.pooling or "",
     )
 
 
@@ -69,8 +74,18 @@ def _sampling_message(sampling: Sampling) -> messages.Sampling:
     )
 
 
-def _outcome(outcome: messages.Outcome) -> Outcome:
+def _results(outcome: messages.Outcome) -> Iterator[Result]:
     if outcome.error:
-        return outcome.sequence, GenerationError(outcome.error)
-    top = tuple(zip(outcome.top_ids, outcome.top_logprobs, strict=True)) if outcome.top_ids else ()
-    return outcome.sequence, Sampled(outcome.token, outcome.logprob, top)
+        yield GenerationError(outcome.error)
+        return
+    if outcome.scored:
+        yield Scored(tuple(map(_sampled, outcome.scored)))
+    if outcome.HasField("token"):
+        yield _sampled(outcome)
+    elif outcome.pooled:
+        yield Pooled(list(outcome.pooled))
+
+
+def _sampled(message: messages.Outcome | messages.PromptToken) -> Sampled:
+    top = tuple(zip(message.top_ids, message.top_logprobs, strict=True)) if message.top_ids else ()
+    return Sampled(message.token, message.logprob, top)

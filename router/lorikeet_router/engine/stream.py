@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from lorikeet_router.errors import RequestError
 from lorikeet_router.jobs import Sampled
+from lorikeet_router.scheduling.plan import Pooled, Result, Scored
 
 _READERS_PER_TURN = 4
 
@@ -37,6 +38,8 @@ class Stream:
     def __init__(self, waker: Waker, cancel: Callable[[], None]) -> None:
         self.cached_tokens = 0
         self.queue_seconds = 0.0
+        self.prompt_logprobs: list[Sampled] = []
+        self.pooled: list[float] = []  # a pooling job has this in place of tokens
         self._waker = waker
         self._cancel = cancel
         self._submitted_at: float | None = time.perf_counter()
@@ -53,10 +56,16 @@ class Stream:
             self.queue_seconds = time.perf_counter() - self._submitted_at
             self.cached_tokens, self._submitted_at = cached_tokens, None
 
-    def put(self, result: Sampled | RequestError) -> bool:
+    def put(self, result: Result) -> bool:
         """Return whether it was the last."""
-        self._results.append(result)
-        self._ended = isinstance(result, RequestError) or result.finish is not None
+        if isinstance(result, Scored):
+            self.prompt_logprobs += result.tokens
+            return False
+        if isinstance(result, Pooled):
+            self.pooled, self._ended = result.vector, True
+        else:
+            self._results.append(result)
+            self._ended = isinstance(result, RequestError) or result.finish is not None
         self._wake_reader()
         return self._ended
 

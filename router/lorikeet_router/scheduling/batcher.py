@@ -56,7 +56,7 @@ class Batcher:
     def _add_decodes(self) -> None:
         recomputes = self._limits.rotary.recomputes
         for sequence in list(self._running):
-            if not sequence.blocks or sequence.due != 1:
+            if not sequence.blocks or sequence.due != 1 or sequence.lacks_mask:
                 continue
             if recomputes and self._rotary_length(sequence) != sequence.rotary_length:
                 self._preempt(sequence)
@@ -73,7 +73,8 @@ class Batcher:
         prompts = [sequence for sequence in self._running if sequence.due > 1]
         if len(self._running) < self._limits.batch_size:
             # One that was preempted waits for its tokens in flight, since it has to compute them again.
-            prompts += [sequence for sequence in self._waiting if sequence.steps_in_flight == 0]
+            # One whose grammar is still compiling takes neither blocks nor a place in the batch.
+            prompts += [each for each in self._waiting if each.steps_in_flight == 0 and not each.lacks_mask]
         if not prompts:
             return
         budget = float(self._limits.step_tokens)
@@ -104,6 +105,8 @@ class Batcher:
         ) - added
         middle = sequence.sent_tokens + added + min(budget, left) / 2
         price = 1 + min(middle, self._limits.attention_span) / self._limits.keys_per_token
+        if sequence.score_from is not None:
+            price += self._limits.head_cost
         count = min(left, max(1, int(budget / price)))
         self._counts[sequence] = added + count
         return count * price
@@ -117,8 +120,7 @@ class Batcher:
             return False
         size = self._limits.block_size
         sequence.set_rotary_length(self._rotary_length(sequence))
-        # The last token is always computed, for its logits.
-        cached = self.pool.find(sequence.keys(0, (len(sequence.tokens) - 1) // size, size))
+        cached = self.pool.find(sequence.keys(0, sequence.skippable // size, size))
         needed = self._blocks_for(sequence)
         # With less than a block for each running sequence, the newcomer would be preempted at once.
         spare = len(self._running) if spare is None else spare

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lorikeet_router.errors import RequestError
-from lorikeet_router.jobs import AdapterRef, Job, Sampled
+from lorikeet_router.jobs import AdapterRef, Constraint, Job, Pooling, Sampled
 from lorikeet_router.scheduling.rotary import RotaryRule
 
 
@@ -18,6 +18,7 @@ class Limits:
     attention_span: int  # the most keys that a token attends to
     rotary: RotaryRule
     prefix_caching: bool = True
+    head_cost: float = 0.0  # what a prompt token's logprob adds to its cost
 
 
 @dataclass(slots=True)
@@ -29,6 +30,8 @@ class Start:
     cached_tokens: int
     rotary_length: int
     adapter_from: int
+    score_from: int | None
+    pooling: Pooling | None
 
 
 @dataclass(slots=True)
@@ -38,6 +41,7 @@ class Work:
     count: int
     new_blocks: list[int]
     sample: bool
+    mask: bytes | None = None
 
 
 @dataclass(slots=True)
@@ -60,5 +64,24 @@ class Unload:
     adapter: int
 
 
-# A sequence's next token, or the end of it.
-Outcome = tuple[int, Sampled | RequestError]
+@dataclass(frozen=True, slots=True)
+class WantedMask:
+    sequence: int
+    constraint: Constraint
+    taken: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """The next of a prompt's tokens, with their logprobs."""
+
+    tokens: tuple[Sampled, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pooled:
+    vector: list[float]
+
+
+Result = Scored | Sampled | Pooled | RequestError  # the last two end a sequence
+Outcome = tuple[int, Result]

@@ -5,9 +5,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from lorikeet_router.errors import RequestError
-from lorikeet_router.jobs import AdapterRef, Job, Sampled
+from lorikeet_router.jobs import AdapterRef, Job, Pooling, Sampled
 from lorikeet_router.scheduling.batcher import Batcher
-from lorikeet_router.scheduling.plan import Limits, Load, Outcome, Start, Step, Unload, Work
+from lorikeet_router.scheduling.plan import (
+    Limits,
+    Load,
+    Outcome,
+    Pooled,
+    Result,
+    Scored,
+    Start,
+    Step,
+    Unload,
+    WantedMask,
+    Work,
+)
 from lorikeet_router.scheduling.residency import Residency
 from lorikeet_router.scheduling.sequence import Sequence
 
@@ -28,13 +40,21 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}
         self._ended: list[Sequence] = []
         self._flights: deque[_Flight] = deque()
+        self._constrained: set[Sequence] = set()
+        self._wanted_masks: dict[int, WantedMask] = {}
 
-    def add(self, sequence_id: int, job: Job, now: float) -> None:
+    def add(self, sequence_id: int, job: Job, now: float, pooling: Pooling | None = None) -> None:
         """The job's tokens must fit in the cache, and its adapter in the pool."""
+        if pooling:
+            job = Job(job.prompt, 1, adapter=job.adapter, tenant=job.tenant)
         adapter_from = _last_occurrence(job.adapter.invocation, job.prompt) if job.adapter else 0
         if adapter_from is None:  # an aLoRA that isn't invoked changes nothing
             job, adapter_from = replace(job, adapter=None), 0
-        sequence = self._sequences[sequence_id] = Sequence(sequence_id, job, list(job.prompt), adapter_from)
+        sequence = Sequence(sequence_id, job, list(job.prompt), adapter_from, pooling)
+        self._sequences[sequence_id] = sequence
+        if job.constraint is not None:
+            self._constrained.add(sequence)
+            self._wanted_masks[sequence_id] = WantedMask(sequence_id, job.constraint, ())
         if job.adapter is None:
             self._batcher.add(sequence)
         else:
@@ -61,11 +81,27 @@ class Scheduler:
         self._queue_ready()
 
     def adapter_failed(self, ref: AdapterRef, error: RequestError) -> list[Outcome]:
-        return [(self._sequences.pop(number).id, error) for number in self._residency.failed(ref)]
+        numbers = self._residency.failed(ref)
+        for number in numbers:
+            self._forget(self._sequences[number])
+        return [(number, error) for number in numbers]
+
+    def plan_masks(self) -> list[WantedMask]:
+        """Each is to be answered by `mask_ready` or `cancel`, and by `mask_overdue` if that takes long."""
+        wanted, self._wanted_masks = self._wanted_masks, {}
+        return list(wanted.values())
+
+    def mask_ready(self, sequence_id: int, mask: bytes, in_time: bool) -> None:
+        if sequence := self._sequences.get(sequence_id):
+            sequence.mask, sequence.punctual = mask, in_time
+
+    def mask_overdue(self, sequence_id: int) -> None:
+        if sequence := self._sequences.get(sequence_id):
+            sequence.punctual = False
 
     def plan_step(self) -> Step | None:
         """The next step to send, if there is one to send now."""
-        if len(self._flights) == STEPS_IN_FLIGHT:
+        if len(self._flights) == STEPS_IN_FLIGHT or self._expects_mask():
             return None
         counts, preempted = self._batcher.next_batch()
         step, flight = Step([], [], []), _Flight([], self._ended)
@@ -88,6 +124,8 @@ class Scheduler:
                         sequence.sent_tokens,
                         sequence.rotary_length,
                         sequence.adapter_from,
+                        sequence.score_from,
+                        sequence.pooling,
                     )
                 )
             step.work.append(_send(sequence, count))
@@ -98,7 +136,13 @@ class Scheduler:
 
     def complete(self, outcomes: Iterable[Outcome]) -> list[Outcome]:
         """Take the shard's answer to the oldest step in flight, and return what the requests get of it."""
-        flight, results = self._flights.popleft(), dict(outcomes)
+        flight, results = self._flights.popleft(), dict[int, Result]()
+        scores: dict[int, Scored] = {}
+        for number, outcome in outcomes:
+            if isinstance(outcome, Scored):
+                scores[number] = outcome
+            else:
+                results[number] = outcome
         for sequence in flight.ended:
             self._release_adapter(sequence)
         events: list[Outcome] = []
@@ -115,9 +159,24 @@ class Scheduler:
                 continue
             if sequence.blocks:
                 self._batcher.publish(sequence, work.position + work.count)
-            if result is not None:
+            if scored := scores.get(sequence.id):
+                sequence.scored += len(scored.tokens)
+                events.append((sequence.id, scored))
+            if isinstance(result, Sampled):
                 events.append((sequence.id, self._append(sequence, result)))
+            elif isinstance(result, Pooled):
+                self._end(sequence)
+                events.append((sequence.id, result))
         return events
+
+    def _expects_mask(self) -> bool:
+        """Whether the next step should wait for a constrained row's result, and briefly for its mask.
+
+        With steps planned ahead of both, the row would be in only every third. Nobody waits for a slow mask.
+        """
+        return any(
+            each.blocks and each.punctual and each.due and each.lacks_mask for each in self._constrained
+        )
 
     def _append(self, sequence: Sequence, sampled: Sampled) -> Sampled:
         sequence.tokens.append(sampled.id)
@@ -129,6 +188,8 @@ class Scheduler:
             sampled = sampled._replace(finish="length")
         if sampled.finish:
             self._end(sequence)
+        elif job.constraint is not None:
+            self._wanted_masks[sequence.id] = WantedMask(sequence.id, job.constraint, (sampled.id,))
         return sampled
 
     def _queue_ready(self) -> None:
@@ -138,8 +199,13 @@ class Scheduler:
             sequence.adapter, sequence.digest = resident.number, resident.digest
             self._batcher.add(sequence)
 
-    def _end(self, sequence: Sequence) -> None:
+    def _forget(self, sequence: Sequence) -> None:
         del self._sequences[sequence.id]
+        self._constrained.discard(sequence)
+        self._wanted_masks.pop(sequence.id, None)
+
+    def _end(self, sequence: Sequence) -> None:
+        self._forget(sequence)
         self._batcher.remove(sequence)
         # Even if it is off the shard for us, the step that says so may not have run yet.
         if sequence.on_shard or sequence.adapter is not None:
@@ -164,6 +230,8 @@ def _last_occurrence(invocation: tuple[int, ...], prompt: tuple[int, ...]) -> in
 def _send(sequence: Sequence, count: int) -> Work:
     new_blocks = sequence.blocks[sequence.sent_blocks :]
     work = Work(sequence.id, sequence.sent_tokens, count, new_blocks, sample=count == sequence.due)
+    if work.sample:
+        work.mask, sequence.mask = sequence.mask, None
     sequence.sent_tokens += count
     sequence.sent_blocks = len(sequence.blocks)
     sequence.unseen += work.sample

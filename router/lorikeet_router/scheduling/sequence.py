@@ -1,9 +1,10 @@
 """One job in the scheduler: a count of tokens known, and a count sent to be computed."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from lorikeet_router.jobs import Job
+from lorikeet_router.jobs import Job, Pooling
 from lorikeet_router.scheduling.blocks import block_key
 
 
@@ -13,10 +14,15 @@ class Sequence:
     job: Job
     tokens: list[int]  # the prompt, then what the shard has reported
     adapter_from: int = 0  # the first position that its adapter acts on
+    pooling: Pooling | None = None  # it then yields a vector in place of a token
     turn: int = 0  # its place in the queue; lower is older
     adapter: int | None = None
     digest: bytes = b""
     rotary_length: int = 0
+
+    scored: int = 0  # the prompt logprobs reported so far
+    mask: bytes | None = None  # for the next token, under a constraint
+    punctual: bool = True  # its last mask came in time, so the next is worth waiting for
 
     unseen: int = 0  # tokens that steps in flight will sample
     steps_in_flight: int = 0
@@ -38,6 +44,22 @@ class Sequence:
         generated = self.length - len(self.job.prompt)
         return self.length - self.sent_tokens if generated < self.job.max_new_tokens else 0
 
+    @property
+    def lacks_mask(self) -> bool:
+        return self.job.constraint is not None and self.mask is None
+
+    @property
+    def score_from(self) -> int | None:
+        """The first position whose logits are still wanted for the prompt's logprobs."""
+        return self.scored if self.job.prompt_logprobs and self.scored < len(self.job.prompt) - 1 else None
+
+    @property
+    def skippable(self) -> int:
+        """How many of its first tokens may come from the cache, which holds no position's output."""
+        if self.pooling:
+            return 0
+        return len(self.tokens) - 1 if self.score_from is None else self.score_from
+
     def set_rotary_length(self, length: int) -> None:
         if length != self.rotary_length:
             self.rotary_length, self._keys = length, []
@@ -46,7 +68,7 @@ class Sequence:
         """The keys of these full blocks. Those before `first` must have been asked for already."""
         for index in range(first, end):
             if index == len(self._keys):
-                parent = self._keys[-1] if self._keys else block_key(b"", [self.rotary_length])
+                parent = self._keys[-1] if self._keys else self._root_key()
                 # Earlier blocks are the base model's, and are shared with it.
                 if self.digest and index == self.adapter_from // block_size:
                     parent = block_key(parent + self.digest, [self.adapter_from])
@@ -54,3 +76,7 @@ class Sequence:
                     block_key(parent, self.tokens[index * block_size : (index + 1) * block_size])
                 )
             yield self._keys[index]
+
+    def _root_key(self) -> bytes:
+        salt = hashlib.sha256(b"tenant " + self.job.tenant.encode(errors="surrogatepass")).digest()
+        return block_key(salt, [self.rotary_length])

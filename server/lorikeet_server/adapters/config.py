@@ -51,7 +51,7 @@ _WITHOUT_EFFECT = {
 # The values that mean plain LoRA. For any other field those are null, false and empty.
 _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM",),
+    "task_type": ("CAUSAL_LM", "SEQ_CLS", "FEATURE_EXTRACTION"),
     "bias": ("none", "lora_only", "all"),  # the saved biases say the rest
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
@@ -59,7 +59,7 @@ _UNSET: tuple[object, ...] = (None, False, "", [], {})
 # PEFT fills an empty one of these with defaults, which turns its method on.
 _ON_WHEN_EMPTY = {"arrow_config", "kasa_config", "use_bdlora"}
 _REMEDIES = {
-    "task_type": "use an adapter that was trained to generate text",
+    "task_type": "use an adapter whose task is CAUSAL_LM, SEQ_CLS or FEATURE_EXTRACTION",
     "init_lora_weights": "it changes the base weights, so save it with "
     "path_initial_model_for_weight_conversion, or merge it into its base",
 }
@@ -106,7 +106,8 @@ class LoraConfig:
         fields = parse_fields(_HONOURED, raw, CONFIG)
         unordered = ("target_modules", "exclude_modules", "layers_to_transform", "modules_to_save")
         sets = {name: frozenset(fields[name]) for name in unordered if isinstance(fields[name], list)}
-        self._fields = SimpleNamespace(**fields | sets)
+        self.task: str = raw.get("task_type") or "CAUSAL_LM"
+        self._fields = SimpleNamespace(**fields | sets, task=self.task)
         self._patterns = Patterns()
         self.dora: bool = fields["use_dora"]
         self.lora_bias: bool = fields["lora_bias"]
@@ -114,6 +115,11 @@ class LoraConfig:
         self.modules_to_save: frozenset[str] = sets["modules_to_save"]
         self.trains_tokens = bool(fields["trainable_token_indices"])
         self.invocation: tuple[int, ...] = tuple(fields["alora_invocation_tokens"])
+        if self.invocation and self.task != "CAUSAL_LM":
+            raise RefusalError(
+                f"its {CONFIG} sets `alora_invocation_tokens` for the task {self.task}, where PEFT doesn't "
+                "look for them; train it with plain LoRA"
+            )
         if self.dora and self.lora_bias:
             raise RefusalError(
                 f"its {CONFIG} sets both `use_dora` and `lora_bias`, which PEFT refuses; correct it"

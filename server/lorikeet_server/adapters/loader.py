@@ -11,6 +11,7 @@ from lorikeet_kernels.interface import Backend, Update
 from lorikeet_proto.shard_pb2 import Blend, CheckAdapterResponse
 from lorikeet_server.adapters.base import BaseWeights
 from lorikeet_server.adapters.blend import blended
+from lorikeet_server.adapters.classifier import Classifier, read_classifier
 from lorikeet_server.adapters.config import endings
 from lorikeet_server.adapters.saved import CHANGED, SavedAdapter, open_adapter
 from lorikeet_server.adapters.updates import Updates
@@ -27,6 +28,7 @@ class LoadedAdapter:
     size_bytes: int
     digest: bytes
     vocab_size: int
+    classifier: Classifier | None = None
 
 
 class AdapterLoader:
@@ -42,16 +44,16 @@ class AdapterLoader:
         return self._read(folder, blend, shapes_only=True)[1]
 
     def load(self, folder: Path, max_bytes: int, blend: Blend | None = None) -> LoadedAdapter:
-        updates, traits, digest = self._read(folder, blend, shapes_only=False)
+        updates, traits, digest, classifier = self._read(folder, blend, shapes_only=False)
         if traits.size_bytes > max_bytes:
             raise RefusalError(CHANGED)
         return LoadedAdapter(
-            self._backend.pack_adapter(updates), traits.size_bytes, digest, traits.vocab_size
+            self._backend.pack_adapter(updates), traits.size_bytes, digest, traits.vocab_size, classifier
         )
 
     def _read(
         self, folder: Path, blend: Blend | None, shapes_only: bool
-    ) -> tuple[dict[int, Update], CheckAdapterResponse, bytes]:
+    ) -> tuple[dict[int, Update], CheckAdapterResponse, bytes, Classifier | None]:
         folders = [Path(each) for each in blend.folders] if blend else [folder]
         with ExitStack() as stack:
             adapters = [
@@ -61,6 +63,8 @@ class AdapterLoader:
             self._require_room(first.placement.vocab_size)
             for placement, read in blended(blend, adapters) if blend else [(first.placement, first.read)]:
                 collected.add(placement, read)
+            head = first.placement.classifier
+            classifier = read_classifier(head, first.read, folder, self._share.spec) if head else None
         if shapes_only and not blend:
             _warn_of_idle_targets(folder, first)
 
@@ -70,6 +74,7 @@ class AdapterLoader:
         changes = [f"{change}: {', '.join(parts)}" for change, parts in collected.changes.items()]
         changes += [f"vocabulary: {vocab_size} tokens"] * (vocab_size != self._share.spec.vocab_size)
         changes += ["aLoRA: only from its invocation tokens on"] * bool(first.config.invocation)
+        changes += [f"classification head: {len(classifier.labels)} labels"] if classifier else []
         ranks = [
             max(
                 (each.config.rank(placed.path) for placed in each.placement.modules if "a" in placed.tensors),
@@ -78,13 +83,14 @@ class AdapterLoader:
             for each in adapters
         ]
         traits = CheckAdapterResponse(
-            size_bytes=self._backend.adapter_bytes(updates),
+            size_bytes=self._backend.adapter_bytes(updates) + (classifier.size_bytes if classifier else 0),
             rank=sum(ranks) if blend and blend.strategy == "cat" else max(ranks),
             vocab_size=vocab_size,
             invocation=first.config.invocation,
             changes=changes,
+            labels=classifier.labels if classifier else (),
         )
-        return updates, traits, digest
+        return updates, traits, digest, classifier
 
     def _require_room(self, vocab_size: int) -> None:
         if vocab_size > self._share.vocab_room:
@@ -96,7 +102,8 @@ class AdapterLoader:
 
 def _warn_of_idle_targets(folder: Path, adapter: SavedAdapter) -> None:
     """PEFT saves such a config when it is given names that the base doesn't have."""
-    found = {name for placed in adapter.placement.modules for name in endings(placed.path)}
+    modules = filter(None, [*adapter.placement.modules, adapter.placement.classifier])
+    found = {name for placed in modules for name in endings(placed.path)}
     if idle := adapter.config.named_targets - found:
         logger.warning(
             "The adapter in %r has no tensors for its targets %s", str(folder), brief(sorted(idle))

@@ -26,12 +26,15 @@ class Module:
 
 EMBEDDING = Module(None, Linear(("embedding",)), transposed=True)
 HEAD = Module(None, Linear(("head",)))
+SCORE = Module(None, Linear(("score",)))  # a classifier has this in place of the head
 
 
 class Modules:
     """A fused pair applies exactly to a split base, and the reverse. So all namings of the network serve."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, task: str) -> None:
+        # An adapter for features is trained on the model without its head, whose paths are shorter.
+        self._prefixes = ("", "model.") if task == "FEATURE_EXTRACTION" else ("",)
         self._outside: dict[str, Module] = {}
         self._inside: dict[tuple[str, str], tuple[int, Linear | None, str, bool]] = {}
         own = spec.family.namings
@@ -47,9 +50,15 @@ class Modules:
             self._outside[naming.embedding] = EMBEDDING
             self._outside[naming.after_blocks(spec.layers, naming.head)] = HEAD
             self._outside[naming.after_blocks(spec.layers, naming.final_norm)] = Module(None, norm="final")
+        if task == "SEQ_CLS":
+            self._outside = {path: each for path, each in self._outside.items() if each != HEAD}
+            self._outside["score"] = SCORE
 
     def at(self, path: str) -> Module | None:
         """Its layer may be one that the model lacks."""
+        return next((found for prefix in self._prefixes if (found := self._at(prefix + path))), None)
+
+    def _at(self, path: str) -> Module | None:
         found = _IN_BLOCK.fullmatch(path)
         if not found or (found["blocks"], found["name"]) not in self._inside:
             return self._outside.get(path)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lorikeet_server.adapters.config import CONFIG, MERGE, LoraConfig
-from lorikeet_server.adapters.modules import EMBEDDING, HEAD, Module, Modules
+from lorikeet_server.adapters.modules import EMBEDDING, HEAD, SCORE, Module, Modules
 from lorikeet_server.adapters.names import Role, is_saved_copy, is_unused, meaning_of
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.files import brief
@@ -32,10 +32,11 @@ class Placed:
 class Placement:
     modules: list[Placed]
     vocab_size: int
+    classifier: Placed | None = None
 
 
 def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> Placement:
-    known = Modules(spec)
+    known = Modules(spec, config.task)
     modules = _group(shapes, known, spec)
     _check_overlaps(modules)
     _check_promises(modules, config, known)
@@ -48,15 +49,16 @@ def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> Placement:
             placed.token_ids = config.token_ids(placed.path, is_embedding=placed.module == EMBEDDING)
             if spec.tied_head and not placed.token_ids:  # PEFT may save the embedding's rows for the head too
                 placed.token_ids = config.token_ids(embedding, is_embedding=True)
+    classifier = _take_classifier(modules, shapes, config, spec) if config.task == "SEQ_CLS" else None
     vocab_size = _vocab_size(modules, shapes, spec)
     for placed in modules:
         _check_shapes(
             placed, shapes, config.rank(placed.path) if "a" in placed.tensors else 0, spec, vocab_size
         )
-    if spec.tied_head:
+    if spec.tied_head and not classifier:
         _share_between_tables(modules, config)
-    _check_new_tokens(modules, spec, vocab_size)
-    return Placement(modules, vocab_size)
+    _check_new_tokens(modules, (EMBEDDING,) if classifier else (EMBEDDING, HEAD), spec, vocab_size)
+    return Placement(modules, vocab_size, classifier)
 
 
 def _group(shapes: Shapes, known: Modules, spec: ModelSpec) -> list[Placed]:
@@ -64,6 +66,11 @@ def _group(shapes: Shapes, known: Modules, spec: ModelSpec) -> list[Placed]:
     for name in sorted(name for name in shapes if not is_unused(name)):
         meaning = meaning_of(name)
         module = known.at(meaning.module) if meaning else None
+        if meaning and module is None and meaning.module == "score":
+            raise RefusalError(
+                f"it has a head of its own in {brief(name)}, and its `task_type` isn't SEQ_CLS; "
+                f"if it classifies whole texts, set that in {CONFIG}"
+            )
         if meaning is None or module is None or (meaning.transposed and module == EMBEDDING):
             raise RefusalError(
                 f"the tensor {brief(name)} has no place in a {spec.model_type} model's linear layers, "
@@ -144,6 +151,31 @@ def _check_pair(placed: Placed, config: LoraConfig) -> None:
         )
 
 
+def _take_classifier(modules: list[Placed], shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> Placed:
+    head = next((placed for placed in modules if placed.module == SCORE), None)
+    if head is None or "weight" not in head.tensors:
+        raise RefusalError(
+            "its task is SEQ_CLS, and the head's `score.weight` is missing, which the base doesn't have "
+            "either; save it with `score` in `modules_to_save`"
+        )
+    modules.remove(head)
+    labels, rank = max([1, *shapes[head.tensors["weight"]][:1]]), config.rank(head.path)
+    wanted: dict[Role, tuple[int, ...]] = {
+        "weight": (labels, spec.hidden_size),
+        "bias": (labels,),
+        "a": (rank, spec.hidden_size),
+        "b": (labels, rank),
+        "b_bias": (labels,),
+    }
+    for role, name in head.tensors.items():
+        if role not in wanted or head.transposed_pair:
+            raise RefusalError(
+                f"a classification head with {brief(name)} isn't served; train it through `modules_to_save`"
+            )
+        _check_shape(name, shapes[name], wanted[role])
+    return head
+
+
 def _vocab_size(modules: list[Placed], shapes: Shapes, spec: ModelSpec) -> int:
     """The first that a table's tensors show. The others are checked against it."""
     tables = [placed for placed in modules if placed.module in (EMBEDDING, HEAD)]
@@ -192,11 +224,15 @@ def _check_shapes(placed: Placed, shapes: Shapes, rank: int, spec: ModelSpec, vo
             raise RefusalError(
                 f"the model has nothing that the tensor {brief(name)} could replace; {_OTHER_BASE}"
             )
-        if shapes[name] != wanted[role]:
-            raise RefusalError(
-                f"the tensor {name} has the shape {brief(shapes[name])}, where this model needs "
-                f"{list(wanted[role])}; {_OTHER_BASE}"
-            )
+        _check_shape(name, shapes[name], wanted[role])
+
+
+def _check_shape(name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if shape != wanted:
+        raise RefusalError(
+            f"the tensor {name} has the shape {brief(shape)}, where this model needs {list(wanted)}; "
+            f"{_OTHER_BASE}"
+        )
 
 
 def _share_between_tables(modules: list[Placed], config: LoraConfig) -> None:
@@ -219,9 +255,11 @@ def _share_between_tables(modules: list[Placed], config: LoraConfig) -> None:
             taker.tensors["rows"], taker.token_ids = giver.tensors["rows"], giver.token_ids
 
 
-def _check_new_tokens(modules: list[Placed], spec: ModelSpec, vocab_size: int) -> None:
+def _check_new_tokens(
+    modules: list[Placed], tables: tuple[Module, ...], spec: ModelSpec, vocab_size: int
+) -> None:
     added = max(0, vocab_size - spec.vocab_size)
-    for table in (EMBEDDING, HEAD):
+    for table in tables:
         placed = next((each for each in modules if each.module == table), Placed("", table))
         rows = (
             added

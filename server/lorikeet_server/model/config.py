@@ -107,6 +107,7 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
         context = max(context, rotaries[_FULL].stretched_length)
     biased = ("q", "k", "v", "o") * config.attention_bias + ("gate", "up", "down") * config.mlp_bias
     end_ids = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
+    pad_id = raw.get("pad_token_id", family.pad_id)
     return ModelSpec(
         model_type=raw["model_type"],
         family=family,
@@ -126,6 +127,7 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
         tied_head=bool(config.tie_word_embeddings),
         biased_parts=frozenset(family.biased + biased),
         end_ids=frozenset(token for token in end_ids if token < config.vocab_size),
+        pad_id=pad_id if whole(0).holds(pad_id) else None,
     )
 
 

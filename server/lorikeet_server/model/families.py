@@ -18,6 +18,7 @@ class Family:
     )  # of fields; the first found counts
     kin: tuple[Naming, ...] = (naming.LLAMA, naming.PHI_3)  # other namings, whose adapters apply exactly
     biased: tuple[str, ...] = ()  # parts, or "head"
+    pad_id: int | None = None  # unless the config has a `pad_token_id`
     layer_norm: bool = False  # in place of the RMS norm
     norm_offset: float = 0.0  # added to the stored weights of norms
     scales_embedding: bool = False  # by the root of the hidden size
@@ -60,6 +61,7 @@ _GEMMA_2 = Family(
     _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     fixed={"sliding_window_pattern": 2},
     spellings={"hidden_act": ("hidden_activation",)},
+    pad_id=0,
     norm_offset=1.0,
     scales_embedding=True,
 )
@@ -105,6 +107,7 @@ FAMILIES = {
             "partial_rotary_factor": None,
             "original_max_position_embeddings": 4096,
         },
+        pad_id=32000,
     ),
     "phi": _PHI,
     "phi-msft": _OLD_PHI,

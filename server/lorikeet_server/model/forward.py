@@ -9,6 +9,11 @@ from lorikeet_server.model.weights import Weights
 
 def forward(spec: ModelSpec, weights: Weights, cache: object, ops: Ops[Rows, Any, Any]) -> Rows:
     """The logits of the tokens that the step's chunks ask for, with any spare columns of the head."""
+    return head(spec, weights, body(spec, weights, cache, ops), ops)
+
+
+def body(spec: ModelSpec, weights: Weights, cache: object, ops: Ops[Rows, Any, Any]) -> Rows:
+    """Those tokens' residual stream, before the final norm."""
     scale = spec.hidden_size**0.5 if spec.family.scales_embedding else 1.0
     x = ops.embed(weights.embedding, scale, spec.site_of(None, "embedding")[0])
     if weights.positions is not None:
@@ -31,7 +36,10 @@ def forward(spec: ModelSpec, weights: Weights, cache: object, ops: Ops[Rows, Any
             inner = ops.project_activated(x, norms["attention"], block.up, activation)
             x = ops.project_onto(x, attended, block.out)
         x = ops.project_onto(x, inner, block.down, norms.get("after_mlp"))
+    return x
 
+
+def head(spec: ModelSpec, weights: Weights, x: Rows, ops: Ops[Rows, Any, Any]) -> Rows:
     if spec.logit_cap:
         return ops.project_activated(x, weights.final_norm, weights.head, Activation("cap", spec.logit_cap))
     (logits,) = ops.project(x, weights.final_norm, weights.head)

@@ -38,6 +38,7 @@ class ModelSpec:
     tied_head: bool
     biased_parts: frozenset[str]
     end_ids: frozenset[int]
+    pad_id: int | None = None  # only classifiers heed it
 
     @property
     def layers(self) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.jobs import AdapterRef, Sampled
-from lorikeet_router.scheduling.plan import Limits, Load
+from lorikeet_router.scheduling.plan import Limits, Load, Pooled, Scored
 from lorikeet_router.scheduling.rotary import RotaryRule
 from lorikeet_router.scheduling.scheduler import Scheduler
 
@@ -40,8 +40,22 @@ def digest_of(ref):
     return None if ref is None else hashlib.sha256(ref.version.encode()).digest()
 
 
-def next_token(cache, seed):
-    return hash((seed, *cache)) % VOCAB
+@dataclass
+class Thirds:
+    """A constraint under which a third of the ids are allowed; which, depends on all tokens so far."""
+
+    ticks: int = 0  # that a mask takes; more than 1 is overdue
+    fails_at: int | None = None
+    taken: list = field(default_factory=list)
+
+
+def mask_after(answer):
+    return bytes(range(hash(tuple(answer)) % 3, VOCAB, 3))  # the scheduler doesn't look inside
+
+
+def next_token(cache, seed, mask):
+    allowed = mask or range(VOCAB)
+    return allowed[hash((seed, *cache)) % len(allowed)]
 
 
 def cache_entry(digest, token, earlier, rotary, rotary_length):
@@ -51,7 +65,7 @@ def cache_entry(digest, token, earlier, rotary, rotary_length):
 
 
 def solo_run(job, rotary):
-    """As transformers' `generate` does it."""
+    """The answer as transformers' `generate` finds it, and the outputs at the prompt's positions."""
     cache, answer, invocation = [], [], job.adapter.invocation if job.adapter else ()
     starts = [at for at in range(len(job.prompt)) if job.prompt[at : at + len(invocation)] == invocation]
     adapter_from = max(starts, default=math.inf) if invocation else 0
@@ -62,8 +76,10 @@ def solo_run(job, rotary):
         for token in tokens[len(cache) :]:
             digest = digest_of(job.adapter) if len(cache) >= adapter_from else None
             cache.append(cache_entry(digest, token, cache, rotary, len(tokens)))
-        answer.append(next_token(cache, job.sampling.seed))
-    return answer
+        if not answer:
+            outputs = cache.copy()
+        answer.append(next_token(cache, job.sampling.seed, job.constraint and mask_after(answer)))
+    return answer, outputs
 
 
 @dataclass
@@ -73,6 +89,8 @@ class ShardSequence:
     seed: int
     rotary_length: int
     adapter_from: int
+    scored: range
+    pooled: list | None
     blocks: list = field(default_factory=list)
 
 
@@ -105,15 +123,16 @@ class FakeShard:
                 start.job.sampling.seed,
                 start.rotary_length,
                 start.adapter_from,
+                range(0) if start.score_from is None else range(start.score_from, len(start.job.prompt) - 1),
+                [] if start.pooling else None,
             )
         assert len(self.sequences) <= self.limits.batch_size
         assert sum(work.count for work in step.work if work.count > 1) <= self.limits.step_tokens
-        results = [(work.sequence, self._compute(work)) for work in step.work]
-        return [(number, result) for number, result in results if result is not None]
+        return [(work.sequence, result) for work in step.work for result in self._compute(work)]
 
     def _compute(self, work):
         if work.sequence not in self.sequences:
-            return GenerationError("lost")
+            return [GenerationError("lost")]
         sequence, size = self.sequences[work.sequence], self.limits.block_size
         sequence.blocks += work.new_blocks
         end = work.position + work.count
@@ -130,13 +149,23 @@ class FakeShard:
                 )
             )
             self.slots[slots[position]] = cache[-1]
+        scored = [
+            Sampled(sequence.tokens[at + 1], cache[at])
+            for at in range(work.position, end)
+            if at in sequence.scored
+        ]
+        results = [Scored(tuple(scored))] if scored else []
+        if sequence.pooled is not None:
+            sequence.pooled += cache[work.position :]
         if not work.sample:
-            return None
+            return results
         if POISON in sequence.tokens:
             del self.sequences[work.sequence]
-            return GenerationError("NaN")
-        sequence.tokens.append(next_token(cache, sequence.seed))
-        return Sampled(sequence.tokens[-1], 0.0)
+            return [GenerationError("NaN")]
+        if sequence.pooled is not None:
+            return [Pooled(sequence.pooled)]
+        sequence.tokens.append(next_token(cache, sequence.seed, work.mask))
+        return [*results, Sampled(sequence.tokens[-1], 0.0)]
 
 
 class Simulation:
@@ -147,13 +176,16 @@ class Simulation:
         self.ticks = 0
         self.jobs, self.answers, self.endings, self.cached = [], [], {}, {}
         self.starts, self.loads, self.steps = Counter(), Counter(), []
+        self.outputs = []  # for each job, those of its prompt's positions that were scored or pooled
+        self._masks = []  # (the tick at which it was asked for, the WantedMask)
         self.stalled = set()  # refs whose loads don't finish for now
         self._sent, self._answered, self._loading = deque(), deque(), []
 
-    def submit(self, job):
+    def submit(self, job, pooling=None):
         self.jobs.append(job)
         self.answers.append([])
-        self.scheduler.add(len(self.jobs) - 1, job, self.ticks * TICK_SECONDS)
+        self.outputs.append([])
+        self.scheduler.add(len(self.jobs) - 1, job, self.ticks * TICK_SECONDS, pooling)
         return len(self.jobs) - 1
 
     def cancel(self, number):
@@ -166,6 +198,8 @@ class Simulation:
 
     def tick(self):
         self.ticks += 1
+        self._plan()  # as the engine does, before any mask can be ready
+        self._answer_masks()
         self._plan()
         if self._sent and self._happens(0.9):
             self._answered.append(self.shard.run(self._sent.popleft()))
@@ -194,15 +228,23 @@ class Simulation:
         for number, job in enumerate(self.jobs):
             ending, answer = self.endings[number], self.answers[number]
             if isinstance(ending, RequestError):
+                if str(ending) == "grammar":
+                    assert len(answer) == job.constraint.fails_at
+                    continue
                 assert not answer
                 assert POISON in job.prompt or job.adapter.version == "broken"
                 continue
-            expected = solo_run(job, self.shard.limits.rotary)
+            expected, outputs = solo_run(job, self.shard.limits.rotary)
+            if ending == "pooled":
+                assert (answer, self.outputs[number]) == ([], outputs), number
+                continue
+            if answer:
+                assert self.outputs[number] == (outputs[:-1] if job.prompt_logprobs else []), number
             assert answer == (expected[: len(answer)] if ending == "cancelled" else expected), number
             assert ending in ("cancelled", "eos_token" if expected[-1] in job.end_ids else "length")
         assert not self.shard.sequences
         assert self.scheduler._batcher.pool.free == self.shard.limits.block_count
-        assert not self.scheduler._sequences
+        assert not self.scheduler._sequences and not self.scheduler._constrained
         # Only if no adapter is still held can one that takes the whole pool be loaded at once.
         self.scheduler._residency.acquire(-1, adapter("whole", size=self.shard.limits.adapter_memory), 0)
         assert isinstance(self.scheduler.plan_adapters(0)[-1], Load)
@@ -210,7 +252,24 @@ class Simulation:
     def _happens(self, chance):
         return self.rng is None or self.rng.random() < chance
 
+    def _answer_masks(self):
+        for entry in list(self._masks):
+            waited, wanted = self.ticks - entry[0], entry[1]
+            constraint = wanted.constraint
+            if waited < constraint.ticks:
+                if waited == 1:
+                    self.scheduler.mask_overdue(wanted.sequence)
+                continue
+            self._masks.remove(entry)
+            constraint.taken += wanted.taken
+            if len(constraint.taken) != constraint.fails_at:
+                self.scheduler.mask_ready(wanted.sequence, mask_after(constraint.taken), waited <= 1)
+            elif wanted.sequence not in self.endings:
+                self.scheduler.cancel(wanted.sequence)
+                self._deliver([(wanted.sequence, GenerationError("grammar"))])
+
     def _plan(self):
+        self._masks += [(self.ticks, wanted) for wanted in self.scheduler.plan_masks()]
         for move in self.scheduler.plan_adapters(self.ticks * TICK_SECONDS):
             if isinstance(move, Load):
                 self.shard.begin_load(move)
@@ -230,7 +289,12 @@ class Simulation:
             assert number not in self.endings
             if isinstance(result, RequestError):
                 self.endings[number] = result
-                continue
-            self.answers[number].append(result.id)
-            if result.finish:
-                self.endings[number] = result.finish
+            elif isinstance(result, Pooled):
+                self.outputs[number], self.endings[number] = result.vector, "pooled"
+            elif isinstance(result, Scored):
+                assert not self.answers[number]
+                self.outputs[number] += [each.logprob for each in result.tokens]
+            else:
+                self.answers[number].append(result.id)
+                if result.finish:
+                    self.endings[number] = result.finish

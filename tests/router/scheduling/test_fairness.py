@@ -112,3 +112,10 @@ def test_chunks_shrink_as_attention_grows_until_the_window_is_full():
     counts = [work.count for step in simulation.steps for work in step.work]
     assert counts[0] > 45
     assert set(counts[-10:-1]) == {64 // 4}
+
+
+def test_scoring_a_prompt_pays_for_the_head():
+    simulation = Simulation(limits(head_cost=3))
+    simulation.submit(Job(tuple(range(40)), 1, prompt_logprobs=True))
+    simulation.finish()
+    assert 6 <= max(work.count for step in simulation.steps for work in step.work) <= 32 / (1 + 3)

@@ -6,8 +6,8 @@ from tests.router.scheduling.simulation import POISON, Simulation, adapter, limi
 PROMPT = tuple(range(18))
 
 
-def cached_tokens(simulation, prompt, ref=None, new_tokens=2):
-    number = simulation.submit(Job(prompt, new_tokens, adapter=ref))
+def cached_tokens(simulation, prompt, ref=None, new_tokens=2, pooling=None, **fields):
+    number = simulation.submit(Job(prompt, new_tokens, adapter=ref, **fields), pooling)
     simulation.run_until(lambda: number in simulation.endings)
     return simulation.cached[number]
 
@@ -26,6 +26,19 @@ def test_blocks_are_shared_by_the_content_of_the_adapter(second, expected):
     simulation = Simulation(limits())
     assert cached_tokens(simulation, PROMPT, adapter("a")) == 0
     assert cached_tokens(simulation, PROMPT, second) == expected
+    simulation.finish()
+
+
+def test_blocks_are_shared_only_within_a_tenant():
+    simulation = Simulation(limits())
+    hits = [cached_tokens(simulation, PROMPT, tenant=name) for name in ("", "a", "\ud800", "a", "")]
+    assert hits == [0, 0, 0, 16, 16]
+
+
+@pytest.mark.parametrize("fields", [{"prompt_logprobs": True}, {"pooling": "mean"}], ids=str)
+def test_a_job_that_needs_every_position_fills_the_cache_but_does_not_read_it(fields):
+    simulation = Simulation(limits())
+    assert [cached_tokens(simulation, PROMPT, **each) for each in (fields, fields, {})] == [0, 0, 16]
     simulation.finish()
 
 

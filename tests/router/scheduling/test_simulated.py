@@ -4,7 +4,7 @@ import pytest
 
 from lorikeet_router.jobs import Job, Sampling
 from lorikeet_router.scheduling.rotary import RotaryRule
-from tests.router.scheduling.simulation import POISON, VOCAB, Simulation, adapter, limits
+from tests.router.scheduling.simulation import POISON, VOCAB, Simulation, Thirds, adapter, limits
 
 
 def random_job(rng, prefixes, adapters, longest):
@@ -12,12 +12,16 @@ def random_job(rng, prefixes, adapters, longest):
     prompt = prompt[: rng.randint(1, longest - 1)]
     if rng.random() < 0.02:
         prompt[-1] = POISON
+    constraint = Thirds(rng.choice([0, 0, 1, 4]), rng.choice([None, None, None, 0, 3]))
     return Job(
         prompt=tuple(prompt),
         max_new_tokens=rng.randint(1, min(longest - len(prompt), 30)),
         end_ids=frozenset(range(rng.choice([0, 0, 3]))),
         sampling=Sampling(seed=rng.randrange(3)),
         adapter=rng.choice(adapters),
+        prompt_logprobs=rng.random() < 0.25,
+        constraint=constraint if rng.random() < 0.2 else None,
+        tenant=rng.choice(["", "", "other"]),
     )
 
 
@@ -30,6 +34,7 @@ def simulate(seed):
         step_tokens=rng.choice([1, 2, 7, 64]),
         keys_per_token=rng.choice([4, 1000]),
         rotary=[RotaryRule(), RotaryRule(18, recomputes=True), RotaryRule(18)][seed % 3],
+        head_cost=rng.choice([0, 0.4, 9]),
     )
     # Two names with one content, two contents under one name, and one that fills the pool.
     adapters = [None, adapter("a"), adapter("copy", "a"), adapter("a", "retrained"), adapter("big", size=100)]
@@ -40,7 +45,8 @@ def simulate(seed):
     simulation, load = Simulation(sizes, rng), rng.choice([0.05, 0.3, 1.0])
     while len(simulation.jobs) < 80:
         if rng.random() < load:
-            simulation.submit(random_job(rng, prefixes, adapters, sizes.block_size * sizes.block_count))
+            job = random_job(rng, prefixes, adapters, sizes.block_size * sizes.block_count)
+            simulation.submit(job, "mean" if rng.random() < 0.1 else None)
         if simulation.jobs and rng.random() < load / 4:
             simulation.cancel(rng.choice(range(len(simulation.jobs))[-10:]))
         simulation.tick()
@@ -55,5 +61,9 @@ def test_every_answer_equals_the_solo_run_and_nothing_leaks(first_seed):
     assert sum(count > 1 for run in runs for count in run.starts.values()) > 50, "preemptions"
     assert sum(count > 0 for run in runs for count in run.cached.values()) > 50, "prefix hits"
     assert sum(count > 1 for run in runs for count in run.loads.values()) > 50, "evictions"
+    starts = [(run, start) for run in runs for step in run.steps for start in step.starts]
+    again = [start for run, start in starts if run.starts[start.sequence] > 1]
+    assert any(start.score_from for start in again), "preempted while scoring"
+    assert any(start.pooling for start in again) and any(start.job.constraint for start in again)
     endings = {str(ending) for run in runs for ending in run.endings.values()}
-    assert endings == {"length", "eos_token", "cancelled", "NaN", "broken"}
+    assert endings == {"length", "eos_token", "cancelled", "NaN", "broken", "grammar", "pooled"}

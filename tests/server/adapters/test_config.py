@@ -45,7 +45,7 @@ HARMLESS = [
 ]
 REFUSED = [
     ("peft_type", "ADALORA"),
-    ("task_type", "SEQ_CLS"),
+    ("task_type", "TOKEN_CLS"),
     ("bias", "some"),
     ("use_dora", "yes"),
     ("use_qalora", True),
@@ -134,7 +134,6 @@ REFUSED_IN_CORPUS = {
     "ia3": "IA3",
     "kasa-changes-base": "kasa_config",
     "phi3.5-prompt-tuning": "PROMPT_TUNING",
-    "seq-cls": "SEQ_CLS",
     "trainable-tokens-only": "TRAINABLE_TOKENS",
 }
 MLX_SCALES = {"mlx-alpha-and-scale-with-weights": 10, "mlx-scale-20": 20}

@@ -1,0 +1,55 @@
+"""The head of a SEQ_CLS adapter. It reads one row of a request, so it stays on the host, whole."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lorikeet_server.adapters.placement import Placed
+from lorikeet_server.adapters.updates import Read
+from lorikeet_server.errors import RefusalError
+from lorikeet_server.fields import NULL, TEXT, Schema, map_to, parse_fields, whole
+from lorikeet_server.files import read_json
+from lorikeet_server.model.spec import ModelSpec
+
+_CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class Classifier:
+    weight: Tensor  # [labels, hidden]
+    bias: Tensor
+    labels: tuple[str, ...]
+    pad_id: int | None  # as in transformers, the last other token is classified
+
+    @property
+    def size_bytes(self) -> int:
+        return self.weight.nbytes + self.bias.nbytes
+
+    def logits(self, state: Tensor) -> Tensor:
+        # Not a matrix product, whose order of summing may follow the operands' addresses.
+        return (self.weight * state).sum(1) + self.bias
+
+
+def read_classifier(placed: Placed, read: Read, folder: Path, spec: ModelSpec) -> Classifier:
+    tensors = {role: read(name, True).float() for role, name in placed.tensors.items()}
+    weight = tensors["weight"].clone()  # of its own, so that it keeps no file's tensors alive
+    if "a" in tensors:
+        weight += placed.scale * tensors["b"] @ tensors["a"]
+    bias = torch.zeros(len(weight)) + tensors.get("bias", 0) + placed.scale * tensors.get("b_bias", 0)
+
+    schema: Schema = {
+        "id2label": (map_to(TEXT) | NULL, None),
+        "pad_token_id": (whole(-1) | NULL, spec.pad_id),
+    }
+    given = read_json(folder / _CONFIG) if (folder / _CONFIG).exists() else {}
+    fields = parse_fields(schema, given, f"its {_CONFIG}")
+    ids = list(map(str, range(len(weight))))
+    names = fields["id2label"] or {each: f"LABEL_{each}" for each in ids}
+    if names.keys() != set(ids):
+        raise RefusalError(
+            f"its head has {len(ids)} labels, and `id2label` in its {_CONFIG} doesn't name just the ids "
+            f"0 to {len(ids) - 1}; take both files from the same run"
+        )
+    return Classifier(weight, bias, tuple(names[each] for each in ids), fields["pad_token_id"])

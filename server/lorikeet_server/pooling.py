@@ -1,0 +1,39 @@
+"""One vector from a prompt's final hidden states, which arrive chunk by chunk."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lorikeet_server.adapters.classifier import Classifier
+
+
+@dataclass(frozen=True)
+class Pool:
+    positions: range  # whose mean is taken
+    classifier: Classifier | None
+    total: Tensor | None = None  # of those so far
+
+    def added(self, states: Tensor) -> "Pool":
+        # Row by row on a CPU, so that the sum doesn't depend on where the chunks end.
+        rows = states.sum(0, keepdim=True).cpu() if states.is_cuda else states
+        total = torch.zeros(rows.shape[1], dtype=torch.float64) if self.total is None else self.total.clone()
+        for row in rows:
+            total += row
+        return replace(self, total=total)
+
+    def vector(self) -> Tensor:
+        assert self.total is not None
+        mean = self.total / len(self.positions)
+        return (self.classifier.logits(mean) if self.classifier else mean).float()
+
+
+def pool_for(pooling: str, prompt: Sequence[int], classifier: Classifier | None) -> Pool:
+    """`classifier` is the adapter's, and must be there for "classify"."""
+    last = len(prompt) - 1
+    if pooling != "classify":
+        return Pool(range(0 if pooling == "mean" else last, last + 1), None)
+    assert classifier is not None
+    last = next((at for at in range(last, 0, -1) if prompt[at] != classifier.pad_id), 0)
+    return Pool(range(last, last + 1), classifier)
