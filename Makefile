@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: demo test dev lint stubs gpu-check
+.PHONY: demo test test-browser screenshot dev lint stubs gpu-check
 
 demo: .venv/built
 	@$(BIN)/python examples/demo.py --port $(PORT)
@@ -12,6 +12,13 @@ demo: .venv/built
 # For example: make test PYTEST_FLAGS="tests/router -x"
 test: dev
 	$(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile $(PYTEST_FLAGS)
+
+# These two need Chromium or Chrome, on the PATH or named by CHROMIUM.
+test-browser: dev .venv/browser
+	$(BIN)/pytest integration-tests/browser $(PYTEST_FLAGS)
+
+screenshot: dev .venv/browser
+	$(BIN)/python -m integration-tests.browser.screenshot docs/images/playground.png
 
 dev: .venv/built .venv/dev
 
@@ -29,11 +36,13 @@ gpu-check:
 		$(CHECK_PYTHON) -m benchmarks.gpu --out "$(or $(OUT),build/gpu-check)" $(if $(filter 1,$(TOY)),--toy)
 
 # Stubs refuse a runtime older than their generator, so this one is the oldest that pyproject.toml allows.
+# inference.proto lies where its package says, and its stubs beside the shard's.
 stubs:
 	$(PYTHON) -m venv build/stubs
 	build/stubs/bin/pip install --quiet grpcio-tools==1.71.0 mypy-protobuf==3.6.0
-	PATH="$(CURDIR)/build/stubs/bin:$$PATH" python -m grpc_tools.protoc -I proto --python_out=proto \
-		--grpc_python_out=proto --mypy_out=proto --mypy_grpc_out=proto proto/lorikeet_proto/*.proto
+	PATH="$(CURDIR)/build/stubs/bin:$$PATH" python -m grpc_tools.protoc \
+		-I lorikeet_proto=proto/lorikeet_proto/lorikeet/v1 -I proto --python_out=proto --grpc_python_out=proto \
+		--mypy_out=proto --mypy_grpc_out=proto lorikeet_proto/inference.proto lorikeet_proto/shard.proto
 
 .venv/tools: constraints.txt
 	@$${CXX:-c++} --version >/dev/null 2>&1 || { echo "Lorikeet needs a C++20 compiler. Install one with" \
@@ -54,4 +63,8 @@ stubs:
 .venv/dev: .venv/tools pyproject.toml | .venv/built
 	@echo "Installing the test and lint tools."
 	@$(INSTALL) --no-build-isolation --editable '.[dev]'
+	@touch $@
+
+.venv/browser: .venv/tools
+	@$(INSTALL) playwright
 	@touch $@
