@@ -98,7 +98,10 @@ class Catalog:
             adapter = await self._store.fetch(name, held)
             job = Job(adapter.ref.invocation or (0,), max_new_tokens=1, adapter=adapter.ref)
             try:
-                await anext(held.enter_context(closing(self._engine.submit(job))))
+                if adapter.traits.labels:
+                    await self._engine.pool(job, "classify")
+                else:
+                    await anext(held.enter_context(closing(self._engine.submit(job))))
             except (AdapterError, GenerationError) as error:
                 if not self._engine.healthy:
                     raise

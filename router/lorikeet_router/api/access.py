@@ -30,8 +30,8 @@ def guard(app: FastAPI, config: RouterConfig) -> None:
         )
 
 
-def _is_open(scope: Scope) -> bool:
-    return scope["method"] in _OPEN_METHODS and scope["path"] != "/adapters"
+def needs_key(method: str, path: str) -> bool:
+    return method not in _OPEN_METHODS or path == "/adapters"
 
 
 class _KeyCheck:
@@ -42,7 +42,8 @@ class _KeyCheck:
         self._key = key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or _is_open(scope) or is_key(bearer(scope), self._key):
+        is_guarded = scope["type"] == "http" and needs_key(scope["method"], scope["path"])
+        if not is_guarded or is_key(bearer(scope), self._key):
             await self._app(scope, receive, send)
         else:
             refusal = JSONResponse(NO_KEY.body(scope["path"]), NO_KEY.status, {"www-authenticate": "Bearer"})

@@ -18,11 +18,13 @@ from lorikeet_router.api.errors import Failure
 from lorikeet_router.api.exchange import Exchange, Handler, Reply
 from lorikeet_router.api.models import model_routes
 from lorikeet_router.api.native import NativeRoutes
+from lorikeet_router.api.openapi.routes import openapi_routes
 from lorikeet_router.api.playground import playground_routes
 from lorikeet_router.api.pooling import PoolingRoutes
 from lorikeet_router.api.status import status_routes
 from lorikeet_router.api.tokenize import TokenizeRoutes
 from lorikeet_router.config import RouterConfig
+from lorikeet_router.errors import RequestError
 from lorikeet_router.jobs import TokenEngine
 from lorikeet_router.pipeline import Pipeline
 from lorikeet_router.text.tokenizer import Tokenizer
@@ -42,8 +44,10 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
     adapters = AdapterRoutes(config, engine, catalog)
 
     # The routes read their own bodies, so the OpenAPI document that FastAPI derives would be wrong.
+    # Ours is made from openapi/operations.py, where a new route needs a line too.
     app = FastAPI(title="Lorikeet", version=config.version, openapi_url=None)
     app.exception_handler(HTTPException)(_no_such_route)
+    app.exception_handler(RequestError)(_request_failed)
     app.state.catalog, app.state.pipeline = catalog, pipeline
     guard(app, config)
 
@@ -81,7 +85,14 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
     app.include_router(status_routes(config, engine))
     app.include_router(model_routes(config, catalog))
     app.include_router(playground_routes())
+    app.include_router(openapi_routes(config))
     return app
+
+
+async def _request_failed(http: HttpRequest, error: RequestError) -> Response:
+    """For the GET routes; an `Exchange` answers for its own failures."""
+    failure = Failure.of(error, http.scope["path"])
+    return JSONResponse(failure.body(http.scope["path"]), failure.status)
 
 
 async def _no_such_route(http: HttpRequest, error: HTTPException) -> Response:

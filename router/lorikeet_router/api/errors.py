@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from typing_extensions import TypedDict
+
 from lorikeet_router.errors import (
     AdapterNotFoundError,
     IncompleteError,
@@ -28,6 +30,25 @@ class StatusError(RequestError):
         self.failure = Failure(status, kind, message)
 
 
+class NativeError(TypedDict):
+    error: str
+    error_type: str
+
+
+class OpenAiErrorDetails(TypedDict):
+    """`code` is the status."""
+
+    message: str
+    type: str
+    param: None
+    code: int
+
+
+class OpenAiError(TypedDict):
+    error: OpenAiErrorDetails
+    error_type: str
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     status: int
@@ -47,20 +68,20 @@ class Failure:
             return cls(429, "overloaded", f"Model is overloaded: {error}")
         if isinstance(error, IncompleteError):
             return cls(500, "incomplete_generation", f"Incomplete generation: {error}")
-        if isinstance(error, AdapterNotFoundError) and _is_openai(path):
+        if isinstance(error, AdapterNotFoundError) and is_openai(path):
             return cls(404, "not_found", f"Model not found: {error}")
         return cls(424, "generation", f"Request failed during generation: {error}")
 
-    def body(self, path: str) -> dict[str, object]:
-        if _is_openai(path):
-            error = {"message": self.message, "type": self.kind, "param": None, "code": self.status}
-            return {"error": error, "error_type": self.kind}
-        return {"error": self.message, "error_type": self.kind}
+    def body(self, path: str) -> NativeError | OpenAiError:
+        if is_openai(path):
+            error = OpenAiErrorDetails(message=self.message, type=self.kind, param=None, code=self.status)
+            return OpenAiError(error=error, error_type=self.kind)
+        return NativeError(error=self.message, error_type=self.kind)
 
 
 UNEXPECTED = Failure(500, "internal", "Internal error; the server's log has the cause")
 NO_KEY = Failure(401, "unauthorized", "Unauthorized: send the server's key as `Authorization: Bearer KEY`")
 
 
-def _is_openai(path: str) -> bool:
+def is_openai(path: str) -> bool:
     return path.startswith("/v1/")

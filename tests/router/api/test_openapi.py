@@ -120,7 +120,11 @@ def test_failures_are_answered_as_described(client, document, engine):
 def test_the_schemas_allow_the_spellings_that_the_routes_take(client, document):
     schemas = document["components"]["schemas"]
     for path, name, body in [
-        ("/generate", "GenerateBody", {"inputs": "a", "parameters": dict.fromkeys(schemas["Parameters"]["properties"])}),
+        (
+            "/generate",
+            "GenerateBody",
+            {"inputs": "a", "parameters": dict.fromkeys(schemas["Parameters"]["properties"])},
+        ),
         ("/generate", "GenerateBody", {"inputs": "a", "parameters": {"stop": "b", "max_new_tokens": 1}}),
         ("/v1/embeddings", "EmbeddingsBody", {"input": [[1, 2], "a"], "model": None}),
     ]:

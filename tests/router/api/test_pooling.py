@@ -110,6 +110,14 @@ def test_a_batch_is_classified_like_its_texts(client, mood):
     assert alone[0] != alone[1]
 
 
+def test_a_classifier_can_be_loaded_by_name(client, engine, mood):
+    assert (
+        client.post("/v1/load_lora_adapter", json={"lora_name": "m", "lora_path": "mood"}).status_code == 200
+    )
+    assert (engine.jobs, len(engine.pooled)) == ([], 1)
+    assert client.get("/adapters").json()["adapters"][0]["labels"] == ["sad", "glad", "flat"]
+
+
 def test_refusals_name_the_remedy(client, engine, mood, pirate):
     mood_parameters = {"parameters": {"adapter_id": "mood"}}
     for path, body, remedy in [

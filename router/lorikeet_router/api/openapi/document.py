@@ -53,7 +53,9 @@ class _Generator(GenerateJsonSchema):
             return super().default_schema(schema)
         nullable = self.nullable_schema(core_schema.nullable_schema(schema["schema"]))
         default = schema.get("default")
-        return nullable if default is None or isinstance(default, BaseModel) else nullable | {"default": default}
+        return (
+            nullable if default is None or isinstance(default, BaseModel) else nullable | {"default": default}
+        )
 
 
 def openapi_document(config: RouterConfig) -> Json:
@@ -75,7 +77,10 @@ def openapi_document(config: RouterConfig) -> Json:
 
 def _schemas() -> tuple[Schemas, Json]:
     """Each type's schema, and the definitions that those refer to."""
-    wanted: list[tuple[object, JsonSchemaMode]] = [(NativeError, "serialization"), (OpenAiError, "serialization")]
+    wanted: list[tuple[object, JsonSchemaMode]] = [
+        (NativeError, "serialization"),
+        (OpenAiError, "serialization"),
+    ]
     for operations in OPERATIONS.values():
         for one in operations:
             wanted += [(one.body, "validation"), (one.reply, "serialization"), (one.event, "serialization")]

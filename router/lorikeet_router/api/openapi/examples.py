@@ -24,7 +24,9 @@ GENERATE_STREAM: Examples = {
     "The base model": _generate(),
     "An adapter": _generate(adapter_id="pirate"),
     "A blend of adapters": _generate(merged_adapters=_BLEND),
-    "Sampling, with the likeliest tokens": _generate(temperature=0.7, top_n_tokens=2, return_k_alternatives=2),
+    "Sampling, with the likeliest tokens": _generate(
+        temperature=0.7, top_n_tokens=2, return_k_alternatives=2
+    ),
     "A JSON schema": _generate(grammar={"type": "json", "value": _CITY}),
 }
 GENERATE: Examples = {
@@ -37,7 +39,9 @@ CHAT: Examples = {
     "The base model": _chat(),
     "An adapter, with logprobs": _chat(model="pirate", logprobs=True, top_logprobs=2),
     "A stream": _chat(**_OPENAI_STREAM),
-    "A JSON schema": _chat(response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": _CITY}}),
+    "A JSON schema": _chat(
+        response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": _CITY}}
+    ),
     "A tool call": _chat(tools=_TOOLS, tool_choice="required"),
     "A streamed tool call": _chat(tools=_TOOLS, tool_choice="required", stream=True),
 }

@@ -58,7 +58,9 @@ def _generating() -> Iterator[Operation]:
     yield replace(whole, reply_example=examples.RESULT)
     streamed = _native("/generate_stream", "Stream tokens", GenerateBody, None, examples.GENERATE_STREAM)
     yield replace(streamed, event=StreamEvent)
-    either = _native("/", "Generate a list of one result, or a stream", GenerateBody, list[Result], examples.ROOT)
+    either = _native(
+        "/", "Generate a list of one result, or a stream", GenerateBody, list[Result], examples.ROOT
+    )
     yield replace(either, event=StreamEvent, reply_example=[examples.RESULT])
     yield Operation(
         "/invocations",
@@ -79,7 +81,9 @@ def _openais() -> Iterator[Operation]:
     yield _openai("/v1/embeddings", "Embed texts", EmbeddingsBody, EmbeddingList, examples.EMBEDDINGS)
     yield Operation("/v1/models", "List the base model and the adapters that have names", reply=ModelList)
     missing = {404: "`not_found`: no such model or adapter"}
-    yield Operation("/v1/models/{name}", "Describe the model or an adapter", reply=ModelCard, failures=missing)
+    yield Operation(
+        "/v1/models/{name}", "Describe the model or an adapter", reply=ModelCard, failures=missing
+    )
 
 
 def _reading() -> Iterator[Operation]:
@@ -90,13 +94,19 @@ def _reading() -> Iterator[Operation]:
     labels = _native("/classify", "Score a classifier's labels", ClassifyBody, list[Label], examples.CLASSIFY)
     yield replace(labels, reply_example=examples.LABELS)
     yield _native(
-        "/classify_batch", "The same for several texts", ClassifyBatchBody, list[list[Label]], examples.CLASSIFY_BATCH
+        "/classify_batch",
+        "The same for several texts",
+        ClassifyBatchBody,
+        list[list[Label]],
+        examples.CLASSIFY_BATCH,
     )
 
 
 def _adapters() -> Iterator[Operation]:
     stopping = {424: _ON_NAMES[424]}
-    yield Operation("/adapters", "List the adapters that were used or loaded", reply=AdapterList, failures=stopping)
+    yield Operation(
+        "/adapters", "List the adapters that were used or loaded", reply=AdapterList, failures=stopping
+    )
     for prefix, server in (("/v1", "vLLM"), ("", "SGLang")):
         for verb, summary, body, bodies in (
             ("load", "Load an adapter under a name", LoadBody, examples.LOAD),
