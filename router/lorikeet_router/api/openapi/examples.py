@@ -1,4 +1,4 @@
-"""Bodies and replies to show, by their captions. The adapters are those of `make demo`, but for `sentiment`."""
+"""Bodies and replies to show, by their captions. `make demo` has all of the adapters but `sentiment`."""
 
 from collections.abc import Mapping
 
