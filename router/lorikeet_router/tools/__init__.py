@@ -1,0 +1,1 @@
+"""Tool calls: how a model is told of tools, held to their schemas, and understood."""
