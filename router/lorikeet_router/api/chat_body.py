@@ -1,27 +1,36 @@
 """The body of OpenAI's /v1/chat/completions."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import ConfigDict, Field, PlainValidator, model_validator
 
 from lorikeet_router.api.fields import Count
-from lorikeet_router.api.messages import read_messages
+from lorikeet_router.api.messages import MessageShape, read_messages
 from lorikeet_router.api.openai_body import OpenAiBody
+from lorikeet_router.api.tools import ToolFields
 from lorikeet_router.config import RouterConfig
-from lorikeet_router.errors import InvalidRequestError
+from lorikeet_router.errors import InvalidRequestError, ToolError
 from lorikeet_router.request import Chat, Message, Request
 
+_EXAMPLE: dict[str, Any] = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}
+_Shape = Annotated[list[MessageShape], Field(min_length=1)]
 
-class ChatBody(OpenAiBody):
-    messages: Annotated[tuple[Message, ...], PlainValidator(read_messages)]
-    logprobs: bool = False
-    top_logprobs: Count = 0
-    add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+class ChatBody(OpenAiBody, ToolFields):
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
+    messages: Annotated[tuple[Message, ...], PlainValidator(read_messages, json_schema_input_type=_Shape)]
+    logprobs: bool = Field(False, description="Report each token's logprob.")
+    top_logprobs: Count = Field(0, description="With `logprobs`, this many likeliest tokens beside each.")
+    add_generation_prompt: bool = Field(True, description="Have the template open the assistant's turn.")
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the chat template.")
+    guideline: str = Field("", description="For a chat template that has this variable, as ShieldGemma's.")
 
     @model_validator(mode="after")
     def _refuse_ignored_fields(self) -> Self:
-        self._refuse_ignored("beside `messages`", {"add_special_tokens": False, "apply_chat_template": True})
+        implied = {"add_special_tokens": False, "apply_chat_template": True, "best_of": self.n}
+        self._refuse_ignored("beside `messages`", implied)
         if self.unknown.get("prompt"):
             raise InvalidRequestError("`prompt` would be ignored here; post it to /v1/completions")
         if self.top_logprobs and not self.logprobs:
@@ -36,5 +45,15 @@ class ChatBody(OpenAiBody):
         return sum(len(str(message["content"])) for message in self.messages)
 
     def requests(self, config: RouterConfig) -> list[Request]:
-        chat = Chat(self.messages, self.add_generation_prompt, self.chat_template_kwargs)
-        return [self._request(config, chat, self.top_logprobs)]
+        variables = self.chat_template_kwargs | ({"guideline": self.guideline} if self.guideline else {})
+        chat = Chat(self.messages, self.add_generation_prompt, variables, self.offered_tools())
+        request = self._request(config, chat, self.top_logprobs)
+        if request.callable_tools is not None:
+            if request.grammar is not None:
+                raise ToolError(
+                    "an answer can't follow both `tools` and a format such as `response_format`; "
+                    'keep one, or send "tool_choice": "none"'
+                )
+            if len(self.stop) <= config.max_stop_sequences:  # more are left for the pipeline to refuse
+                request = replace(request, stop=())  # they would cut calls, so the route matches them
+        return self._repeated(request)

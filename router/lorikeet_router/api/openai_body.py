@@ -1,45 +1,54 @@
 """What the bodies of OpenAI's two routes share, with the extra fields of LoRAX, TGI and vLLM."""
 
+import hashlib
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from lorikeet_router.api.blend import AdapterFields
-from lorikeet_router.api.fields import (
-    BASE_MODEL,
-    MAX_UINT32,
-    AdapterId,
-    Fields,
-    Positive,
-    random_seed,
-)
+from lorikeet_router.api.fields import MAX_UINT32, AdapterId, Fields, Positive, fits_float32, random_seed
 from lorikeet_router.api.foreign import refuse_foreign
+from lorikeet_router.api.formats import FormatFields
+from lorikeet_router.api.model_field import adapter_id_in
 from lorikeet_router.api.stray import refuse_stray_adapter, refuse_stray_parameter
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.jobs import Sampling
-from lorikeet_router.request import AdapterName, BlendName, Chat, Request
+from lorikeet_router.request import Chat, Request
 
-_PLACEHOLDER_MODELS = ("tgi", "dummy")  # what TGI's and the hub's clients send when they have no name
+MOST_CHOICES = 128
+_MOST_BIASES = 1024
 
-
-def names_the_base(model: str, config: RouterConfig) -> bool:
-    return model in ("", BASE_MODEL, config.model_id, *config.served_names, *_PLACEHOLDER_MODELS)
+LogitBias = Annotated[
+    dict[
+        Annotated[str, Field(pattern="^(0|[1-9][0-9]{0,8})$")],
+        Annotated[float, Field(ge=-100, le=100)],
+    ],
+    Field(max_length=_MOST_BIASES),
+    BeforeValidator(lambda value: {} if value == [] else value),  # TGI's is a list, which it ignores
+]
 
 
 class StreamOptions(Fields):
-    include_usage: bool = False
+    include_usage: bool = Field(False, description="Add a last chunk with `usage` and no choices.")
+    continuous_usage_stats: bool = Field(False, description="Each chunk has its choice's `usage` so far.")
 
 
-class OpenAiBody(AdapterFields):
-    model: AdapterId = ""
-    max_tokens: Positive | None = None
-    max_completion_tokens: Positive | None = None
-    top_k: Annotated[int, Field(ge=-1, le=MAX_UINT32)] = 0  # vLLM spells "off" as -1 or 0
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None  # OpenAI's is signed
-    return_token_ids: bool = False
-    stream: bool = False
+class OpenAiBody(AdapterFields, FormatFields):
+    model: AdapterId = Field("", description="The adapter's id. By default the base model.")
+    max_tokens: int | None = Field(None, ge=1, le=MAX_UINT32, description="By default all that fit.")
+    max_completion_tokens: Positive | None = Field(None, description="The newer name of `max_tokens`.")
+    n: int = Field(1, ge=1, le=MOST_CHOICES, description="How many answers each prompt gets.")
+    top_k: int = Field(0, ge=-1, le=MAX_UINT32, description="Draw from the K likeliest. 0 and -1 are off.")
+    typical_p: Annotated[float, Field(gt=0, le=1), AfterValidator(fits_float32)] = Field(
+        1.0, description="Draw from the most typical tokens that have this share of the probability."
+    )
+    logit_bias: LogitBias = Field({}, description="What is added to the logits of these token ids.")
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="The same seed draws the same tokens.")
+    return_token_ids: bool = Field(False, description="Add `token_ids` and `prompt_token_ids` to choices.")
+    stream: bool = Field(False, description="Send one chunk for each token, as server-sent events.")
     stream_options: StreamOptions = StreamOptions()
 
     @property
@@ -47,9 +56,14 @@ class OpenAiBody(AdapterFields):
     def characters(self) -> int:
         """How much text was sent."""
 
+    @property
+    def samples(self) -> int:
+        """How many answers are generated for each prompt. The likeliest `n` of them become choices."""
+        return self.n
+
     @abstractmethod
     def requests(self, config: RouterConfig) -> list[Request]:
-        """One for each choice."""
+        """`samples` for the first prompt, then as many for the next."""
 
     def _refuse_ignored(self, place: str, implied: Mapping[str, object]) -> None:
         shared = {"do_sample": self.temperature > 0, "include_stop_str_in_output": False}
@@ -60,27 +74,30 @@ class OpenAiBody(AdapterFields):
     def _request(self, config: RouterConfig, prompt: str | tuple[int, ...] | Chat, top_n: int) -> Request:
         return Request(
             prompt=prompt,
-            adapter=self._adapter(config),
+            adapter=self._adapter_or_blend(adapter_id_in(self.model, config), config.default_adapter),
             sampling=self._sampling(top_n),
             max_new_tokens=self.max_completion_tokens or self.max_tokens,
             ignore_eos=self.ignore_eos or self.ignore_eos_token,
             stop=tuple(self.stop),
+            grammar=self.answer_format(),
         )
 
-    def _adapter(self, config: RouterConfig) -> AdapterName | BlendName | None:
-        if self.model in (BASE_MODEL, config.model_id) and self.model not in config.served_names:
-            adapter_id = None
-        elif names_the_base(self.model, config):
-            adapter_id = ""
-        else:  # SGLang's clients write "base:adapter"
-            adapter_id = self.model.removeprefix(f"{config.model_id}:") or self.model
-        return self._adapter_or_blend(adapter_id, config.default_adapter)
+    def _repeated(self, request: Request) -> list[Request]:
+        """The first is what `n` = 1 gives. Counting up instead would make seeds 1 and 2 share answers."""
+        requests = [request]
+        for number in range(1, self.samples):
+            digest = hashlib.blake2b(b"%d %d" % (request.sampling.seed, number), digest_size=8).digest()
+            sampling = replace(request.sampling, seed=int.from_bytes(digest))
+            requests.append(replace(request, sampling=sampling))
+        return requests
 
     def _sampling(self, top_n: int) -> Sampling:
         return Sampling(
             temperature=self.temperature,
             top_k=max(self.top_k, 0),
             top_p=self.top_p,
+            typical_p=self.typical_p,
+            logit_bias=tuple((int(token), bias) for token, bias in self.logit_bias.items()),
             repetition_penalty=self.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,

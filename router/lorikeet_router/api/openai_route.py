@@ -1,31 +1,23 @@
 """What OpenAI's two routes share: all of a reply but the content of its choices."""
 
-import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
 from lorikeet_router.api.exchange import Reply
 from lorikeet_router.api.headers import compute_headers, cost_headers, model_headers
 from lorikeet_router.api.openai_body import OpenAiBody
+from lorikeet_router.api.openai_choice import Choice, Json
+from lorikeet_router.concurrency import in_turns, side_by_side
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.generation import Generation
 from lorikeet_router.pipeline import Pipeline
-from lorikeet_router.request import FinishReason, Token
-from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.request import Request
 
-Json = dict[str, object]
-T = TypeVar("T")
 Body = TypeVar("Body", bound=OpenAiBody)
-
-_FINISH_REASONS: dict[FinishReason | None, str | None] = {
-    None: None,
-    "length": "length",
-    "eos_token": "stop",
-    "stop_sequence": "stop",
-}
 
 
 class OpenAiRoute(ABC, Generic[Body]):
@@ -48,77 +40,82 @@ class OpenAiRoute(ABC, Generic[Body]):
             "model": body.model or self._config.default_adapter or self._config.listed_names[0],
             "system_fingerprint": f"lorikeet-{self._config.version}",
         }
-        await (self._stream if body.stream else self._answer)(body, envelope, reply)
-
-    async def _answer(self, body: Body, envelope: Json, reply: Reply) -> None:
-        async def collect(index: int, generation: Generation) -> Json:
-            return self._choice(body, index, generation, [token async for token in generation])
-
-        async with self._pipeline.run(body.requests(self._config)) as generations:
-            self._announce(body, generations[0], reply)
-            choices = await _side_by_side([collect(*numbered) for numbered in enumerate(generations)])
-        if len(generations) == 1:
-            reply.headers.update(cost_headers(generations[0]))
-        await reply.json(envelope | {"choices": choices, "usage": _usage(generations)})
-
-    async def _stream(self, body: Body, envelope: Json, reply: Reply) -> None:
-        include_usage = body.stream_options.include_usage
-        if include_usage:
-            envelope = envelope | {"usage": None}
-
-        async def forward(index: int, generation: Generation) -> None:
-            async for token in generation:
-                reply.add_event(envelope | {"choices": [self._choice(body, index, generation, [token])]})
-                if not generation.has_more:
-                    await reply.flush()
-
-        async with self._pipeline.run(body.requests(self._config)) as generations, reply.kept_alive():
-            self._announce(body, generations[0], reply)
-            await _side_by_side([forward(*numbered) for numbered in enumerate(generations)])
-        if include_usage:
-            reply.add_event(envelope | {"choices": [], "usage": _usage(generations)})
-        await reply.end_stream(b"data: [DONE]\n\n")
-
-    def _announce(self, body: Body, generation: Generation, reply: Reply) -> None:
-        reply.headers.update(model_headers(self._config.model_id, generation))
-        reply.headers.update(compute_headers(self._device, body.characters))
-
-    def _choice(self, body: Body, index: int, generation: Generation, tokens: list[Token]) -> Json:
-        """A whole choice, or a stream's next part of one."""
-        is_first = generation.generated_tokens == len(tokens)
-        choice = self._content(body, generation.tokenizer, tokens, is_first)
-        choice["index"] = index
-        choice["finish_reason"] = _FINISH_REASONS[tokens[-1].finish]
-        if body.return_token_ids:
-            choice["token_ids"] = [token.id for token in tokens]
-            if is_first:  # a stream says it only once
-                choice["prompt_token_ids"] = generation.prompt
-        return choice
+        if body.stream:
+            await self._stream(body, envelope, reply, _is_tgis_client(raw, reply.user_agent))
+        else:
+            await self._answer(body, envelope, reply)
 
     @abstractmethod
-    def _content(self, body: Body, tokenizer: Tokenizer, tokens: list[Token], is_first: bool) -> Json:
-        """The text and the logprobs of these tokens, in the route's shape."""
+    async def _choice(self, body: Body, request: Request, generation: Generation) -> Choice: ...
+
+    async def _answer(self, body: Body, envelope: Json, reply: Reply) -> None:
+        async def finish(choice: Choice) -> None:
+            async for _ in choice.advance():
+                pass
+
+        async with self._run(body, reply) as samples:
+            await side_by_side([finish(choice) for choice in samples])
+        if len(samples) == 1:
+            reply.headers.update(cost_headers(samples[0].generation))
+        kept = []
+        for start in range(0, len(samples), body.samples):
+            group = samples[start : start + body.samples]
+            if body.samples > body.n:
+                group.sort(key=lambda choice: -choice.mean_logprob)
+            kept += group[: body.n]
+        choices = [choice.take(index) async for index, choice in in_turns(enumerate(kept))]
+        await reply.long_json(envelope | {"choices": choices, "usage": _usage(samples, body.samples)})
+
+    async def _stream(self, body: Body, envelope: Json, reply: Reply, for_tgis_client: bool) -> None:
+        options = body.stream_options
+        if options.include_usage:
+            envelope = envelope | {"usage": None}
+
+        async def forward(index: int, choice: Choice) -> None:
+            async for _ in choice.advance():
+                part = choice.take(index)
+                usage = {"usage": _usage([choice], 1)} if options.continuous_usage_stats else {}
+                for one in _with_single_calls(part) if for_tgis_client else [part]:
+                    reply.add_event(envelope | {"choices": [one]} | usage)
+                if not choice.generation.has_more:
+                    await reply.flush()
+
+        async with self._run(body, reply) as choices, reply.kept_alive():
+            await side_by_side([forward(*numbered) for numbered in enumerate(choices)])
+        if options.include_usage:
+            reply.add_event(envelope | {"choices": [], "usage": _usage(choices, body.samples)})
+        await reply.end_stream(b"" if for_tgis_client else b"data: [DONE]\n\n")
+
+    @asynccontextmanager
+    async def _run(self, body: Body, reply: Reply) -> AsyncIterator[list[Choice]]:
+        requests = body.requests(self._config)
+        async with self._pipeline.run(requests) as generations:
+            reply.headers.update(model_headers(self._config.model_id, generations[0]))
+            reply.headers.update(compute_headers(self._device, body.characters))
+            yield [await self._choice(body, *pair) for pair in zip(requests, generations, strict=True)]
 
 
-def _usage(generations: Sequence[Generation]) -> Json:
-    prompt = sum(len(generation.prompt) for generation in generations)
-    completion = sum(generation.generated_tokens for generation in generations)
-    cached = sum(generation.cached_tokens for generation in generations)
+def _usage(samples: Sequence[Choice], per_prompt: int) -> Json:
+    """As at OpenAI, a prompt counts once however many answers it gets."""
+    firsts = [choice.generation for choice in samples[::per_prompt]]
+    prompt = sum(len(generation.prompt) for generation in firsts)
+    completion = sum(choice.completion_tokens for choice in samples)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
+        "prompt_tokens_details": {"cached_tokens": sum(generation.cached_tokens for generation in firsts)},
     }
 
 
-async def _side_by_side(work: Sequence[Awaitable[T]]) -> list[T]:
-    """Like `gather`, but the first failure stops the rest."""
-    if len(work) == 1:
-        return [await work[0]]
-    tasks = [asyncio.ensure_future(one) for one in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+def _is_tgis_client(raw: dict[str, Any], user_agent: str) -> bool:
+    """The package `text-generation`, which crashes on `[DONE]` and on a list of calls in a chunk."""
+    sends_as_it_does = raw.get("model") == "tgi" and raw.get("logit_bias", {}) is None
+    return sends_as_it_does and ("python-requests" in user_agent or "aiohttp" in user_agent)
+
+
+def _with_single_calls(part: dict[str, Any]) -> list[Json]:
+    if not (calls := part.get("delta", {}).get("tool_calls")):
+        return [part]
+    *earlier, last = [part | {"delta": part["delta"] | {"tool_calls": call}} for call in calls]
+    return [*(one | {"finish_reason": None, "logprobs": None} for one in earlier), last]
