@@ -1,0 +1,220 @@
+import asyncio
+import json
+import random
+import re
+import select
+import socket
+from contextlib import ExitStack
+
+import jsonschema
+import psutil
+import pytest
+
+from lorikeet_router.errors import InvalidRequestError, OverloadedError
+from lorikeet_router.grammars import compiler as compiler_module
+from lorikeet_router.grammars.compiler import MOST_CHARACTERS, Compiler
+from lorikeet_router.request import Grammar
+from lorikeet_router.text.changes import Changes
+from lorikeet_router.text.config import AddedToken
+from lorikeet_router.text.detokenizer import Detokenizer
+from lorikeet_router.text.tokenizer import Tokenizer
+from tests.router.tiny_tokenizers import END, write_tokenizer
+
+SIZE = 1003  # more than the tokenizer has, and no whole number of bytes
+SPARE_END = 999
+
+
+def schema(value):
+    return Grammar("json_schema", json.dumps(value))
+
+
+def regex(text):
+    return Grammar("regex", text)
+
+
+def ids_in(mask):
+    bits = int.from_bytes(mask, "little")
+    return {at for at in range(8 * len(mask)) if bits >> at & 1}
+
+
+class Rig:
+    def __init__(self, tokenizer, **options):
+        self.tokenizer = tokenizer
+        self.ends = tokenizer.end_ids | {SPARE_END}
+        self.compiler = Compiler(**options)
+        self.held = ExitStack()
+
+    def constrain(self, grammar, tokenizer=None, opens_text=True):
+        tokenizer = tokenizer or self.tokenizer
+        return self.compiler.constrain(grammar, tokenizer, SIZE, self.ends, opens_text, self.held)
+
+    async def accepts(self, grammar, text):
+        constraint, taken = await self.constrain(grammar), []
+        for token in [*self.tokenizer.encode(text), SPARE_END]:
+            if token not in ids_in((await constraint.masks(taken))[0]):
+                return False
+            taken = [token]
+        return True
+
+    async def draw(self, grammar, rng):
+        constraint, taken, text = await self.constrain(grammar), [], ""
+        detokenizer = Detokenizer(self.tokenizer, ())
+        while (token := rng.choice(sorted(ids_in((await constraint.masks(taken))[0])))) not in self.ends:
+            taken, text = [token], text + detokenizer.add(token)
+        return text + detokenizer.flush()
+
+
+@pytest.fixture(scope="module")
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+def load(folder, kind):
+    write_tokenizer(folder, kind)
+    return Tokenizer.load(folder)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return load(tmp_path_factory.mktemp("model"), "byte-level")
+
+
+@pytest.fixture(scope="module")
+def rig(tokenizer):
+    return Rig(tokenizer)
+
+
+def test_a_mask_has_just_the_tokens_that_fit(run, rig, tokenizer):
+    def fitting(rest):
+        return {at for at in range(SIZE) if (raw := tokenizer.bytes_of(at)) and rest.startswith(raw)}
+
+    constraint = run(rig.constrain(regex("hello( wörld)?")))
+    (first,) = run(constraint.masks([]))
+    assert (len(first), ids_in(first)) == (126, fitting(b"hello"))
+    assert ids_in(run(constraint.masks(tokenizer.encode("hello")))[0]) == fitting(" wö".encode()) | rig.ends
+    assert ids_in(run(constraint.masks(tokenizer.encode(" wörld")))[0]) == rig.ends
+
+
+def test_drafts_get_masks_while_they_fit_and_leave_no_trace(run, rig, tokenizer):
+    a, b, c = (tokenizer.id_of(letter) for letter in "abc")
+    constraint = run(rig.constrain(regex("abc")))
+    assert list(map(ids_in, run(constraint.masks([], [a, b, a, c])))) == [{a}, {b}, {c}]
+    assert list(map(ids_in, run(constraint.masks([a], [10**6])))) == [{b}]
+    with pytest.raises(InvalidRequestError, match="can't go on"):
+        run(constraint.masks([c]))
+    assert run(rig.accepts(regex("abc"), "abc"))
+
+
+def test_an_adapter_has_its_own_tokens(run, rig, tokenizer):
+    new = tokenizer.id_of("    ") + 1
+    own = tokenizer.changed(Changes(tokens={new: AddedToken(content="[x]")}))
+    for used, allowed in [(tokenizer, False), (own, True)]:
+        constraint = run(rig.constrain(regex(r"\[x\]"), used))
+        assert (new in ids_in(run(constraint.masks([]))[0])) == allowed
+
+
+def test_sentencepiece_may_start_with_the_space_that_the_text_lacks(run, tmp_path):
+    rig, rng = Rig(load(tmp_path, "sentencepiece")), random.Random(0)
+    assert run(rig.accepts(regex("the"), "the")) and run(rig.accepts(schema({"const": 1}), "1"))
+    for pattern in (" {1,2}the", " ?the", "é|世界"):
+        for _ in range(10):
+            assert re.fullmatch(pattern, run(rig.draw(regex(pattern), rng)))
+    continuing = run(rig.constrain(regex("the"), opens_text=False))
+    assert rig.tokenizer.id_of("▁the") not in ids_in(run(continuing.masks([]))[0])
+
+
+def test_json_has_no_room_to_ramble(run, rig):
+    listed = {"type": "object", "properties": {"a": {"type": "integer"}}}
+    for text, fits in [('{"a": 1}', True), ('{"a":1}', True), ('{"a":  1}', False), ('{\n"a": 1}', False)]:
+        assert run(rig.accepts(schema(listed), text)) == fits
+    assert not run(rig.accepts(schema(listed), '{"b": 1}'))
+    both = {"allOf": [listed, {"properties": {"b": {}}}]}
+    for open_ended in (listed | {"additionalProperties": True}, listed | {"required": ["b"]}, both):
+        assert run(rig.accepts(schema(open_ended), '{"a": 1, "b": 1}'))
+
+
+def test_a_recursive_schema(run, rig):
+    node = {"type": "array", "items": {"$ref": "#/$defs/node"}, "maxItems": 1}
+    tree, rng = {"$defs": {"node": node}, "$ref": "#/$defs/node"}, random.Random(0)
+    drawn = {run(rig.draw(schema(tree), rng)) for _ in range(20)}
+    assert len(drawn) > 1
+    for text in drawn:
+        jsonschema.validate(json.loads(text), tree)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "reason"),
+    [
+        (schema({"uniqueItems": True, "x-guidance": {"lenient": True}}), "uniqueItems"),
+        (schema({"$schema": "http://json-schema.org/draft-04/schema#", "contains": {}}), "contains"),
+        (schema({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
+        (schema({"type": "string", "format": "colour"}), "colour"),
+        (schema({"type": "integer", "minimum": 3, "maximum": 2}), "minimum"),
+        (schema({"properties": {"a": 5}, "required": [[]]}), "can't be enforced"),
+        (schema({"const": "\ud800"}), "can't be enforced"),
+        (schema({"$ref": "#"}), "can't be enforced"),
+        (regex("(?=a)a"), "look-around"),
+        (regex(r"[^\s\S]"), "can't be enforced"),
+        (regex("(" * 50_000 + ")" * 50_000), "can't be enforced"),
+        (regex("a" * (MOST_CHARACTERS + 1)), f"at most {MOST_CHARACTERS} characters"),
+    ],
+    ids=range(12),
+)
+def test_what_cannot_be_enforced_is_refused(run, rig, grammar, reason):
+    with pytest.raises(InvalidRequestError, match=reason) as refusal:
+        run(rig.constrain(grammar))
+    assert "%json" not in str(refusal.value) and len(str(refusal.value)) < 700
+
+
+def test_a_ref_is_never_followed(run, rig, tmp_path):
+    (tmp_path / "other.json").write_text('{"type": "null"}')
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        for place in (f"http://127.0.0.1:{listener.getsockname()[1]}/a", (tmp_path / "other.json").as_uri()):
+            with pytest.raises(InvalidRequestError, match="nothing is fetched"):
+                run(rig.constrain(schema({"$ref": place})))
+        assert select.select([listener], [], [], 0)[0] == []
+
+
+def test_a_costly_grammar_is_stopped_and_holds_up_no_other(run, tokenizer):
+    options = [{"anyOf": [{"required": [f"{side}{at}"]} for side in "ab"]} for at in range(40)]
+    rig = Rig(tokenizer, cpu_seconds=0.3)
+
+    async def both():
+        await rig.constrain(regex("a"))
+        stuck = asyncio.create_task(rig.constrain(schema({"type": "object", "allOf": options})))
+        await asyncio.sleep(0)
+        assert await rig.accepts(regex("b"), "b")
+        assert not stuck.done()
+        with pytest.raises(InvalidRequestError, match="it takes over"):
+            await stuck
+
+    run(both())
+
+
+def test_processes_are_shared_bounded_and_replaced(run, tokenizer, monkeypatch):
+    monkeypatch.setattr(compiler_module, "_MOST_IN_USE", 3)
+    monkeypatch.setattr(compiler_module, "_MOST_IDLE", 1)
+    before = set(psutil.Process().children())
+    rig = Rig(tokenizer)
+
+    async def until(condition):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+    for letter in "aaabc":
+        constraint = run(rig.constrain(regex(letter)))
+    (parent,) = set(psutil.Process().children()) - before
+    assert len(parent.children()) == 3
+    with pytest.raises(OverloadedError):
+        run(rig.constrain(regex("d")))
+    rig.held.close()
+    run(asyncio.wait_for(until(lambda: len(parent.children()) == 1), 60))
+
+    constraint = run(rig.constrain(regex("c")))
+    for process in [*parent.children(), parent]:
+        process.kill()
+    run(asyncio.wait_for(until(lambda: not parent.is_running()), 60))
+    with pytest.raises(InvalidRequestError, match="can't go on"):
+        run(constraint.masks([]))
+    assert run(rig.accepts(regex("c"), "c")) and not run(rig.accepts(regex("c"), END))
