@@ -11,7 +11,10 @@ from .server import serve
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 STOP = {
     "type": "object",
-    "properties": {"code": {"type": "string", "pattern": "^[A-Z]{3}$"}, "on": {"format": "date", "type": "string"}},
+    "properties": {
+        "code": {"type": "string", "pattern": "^[A-Z]{3}$"},
+        "on": {"format": "date", "type": "string"},
+    },
     "required": ["code"],
 }
 SCHEMA = {
@@ -55,7 +58,9 @@ def validate(text, schema):
 
 def test_200_sampled_answers_match_the_schema(server):
     wanted = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
-    answers = [one for model in ("", "a") for one in choices(server, model=model, n=100, response_format=wanted)]
+    answers = [
+        one for model in ("", "a") for one in choices(server, model=model, n=100, response_format=wanted)
+    ]
     assert {one["finish_reason"] for one in answers} == {"stop"}
     texts = [one["message"]["content"] for one in answers]
     assert len(texts) == 200 and len(set(texts)) > 100
@@ -85,11 +90,15 @@ def test_tool_calls_plain_and_streamed(server):
     with server.stream(body(**fields), "/v1/chat/completions") as chunks:
         for (part,) in (chunk["choices"] for chunk in chunks):
             for call in part["delta"].get("tool_calls") or []:
-                function = streamed.setdefault((part["index"], call["index"]), call["function"] | {"arguments": ""})
+                function = streamed.setdefault(
+                    (part["index"], call["index"]), call["function"] | {"arguments": ""}
+                )
                 function["arguments"] += call["function"]["arguments"]
     assert streamed == plain
 
     made = answers[0]["message"]
-    results = [{"role": "tool", "tool_call_id": call["id"], "content": "Done."} for call in made["tool_calls"]]
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "content": "Done."} for call in made["tool_calls"]
+    ]
     (after,) = choices(server, tools=TOOLS, messages=[ASK, made, *results], max_tokens=8)
     assert after["message"]["content"] and after["message"]["tool_calls"] is None

@@ -162,6 +162,7 @@ def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) ->
         watermark=Watermark(settings.watermark_gamma, settings.watermark_delta),
         return_full_text=settings.return_full_text,
         embedding_dim=settings.embedding_dim,
+        grammars=not settings.disable_grammar_support,
         served_names=settings.served_model_name,
         named_adapters=named_adapters(settings),
         default_adapter=default.name if default else None,

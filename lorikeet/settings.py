@@ -180,6 +180,9 @@ class Answers:
     return_full_text: Annotated[
         bool, Flag(values.SWITCH, "As in TGI, / and /invocations repeat the prompt unless told not to")
     ] = False
+    disable_grammar_support: Annotated[
+        bool, Flag(values.SWITCH, "Refuse requests with a format or with tools to call")
+    ] = False
     embedding_dim: Annotated[
         int | None, Flag(values.COUNT, "Embeddings keep their first N numbers by default", "all")
     ] = None

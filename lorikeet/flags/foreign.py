@@ -86,7 +86,6 @@ FOREIGN = (
         UNNEEDED,
         "the shards meet in a private temporary folder",
     ),
-    Foreign("--disable-grammar-support", UNNEEDED, "requests with a grammar are refused for now", SWITCH),
     Foreign(
         "--enable-prefill-logprobs", UNNEEDED, "any request may ask for the logprobs of its prompt", SWITCH
     ),

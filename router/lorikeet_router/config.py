@@ -65,6 +65,7 @@ class RouterConfig:
     watermark: Watermark = DEFAULT_WATERMARK  # for the requests that ask for one
     return_full_text: bool = False  # the default on / and /invocations
     embedding_dim: int | None = None  # the default of `dimensions`
+    grammars: bool = True  # whether answers can be held to formats and to tools
     served_names: tuple[str, ...] = ()
     named_adapters: tuple[NamedAdapter, ...] = ()  # loaded at the start
     default_adapter: str | None = None  # the name of the one for requests that name none

@@ -13,6 +13,10 @@ class TemplateError(InvalidRequestError):
     """The chat template is missing, or can't render the conversation."""
 
 
+class ToolError(InvalidRequestError):
+    """The tools, or the choice among them, make no sense."""
+
+
 class NameRefusedError(InvalidRequestError):
     """An adapter can't be loaded or unloaded under that name."""
 

@@ -68,6 +68,11 @@ class Generation:
             inference=max(0.0, self._last_token_at - left_queue_at),
         )
 
+    def stop(self) -> None:
+        """End the answer here, as a stop string does."""
+        self.finish = "stop_sequence"
+        self._stream.close()
+
     def __aiter__(self) -> "Generation":
         return self
 
@@ -100,8 +105,7 @@ class Generation:
 
         text = self._stops.add(piece)
         if self._stops.stopped:
-            self.finish = "stop_sequence"
-            self._stream.close()
+            self.stop()
         elif sampled.finish is not None:
             text += self._stops.flush()
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from lorikeet_router.adapters.catalog import Catalog
@@ -15,10 +15,14 @@ from lorikeet_router.concurrency import in_turns, side_by_side
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError, OverloadedError
 from lorikeet_router.generation import Generation
+from lorikeet_router.grammars.compiler import Compiler
 from lorikeet_router.jobs import Job, TokenEngine
-from lorikeet_router.request import Chat, PoolRequest, Request, Tokenized
+from lorikeet_router.request import Chat, Grammar, PoolRequest, Request, Tokenized
 from lorikeet_router.text.renderer import Renderer
 from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.tools.grammar import calls_grammar
+from lorikeet_router.tools.prompt import Prompter
+from lorikeet_router.tools.syntax import CallSyntax
 
 TOKENIZER_THREADS = 2
 # Up to here a prompt takes a few hundred microseconds, and need not queue behind long ones.
@@ -50,7 +54,8 @@ class Pipeline:
         self._adapters = adapters
         self._catalog = catalog
         self._tokenizing = ThreadPoolExecutor(TOKENIZER_THREADS, thread_name_prefix="tokenize")
-        self._renderer = Renderer()
+        self._prompter = Prompter(Renderer())
+        self._compiler = Compiler()
         self._admitted = 0
 
     @asynccontextmanager
@@ -60,7 +65,7 @@ class Pipeline:
         for request in requests:
             self._check_parameters(request)
         with self._admit(len(requests)), ExitStack() as running:
-            prepared = [await self._prepare(request, running) for request in requests]
+            prepared = await self._prepare_all(requests, running)
             generations = []
             for request, (job, adapter) in zip(requests, prepared, strict=True):
                 stream = self._engine.submit(job)
@@ -109,11 +114,15 @@ class Pipeline:
             tokenizer, text = self._tokenizer_of(adapter), request.prompt
             framed = isinstance(text, str) if framed is None else framed
             if isinstance(text, Chat):
-                text = await self._renderer.render(tokenizer.chat_template, text)
+                text = await self._prompter.render(tokenizer, text)
             loop = asyncio.get_running_loop()
             ids, pieces, offsets = await loop.run_in_executor(self._tokenizing, tokenizer.spans, text, framed)
         dropped = max(0, len(ids) - (request.truncate or len(ids)))
         return Tokenized(text, islice(zip(ids, pieces, offsets, strict=True), dropped, None))
+
+    async def call_syntax(self, tokenizer: Tokenizer) -> CallSyntax:
+        """What the answers of requests with this tokenizer and `callable_tools` are held to."""
+        return await self._prompter.syntax(tokenizer)
 
     @contextmanager
     def _admit(self, count: int) -> Iterator[None]:
@@ -141,16 +150,57 @@ class Pipeline:
                 f"and {request.sampling.top_n} were asked for"
             )
         self._check_truncate(request.truncate)
+        if request.grammar is not None or request.callable_tools is not None:
+            if not config.grammars:
+                raise InvalidRequestError(
+                    "the server runs with --disable-grammar-support; ask for no format and offer no tools"
+                )
+            if request.ignore_eos:
+                raise InvalidRequestError(
+                    "`ignore_eos` can't go with a format or tools, whose answers have an end; leave it out"
+                )
 
     def _check_truncate(self, truncate: int | None) -> None:
         if truncate is not None and truncate > (limit := self._config.max_input_tokens):
             raise InvalidRequestError(f"`truncate` may be at most {limit}, and is {truncate}")
+
+    async def _prepare_all(
+        self, requests: Sequence[Request], held: ExitStack
+    ) -> list[tuple[Job, Adapter | None]]:
+        prepared = []
+        # Several answers to one prompt share its adapter's version, its tokens and its grammar.
+        for _, group in groupby(requests, lambda one: replace(one, sampling=replace(one.sampling, seed=0))):
+            alike = list(group)
+            shared, adapter = await self._prepare(alike[0], held)
+            tokenizer, vocab_size = self._tokenizer_of(adapter), self._vocab_size_of(adapter)
+            grammar = await self._grammar_of(alike[0], tokenizer)
+            for request in alike:
+                job = replace(shared, sampling=replace(shared.sampling, seed=request.sampling.seed))
+                if grammar is not None:
+                    opens_text = isinstance(request.prompt, Chat) or not any(
+                        map(tokenizer.bytes_of, job.prompt)
+                    )
+                    constraint = await self._compiler.constrain(
+                        grammar, tokenizer, vocab_size, job.end_ids, opens_text, held
+                    )
+                    job = replace(job, constraint=constraint)
+                prepared.append((job, adapter))
+        return prepared
+
+    async def _grammar_of(self, request: Request, tokenizer: Tokenizer) -> Grammar | None:
+        if (tools := request.callable_tools) is None:
+            return request.grammar
+        return calls_grammar(tools, await self.call_syntax(tokenizer))
 
     async def _prepare(self, request: Request, held: ExitStack) -> tuple[Job, Adapter | None]:
         adapter = None if request.adapter is None else await self._adapters.fetch(request.adapter, held)
         tokenizer, info = self._tokenizer_of(adapter), self._engine.info
         _refuse_classifier(adapter)
         vocab_size = self._vocab_size_of(adapter)
+        if (biased := max(request.sampling.logit_bias, default=(0, 0))[0]) >= vocab_size:
+            raise InvalidRequestError(
+                f"`logit_bias` has the token id {biased}, but the model's ids are 0 to {vocab_size - 1}"
+            )
         prompt = await self._prompt_ids(request.prompt, request.truncate, adapter)
         job = Job(
             prompt=tuple(prompt),
@@ -182,7 +232,7 @@ class Pipeline:
             return prompt
         framed = isinstance(prompt, str)
         if isinstance(prompt, Chat):
-            prompt = await self._renderer.render(tokenizer.chat_template, prompt)
+            prompt = await self._prompter.render(tokenizer, prompt)
         if len(prompt) <= _INLINE_CHARACTERS:
             return tokenizer.encode(prompt, framed)
         loop = asyncio.get_running_loop()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from lorikeet_router.jobs import Pooling, Sampling, SignMethod, Strategy
 
@@ -32,12 +32,22 @@ Message = Mapping[str, object]  # `role` and `content` are strings; any other fi
 
 
 @dataclass(frozen=True, slots=True)
+class Tools:
+    definitions: tuple[Mapping[str, Any], ...]  # in OpenAI's shape; the model is shown all of them
+    callable: tuple[str, ...]  # the names of those that this answer may call
+    required: bool = False  # whether it has to
+    parallel: bool = True  # whether it may make several calls
+    introduction: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Chat:
     """A prompt that is still a conversation: which template it gets can depend on the adapter."""
 
     messages: tuple[Message, ...]
     add_generation_prompt: bool = True
     variables: Mapping[str, object] = field(default_factory=dict)  # the template's own switches
+    tools: Tools | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +72,12 @@ class Request:
     keep_stop: bool = False  # whether the stop string stays in the text
     prompt_logprobs: bool = False
     grammar: Grammar | None = None
+
+    @property
+    def callable_tools(self) -> Tools | None:
+        """They bring a grammar of their own."""
+        tools = self.prompt.tools if isinstance(self.prompt, Chat) else None
+        return tools if tools is not None and tools.callable else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from lorikeet_router.adapters.catalog import Catalog, Entry
 from lorikeet_router.api.errors import StatusError
 from lorikeet_router.api.exchange import Reply
 from lorikeet_router.api.fields import AdapterId, Fields
-from lorikeet_router.api.openai_body import names_the_base
+from lorikeet_router.api.model_field import names_the_base
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError, NameRefusedError
 from lorikeet_router.jobs import Placement, Strategy, TokenEngine

@@ -18,7 +18,10 @@ class CompletionsBody(OpenAiBody):
 
     prompt: Prompts = Field(description="A text, a list of token ids, or a list of either.")
     max_tokens: int | None = Field(
-        None, ge=0, le=MAX_UINT32, description="By default all that fit. With `echo`, 0 only scores the prompt."
+        None,
+        ge=0,
+        le=MAX_UINT32,
+        description="By default all that fit. With `echo`, 0 only scores the prompt.",
     )
     logprobs: Count | None = Field(None, description="Report logprobs, with this many likeliest tokens each.")
     echo: bool = Field(False, description="Put the prompt in front of the text, and of the logprobs.")

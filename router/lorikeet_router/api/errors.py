@@ -9,6 +9,7 @@ from lorikeet_router.errors import (
     OverloadedError,
     RequestError,
     TemplateError,
+    ToolError,
 )
 
 
@@ -40,6 +41,8 @@ class Failure:
             return error.failure
         if isinstance(error, TemplateError):
             return cls(422, "template_error", f"Template error: {error}")
+        if isinstance(error, ToolError):
+            return cls(422, "tool_error", f"Tool error: {error}")
         if isinstance(error, InvalidRequestError):
             status = error.status if isinstance(error, UnreadableBodyError) else 422
             return cls(status, "validation", f"Input validation error: {error}")

@@ -70,7 +70,8 @@ class Reply:
     A stream's status goes out with its first event or keep-alive, so whatever fails earlier gets a real one.
     """
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, user_agent: str = "") -> None:
+        self.user_agent = user_agent  # the caller's
         self.headers: dict[str, str | int] = {}
         self.streaming = False
         self._send = send
@@ -165,7 +166,8 @@ class Exchange(Response):
         self._config = config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http, reply, path = HttpRequest(scope, receive), Reply(send), scope["path"]
+        http, path = HttpRequest(scope, receive), scope["path"]
+        reply = Reply(send, http.headers.get("user-agent", ""))
         try:
             body = await read_json(http, self._config.payload_limit)
             if self._config.api_key is None:

@@ -2,15 +2,46 @@
 
 import json
 import re
-from typing import Any
+from contextlib import suppress
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.request import Message
 
 # Templates skip a role that they don't know, so no other may reach them.
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_UNSUPPORTED = ("audio", "function_call", "images", "tool_call_id", "tool_calls")
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+_UNSUPPORTED = ("audio", "function_call", "images")
+_ROLE_OF_FIELD = {"tool_calls": "assistant", "tool_call_id": "tool"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(TypedDict):
+    """`arguments` is a JSON object, or a string that holds one."""
+
+    name: str
+    arguments: NotRequired[str | dict[str, Any]]
+
+
+class EarlierCall(TypedDict):
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: CalledFunction
+
+
+class MessageShape(TypedDict):
+    """`content` may be missing only beside `tool_calls`. Any other field goes to the chat template."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: NotRequired[str | list[TextPart] | None]
+    tool_calls: NotRequired[list[EarlierCall] | None]
+    tool_call_id: NotRequired[str | None]
 
 
 def read_messages(value: object, field: str = "messages") -> tuple[Message, ...]:
@@ -42,13 +73,36 @@ def _message(value: object, field: str) -> Message:
     for name in _UNSUPPORTED:
         if value.get(name):
             raise InvalidRequestError(f"`{field}.{name}` is not supported; leave it out")
+    for name, owner in _ROLE_OF_FIELD.items():
+        if value.get(name) and role != owner:
+            raise InvalidRequestError(f"`{field}.{name}` belongs to the role {owner!r}; leave it out here")
     # Templates ask whether a field is there, not whether it is empty.
     message = {name: item for name, item in value.items() if item is not None and name not in _UNSUPPORTED}
-    message |= {"role": _ROLES[role], "content": _text(value.get("content"), f"{field}.content")}
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list):
+            raise InvalidRequestError(f"`{field}.tool_calls` must be a list")
+        message["tool_calls"] = [_call(call, f"{field}.tool_calls.{at}") for at, call in enumerate(calls)]
+        message.setdefault("content", "")
+    message |= {"role": _ROLES[role], "content": _text(message.get("content"), f"{field}.content")}
     for name in _REASONING:
         if name in message:  # templates differ in what they call it, so transformers fills in two names
             return {"thinking": message[name], **message, "reasoning_content": message[name]}
     return message
+
+
+def _call(call: Any, field: str) -> dict[str, object]:
+    """Clients send the arguments as a string. Templates expect the object, and would quote a string."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise InvalidRequestError(f"`{field}` must have a `function` with its `name` and `arguments`")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        raise InvalidRequestError(f"`{field}.function.arguments` must hold a whole JSON object; correct it")
+    key = {} if call.get("id") is None else {"id": call["id"]}
+    return key | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _text(content: Any, field: str) -> str:

@@ -68,9 +68,13 @@ class _Answers:
         self._matchers: dict[int, LLMatcher] = {}
         limits = LLParserLimits(verbose_errors=False)
         try:
-            self._start = LLMatcher(tokenizer, to_lark(grammar, drops_space), log_level=0, limits=limits)
+            lark = to_lark(grammar, drops_space)
+            lark.encode()
+        except UnicodeEncodeError:
+            raise _RefusalError("it has half of a surrogate pair") from None
         except (ValueError, RecursionError) as error:
             raise _RefusalError(str(error)) from None
+        self._start = LLMatcher(tokenizer, lark, log_level=0, limits=limits)
         if warnings := self._start.get_grammar_warnings():
             raise _RefusalError(warnings[0])
         self._mask(self._start)

@@ -34,12 +34,14 @@ class Renderer:
                 "the model has no default chat template; start the server with --chat-template, "
                 "or send a plain prompt"
             )
+        if "guideline" in chat.variables and "guideline" not in template.source:
+            raise TemplateError("the chat template would ignore `guideline`; send it as a message")
         variables = {
             **template.tokens,
             **chat.variables,
             "messages": chat.messages,
             "add_generation_prompt": chat.add_generation_prompt,
-            "tools": None,
+            "tools": chat.tools and chat.tools.definitions,
             "documents": None,
         }
         loop = asyncio.get_running_loop()

@@ -19,7 +19,7 @@ from lorikeet_router.text.chat_template import (
 )
 from lorikeet_router.text.config import TokenizerConfig, TokenizerError
 from lorikeet_router.text.end_tokens import end_ids_of
-from lorikeet_router.text.spelling import Spelling, spelling_for
+from lorikeet_router.text.spelling import SPACE_MARK, Spelling, spelling_for
 
 __all__ = ["Tokenizer", "TokenizerError"]
 
@@ -46,6 +46,7 @@ class Tokenizer:
         self.origin = origin
         self.changes = Changes()  # an adapter's
         self.marks_each_bad_byte = spelling.marks_each_bad_byte
+        self.drops_opening_space = spelling.opening(SPACE_MARK) != spelling.inside(SPACE_MARK)
         self._template = template
         self._named = named
         self._backend = backend

@@ -104,7 +104,9 @@ def _notice(tools: Tools, syntax: CallSyntax, own_tools: bool) -> str:
         lines += [_json(definition["function"]) for definition in tools.definitions]
     if not (own_tools and syntax.is_own):
         example = syntax.write([("NAME", '{"ARGUMENT": VALUE}')])
-        lines.append(f"To call a tool, write:\n{example}" if tools.callable else "Answer without calling any.")
+        lines.append(
+            f"To call a tool, write:\n{example}" if tools.callable else "Answer without calling any."
+        )
     return "\n".join(lines)
 
 
@@ -118,7 +120,9 @@ def _written_history(messages: tuple[Message, ...], syntax: CallSyntax) -> list[
         if is_result:
             message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
         elif calls := message.pop("tool_calls", None):
-            text = syntax.write((one["function"]["name"], _json(one["function"]["arguments"])) for one in calls)
+            text = syntax.write(
+                (one["function"]["name"], _json(one["function"]["arguments"])) for one in calls
+            )
             message["content"] = f"{message['content']}\n{text}" if message["content"] else text
         if (is_result or after_result) and written and written[-1]["role"] == message["role"] == "user":
             message["content"] = f"{written.pop()['content']}\n{message['content']}"

@@ -190,3 +190,24 @@ def test_a_private_adapter_is_its_owners_alone_whatever_it_is_called(client, hub
 def test_the_listing_needs_the_servers_key(start):
     client = start(api_key="owner")
     assert [client.get("/adapters", headers=headers).status_code for headers in (None, OWNER)] == [401, 200]
+
+
+def test_one_model_is_found_by_those_who_may_use_it(client, hub):
+    hub.publish("org/secret")
+    hub.tokens["org/secret"] = {"owner"}
+    assert load(client, "mine", "org/secret", OWNER).status_code == 200
+    for name, parent in {"org/base": None, "org%2Fbase": None, "a": "org/base"}.items():
+        assert client.get(f"/v1/models/{name}").json()["parent"] == parent
+    missing = client.get("/v1/models/org/nobody")
+    assert (missing.status_code, missing.json()["error_type"]) == (404, "not_found")
+    for name in ("mine", "org/secret"):
+        assert client.get(f"/v1/models/{name}", headers=OWNER).json()["root"] == name
+        assert client.get(f"/v1/models/{name}").text == missing.text.replace("org/nobody", name)
+
+
+def test_an_unlisted_model_is_found_only_with_the_servers_key(start):
+    client = start(api_key="owner")
+    assert [client.get("/v1/models/a", headers=headers).status_code for headers in (None, OWNER)] == [
+        404,
+        200,
+    ]

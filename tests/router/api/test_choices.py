@@ -51,7 +51,10 @@ def test_echo(client, engine, tokenizer):
     (choice,) = post(client, **fields).json()["choices"]
     logprobs = choice["logprobs"]
     assert (choice["text"], logprobs["tokens"]) == (prompt + " world", ["hello", USER, " the", " world"])
-    assert (logprobs["token_logprobs"], logprobs["text_offset"]) == ([None, -0.25, -0.5, -0.5], [0, 5, 13, 17])
+    assert (logprobs["token_logprobs"], logprobs["text_offset"]) == (
+        [None, -0.25, -0.5, -0.5],
+        [0, 5, 13, 17],
+    )
     assert logprobs["top_logprobs"][:3] == [None, {USER: -0.25}, {" the": -0.5}]
     first, second, _ = events(post(client, **fields | {"stream": True, "max_tokens": 2}))
     assert first["choices"][0]["logprobs"] == logprobs
@@ -69,7 +72,10 @@ def test_echo_alone_scores_a_prompt(client, engine, tokenizer):
 
 def test_biases_and_typical_p_reach_the_engine(client, engine):
     post(client, logit_bias={"5": -100, "999": 1.5}, typical_p=0.5)
-    assert (engine.jobs[0].sampling.logit_bias, engine.jobs[0].sampling.typical_p) == (((5, -100), (999, 1.5)), 0.5)
+    assert (engine.jobs[0].sampling.logit_bias, engine.jobs[0].sampling.typical_p) == (
+        ((5, -100), (999, 1.5)),
+        0.5,
+    )
     assert post(client, logit_bias=[], n=2, best_of=1).status_code == 200
 
 
