@@ -154,12 +154,13 @@ def test_a_recursive_schema(run, rig):
         (schema({"properties": {"a": 5}, "required": [[]]}), "can't be enforced"),
         (schema({"const": "\ud800"}), "can't be enforced"),
         (schema({"$ref": "#"}), "can't be enforced"),
+        (schema({"$ref": "#/$defs/0", "$defs": {at: {"$ref": f"#/$defs/{at + 1}"} for at in range(7000)}}), "nests"),
         (regex("(?=a)a"), "look-around"),
         (regex(r"[^\s\S]"), "can't be enforced"),
         (regex("(" * 50_000 + ")" * 50_000), "can't be enforced"),
         (regex("a" * (MOST_CHARACTERS + 1)), f"at most {MOST_CHARACTERS} characters"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_what_cannot_be_enforced_is_refused(run, rig, grammar, reason):
     with pytest.raises(InvalidRequestError, match=reason) as refusal:
@@ -177,12 +178,12 @@ def test_a_ref_is_never_followed(run, rig, tmp_path):
 
 
 def test_a_costly_grammar_is_stopped_and_holds_up_no_other(run, tokenizer):
-    options = [{"anyOf": [{"required": [f"{side}{at}"]} for side in "ab"]} for at in range(40)]
+    patterns = {f"^a{at}$": {} for at in range(3000)}  # each is compared with all the others
     rig = Rig(tokenizer, cpu_seconds=0.3)
 
     async def both():
         await rig.constrain(regex("a"))
-        stuck = asyncio.create_task(rig.constrain(schema({"type": "object", "allOf": options})))
+        stuck = asyncio.create_task(rig.constrain(schema({"patternProperties": patterns})))
         await asyncio.sleep(0)
         assert await rig.accepts(regex("b"), "b")
         assert not stuck.done()
