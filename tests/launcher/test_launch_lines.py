@@ -25,6 +25,7 @@ WORKING = """
     --graceful-termination-timeout=90 --source=s3 --lorax-use-global-hf-token --adapter-id=org/a
     --preloaded-adapter-ids=org/a --preloaded-adapter-source=hub --lora-adapters=org/a,b=org/b@v2
     --max-best-of=3 --watermark-gamma=0.25 --watermark-delta=4 --embedding-dim=64
+    --disable-grammar-support
 """
 IGNORED = """
     --otlp-endpoint=localhost:4317 --validation-workers=4 --max-waiting-tokens=20
@@ -36,7 +37,7 @@ IGNORED = """
     --speculation-max-batch-size=32 --compile-max-batch-size=128 --compile-max-rank=64 --compile-batch-size=32
     --backend=flashinfer --memory-wiggle-room=0.9 --compile --disable-sgmv
     --speculate=2 --prometheus-port=9000 --usage-stats=off --otlp-service-name=s
-    --disable-grammar-support --enable-prefill-logprobs
+    --enable-prefill-logprobs
 """
 REFUSED = """
     --kv-cache-dtype=fp8_e5m2 --preloaded-adapter-source=pbase

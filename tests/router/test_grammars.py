@@ -154,7 +154,10 @@ def test_a_recursive_schema(run, rig):
         (schema({"properties": {"a": 5}, "required": [[]]}), "can't be enforced"),
         (schema({"const": "\ud800"}), "can't be enforced"),
         (schema({"$ref": "#"}), "can't be enforced"),
-        (schema({"$ref": "#/$defs/0", "$defs": {at: {"$ref": f"#/$defs/{at + 1}"} for at in range(7000)}}), "nests"),
+        (
+            schema({"$ref": "#/$defs/0", "$defs": {at: {"$ref": f"#/$defs/{at + 1}"} for at in range(7000)}}),
+            "nests",
+        ),
         (regex("(?=a)a"), "look-around"),
         (regex(r"[^\s\S]"), "can't be enforced"),
         (regex("(" * 50_000 + ")" * 50_000), "can't be enforced"),

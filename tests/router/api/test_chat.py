@@ -87,8 +87,8 @@ def test_what_reaches_the_template(client, engine, tokenizer):
 
 def test_what_is_not_supported_is_refused_by_name(client, engine):
     tool = {"type": "function", "function": {"name": "f"}}
-    fields = {"tools": [tool], "tool_choice": "required", "functions": [{}], "n": 2, "logit_bias": {"1": 1}}
-    fields |= {"response_format": {"type": "json_object"}, "continue_final_message": True, "prompt": "a"}
+    fields = {"tool_choice": "required", "functions": [{}], "best_of": 2, "guideline": "Be kind."}
+    fields |= {"continue_final_message": True, "prompt": "a"}
     fields |= {
         "chat_template": "x",
         "add_special_tokens": True,
@@ -101,14 +101,14 @@ def test_what_is_not_supported_is_refused_by_name(client, engine):
     for name, messages in {
         "messages": [],
         "messages.0": ["hello"],
-        "messages.1.role": [ASK, {"role": "tool", "content": "a"}],
+        "messages.1.role": [ASK, {"role": "function", "content": "a"}],
         "messages.0.role": [{"role": ["user"], "content": "a"}],
-        "messages.0.tool_calls": [{"role": "assistant", "tool_calls": [tool]}],
+        "messages.0.tool_calls": [{"role": "assistant", "tool_calls": tool}],
         "messages.0.content": [{"role": "user"}],
         "messages.0.content.0": [{"role": "user", "content": [{"type": "image_url"}]}],
     }.items():
         bodies[name] = {"messages": messages}
-    for name, body in [*bodies.items(), ("tools", {"tools": [tool]})]:
+    for name, body in bodies.items():
         response = post(client, **body)
         assert response.status_code == 422, name
         assert f"`{name}`" in response.json()["error"]["message"]
