@@ -75,7 +75,7 @@ class NativeRoutes:
         if not parameters.wants_details:
             return {"generated_text": opening + best.text}
         prefill = prefill_tokens(generations[0]) if parameters.decoder_input_details else []
-        details: Details = {
+        details: Details = {  # type: ignore[typeddict-item]  # mypy misses that a key is optional
             **_token_details(best, prefill, parameters),
             "prompt_tokens": len(best.generation.prompt),
             "skipped_tokens": 0,
@@ -129,7 +129,7 @@ def _opening(body: GenerateBody, by_default: bool = False) -> str:
 
 def _token_details(finished: _Finished, prefill: list[PrefillToken], parameters: Parameters) -> TokenDetails:
     tokenizer, tokens = finished.generation.tokenizer, finished.tokens
-    details: TokenDetails = {
+    details: TokenDetails = {  # type: ignore[typeddict-item]  # mypy misses that a key is optional
         **ending(finished.generation),
         "prefill": prefill,
         "tokens": [generated_token(tokenizer, token, parameters.return_k_alternatives) for token in tokens],

@@ -1,5 +1,6 @@
 """The bodies of LoRAX's and TGI's generate and tokenize routes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Self
 
@@ -144,13 +145,13 @@ class TokenizeBody(GenerateBody):
     )
 
 
-def refuse_ignored(body: Fields, parameters: Fields, implied: dict[str, object]) -> None:
+def refuse_ignored(body: Fields, parameters: Fields, implied: Mapping[str, object]) -> None:
     """`implied` is what the route does anyway, by the names that other servers have for it."""
     fields = vars(parameters)
     for name in body.unknown:
         if name in fields:
             raise InvalidRequestError(f"`{name}` would be ignored here; move it into `parameters`")
     for unknown in (body.unknown, parameters.unknown):
-        refuse_foreign(unknown, fields | implied)
+        refuse_foreign(unknown, {**fields, **implied})
         refuse_stray_adapter(unknown, ADAPTER_REMEDY)
         refuse_stray_parameter(unknown, fields, "in `parameters`")

@@ -12,9 +12,9 @@ from lorikeet_router.errors import InvalidRequestError
 
 def body_of(message: Message) -> dict[str, Any]:
     """The fields that are set. Protobuf's own JSON would turn a seed into a string."""
-    for unknown in UnknownFieldSet(message):
+    if unknown := UnknownFieldSet(message):
         raise InvalidRequestError(
-            f"{message.DESCRIPTOR.name} has no field {unknown.field_number} of that type; "
+            f"{message.DESCRIPTOR.name} has no field {unknown[0].field_number} of that type; "
             "generate the client from this server's inference.proto"
         )
     return {field.name: _json_of(value) for field, value in message.ListFields()}

@@ -1,6 +1,7 @@
 """The gRPC service on the fake engine, beside the REST routes that it mirrors."""
 
 import asyncio
+import json
 import logging
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -141,6 +142,19 @@ def test_best_of_and_blends(start, engine):
     (loser,) = result.details.best_of_sequences
     assert len(loser.top_tokens[0].tokens) == 2
     assert engine.jobs[1].adapter.blend.weights == (0.1, 0)
+
+
+def test_a_format_is_text_and_constrains_the_answer(start):
+    stub = start().stub
+    schema = (
+        '{"properties": {"z": {"const": 1}, "a": {"const": 2}}, "required": ["z", "a"], "type": "object", '
+    )
+    schema += '"additionalProperties": false}'
+    answer = generate(stub, response_format={"type": "json_object", "schema": schema}).generated_text
+    assert list(json.loads(answer).items()) == [("z", 1), ("a", 2)]
+    assert generate(stub, grammar={"type": "regex", "value": "(ab){3}"}).generated_text == "ababab"
+    with fails(Code.INVALID_ARGUMENT):
+        generate(stub, grammar={"type": "regex", "value": "("})
 
 
 def test_tokens_info_and_adapters(start):

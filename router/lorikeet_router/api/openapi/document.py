@@ -77,7 +77,7 @@ def openapi_document(config: RouterConfig) -> Json:
 
 def _schemas() -> tuple[Schemas, Json]:
     """Each type's schema, and the definitions that those refer to."""
-    wanted: list[tuple[object, JsonSchemaMode]] = [
+    wanted: list[tuple[Any, JsonSchemaMode]] = [
         (NativeError, "serialization"),
         (OpenAiError, "serialization"),
     ]
