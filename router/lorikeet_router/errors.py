@@ -17,6 +17,10 @@ class ToolError(InvalidRequestError):
     """The tools, or the choice among them, make no sense."""
 
 
+class MissingVariableError(TemplateError):
+    """The chat template needs a value that the request doesn't bring."""
+
+
 class NameRefusedError(InvalidRequestError):
     """An adapter can't be loaded or unloaded under that name."""
 

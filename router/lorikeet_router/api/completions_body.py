@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import ConfigDict, Field, model_validator
 
+from lorikeet_router.api.errors import StatusError
 from lorikeet_router.api.fields import MAX_UINT32, Count
 from lorikeet_router.api.openai_body import MOST_CHOICES, OpenAiBody
 from lorikeet_router.api.prompts import Prompts
@@ -31,6 +32,8 @@ class CompletionsBody(OpenAiBody):
 
     @model_validator(mode="after")
     def _refuse_ignored_fields(self) -> Self:
+        if self.unknown.get("suffix"):
+            raise StatusError(422, "suffix not supported", "`suffix` is not supported; leave it out")
         self._refuse_ignored("beside `prompt`", {"add_special_tokens": True, "apply_chat_template": False})
         if self.only_echoes and not self.echo:
             raise InvalidRequestError('`max_tokens` 0 would give nothing; raise it, or send "echo": true')
@@ -57,9 +60,11 @@ class CompletionsBody(OpenAiBody):
 
     def requests(self, config: RouterConfig) -> list[Request]:
         if len(self.prompt) > config.max_client_batch_size:
-            raise InvalidRequestError(
+            raise StatusError(
+                422,
+                "batch size exceeded",
                 f"`prompt` may hold at most {config.max_client_batch_size} prompts, "
-                f"and has {len(self.prompt)}"
+                f"and has {len(self.prompt)}",
             )
         if self.samples > max(self.n, config.max_best_of):
             raise InvalidRequestError(

@@ -8,6 +8,7 @@ from lorikeet_router.errors import (
     AdapterNotFoundError,
     IncompleteError,
     InvalidRequestError,
+    MissingVariableError,
     OverloadedError,
     RequestError,
     TemplateError,
@@ -61,7 +62,10 @@ class Failure:
         if isinstance(error, StatusError):
             return error.failure
         if isinstance(error, TemplateError):
-            return cls(422, "template_error", f"Template error: {error}")
+            kind = (
+                "missing_template_variable" if isinstance(error, MissingVariableError) else "template_error"
+            )
+            return cls(422, kind, f"Template error: {error}")
         if isinstance(error, ToolError):
             return cls(422, "tool_error", f"Tool error: {error}")
         if isinstance(error, InvalidRequestError):

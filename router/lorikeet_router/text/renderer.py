@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, LifoQueue
 
-from lorikeet_router.errors import TemplateError
+from lorikeet_router.errors import MissingVariableError, TemplateError
 from lorikeet_router.request import Chat
 from lorikeet_router.text import sandbox
 from lorikeet_router.text.chat_template import ChatTemplate
@@ -61,6 +61,11 @@ class Renderer:
             )
         self._idle.put(process)
         answer: dict[str, str] = json.loads(line)
+        if "undefined" in answer:
+            raise MissingVariableError(
+                f"the chat template failed on these messages: {answer['undefined']}; "
+                "send it in the messages or in `chat_template_kwargs`"
+            )
         if "error" in answer:
             raise TemplateError(f"the chat template failed on these messages: {answer['error']}")
         return answer["text"]

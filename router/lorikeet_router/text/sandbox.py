@@ -13,7 +13,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, UndefinedError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -93,7 +93,8 @@ def _answer(line: bytes) -> bytes:
             raise TemplateError(f"it wrote {len(text)} characters, far more than it was given")
         return json.dumps({"text": text}, ensure_ascii=False).encode()
     except Exception as error:  # a template can raise whatever Python can
-        return json.dumps({"error": str(error)[:500] or type(error).__name__}).encode()
+        kind = "undefined" if isinstance(error, UndefinedError) else "error"
+        return json.dumps({kind: str(error)[:500] or type(error).__name__}).encode()
 
 
 def _serve(seconds: float) -> None:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from lorikeet_router.api.completions_body import CompletionsBody
 from lorikeet_router.api.foreign import FOREIGN
 from lorikeet_router.api.native_body import Parameters
+from lorikeet_router.text.tokenizer import Tokenizer
 
 JSON = {"content-type": "application/json"}
 
@@ -75,17 +76,29 @@ def test_bad_native_values(refusal):
 
 def test_bad_completion_values(refusal):
     bad = {
-        "prompt": [None, "", [], [[]], [""], [1, "a"], [-1], [1.0], [True], [10**30], "\ud800", list("abcd")],
+        "prompt": [None, "", [], [[]], [""], [1, "a"], [-1], [1.0], [True], [10**30], "\ud800"],
         "max_tokens": [0],
         "logprobs": [6, -1, True],
         "echo": [1],
-        "suffix": ["end"],
         "stop_token_ids": [[5]],
         "max_new_tokens": [5],
     }
     for name, values in bad.items():
         for value in values:
             assert f"`{name}`" in refusal("/v1/completions", {"prompt": "a", name: value})
+
+
+def test_the_kinds_that_only_tgi_has(client_with, tokenizer):
+    client = client_with(Tokenizer.load(tokenizer.origin.folder, chat_template="{{ guideline + '!' }}"))
+    chat = {"messages": [{"role": "user", "content": "a"}]}
+    for path, body, kind, cause in [
+        ("/v1/completions", {"prompt": "a", "suffix": "end"}, "suffix not supported", "`suffix`"),
+        ("/v1/completions", {"prompt": list("abcd")}, "batch size exceeded", "at most 3 prompts"),
+        ("/v1/chat/completions", chat, "missing_template_variable", "'guideline' is undefined"),
+    ]:
+        response = client.post(path, json=body)
+        assert (response.status_code, response.json()["error_type"]) == (422, kind)
+        assert cause in response.json()["error"]["message"]
 
 
 def test_limits_are_exact(client, refusal):
