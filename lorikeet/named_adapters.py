@@ -44,7 +44,7 @@ def named_adapters(settings: Settings) -> tuple[NamedAdapter, ...]:
 def _named(alias: Alias, source: AdapterSource | None, *, published: bool) -> NamedAdapter:
     path = os.path.expanduser(alias.path)
     if source in (None, "local") and os.path.isdir(path):
-        return NamedAdapter(alias.name or alias.path, AdapterName(alias.path), Path(path).resolve())
+        return NamedAdapter(alias.name or alias.path, AdapterName(alias.path), _absolute(path))
     if path.startswith(SCHEME):
         try:
             return NamedAdapter(alias.name or path, AdapterName(path), S3Address.parse(path))
@@ -54,3 +54,10 @@ def _named(alias: Alias, source: AdapterSource | None, *, published: bool) -> Na
         raise LaunchError(f"there is no folder {alias.path} for an adapter; check the path")
     name = alias.name or alias.path.partition("@")[0]  # as in TGI, requests leave out the revision
     return NamedAdapter(name, AdapterName(alias.path, source, get_token()), published=published)
+
+
+def _absolute(folder: str) -> Path:
+    """Links stay in it, as moving one is how a new version is published. No id may have a `..`."""
+    parts = Path(folder).absolute().parts
+    settled = max(place for place, part in enumerate(parts, start=1) if place == 1 or part == "..")
+    return Path(*parts[:settled]).resolve().joinpath(*parts[settled:])

@@ -1,5 +1,6 @@
 """The preloading flags, and an adapter as --model-id."""
 
+import asyncio
 import json
 
 import pytest
@@ -9,6 +10,10 @@ from lorikeet.adapter_base import on_its_base
 from lorikeet.errors import LaunchError
 from lorikeet.model_name import HubModel
 from lorikeet.named_adapters import named_adapters
+from lorikeet_router.adapters.names import Names
+from lorikeet_router.request import AdapterName
+from tests.router.fake_engine import write_adapter
+from tests.router.http_app import source_config
 
 
 def test_each_servers_spelling(parse, tmp_path, monkeypatch):
@@ -44,6 +49,19 @@ def test_each_servers_spelling(parse, tmp_path, monkeypatch):
 def test_mistakes_are_refused(parse, flags, reason):
     with pytest.raises(LaunchError, match=reason):
         named_adapters(parse(*flags.split()))
+
+
+@pytest.mark.parametrize("path", ["latest/sql", "v1/../latest/sql"])
+def test_a_named_folder_follows_a_link_that_is_moved(parse, tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    for run in ("v1", "v2"):
+        write_adapter(tmp_path / run / "sql", run.encode())
+    (tmp_path / "latest").symlink_to("v1")
+    names = Names(source_config(tmp_path), named_adapters(parse("--lora-modules", f"sql={path}")))
+    (tmp_path / "latest").unlink()
+    (tmp_path / "latest").symlink_to("v2")
+    files = asyncio.run(names.find(AdapterName("sql")))
+    assert (files.folder / "adapter_model.safetensors").read_bytes() == b"v2"
 
 
 @pytest.fixture
