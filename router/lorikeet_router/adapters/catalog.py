@@ -103,9 +103,7 @@ class Catalog:
         return adapter
 
     async def _require_free(self, name: str, target: AdapterName, in_place: bool) -> None:
-        # Or one caller could answer in the place of another's adapter.
-        is_new_id = name != target.id and name not in self._names.given
-        if is_new_id and ("/" in name or await self._opens((AdapterName(name),), None)):
+        if await self._could_hide(name, target):
             raise NameRefusedError(
                 f"{name!r} could be another adapter's id; choose a name that has no slash, and no root has"
             )
@@ -116,6 +114,14 @@ class Catalog:
                 )
         elif len(self._names.given) >= _MOST_NAMES:
             raise NameRefusedError(f"the server holds at most {_MOST_NAMES} names; unload some")
+
+    async def _could_hide(self, name: str, target: AdapterName) -> bool:
+        """Whether one caller would then answer in the place of another's adapter."""
+        if name == target.id:
+            return target.source is not None and not await self._names.is_default_source(target)
+        if (named := self._names.given.get(name)) and named.target.id != name:
+            return False  # it is a name already, and not an id that was only loaded
+        return "/" in name or await self._names.is_in_a_root(name)
 
     async def _may_change(self, named: NamedAdapter, token: str | None) -> bool:
         return not named.private or await self._opens((AdapterName(named.name),), token)

@@ -11,7 +11,7 @@ from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError
 from lorikeet_router.request import AdapterName
 from tests.router.fake_engine import write_adapter
-from tests.router.http_app import events, router_config
+from tests.router.http_app import events, router_config, source_config
 
 BLEND = {"ids": ["a", "b"], "weights": [1, 0.5]}
 OWNER = {"authorization": "Bearer owner"}
@@ -170,6 +170,25 @@ def test_a_load_stays_within_the_roots_and_takes_nobodys_id(client, engine, tmp_
     engine.script = [AdapterError("its weights hold NaN")]
     assert load(client, "x", "a").status_code == 500
     assert models(client) == {"org/base": None}
+
+
+def test_loading_an_id_does_not_change_what_it_means(client, engine, hub, tmp_path):
+    hub.publish("org/both")
+    write_adapter(tmp_path / "adapters" / "org/both", b"near")
+    assert load(client, "org/both", "org/both", adapter_source="hub").status_code == 400
+    for name in ("org/both", "a"):
+        assert load(client, name, name, adapter_source="local").status_code == 200
+        assert load(client, name, "b", load_inplace=True).status_code == 400
+    for source, expected in {None: b"near", "hub": b"weights"}.items():
+        assert generate(client, adapter_id="org/both", adapter_source=source).status_code == 200
+        assert weights(engine) == expected
+
+
+def test_a_name_cannot_hide_a_folder_that_is_not_searched_first_or_not_yet_whole(start, tmp_path, adapters):
+    (adapters["b"] / "adapter_model.safetensors").unlink()
+    client = start(sources=source_config(tmp_path, default_source="hub"))
+    statuses = [load(client, name, "a/", adapter_source="local").status_code for name in "abc"]
+    assert statuses == [400, 400, 200]
 
 
 def test_a_private_adapter_is_its_owners_alone_whatever_it_is_called(client, hub):
