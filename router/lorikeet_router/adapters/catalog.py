@@ -6,16 +6,24 @@ import time
 from collections import OrderedDict
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from lorikeet_router.adapters.names import Names
 from lorikeet_router.adapters.store import Adapter, AdapterStore
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError, GenerationError, NameRefusedError
-from lorikeet_router.jobs import AdapterRef, AdapterTraits, Job, TokenEngine
+from lorikeet_router.jobs import AdapterRef, AdapterTraits, Blend, Job, TokenEngine
 from lorikeet_router.request import AdapterName, AdapterSource, BlendName
 
 _MOST_ENTRIES = 16384  # under a kilobyte each; the longest unused is forgotten
 _MOST_NAMES = 4096
+
+
+class _Key(NamedTuple):
+    id: str
+    source: AdapterSource
+    holder: bytes  # the hash of the token for a private one, so that each holder has an entry
+    recipe: Blend | None  # without its folders, which change with its members' versions
 
 
 @dataclass(slots=True)
@@ -36,8 +44,7 @@ class Catalog:
         self._names = names
         self._store = store
         self._engine = engine
-        # By id and source, and by the hash of the token for a private one: each holder has its own entry.
-        self._entries: OrderedDict[tuple[str, AdapterSource, bytes], Entry] = OrderedDict()
+        self._entries: OrderedDict[_Key, Entry] = OrderedDict()
 
     def count_request(self, name: AdapterName | BlendName, adapter: Adapter) -> None:
         entry = self._note(name, adapter)
@@ -47,8 +54,8 @@ class Catalog:
     async def shown_to(self, token: str | None) -> list[Entry]:
         """The public ones, and the private ones that this token has opened and still opens."""
         holder = _hashed(token)
-        public = [entry for key, entry in self._entries.items() if not key[2]]
-        own = [entry for key, entry in self._entries.items() if holder and key[2] == holder]
+        public = [entry for key, entry in self._entries.items() if not key.holder]
+        own = [entry for key, entry in self._entries.items() if holder and key.holder == holder]
         verdicts = await asyncio.gather(*(self._opens(entry.members, token) for entry in own))
         return public + [entry for entry, opens in zip(own, verdicts, strict=True) if opens]
 
@@ -135,7 +142,8 @@ class Catalog:
 
     def _note(self, name: AdapterName | BlendName, adapter: Adapter) -> Entry:
         members = name.members if isinstance(name, BlendName) else (name,)
-        key = (adapter.id, adapter.source, _hashed(members[0].token) if adapter.private else b"")
+        holder, blend = _hashed(members[0].token) if adapter.private else b"", adapter.ref.blend
+        key = _Key(adapter.id, adapter.source, holder, blend and replace(blend, folders=()))
         if (entry := self._entries.get(key)) is None:
             anonymous = tuple(replace(member, token=None) for member in members)
             entry = self._entries[key] = Entry(
@@ -144,8 +152,7 @@ class Catalog:
             if len(self._entries) > _MOST_ENTRIES:
                 self._entries.popitem(last=False)
         elif entry.ref != adapter.ref:
-            if adapter.ref.blend is None:  # the same ids with other weights may well be asked for again
-                self._engine.unload_adapter(entry.ref)
+            self._engine.unload_adapter(entry.ref)
             entry.ref, entry.traits = adapter.ref, adapter.traits
         self._entries.move_to_end(key)
         return entry

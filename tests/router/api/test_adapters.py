@@ -163,6 +163,17 @@ def test_a_name_serves_between_its_load_and_its_unload(client, engine, adapters)
     assert unload(client, "sql").json()["error"]["type"] == "NotFoundError"
 
 
+def test_each_blend_is_listed_and_unloaded_beside_its_member(client, engine):
+    generate(client, adapter_id="a")
+    for weight in (0.5, 2, 0.5):
+        generate(client, merged_adapters={"ids": ["a"], "weights": [weight], "merge_strategy": "cat"})
+    cards = client.get("/adapters").json()["adapters"]
+    assert [(card["blend"], card["requests"]) for card in cards] == [(None, 1), ("cat", 1), ("cat", 2)]
+    assert engine.unloaded == []
+    unload(client, "a")
+    assert set(engine.unloaded) == {job.adapter for job in engine.jobs}
+
+
 def test_a_load_stays_within_the_roots_and_takes_nobodys_id(client, engine, tmp_path):
     assert load(client, "x", write_adapter(tmp_path / "outside")).status_code == 404
     for name in ("", "org/base", "b", "org/other"):
