@@ -39,7 +39,8 @@ def status_routes(config: RouterConfig, engine: TokenEngine, catalog: Catalog) -
         }
         cards = [{"id": name, "root": config.model_id, "parent": None} for name in config.listed_names]
         for named in catalog.public_names():
-            cards.append({"id": named.name, "root": named.target.id, "parent": config.listed_names[0]})
+            root = named.name if named.published else named.target.id  # its repository may be private
+            cards.append({"id": named.name, "root": root, "parent": config.listed_names[0]})
         return JSONResponse({"object": "list", "data": [one | card for one in cards]})
 
     return routes

@@ -217,6 +217,18 @@ def test_a_private_adapter_is_its_owners_alone_whatever_it_is_called(client, hub
     assert [unload(client, "mine", headers).status_code for headers in (None, OWNER)] == [404, 200]
 
 
+def test_a_private_adapter_that_the_operator_names_is_open_but_its_id_is_not_shown(start, hub):
+    hub.publish("org/secret")
+    hub.tokens["org/secret"] = {"operator"}
+    named = NamedAdapter("shared", AdapterName("org/secret", token="operator"), published=True)
+    client = start(named_adapters=(named,))
+    answers = [generate(client, adapter_id="shared"), client.get("/v1/models"), client.get("/adapters")]
+    for answer in answers:
+        shown = f"{answer.headers} {answer.text}"
+        assert (answer.status_code, "shared" in shown, "secret" in shown) == (200, True, False)
+    assert generate(client, adapter_id="org/secret").status_code == 424
+
+
 def test_the_listing_needs_the_servers_key(start):
     client = start(api_key="owner")
     assert [client.get("/adapters", headers=headers).status_code for headers in (None, OWNER)] == [401, 200]
