@@ -55,4 +55,8 @@ class Names:
         return False
 
     def doubt(self, adapter_id: str) -> None:
-        self._sources.doubt(self.resolve(AdapterName(adapter_id)).target.id)
+        named = self.resolve(AdapterName(adapter_id))
+        if named.folder is not None:
+            self._own_folders.doubt(str(named.folder))
+        else:
+            self._sources.doubt(named.target.id)

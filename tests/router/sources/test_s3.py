@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -5,8 +6,12 @@ import pytest
 from lorikeet.errors import LaunchError
 from lorikeet.model_name import parse_model_name
 from lorikeet.model_source import find_model
+from lorikeet_router.adapters.names import Names
+from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
+from lorikeet_router.request import AdapterName
 from lorikeet_router.s3_address import S3Address
+from tests.router.http_app import source_config
 from tests.router.mock_hub import ADAPTER
 from tests.router.mock_s3 import serve_mock_s3
 
@@ -70,6 +75,16 @@ def test_a_new_upload_takes_effect_once_it_is_at_rest(start, s3, clock):
     s3.put("adapters/team/a", {"adapter_config.json": b"{}"})
     clock.ahead = 602
     assert (server.find("a").folder / "adapter_config.json").read_bytes() == b"{}"
+
+
+def test_a_repair_needs_no_wait_in_a_prefix_that_a_flag_names(s3, tmp_path):
+    address = "s3://adapters/team/a"
+    named = NamedAdapter("mine", AdapterName(address), S3Address.parse(address))
+    names = Names(source_config(tmp_path), [named])
+    asyncio.run(names.find(AdapterName("mine")))
+    s3.put("adapters/team/a", {WEIGHTS: b"repaired"})
+    names.doubt("mine")
+    assert (asyncio.run(names.find(AdapterName("mine"))).folder / WEIGHTS).read_bytes() == b"repaired"
 
 
 def test_an_object_replaced_during_the_download_never_gets_the_old_version(start, s3):
