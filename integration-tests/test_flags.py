@@ -80,10 +80,12 @@ def test_a_containers_variables(hub, toy, tmp_path):
 
 
 def test_a_download_alone_fills_the_named_cache_for_use_offline(hub, tmp_path):
-    flags = "--model-id", "org/toy", "--huggingface-hub-cache", tmp_path / "data"
+    hub.publish("org/a")
+    flags = "--model-id", "org/toy", "--huggingface-hub-cache", tmp_path / "data", "--adapter-id", "org/a"
     status, log = finish(*flags, "--download-only", env=hub.environment(tmp_path) | {"LOG_LEVEL": "warn"})
     assert (status, log) == (0, "")
     assert (tmp_path / "data" / "models--org--toy").is_dir()
+    assert list((tmp_path / "data").rglob("adapter_model.safetensors"))
     status, log = finish(*flags, "--download-only", "--revision", hub.commit)
     assert status == 0 and f"at commit {hub.commit}" in log and "to pin it" not in log
 

@@ -35,6 +35,10 @@ def launch(settings: Settings) -> None:
     adopt_hub_log()
     named_adapters(settings)  # so is a mistake in these flags
     settings, model, source = _find(settings, with_weights=not settings.weights_cache_override)
+    if settings.download_only:
+        from lorikeet.adapter_download import download_adapters  # it imports much of the router
+
+        download_adapters(settings)
     doing = "has the files of" if settings.download_only else "is loading"
     logger.info("Lorikeet %s %s %s %s", version("lorikeet"), doing, settings.model_id, _origin(model, source))
     if settings.download_only:

@@ -42,6 +42,8 @@ class MockS3:
         if self.status:
             start(self.status, [("Content-Length", "0")])
             return []
+        if method == "POST" and path == "/":  # a workload trades its identity for keys
+            return create_backend_app("sts")(environ, start)
         if method == "GET" and path.endswith(".safetensors") and self.faults:
             if (fault := self.faults.pop(0)) == "cut":
                 return [b"".join(self.moto(environ, start))[:-1]]

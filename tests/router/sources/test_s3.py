@@ -122,6 +122,21 @@ def test_a_profile_and_loraxs_endpoint_variable(start, s3, monkeypatch, tmp_path
     assert all("Credential=from-profile/" in authorization for *_, authorization in s3.requests)
 
 
+def test_a_workloads_identity(start, s3, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "identity"))
+    monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/server")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", s3.url)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    server = start(roots=TEAM)
+    with pytest.raises(AdapterError, match="credentials"):
+        server.find("a")
+    (tmp_path / "identity").write_text("a dummy identity")
+    assert server.weights("a") == b"weights"
+    signatures = [authorization for method, _, authorization in s3.requests if method == "GET"]
+    assert signatures and all("Credential=ASIA" in signature for signature in signatures)
+
+
 def test_a_model_is_approved_before_its_weights_and_downloaded_once(s3):
     index = json.dumps({"weight_map": {"a": "part.safetensors"}}).encode()
     model = {"config.json": b"{}", "model.safetensors.index.json": index, "part.safetensors": b"weights"}
