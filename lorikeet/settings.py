@@ -45,7 +45,9 @@ class Model:
     weights_cache_override: Annotated[
         Path | None, Flag(values.FOLDER, "Has the weights; only the other files come from --model-id")
     ] = None
-    download_only: Annotated[bool, Flag(values.SWITCH, "Download the model and named adapters, and exit")] = False
+    download_only: Annotated[bool, Flag(values.SWITCH, "Download the model and named adapters, and exit")] = (
+        False
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
