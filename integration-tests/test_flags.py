@@ -85,8 +85,9 @@ def test_a_download_alone_fills_the_named_cache_for_use_offline(hub, tmp_path):
     status, log = finish(*flags, "--download-only", env=hub.environment(tmp_path) | {"LOG_LEVEL": "warn"})
     assert (status, log) == (0, "")
     assert (tmp_path / "data" / "models--org--toy").is_dir()
-    assert list((tmp_path / "data").rglob("adapter_model.safetensors"))
-    status, log = finish(*flags, "--download-only", "--revision", hub.commit)
+    assert "adapter_model.safetensors" in hub.downloads
+    offline = hub.environment(tmp_path) | {"HF_HUB_OFFLINE": 1}
+    status, log = finish(*flags, "--download-only", "--revision", hub.commit, env=offline)
     assert status == 0 and f"at commit {hub.commit}" in log and "to pin it" not in log
 
 
