@@ -36,8 +36,8 @@ def inspect_adapter(
     async def check() -> InspectedAdapter:
         files = await Names(source_config(settings), [named]).find(AdapterName(named.name), held)
         found = ask_shard_package(settings, model, "--adapter", str(files.folder))
-        invocation, changes = tuple(found.pop("invocation")), tuple(found.pop("changes"))
-        traits = AdapterTraits(**found, invocation=invocation, changes=changes)
+        found |= {name: tuple(value) for name, value in found.items() if isinstance(value, list)}
+        traits = AdapterTraits(**found)
         tokenizers = Tokenizers(base)
         tokenizer = await tokenizers.get(await tokenizers.files_in(files.folder, traits.vocab_size))
         return InspectedAdapter(named.name, files.folder, traits, tokenizer)

@@ -36,6 +36,8 @@ def require_peft() -> None:
 
 
 def verify(settings: Settings, model: Path, adapter: InspectedAdapter) -> None:
+    if adapter.traits.labels:
+        raise LaunchError("--verify compares generated tokens, and a classifier has none; leave it out")
     prompts = _prompts(adapter)
     length = max(map(len, prompts)) + _NEW_TOKENS
     settings = replace(settings, dtype="float32", max_batch_total_tokens=2 * length, cuda_graphs=())

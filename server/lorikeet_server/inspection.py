@@ -73,7 +73,7 @@ def traits(settings: Settings, adapter: Path) -> dict[str, object]:
     )
     found = loader.check(adapter)
     counts = {"size_bytes": found.size_bytes, "rank": found.rank, "vocab_size": found.vocab_size}
-    return {**counts, "invocation": list(found.invocation), "changes": list(found.changes)}
+    return counts | {name: list(getattr(found, name)) for name in ("invocation", "changes", "labels")}
 
 
 if __name__ == "__main__":

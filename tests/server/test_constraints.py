@@ -1,6 +1,7 @@
 """Masks on their way from a Constraint, through the engine, to the sampler."""
 
 import asyncio
+from copy import copy
 
 import pytest
 
@@ -75,7 +76,7 @@ def test_others_finish_while_a_mask_is_stuck_and_closing_cancels_it(phi3, number
 def test_a_constraint_that_fails_ends_its_job_alone(phi3, trouble, kind, reason):
     async def fail():
         if isinstance(trouble, BaseException):
-            raise trouble
+            raise copy(trouble)  # a parameter's traceback would keep the shard alive
         return trouble
 
     jobs = [Job(PROMPT, 6, constraint=each) for each in (Troubled(0, fail), Troubled(2, fail), Cycle())]

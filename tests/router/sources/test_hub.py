@@ -33,7 +33,7 @@ def test_only_the_first_weights_come_with_the_text_files(server, hub):
         commit = hub.publish("org/a", dict.fromkeys(names, b"x"))
         found = {path.name for path in server.find(f"org/a@{commit}").folder.iterdir()}
         assert {name for name in found if name.startswith("adapter")} == {"adapter_config.json", weights}
-        assert len(found) == 9
+        assert len(found) == 10 and "config.json" in found  # which has a classifier's labels
         names.remove(weights)
 
 
