@@ -6,6 +6,7 @@ Weights and the KV cache are stored in the model's type. All arithmetic is float
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -28,6 +29,7 @@ from lorikeet_kernels.interface import (
     SumShards,
     Update,
 )
+from lorikeet_kernels.quantized import Quantized
 
 BLOCK_SIZE = 16
 SCORE_LIMIT = 1e38  # an extreme penalty must not make a score infinite
@@ -35,6 +37,7 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 # One tensor for each chunk, so that no op can mix two sequences up.
 Rows = list[Tensor]
+Matrix = Tensor | Quantized
 
 
 class ReferenceOps:
@@ -42,14 +45,20 @@ class ReferenceOps:
         self._chunks = chunks
         self._sum_shards = sum_shards
 
-    def embed(self, table: Tensor, scale: float = 1.0, site: int = NO_SITE) -> Rows:
+    def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows:
+        assert isinstance(table, Tensor)
+
         def rows(chunk: Chunk) -> Tensor:
             tokens = list(chunk.tokens)
             return _updated(table[tokens].float(), _update(chunk, site), 0, lambda a: a.T[tokens]) * scale
 
         return self._summed(list(map(rows, self._chunks)))
 
-    def add_positions(self, x: Rows, table: Tensor) -> Rows:
+    def given(self, width: int, read: Callable[[], Tensor]) -> Rows:
+        return list(torch.split(read(), [len(chunk.tokens) for chunk in self._chunks]))
+
+    def add_positions(self, x: Rows, table: Matrix) -> Rows:
+        assert isinstance(table, Tensor)
         return [rows + table[_positions(chunk)] for rows, chunk in zip(x, self._chunks, strict=True)]
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
@@ -65,17 +74,17 @@ class ReferenceOps:
             angles_of(rotary, _positions(chunk), torch.tensor(chunk.rotary_length)) for chunk in self._chunks
         ]
 
-    def project(self, x: Rows, norm: Norm, projection: Projection[Tensor]) -> Sequence[Rows]:
+    def project(self, x: Rows, norm: Norm, projection: Projection[Matrix]) -> Sequence[Rows]:
         return list(self._parts(self.normalize(x, norm), projection))
 
     def project_activated(
-        self, x: Rows, norm: Norm, projection: Projection[Tensor], activation: Activation
+        self, x: Rows, norm: Norm, projection: Projection[Matrix], activation: Activation
     ) -> Rows:
         parts = zip(*self.project(x, norm, projection), strict=True)
         return [activate(first, activation) * (others[0] if others else 1) for first, *others in parts]
 
     def project_onto(
-        self, residual: Rows, x: Rows, projection: Projection[Tensor], post_norm: Norm | None = None
+        self, residual: Rows, x: Rows, projection: Projection[Matrix], post_norm: Norm | None = None
     ) -> Rows:
         (projected,) = map(self._summed, self._parts(x, projection))
         projected = self.normalize(projected, post_norm) if post_norm else projected
@@ -96,9 +105,12 @@ class ReferenceOps:
             self._sum_shards(whole)
         return list(torch.split(whole, [len(rows) for rows in x]))
 
-    def _parts(self, x: Rows, projection: Projection[Tensor]) -> Iterator[Rows]:
+    def _parts(self, x: Rows, projection: Projection[Matrix]) -> Iterator[Rows]:
         for part, (weight, bias) in enumerate(zip(projection.weights, projection.biases, strict=True)):
-            bases = torch.split(linear(torch.cat(x), weight.float()), [len(rows) for rows in x])
+            product = (
+                weight.product if isinstance(weight, Quantized) else partial(linear, weight=weight.float())
+            )
+            bases = torch.split(product(torch.cat(x)), [len(rows) for rows in x])
             results = [
                 _updated(base, _update(chunk, projection.site), part, partial(linear, rows))
                 for rows, base, chunk in zip(x, bases, self._chunks, strict=True)
@@ -196,29 +208,51 @@ def _penalize(scores: Tensor, choice: Choice) -> Tensor:
     return torch.where(present & ~masked, penalized.clamp(-SCORE_LIMIT, SCORE_LIMIT), scores)
 
 
+def _favoured(scores: Tensor, choice: Choice) -> Tensor:
+    if choice.favoured is None:
+        return scores
+    return scores.double().index_put(
+        (choice.favoured,), scores[choice.favoured].double() + saturated(choice.favour)
+    )
+
+
+def _typical(mass: Tensor, wanted: float) -> Tensor:
+    """Keeps the tokens whose surprise is nearest to the entropy, until they hold the `wanted` share."""
+    shares = mass / mass.sum()
+    distances = (shares.log() - shares.xlogy(shares).sum()).abs()
+    order = torch.from_numpy(np.argsort(distances.numpy()))
+    last = min(int((shares[order].cumsum(0) < wanted).sum()), len(mass) - 1)
+    return mass * (distances <= distances[order[last]])
+
+
 def _draw(scores: Tensor, choice: Choice) -> int:
     mass = ((scores - scores.max()).double() / saturated(choice.temperature, _FLOAT32.tiny)).exp()
     if 0 < choice.top_k < len(scores):
         mass[scores < scores.topk(choice.top_k).values[-1]] = 0
     if choice.top_p < 1:
-        ordered = mass.sort(descending=True).values
+        ordered = torch.from_numpy(np.sort(mass.numpy())).flip(0)  # several times as fast as torch's
         cumulative = ordered.cumsum(0)
         mass[mass < ordered[cumulative >= choice.top_p * cumulative[-1]][0]] = 0
+    if choice.typical_p < 1:
+        mass[mass > 0] = _typical(mass[mass > 0], choice.typical_p)
+    if choice.favoured is not None:
+        favoured = _favoured(mass.log(), choice)
+        mass = (favoured - favoured.max()).exp()
     cumulative = mass.cumsum(0)
     return int((cumulative <= choice.draw * cumulative[-1]).sum())
 
 
-def _choose(logits: Tensor, choice: Choice) -> Chosen:
+def choose(logits: Tensor, choice: Choice) -> Chosen:
     logprobs = logits.log_softmax(dim=0)
     if logprobs.isnan().any():
         return Chosen(-1, 0.0, (), ())
     scores = _penalize(logits, choice) if choice.history else logits
-    token = _draw(scores, choice) if choice.temperature > 0 else int(scores.argmax())
+    token = _draw(scores, choice) if choice.temperature > 0 else int(_favoured(scores, choice).argmax())
     top = logits.argsort(descending=True, stable=True)[: choice.top_n].tolist() if choice.top_n else []
     return Chosen(token, float(logprobs[token]), top, logprobs[top].tolist())
 
 
-class ReferenceBackend(HostBackend[Tensor]):
+class ReferenceBackend(HostBackend[Matrix]):
     block_size = BLOCK_SIZE
     description = "reference"
 
@@ -227,6 +261,9 @@ class ReferenceBackend(HostBackend[Tensor]):
 
     def pack(self, weight: Tensor) -> Tensor:
         return weight.to(self._dtype, copy=True)
+
+    def pack_quantized(self, weights: Sequence[Quantized]) -> tuple[Matrix, ...]:
+        return tuple(weights)
 
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         terms = [term for update in updates.values() for term in update.terms]
@@ -253,8 +290,10 @@ class ReferenceBackend(HostBackend[Tensor]):
         slots = blocks * BLOCK_SIZE
         return torch.empty(shape.layers, 2, slots, shape.heads, shape.head_size, dtype=self._dtype)
 
-    def compile(self, forward: Forward[Tensor, Tensor], sum_shards: SumShards | None = None) -> Step:
+    def compile(
+        self, forward: Forward[Matrix, Tensor], sum_shards: SumShards | None = None, rare: bool = False
+    ) -> Step:
         return lambda chunks: torch.cat(forward(ReferenceOps(chunks, sum_shards)))
 
     def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
-        return [_choose(row, choice) for row, choice in zip(logits, choices, strict=True)]
+        return [choose(row, choice) for row, choice in zip(logits, choices, strict=True)]

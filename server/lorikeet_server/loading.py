@@ -15,6 +15,8 @@ from lorikeet_server.hardware import Hardware, choose_hardware
 from lorikeet_server.model.checkpoint import open_checkpoint
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
+from lorikeet_server.model.precision import weight_bytes
+from lorikeet_server.model.readout import Readout
 from lorikeet_server.model.rotary import RopeOverride
 from lorikeet_server.model.share import Share
 from lorikeet_server.model.weights import load_weights
@@ -33,6 +35,7 @@ class Model:
     share: Share
     backend: Backend[Any, Any]
     run: Step
+    readout: Readout
     info: InfoResponse
     host_tier_bytes: int
 
@@ -50,22 +53,28 @@ def load_model(settings: Settings) -> Model:
     spec, backend = share.spec, hardware.backend
     with open_checkpoint(folder, spec) as checkpoint:
         parameters = checkpoint.parameters // share.count
-        needed = parameters * hardware.dtype.itemsize
-        _require_memory("the model's weights need", needed, hardware.free_memory(), _less_weight(hardware))
+        needed = weight_bytes(spec, settings.quantize, hardware.dtype.itemsize) // share.count
+        _require_memory(
+            "the model's weights need", needed, hardware.free_memory(), _less_weight(hardware, settings)
+        )
         # Only now: a shard that had begun to load would leave the others less free memory to see.
         peers = Peers(share, backend.device, Path(settings.socket_path).parent) if share.count > 1 else None
         with progress("Loading the weights", parameters, shown=share.rank == 0) as advance:
-            weights = load_weights(checkpoint, share, backend, advance)
+            weights = load_weights(checkpoint, share, backend, advance, settings.quantize)
 
     shape = CacheShape(spec.layers, share.kv_heads, spec.head_size)
     step_tokens = _step_tokens(settings, hardware, share)
 
-    def prepare(blocks: int) -> Step:
-        whole_pass = partial(forward, spec, weights, backend.make_cache(shape, blocks))
+    def prepare(blocks: int) -> tuple[Step, Readout]:
+        cache = backend.make_cache(shape, blocks)
+        whole_pass, readout = (
+            partial(forward, spec, weights, cache),
+            Readout(spec, weights, cache, backend, peers),
+        )
         run = peers.whole(backend.compile(whole_pass, peers.sum)) if peers else backend.compile(whole_pass)
         if hardware.measure:
-            warm_up(run, backend, share, settings.batch_size, step_tokens)
-        return run
+            warm_up(run, backend, share, settings.batch_size, step_tokens, readout)
+        return run, readout
 
     try:
         working = 0
@@ -73,7 +82,7 @@ def load_model(settings: Settings) -> Model:
             logger.info("Warming up; the first start also compiles the kernels")
             working = hardware.measure(partial(prepare, 1))
         blocks, adapter_memory = _share_memory(settings, hardware, backend.block_bytes(shape), working)
-        run = prepare(blocks)
+        run, readout = prepare(blocks)
     except torch.OutOfMemoryError as error:
         raise RefusalError(
             "the largest step doesn't fit in the GPU's memory; "
@@ -82,6 +91,7 @@ def load_model(settings: Settings) -> Model:
     info = InfoResponse(
         model_type=spec.model_type,
         dtype=str(hardware.dtype).removeprefix("torch."),
+        quantize=settings.quantize,
         device=backend.device,
         kernels=backend.description + (f" on each of {share.count} shards" if peers else ""),
         vocab_size=spec.vocab_size,
@@ -97,8 +107,9 @@ def load_model(settings: Settings) -> Model:
         ),
         rotary_switch=max((each.switch for each in spec.rotaries), default=0),
         recomputes_at_switch=any(each.kind == "longrope" for each in spec.rotaries),
+        head_cost=spec.vocab_size * spec.hidden_size / (spec.layers * spec.block_parameters),
     )
-    return Model(folder, share, backend, run, info, hardware.host_tier_bytes)
+    return Model(folder, share, backend, run, readout, info, hardware.host_tier_bytes)
 
 
 def _step_tokens(settings: Settings, hardware: Hardware, share: Share) -> int:
@@ -129,10 +140,13 @@ def _share_memory(settings: Settings, hardware: Hardware, block_bytes: int, work
     return asked_blocks or fitting, pool
 
 
-def _less_weight(hardware: Hardware) -> str:
-    if hardware.dtype == torch.float32:
+def _less_weight(hardware: Hardware, settings: Settings) -> str:
+    if hardware.dtype == torch.float32 and not settings.quantize:
         return "use --dtype bfloat16"
-    return "use more GPUs with --num-shard" if hardware.backend.device == "cuda" else "choose a smaller model"
+    other = (
+        "use more GPUs with --num-shard" if hardware.backend.device == "cuda" else "choose a smaller model"
+    )
+    return other if settings.quantize == "int4" else f"{other}, or fewer bits with --quantize"
 
 
 def _require_context(settings: Settings, context: int) -> None:
