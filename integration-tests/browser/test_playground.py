@@ -134,19 +134,20 @@ def test_a_slider_asks_the_blend_again(page, start):
 
 
 def test_the_list_shows_where_adapters_are_and_picks_the_first(page, start):
-    app = start(ADAPTERS)
-    for name in ADAPTERS:
+    app = start(ADAPTERS | {"tone": "a head"})
+    app.engine.labels = {b"a head": ("glad", "sad")}
+    for name, route in [("pirate", "generate"), ("sql", "generate"), ("tone", "classify")]:
         body = {"inputs": "a", "parameters": {"adapter_id": name}}
-        httpx.post(f"{app.url}/generate", json=body, trust_env=False).raise_for_status()
+        httpx.post(f"{app.url}/{route}", json=body, trust_env=False).raise_for_status()
 
     async def locate(refs):
-        return [Placement("device", 2), Placement("disk", 0)]
+        return [Placement("device", 2), Placement("disk", 0), Placement("host", 0)]
 
     app.engine.locate_adapters = locate
     page.goto(f"{app.url}/ui")
-    expect(page.locator("#adapters .tier")).to_have_text(["resident", "on disk"])
+    expect(page.locator("#adapters .tier")).to_have_text(["resident", "on disk", "in host memory"])
     expect(page.locator(".facts")).to_have_text(
-        ["rank 8 · 1.2 KiB · 2 running", "rank 8 · 1.2 KiB · 1 request"]
+        ["rank 8 · 1.2 KiB · 2 running", "rank 8 · 1.2 KiB · 1 request", "classifier · 1.2 KiB · 1 request"]
     )
     expect(page.locator("#pool-text")).to_have_text("1.2 KiB of 1 MiB: 1 adapter")
     expect(page.locator("#adapters :checked")).to_have_count(2)

@@ -40,7 +40,8 @@ export class AdapterList {
     showPool(adapters, budget);
     if (this.#isUntouched) {
       this.#isUntouched = false;
-      for (const id of [...this.#known.keys()].slice(0, PICKED_AT_FIRST).sort()) this.#pick(id, true);
+      const writers = [...this.#known.keys()].filter((id) => !isClassifier(this.#known.get(id)));
+      for (const id of writers.slice(0, PICKED_AT_FIRST).sort()) this.#pick(id, true);
     }
     this.#render();
   }
@@ -88,8 +89,11 @@ export class AdapterList {
   }
 }
 
-function factsOf({ rank, size_bytes: bytes, running, requests }) {
-  return `rank ${rank} · ${size(bytes)} · ${running ? `${running} running` : counted(requests, "request")}`;
+const isClassifier = (entry) => entry?.labels.length > 0;
+
+function factsOf(entry) {
+  const use = entry.running ? `${entry.running} running` : counted(entry.requests, "request");
+  return `${isClassifier(entry) ? "classifier" : `rank ${entry.rank}`} · ${size(entry.size_bytes)} · ${use}`;
 }
 
 function showPool(adapters, budget) {

@@ -1,0 +1,153 @@
+"""The client's methods, written once: each says what to send and how to read the reply, and sends nothing."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, Unpack
+
+from lorikeet.client.options import (
+    NATIVE_NAMES,
+    OPENAI_NAMES,
+    Blend,
+    ChatOptions,
+    ClassifyOptions,
+    EmbedOptions,
+    GenerateOptions,
+    SourceOptions,
+    StreamOptions,
+    TokenizeOptions,
+    spelt,
+)
+from lorikeet.client.results import (
+    AdapterInfo,
+    Answer,
+    ChatAnswer,
+    ChatChunk,
+    ChatChunkReader,
+    Chunk,
+    Label,
+    ServerInfo,
+    Span,
+    read,
+    read_all,
+    read_answer,
+    read_chat_answer,
+    read_chunk,
+)
+
+T = TypeVar("T")
+Messages = str | Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    path: str
+    body: dict[str, Any] | None = field(repr=False)  # None for a GET
+    read: Callable[[Any], T]  # takes the reply's JSON, or each event's
+    adapter: str | Blend | None = None
+    bearer: str | None = field(default=None, repr=False)
+    is_json: bool = True
+
+
+def generate(prompt: str, **options: Unpack[GenerateOptions]) -> Call[Answer]:
+    """Continue a prompt. Greedy unless an option asks for sampling."""
+    body = _generate_body(prompt, options, GenerateOptions)
+    return Call("generate", body, read_answer, options.get("adapter"))
+
+
+def generate_stream(prompt: str, **options: Unpack[StreamOptions]) -> Call[Chunk | None]:
+    """Continue a prompt, token by token."""
+    body = _generate_body(prompt, options, StreamOptions)
+    return Call("generate_stream", body, read_chunk, options.get("adapter"))
+
+
+def chat(messages: Messages, **options: Unpack[ChatOptions]) -> Call[ChatAnswer]:
+    """Answer a conversation, or one message of the user. Samples unless `temperature` is 0."""
+    return Call(
+        "v1/chat/completions", _chat_body(messages, options), read_chat_answer, options.get("adapter")
+    )
+
+
+def chat_stream(messages: Messages, **options: Unpack[ChatOptions]) -> Call[ChatChunk | None]:
+    """Answer a conversation, piece by piece."""
+    body = _chat_body(messages, options) | {"stream": True, "stream_options": {"include_usage": True}}
+    return Call("v1/chat/completions", body, ChatChunkReader(), options.get("adapter"))
+
+
+def embed(text: str, **options: Unpack[EmbedOptions]) -> Call[list[float]]:
+    """A text's vector, from the served model with the adapter."""
+    body = _native_body(text, options, EmbedOptions)
+    return Call("embed", body, lambda reply: reply["embeddings"], options.get("adapter"))
+
+
+def embed_batch(texts: list[str], **options: Unpack[EmbedOptions]) -> Call[list[list[float]]]:
+    """A vector for each text."""
+    return Call(
+        "v1/embeddings",
+        {"input": texts} | spelt(options, EmbedOptions, OPENAI_NAMES),
+        lambda reply: [entry["embedding"] for entry in reply["data"]],
+        options.get("adapter"),
+    )
+
+
+def classify(text: str, **options: Unpack[ClassifyOptions]) -> Call[list[Label]]:
+    """The labels of an adapter's classification head, the best first."""
+    body = _native_body(text, options, ClassifyOptions)
+    return Call("classify", body, lambda reply: read_all(Label, reply), options.get("adapter"))
+
+
+def classify_batch(texts: list[str], **options: Unpack[ClassifyOptions]) -> Call[list[list[Label]]]:
+    """The labels for each text."""
+    return Call(
+        "classify_batch",
+        _native_body(texts, options, ClassifyOptions),
+        lambda reply: [read_all(Label, labels) for labels in reply],
+        options.get("adapter"),
+    )
+
+
+def tokenize(text: str, **options: Unpack[TokenizeOptions]) -> Call[list[Span]]:
+    """The tokens that `generate` would start from."""
+    body = _native_body(text, options, TokenizeOptions)
+    body["add_special_tokens"] = body["parameters"].pop("add_special_tokens", None)
+    return Call("tokenize", body, lambda reply: read_all(Span, reply), options.get("adapter"))
+
+
+def info() -> Call[ServerInfo]:
+    """The model, and the server's limits."""
+    return Call("info", None, lambda reply: read(ServerInfo, reply))
+
+
+def adapters(*, hub_token: str | None = None) -> Call[list[AdapterInfo]]:
+    """The adapters and blends that have been used or loaded, with the token's private ones."""
+    return Call("adapters", None, lambda reply: read_all(AdapterInfo, reply["adapters"]), bearer=hub_token)
+
+
+def load_adapter(
+    adapter: str, *, name: str | None = None, replace: bool = False, **options: Unpack[SourceOptions]
+) -> Call[None]:
+    """Load an adapter ahead of its first request, under its own id or another name."""
+    name = adapter if name is None else name
+    body = {"lora_name": name, "lora_path": adapter, "load_inplace": replace}
+    fields = spelt(options, SourceOptions, OPENAI_NAMES)
+    return Call("v1/load_lora_adapter", body | fields, lambda _: None, name, is_json=False)
+
+
+def unload_adapter(name: str, *, hub_token: str | None = None) -> Call[None]:
+    """Forget a name or an id, and free its memory once its running requests have ended."""
+    body = {"lora_name": name, "api_token": hub_token}
+    return Call("v1/unload_lora_adapter", body, lambda _: None, name, is_json=False)
+
+
+def _native_body(inputs: object, options: Mapping[str, Any], known: type) -> dict[str, Any]:
+    return {"inputs": inputs, "parameters": spelt(options, known, NATIVE_NAMES)}
+
+
+def _generate_body(prompt: str, options: Mapping[str, Any], known: type) -> dict[str, Any]:
+    body = _native_body(prompt, options, known)
+    body["parameters"] |= {"details": True, "return_full_text": False}
+    return body
+
+
+def _chat_body(messages: Messages, options: Mapping[str, Any]) -> dict[str, Any]:
+    listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    return {"messages": [dict(message) for message in listed]} | spelt(options, ChatOptions, OPENAI_NAMES)

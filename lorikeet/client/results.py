@@ -1,0 +1,178 @@
+"""What the client returns, and how each is read from a reply."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    text: str
+    logprob: float
+    special: bool
+    top: list["Token"]  # the likeliest at its position, with `top_n_tokens`
+
+
+@dataclass(frozen=True, slots=True)
+class PromptToken:
+    id: int
+    text: str
+    logprob: float | None  # the first has none
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    generated_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    text: str
+    finish_reason: Literal["length", "eos_token", "stop_sequence"]
+    usage: Usage
+    seed: int | None  # None if it is greedy
+    tokens: list[Token] = field(repr=False)
+    prompt: list[PromptToken] = field(repr=False)  # with `prompt_logprobs`
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One token of a stream. Only the last has `finish_reason`, `usage` and `seed`."""
+
+    text: str  # these join to the answer; a special token adds none
+    token: Token
+    finish_reason: Literal["length", "eos_token", "stop_sequence"] | None = None
+    usage: Usage | None = None
+    seed: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ChatAnswer:
+    text: str
+    finish_reason: Literal["length", "stop"]
+    usage: Usage
+
+    @property
+    def message(self) -> dict[str, str]:
+        """To append to the conversation."""
+        return {"role": "assistant", "content": self.text}
+
+
+@dataclass(frozen=True, slots=True)
+class ChatChunk:
+    """Only the last has `finish_reason` and `usage`."""
+
+    text: str
+    finish_reason: Literal["length", "stop"] | None = None
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A token, and the characters `start:stop` that it stands for."""
+
+    id: int
+    text: str
+    piece: str  # as the vocabulary spells it
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    label: str
+    score: float
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterInfo:
+    id: str
+    source: Literal["local", "hub", "s3"]
+    version: str
+    blend: str | None
+    tier: Literal["device", "host", "disk"]
+    rank: int
+    size_bytes: int
+    changes: list[str]
+    labels: list[str]  # of its classification head, if it has one
+    running: int
+    requests: int
+    last_used: int | None  # Unix time
+
+
+@dataclass(frozen=True, slots=True)
+class ServerInfo:
+    model_id: str
+    model_sha: str | None
+    model_dtype: str
+    model_device_type: str
+    kernels: str
+    version: str
+    max_input_tokens: int
+    max_total_tokens: int
+    max_concurrent_requests: int
+    max_client_batch_size: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_top_n_tokens: int
+
+
+def read(kind: type[T], reply: Any) -> T:
+    """For a class whose fields are named as in the reply. A newer server's other fields are left out."""
+    return kind(*(reply[each.name] for each in fields(kind)))  # type: ignore[arg-type]
+
+
+def read_all(kind: type[T], replies: Any) -> list[T]:
+    return [read(kind, reply) for reply in replies]
+
+
+def read_answer(reply: Any) -> Answer:
+    details = reply["details"]
+    tops = details.get("top_tokens") or [[]] * len(details["tokens"])
+    return Answer(
+        reply["generated_text"],
+        details["finish_reason"],
+        read(Usage, details),
+        details["seed"],
+        [_token(token, top) for token, top in zip(details["tokens"], tops, strict=True)],
+        read_all(PromptToken, details["prefill"]),
+    )
+
+
+def read_chunk(event: Any) -> Chunk:
+    token = _token(event["token"], event.get("top_tokens", []))
+    text = "" if token.special else token.text
+    if (details := event["details"]) is None:
+        return Chunk(text, token)
+    return Chunk(text, token, details["finish_reason"], read(Usage, details), details["seed"])
+
+
+def read_chat_answer(reply: Any) -> ChatAnswer:
+    (choice,) = reply["choices"]
+    return ChatAnswer(choice["message"]["content"] or "", choice["finish_reason"], _chat_usage(reply))
+
+
+class ChatChunkReader:
+    """OpenAI's stream has its usage in an event after the last token's. Here they make one chunk."""
+
+    def __init__(self) -> None:
+        self._last = ChatChunk("")
+
+    def __call__(self, event: Any) -> ChatChunk | None:
+        if not event["choices"]:
+            return ChatChunk(self._last.text, self._last.finish_reason, _chat_usage(event))
+        (choice,) = event["choices"]
+        self._last = ChatChunk(choice["delta"].get("content") or "", choice["finish_reason"])
+        return None if self._last.finish_reason else self._last
+
+
+def _token(token: Any, top: Any) -> Token:
+    others = [_token(other, []) for other in top]
+    return Token(token["id"], token["text"], token["logprob"], token["special"], others)
+
+
+def _chat_usage(reply: Any) -> Usage:
+    return Usage(reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"])
