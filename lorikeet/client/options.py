@@ -101,6 +101,8 @@ def spelt(options: Mapping[str, Any], known: type, names: Mapping[str, str]) -> 
             raise TypeError(f"there is no option {name!r} here; there are {', '.join(known.__annotations__)}")
         if value is None:
             continue
+        if name == "adapter" and not isinstance(value, str | Blend):
+            raise TypeError(f"`adapter` must be a string or a `Blend`, and is a {type(value).__name__}")
         if isinstance(value, Blend) and name == "adapter":
             fields["merged_adapters"] = {
                 "ids": list(value.weights),

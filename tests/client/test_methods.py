@@ -98,7 +98,9 @@ def test_chat_and_its_stream_agree(app, client):
 def test_the_server_reads_every_option(app, method, known):
     """It would ignore a field that it doesn't know, but it refuses a value of the wrong type."""
     with ours.Client(f"{app.url}/llm") as client:
-        for name in known.__annotations__:
+        with pytest.raises(TypeError, match="a string or a `Blend`"):
+            getattr(client, method)("a", adapter={"pirate": 1})
+        for name in known.__annotations__.keys() - {"adapter"}:
             with pytest.raises(ours.ValidationError, match=r"must|should"):
                 getattr(client, method)("a", **{name: [[]]})
         with pytest.raises(TypeError, match="no option 'adapter_id'"):
