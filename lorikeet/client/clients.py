@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import aclosing
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import httpx2
 
@@ -152,7 +152,7 @@ class AsyncClient:
                 if not is_stream(response):
                     await response.aread()
                     raise refusal(response)
-                async with aclosing(cast(AsyncGenerator[bytes, None], response.aiter_bytes())) as body:
+                async with aclosing(response.aiter_bytes()) as body:
                     async for received in body:
                         for chunk in events.feed(received):
                             yield chunk
