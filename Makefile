@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: demo test dev lint stubs gpu-check
+.PHONY: demo test dev lint stubs bench gpu-check
 
 demo: .venv/built
 	@$(BIN)/python examples/demo.py --port $(PORT)
@@ -21,6 +21,11 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/clang-format --dry-run --Werror $$(git ls-files '*.h' '*.cpp')
+
+# For example: make bench BENCH_FLAGS="--only lorikeet llama --points 0 32", or make bench SCENARIO=flood
+SCENARIO ?= adapters
+bench: dev
+	@$(BIN)/python -m benchmarks $(SCENARIO) $(BENCH_FLAGS)
 
 # Installs and builds nothing, since a machine with a GPU may have no network. A PYTHON that is named wins.
 CHECK_PYTHON := $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))

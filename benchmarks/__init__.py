@@ -1,1 +1,1 @@
-"""Lorikeet and transformers with PEFT, side by side. Start at `compare`."""
+"""Measures Lorikeet against its targets and its peers. Start at `scenarios`."""

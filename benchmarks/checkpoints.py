@@ -5,20 +5,18 @@ import json
 import math
 import shutil
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tqdm import tqdm
 
-from benchmarks.workloads import ModelFiles, Workload, adapter_names
+from benchmarks.workloads import Config, ModelFiles, Workload, adapter_names
 
-Config = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 
 DEFAULT_WORK_DIR = Path(__file__).resolve().parents[1] / "build" / "benchmarks"
@@ -55,26 +53,41 @@ PHI_3_TOY: Config = PHI_3_MINI | {
     "num_key_value_heads": 2,
     "vocab_size": 512,
 }
-RANDOM_MODELS = {"phi-3-mini": PHI_3_MINI, "phi-3-toy": PHI_3_TOY}
+# Small enough that thousands of its adapters fit in memory, and large enough that arithmetic sets its speed.
+PHI_3_LITTLE: Config = PHI_3_TOY | {
+    "hidden_size": 256,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 4,
+    "vocab_size": 8192,
+}
+RANDOM_MODELS = {"phi-3-mini": PHI_3_MINI, "phi-3-little": PHI_3_LITTLE, "phi-3-toy": PHI_3_TOY}
 
 
-def prepare_files(workload: Workload, work_dir: Path) -> ModelFiles:
+def prepare_files(workload: Workload, work_dir: Path, ranks: Sequence[int] = (LORA_RANK,)) -> ModelFiles:
+    """The adapters take the ranks in turn."""
     home = work_dir / workload.model.rpartition("/")[2]
     if workload.model in RANDOM_MODELS:
         model = home / "model"
         if not model.exists():
-            with _new_folder(model) as folder:
+            with new_folder(model) as folder:
                 write_random_phi3(RANDOM_MODELS[workload.model], folder)
     else:
         wanted = ["config.json", "generation_config.json", "tokenizer*.json", "model*.safetensors*"]
         model = Path(snapshot_download(workload.model, allow_patterns=wanted))
 
     config = json.loads((model / "config.json").read_text())
-    for seed, name in enumerate(adapter_names(workload, "distinct")):
-        if not (home / "adapters" / name).exists():
-            with _new_folder(home / "adapters" / name) as folder:
-                write_random_adapter(config, seed, folder)
-    return ModelFiles(model, home / "adapters", config["vocab_size"])
+    root = home / f"rank-{'-'.join(map(str, ranks))}"
+    missing = [
+        (n, name) for n, name in enumerate(adapter_names(workload.adapters)) if not (root / name).exists()
+    ]
+    for number, name in tqdm(missing, desc="writing adapters", leave=False, disable=None):
+        with new_folder(root / name) as folder:
+            write_random_adapter(config, number, folder, ranks[number % len(ranks)])
+    return ModelFiles(model, root, config)
+
+
+def model_config(model: str) -> Config:
+    return RANDOM_MODELS.get(model) or json.loads(Path(hf_hub_download(model, "config.json")).read_text())
 
 
 def linear_shapes(config: Config) -> Shapes:
@@ -90,7 +103,7 @@ def linear_shapes(config: Config) -> Shapes:
     return shapes | {"self_attn.o_proj": (hidden, hidden), "mlp.down_proj": (hidden, inner)}
 
 
-def write_random_adapter(config: Config, seed: int, folder: Path) -> None:
+def write_random_adapter(config: Config, seed: int, folder: Path, rank: int = LORA_RANK) -> None:
     """PEFT's format. B is random too, where PEFT would start it at zero, so no work can be skipped."""
     generator = torch.Generator().manual_seed(seed)
     shapes = linear_shapes(config)
@@ -99,14 +112,14 @@ def write_random_adapter(config: Config, seed: int, folder: Path) -> None:
         range(config["num_hidden_layers"]), shapes.items()
     ):
         prefix = f"base_model.model.model.layers.{block}.{name}"
-        tensors[f"{prefix}.lora_A.weight"] = _random_weights((LORA_RANK, inputs), generator)
-        tensors[f"{prefix}.lora_B.weight"] = _random_weights((outputs, LORA_RANK), generator)
+        tensors[f"{prefix}.lora_A.weight"] = _random_weights((rank, inputs), generator)
+        tensors[f"{prefix}.lora_B.weight"] = _random_weights((outputs, rank), generator)
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     adapter_config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "r": LORA_RANK,
-        "lora_alpha": LORA_RANK,
+        "r": rank,
+        "lora_alpha": rank,
         "target_modules": [name.rpartition(".")[2] for name in shapes],
     }
     _write_json(adapter_config, folder / "adapter_config.json")
@@ -128,7 +141,9 @@ def write_random_phi3(config: Config, folder: Path) -> None:
         return pool[start : start + math.prod(shape)].view(shape).clone()
 
     weight_map: dict[str, str] = {}
-    for number, shapes in enumerate(tqdm(shards, desc="writing the checkpoint", leave=False), start=1):
+    for number, shapes in enumerate(
+        tqdm(shards, desc="writing the checkpoint", leave=False, disable=None), start=1
+    ):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file({name: weight(shape) for name, shape in shapes.items()}, folder / file, {"format": "pt"})
         weight_map |= dict.fromkeys(shapes, file)
@@ -178,7 +193,7 @@ def _write_json(content: Config, path: Path) -> None:
 
 
 @contextmanager
-def _new_folder(path: Path) -> Iterator[Path]:
+def new_folder(path: Path) -> Iterator[Path]:
     """The folder gets its name only when it is complete, so an interrupted run leaves nothing to reuse."""
     partial = path.with_name(path.name + ".partial")
     shutil.rmtree(partial, ignore_errors=True)

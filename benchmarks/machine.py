@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+MIB = 2**20
 GIB = 2**30
 
 
@@ -21,11 +22,22 @@ def describe_hardware() -> str:
         has_bf16 = re.search(r"\b(avx512_|amx_)?bf16\b", cpuinfo)
         name = model[1] if model else platform.machine()
         cpu = f"{name} ({'with' if has_bf16 else 'no'} bf16 instructions)"
-        cores = len(os.sched_getaffinity(0))
     else:
         cpu = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
-        cores = psutil.cpu_count()
-    return f"{cpu}, {cores} logical cores, {psutil.virtual_memory().total / GIB:.0f} GiB, {platform.system()}"
+    memory = psutil.virtual_memory().total / GIB
+    return f"{cpu}, {len(usable_cores())} logical cores, {memory:.0f} GiB, {platform.system()}"
+
+
+def usable_cores() -> list[int]:
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def resident_bytes(pid: int) -> int:
+    """Of a process and its descendants, now. A library that several have mapped counts for each."""
+    root = psutil.Process(pid)
+    return sum(process.memory_info().rss for process in (root, *root.children(recursive=True)))
 
 
 class PeakMemory:
@@ -41,12 +53,14 @@ class PeakMemory:
         self._sampler = threading.Thread(target=self._keep_sampling, daemon=True)
         self._sampler.start()
 
-    def finish(self) -> int:
+    def so_far(self) -> int:
         """The peak in bytes. Call it while the processes are still alive."""
+        self._sample()
+        return sum(self._peaks.copy().values())
+
+    def close(self) -> None:
         self._finished.set()
         self._sampler.join()
-        self._sample()
-        return sum(self._peaks.values())
 
     def _keep_sampling(self) -> None:
         while sys.platform != "linux" and not self._finished.wait(0.1):
@@ -55,10 +69,10 @@ class PeakMemory:
     def _sample(self) -> None:
         with suppress(psutil.NoSuchProcess, ProcessLookupError, FileNotFoundError):
             for process in (self._root, *self._root.children(recursive=True)):
-                self._peaks[process.pid] = max(self._peaks.get(process.pid, 0), _resident_bytes(process))
+                self._peaks[process.pid] = max(self._peaks.get(process.pid, 0), _peak_bytes(process))
 
 
-def _resident_bytes(process: psutil.Process) -> int:
+def _peak_bytes(process: psutil.Process) -> int:
     if sys.platform != "linux":
         return int(process.memory_info().rss)
     peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())

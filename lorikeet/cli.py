@@ -7,6 +7,7 @@ import signal
 import sys
 from importlib.metadata import version
 
+from lorikeet.bench.flags import add_bench_flags
 from lorikeet.environment import configure_hub, log_environment
 from lorikeet.errors import LaunchError
 from lorikeet.flags.reading import add_flags, read_settings
@@ -23,6 +24,10 @@ _EPILOG = (
 def main() -> None:
     arguments = vars(_parser().parse_args())
     command = arguments.pop("command")
+    if command == "bench":
+        from lorikeet.bench.command import bench
+
+        sys.exit(bench(argparse.Namespace(**arguments)))
     if (model := arguments.pop("model", None)) is not None:
         arguments["--model-id"] = [model]
     if (adapter := arguments.pop("adapter", None)) is not None:
@@ -79,6 +84,11 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-id")
     inspect.add_argument("--adapter", metavar="ID", help="A folder or an id, to check against the model")
     inspect.add_argument("--verify", action="store_true", help="Compare that adapter's answers with PEFT's")
+    add_bench_flags(
+        commands.add_parser(
+            "bench", usage="%(prog)s URL [flags]", help="measure a running server", allow_abbrev=False
+        )
+    )
     return parser
 
 

@@ -5,8 +5,10 @@ import gc
 from pathlib import Path
 
 from benchmarks.gpu.sizes import Sizes
-from benchmarks.gpu.throughput import DTYPE, Throughput, measure
-from benchmarks.workloads import MIXES, BenchmarkError, ModelFiles, Request, adapter_names
+from benchmarks.gpu.throughput import DTYPE, MIXES, Throughput, measure
+from benchmarks.workloads import ModelFiles, adapter_names
+from lorikeet.bench.errors import BenchmarkError
+from lorikeet.bench.traffic import Request
 from lorikeet.settings import DEFAULT_GRAPH_SIZES
 from lorikeet.shard_process import start_shards
 from lorikeet_proto.shard_pb2 import Settings
@@ -55,7 +57,7 @@ def time_lorikeet(sizes: Sizes, files: ModelFiles) -> Throughput:
         cuda_memory_fraction=1,
         graph_sizes=DEFAULT_GRAPH_SIZES,
     )
-    folders = [files.adapter_root / name for name in adapter_names(workload, "distinct")]
+    folders = [files.adapter_root / name for name in adapter_names(workload.adapters)]
     with start_shards(settings) as processes, asyncio.Runner() as runner:
         processes.wait_until_ready()
         runner.run(router.start(processes.socket_paths, workload.concurrency, folders))

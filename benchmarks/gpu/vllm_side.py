@@ -5,8 +5,10 @@ from importlib import import_module
 
 from benchmarks.checkpoints import LORA_RANK
 from benchmarks.gpu.sizes import Sizes
-from benchmarks.gpu.throughput import DTYPE, Throughput, measure
-from benchmarks.workloads import MIXES, BenchmarkError, ModelFiles, Request, adapter_names
+from benchmarks.gpu.throughput import DTYPE, MIXES, Throughput, measure
+from benchmarks.workloads import ModelFiles, adapter_names
+from lorikeet.bench.errors import BenchmarkError
+from lorikeet.bench.traffic import Request
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -31,7 +33,7 @@ def time_vllm(sizes: Sizes, files: ModelFiles) -> Throughput:
     )
     adapters = {
         name: lora.LoRARequest(name, number, str(files.adapter_root / name))
-        for number, name in enumerate(adapter_names(workload, "distinct"), start=1)  # 0 means none
+        for number, name in enumerate(adapter_names(workload.adapters), start=1)  # 0 means none
     }
 
     def serve(requests: list[Request]) -> None:

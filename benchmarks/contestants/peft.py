@@ -6,65 +6,73 @@ no text, full static batches without padding, and only the adapters that the mix
 """
 
 import multiprocessing
+import os
 import signal
+import sys
 import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from importlib.metadata import version
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.contestant import Contestant
-from benchmarks.workloads import BenchmarkError, ModelFiles, Request
+from benchmarks.contestants.contestant import Contestant
+from benchmarks.machine import PeakMemory
+from benchmarks.workloads import ModelFiles, Workload
+from lorikeet.bench.errors import BenchmarkError
+from lorikeet.bench.traffic import Request
 
 
-class PeftSide(Contestant):
-    def __init__(self, files: ModelFiles, adapters: list[str], batch_size: int, dtype: str) -> None:
-        super().__init__(f"PEFT {dtype}")
-        self._worker_args = (files, adapters, batch_size, dtype)
+class Peft(Contestant):
+    def __init__(self, files: ModelFiles, workload: Workload, dtype: str) -> None:
+        super().__init__("peft" if dtype == "bfloat16" else f"peft-{dtype}", files, workload)
+        self._dtype = dtype
 
-    def run(self, requests: list[Request]) -> float:
-        return float(self._call(requests))
+    def lack(self) -> str | None:
+        return None if find_spec("peft") else "run 'make dev'"
 
-    def _launch(self) -> int:
+    @contextmanager
+    def running(self, log: Path) -> Iterator[None]:
+        self.details = ", ".join(f"{name} {version(name)}" for name in ("peft", "transformers", "torch"))
         context = multiprocessing.get_context("spawn")
         self._connection, worker_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(worker_end, *self._worker_args))
+        arguments = (worker_end, log, self.files, self.workload.concurrency, self._dtype)
+        self._process = context.Process(target=_serve, args=arguments)
         self._process.start()
         worker_end.close()
         assert self._process.pid is not None
-        return self._process.pid
+        try:
+            with self._connection, closing(PeakMemory(self._process.pid)) as self.memory:
+                yield
+        finally:
+            self._process.terminate()
+            self._process.join()
 
-    def _wait_until_ready(self) -> None:
-        self.details = self._call(None)
-
-    def _terminate(self) -> None:
-        self._process.terminate()
-        self._process.join()
-        self._connection.close()
-
-    def _call(self, requests: list[Request] | None) -> Any:
+    def time(self, requests: list[Request]) -> float:
         try:
             self._connection.send(requests)
-            return self._connection.recv()
+            return float(self._connection.recv())
         except (EOFError, ConnectionError):
             self._process.join()
-            raise BenchmarkError(f"{self.name} exited with code {self._process.exitcode}.") from None
+            raise BenchmarkError(f"it exited with code {self._process.exitcode}") from None
 
 
-def _serve(
-    connection: Connection, files: ModelFiles, adapters: list[str], batch_size: int, dtype: str
-) -> None:
-    """Answer a list of requests with the seconds that they took, and None with the set-up's details."""
+def _serve(connection: Connection, log: Path, files: ModelFiles, batch_size: int, dtype: str) -> None:
+    """Answer each list of requests with the seconds that they took."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent stops this process.
-    model = load_model(files, adapters, dtype, "cpu")
-    details = {package: version(package) for package in ("torch", "transformers", "peft")}
-    details["threads"] = str(torch.get_num_threads())
+    with log.open("w") as output:
+        os.dup2(output.fileno(), sys.stderr.fileno())
+    model, loaded = None, None
     while True:
         requests = connection.recv()
-        if requests is None:
-            connection.send(details)
-            continue
+        adapters = sorted({request.adapter for request in requests} - {None})
+        if adapters != loaded:
+            del model  # or both would be in memory
+            model, loaded = load_model(files, adapters, dtype, "cpu"), adapters
         started = time.perf_counter()
         generate(model, requests, batch_size, is_mixed=len(adapters) > 1)
         connection.send(time.perf_counter() - started)

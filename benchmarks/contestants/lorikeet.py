@@ -1,0 +1,41 @@
+"""Lorikeet as users run it: `lorikeet serve`."""
+
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.contestants.server import HOST, MODEL_NAME, Server
+from benchmarks.workloads import ModelFiles, Workload
+from lorikeet.bench.discovery import get
+from lorikeet.bench.errors import BenchmarkError
+
+
+class Lorikeet(Server):
+    def __init__(self, name: str, files: ModelFiles, workload: Workload, flags: Sequence[str]) -> None:
+        super().__init__(name, files, workload)
+        self._flags = flags
+
+    def command(self, port: int) -> list[str]:
+        command = [sys.executable, "-m", "lorikeet", "serve", "--model-id", str(self.files.model)]
+        command += ["--served-model-name", MODEL_NAME, "--hostname", HOST, "--port", str(port)]
+        command += ["--adapter-root", str(self.files.adapter_root), "--adapter-cache", self._cache]
+        return [*command, "--device", "cpu", "--dtype", "bfloat16", *self._flags]
+
+    @contextmanager
+    def running(self, log: Path) -> Iterator[None]:
+        # A disk cache of its own, so that no start finds what an earlier one has copied.
+        with (
+            tempfile.TemporaryDirectory(prefix="cache-", dir=log.parent) as self._cache,
+            super().running(log),
+        ):
+            for flag in self._flags:
+                if f"{flag} is ignored" in log.read_text(errors="replace"):
+                    raise BenchmarkError(f"the server ignores {flag}")
+            kernels = get(self.target.address, "/info")["kernels"]
+            self.details = " ".join([f"kernels {kernels}", *self._flags])
+            yield
+
+    def count_loaded(self) -> int:
+        return sum(card["tier"] == "device" for card in get(self.target.address, "/adapters")["adapters"])

@@ -1,0 +1,52 @@
+"""vLLM's CPU build, from the virtual environment that BENCH_VLLM names."""
+
+import os
+from pathlib import Path
+
+from benchmarks.checkpoints import LORA_RANK
+from benchmarks.contestants.server import HOST, MODEL_NAME, Server
+from benchmarks.machine import usable_cores
+from benchmarks.workloads import ModelFiles, Workload, adapter_names
+
+VARIABLE = "BENCH_VLLM"
+# The allocator and the OpenMP that its manual asks for, where the environment has them.
+PRELOADED = ("libtcmalloc_minimal.so.4", "libiomp5.so")
+
+
+class Vllm(Server):
+    def __init__(self, files: ModelFiles, workload: Workload, *, lora: bool) -> None:
+        super().__init__("vllm" if lora else "vllm-no-lora", files, workload)
+        self.only_point = None if lora else "0"
+        self._lora = lora
+        self._home = Path(os.environ.get(VARIABLE, "")).absolute()
+        self.details = " ".join(path.stem for path in self._home.glob("lib/*/site-packages/vllm*.dist-info"))
+
+    def lack(self) -> str | None:
+        if os.environ.get(VARIABLE) and self.details:
+            return None
+        return f"set {VARIABLE} to a virtual environment that has vLLM's CPU build"
+
+    def command(self, port: int) -> list[str]:
+        command = [str(self._home / "bin" / "python"), "-m", "vllm.entrypoints.openai.api_server"]
+        command += ["--model", str(self.files.model), "--served-model-name", MODEL_NAME]
+        command += ["--host", HOST, "--port", str(port), "--dtype", "bfloat16", "--max-model-len", "2048"]
+        command += ["--max-num-seqs", str(self.workload.concurrency), "--max-num-batched-tokens", "512"]
+        if self._lora:
+            names = adapter_names(self.workload.adapters)
+            command += ["--enable-lora", "--max-loras", str(len(names)), "--max-lora-rank", str(LORA_RANK)]
+            command += ["--lora-modules", *(f"{name}={self.files.adapter_root / name}" for name in names)]
+        return command
+
+    def environment(self) -> dict[str, str]:
+        libraries = [self._home / "lib" / name for name in PRELOADED]
+        return {
+            "PATH": f"{self._home / 'bin'}{os.pathsep}{os.environ['PATH']}",  # for its compiler's tools
+            "LD_PRELOAD": ":".join(str(path) for path in libraries if path.exists()),
+            "VLLM_NO_USAGE_STATS": "1",
+            "DO_NOT_TRACK": "1",
+            "VLLM_HOST_IP": HOST,
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB
+            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, usable_cores())),
+            "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+        }

@@ -1,0 +1,23 @@
+"""One scenario a file. Its docstring's first line says what it measures, `POINT` what its points are, and
+`run` takes the measurements and returns the ratios.
+"""
+
+from importlib import import_module
+
+_NAMES = (
+    "adapters",
+    "one-stream",
+    "phi",
+    "phi-int4",
+    "limits",
+    "many-adapters",
+    "cold-adapter",
+    "long-prompt",
+    "start",
+    "speculation",
+    "flood",
+    "router",
+    "overlap",
+    "churn",
+)
+SCENARIOS = {name: import_module(f"{__name__}.{name.replace('-', '_')}") for name in _NAMES}

@@ -1,0 +1,105 @@
+"""--speculate at one stream on editing and extraction, and what it costs on W.
+
+The edits end at the model's end token. Past it a small model repeats itself, which any draft would guess.
+"""
+
+import random
+import zlib
+
+from tokenizers import Tokenizer
+
+from benchmarks.contestants.server import Server
+from benchmarks.ratios import Ratio
+from benchmarks.results import SPEED, Figures
+from benchmarks.session import Session
+from benchmarks.workloads import WORKLOADS
+from lorikeet.bench.summary import summarize
+from lorikeet.bench.traffic import Request
+
+POINT = "Work"
+POINTS = ["edits", "W"]
+DRAFTS = (4, 8)
+CHECKSUM = "checksum of the texts"
+
+_CODE = """```python
+def total_price(items, discount):
+    total = 0
+    for item in items:
+        if item.quantity > 0:
+            total += item.price * item.quantity
+    if discount is not None:
+        total -= total * discount.percent / 100
+    return round(total, 2)
+```"""
+_NOTICE = (
+    "The library will be closed on Monday while the heating is repaired. Books that are due on that day may "
+    "be returned on Tuesday without a fine. The reading room on the second floor stays open until six, and "
+    "the story hour for children moves to the town hall."
+)
+_ORDERS = """Order 1042: 3 oak shelves, sent to Harbour Street 12, paid by card.
+Order 1043: 1 reading lamp, sent to Mill Lane 7, paid by invoice.
+Order 1044: 6 dining chairs, sent to Station Road 31, paid by card.
+Order 1045: 2 wool blankets, sent to Orchard Way 5, paid by card."""
+_CONFIG = """```json
+{"name": "inventory", "port": 8080, "workers": 4, "log_level": "info", "database": {"host": "localhost",
+"user": "shop", "pool_size": 10}, "features": ["search", "export", "reports"]}
+```"""
+# Each question, and the start of its answer, without which a model this small talks about the task instead.
+TASKS = (
+    (f"{_CODE}\nRename the function to order_total, and change nothing else.", "```python\ndef order_total("),
+    (
+        f"{_NOTICE}\nRepeat this notice with Friday in place of Monday.",
+        "The library will be closed on Friday",
+    ),
+    (f"{_ORDERS}\nCopy the lines of the orders that were paid by card.", "Order 1042:"),
+    (
+        f"{_CONFIG}\nChange the port to 9090, and keep the rest.",
+        '```json\n{"name": "inventory", "port": 9090',
+    ),
+)
+
+
+def run(session: Session) -> list[Ratio]:
+    work, results = session.size(WORKLOADS["W"], WORKLOADS["toy"]), session.results
+    files, flags = session.prepare(work), ("--prefix-caching", "false")  # the edits begin alike
+    drafting = [
+        session.lorikeet(files, work, *flags, "--speculate", str(n), name=f"speculate-{n}") for n in DRAFTS
+    ]
+    session.take_turns([session.lorikeet(files, work, *flags), *drafting], POINTS, answer)
+
+    def checksums(name: str) -> dict[tuple[str, int], float]:
+        return {(p, one.round): one.figures[CHECKSUM] for p in POINTS for one in results.of(name, p)}
+
+    ratios, plain = [], checksums("lorikeet")
+    for name in (server.name for server in drafting):
+        same = [value == plain[key] for key, value in checksums(name).items() if key in plain]
+        ratios += [
+            Ratio(
+                f"{name} on edits",
+                results.median(name, "edits"),
+                results.median("lorikeet", "edits"),
+                at_least=1.8,
+            ),
+            Ratio(f"{name} on W", results.median(name, "W"), results.median("lorikeet", "W"), at_least=0.97),
+            Ratio(f"{name}: runs with the same texts", sum(same), len(same), at_least=1),
+        ]
+    return ratios
+
+
+def answer(server: Server, point: str, rng: random.Random) -> Figures:
+    work = server.workload
+    server.warm_up(work.adapters if point == "W" else 0)
+    replies = server.send(server.draw(work.adapters, rng)) if point == "W" else server.send(_edits(server), 1)
+    tokens = sum(reply.new_tokens for reply in replies)
+    return {
+        SPEED: tokens / summarize(replies).seconds,
+        "tokens": tokens,
+        CHECKSUM: zlib.crc32("\0".join(reply.text for reply in replies).encode(errors="replace")),
+    }
+
+
+def _edits(server: Server) -> list[Request]:
+    tokenizer = Tokenizer.from_file(str(server.files.model / "tokenizer.json"))
+    prompts = [f"<|im_start|>user\n{task}<|im_end|>\n<|im_start|>assistant\n{start}" for task, start in TASKS]
+    most = 2 * server.workload.new_tokens
+    return [Request(tokenizer.encode(prompt).ids, most, None, ignore_end=False) for prompt in prompts]

@@ -1,0 +1,46 @@
+"""From the start to a first token on W's model, and the memory by then, against vLLM."""
+
+import random
+from dataclasses import replace
+
+from benchmarks.contestants.llama import Llama
+from benchmarks.contestants.server import Server
+from benchmarks.contestants.vllm import Vllm
+from benchmarks.machine import GIB, resident_bytes
+from benchmarks.ratios import Ratio
+from benchmarks.results import Figures
+from benchmarks.session import Session
+from benchmarks.workloads import WORKLOADS
+
+POINT = "Adapters"
+SECONDS, RESIDENT = "start to first token, s", "resident GiB"
+
+
+def run(session: Session) -> list[Ratio]:
+    # The peers load their adapters at the start, so they get only one.
+    work = replace(
+        session.size(WORKLOADS["W"], WORKLOADS["toy"]), requests=1, prompt_tokens=8, new_tokens=1, adapters=1
+    )
+    files, median = session.prepare(work), session.results.median
+    for path in files.model.glob("*.safetensors"):
+        path.read_bytes()  # into the system's cache
+    contestants = [session.lorikeet(files, work), Vllm(files, work, lora=True), Llama(files, work)]
+    session.take_turns(contestants, ["0"], first_token)
+    return [
+        Ratio("start to vLLM's", median("lorikeet", "0", SECONDS), median("vllm", "0", SECONDS), at_most=0.2),
+        Ratio("memory to 1 GiB", median("lorikeet", "0", RESIDENT), 1, at_most=1),
+        Ratio(
+            "memory to vLLM's, with its 1 GiB of KV",
+            median("lorikeet", "0", RESIDENT),
+            median("vllm", "0", RESIDENT),
+        ),
+    ]
+
+
+def first_token(server: Server, point: str, rng: random.Random) -> Figures:
+    (reply,) = server.send(server.draw(int(point), rng))
+    return {
+        SECONDS: reply.ended - server.launched_at,
+        RESIDENT: resident_bytes(server.process.pid) / GIB,
+        "peak GiB": server.memory.so_far() / GIB,
+    }

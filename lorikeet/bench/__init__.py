@@ -1,0 +1,1 @@
+"""`lorikeet bench`: a load client for any OpenAI-compatible server. Start at `command`."""

@@ -1,0 +1,62 @@
+"""Asks a server for its base model and its adapters."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from lorikeet.bench.completions import describe_refusal, printable
+from lorikeet.bench.errors import BenchmarkError
+from lorikeet.bench.exchange import Address, Exchange
+from lorikeet.bench.load import run_client
+
+_TIMEOUT_SECONDS = 30
+
+Card = dict[str, Any]
+
+
+def get(address: Address, path: str) -> Any:
+    """The route's JSON, or None if the server has no such route."""
+    exchange = Exchange(address, path)
+    run_client(exchange.run(_TIMEOUT_SECONDS))
+    if exchange.failure:
+        raise BenchmarkError(f"{address.url} can't be asked ({exchange.failure}); check that it is serving.")
+    if exchange.status == 401:
+        remedy = "check --api-key" if address.api_key else "give it in --api-key or the variable API_KEY"
+        raise BenchmarkError(f"{address.url} wants a key ({describe_refusal(exchange)}); {remedy}.")
+    if exchange.status == 503:
+        raise BenchmarkError(f"{address.url} isn't ready ({describe_refusal(exchange)}); try again later.")
+    with suppress(ValueError):
+        return json.loads(exchange.body) if exchange.status == 200 else None
+    return None
+
+
+def find_model(address: Address) -> str:
+    bases = [card for card in _cards(get(address, "/v1/models"), "data") if not card.get("parent")]
+    if not bases:
+        raise BenchmarkError(f"{address.url}/v1/models lists no model; check the URL, or give --model.")
+    if len({str(card.get("root") or card["id"]) for card in bases}) > 1:  # one model may have many names
+        names = printable(", ".join(str(card["id"]) for card in bases))
+        raise BenchmarkError(f"The server has several models ({names}); choose one with --model.")
+    return str(bases[0]["id"])
+
+
+def find_lora_ids(address: Address) -> list[str] | None:
+    """The numbers of llama-server's adapters, or None for any other server."""
+    listing = get(address, "/lora-adapters")
+    if not isinstance(listing, list):
+        return None
+    return [str(card["id"]) for card in _cards({"adapters": listing}, "adapters")]
+
+
+def find_adapters(address: Address) -> list[str]:
+    """Those that /v1/models lists, as vLLM does, and those that Lorikeet has served since its start."""
+    named = [card for card in _cards(get(address, "/v1/models"), "data") if card.get("parent")]
+    served = [card for card in _cards(get(address, "/adapters"), "adapters") if not card.get("blend")]
+    return list(dict.fromkeys(str(card["id"]) for card in named + served))
+
+
+def _cards(listing: Any, key: str) -> list[Card]:
+    cards = listing.get(key) if isinstance(listing, dict) else None
+    if not isinstance(cards, list):
+        return []
+    return [card for card in cards if isinstance(card, dict) and "id" in card]

@@ -1,0 +1,5 @@
+"""A measurement's one expected failure."""
+
+
+class BenchmarkError(Exception):
+    """The run cannot give a valid figure."""
