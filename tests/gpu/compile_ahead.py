@@ -1,8 +1,8 @@
 """Compiles for real GPUs each kernel that a model's warm-up launches, and prints the findings as JSON.
 
 It needs no GPU and no memory: the tensors are on the meta device, and launches are only written down.
-Run it without TRITON_INTERPRET, as `python -m tests.gpu.compile_ahead FOLDER_WITH_CONFIG KERNELS ARCH...`,
-where KERNELS is a pattern for their names.
+Run it without TRITON_INTERPRET, as `python -m tests.gpu.compile_ahead FOLDER QUANTIZE KERNELS ARCH...`,
+where FOLDER has a config.json, QUANTIZE may be empty, and KERNELS is a pattern for their names.
 """
 
 import json
@@ -31,6 +31,7 @@ from lorikeet_server.model.share import Share
 from lorikeet_server.model.weights import load_weights
 
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.int64: "*i64"}
+POINTERS |= {torch.int32: "*i32", torch.int8: "*i8", torch.uint8: "*u8"}
 
 
 class Meta(Interpreter):
@@ -74,7 +75,7 @@ def variant(kernel, args, options):
     return kernel, *(tuple(each.items()) for each in (types, constants, values)), tuple(divisible)
 
 
-def record_launches(folder, dtype):
+def record_launches(folder, dtype, quantize):
     """The variants that the start launches, and those that later steps do."""
     launched = set()
 
@@ -88,11 +89,11 @@ def record_launches(folder, dtype):
     shapes = dict(spec.tensors(spec.family.namings[0]))
     del shapes["lm_head.weight"]
     checkpoint = Checkpoint(dict.fromkeys(shapes, EmptyFile(shapes)), replace(spec, tied_head=True))
-    weights = load_weights(checkpoint, Share(spec), backend, int)
+    weights = load_weights(checkpoint, Share(spec), backend, int, quantize)
     cache = backend.make_cache(CacheShape(spec.layers, spec.kv_heads, spec.head_size), 100)
     run = backend.compile(partial(forward, spec, weights, cache))
     readout = Readout(spec, weights, cache, backend, None)
-    warming.warm_up(run, backend, Share(spec), batch_size=8, step_tokens=512, readout=readout)
+    warming.warm_up(run, backend, Share(spec), batch_size=300, step_tokens=512, readout=readout)
     at_start = set(launched)
 
     launched.clear()
@@ -127,7 +128,8 @@ def compile_for(arch, kernel, types, constants, options, divisible):
 
 
 if __name__ == "__main__":
-    at_start, later = record_launches(Path(sys.argv[1]), torch.bfloat16)
-    chosen = [each for each in sorted(at_start, key=str) if re.search(sys.argv[2], each[0].__name__)]
-    compiled = [compile_for(int(arch), *each) for each in chosen for arch in sys.argv[3:]]
+    folder, quantize, kernels, *archs = sys.argv[1:]
+    at_start, later = record_launches(Path(folder), torch.bfloat16, quantize)
+    chosen = [each for each in sorted(at_start, key=str) if re.search(kernels, each[0].__name__)]
+    compiled = [compile_for(int(arch), *each) for each in chosen for arch in archs]
     print(json.dumps({"compiled": compiled, "later": len(later), "cold": sorted(map(str, later - at_start))}))

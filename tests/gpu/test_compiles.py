@@ -21,9 +21,9 @@ KERNELS = {
 }
 
 
-def compile_ahead(folder, config, kernels, *archs):
+def compile_ahead(folder, config, kernels, *archs, quantize=""):
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
-    command = [sys.executable, "-m", "tests.gpu.compile_ahead", folder, kernels, *archs]
+    command = [sys.executable, "-m", "tests.gpu.compile_ahead", folder, quantize, kernels, *archs]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
 
@@ -56,4 +56,13 @@ def test_the_other_families_mathematics_compiles(tmp_path, family, kernels):
 
 def test_no_step_needs_a_kernel_that_the_warm_up_left_uncompiled(report):
     assert report["later"] >= len(KERNELS)
+    assert report["cold"] == []
+
+
+def test_quantised_products_compile_without_spills_and_all_at_the_start(tmp_path):
+    # The head has 8 bits, so this launches both products.
+    report = compile_ahead(tmp_path, {"model_type": "phi3"}, "arrange|multiply", "80", "90", quantize="int4")
+    assert {each["kernel"] for each in report["compiled"]} == {"_arrange", "_multiply_int8", "_multiply_int4"}
+    for each in report["compiled"]:
+        assert each["spilled"] == 0 and each["shared"] <= SHARED_BYTES and each["tensor_cores"], each
     assert report["cold"] == []

@@ -9,11 +9,13 @@ from torch import Tensor
 from lorikeet_kernels.gpu.adapters import Adapter, Layout
 from lorikeet_kernels.gpu.device import Device
 from lorikeet_kernels.gpu.flash import FlashAttention
+from lorikeet_kernels.gpu.kernels.quantized import Codes
 from lorikeet_kernels.gpu.ops import GpuOps, Matrix
 from lorikeet_kernels.gpu.sampler import sample
 from lorikeet_kernels.gpu.steps import GpuStep
 from lorikeet_kernels.gpu.tables import BLOCK_SIZE, Tables
 from lorikeet_kernels.interface import CacheShape, Choice, Chosen, Forward, Step, SumShards, Update
+from lorikeet_kernels.quantized import Quantized
 
 
 class GpuBackend:
@@ -48,6 +50,10 @@ class GpuBackend:
         for part, weight in zip(torch.split(fused, columns), weights, strict=True):
             part.copy_(weight)
         return tuple(Matrix(fused, count) for count in columns)
+
+    def pack_quantized(self, weights: Sequence[Quantized]) -> tuple[Matrix, ...]:
+        fused = Codes.pack(weights, self._dtype, self._device.place)
+        return tuple(Matrix(fused, len(weight.codes)) for weight in weights)
 
     def pack_vector(self, values: Tensor) -> Tensor:
         return values.to(self._device.place, torch.float32, copy=True)

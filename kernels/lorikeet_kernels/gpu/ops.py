@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.gpu.flash import FlashAttention
-from lorikeet_kernels.gpu.kernels import lora, rowwise
+from lorikeet_kernels.gpu.kernels import lora, quantized, rowwise
 from lorikeet_kernels.gpu.kernels.attention import Context, attend_prompts, attend_singles
 from lorikeet_kernels.gpu.tables import Segments, Tables
 from lorikeet_kernels.interface import NO_SITE, Activation, Attention, Norm, Projection, Rotary, SumShards
@@ -18,7 +18,7 @@ from lorikeet_kernels.reference import angles_of
 class Matrix:
     """One part of a projection. All parts share one tensor, so that they take one product."""
 
-    fused: Tensor  # [all parts' columns, inputs]
+    fused: Tensor | quantized.Codes  # [all parts' columns, inputs]
     columns: int
 
 
@@ -44,6 +44,7 @@ class GpuOps:
         self._sum_shards = sum_shards
 
     def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows:
+        assert isinstance(table.fused, Tensor)
         tokens, segments = self._tables.tokens, self._tables.segments
         rows = table.fused.index_select(0, tokens)
         if segments.may_change(site):
@@ -55,6 +56,7 @@ class GpuOps:
         return Rows(read())
 
     def add_positions(self, x: Rows, table: Matrix) -> Rows:
+        assert isinstance(table.fused, Tensor)
         # Only the warm-up has later positions.
         rows = table.fused.index_select(0, self._tables.positions.clamp(max=len(table.fused) - 1))
         return replace(x, values=x.settled(), pending=rows)
@@ -111,7 +113,8 @@ class GpuOps:
         return self._product(normed, self._segments(x), projection)
 
     def _product(self, x: Tensor, segments: Segments, projection: Projection[Matrix]) -> Tensor:
-        y, columns = torch.nn.functional.linear(x, projection.weights[0].fused), _columns(projection)
+        fused, columns = projection.weights[0].fused, _columns(projection)
+        y = torch.nn.functional.linear(x, fused) if isinstance(fused, Tensor) else quantized.product(x, fused)
         if segments.may_change(projection.site):
             lora.add_updates(y, x, columns, segments, projection.site)
         for part, bias in enumerate(projection.biases):

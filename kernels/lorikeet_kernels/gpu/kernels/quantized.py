@@ -1,0 +1,208 @@
+"""Products with quantised weights. One launch prepares the inputs, and one multiplies.
+
+At 8 bits the inputs are rounded by row, and the product is in integers. At 4 bits they keep the model's
+type, and the weights are widened to it in registers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lorikeet_kernels.gpu.kernels.numerics import dot, rounded
+from lorikeet_kernels.quantized import ROTATION, Bits, Quantized
+
+_ROTATION, _RUNS = tl.constexpr(ROTATION), tl.constexpr(16)  # the sides of a tile of one row's inputs
+_NORMALIZER = tl.constexpr(ROTATION**-0.5)
+_TO_WHOLE = tl.constexpr(1.5 * 2**23)  # a float32 of this size has no fraction, so adding it rounds
+_INT8_STEP = tl.constexpr(128)  # inputs
+# Rows, columns and warps. Few rows need narrow tiles to occupy every multiprocessor.
+_FEW_ROWS, _NARROW_TILE, _WIDE_TILE = 64, (16, 32, 4), (128, 128, 8)
+
+
+@dataclass(frozen=True)
+class Codes:
+    """All parts of one projection, column after column.
+
+    At 8 bits, `codes` is int8 [columns, places], less 128. At 4 bits it is uint8 [groups, columns, bytes]:
+    the first half of a group is in the low bits.
+    """
+
+    dtype: torch.dtype  # the model's
+    bits: Bits
+    codes: Tensor
+    words: Tensor  # int32 [groups, columns]: a float32 scale, with the zero point for its lowest byte
+    places: int
+    rotated: bool
+    order: Tensor | None
+
+    @classmethod
+    def pack(cls, parts: Sequence[Quantized], dtype: torch.dtype, place: torch.device) -> Self:
+        first = parts[0]
+        if not all(map(first.reads_as, parts[1:])):
+            raise ValueError("the parts of a projection differ in how they read their inputs")
+        codes, scales, zeros = (
+            torch.cat([getattr(part, name).to(place) for part in parts])
+            for name in ("codes", "scales", "zeros")
+        )
+        if first.bits == 8:
+            codes = (codes ^ 128).view(torch.int8)
+        else:
+            low, high = codes.view(*scales.shape, 2, -1).unbind(2)
+            codes = (low | high << 4).transpose(0, 1)
+        words = (scales.view(torch.int32) | zeros).T.contiguous()
+        order = None if first.order is None else first.order.to(place)
+        return cls(dtype, first.bits, codes.contiguous(), words, first.places, first.rotated, order)
+
+
+@triton.jit
+def _hadamard(like: tl.tensor) -> tl.tensor:
+    """Of ones and minus ones, which every type holds exactly."""
+    shared = tl.arange(0, _ROTATION)[:, None] & tl.arange(0, _ROTATION)[None, :]
+    shared ^= shared >> 4
+    shared ^= shared >> 2
+    shared ^= shared >> 1
+    return rounded(tl.where(shared & 1 == 0, 1.0, -1.0), like)
+
+
+@triton.jit
+def _arranged(
+    row: tl.tensor,
+    order: tl.tensor,
+    place: tl.tensor,
+    INPUTS: tl.constexpr,
+    PLACES: tl.constexpr,
+    ROTATED: tl.constexpr,
+) -> tl.tensor:
+    """As `Quantized.arrange`, in float32."""
+    if order is None:
+        values = tl.load(row + place, place < INPUTS, 0.0)
+    else:
+        source = tl.load(order + place, place < PLACES, -1)
+        values = tl.load(row + source, source >= 0, 0.0)
+    if ROTATED:
+        values = dot(values, _hadamard(row), tl.zeros([_RUNS, _ROTATION], tl.float32)) * _NORMALIZER
+    return values.to(tl.float32)
+
+
+@triton.jit
+def _arrange(
+    x: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    steps: tl.tensor,
+    sums: tl.tensor,
+    INPUTS: tl.constexpr,
+    PLACES: tl.constexpr,
+    ROTATED: tl.constexpr,
+) -> None:
+    """With `steps`, each row becomes levels of int8, whose size goes there and whose total goes to `sums`."""
+    row = tl.program_id(0).to(tl.int64)
+    inputs, outputs = x + row * INPUTS, out + row * PLACES
+    tile = tl.arange(0, _RUNS)[:, None] * _ROTATION + tl.arange(0, _ROTATION)[None, :]
+    if steps is None:
+        for first in range(0, PLACES, _RUNS * _ROTATION):
+            values = _arranged(inputs, order, first + tile, INPUTS, PLACES, ROTATED)
+            tl.store(outputs + first + tile, rounded(values, out), first + tile < PLACES)
+    else:
+        sizes = tl.full([_RUNS, _ROTATION], 1e-30, tl.float32)
+        for first in range(0, PLACES, _RUNS * _ROTATION):
+            values = _arranged(inputs, order, first + tile, INPUTS, PLACES, ROTATED)
+            sizes = tl.maximum(sizes, tl.where(values == values, tl.abs(values), float("inf")))
+        largest, total = tl.max(sizes), tl.zeros([_RUNS, _ROTATION], tl.int32)
+        for first in range(0, PLACES, _RUNS * _ROTATION):
+            values = _arranged(inputs, order, first + tile, INPUTS, PLACES, ROTATED)
+            levels = (values * (127 / largest) + _TO_WHOLE - _TO_WHOLE).to(tl.int8)
+            tl.store(outputs + first + tile, levels, first + tile < PLACES)
+            total += levels.to(tl.int32)
+        # An overflow must end as NaN, which fails the request.
+        tl.store(steps + row, tl.where(largest < float("inf"), largest / 127, float("nan")))
+        tl.store(sums + row, tl.sum(total))
+
+
+@triton.jit
+def _scales_and_zeros(words: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    word = tl.load(words, inside, 0)
+    return (word & -256).to(tl.float32, bitcast=True), word & 255
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _multiply_int8(
+    levels: tl.tensor,
+    steps: tl.tensor,
+    level_sums: tl.tensor,
+    codes: tl.tensor,
+    words: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    PLACES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    sums = tl.zeros([ROWS, COLUMNS], tl.int32)
+    for first in range(0, PLACES, _INT8_STEP):
+        i = first + tl.arange(0, _INT8_STEP)
+        block = tl.load(levels + row * PLACES + i[None, :], (row < rows) & (i < PLACES)[None, :], 0)
+        weights = tl.load(codes + column * PLACES + i[:, None], (column < WIDTH) & (i < PLACES)[:, None], 0)
+        sums = tl.dot(block, weights, sums, out_dtype=tl.int32)
+    scales, zeros = _scales_and_zeros(words + column, column < WIDTH)
+    sums -= (zeros - 128) * tl.load(level_sums + row, row < rows, 0)
+    values = sums.to(tl.float32) * scales * tl.load(steps + row, row < rows, 0.0)
+    tl.store(y + row * WIDTH + column, rounded(values, y), (row < rows) & (column < WIDTH))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _multiply_int4(
+    x: tl.tensor,
+    codes: tl.tensor,
+    words: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    GROUPS: tl.constexpr,
+    HALF: tl.constexpr,  # of a group
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    i, sums = tl.arange(0, HALF), tl.zeros([ROWS, COLUMNS], tl.float32)
+    for group in range(GROUPS):
+        at = group * WIDTH + column
+        scales, zeros = _scales_and_zeros(words + at, column < WIDTH)
+        pairs = tl.load(codes + at.to(tl.int64) * HALF + i[:, None], column < WIDTH, 0).to(tl.int32)
+        for half in tl.static_range(2):
+            weights = ((pairs >> 4 * half & 15) - zeros).to(tl.float32) * scales
+            block = tl.load(x + ((row * GROUPS + group) * 2 + half) * HALF + i[None, :], row < rows, 0.0)
+            sums = dot(block, rounded(weights, y), sums)
+    tl.store(y + row * WIDTH + column, rounded(sums, y), (row < rows) & (column < WIDTH))
+
+
+def product(x: Tensor, weight: Codes) -> Tensor:
+    """x is contiguous, and the result has its type."""
+    (rows, inputs), (groups, width), places = x.shape, weight.words.shape, weight.places
+    y = x.new_empty(rows, width)
+    *tile, warps = _NARROW_TILE if rows <= _FEW_ROWS else _WIDE_TILE
+    grid = (triton.cdiv(rows, tile[0]), triton.cdiv(width, tile[1]))
+    if weight.bits == 8:
+        levels = x.new_empty(rows, places, dtype=torch.int8)
+        steps, sums = x.new_empty(rows, dtype=torch.float32), x.new_empty(rows, dtype=torch.int32)
+        _arrange[(rows,)](x, weight.order, levels, steps, sums, inputs, places, weight.rotated)
+        _multiply_int8[grid](
+            levels, steps, sums, weight.codes, weight.words, y, rows, places, width, *tile, num_warps=warps
+        )
+        return y
+    if weight.rotated or weight.order is not None or places != inputs:
+        unarranged, x = x, x.new_empty(rows, places)
+        _arrange[(rows,)](unarranged, weight.order, x, None, None, inputs, places, weight.rotated)
+    _multiply_int4[grid](
+        x, weight.codes, weight.words, y, rows, groups, places // groups // 2, width, *tile, num_warps=warps
+    )
+    return y
