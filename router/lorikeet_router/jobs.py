@@ -148,8 +148,45 @@ class TokenStream(Protocol):
         """Stop the job if it still runs, and free what it holds. May be called more than once."""
 
 
+class Occupancy(NamedTuple):
+    """What the engine holds now."""
+
+    waiting: int  # jobs, for a place in the batch or for their adapter
+    running: int
+    used_blocks: int
+    running_adapters: frozenset[AdapterRef]
+    waiting_adapters: frozenset[AdapterRef]
+    resident_adapters: int  # those being loaded included
+    adapter_bytes: int
+
+
+class StepReport(NamedTuple):
+    sequences: int
+    prefill_tokens: int  # positions computed, the recomputed ones too
+    decode_tokens: int  # drafts included
+    seconds: float
+
+
+class Observer:
+    """Told of the engine's work as it happens, on the event loop. This one ignores it."""
+
+    def step_done(self, report: StepReport) -> None: ...
+
+    def preempted(self, sequences: int) -> None: ...
+
+    def drafts_checked(self, drafted: int, accepted: int) -> None: ...
+
+    def adapter_loaded(self, seconds: float) -> None: ...
+
+    def adapter_unloaded(self) -> None: ...
+
+    def shard_restarted(self) -> None: ...
+
+
 class TokenEngine(Protocol):
     """All that the text and HTTP layers know of the engine."""
+
+    observer: Observer
 
     @property
     def info(self) -> ModelInfo: ...
@@ -160,6 +197,9 @@ class TokenEngine(Protocol):
     @property
     def outgrown_steps(self) -> int:
         """Decode steps that fitted no CUDA graph, and so ran launch by launch."""
+
+    def occupancy(self) -> Occupancy:
+        """Walks the open jobs, so it is for a scrape and not for every request."""
 
     async def check_adapter(self, folder: Path, blend: Blend | None = None) -> AdapterTraits:
         """Raises AdapterError with the reason for a refusal."""

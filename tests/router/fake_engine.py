@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 
-from lorikeet_router.jobs import AdapterTraits, ModelInfo, Placement, Sampled
+from lorikeet_router.jobs import AdapterTraits, ModelInfo, Observer, Occupancy, Placement, Sampled
 
 STALL = object()  # in a script: no further token ever comes
 VOCAB_SIZE = 1000
@@ -26,6 +26,8 @@ class FakeEngine:
             adapter_memory=1 << 20,
         )
         self.healthy = True
+        self.observer = Observer()
+        self.held = Occupancy(0, 0, 0, frozenset(), frozenset(), 0, 0)
         self.outgrown_steps = 0
         self.script = [70]  # ids, exceptions to raise, or STALL; it repeats
         self.logprob = -0.5
@@ -41,6 +43,9 @@ class FakeEngine:
     @property
     def jobs(self):
         return [stream.job for stream in self.streams]
+
+    def occupancy(self):
+        return self.held
 
     async def check_adapter(self, folder, blend=None):
         self.checked.append(folder)

@@ -15,7 +15,17 @@ from lorikeet_router.engine.messages import limits_of
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.engine.stream import Stream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
-from lorikeet_router.jobs import AdapterRef, AdapterTraits, Blend, Job, ModelInfo, Placement, Pooling
+from lorikeet_router.jobs import (
+    AdapterRef,
+    AdapterTraits,
+    Blend,
+    Job,
+    ModelInfo,
+    Observer,
+    Occupancy,
+    Placement,
+    Pooling,
+)
 from lorikeet_router.scheduling.plan import Load, Outcome, Unload, WantedMask
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_router.sizes import format_size
@@ -40,6 +50,7 @@ class Engine:
             adapter_memory=info.adapter_memory,
         )
         self.healthy = True
+        self.observer = Observer()
         self._shards = shards
         self._scheduler = Scheduler(replace(limits_of(info, batch_size), prefix_caching=prefix_caching))
         self._ids = itertools.count()
@@ -54,6 +65,9 @@ class Engine:
     @property
     def outgrown_steps(self) -> int:
         return self._shards.outgrown_steps
+
+    def occupancy(self) -> Occupancy:
+        return self._scheduler.occupancy()
 
     async def run(self) -> None:
         """Serve until cancelled, or raise GenerationError if the shard goes away. Open jobs then fail."""

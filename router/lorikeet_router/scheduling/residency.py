@@ -31,7 +31,7 @@ class _Wish:
 
 class Residency:
     def __init__(self, budget: int) -> None:
-        self._free = budget
+        self._budget = self._free = budget
         self._numbers = itertools.count()
         self._residents: OrderedDict[AdapterRef, Resident] = OrderedDict()  # longest unused first
         self._wishes: dict[AdapterRef, _Wish] = {}  # oldest first
@@ -40,6 +40,14 @@ class Residency:
         self._drained_for: AdapterRef | None = None
         self._ready: dict[int, Resident] = {}
         self._retired: set[AdapterRef] = set()  # unloaded as soon as they are idle
+
+    @property
+    def count(self) -> int:
+        return len(self._residents)
+
+    @property
+    def used_bytes(self) -> int:
+        return self._budget - self._free
 
     def acquire(self, sequence: int, ref: AdapterRef, now: float) -> None:
         """The sequence comes out of `take_ready` once its adapter is loaded."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from lorikeet_router.errors import RequestError
-from lorikeet_router.jobs import AdapterRef, Job, Pooling, Sampled
+from lorikeet_router.jobs import AdapterRef, Job, Occupancy, Pooling, Sampled
 from lorikeet_router.scheduling.batcher import Batcher
 from lorikeet_router.scheduling.plan import (
     Limits,
@@ -35,6 +35,7 @@ class _Flight:
 
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._batcher = Batcher(limits)
         self._residency = Residency(limits.adapter_memory)
         self._sequences: dict[int, Sequence] = {}
@@ -64,6 +65,19 @@ class Scheduler:
     def cancel(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
             self._end(sequence)
+
+    def occupancy(self) -> Occupancy:
+        running = [each.job.adapter for each in self._sequences.values() if each.blocks]
+        waiting = [each.job.adapter for each in self._sequences.values() if not each.blocks]
+        return Occupancy(
+            waiting=len(waiting),
+            running=len(running),
+            used_blocks=self._limits.block_count - self._batcher.pool.free,
+            running_adapters=frozenset(filter(None, running)),
+            waiting_adapters=frozenset(filter(None, waiting)),
+            resident_adapters=self._residency.count,
+            adapter_bytes=self._residency.used_bytes,
+        )
 
     def plan_adapters(self, now: float) -> list[Load | Unload]:
         moves = self._residency.plan(now)
