@@ -11,7 +11,7 @@ from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError
 from lorikeet_router.request import AdapterName
 from tests.router.fake_engine import write_adapter
-from tests.router.http_app import events, router_config
+from tests.router.http_app import events, router_config, source_config
 
 BLEND = {"ids": ["a", "b"], "weights": [1, 0.5]}
 OWNER = {"authorization": "Bearer owner"}
@@ -163,6 +163,17 @@ def test_a_name_serves_between_its_load_and_its_unload(client, engine, adapters)
     assert unload(client, "sql").json()["error"]["type"] == "NotFoundError"
 
 
+def test_each_blend_is_listed_and_unloaded_beside_its_member(client, engine):
+    generate(client, adapter_id="a")
+    for weight in (0.5, 2, 0.5):
+        generate(client, merged_adapters={"ids": ["a"], "weights": [weight], "merge_strategy": "cat"})
+    cards = client.get("/adapters").json()["adapters"]
+    assert [(card["blend"], card["requests"]) for card in cards] == [(None, 1), ("cat", 1), ("cat", 2)]
+    assert engine.unloaded == []
+    unload(client, "a")
+    assert set(engine.unloaded) == {job.adapter for job in engine.jobs}
+
+
 def test_a_load_stays_within_the_roots_and_takes_nobodys_id(client, engine, tmp_path):
     assert load(client, "x", write_adapter(tmp_path / "outside")).status_code == 404
     for name in ("", "org/base", "b", "org/other"):
@@ -170,6 +181,25 @@ def test_a_load_stays_within_the_roots_and_takes_nobodys_id(client, engine, tmp_
     engine.script = [AdapterError("its weights hold NaN")]
     assert load(client, "x", "a").status_code == 500
     assert models(client) == {"org/base": None}
+
+
+def test_loading_an_id_does_not_change_what_it_means(client, engine, hub, tmp_path):
+    hub.publish("org/both")
+    write_adapter(tmp_path / "adapters" / "org/both", b"near")
+    assert load(client, "org/both", "org/both", adapter_source="hub").status_code == 400
+    for name in ("org/both", "a"):
+        assert load(client, name, name, adapter_source="local").status_code == 200
+        assert load(client, name, "b", load_inplace=True).status_code == 400
+    for source, expected in {None: b"near", "hub": b"weights"}.items():
+        assert generate(client, adapter_id="org/both", adapter_source=source).status_code == 200
+        assert weights(engine) == expected
+
+
+def test_a_name_cannot_hide_a_folder_that_is_not_searched_first_or_not_yet_whole(start, tmp_path, adapters):
+    (adapters["b"] / "adapter_model.safetensors").unlink()
+    client = start(sources=source_config(tmp_path, default_source="hub"))
+    statuses = [load(client, name, "a/", adapter_source="local").status_code for name in "abc"]
+    assert statuses == [400, 400, 200]
 
 
 def test_a_private_adapter_is_its_owners_alone_whatever_it_is_called(client, hub):
@@ -185,6 +215,18 @@ def test_a_private_adapter_is_its_owners_alone_whatever_it_is_called(client, hub
     assert "mine" not in models(client)
     assert load(client, "mine", "a", load_inplace=True).status_code == 400
     assert [unload(client, "mine", headers).status_code for headers in (None, OWNER)] == [404, 200]
+
+
+def test_a_private_adapter_that_the_operator_names_is_open_but_its_id_is_not_shown(start, hub):
+    hub.publish("org/secret")
+    hub.tokens["org/secret"] = {"operator"}
+    named = NamedAdapter("shared", AdapterName("org/secret", token="operator"), published=True)
+    client = start(named_adapters=(named,))
+    answers = [generate(client, adapter_id="shared"), client.get("/v1/models"), client.get("/adapters")]
+    for answer in answers:
+        shown = f"{answer.headers} {answer.text}"
+        assert (answer.status_code, "shared" in shown, "secret" in shown) == (200, True, False)
+    assert generate(client, adapter_id="org/secret").status_code == 424
 
 
 def test_the_listing_needs_the_servers_key(start):
