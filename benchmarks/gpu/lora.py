@@ -10,8 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.checkpoints import LORA_RANK, RANDOM_MODELS, Config
+from benchmarks.checkpoints import LORA_RANK, RANDOM_MODELS
 from benchmarks.gpu.sizes import Sizes
+from benchmarks.workloads import Config
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.device import Cuda, Device, Interpreter
 from lorikeet_kernels.gpu.kernels.lora import add_updates

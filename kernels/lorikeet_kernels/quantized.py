@@ -1,5 +1,6 @@
 """Quantised weights as every back end takes them, what they mean, and how they are made from floats."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -55,12 +56,12 @@ class Quantized:
 
     def floats(self) -> Tensor:
         """[columns, places]."""
-        groups = self.codes.unflatten(1, (self.scales.shape[1], -1)).float()
+        groups = self.codes.reshape(*self.scales.shape, -1).float()
         return ((groups - self.zeros[..., None]) * self.scales[..., None]).flatten(1)
 
     def product(self, x: Tensor) -> Tensor:
         """As the integer kernels have it: x is rounded to 8 bits, by row or, at 4 bits, by block."""
-        runs = self.arrange(x).unflatten(1, (-1, self.places if self.bits == 8 else BLOCK))
+        runs = torch.unflatten(self.arrange(x), 1, (-1, self.places if self.bits == 8 else BLOCK))
         largest = runs.abs().amax(2, keepdim=True).clamp(min=1e-30)
         rounded = (runs * (127 / largest)).round() * (largest / 127)
         return rounded.flatten(1) @ self.floats().T
@@ -99,7 +100,7 @@ def _int8(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _int4(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    groups = rows.unflatten(1, (-1, GROUP))
+    groups = rows.view(len(rows), -1, GROUP)
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     steps = ((high - low) * (_INT4_RANGE / 15)).clamp(min=1e-30)
     zeros = (7.5 - (low + high) / 2 / steps).round().clamp(0, 15)
@@ -114,4 +115,4 @@ def _hadamard() -> Tensor:
     matrix = torch.ones(1, 1)
     while len(matrix) < ROTATION:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix / ROTATION**0.5
+    return matrix / math.sqrt(ROTATION)
