@@ -11,6 +11,7 @@ from lorikeet.flags.flag import Flag
 from lorikeet_router.config import DEFAULT_WATERMARK
 from lorikeet_router.request import AdapterSource
 from lorikeet_router.s3_address import S3Address
+from lorikeet_router.tenants import Tenant
 
 DEFAULT_MODEL = "microsoft/Phi-3-mini-4k-instruct"
 DEFAULT_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -204,8 +205,15 @@ class Access:
         tuple[str, ...], Flag(values.NAMES, "The base model's names on the /v1 routes", "its id")
     ] = ()
     api_key: Annotated[
-        str | None, Flag(values.KEY, "Every POST, and its gRPC twin, must bring it as a bearer token")
+        str | None, Flag(values.KEY, "A bearer token for every route but health and the playground's page")
     ] = field(default=None, repr=False)
+    admin_key: Annotated[
+        str | None, Flag(values.KEY, "The only key that may load and unload adapters", "--api-key")
+    ] = field(default=None, repr=False)
+    tenant_keys: Annotated[
+        tuple[Tenant, ...],
+        Flag(values.TENANTS, "Keys that are confined to their own adapters and prefix cache"),
+    ] = ()
     cors_allow_origin: Annotated[
         tuple[str, ...], Flag(values.ORIGINS, "Sites whose pages may call the server, or * for all")
     ] = ()
@@ -221,6 +229,13 @@ class Access:
 class Operation:
     log_level: Annotated[int, Flag(values.LOG_LEVEL, "The least that is logged", "info")] = logging.INFO
     json_output: Annotated[bool, Flag(values.SWITCH, "Log a JSON object a line")] = False
+    prometheus_port: Annotated[
+        int | None, Flag(values.PORT, "Also serve /metrics, without a key, on this port of --hostname")
+    ] = None
+    otlp_endpoint: Annotated[
+        str | None, Flag(values.COLLECTOR, "Send a trace of each request to this OTLP/gRPC collector")
+    ] = None
+    otlp_service_name: Annotated[str, Flag(values.TEXT, "The service's name in those traces")] = "lorikeet"
     env: Annotated[
         bool, Flag(values.SWITCH, "First log the versions, GPUs and settings", also="-e", variable=False)
     ] = False

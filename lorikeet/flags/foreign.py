@@ -40,8 +40,6 @@ FOREIGN = (
         MISSING,
         "there is no speculative decoding yet, and the answers are the same without it",
     ),
-    Foreign("--prometheus-port", MISSING, "there are no metrics yet"),
-    Foreign("--otlp-endpoint --otlp-service-name", MISSING, "no traces are sent yet"),
     Foreign("REQUEST_LOGGER_URL", MISSING, "prompts and answers are sent nowhere; record them in a proxy"),
     Foreign("--ngrok", MISSING, "no tunnel is opened; run ngrok's own agent beside the server", SWITCH),
     Foreign("--ngrok-authtoken --ngrok-edge", UNNEEDED, "no tunnel is opened"),

@@ -1,5 +1,6 @@
 """How settings bear on each other: what one implies for another, and which contradict."""
 
+import ipaddress
 import logging
 import socket
 from collections.abc import Iterator, Mapping
@@ -26,6 +27,7 @@ def reconcile(
     given: Settings, origins: Origins, environment: Mapping[str, str]
 ) -> tuple[Settings, list[Notice]]:
     _refuse_contradictions(given, origins)
+    _refuse_shared_keys(given, origins)
     settings = replace(
         given,
         num_shard=_shards(given, origins, environment),
@@ -41,7 +43,7 @@ def reconcile(
             f"{origins['allowed_adapter_sources']} leaves out the default source, "
             f"{settings.default_adapter_source}; add it, or choose another default"
         )
-    return settings, list(_surprises(settings, origins, environment))
+    return settings, [*_surprises(settings, origins, environment), *_open_doors(settings, environment)]
 
 
 def _refuse_contradictions(settings: Settings, origins: Origins) -> None:
@@ -71,6 +73,35 @@ def _refuse_contradictions(settings: Settings, origins: Origins) -> None:
         )
 
 
+def _refuse_shared_keys(settings: Settings, origins: Origins) -> None:
+    """The weaker of the two would have the other's rights."""
+    owners = {key: f"the tenant {one.name}" for one in settings.tenant_keys for key in one.keys}
+    for field in ("api_key", "admin_key"):
+        if (key := getattr(settings, field)) and owners.setdefault(key, origins[field]) != origins[field]:
+            raise LaunchError(f"{origins[field]} and {owners[key]} share a key; give each its own")
+
+
+def _open_doors(settings: Settings, environment: Mapping[str, str]) -> Iterator[Notice]:
+    if environment.get("ADMIN_KEY") == "" and settings.admin_key is None:
+        yield logging.WARNING, "ADMIN_KEY is empty, so loading and unloading need no key of their own"
+    if environment.get("TENANT_KEYS") == "" and not settings.tenant_keys:
+        yield logging.WARNING, "TENANT_KEYS is empty, so there are no tenants"
+    if settings.api_key or settings.tenant_keys:
+        return
+    if environment.get("API_KEY") == "":
+        yield logging.WARNING, "API_KEY is empty, so requests need no key"
+    if not (settings.download_only or _is_loopback(settings.hostname)):
+        remedy = "set API_KEY or --tenant-keys"
+        yield logging.WARNING, f"Anyone who can reach {settings.hostname} may use the server; {remedy}"
+
+
+def _is_loopback(hostname: str) -> bool:
+    try:
+        return ipaddress.ip_address(hostname.strip("[]")).is_loopback
+    except ValueError:
+        return hostname.lower() == "localhost"
+
+
 def _lorax_roots(environment: Mapping[str, str]) -> tuple[S3Address, ...]:
     """Where LoRAX looks for an S3 adapter whose id names no bucket."""
     if not (bucket := environment.get("PREDIBASE_MODEL_BUCKET")):
@@ -97,8 +128,6 @@ def _surprises(settings: Settings, origins: Origins, environment: Mapping[str, s
     hostname = environment.get("HOSTNAME")
     if hostname and hostname not in (socket.gethostname(), settings.hostname) and "hostname" not in origins:
         yield logging.INFO, f"HOSTNAME is ignored: containers set it to their name; use --hostname {hostname}"
-    if environment.get("API_KEY") == "" and settings.api_key is None:
-        yield logging.WARNING, "API_KEY is empty, so requests need no key"
     gpus = listed_gpus(environment) or 0
     if gpus > 1 and settings.device != "cpu" and not origins.keys() & {"num_shard", "sharded"}:
         yield logging.INFO, f"Only the first of {gpus} visible GPUs is used; --sharded true uses all"

@@ -9,9 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from lorikeet_router.s3_address import SCHEME, S3Address
 from lorikeet_router.sizes import parse_size
+from lorikeet_router.tenants import KEY as KEY_PATTERN
+from lorikeet_router.tenants import read_tenants
 
 _MOST_SHARDS = 64  # each is a process, and they start before the model's heads are known
 _LARGEST_GRAPH = 4096
@@ -118,9 +121,22 @@ def _template(text: str) -> str:
 
 
 def _key(text: str) -> str:
-    if not re.fullmatch(r"[!-~]+", text.strip()):  # a mounted secret often ends with a newline
+    if not KEY_PATTERN.fullmatch(text.strip()):  # a mounted secret often ends with a newline
         raise ValueError("a key is one or more visible ASCII characters, without spaces")
     return text.strip()
+
+
+def _collector(text: str) -> str | None:
+    if not text:
+        return None
+    with suppress(ValueError):
+        url = urlsplit(text if "://" in text else f"http://{text}")  # LoRAX and TGI take either
+        is_bare = url.hostname and url.port != 0 and not (url.path.strip("/") or url.query or url.username)
+        if is_bare and url.scheme in ("http", "https", "grpc"):
+            return f"{'https' if url.scheme == 'https' else 'http'}://{url.netloc}"
+    raise ValueError(
+        "give the collector's OTLP/gRPC address, as in http://localhost:4317, with no path or user"
+    )
 
 
 def _origins(text: str) -> tuple[str, ...]:
@@ -165,5 +181,7 @@ SOURCES = Kind("local,hub,s3", lambda text: tuple(map(SOURCE.parse, _words(text)
 NEW_FOLDER = Kind("DIR", lambda text: _path(text, bool, "folder's name"))
 TEMPLATE = Kind("FILE|TEXT", _template)
 KEY = Kind("KEY", _key)
+TENANTS = Kind("FILE", lambda text: read_tenants(FILE.parse(text)))
+COLLECTOR = Kind("URL", _collector)
 ORIGINS = Kind("URL,...", _origins, repeats=True)
 LOG_LEVEL = Kind("debug|info|warn|error", _log_level)

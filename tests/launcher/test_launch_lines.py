@@ -25,10 +25,11 @@ WORKING = """
     --graceful-termination-timeout=90 --source=s3 --lorax-use-global-hf-token --adapter-id=org/a
     --preloaded-adapter-ids=org/a --preloaded-adapter-source=hub --lora-adapters=org/a,b=org/b@v2
     --max-best-of=3 --watermark-gamma=0.25 --watermark-delta=4 --embedding-dim=64
+    --otlp-endpoint=localhost:4317 --otlp-service-name=s --prometheus-port=9000
     --disable-grammar-support
 """
 IGNORED = """
-    --otlp-endpoint=localhost:4317 --validation-workers=4 --max-waiting-tokens=20
+    --validation-workers=4 --max-waiting-tokens=20
     --waiting-served-ratio=1.2 --shard-uds-path=/tmp/s --master-addr=localhost --master-port=29500
     --trust-remote-code --disable-custom-kernels --ngrok
     --ngrok-authtoken=secret --ngrok-edge=e --merge-adapter-weights
@@ -36,7 +37,7 @@ IGNORED = """
     --adapter-cycle-time-s=2 --eager-prefill=false --chunked-prefill=true --speculative-tokens=3
     --speculation-max-batch-size=32 --compile-max-batch-size=128 --compile-max-rank=64 --compile-batch-size=32
     --backend=flashinfer --memory-wiggle-room=0.9 --compile --disable-sgmv
-    --speculate=2 --prometheus-port=9000 --usage-stats=off --otlp-service-name=s
+    --speculate=2 --usage-stats=off
     --enable-prefill-logprobs
 """
 REFUSED = """
