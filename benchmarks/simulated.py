@@ -2,7 +2,6 @@
 
 import argparse
 import multiprocessing
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -90,12 +89,13 @@ def main() -> None:
         model_id="base", port=args.port, max_batch_size=args.streams, max_concurrent_requests=2 * args.streams
     )
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
-        socket_path, (ours, theirs) = Path(folder, "shard"), context.Pipe()
+        # They are never started, since the simulated shard takes their socket.
+        processes = ShardProcesses(messages.Settings(shards=1, model_folder=folder), Path(folder))
+        (socket_path,), (ours, theirs) = processes.socket_paths, context.Pipe()
         context.Process(target=run_shard, args=(socket_path, args, theirs), daemon=True).start()
         theirs.close()
         ours.recv()
-        no_processes: list[subprocess.Popen[str]] = []
-        serve(settings, ModelSource(args.tokenizer, None), ShardProcesses(no_processes, [socket_path]))
+        serve(settings, ModelSource(args.tokenizer, None), processes)
 
 
 if __name__ == "__main__":

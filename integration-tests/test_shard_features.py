@@ -34,9 +34,7 @@ async def together_and_alone(socket_paths, adapter, classifier):
                 answer(engine, Job(tuple(TOKENS[:9]), 3, sampling=biased, constraint=Cycle())),
             ]
 
-        results = await asyncio.gather(*calls()), [await call for call in calls()]
-    await shards.close()
-    return results
+        return await asyncio.gather(*calls()), [await call for call in calls()]
 
 
 def test_two_shards_match_peft_and_give_the_same_bits_in_a_batch(tmp_path):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from shutil import rmtree
+from typing import IO
 
 from google.protobuf import json_format
 
@@ -23,24 +24,46 @@ _USABLE_TEMP_FOLDER = re.compile(r"[\w ./+-]{1,70}", re.ASCII)
 
 
 class ShardProcesses:
-    def __init__(self, processes: list[subprocess.Popen[str]], socket_paths: list[Path]) -> None:
-        self.socket_paths = socket_paths
-        self._processes = processes
+    def __init__(self, settings: Settings, folder: Path, log: int | None = None) -> None:
+        self.settings = settings
+        self.socket_paths = [folder / f"shard{rank}" for rank in range(settings.shards)]
+        self.started_at = time.monotonic()
+        self._folder = folder
+        self._log = log
+        self._processes: list[subprocess.Popen[str]] = []
+        self._starting: list[IO[str]] = []
 
-    def wait_until_ready(self) -> None:
-        """Listens to all at once, since the others would wait for a failed one without end."""
-        starting = [process.stdout for process in self._processes if process.stdout]
-        while starting:
-            for pipe in select.select(starting, [], [])[0]:
-                starting.remove(pipe)
+    def start(self) -> None:
+        self.started_at = time.monotonic()
+        for left in self._folder.iterdir():  # earlier shards' sockets, and the file where they met
+            left.unlink()
+        for rank, socket_path in enumerate(self.socket_paths):
+            self.settings.rank, self.settings.socket_path = rank, str(socket_path)
+            self._processes.append(_spawn(self.settings, self._log))
+        self._starting = [process.stdout for process in self._processes if process.stdout]
+
+    def stop(self) -> None:
+        stopping, self._processes = self._processes, []
+        with ExitStack() as waiting:
+            for process in stopping:
+                waiting.enter_context(process).kill()
+
+    def wait_until_ready(self, seconds: float | None = None) -> bool:
+        """False if none answers in time. Listens to all, since they would wait for a failed one for ever."""
+        while self._starting:
+            if not (answered := select.select(self._starting, [], [], seconds)[0]):
+                return False
+            for pipe in answered:
+                self._starting.remove(pipe)
                 if (status := pipe.readline().strip()) != "ready":
                     raise LaunchError(status or self.explain_exit())
+        return True
 
     def explain_exit(self) -> str:
         deadline = time.monotonic() + _EXIT_SECONDS
         while not (codes := [code for each in self._processes if (code := each.poll()) is not None]):
             if time.monotonic() > deadline:
-                return "the connection to the shard was lost; start the server again"
+                return "the connection to the shard was lost"
             time.sleep(0.01)
         code = min(codes)  # a signal is the cause, and an exit may be only its effect on another shard
         if code == -signal.SIGKILL:
@@ -57,18 +80,13 @@ def start_shards(settings: Settings, log: int | None = None) -> Iterator[ShardPr
     """A shard exits when its standard input closes, so even SIGKILL leaves no process behind."""
     parent = None if _USABLE_TEMP_FOLDER.fullmatch(tempfile.gettempdir()) else "/tmp"
     folder = Path(tempfile.mkdtemp(prefix="lorikeet-", dir=parent))  # for this user alone
-    socket_paths = [folder / f"shard{rank}" for rank in range(settings.shards)]
-    with ExitStack() as stack:
-        stack.callback(rmtree, folder, ignore_errors=True)
-        processes = []
-        for rank, socket_path in enumerate(socket_paths):
-            settings.rank, settings.socket_path = rank, str(socket_path)
-            processes.append(stack.enter_context(_spawn(settings, log)))
-        try:
-            yield ShardProcesses(processes, socket_paths)
-        finally:
-            for process in processes:
-                process.kill()
+    processes = ShardProcesses(settings, folder, log)
+    try:
+        processes.start()
+        yield processes
+    finally:
+        processes.stop()
+        rmtree(folder, ignore_errors=True)
 
 
 def server_command(module: str, settings: Settings) -> list[str]:

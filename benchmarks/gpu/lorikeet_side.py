@@ -19,8 +19,8 @@ from lorikeet_router.jobs import AdapterRef, Job
 
 class Router:
     async def start(self, socket_paths: list[Path], batch_size: int, folders: list[Path]) -> None:
-        self._shards = Shards(socket_paths)
-        self.engine = Engine(self._shards, await self._shards.info(), batch_size)
+        shards = Shards(socket_paths)
+        self.engine = Engine(shards, await shards.info(), batch_size)
         self._running = asyncio.create_task(self.engine.run())
         self._adapters = {
             folder.name: AdapterRef(folder, "", (await self.engine.check_adapter(folder)).size_bytes)
@@ -30,7 +30,6 @@ class Router:
     async def stop(self) -> None:
         self._running.cancel()
         await asyncio.wait([self._running])
-        await self._shards.close()
 
     async def serve(self, requests: list[Request]) -> None:
         await asyncio.gather(*map(self._complete, requests))

@@ -175,10 +175,12 @@ def _attend(
 ) -> Tensor:
     keys, values = attention.cache[attention.layer]  # each [slots, heads, size]
     q, k, v = (rows.view(len(rows), -1, keys.shape[2]) for rows in (q, k, v))
-    seen = torch.arange(chunk.position + len(chunk.tokens))
+    # Blocks behind the window may have passed to other sequences.
+    first = max(0, chunk.position + 1 - attention.window) if attention.window else 0
+    seen = torch.arange(first, chunk.position + len(chunk.tokens))
     slots = torch.tensor(chunk.blocks)[seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
-    keys[slots[chunk.position :]] = _rotate(k, angles).to(keys.dtype)
-    values[slots[chunk.position :]] = v.to(values.dtype)
+    keys[slots[chunk.position - first :]] = _rotate(k, angles).to(keys.dtype)
+    values[slots[chunk.position - first :]] = v.to(values.dtype)
 
     group = q.shape[1] // k.shape[1]
     k, v = (stored[slots].float().repeat_interleave(group, dim=1) for stored in (keys, values))

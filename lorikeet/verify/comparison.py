@@ -88,7 +88,6 @@ async def _generate(
     finally:
         running.cancel()
         await asyncio.wait([running])
-        await shards.close()
 
 
 def _ask_peft(

@@ -140,6 +140,7 @@ class InfoResponse(google.protobuf.message.Message):
     RECOMPUTES_AT_SWITCH_FIELD_NUMBER: builtins.int
     QUANTIZE_FIELD_NUMBER: builtins.int
     HEAD_COST_FIELD_NUMBER: builtins.int
+    DRAFT_ROWS_FIELD_NUMBER: builtins.int
     model_type: builtins.str
     dtype: builtins.str
     device: builtins.str
@@ -162,6 +163,8 @@ class InfoResponse(google.protobuf.message.Message):
     """as in Settings"""
     head_cost: builtins.float
     """What a prompt token's logprob adds to its cost, in the unit of step_tokens."""
+    draft_rows: builtins.int
+    """Drafts fill a step only up to this many rows."""
     @property
     def end_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -184,8 +187,9 @@ class InfoResponse(google.protobuf.message.Message):
         recomputes_at_switch: builtins.bool = ...,
         quantize: builtins.str = ...,
         head_cost: builtins.float = ...,
+        draft_rows: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "dtype", b"dtype", "end_ids", b"end_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "draft_rows", b"draft_rows", "dtype", b"dtype", "end_ids", b"end_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 
@@ -573,15 +577,22 @@ class Work(google.protobuf.message.Message):
     COUNT_FIELD_NUMBER: builtins.int
     NEW_BLOCKS_FIELD_NUMBER: builtins.int
     SAMPLE_FIELD_NUMBER: builtins.int
-    MASK_FIELD_NUMBER: builtins.int
+    DRAFTS_FIELD_NUMBER: builtins.int
+    MASKS_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     position: builtins.int
     count: builtins.int
     sample: builtins.bool
-    mask: builtins.bytes
-    """the ids that may be sampled; see Constraint in lorikeet_router/jobs.py"""
     @property
     def new_blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def drafts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Guesses of the tokens that follow, computed too. Sampling goes on for as long as it agrees with them."""
+
+    @property
+    def masks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The ids that may be sampled, and then those after each draft; see Constraint in lorikeet_router/jobs.py."""
+
     def __init__(
         self,
         *,
@@ -590,11 +601,10 @@ class Work(google.protobuf.message.Message):
         count: builtins.int = ...,
         new_blocks: collections.abc.Iterable[builtins.int] | None = ...,
         sample: builtins.bool = ...,
-        mask: builtins.bytes | None = ...,
+        drafts: collections.abc.Iterable[builtins.int] | None = ...,
+        masks: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_mask", b"_mask", "mask", b"mask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_mask", b"_mask", "count", b"count", "mask", b"mask", "new_blocks", b"new_blocks", "position", b"position", "sample", b"sample", "sequence", b"sequence"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_mask", b"_mask"]) -> typing.Literal["mask"] | None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "drafts", b"drafts", "masks", b"masks", "new_blocks", b"new_blocks", "position", b"position", "sample", b"sample", "sequence", b"sequence"]) -> None: ...
 
 global___Work = Work
 
@@ -608,7 +618,7 @@ class StepResponse(google.protobuf.message.Message):
     """so far: decode steps that fitted no CUDA graph"""
     @property
     def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
-        """one for each Work that sampled, scored or failed"""
+        """one for each Work that sampled, scored or failed, and each right draft"""
 
     def __init__(
         self,

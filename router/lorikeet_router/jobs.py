@@ -192,7 +192,12 @@ class TokenEngine(Protocol):
     def info(self) -> ModelInfo: ...
 
     @property
-    def healthy(self) -> bool: ...
+    def healthy(self) -> bool:
+        """False once it has stopped for good."""
+
+    @property
+    def progressing(self) -> bool:
+        """False while the shard is being restarted, or has owed an answer for long. Jobs then wait."""
 
     @property
     def outgrown_steps(self) -> int:

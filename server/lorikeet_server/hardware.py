@@ -33,6 +33,7 @@ class Hardware:
     # products wait for memory, and with many they gain nothing.
     step_operations: float
     step_tokens: tuple[int, int]
+    draft_rows: int  # up to about here a step's time is that of reading the weights
     # Runs the warm-up and returns its peak bytes. None where a step needs too little to matter.
     measure: Callable[[Callable[[], object]], int] | None = None
     host_tier_bytes: int = 0
@@ -75,6 +76,7 @@ def _cpu(settings: Settings) -> Hardware:
         cache_share=0.4,  # adapters being read, and other programs, use the same memory
         step_operations=55e9 * _threads(settings),
         step_tokens=(128, 512),
+        draft_rows=16,
     )
 
 
@@ -108,6 +110,7 @@ def _gpu(settings: Settings) -> Hardware:
         cache_share=0.75,  # with the adapters' fifth, a twentieth is left for fragments
         step_operations=16e12,
         step_tokens=(512, 8192) if on_cuda else (96, 96),
+        draft_rows=min(64, settings.batch_size),  # the warm-up has measured no more rows of logits
         measure=device.peak_memory,
         host_tier_bytes=host_tier,
     )

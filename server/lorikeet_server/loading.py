@@ -101,6 +101,7 @@ def load_model(settings: Settings) -> Model:
         block_count=blocks,
         adapter_memory=adapter_memory,
         step_tokens=step_tokens,
+        draft_rows=hardware.draft_rows,
         keys_per_token=_keys_per_token(hardware, share),
         attention_span=min(
             max(each.window or spec.context_length for each in spec.attentions), spec.context_length

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.interface import Chosen, Chunk
+from lorikeet_kernels.interface import Choice, Chosen, Chunk
 from lorikeet_proto.shard_pb2 import Outcome, PromptToken, Start, StepRequest, StepResponse, Work
 from lorikeet_server.adapters.loader import LoadedAdapter
 from lorikeet_server.loading import Model
@@ -77,8 +77,10 @@ class Stepper:
         """Whether the work fits the sequence. GPU kernels trust every index that they are given."""
         sequence.blocks += work.new_blocks
         end, known = work.position + work.count, len(sequence.tokens)
+        room = min(len(sequence.blocks) * self._block_size, self._context_length)
         if (
-            work.position < end <= min(known, len(sequence.blocks) * self._block_size, self._context_length)
+            work.position < end <= min(known, room - len(work.drafts))
+            and (not work.drafts or (work.sample and max(work.drafts) < sequence.vocab_size))
             and not work.position < sequence.adapter_from < end
             and (end == known or not work.sample)
             and max(work.new_blocks, default=0) < self._block_count
@@ -133,16 +135,16 @@ class Stepper:
         rows.sort(key=lambda row: row[1].adapter_number)  # neighbours under one adapter are one segment
         if any(sequence.pool or (sequence.read and _read_in(work, sequence)) for work, sequence in rows):
             return self._run_in_halves(rows)
-        logits = self._model.run([_chunk(work, sequence, int(work.sample)) for work, sequence in rows])
+        logits = self._model.run([_chunk(work, sequence, _draws(work)) for work, sequence in rows])
         sampling = [(work, sequence) for work, sequence in rows if work.sample]
-        return list(map(self._append, sampling, self._sample(logits, sampling)))
+        return self._append(sampling, self._sample(logits, sampling))
 
     def _run_in_halves(self, rows: list[_Row]) -> list[Outcome]:
         """For a step that also scores or pools a prompt."""
         chunks = []
         for work, sequence in rows:
             read = _read_in(work, sequence)
-            outputs = work.position + work.count - read.start if read else int(work.sample)
+            outputs = work.position + work.count - read.start if read else _draws(work)
             chunks.append(_chunk(work, sequence, outputs))
         residuals = torch.split(self._model.readout.body(chunks), [chunk.outputs for chunk in chunks])
 
@@ -156,22 +158,23 @@ class Stepper:
                 scores[work.sequence] = self._score(sequence, read, piece)
             if work.sample and not sequence.pool:
                 sampling.append((work, sequence))
-                pieces.append((residual[-1:], chunk.adapter))
+                pieces.append((residual[-_draws(work) :], chunk.adapter))
         chosen = self._sample(self._model.readout.logits(pieces), sampling) if pieces else []
         self._model.backend.wait()  # an answered step is a finished one, whose adapters may be freed
 
         # No sequence changes before here, since a step that fails is run again.
-        outcomes = {each.sequence: each for each in map(self._append, sampling, chosen)}
+        sampled, outcomes = self._append(sampling, chosen), []
         for work, sequence in rows:
             sequence.pool = pools.get(work.sequence, sequence.pool)
             if sequence.pool and work.sample:
-                outcomes[work.sequence] = self._pooled(work, sequence.pool)
+                outcomes.append(self._pooled(work, sequence.pool))
             elif any(each.token < 0 for each in scores.get(work.sequence, ())):
-                outcomes[work.sequence] = self._fail(work, _REASONS[NOT_FINITE])
+                outcomes.append(self._fail(work, _REASONS[NOT_FINITE]))
+                sampled = [each for each in sampled if each.sequence != work.sequence]
             elif work.sequence in scores:
-                outcome = outcomes.setdefault(work.sequence, Outcome(sequence=work.sequence))
-                outcome.scored.extend(PromptToken(**each._asdict()) for each in scores[work.sequence])
-        return list(outcomes.values())
+                scored = [PromptToken(**each._asdict()) for each in scores[work.sequence]]
+                outcomes.append(Outcome(sequence=work.sequence, scored=scored))
+        return outcomes + sampled
 
     def _score(self, sequence: _Sequence, positions: range, piece: Piece) -> list[Chosen]:
         (residual, adapter), scores = piece, []
@@ -183,27 +186,42 @@ class Stepper:
         return scores
 
     def _sample(self, logits: Tensor, rows: list[_Row]) -> list[Chosen]:
-        logits = _within_vocabularies(logits, [sequence.vocab_size for _, sequence in rows])
-        choices = [sequence.chooser.choice(sequence.tokens) for _, sequence in rows]
-        edits = {
-            index: edit
-            for index, (work, sequence) in enumerate(rows)
-            if (edit := sequence.chooser.edit(work.mask if work.HasField("mask") else None))
-        }
-        return sample(self._model.backend, logits, choices, edits)
+        """A draft's row is sampled as if the drafts up to it were right."""
+        choices: list[Choice] = []
+        sizes, edits = [], {}
+        for work, sequence in rows:
+            for drafts in range(_draws(work)):
+                if edit := sequence.chooser.edit(work.masks[drafts] if work.masks else None):
+                    edits[len(choices)] = edit
+                tokens = sequence.tokens + work.drafts[:drafts] if drafts else sequence.tokens
+                choices.append(sequence.chooser.choice(tokens))
+                sizes.append(sequence.vocab_size)
+        return sample(self._model.backend, _within_vocabularies(logits, sizes), choices, edits)
 
-    def _append(self, row: _Row, chosen: Chosen) -> Outcome:
-        work, sequence = row
-        if chosen.token < 0:
-            return self._fail(work, _REASONS[chosen.token])
-        sequence.tokens.append(chosen.token)
-        return Outcome(
-            sequence=work.sequence,
-            token=chosen.token,
-            logprob=chosen.logprob,
-            top_ids=chosen.top_ids,
-            top_logprobs=chosen.top_logprobs,
-        )
+    def _append(self, rows: list[_Row], chosen: list[Chosen]) -> list[Outcome]:
+        outcomes, first = [], 0
+        for work, sequence in rows:
+            drafts = work.drafts
+            for at, (token, logprob, top_ids, top_logprobs) in enumerate(
+                chosen[first : first + 1 + len(drafts)]
+            ):
+                if token < 0:
+                    outcomes.append(self._fail(work, _REASONS[token]))
+                    break
+                sequence.tokens.append(token)
+                outcomes.append(
+                    Outcome(
+                        sequence=work.sequence,
+                        token=token,
+                        logprob=logprob,
+                        top_ids=top_ids,
+                        top_logprobs=top_logprobs,
+                    )
+                )
+                if at < len(drafts) and token != drafts[at]:
+                    break
+            first += 1 + len(drafts)
+        return outcomes
 
     def _pooled(self, work: Work, pool: Pool) -> Outcome:
         if not (vector := pool.vector()).isfinite().all():
@@ -217,8 +235,14 @@ class Stepper:
 
 def _chunk(work: Work, sequence: _Sequence, outputs: int) -> Chunk:
     tokens = sequence.tokens[work.position : work.position + work.count]
+    tokens += work.drafts
     adapter = sequence.adapter if work.position >= sequence.adapter_from else None
     return Chunk(tokens, work.position, sequence.blocks, adapter, outputs, sequence.rotary_length)
+
+
+def _draws(work: Work) -> int:
+    """The rows of logits that are sampled: the last token's, and each draft's."""
+    return work.sample + len(work.drafts)
 
 
 def _read_in(work: Work, sequence: _Sequence) -> range:

@@ -25,7 +25,7 @@ class FakeEngine:
             block_count=512,
             adapter_memory=1 << 20,
         )
-        self.healthy = True
+        self.healthy = self.progressing = True
         self.observer = Observer()
         self.held = Occupancy(0, 0, 0, frozenset(), frozenset(), 0, 0)
         self.outgrown_steps = 0

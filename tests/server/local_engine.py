@@ -17,6 +17,12 @@ class LocalShards:
         self._shard.load(load.ref.folder, load.adapter)
         return str(load.ref.folder).encode()
 
+    async def watch(self):
+        pass
+
+    async def close(self):
+        pass
+
     def send(self, step):
         self.steps.append(step)
         self._sent.put_nowait(step_message(step))
@@ -28,8 +34,8 @@ class LocalShards:
 
 
 @asynccontextmanager
-async def running(shards, info):
-    engine = Engine(shards, info, batch_size=8)
+async def running(shards, info, speculate=0):
+    engine = Engine(shards, info, batch_size=8, speculate=speculate)
     task = asyncio.create_task(engine.run())
     await asyncio.sleep(0)
     try:
@@ -49,11 +55,11 @@ async def answer(engine, job, pooling=None):
     return stream.prompt_logprobs, tokens
 
 
-def together(shard, *jobs):
+def together(shard, *jobs, speculate=0):
     """Each is a Job, or a Job and a pooling. Returns their answers or errors, and the steps."""
 
     async def run():
-        async with running(shards := LocalShards(shard), shard.model.info) as engine:
+        async with running(shards := LocalShards(shard), shard.model.info, speculate) as engine:
             calls = [answer(engine, *(job if isinstance(job, tuple) else [job])) for job in jobs]
             return await asyncio.gather(*calls, return_exceptions=True), shards.steps
 
@@ -77,5 +83,10 @@ class Cycle:
 
     async def masks(self, taken, drafts=()):
         self.taken += taken
-        bits = sum(1 << token for token in self.allowed(self.taken))
-        return [bits.to_bytes(-(-self._vocab_size // 8), "little")]
+        allowed = [self.allowed(self.taken)]
+        for draft in drafts:
+            if draft not in allowed[-1]:
+                break
+            allowed.append(self.allowed([draft]))
+        size = -(-self._vocab_size // 8)
+        return [sum(1 << token for token in each).to_bytes(size, "little") for each in allowed]

@@ -43,7 +43,10 @@ def model_routes(config: RouterConfig, catalog: Catalog) -> APIRouter:
     def listed() -> list[ModelCard]:
         own = [card(name, config.model_id, None) for name in config.listed_names]
         # A published adapter's repository may be private, so only its name is shown.
-        return own + [card(one.name, one.name if one.published else one.target.id, base) for one in catalog.public_names()]
+        return own + [
+            card(one.name, one.name if one.published else one.target.id, base)
+            for one in catalog.public_names()
+        ]
 
     async def may_use(name: str, token: str) -> bool:
         if config.api_key is None:

@@ -3,16 +3,19 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from lorikeet_proto.shard_pb2 import InfoResponse
+from lorikeet_router.engine.loads import Loads
 from lorikeet_router.engine.masks import fetch_mask, patience
 from lorikeet_router.engine.messages import limits_of
-from lorikeet_router.engine.shard import Shards
+from lorikeet_router.engine.shard import ShardLostError, Shards
+from lorikeet_router.engine.step_log import StepLog
 from lorikeet_router.engine.stream import Stream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.jobs import (
@@ -26,16 +29,23 @@ from lorikeet_router.jobs import (
     Placement,
     Pooling,
 )
-from lorikeet_router.scheduling.plan import Load, Outcome, Unload, WantedMask
+from lorikeet_router.scheduling.plan import Outcome, Unload, WantedMask
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_router.sizes import format_size
 
 _STOPPING = "the server is stopping; send the request again"
+_Reply = TypeVar("_Reply")
+Restart = Callable[[ShardLostError], Awaitable[Shards]]
 
 
 class Engine:
     def __init__(
-        self, shards: Shards, info: InfoResponse, batch_size: int, prefix_caching: bool = True
+        self,
+        shards: Shards,
+        info: InfoResponse,
+        batch_size: int,
+        prefix_caching: bool = True,
+        speculate: int = 0,
     ) -> None:
         self.info = ModelInfo(
             model_type=info.model_type,
@@ -52,15 +62,21 @@ class Engine:
         self.healthy = True
         self.observer = Observer()
         self._shards = shards
-        self._scheduler = Scheduler(replace(limits_of(info, batch_size), prefix_caching=prefix_caching))
+        self._connected = asyncio.Event()
+        self._connected.set()
+        limits = replace(limits_of(info, batch_size), prefix_caching=prefix_caching, speculate=speculate)
+        self._scheduler = Scheduler(limits)
         self._ids = itertools.count()
         self._streams: dict[int, Stream] = {}
         self._waker = Waker()
         self._changed = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
-        self._last_unload: asyncio.Task[None] | None = None
         self._mask_tasks: dict[int, asyncio.Task[None]] = {}
-        self._last_sent_at = self._step_seconds = 0.0
+        self._steps = StepLog()
+
+    @property
+    def progressing(self) -> bool:
+        return self._connected.is_set() and not self._shards.stalled
 
     @property
     def outgrown_steps(self) -> int:
@@ -69,24 +85,31 @@ class Engine:
     def occupancy(self) -> Occupancy:
         return self._scheduler.occupancy()
 
-    async def run(self) -> None:
-        """Serve until cancelled, or raise GenerationError if the shard goes away. Open jobs then fail."""
+    async def run(self, restart: Restart | None = None) -> None:
+        """Serve until cancelled, or until a lost shard can't be replaced. Open jobs then fail."""
         try:
             async with self._tasks:
-                self._tasks.create_task(self._plan_on_changes())
-                async for outcomes in self._shards.answers():
-                    self._step_seconds = time.monotonic() - self._last_sent_at
-                    events = self._scheduler.complete(outcomes)
-                    self._plan()
-                    self._deliver(events)
+                while True:
+                    loss = await self._drive()
+                    if restart is None:
+                        raise loss
+                    self._connected.clear()
+                    self._deliver(self._scheduler.shard_lost())
+                    await self._shards.close()
+                    self._shards, self._steps = await restart(loss), StepLog()
+                    self._connected.set()
+                    self._changed.set()
+                    self.observer.shard_restarted()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
             self.healthy = False
+            self._connected.set()
             self._deliver([(number, GenerationError(_STOPPING)) for number in self._streams])
+            await self._shards.close()
 
     async def check_adapter(self, folder: Path, blend: Blend | None = None) -> AdapterTraits:
-        traits = await self._shards.check_adapter(folder, blend)
+        traits = await self._ask(lambda shards: shards.check_adapter(folder, blend))
         if (size := traits.size_bytes) > self.info.adapter_memory:
             raise AdapterError(
                 f"it takes {format_size(size)}, and the pool for adapters has "
@@ -95,7 +118,9 @@ class Engine:
         return traits
 
     async def locate_adapters(self, refs: Sequence[AdapterRef]) -> list[Placement]:
-        on_host = await self._shards.host_tier()
+        on_host = set()
+        with suppress(ShardLostError):  # and its tier with it
+            on_host = await self._shards.host_tier() if self.progressing else set()
 
         def locate(ref: AdapterRef) -> Placement:
             if (users := self._scheduler.count_users(ref)) is not None:
@@ -105,9 +130,13 @@ class Engine:
         return list(map(locate, refs))
 
     def unload_adapter(self, ref: AdapterRef) -> None:
-        if self.healthy:
+        async def drop_from_host_tier() -> None:
+            with suppress(ShardLostError):
+                await self._shards.drop_from_host_tier(ref)
+
+        if self.healthy and self._connected.is_set():
             self._scheduler.retire_adapter(ref)
-            self._tasks.create_task(self._shards.drop_from_host_tier(ref))
+            self._tasks.create_task(drop_from_host_tier())
             self._changed.set()
 
     def submit(self, job: Job) -> Stream:
@@ -139,38 +168,66 @@ class Engine:
         if task := self._mask_tasks.pop(number, None):
             task.cancel()
 
-    async def _plan_on_changes(self) -> None:
+    async def _drive(self) -> ShardLostError:
+        """For as long as the shards last."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                loads = Loads(self._shards, tasks, self._on_load)
+                tasks.create_task(self._plan_on_changes(loads))
+                tasks.create_task(self._shards.watch())
+                async for outcomes in self._shards.answers():
+                    events = self._scheduler.complete(outcomes)
+                    self._plan(loads)
+                    self._steps.answered(outcomes, self.observer)
+                    self._deliver(events)
+        except ExceptionGroup as errors:
+            losses = [each for each in errors.exceptions if isinstance(each, ShardLostError)]
+            if len(losses) < len(errors.exceptions):
+                raise
+            return losses[0]
+        return ShardLostError()
+
+    async def _ask(self, question: Callable[[Shards], Awaitable[_Reply]]) -> _Reply:
+        """If the shard is lost, the next one is asked, but no third: the question may be what kills them."""
+        await self._connected.wait()
+        asked = self._shards
+        try:
+            if self.healthy:
+                return await question(asked)
+        except ShardLostError as loss:
+            if loss.cause:  # it is slow, and no other is on its way
+                raise
+        while self.healthy and self._shards is asked:
+            await asyncio.sleep(0.05)
+        if not self.healthy:
+            raise GenerationError(_STOPPING)
+        return await question(self._shards)
+
+    async def _plan_on_changes(self, loads: Loads) -> None:
         """Jobs that arrive in one turn of the event loop share a step."""
         while await self._changed.wait():
             self._changed.clear()
-            self._plan()
+            self._plan(loads)
 
-    def _plan(self) -> None:
+    def _plan(self, loads: Loads) -> None:
         for move in self._scheduler.plan_adapters(time.monotonic()):
+            loads.start(move)
             if isinstance(move, Unload):
-                self._last_unload = self._tasks.create_task(self._unload(move, self._last_unload))
-            else:
-                self._tasks.create_task(self._load(move, self._last_unload))
+                self.observer.adapter_unloaded()
         for wanted in self._scheduler.plan_masks():
             self._mask_tasks[wanted.sequence] = self._tasks.create_task(self._mask(wanted))
         while step := self._scheduler.plan_step():
-            self._last_sent_at = time.monotonic()
             self._shards.send(step)
+            self._steps.sent(step)
             for start in step.starts:
                 self._streams[start.sequence].started(start.cached_tokens)
 
-    async def _unload(self, unload: Unload, after: asyncio.Task[None] | None) -> None:
-        if after is not None:
-            await after
-        await self._shards.unload_adapter(unload)
-
-    async def _load(self, load: Load, after: asyncio.Task[None] | None) -> None:
-        if after is not None:
-            await after
-        try:
-            self._scheduler.adapter_loaded(load.ref, await self._shards.load_adapter(load))
-        except RequestError as error:
-            self._deliver(self._scheduler.adapter_failed(load.ref, error))
+    def _on_load(self, ref: AdapterRef, result: bytes | AdapterError, seconds: float) -> None:
+        if isinstance(result, AdapterError):
+            self._deliver(self._scheduler.adapter_failed(ref, result))
+        else:
+            self._scheduler.adapter_loaded(ref, result)
+            self.observer.adapter_loaded(seconds)
         self._changed.set()
 
     async def _mask(self, wanted: WantedMask) -> None:
@@ -180,14 +237,14 @@ class Engine:
             self._scheduler.mask_overdue(number)
             self._changed.set()
 
-        mask, in_time = await fetch_mask(wanted, patience(self._step_seconds), go_on_without)
+        masks, in_time = await fetch_mask(wanted, patience(self._steps.last_seconds), go_on_without)
         if self._mask_tasks.pop(number, None) is None:  # the job has ended meanwhile
             return
-        if isinstance(mask, RequestError):
+        if isinstance(masks, RequestError):
             self._scheduler.cancel(number)
-            self._deliver([(number, mask)])
+            self._deliver([(number, masks)])
         else:
-            self._scheduler.mask_ready(number, mask, in_time)
+            self._scheduler.mask_ready(number, masks, in_time)
         self._changed.set()
 
     def _deliver(self, events: Iterable[Outcome]) -> None:

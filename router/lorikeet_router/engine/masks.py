@@ -17,8 +17,8 @@ def patience(step_seconds: float) -> float:
 
 async def fetch_mask(
     wanted: WantedMask, seconds: float, on_overdue: Callable[[], None]
-) -> tuple[bytes | RequestError, bool]:
-    """The mask or the reason why there is none, and whether it came within the `seconds`."""
+) -> tuple[list[bytes] | RequestError, bool]:
+    """The masks or the reason why there are none, and whether they came within the `seconds`."""
     in_time = True
 
     def overdue() -> None:
@@ -28,7 +28,7 @@ async def fetch_mask(
 
     timer = asyncio.get_running_loop().call_later(seconds, overdue)
     try:
-        return (await wanted.constraint.masks(wanted.taken))[0], in_time
+        return await wanted.constraint.masks(wanted.taken, wanted.drafts), in_time
     except RequestError as error:
         return error, in_time
     except (Exception, asyncio.CancelledError) as error:

@@ -21,6 +21,7 @@ def limits_of(info: messages.InfoResponse, batch_size: int) -> Limits:
         attention_span=info.attention_span,
         rotary=RotaryRule(info.rotary_switch, info.recomputes_at_switch),
         head_cost=info.head_cost,
+        draft_rows=info.draft_rows,
     )
 
 
@@ -41,7 +42,8 @@ def step_message(step: Step) -> messages.StepRequest:
             count=work.count,
             new_blocks=work.new_blocks,
             sample=work.sample,
-            mask=work.mask,
+            drafts=work.drafts or None,
+            masks=work.masks or None,
         )
     return request
 

@@ -1,7 +1,6 @@
 """The router's end of shard.proto."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,19 +18,26 @@ from lorikeet_router.scheduling.plan import Load, Outcome, Step, Unload
 if TYPE_CHECKING:
     from lorikeet_proto.shard_pb2_grpc import ShardAsyncStub
 
-logger = logging.getLogger(__name__)
 _Reply = TypeVar("_Reply")
 
-SHARD_GONE = "the model's process has stopped; the server's log has the cause"
+DEFAULT_TIMEOUT = 120  # seconds
+_WATCHES_PER_TIMEOUT = 24
+_STALLED_AFTER = 6  # of those
 # Each takes one of the shard's threads, and processor time from its steps. Checks have their own turns, so
 # that a bad adapter is refused promptly however many are loading.
 _LOADS_AT_ONCE = _CHECKS_AT_ONCE = 2
 
 
+class ShardLostError(GenerationError):
+    def __init__(self, cause: str = "") -> None:
+        super().__init__("the model's process has stopped; the server's log has the cause")
+        self.cause = cause  # for the log; empty if only the process's exit can tell
+
+
 class Shards:
     """The processes that hold one model between them. Each gets every call."""
 
-    def __init__(self, socket_paths: Sequence[Path]) -> None:
+    def __init__(self, socket_paths: Sequence[Path], timeout: float = DEFAULT_TIMEOUT) -> None:
         options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
         self.outgrown_steps = 0
         self._channels = [grpc.aio.insecure_channel(f"unix:{path}", options) for path in socket_paths]
@@ -39,6 +45,48 @@ class Shards:
         self._steps = [asyncio.Queue[messages.StepRequest]() for _ in socket_paths]
         self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._checks = asyncio.Semaphore(_CHECKS_AT_ONCE)
+        self._timeout = timeout
+        self._unanswered_steps = self._silent_watches = 0
+
+    @property
+    def stalled(self) -> bool:
+        return self._silent_watches >= _STALLED_AFTER
+
+    async def watch(self) -> None:
+        """Raises ShardLostError once a step, or a question between steps, has had no answer for too long.
+
+        It counts its own wakings and not the time, so that a pause of the router isn't laid on the shard.
+        """
+        probe: asyncio.Future[object] | None = None
+        try:
+            while self._silent_watches < _WATCHES_PER_TIMEOUT:
+                await asyncio.sleep(self._timeout / _WATCHES_PER_TIMEOUT)
+                if probe is not None and probe.done():
+                    probe.result()
+                    probe = None
+                if self._unanswered_steps or probe is not None:
+                    self._silent_watches += 1
+                else:
+                    self._silent_watches = 0
+                    probe = asyncio.ensure_future(
+                        _all(each.Info(messages.InfoRequest()) for each in self._stubs)
+                    )
+        finally:
+            if probe is not None and not probe.cancel():
+                probe.exception()
+        raise self._hung("a step")
+
+    def _hung(self, on: str) -> ShardLostError:
+        return ShardLostError(
+            f"it gave no answer to {on} in {self._timeout:g} s; if that is too short, raise --shard-timeout"
+        )
+
+    async def _in_time(self, calls: Iterable[Awaitable[_Reply]]) -> list[_Reply]:
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await _all(calls)
+        except TimeoutError:
+            raise self._hung("a call about an adapter") from None
 
     async def close(self) -> None:
         for channel in self._channels:
@@ -46,7 +94,7 @@ class Shards:
 
     async def info(self) -> messages.InfoResponse:
         """With the pools of the shard that has the least memory."""
-        infos = await _all(stub.Info(messages.InfoRequest()) for stub in self._stubs)
+        infos = await self._in_time(stub.Info(messages.InfoRequest()) for stub in self._stubs)
         infos[0].block_count = min(info.block_count for info in infos)
         infos[0].adapter_memory = min(info.adapter_memory for info in infos)
         return infos[0]
@@ -54,7 +102,7 @@ class Shards:
     async def check_adapter(self, folder: Path, blend: Blend | None = None) -> AdapterTraits:
         request = messages.CheckAdapterRequest(folder=str(folder), blend=blend_message(blend))
         async with self._checks:
-            checks = await _all(stub.CheckAdapter(request) for stub in self._stubs)
+            checks = await self._in_time(stub.CheckAdapter(request) for stub in self._stubs)
         check = max(checks, key=lambda each: each.size_bytes)
         return AdapterTraits(
             check.size_bytes,
@@ -77,7 +125,8 @@ class Shards:
         try:
             async with self._loads:
                 digests = {
-                    each.digest for each in await _all(stub.LoadAdapter(request) for stub in self._stubs)
+                    each.digest
+                    for each in await self._in_time(stub.LoadAdapter(request) for stub in self._stubs)
                 }
             if len(digests) > 1:
                 raise AdapterError("its files changed while they were being loaded; try again")
@@ -88,21 +137,22 @@ class Shards:
 
     async def unload_adapter(self, unload: Unload) -> None:
         request = messages.UnloadAdapterRequest(adapter=unload.adapter)
-        await _all(stub.UnloadAdapter(request) for stub in self._stubs)
+        await self._in_time(stub.UnloadAdapter(request) for stub in self._stubs)
 
     async def host_tier(self) -> set[tuple[Path, str]]:
         """The folder and the version of each adapter that all shards hold there."""
-        lists = await _all(stub.ListHostTier(messages.ListHostTierRequest()) for stub in self._stubs)
+        lists = await self._in_time(stub.ListHostTier(messages.ListHostTierRequest()) for stub in self._stubs)
         return set.intersection(
             *({(Path(one.folder), one.version) for one in each.adapters} for each in lists)
         )
 
     async def drop_from_host_tier(self, ref: AdapterRef) -> None:
         request = messages.AdapterVersion(folder=str(ref.folder), version=ref.version)
-        await _all(stub.DropFromHostTier(request) for stub in self._stubs)
+        await self._in_time(stub.DropFromHostTier(request) for stub in self._stubs)
 
     def send(self, step: Step) -> None:
         request = step_message(step)
+        self._unanswered_steps += 1
         for queue in self._steps:
             queue.put_nowait(request)
 
@@ -116,8 +166,8 @@ class Shards:
             first, *others = await asyncio.gather(*map(_next_response, streams))
             tokens = _tokens(first) if others else None
             if any(_tokens(other) != tokens for other in others):
-                logger.error("The shards chose different tokens; give them GPUs of one kind")
-                raise GenerationError(SHARD_GONE)
+                raise ShardLostError("the shards chose different tokens; give them GPUs of one kind")
+            self._unanswered_steps, self._silent_watches = self._unanswered_steps - 1, 0
             self.outgrown_steps = first.outgrown_steps
             yield outcomes_of(first)
 
@@ -140,7 +190,7 @@ async def _drain(queue: asyncio.Queue[messages.StepRequest]) -> AsyncIterator[me
 async def _next_response(stream: AsyncIterator[messages.StepResponse]) -> messages.StepResponse:
     with _as_request_errors():
         if (response := await anext(stream, None)) is None:
-            raise GenerationError(SHARD_GONE)
+            raise ShardLostError
     return response
 
 
@@ -155,4 +205,4 @@ def _as_request_errors() -> Iterator[None]:
     except grpc.aio.AioRpcError as error:
         if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
             raise AdapterError(error.details()) from None
-        raise GenerationError(SHARD_GONE) from error
+        raise ShardLostError from error

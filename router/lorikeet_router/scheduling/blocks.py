@@ -37,6 +37,9 @@ class BlockPool:
     def count_held(self, blocks: Iterable[int]) -> int:
         return sum(block in self._holders for block in blocks)
 
+    def count_unshared(self, blocks: Iterable[int]) -> int:
+        return sum(self._holders[block] == 1 for block in blocks)
+
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._idle.pop(block, None)
@@ -71,8 +74,11 @@ class BlockPool:
             self._block_of[key] = block
             self._key_of[block] = key
 
-    def withdraw(self, blocks: Iterable[int]) -> None:
-        """Let nobody else find these held blocks."""
-        for block in blocks:
-            if block in self._key_of:
-                del self._block_of[self._key_of.pop(block)]
+    def withdraw(self, keys: Iterable[bytes]) -> None:
+        """Let nobody else find the blocks of these keys."""
+        for key in keys:
+            if (block := self._block_of.pop(key, None)) is not None:
+                del self._key_of[block]
+                if block in self._idle:
+                    del self._idle[block]
+                    self._empty.append(block)

@@ -1,5 +1,6 @@
 """What the scheduler asks of a shard, and what it tells the requests. shard.proto has the same shapes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lorikeet_router.errors import RequestError
@@ -19,6 +20,8 @@ class Limits:
     rotary: RotaryRule
     prefix_caching: bool = True
     head_cost: float = 0.0  # what a prompt token's logprob adds to its cost
+    speculate: int = 0  # the most drafts of one sequence in a step
+    draft_rows: int = 0  # drafts only fill a step up to this many rows, which cost little more than one
 
 
 @dataclass(slots=True)
@@ -41,7 +44,8 @@ class Work:
     count: int
     new_blocks: list[int]
     sample: bool
-    mask: bytes | None = None
+    drafts: Sequence[int] = ()
+    masks: Sequence[bytes] = ()
 
 
 @dataclass(slots=True)
@@ -49,6 +53,7 @@ class Step:
     releases: list[int]
     starts: list[Start]
     work: list[Work]
+    preemptions: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +74,7 @@ class WantedMask:
     sequence: int
     constraint: Constraint
     taken: tuple[int, ...]
+    drafts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

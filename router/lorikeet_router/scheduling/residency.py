@@ -11,6 +11,7 @@ from lorikeet_router.scheduling.plan import Load, Unload
 # How long requests for resident adapters may pass one whose adapter finds no room, in seconds. Making room
 # costs them a reload, so it is not done for a wait that ends by itself.
 PATIENCE = 2.0
+_LOOKAHEAD = 32  # wishes that one plan looks at, so that it costs the same however many wait
 
 
 @dataclass(eq=False, slots=True)
@@ -33,8 +34,10 @@ class Residency:
     def __init__(self, budget: int) -> None:
         self._budget = self._free = budget
         self._numbers = itertools.count()
-        self._residents: OrderedDict[AdapterRef, Resident] = OrderedDict()  # longest unused first
-        self._wishes: dict[AdapterRef, _Wish] = {}  # oldest first
+        self._residents: dict[AdapterRef, Resident] = {}
+        self._idle: OrderedDict[AdapterRef, None] = OrderedDict()  # loaded and unused, the longest first
+        self._idle_bytes = 0
+        self._wishes: OrderedDict[AdapterRef, _Wish] = OrderedDict()  # oldest first
         # These take no new users, so that the adapter which has waited longest gets their room.
         self._draining: set[AdapterRef] = set()
         self._drained_for: AdapterRef | None = None
@@ -64,7 +67,7 @@ class Residency:
                 del self._wishes[ref]
         else:
             self._residents[ref].users.remove(sequence)
-            self._residents.move_to_end(ref)
+            self._note_use(self._residents[ref])
 
     def retire(self, ref: AdapterRef) -> None:
         if ref in self._residents or ref in self._wishes:
@@ -75,6 +78,9 @@ class Residency:
         resident = self._residents.get(ref)
         return None if resident is None or resident.digest is None else len(resident.users)
 
+    def awaiting_loads(self) -> Iterator[int]:
+        return (user for held in self._residents.values() if held.digest is None for user in held.users)
+
     def take_ready(self) -> list[tuple[int, Resident]]:
         ready, self._ready = self._ready, {}
         return sorted(ready.items())
@@ -83,6 +89,7 @@ class Residency:
         resident = self._residents[ref]
         resident.digest = digest
         self._ready |= dict.fromkeys(resident.users, resident)
+        self._note_use(resident)
 
     def failed(self, ref: AdapterRef) -> set[int]:
         """Return the sequences that were waiting for the load. They hold nothing any more."""
@@ -100,7 +107,7 @@ class Residency:
         return moves
 
     def _unload_retired(self) -> Iterator[Unload]:
-        for ref in self._retired - self._wishes.keys():
+        for ref in [each for each in self._retired if each not in self._wishes]:
             if ref not in self._residents:
                 self._retired.remove(ref)
             elif self.count_users(ref) == 0:
@@ -108,12 +115,9 @@ class Residency:
                 yield Unload(self._remove(ref).number)
 
     def _grant_wishes(self, now: float) -> Iterator[Load | Unload]:
-        idle = [ref for ref, held in self._residents.items() if not held.users and held.digest is not None]
-        room = self._free + sum(ref.size_bytes for ref in idle)
-        first_in_line = True
-        for ref, wish in list(self._wishes.items()):
-            if ref in self._residents:  # it is draining
-                continue
+        room, first_in_line = self._free + self._idle_bytes, True
+        wishes = (each for each in self._wishes.items() if each[0] not in self._draining)
+        for ref, wish in list(itertools.islice(wishes, _LOOKAHEAD)):
             if ref.size_bytes > room:
                 if first_in_line and now - wish.since >= PATIENCE:
                     room -= self._drain_for(ref, room)
@@ -121,7 +125,7 @@ class Residency:
                 continue
             room -= ref.size_bytes
             while self._free < ref.size_bytes:
-                yield Unload(self._remove(idle.pop(0)).number)
+                yield Unload(self._remove(next(iter(self._idle))).number)
             self._free -= ref.size_bytes
             resident = Resident(next(self._numbers), ref, self._wishes.pop(ref).sequences)
             self._residents[ref] = resident
@@ -130,18 +134,22 @@ class Residency:
     def _drain_for(self, ref: AdapterRef, room: int) -> int:
         """Drain enough adapters, and return how much of the present room has to be kept for `ref` too."""
         self._drained_for = ref
-        busy = [other for other, held in self._residents.items() if held.users or held.digest is None]
-        coming = sum(other.size_bytes for other in busy if other in self._draining)
-        # Of those with few users, the last is likely to end soon.
-        for other in sorted(busy, key=lambda other: len(self._residents[other].users)):
-            if room + coming < ref.size_bytes and other not in self._draining:
-                self._draining.add(other)
-                coming += other.size_bytes
+        coming = sum(other.size_bytes for other in self._draining if other not in self._idle)
+        if room + coming < ref.size_bytes:
+            busy = self._residents.keys() - self._idle.keys() - self._draining
+            # Of those with few users, the last is likely to end soon.
+            for held in sorted(
+                map(self._residents.__getitem__, busy), key=lambda e: (len(e.users), e.number)
+            ):
+                if room + coming < ref.size_bytes:
+                    self._draining.add(held.ref)
+                    coming += held.ref.size_bytes
         return max(0, ref.size_bytes - coming)
 
     def _stop_draining(self) -> None:
-        for ref in self._draining & self._wishes.keys():
-            self._join(self._residents[ref], self._wishes.pop(ref).sequences)
+        for ref in self._draining:
+            if wish := self._wishes.pop(ref, None):
+                self._join(self._residents[ref], wish.sequences)
         self._draining.clear()
         self._drained_for = None
 
@@ -149,8 +157,20 @@ class Residency:
         resident.users |= sequences
         if resident.digest is not None:
             self._ready |= dict.fromkeys(sequences, resident)
+        self._note_use(resident)
+
+    def _note_use(self, resident: Resident) -> None:
+        self._end_idleness(resident.ref)
+        if not resident.users and resident.digest is not None:
+            self._idle[resident.ref] = None
+            self._idle_bytes += resident.ref.size_bytes
+
+    def _end_idleness(self, ref: AdapterRef) -> None:
+        if self._idle.pop(ref, True) is None:
+            self._idle_bytes -= ref.size_bytes
 
     def _remove(self, ref: AdapterRef) -> Resident:
+        self._end_idleness(ref)
         self._draining.discard(ref)
         self._free += ref.size_bytes
         return self._residents.pop(ref)

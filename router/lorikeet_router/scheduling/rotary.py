@@ -20,3 +20,11 @@ class RotaryRule:
         if self.recomputes:
             return self.switch + 1 if length > self.switch else 0
         return prompt_length if 0 < self.switch < prompt_length else 0
+
+    def most_drafts(self, length: int, wanted: int) -> int:
+        """Drafts end at a switch that has everything computed again."""
+        return (
+            max(0, min(wanted, self.switch - length))
+            if self.recomputes and length <= self.switch + 1
+            else wanted
+        )

@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from lorikeet_router.errors import RequestError
+from lorikeet_router.errors import GenerationError, RequestError
 from lorikeet_router.jobs import AdapterRef, Job, Occupancy, Pooling, Sampled
 from lorikeet_router.scheduling.batcher import Batcher
+from lorikeet_router.scheduling.drafts import Drafter
 from lorikeet_router.scheduling.plan import (
     Limits,
     Load,
     Outcome,
-    Pooled,
     Result,
     Scored,
     Start,
@@ -20,11 +20,16 @@ from lorikeet_router.scheduling.plan import (
     WantedMask,
     Work,
 )
+from lorikeet_router.scheduling.quarantine import GUILTY_AT, Quarantine
 from lorikeet_router.scheduling.residency import Residency
 from lorikeet_router.scheduling.sequence import Sequence
 
 # With a second step queued, the shard doesn't wait while the router deals with the first one's tokens.
 STEPS_IN_FLIGHT = 2
+_KILLER = (
+    f"the model's process failed at least {GUILTY_AT} times on this request, the last time with no other; "
+    "change the prompt or the adapter, and see the server's log for the cause"
+)
 
 
 @dataclass(slots=True)
@@ -41,7 +46,9 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}
         self._ended: list[Sequence] = []
         self._flights: deque[_Flight] = deque()
+        self._quarantine = Quarantine()
         self._constrained: set[Sequence] = set()
+        self._drafting: set[Sequence] = set()
         self._wanted_masks: dict[int, WantedMask] = {}
 
     def add(self, sequence_id: int, job: Job, now: float, pooling: Pooling | None = None) -> None:
@@ -56,11 +63,8 @@ class Scheduler:
         if job.constraint is not None:
             self._constrained.add(sequence)
             self._wanted_masks[sequence_id] = WantedMask(sequence_id, job.constraint, ())
-        if job.adapter is None:
-            self._batcher.add(sequence)
-        else:
-            self._residency.acquire(sequence_id, job.adapter, now)
-            self._queue_ready()
+        self._quarantine.hold(sequence)
+        self._enter(now)
 
     def cancel(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
@@ -80,6 +84,7 @@ class Scheduler:
         )
 
     def plan_adapters(self, now: float) -> list[Load | Unload]:
+        self._enter(now)
         moves = self._residency.plan(now)
         self._queue_ready()
         return moves
@@ -105,9 +110,10 @@ class Scheduler:
         wanted, self._wanted_masks = self._wanted_masks, {}
         return list(wanted.values())
 
-    def mask_ready(self, sequence_id: int, mask: bytes, in_time: bool) -> None:
+    def mask_ready(self, sequence_id: int, masks: list[bytes], in_time: bool) -> None:
         if sequence := self._sequences.get(sequence_id):
-            sequence.mask, sequence.punctual = mask, in_time
+            sequence.masks, sequence.punctual = masks, in_time
+            del sequence.drafts[len(masks) - 1 :]  # the grammar forbids the next
 
     def mask_overdue(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
@@ -115,10 +121,12 @@ class Scheduler:
 
     def plan_step(self) -> Step | None:
         """The next step to send, if there is one to send now."""
-        if len(self._flights) == STEPS_IN_FLIGHT or self._expects_mask():
+        # Drafts follow the last token, and what follows them depends on how many are right.
+        if len(self._flights) >= (1 if self._drafting else STEPS_IN_FLIGHT) or self._expects_mask():
             return None
         counts, preempted = self._batcher.next_batch()
-        step, flight = Step([], [], []), _Flight([], self._ended)
+        step, flight = Step([], [], [], len(preempted)), _Flight([], self._ended)
+        self._drafting.difference_update(preempted)
         for sequence in (*self._ended, *preempted):
             if sequence.on_shard:
                 sequence.on_shard = False
@@ -127,21 +135,7 @@ class Scheduler:
             return None
         for sequence, count in counts.items():
             if not sequence.on_shard:
-                sequence.on_shard = True
-                tokens = tuple(sequence.tokens)
-                step.starts.append(
-                    Start(
-                        sequence.id,
-                        sequence.job,
-                        tokens,
-                        sequence.adapter,
-                        sequence.sent_tokens,
-                        sequence.rotary_length,
-                        sequence.adapter_from,
-                        sequence.score_from,
-                        sequence.pooling,
-                    )
-                )
+                step.starts.append(_start(sequence))
             step.work.append(_send(sequence, count))
             flight.work.append((sequence, step.work[-1]))
         self._ended = []
@@ -150,38 +144,44 @@ class Scheduler:
 
     def complete(self, outcomes: Iterable[Outcome]) -> list[Outcome]:
         """Take the shard's answer to the oldest step in flight, and return what the requests get of it."""
-        flight, results = self._flights.popleft(), dict[int, Result]()
-        scores: dict[int, Scored] = {}
+        flight, results = self._flights.popleft(), dict[int, list[Result]]()
         for number, outcome in outcomes:
-            if isinstance(outcome, Scored):
-                scores[number] = outcome
-            else:
-                results[number] = outcome
+            results.setdefault(number, []).append(outcome)
         for sequence in flight.ended:
             self._release_adapter(sequence)
         events: list[Outcome] = []
         for sequence, work in flight.work:
             sequence.steps_in_flight -= 1
-            if sequence.id not in self._sequences:  # the step overran its end
-                continue
-            result = results.get(sequence.id)
-            if isinstance(result, RequestError):
-                # A NaN spreads to the earlier tokens of its chunk, which others could have shared.
-                self._batcher.pool.withdraw(sequence.blocks)
-                self._end(sequence)
-                events.append((sequence.id, result))
-                continue
-            if sequence.blocks:
-                self._batcher.publish(sequence, work.position + work.count)
-            if scored := scores.get(sequence.id):
-                sequence.scored += len(scored.tokens)
-                events.append((sequence.id, scored))
-            if isinstance(result, Sampled):
-                events.append((sequence.id, self._append(sequence, result)))
-            elif isinstance(result, Pooled):
-                self._end(sequence)
-                events.append((sequence.id, result))
+            if sequence.id in self._sequences:  # or the step overran its end
+                events += [
+                    (sequence.id, each) for each in self._take(sequence, work, results.get(sequence.id, []))
+                ]
         return events
+
+    def shard_lost(self) -> list[Outcome]:
+        """Start over with an empty shard. Sequences keep their tokens, and compute them again."""
+        involved = {self._sequences[number] for number in self._residency.awaiting_loads()}
+        for flight in self._flights:
+            for sequence, work in flight.work:
+                involved.add(sequence)
+                sequence.masks = list(work.masks) or sequence.masks  # a grammar gives each only once
+        culprit = self._quarantine.blame(involved, lambda each: each.id in self._sequences)
+        if culprit:
+            self._forget(culprit)
+        self._batcher, self._residency = Batcher(self._limits), Residency(self._limits.adapter_memory)
+        self._ended, self._flights, self._drafting = [], deque(), set()
+        for sequence in self._sequences.values():
+            sequence.leave_lost_shard()
+        self._quarantine.hold_all(self._sequences.values())
+        return [(culprit.id, GenerationError(_KILLER))] if culprit else []
+
+    def _enter(self, now: float) -> None:
+        for sequence in self._quarantine.release():
+            if sequence.job.adapter is None:
+                self._batcher.add(sequence)
+            else:
+                self._residency.acquire(sequence.id, sequence.job.adapter, now)
+                self._queue_ready()
 
     def _expects_mask(self) -> bool:
         """Whether the next step should wait for a constrained row's result, and briefly for its mask.
@@ -192,19 +192,49 @@ class Scheduler:
             each.blocks and each.punctual and each.due and each.lacks_mask for each in self._constrained
         )
 
-    def _append(self, sequence: Sequence, sampled: Sampled) -> Sampled:
-        sequence.tokens.append(sampled.id)
-        sequence.unseen -= 1
-        job = sequence.job
-        if sampled.id in job.end_ids:
-            sampled = sampled._replace(finish="eos_token")
-        elif len(sequence.tokens) - len(job.prompt) == job.max_new_tokens:
-            sampled = sampled._replace(finish="length")
-        if sampled.finish:
+    def _take(self, sequence: Sequence, work: Work, results: list[Result]) -> list[Result]:
+        """Returns the results up to the one that ends the sequence, if one does."""
+        known, ended = len(sequence.tokens), False
+        for index, result in enumerate(results):
+            if isinstance(result, Sampled):
+                results[index] = result = _append(sequence, result)
+                ended = result.finish is not None
+            elif isinstance(result, Scored):
+                sequence.scored += len(result.tokens)
+            else:
+                ended = True
+            if ended:
+                del results[index + 1 :]
+                break
+        accepted = max(0, len(sequence.tokens) - known - 1)  # drafts
+        if ended and isinstance(results[-1], RequestError):
+            # A NaN spreads to the earlier tokens of its chunk, which others could have shared.
+            self._batcher.pool.withdraw(sequence.known_keys)
+        elif sequence.blocks:
+            sequence.sent_tokens += accepted
+            self._batcher.computed(sequence, work.position + work.count + accepted)
+        if ended:
             self._end(sequence)
-        elif job.constraint is not None:
-            self._wanted_masks[sequence.id] = WantedMask(sequence.id, job.constraint, (sampled.id,))
-        return sampled
+        elif work.sample:
+            sequence.unseen -= 1
+            self._quarantine.advanced(sequence)
+            if self._limits.speculate:
+                self._draft(sequence, accepted if work.drafts else None)
+            if (constraint := sequence.job.constraint) is not None:
+                taken, drafts = tuple(sequence.tokens[known:]), tuple(sequence.drafts)
+                self._wanted_masks[sequence.id] = WantedMask(sequence.id, constraint, taken, drafts)
+        return results
+
+    def _draft(self, sequence: Sequence, accepted: int | None) -> None:
+        """With a token still in flight, the drafts only hold the next step back. They are then made anew."""
+        limits, left = self._limits, sequence.job.max_new_tokens - sequence.generated
+        most = min(limits.speculate, limits.draft_rows // len(self._sequences) - 1, left - 1)
+        most = limits.rotary.most_drafts(len(sequence.tokens), most)
+        drafter = sequence.drafter = sequence.drafter or Drafter()
+        if accepted is not None:
+            drafter.learn(accepted)
+        sequence.drafts = drafter.propose(sequence.tokens, most) if most > 0 and sequence.blocks else []
+        (self._drafting.add if sequence.drafts else self._drafting.discard)(sequence)
 
     def _queue_ready(self) -> None:
         for number, resident in self._residency.take_ready():
@@ -213,13 +243,17 @@ class Scheduler:
             sequence.adapter, sequence.digest = resident.number, resident.digest
             self._batcher.add(sequence)
 
-    def _forget(self, sequence: Sequence) -> None:
+    def _forget(self, sequence: Sequence) -> bool:
+        """Returns whether it was in quarantine, where it holds nothing."""
         del self._sequences[sequence.id]
         self._constrained.discard(sequence)
+        self._drafting.discard(sequence)
         self._wanted_masks.pop(sequence.id, None)
+        return self._quarantine.forget(sequence)
 
     def _end(self, sequence: Sequence) -> None:
-        self._forget(sequence)
+        if self._forget(sequence):
+            return
         self._batcher.remove(sequence)
         # Even if it is off the shard for us, the step that says so may not have run yet.
         if sequence.on_shard or sequence.adapter is not None:
@@ -241,11 +275,35 @@ def _last_occurrence(invocation: tuple[int, ...], prompt: tuple[int, ...]) -> in
     return None if (at := text.rfind(needle)) < 0 else text.count(",", 0, at)
 
 
+def _append(sequence: Sequence, sampled: Sampled) -> Sampled:
+    sequence.tokens.append(sampled.id)
+    if sampled.id in sequence.job.end_ids:
+        return sampled._replace(finish="eos_token")
+    return sampled._replace(finish="length") if sequence.generated == sequence.job.max_new_tokens else sampled
+
+
+def _start(sequence: Sequence) -> Start:
+    sequence.on_shard = True
+    return Start(
+        sequence.id,
+        sequence.job,
+        tuple(sequence.tokens),
+        sequence.adapter,
+        sequence.sent_tokens,
+        sequence.rotary_length,
+        sequence.adapter_from,
+        sequence.score_from,
+        sequence.pooling,
+    )
+
+
 def _send(sequence: Sequence, count: int) -> Work:
     new_blocks = sequence.blocks[sequence.sent_blocks :]
     work = Work(sequence.id, sequence.sent_tokens, count, new_blocks, sample=count == sequence.due)
     if work.sample:
-        work.mask, sequence.mask = sequence.mask, None
+        work.drafts = sequence.drafts
+        if sequence.masks:
+            work.masks, sequence.masks = sequence.masks[: 1 + len(work.drafts)], []
     sequence.sent_tokens += count
     sequence.sent_blocks = len(sequence.blocks)
     sequence.unseen += work.sample

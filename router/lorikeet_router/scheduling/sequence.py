@@ -6,6 +6,15 @@ from dataclasses import dataclass, field
 
 from lorikeet_router.jobs import Job, Pooling
 from lorikeet_router.scheduling.blocks import block_key
+from lorikeet_router.scheduling.drafts import Drafter
+
+
+@dataclass(eq=False, slots=True)
+class Flow:
+    """The sequences that share one fair part of the batch; see queue.py."""
+
+    members: int = 0
+    served_until: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -15,13 +24,18 @@ class Sequence:
     tokens: list[int]  # the prompt, then what the shard has reported
     adapter_from: int = 0  # the first position that its adapter acts on
     pooling: Pooling | None = None  # it then yields a vector in place of a token
-    turn: int = 0  # its place in the queue; lower is older
+    flow: Flow | None = None  # once its adapter is loaded
+    turn: tuple[int, int] = (0, 0)  # its place in the queue; lower comes first
     adapter: int | None = None
     digest: bytes = b""
     rotary_length: int = 0
 
     scored: int = 0  # the prompt logprobs reported so far
-    mask: bytes | None = None  # for the next token, under a constraint
+    drafter: Drafter | None = None
+    drafts: list[int] = field(default_factory=list)  # guesses of its next tokens
+    masks: list[bytes] = field(
+        default_factory=list
+    )  # under a constraint: for its next token, and each draft's
     punctual: bool = True  # its last mask came in time, so the next is worth waiting for
 
     unseen: int = 0  # tokens that steps in flight will sample
@@ -32,11 +46,16 @@ class Sequence:
     sent_tokens: int = 0
     sent_blocks: int = 0
     published_blocks: int = 0
+    freed_blocks: int = 0  # its first, which a sliding window has left behind; others may have them now
     _keys: list[bytes] = field(default_factory=list)
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.unseen
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.job.prompt)
 
     @property
     def due(self) -> int:
@@ -46,7 +65,11 @@ class Sequence:
 
     @property
     def lacks_mask(self) -> bool:
-        return self.job.constraint is not None and self.mask is None
+        return self.job.constraint is not None and not self.masks
+
+    @property
+    def can_go_on(self) -> bool:
+        return self.due > 0 and not self.lacks_mask
 
     @property
     def score_from(self) -> int | None:
@@ -59,6 +82,19 @@ class Sequence:
         if self.pooling:
             return 0
         return len(self.tokens) - 1 if self.score_from is None else self.score_from
+
+    @property
+    def known_keys(self) -> list[bytes]:
+        return self._keys
+
+    def drop_blocks(self) -> None:
+        self.blocks, self.drafts = [], []
+        self.sent_tokens = self.sent_blocks = self.freed_blocks = 0
+
+    def leave_lost_shard(self) -> None:
+        self.drop_blocks()
+        self.flow, self.adapter, self.on_shard = None, None, False
+        self.unseen = self.steps_in_flight = 0
 
     def set_rotary_length(self, length: int) -> None:
         if length != self.rotary_length:

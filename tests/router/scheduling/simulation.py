@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
@@ -14,6 +15,7 @@ from lorikeet_router.scheduling.scheduler import Scheduler
 
 VOCAB = 50
 POISON = VOCAB  # a prompt token that makes the model's output NaN
+KILLER = VOCAB + 1  # one that kills the shard
 TICK_SECONDS = 0.1
 
 
@@ -32,7 +34,7 @@ def limits(**changes):
 
 
 def adapter(name, content=None, size=10, invocation=()):
-    """The version stands for the content. An adapter whose content is "broken" fails to load."""
+    """The version stands for the content. Loading "broken" fails, and loading "fatal" kills the shard."""
     return AdapterRef(Path(name), content or name, size, invocation)
 
 
@@ -53,33 +55,39 @@ def mask_after(answer):
     return bytes(range(hash(tuple(answer)) % 3, VOCAB, 3))  # the scheduler doesn't look inside
 
 
-def next_token(cache, seed, mask):
-    allowed = mask or range(VOCAB)
-    return allowed[hash((seed, *cache)) % len(allowed)]
+def next_token(tokens, seen, seed, mask):
+    """Mostly the one that followed the last token before, so that drafts are often right."""
+    allowed, draw = mask or range(VOCAB), hash((seed, *seen))
+    followers = [after for before, after in pairwise(tokens) if before == tokens[-1] and after in allowed]
+    return followers[-1] if followers and draw % 7 else allowed[draw % len(allowed)]
 
 
-def cache_entry(digest, token, earlier, rotary, rotary_length):
-    """Like a real key and value, it depends on the adapter, its frequencies and every entry before it."""
-    row = max(0, max(rotary_length, len(earlier) + 1) - rotary.switch) if rotary.switch else 0
+def cache_entry(digest, token, cache, limits, rotary_length):
+    """Like a real key and value, it depends on the adapter, its frequencies and the entries that it sees."""
+    rotary, earlier = limits.rotary, cache[max(0, len(cache) + 1 - limits.attention_span) :]
+    row = max(0, max(rotary_length, len(cache) + 1) - rotary.switch) if rotary.switch else 0
     return hash((int.from_bytes(digest or b"\1"), token, min(row, 1) if rotary.recomputes else row, *earlier))
 
 
-def solo_run(job, rotary):
-    """The answer as transformers' `generate` finds it, and the outputs at the prompt's positions."""
-    cache, answer, invocation = [], [], job.adapter.invocation if job.adapter else ()
+def solo_run(job, limits):
+    """The answer as transformers' `generate` finds it, and the outputs for the prompt and for the answer."""
+    cache, answer, outputs_after, invocation = [], [], [], job.adapter.invocation if job.adapter else ()
     starts = [at for at in range(len(job.prompt)) if job.prompt[at : at + len(invocation)] == invocation]
     adapter_from = max(starts, default=math.inf) if invocation else 0
     while len(answer) < job.max_new_tokens and not (answer and answer[-1] in job.end_ids):
         tokens = [*job.prompt, *answer]
-        if rotary.recomputes and len(tokens) == rotary.switch + 1:
+        if limits.rotary.recomputes and len(tokens) == limits.rotary.switch + 1:
             cache = []
         for token in tokens[len(cache) :]:
             digest = digest_of(job.adapter) if len(cache) >= adapter_from else None
-            cache.append(cache_entry(digest, token, cache, rotary, len(tokens)))
+            cache.append(cache_entry(digest, token, cache, limits, len(tokens)))
         if not answer:
             outputs = cache.copy()
-        answer.append(next_token(cache, job.sampling.seed, job.constraint and mask_after(answer)))
-    return answer, outputs
+        answer.append(
+            next_token(tokens, cache[-1:], job.sampling.seed, job.constraint and mask_after(answer))
+        )
+        outputs_after.append(cache[-1])
+    return answer, outputs, outputs_after
 
 
 @dataclass
@@ -92,6 +100,10 @@ class ShardSequence:
     scored: range
     pooled: list | None
     blocks: list = field(default_factory=list)
+
+
+class ShardDiedError(Exception):
+    pass
 
 
 class FakeShard:
@@ -137,17 +149,16 @@ class FakeShard:
         sequence.blocks += work.new_blocks
         end = work.position + work.count
         assert work.count > 0 and work.sample == (end == len(sequence.tokens)) and end <= len(sequence.tokens)
-        slots = [sequence.blocks[position // size] * size + position % size for position in range(end)]
+        tokens = sequence.tokens + list(work.drafts)
+        if KILLER in tokens[work.position : end]:
+            raise ShardDiedError
+        slots = [sequence.blocks[at // size] * size + at % size for at in range(end + len(work.drafts))]
         digest = (
             digest_of(self.adapters.get(sequence.adapter)) if work.position >= sequence.adapter_from else None
         )
         cache = [self.slots[slot] for slot in slots[: work.position]]
-        for position in range(work.position, end):
-            cache.append(
-                cache_entry(
-                    digest, sequence.tokens[position], cache, self.limits.rotary, sequence.rotary_length
-                )
-            )
+        for position in range(work.position, len(slots)):
+            cache.append(cache_entry(digest, tokens[position], cache, self.limits, sequence.rotary_length))
             self.slots[slots[position]] = cache[-1]
         scored = [
             Sampled(sequence.tokens[at + 1], cache[at])
@@ -164,8 +175,13 @@ class FakeShard:
             return [GenerationError("NaN")]
         if sequence.pooled is not None:
             return [Pooled(sequence.pooled)]
-        sequence.tokens.append(next_token(cache, sequence.seed, work.mask))
-        return [*results, Sampled(sequence.tokens[-1], 0.0)]
+        for drafts, draft in enumerate([*work.drafts, None]):
+            mask, seen = work.masks and work.masks[drafts], cache[end + drafts - 1 : end + drafts]
+            sequence.tokens.append(next_token(sequence.tokens, seen, sequence.seed, mask))
+            results.append(Sampled(sequence.tokens[-1], seen[0]))
+            if sequence.tokens[-1] != draft:
+                break
+        return results
 
 
 class Simulation:
@@ -173,10 +189,11 @@ class Simulation:
 
     def __init__(self, limits, rng=None):
         self.scheduler, self.shard, self.rng = Scheduler(limits), FakeShard(limits), rng
-        self.ticks = 0
+        self.ticks = self.deaths = 0
         self.jobs, self.answers, self.endings, self.cached = [], [], {}, {}
         self.starts, self.loads, self.steps = Counter(), Counter(), []
         self.outputs = []  # for each job, those of its prompt's positions that were scored or pooled
+        self.logprobs = []  # of its answer; they are the cache's entries, which show any wrong block
         self._masks = []  # (the tick at which it was asked for, the WantedMask)
         self.stalled = set()  # refs whose loads don't finish for now
         self._sent, self._answered, self._loading = deque(), deque(), []
@@ -185,12 +202,19 @@ class Simulation:
         self.jobs.append(job)
         self.answers.append([])
         self.outputs.append([])
+        self.logprobs.append([])
         self.scheduler.add(len(self.jobs) - 1, job, self.ticks * TICK_SECONDS, pooling)
         return len(self.jobs) - 1
 
     def cancel(self, number):
         self.scheduler.cancel(number)
         self.endings.setdefault(number, "cancelled")
+
+    def kill_shard(self):
+        """What it had computed but not yet answered is lost too."""
+        self.shard, self.deaths = FakeShard(self.shard.limits), self.deaths + 1
+        self._sent, self._answered, self._loading = deque(), deque(), []
+        self._deliver(self.scheduler.shard_lost())
 
     @property
     def open(self):
@@ -201,12 +225,20 @@ class Simulation:
         self._plan()  # as the engine does, before any mask can be ready
         self._answer_masks()
         self._plan()
+        try:
+            self._run_shard()
+        except ShardDiedError:
+            self.kill_shard()
+
+    def _run_shard(self):
         if self._sent and self._happens(0.9):
             self._answered.append(self.shard.run(self._sent.popleft()))
         if self._answered and self._happens(0.9):
             self._deliver(self.scheduler.complete(self._answered.popleft()))
         for load in [load for load in self._loading if load.ref not in self.stalled and self._happens(0.3)]:
             self._loading.remove(load)
+            if load.ref.version == "fatal":
+                raise ShardDiedError
             if load.ref.version == "broken":
                 del self.shard.adapters[load.adapter]
                 self._deliver(self.scheduler.adapter_failed(load.ref, AdapterError("broken")))
@@ -229,22 +261,28 @@ class Simulation:
             ending, answer = self.endings[number], self.answers[number]
             if isinstance(ending, RequestError):
                 if str(ending) == "grammar":
-                    assert len(answer) == job.constraint.fails_at
+                    assert len(answer) >= job.constraint.fails_at
                     continue
                 assert not answer
-                assert POISON in job.prompt or job.adapter.version == "broken"
+                version = job.adapter and job.adapter.version
+                if "process failed" in str(ending):
+                    assert KILLER in job.prompt or version == "fatal"
+                else:
+                    assert POISON in job.prompt or version == "broken"
                 continue
-            expected, outputs = solo_run(job, self.shard.limits.rotary)
+            expected, outputs, outputs_after = solo_run(job, self.shard.limits)
             if ending == "pooled":
                 assert (answer, self.outputs[number]) == ([], outputs), number
                 continue
             if answer:
                 assert self.outputs[number] == (outputs[:-1] if job.prompt_logprobs else []), number
             assert answer == (expected[: len(answer)] if ending == "cancelled" else expected), number
+            assert self.logprobs[number] == outputs_after[: len(answer)], number
             assert ending in ("cancelled", "eos_token" if expected[-1] in job.end_ids else "length")
         assert not self.shard.sequences
         assert self.scheduler._batcher.pool.free == self.shard.limits.block_count
-        assert not self.scheduler._sequences and not self.scheduler._constrained
+        assert not (self.scheduler._sequences or self.scheduler._constrained or self.scheduler._drafting)
+        assert not (self.scheduler._batcher._queue._flows or self.scheduler._quarantine._records)
         # Only if no adapter is still held can one that takes the whole pool be loaded at once.
         self.scheduler._residency.acquire(-1, adapter("whole", size=self.shard.limits.adapter_memory), 0)
         assert isinstance(self.scheduler.plan_adapters(0)[-1], Load)
@@ -262,8 +300,13 @@ class Simulation:
                 continue
             self._masks.remove(entry)
             constraint.taken += wanted.taken
-            if len(constraint.taken) != constraint.fails_at:
-                self.scheduler.mask_ready(wanted.sequence, mask_after(constraint.taken), waited <= 1)
+            if constraint.fails_at is None or len(constraint.taken) < constraint.fails_at:
+                masks = [mask_after(constraint.taken)]
+                for count, draft in enumerate(wanted.drafts, 1):
+                    if draft not in masks[-1]:
+                        break
+                    masks.append(mask_after([*constraint.taken, *wanted.drafts[:count]]))
+                self.scheduler.mask_ready(wanted.sequence, masks, waited <= 1)
             elif wanted.sequence not in self.endings:
                 self.scheduler.cancel(wanted.sequence)
                 self._deliver([(wanted.sequence, GenerationError("grammar"))])
@@ -296,5 +339,6 @@ class Simulation:
                 self.outputs[number] += [each.logprob for each in result.tokens]
             else:
                 self.answers[number].append(result.id)
+                self.logprobs[number].append(result.logprob)
                 if result.finish:
                     self.endings[number] = result.finish

@@ -1,17 +1,18 @@
+import os
 import random
 
 import pytest
 
 from lorikeet_router.jobs import Job, Sampling
 from lorikeet_router.scheduling.rotary import RotaryRule
-from tests.router.scheduling.simulation import POISON, VOCAB, Simulation, Thirds, adapter, limits
+from tests.router.scheduling.simulation import KILLER, POISON, VOCAB, Simulation, Thirds, adapter, limits
 
 
 def random_job(rng, prefixes, adapters, longest):
     prompt = [*rng.choice(prefixes), *rng.choices(range(VOCAB), k=rng.choice([0, 1, 3, 20]))]
     prompt = prompt[: rng.randint(1, longest - 1)]
-    if rng.random() < 0.02:
-        prompt[-1] = POISON
+    if rng.random() < 0.03:
+        prompt[-1] = rng.choice([POISON, KILLER])
     constraint = Thirds(rng.choice([0, 0, 1, 4]), rng.choice([None, None, None, 0, 3]))
     return Job(
         prompt=tuple(prompt),
@@ -25,7 +26,7 @@ def random_job(rng, prefixes, adapters, longest):
     )
 
 
-def simulate(seed):
+def simulate(seed, jobs=80):
     rng = random.Random(seed)
     sizes = limits(
         block_size=rng.choice([1, 4, 16]),
@@ -35,26 +36,33 @@ def simulate(seed):
         keys_per_token=rng.choice([4, 1000]),
         rotary=[RotaryRule(), RotaryRule(18, recomputes=True), RotaryRule(18)][seed % 3],
         head_cost=rng.choice([0, 0.4, 9]),
+        attention_span=rng.choice([10**6, 10**6, 5, 20]),
+        speculate=rng.choice([0, 1, 5]),
+        draft_rows=rng.choice([16, 1000]),
     )
     # Two names with one content, two contents under one name, and one that fills the pool.
     adapters = [None, adapter("a"), adapter("copy", "a"), adapter("a", "retrained"), adapter("big", size=100)]
     adapters += [adapter("bad", "broken"), *(adapter(f"n{i}", size=rng.randint(5, 60)) for i in range(5))]
+    adapters += [adapter("bomb", "fatal")] * (seed % 4 == 0)
     prefixes = [rng.choices(range(VOCAB), k=length) for length in (1, 16, 17, 48)]
     for name, tokens in (("early", prefixes[1][2:4]), ("late", prefixes[3][20:21])):
         adapters.append(adapter(name, invocation=tuple(tokens)))
     simulation, load = Simulation(sizes, rng), rng.choice([0.05, 0.3, 1.0])
-    while len(simulation.jobs) < 80:
+    while len(simulation.jobs) < jobs:
         if rng.random() < load:
             job = random_job(rng, prefixes, adapters, sizes.block_size * sizes.block_count)
             simulation.submit(job, "mean" if rng.random() < 0.1 else None)
         if simulation.jobs and rng.random() < load / 4:
             simulation.cancel(rng.choice(range(len(simulation.jobs))[-10:]))
+        # A sequence that is alone at three deaths, with no token between them, would rightly be blamed.
+        if rng.random() < load / 20 and not simulation.scheduler._quarantine._records:
+            simulation.kill_shard()
         simulation.tick()
     simulation.finish()
     return simulation
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+@pytest.mark.parametrize("first_seed", range(0, int(os.environ.get("SEEDS", 100)), 50))
 def test_every_answer_equals_the_solo_run_and_nothing_leaks(first_seed):
     runs = [simulate(seed) for seed in range(first_seed, first_seed + 50)]
     # The runs are only worth something if they went through the hard parts.
@@ -65,5 +73,8 @@ def test_every_answer_equals_the_solo_run_and_nothing_leaks(first_seed):
     again = [start for run, start in starts if run.starts[start.sequence] > 1]
     assert any(start.score_from for start in again), "preempted while scoring"
     assert any(start.pooling for start in again) and any(start.job.constraint for start in again)
-    endings = {str(ending) for run in runs for ending in run.endings.values()}
-    assert endings == {"length", "eos_token", "cancelled", "NaN", "broken", "grammar", "pooled"}
+    drafting = [work for run in runs for step in run.steps for work in step.work if work.drafts]
+    assert len(drafting) > 50 and any(work.masks for work in drafting)
+    assert sum(run.deaths for run in runs) > 50
+    endings = {str(ending).split()[0] for run in runs for ending in run.endings.values()}
+    assert endings == {"length", "eos_token", "cancelled", "NaN", "broken", "grammar", "pooled", "the"}

@@ -1,0 +1,34 @@
+"""Times the steps, and tells the observer what they did."""
+
+import time
+from collections import Counter, deque
+
+from lorikeet_router.jobs import Observer, Sampled, StepReport
+from lorikeet_router.scheduling.plan import Outcome, Step
+
+
+class StepLog:
+    def __init__(self) -> None:
+        self.last_seconds = 0.0
+        self._sent: deque[tuple[Step, float]] = deque()
+        self._answered_at = 0.0
+
+    def sent(self, step: Step) -> None:
+        self._sent.append((step, time.monotonic()))
+
+    def answered(self, outcomes: list[Outcome], observer: Observer) -> None:
+        (step, sent_at), now = self._sent.popleft(), time.monotonic()
+        # A step that was sent ahead began when the one before it ended.
+        self.last_seconds, self._answered_at = now - max(sent_at, self._answered_at), now
+        if step.preemptions:
+            observer.preempted(step.preemptions)
+        if not step.work:
+            return
+        prefill = sum([work.count for work in step.work if work.count > 1 or not work.sample])
+        decodes = sum([work.count == 1 and work.sample for work in step.work])
+        drafting = [work for work in step.work if work.drafts]
+        drafted = sum(len(work.drafts) for work in drafting)
+        observer.step_done(StepReport(len(step.work), prefill, decodes + drafted, self.last_seconds))
+        if drafting:
+            tokens = Counter(number for number, result in outcomes if isinstance(result, Sampled))
+            observer.drafts_checked(drafted, sum(max(0, tokens[work.sequence] - 1) for work in drafting))

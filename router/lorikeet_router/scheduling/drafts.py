@@ -1,0 +1,29 @@
+"""Guesses a sequence's next tokens from its own text: what followed the last time that it ended this way."""
+
+import itertools
+
+# The tokens that must match, and how many may then be guessed. A longer match is likelier to go on.
+_LEVELS = ((2, 2), (3, 4), (6, 8), (12, 32))
+
+
+class Drafter:
+    def __init__(self) -> None:
+        self._text = ""  # a character for each token, since strings are searched in C
+        self._level = 0  # the lowest that is worth a try
+
+    def propose(self, tokens: list[int], most: int) -> list[int]:
+        text = self._text = self._text + "".join(map(chr, tokens[len(self._text) :]))
+        found = None
+        for matched, count in _LEVELS[self._level :]:
+            if (at := text.rfind(text[-matched:], 0, len(text) - 1)) < 0:
+                break
+            found = at + matched, min(count, most)
+        if found is None:
+            return []
+        first, count = found
+        # What follows may be shorter than the draft. The text is then repeating itself.
+        return list(itertools.islice(itertools.cycle(tokens[first : first + count]), count))
+
+    def learn(self, accepted: int) -> None:
+        """Wrong guesses cost rows of a step, so after one a longer match is needed."""
+        self._level = max(self._level - 1, 0) if accepted else min(self._level + 1, len(_LEVELS) - 1)

@@ -1,0 +1,73 @@
+"""Finds the sequence that keeps killing the shard, so that it fails alone.
+
+Every sequence that the shard was working on gets a strike, and loses its strikes once it is past that point.
+Those with several resume one at a time, before all others. Only one that the shard had alone is blamed.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+from lorikeet_router.scheduling.sequence import Sequence
+
+_SUSPECT_AT = 2  # strikes; a single death is more likely the machine's fault
+GUILTY_AT = 3
+
+
+@dataclass(slots=True)
+class _Record:
+    strikes: int
+    cleared_at: int  # a length of the sequence
+
+
+class Quarantine:
+    def __init__(self) -> None:
+        self._records: dict[Sequence, _Record] = {}
+        self._held: dict[Sequence, None] = {}  # in the order of their release
+        self._on_trial: Sequence | None = None
+
+    def blame(self, involved: Collection[Sequence], is_open: Callable[[Sequence], bool]) -> Sequence | None:
+        """After a death. Returns the culprit, if it is known now."""
+        for sequence in filter(is_open, involved):
+            record = self._records.setdefault(sequence, _Record(0, 0))
+            record.strikes += 1
+            reach = max(sequence.length + len(sequence.drafts), len(sequence.tokens) + 1)
+            record.cleared_at = max(record.cleared_at, reach)
+        if len(involved) == 1 and self._strikes(only := next(iter(involved))) >= GUILTY_AT:
+            return only
+        return None
+
+    def hold_all(self, sequences: Iterable[Sequence]) -> None:
+        self._on_trial = None
+        self._held = dict.fromkeys(
+            sorted(sequences, key=lambda each: -max(self._strikes(each), _SUSPECT_AT - 1))
+        )
+
+    def hold(self, sequence: Sequence) -> None:
+        self._held[sequence] = None
+
+    def release(self) -> list[Sequence]:
+        """Those that may go on now."""
+        released = []
+        if self._held and self._on_trial is None:
+            for sequence in self._held:
+                released.append(sequence)
+                if self._strikes(sequence) >= _SUSPECT_AT:
+                    self._on_trial = sequence
+                    break
+            for sequence in released:
+                del self._held[sequence]
+        return released
+
+    def advanced(self, sequence: Sequence) -> None:
+        if (record := self._records.get(sequence)) and len(sequence.tokens) >= record.cleared_at:
+            self.forget(sequence)
+
+    def forget(self, sequence: Sequence) -> bool:
+        """Returns whether it was being held."""
+        self._records.pop(sequence, None)
+        if sequence is self._on_trial:
+            self._on_trial = None
+        return self._held.pop(sequence, True) is None
+
+    def _strikes(self, sequence: Sequence) -> int:
+        return record.strikes if (record := self._records.get(sequence)) else 0
