@@ -1,4 +1,4 @@
-"""Runs the router on a started shard, until a signal comes or the shard goes away."""
+"""Runs the router on a started shard, until a signal comes or a lost shard can't be replaced."""
 
 import asyncio
 import gc
@@ -7,6 +7,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from typing import cast
 
 import uvicorn
 import uvloop
@@ -19,11 +20,13 @@ from lorikeet.named_adapters import default_adapter, named_adapters
 from lorikeet.settings import Settings
 from lorikeet.shard_process import ShardProcesses
 from lorikeet.source_config import source_config
+from lorikeet.supervisor import Supervisor
 from lorikeet.tokenizer import load_tokenizer
 from lorikeet_router.adapters.catalog import Catalog
 from lorikeet_router.api.app import create_app
+from lorikeet_router.api.health import Door
 from lorikeet_router.config import Cors, RouterConfig
-from lorikeet_router.engine.engine import Engine
+from lorikeet_router.engine.engine import Engine, Restart
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.errors import AdapterError, GenerationError
 from lorikeet_router.jobs import ModelInfo, Watermark
@@ -60,29 +63,40 @@ def serve(settings: Settings, source: ModelSource, processes: ShardProcesses) ->
 async def _serve(
     settings: Settings, source: ModelSource, processes: ShardProcesses, tokenizer: Tokenizer
 ) -> None:
-    shards = Shards(processes.socket_paths)
+    shards = Shards(processes.socket_paths, settings.shard_timeout)
     try:
-        engine = Engine(shards, await shards.info(), settings.max_batch_size, settings.prefix_caching)
+        info = await shards.info()
+        engine = Engine(shards, info, settings.max_batch_size, settings.prefix_caching, settings.speculate)
+        restart = Supervisor(processes, info, settings.shard_timeout).restart
         config = _router_config(settings, source, engine.info)
         _log_limits(config, engine.info)
         app = create_app(config, engine, tokenizer)
         patience = settings.graceful_termination_timeout + _FAREWELL_SECONDS
         options = uvicorn.Config(
-            app, lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=patience
+            Door(app),
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=_FAREWELL_SECONDS,
         )
         rpc = None
         if settings.grpc_port is not None:
             service = Inference(config, engine, app.state.pipeline, app.state.catalog)
             rpc = RpcServer(service, settings.grpc_port, config.payload_limit, patience)
-        await _run(_HttpServer(options), rpc, engine, app.state.catalog, settings)
+        await _run(_HttpServer(options), rpc, engine, restart, app.state.catalog, settings)
     finally:
         await shards.close()
 
 
 async def _run(
-    server: _HttpServer, rpc: RpcServer | None, engine: Engine, catalog: Catalog, settings: Settings
+    server: _HttpServer,
+    rpc: RpcServer | None,
+    engine: Engine,
+    restart: Restart,
+    catalog: Catalog,
+    settings: Settings,
 ) -> None:
-    generating = asyncio.create_task(engine.run())
+    generating = asyncio.create_task(engine.run(restart))
     try:
         await _preload(catalog, engine.info)
         await _answer(server, rpc, generating, settings)
@@ -109,22 +123,25 @@ async def _answer(
     server: _HttpServer, rpc: RpcServer | None, generating: asyncio.Task[None], settings: Settings
 ) -> None:
     loop, listener = asyncio.get_running_loop(), listen(settings.hostname, settings.port)
-    closing = asyncio.Event()
-
-    def close_ports() -> None:
-        server.should_exit = True
-        closing.set()
+    door, closing = cast("Door", server.config.app), asyncio.Event()
 
     def stop() -> None:
-        if not server.should_exit:
-            logger.info("Stopping")
-        # A second signal doesn't wait for running requests.
-        loop.call_later(0 if server.should_exit else settings.graceful_termination_timeout, generating.cancel)
-        close_ports()
+        if not closing.is_set():
+            waits = f" after {door.open_requests} open requests; signal again to stop now"
+            logger.info("Stopping%s", waits if door.open_requests else "")
+        loop.call_later(0 if closing.is_set() else settings.graceful_termination_timeout, generating.cancel)
+        closing.set()
+
+    async def close_port_once_drained() -> None:
+        await closing.wait()
+        drained = asyncio.create_task(door.drain())
+        await asyncio.wait([drained, generating], return_when=asyncio.FIRST_COMPLETED)
+        drained.cancel()
+        server.should_exit = True
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop)
-    generating.add_done_callback(lambda _: close_ports())
+    generating.add_done_callback(lambda _: closing.set())
     if rpc is not None:
         try:
             logger.info("gRPC on %s", await rpc.start(listener.getsockname()[0]))
@@ -133,7 +150,11 @@ async def _answer(
     gc.freeze()  # or a full collection would walk the tokenizer's tables while streams wait
     logger.info("Playground: %s/ui", url_of(listener))
     logger.info("Ready on %s", url_of(listener))
-    await asyncio.gather(server.serve([listener]), *([] if rpc is None else [rpc.serve_until(closing)]))
+    await asyncio.gather(
+        server.serve([listener]),
+        close_port_once_drained(),
+        *([] if rpc is None else [rpc.serve_until(closing)]),
+    )
 
 
 def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) -> RouterConfig:

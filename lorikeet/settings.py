@@ -73,6 +73,14 @@ class Hardware:
         Flag(values.GRAPH_SIZES, "Batch sizes to capture, or 0 for none", "13 sizes from 1 to 256"),
     ] = DEFAULT_GRAPH_SIZES
     eager: Annotated[bool, Flag(values.SWITCH, "The same as --cuda-graphs 0")] = False
+    speculate: Annotated[
+        int,
+        Flag(
+            values.DRAFTS,
+            "Tokens to guess from a request's own text, and check in one step",
+            also="--speculative-tokens",
+        ),
+    ] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -241,7 +249,10 @@ class Operation:
     ] = False
     graceful_termination_timeout: Annotated[
         int, Flag(values.SECONDS, "Seconds for running requests to finish after a signal")
-    ] = 5
+    ] = 90
+    shard_timeout: Annotated[
+        int, Flag(values.COUNT, "Seconds for one step or adapter load, after which the shard is restarted")
+    ] = 120
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,11 +35,7 @@ FOREIGN = (
         "nothing is fetched from Predibase; copy the files to the hub, S3 or a folder",
         only="pbase",
     ),
-    Foreign(
-        "--speculate --speculative-tokens --speculation-max-batch-size",
-        MISSING,
-        "there is no speculative decoding yet, and the answers are the same without it",
-    ),
+    Foreign("--speculation-max-batch-size", UNNEEDED, "drafts stop by themselves as the batch grows"),
     Foreign("REQUEST_LOGGER_URL", MISSING, "prompts and answers are sent nowhere; record them in a proxy"),
     Foreign("--ngrok", MISSING, "no tunnel is opened; run ngrok's own agent beside the server", SWITCH),
     Foreign("--ngrok-authtoken --ngrok-edge", UNNEEDED, "no tunnel is opened"),

@@ -22,11 +22,11 @@ WORKING = """
     --eager --download-only --cors-allow-header=x-a --cors-expose-header=x-b --cors-allow-method=POST
     --cors-allow-credentials=true --max-top-n-tokens=9 --max-client-batch-size=8 --max-batch-size=4
     --cuda-graphs=1,2 --rope-scaling=dynamic --rope-factor=2 --api-key=k --payload-limit=100
-    --graceful-termination-timeout=90 --source=s3 --lorax-use-global-hf-token --adapter-id=org/a
+    --graceful-termination-timeout=30 --source=s3 --lorax-use-global-hf-token --adapter-id=org/a
     --preloaded-adapter-ids=org/a --preloaded-adapter-source=hub --lora-adapters=org/a,b=org/b@v2
     --max-best-of=3 --watermark-gamma=0.25 --watermark-delta=4 --embedding-dim=64
     --otlp-endpoint=localhost:4317 --otlp-service-name=s --prometheus-port=9000
-    --disable-grammar-support
+    --disable-grammar-support --speculate=2 --speculative-tokens=3
 """
 IGNORED = """
     --validation-workers=4 --max-waiting-tokens=20
@@ -34,10 +34,10 @@ IGNORED = """
     --trust-remote-code --disable-custom-kernels --ngrok
     --ngrok-authtoken=secret --ngrok-edge=e --merge-adapter-weights
     --predibase-api-token=secret --max-active-adapters=8
-    --adapter-cycle-time-s=2 --eager-prefill=false --chunked-prefill=true --speculative-tokens=3
+    --adapter-cycle-time-s=2 --eager-prefill=false --chunked-prefill=true
     --speculation-max-batch-size=32 --compile-max-batch-size=128 --compile-max-rank=64 --compile-batch-size=32
     --backend=flashinfer --memory-wiggle-room=0.9 --compile --disable-sgmv
-    --speculate=2 --usage-stats=off
+    --usage-stats=off
     --enable-prefill-logprobs
 """
 REFUSED = """

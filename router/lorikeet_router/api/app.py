@@ -16,6 +16,7 @@ from lorikeet_router.api.chat import ChatRoute
 from lorikeet_router.api.completions import CompletionsRoute
 from lorikeet_router.api.errors import Failure
 from lorikeet_router.api.exchange import Exchange, Handler, Reply
+from lorikeet_router.api.health import health_routes
 from lorikeet_router.api.models import model_routes
 from lorikeet_router.api.native import NativeRoutes
 from lorikeet_router.api.openapi.routes import openapi_routes
@@ -82,6 +83,7 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
     async def listing(http: HttpRequest) -> Response:
         return JSONResponse(await adapters.listing(None if config.api_key else bearer(http.scope)))
 
+    app.include_router(health_routes(engine))
     app.include_router(status_routes(config, engine))
     app.include_router(model_routes(config, catalog))
     app.include_router(playground_routes())

@@ -1,15 +1,11 @@
-"""The GET routes: health and limits."""
-
-from contextlib import closing
+"""What the server says of its model and limits."""
 
 from fastapi import APIRouter
 from fastapi.responses import JSONResponse, Response
 from typing_extensions import TypedDict
 
-from lorikeet_router.api.errors import Failure
 from lorikeet_router.config import RouterConfig
-from lorikeet_router.errors import RequestError
-from lorikeet_router.jobs import Job, TokenEngine
+from lorikeet_router.jobs import TokenEngine
 from lorikeet_router.pipeline import TOKENIZER_THREADS
 
 
@@ -45,30 +41,6 @@ class Info(TypedDict):
 
 def status_routes(config: RouterConfig, engine: TokenEngine) -> APIRouter:
     routes = APIRouter()
-    has_generated = False
-
-    async def health() -> Response:
-        if engine.healthy:
-            return Response()
-        failure = Failure(503, "healthcheck", "unhealthy")
-        return JSONResponse(failure.body("/health"), failure.status)
-
-    for path in ("/", "/health", "/ping"):
-        routes.add_api_route(path, health, methods=["GET", "HEAD"])
-
-    @routes.get("/startup")
-    async def startup() -> Response:
-        """Only the first success costs a step, since anyone may call this."""
-        nonlocal has_generated
-        try:
-            if not has_generated:
-                with closing(engine.submit(Job((0,), max_new_tokens=1))) as stream:
-                    await anext(stream)
-                has_generated = True
-        except RequestError as error:
-            failure = Failure(500, "generation", f"Request failed during generation: {error}")
-            return JSONResponse(failure.body("/startup"), failure.status)
-        return Response()
 
     @routes.get("/info")
     async def info() -> Response:

@@ -117,8 +117,10 @@ def _adapters() -> Iterator[Operation]:
 
 
 def _server() -> Iterator[Operation]:
-    for path in ("/health", "/ping", "/"):
-        yield Operation(path, "Check the health", failures={503: "`healthcheck`: the engine has stopped"})
+    for path in ("/ready", "/health", "/ping", "/"):
+        failure = "`healthcheck`: the shard is stalled or restarting, or the server is stopping"
+        yield Operation(path, "Check that requests make progress", failures={503: failure})
+    yield Operation("/live", "Check that the router runs", failures={503: "`healthcheck`: it has given up"})
     yield Operation("/startup", "Check that a token was generated", failures={500: "`generation`: it failed"})
     yield Operation("/info", "Describe the model and the limits", reply=Info)
     for path in ("/api-doc/openapi.json", "/openapi.json"):
