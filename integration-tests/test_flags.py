@@ -54,7 +54,9 @@ def test_a_containers_variables(hub, toy, tmp_path):
     post = partial(httpx.post, headers=headers, trust_env=False, timeout=PATIENCE)
     with launch("--env", "--dtype", "float16", env=hub.environment(tmp_path) | variables) as server:
         server.url = server.wait_for(r'Ready on (http://[^"]+)"')[1]
-        assert server.get("/info").json()["model_id"] == "org/toy"
+        assert (
+            httpx.get(f"{server.url}/info", headers=headers, trust_env=False).json()["model_id"] == "org/toy"
+        )
         assert server.post("/v1/completions", completion(STORY)).status_code == 401
         for _ in range(2):
             reply = post(f"{server.url}/v1/completions", json=completion(STORY, "toy"))

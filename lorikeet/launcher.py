@@ -30,7 +30,9 @@ def launch(settings: Settings) -> None:
     if not settings.download_only:
         # A port that is taken should be told now, not after a download. But while the model loads, a probe
         # should be refused and not kept waiting.
-        listen(settings.hostname, settings.port).close()
+        with listen(settings.hostname, settings.port):
+            if settings.prometheus_port is not None:
+                listen(settings.hostname, settings.prometheus_port, "--prometheus-port").close()
     allow_many_connections()
     adopt_hub_log()
     named_adapters(settings)  # so is a mistake in these flags

@@ -11,7 +11,7 @@ _BACKLOG = 2048
 _MACOS_OPEN_FILES = 10240  # its hard limit is infinite, but it may refuse more than this
 
 
-def listen(hostname: str, port: int) -> socket.socket:
+def listen(hostname: str, port: int, flag: str = "--port") -> socket.socket:
     try:
         found = socket.getaddrinfo(hostname.strip("[]"), port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -21,11 +21,11 @@ def listen(hostname: str, port: int) -> socket.socket:
         code = getattr(error, "errno", None)
         if code == errno.EADDRINUSE:
             raise LaunchError(
-                f"port {port} is in use; stop what uses it, or choose another --port"
+                f"port {port} is in use; stop what uses it, or choose another {flag}"
             ) from error
         if code == errno.EACCES:
             raise LaunchError(
-                f"this user may not listen on port {port}; choose a --port above 1023"
+                f"this user may not listen on port {port}; choose a {flag} above 1023"
             ) from error
         raise LaunchError(
             f"{hostname!r} is not an address of this machine; give --hostname one, such as 127.0.0.1"

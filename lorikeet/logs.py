@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from lorikeet.settings import Settings
 
 _SHARD_LINE = re.compile(r"\d\d:\d\d:\d\d (DEBUG|INFO|WARNING|ERROR|CRITICAL) (.*)")
+_BARE = re.compile(r"[\w.,:/@+-]+", re.ASCII)
 _LAST_LINES_SECONDS = 2.0
 
 
@@ -23,13 +24,25 @@ class _JsonLines(logging.Formatter):
                 "level": record.levelname,
                 "message": super().format(record),  # with its traceback
                 "target": record.name,
+                **getattr(record, "fields", {}),
             }
         )
 
 
+class _PlainLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = getattr(record, "fields", {})
+        return super().format(record) + "".join(f" {name}={_plain(value)}" for name, value in fields.items())
+
+
+def _plain(value: object) -> str:
+    """A user's text must be able to forge neither a field nor a line."""
+    return text if _BARE.fullmatch(text := str(value)) else json.dumps(text)
+
+
 def start_log(settings: Settings) -> None:
     handler = logging.StreamHandler()
-    plain = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+    plain = _PlainLines("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
     handler.setFormatter(_JsonLines() if settings.json_output else plain)
     handler.setLevel(settings.log_level)
     # Libraries stay at warnings: below that, HTTP clients log signed addresses and headers.

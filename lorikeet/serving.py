@@ -4,15 +4,13 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from typing import cast
 
-import uvicorn
 import uvloop
 
 from lorikeet.errors import LaunchError
+from lorikeet.http_server import HttpServer, monitored
 from lorikeet.limits import token_limits
 from lorikeet.listener import listen, url_of
 from lorikeet.model_source import ModelSource
@@ -25,7 +23,7 @@ from lorikeet.tokenizer import load_tokenizer
 from lorikeet_router.adapters.catalog import Catalog
 from lorikeet_router.api.app import create_app
 from lorikeet_router.api.health import Door
-from lorikeet_router.config import Cors, RouterConfig
+from lorikeet_router.config import Collector, Cors, RouterConfig
 from lorikeet_router.engine.engine import Engine, Restart
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.errors import AdapterError, GenerationError
@@ -38,12 +36,6 @@ from lorikeet_router.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _FAREWELL_SECONDS = 2  # to send their errors to the requests that outlast the grace period
-
-
-class _HttpServer(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # they are handled here, where the engine can be stopped too
 
 
 def serve(settings: Settings, source: ModelSource, processes: ShardProcesses) -> None:
@@ -72,24 +64,19 @@ async def _serve(
         _log_limits(config, engine.info)
         app = create_app(config, engine, tokenizer)
         patience = settings.graceful_termination_timeout + _FAREWELL_SECONDS
-        options = uvicorn.Config(
-            Door(app),
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            timeout_graceful_shutdown=_FAREWELL_SECONDS,
-        )
+        server, desk = HttpServer(Door(app), _FAREWELL_SECONDS), app.state.desk
         rpc = None
         if settings.grpc_port is not None:
-            service = Inference(config, engine, app.state.pipeline, app.state.catalog)
+            service = Inference(desk)
             rpc = RpcServer(service, settings.grpc_port, config.payload_limit, patience)
-        await _run(_HttpServer(options), rpc, engine, restart, app.state.catalog, settings)
+        async with monitored(settings, desk.monitor):
+            await _run(server, rpc, engine, restart, desk.catalog, settings)
     finally:
         await shards.close()
 
 
 async def _run(
-    server: _HttpServer,
+    server: HttpServer,
     rpc: RpcServer | None,
     engine: Engine,
     restart: Restart,
@@ -120,7 +107,7 @@ async def _preload(catalog: Catalog, model: ModelInfo) -> None:
 
 
 async def _answer(
-    server: _HttpServer, rpc: RpcServer | None, generating: asyncio.Task[None], settings: Settings
+    server: HttpServer, rpc: RpcServer | None, generating: asyncio.Task[None], settings: Settings
 ) -> None:
     loop, listener = asyncio.get_running_loop(), listen(settings.hostname, settings.port)
     door, closing = cast("Door", server.config.app), asyncio.Event()
@@ -188,7 +175,10 @@ def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) ->
         named_adapters=named_adapters(settings),
         default_adapter=default.name if default else None,
         api_key=settings.api_key,
+        admin_key=settings.admin_key,
+        tenants=settings.tenant_keys,
         cors=cors if cors.origins else None,
+        collector=Collector(url, settings.otlp_service_name) if (url := settings.otlp_endpoint) else None,
     )
 
 

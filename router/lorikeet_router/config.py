@@ -6,6 +6,7 @@ from pathlib import Path
 from lorikeet_router.jobs import Watermark
 from lorikeet_router.request import AdapterName, AdapterSource
 from lorikeet_router.s3_address import S3Address
+from lorikeet_router.tenants import Tenant
 
 DEFAULT_WATERMARK = Watermark(gamma=0.5, delta=2.0)  # LoRAX's and TGI's
 
@@ -17,6 +18,14 @@ class Cors:
     headers: tuple[str, ...]
     exposed_headers: tuple[str, ...]
     credentials: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Collector:
+    """Of traces."""
+
+    url: str
+    service_name: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,7 +79,15 @@ class RouterConfig:
     named_adapters: tuple[NamedAdapter, ...] = ()  # loaded at the start
     default_adapter: str | None = None  # the name of the one for requests that name none
     api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    tenants: tuple[Tenant, ...] = ()
     cors: Cors | None = None
+    collector: Collector | None = None
+
+    @property
+    def needs_keys(self) -> bool:
+        """An admin key alone guards only loading and unloading."""
+        return self.api_key is not None or bool(self.tenants)
 
     @property
     def listed_names(self) -> tuple[str, ...]:

@@ -25,6 +25,14 @@ class NameRefusedError(InvalidRequestError):
     """An adapter can't be loaded or unloaded under that name."""
 
 
+class UnauthorizedError(RequestError):
+    """The server has keys, and the request brings none of them."""
+
+
+class ForbiddenError(RequestError):
+    """The caller's key doesn't open what the request asks for."""
+
+
 class OverloadedError(RequestError):
     """The server already holds as many requests as it may."""
 

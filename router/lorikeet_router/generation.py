@@ -1,5 +1,6 @@
 """One running request: the engine's ids become text, until the engine or a stop string ends it."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 
@@ -13,6 +14,8 @@ from lorikeet_router.text.tokenizer import Tokenizer
 
 # JSON has no infinity, and clients refuse null.
 _LOWEST_LOGPROB = -9999.0
+# A client that reads again after a pause may find any number of tokens, and must not get them in one turn.
+_TOKENS_PER_TURN = 256
 
 
 class Generation:
@@ -28,6 +31,7 @@ class Generation:
         arrived_at: float,
     ) -> None:
         self.prompt = job.prompt
+        self.max_new_tokens = job.max_new_tokens
         self.adapter = adapter
         self.tokenizer = tokenizer  # the adapter's, if it has its own
         self.seed = job.sampling.seed if job.sampling.temperature > 0 else None
@@ -56,7 +60,11 @@ class Generation:
     @property
     def has_more(self) -> bool:
         """Whether the next token can be read without waiting."""
-        return self.finish is None and self._stream.has_more
+        return self.finish is None and not self._ends_a_turn and self._stream.has_more
+
+    @property
+    def _ends_a_turn(self) -> bool:
+        return self.generated_tokens % _TOKENS_PER_TURN == _TOKENS_PER_TURN - 1
 
     @property
     def timings(self) -> Timings:
@@ -79,6 +87,8 @@ class Generation:
     async def __anext__(self) -> Token:
         if self.finish is not None:
             raise StopAsyncIteration
+        if self._ends_a_turn:
+            await asyncio.sleep(0)
         try:
             sampled = await self._stream.__anext__()
         except StopAsyncIteration:

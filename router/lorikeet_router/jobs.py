@@ -156,7 +156,7 @@ class Occupancy(NamedTuple):
     used_blocks: int
     running_adapters: frozenset[AdapterRef]
     waiting_adapters: frozenset[AdapterRef]
-    resident_adapters: int  # those being loaded included
+    resident_adapters: frozenset[AdapterRef]  # those being loaded included
     adapter_bytes: int
 
 

@@ -2,31 +2,29 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
 from itertools import groupby, islice
 from typing import NamedTuple
 
 from lorikeet_router.adapters.catalog import Catalog
 from lorikeet_router.adapters.store import Adapter, AdapterStore
+from lorikeet_router.admission import Admission
 from lorikeet_router.concurrency import in_turns, side_by_side
 from lorikeet_router.config import RouterConfig
-from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError, OverloadedError
+from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError
 from lorikeet_router.generation import Generation
 from lorikeet_router.grammars.compiler import Compiler
 from lorikeet_router.jobs import Job, TokenEngine
-from lorikeet_router.request import Chat, Grammar, PoolRequest, Request, Tokenized
+from lorikeet_router.monitoring.record import Record
+from lorikeet_router.request import AdapterName, BlendName, Chat, Grammar, PoolRequest, Request, Tokenized
+from lorikeet_router.text.lanes import Lanes, is_long
 from lorikeet_router.text.renderer import Renderer
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.tools.grammar import calls_grammar
 from lorikeet_router.tools.prompt import Prompter
 from lorikeet_router.tools.syntax import CallSyntax
-
-TOKENIZER_THREADS = 2
-# Up to here a prompt takes a few hundred microseconds, and need not queue behind long ones.
-_INLINE_CHARACTERS = 1000
 
 
 class Pooled(NamedTuple):
@@ -47,33 +45,34 @@ class Pipeline:
         tokenizer: Tokenizer,
         adapters: AdapterStore,
         catalog: Catalog,
+        admission: Admission,
     ) -> None:
         self._config = config
         self._engine = engine
         self._tokenizer = tokenizer
         self._adapters = adapters
         self._catalog = catalog
-        self._tokenizing = ThreadPoolExecutor(TOKENIZER_THREADS, thread_name_prefix="tokenize")
+        self._admission = admission
+        self._lanes = Lanes()
+        self._long_text = asyncio.Lock()
         self._prompter = Prompter(Renderer())
         self._compiler = Compiler()
-        self._admitted = 0
 
     @asynccontextmanager
-    async def run(self, requests: Sequence[Request]) -> AsyncIterator[list[Generation]]:
+    async def run(self, requests: Sequence[Request], record: Record) -> AsyncIterator[list[Generation]]:
         """Start all of the requests or none. Leaving the block, in any way, frees all that they hold."""
-        arrived_at = time.perf_counter()
         for request in requests:
             self._check_parameters(request)
-        with self._admit(len(requests)), ExitStack() as running:
-            prepared = await self._prepare_all(requests, running)
-            generations = []
+        with self._admit(record, len(requests)), ExitStack() as running:
+            prepared = await self._prepare_all(requests, record, running)
+            generations = record.generations
             for request, (job, adapter) in zip(requests, prepared, strict=True):
                 stream = self._engine.submit(job)
                 running.callback(stream.close)
                 if request.adapter is not None and adapter is not None:
                     self._catalog.count_request(request.adapter, adapter)
                 tokenizer = self._tokenizer_of(adapter)
-                generations.append(Generation(request, job, stream, adapter, tokenizer, arrived_at))
+                generations.append(Generation(request, job, stream, adapter, tokenizer, record.admitted_at))
             try:
                 yield generations
             except (AdapterError, GenerationError):
@@ -82,15 +81,17 @@ class Pipeline:
                         self._adapters.failed(adapter)
                 raise
 
-    async def pool(self, request: PoolRequest) -> Pooled:
+    async def pool(self, request: PoolRequest, record: Record) -> Pooled:
         self._check_truncate(request.truncate)
-        with self._admit(len(request.prompts)), ExitStack() as held:
-            adapter = None if request.adapter is None else await self._adapters.fetch(request.adapter, held)
+        with self._admit(record, len(request.prompts)), ExitStack() as held:
+            adapter = await self._fetch(request.adapter, record, held)
             if request.pooling == "classify":
                 _require_classifier(adapter)
-            ref = None if adapter is None else adapter.ref
+            blank = Job(
+                (), 1, adapter=None if adapter is None else adapter.ref, tenant=record.caller.tenant_name
+            )
             jobs = [
-                Job(tuple(await self._prompt_ids(prompt, request.truncate, adapter)), 1, adapter=ref)
+                replace(blank, prompt=tuple(await self._prompt_ids(prompt, request.truncate, adapter)))
                 async for prompt in in_turns(request.prompts)
             ]
             if request.adapter is not None and adapter is not None:
@@ -103,39 +104,50 @@ class Pipeline:
                     if isinstance(error, AdapterError):
                         raise adapter.blame(error) from error
                 raise
-        return Pooled(vectors, sum(len(job.prompt) for job in jobs), adapter)
+        record.pooled_tokens = sum(len(job.prompt) for job in jobs)
+        return Pooled(vectors, record.pooled_tokens, adapter)
 
-    async def tokenize(self, request: Request, framed: bool | None = None) -> Tokenized:
-        """The prompt as `run` would see it, but of any length. `framed` overrules whether it gets BOS."""
+    @asynccontextmanager
+    async def tokenize(
+        self, request: Request, record: Record, framed: bool | None = None
+    ) -> AsyncIterator[Tokenized]:
+        """The prompt as `run` would see it, but of any length. `framed` overrules whether it gets BOS.
+
+        Answer within the block: a reply takes a hundred times its text's memory, so long ones take turns.
+        """
         self._check_truncate(request.truncate)
         assert not isinstance(request.prompt, tuple)
-        with self._admit(1), ExitStack() as held:
-            adapter = None if request.adapter is None else await self._adapters.fetch(request.adapter, held)
+        with self._admit(record, 1), ExitStack() as held:
+            adapter = await self._fetch(request.adapter, record, held)
             tokenizer, text = self._tokenizer_of(adapter), request.prompt
             framed = isinstance(text, str) if framed is None else framed
             if isinstance(text, Chat):
                 text = await self._prompter.render(tokenizer, text)
-            loop = asyncio.get_running_loop()
-            ids, pieces, offsets = await loop.run_in_executor(self._tokenizing, tokenizer.spans, text, framed)
-        dropped = max(0, len(ids) - (request.truncate or len(ids)))
-        return Tokenized(text, islice(zip(ids, pieces, offsets, strict=True), dropped, None))
+            async with self._long_text if is_long(text) else nullcontext():
+                ids, pieces, offsets = await self._lanes.spans(tokenizer, text, framed)
+                dropped = max(0, len(ids) - (request.truncate or len(ids)))
+                yield Tokenized(text, islice(zip(ids, pieces, offsets, strict=True), dropped, None))
 
     async def call_syntax(self, tokenizer: Tokenizer) -> CallSyntax:
         """What the answers of requests with this tokenizer and `callable_tools` are held to."""
         return await self._prompter.syntax(tokenizer)
 
-    @contextmanager
-    def _admit(self, count: int) -> Iterator[None]:
-        limit = self._config.max_concurrent_requests
-        if count > limit:  # no retry could ever succeed
-            raise InvalidRequestError(f"the server runs at most {limit} prompts at once, and got {count}")
-        if self._admitted + count > limit:
-            raise OverloadedError(f"it takes {limit} requests at once; try again shortly")
-        self._admitted += count
-        try:
-            yield
-        finally:
-            self._admitted -= count
+    def _admit(self, record: Record, count: int) -> AbstractContextManager[None]:
+        record.admitted_at = time.perf_counter()
+        return self._admission.prompts(record.caller, count)
+
+    async def _fetch(
+        self, name: AdapterName | BlendName | None, record: Record, held: ExitStack
+    ) -> Adapter | None:
+        """The only way from a request to an adapter."""
+        if name is None:
+            return None
+        record.adapter_id = (
+            name.id if isinstance(name, AdapterName) else ",".join(one.id for one in name.members)
+        )
+        record.caller.require_use(name)
+        record.adapter = await self._adapters.fetch(name, held)
+        return record.adapter
 
     def _check_parameters(self, request: Request) -> None:
         config = self._config
@@ -165,13 +177,13 @@ class Pipeline:
             raise InvalidRequestError(f"`truncate` may be at most {limit}, and is {truncate}")
 
     async def _prepare_all(
-        self, requests: Sequence[Request], held: ExitStack
+        self, requests: Sequence[Request], record: Record, held: ExitStack
     ) -> list[tuple[Job, Adapter | None]]:
         prepared = []
         # Several answers to one prompt share its adapter's version, its tokens and its grammar.
         for _, group in groupby(requests, lambda one: replace(one, sampling=replace(one.sampling, seed=0))):
             alike = list(group)
-            shared, adapter = await self._prepare(alike[0], held)
+            shared, adapter = await self._prepare(alike[0], record, held)
             tokenizer, vocab_size = self._tokenizer_of(adapter), self._vocab_size_of(adapter)
             grammar = await self._grammar_of(alike[0], tokenizer)
             for request in alike:
@@ -192,8 +204,8 @@ class Pipeline:
             return request.grammar
         return calls_grammar(tools, await self.call_syntax(tokenizer))
 
-    async def _prepare(self, request: Request, held: ExitStack) -> tuple[Job, Adapter | None]:
-        adapter = None if request.adapter is None else await self._adapters.fetch(request.adapter, held)
+    async def _prepare(self, request: Request, record: Record, held: ExitStack) -> tuple[Job, Adapter | None]:
+        adapter = await self._fetch(request.adapter, record, held)
         tokenizer, info = self._tokenizer_of(adapter), self._engine.info
         _refuse_classifier(adapter)
         vocab_size = self._vocab_size_of(adapter)
@@ -209,6 +221,7 @@ class Pipeline:
             sampling=replace(request.sampling, top_k=min(request.sampling.top_k, vocab_size)),
             adapter=None if adapter is None else adapter.ref,
             prompt_logprobs=request.prompt_logprobs,
+            tenant=record.caller.tenant_name,
         )
         return job, adapter
 
@@ -221,22 +234,22 @@ class Pipeline:
     async def _prompt_ids(
         self, prompt: str | tuple[int, ...] | Chat, truncate: int | None, adapter: Adapter | None
     ) -> Sequence[int]:
-        ids = await self._tokenize(prompt, self._tokenizer_of(adapter))
+        limit = self._config.max_input_tokens if truncate is None else None
+        ids = await self._tokenize(prompt, self._tokenizer_of(adapter), limit)
         if truncate is not None:
             ids = ids[-truncate:]
         self._check_prompt(ids, self._vocab_size_of(adapter))
         return ids
 
-    async def _tokenize(self, prompt: str | tuple[int, ...] | Chat, tokenizer: Tokenizer) -> Sequence[int]:
+    async def _tokenize(
+        self, prompt: str | tuple[int, ...] | Chat, tokenizer: Tokenizer, limit: int | None
+    ) -> Sequence[int]:
         if isinstance(prompt, tuple):
             return prompt
         framed = isinstance(prompt, str)
         if isinstance(prompt, Chat):
             prompt = await self._prompter.render(tokenizer, prompt)
-        if len(prompt) <= _INLINE_CHARACTERS:
-            return tokenizer.encode(prompt, framed)
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._tokenizing, tokenizer.encode, prompt, framed)
+        return await self._lanes.encode(tokenizer, prompt, framed, limit)
 
     def _check_prompt(self, prompt: Sequence[int], vocab_size: int) -> None:
         if not prompt:

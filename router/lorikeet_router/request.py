@@ -115,3 +115,7 @@ class Timings:
     queue: float
     first_token: float  # from leaving the queue
     inference: float  # from leaving the queue to the last token
+
+    @property
+    def total(self) -> float:
+        return self.preparation + self.queue + self.inference

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from lorikeet_router.adapters.names import Names
 from lorikeet_router.adapters.store import Adapter, AdapterStore
@@ -26,7 +27,7 @@ class _Key(NamedTuple):
     recipe: Blend | None  # without its folders, which change with its members' versions
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Entry:
     """An id's latest version. It holds no tokenizer, so that those can be forgotten."""
 
@@ -45,6 +46,7 @@ class Catalog:
         self._store = store
         self._engine = engine
         self._entries: OrderedDict[_Key, Entry] = OrderedDict()
+        self._public: WeakValueDictionary[AdapterRef, Entry] = WeakValueDictionary()
 
     def count_request(self, name: AdapterName | BlendName, adapter: Adapter) -> None:
         entry = self._note(name, adapter)
@@ -58,6 +60,10 @@ class Catalog:
         own = [entry for key, entry in self._entries.items() if holder and key.holder == holder]
         verdicts = await asyncio.gather(*(self._opens(entry.members, token) for entry in own))
         return public + [entry for entry, opens in zip(own, verdicts, strict=True) if opens]
+
+    def public_id(self, ref: AdapterRef) -> str | None:
+        """What its latest request called it, unless it is private or a blend."""
+        return entry.id if (entry := self._public.get(ref)) else None
 
     def public_names(self) -> list[NamedAdapter]:
         return [named for named in self._names.given.values() if not named.private]
@@ -160,7 +166,10 @@ class Catalog:
                 self._entries.popitem(last=False)
         elif entry.ref != adapter.ref:
             self._engine.unload_adapter(entry.ref)
+            self._public.pop(entry.ref, None)
             entry.ref, entry.traits = adapter.ref, adapter.traits
+        if not adapter.private and blend is None:
+            self._public[adapter.ref] = entry
         self._entries.move_to_end(key)
         return entry
 

@@ -1,7 +1,7 @@
-"""Who may call: the API key, a caller's hub token, and the sites whose pages a browser lets through."""
+"""Who may call over HTTP: keys, hub tokens, and the sites whose pages a browser lets through."""
 
-import hmac
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import FastAPI
 from starlette.datastructures import Headers
@@ -9,17 +9,21 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lorikeet_router.api.errors import NO_KEY
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.api.errors import NO_KEY, Failure
+from lorikeet_router.desk import Desk
+from lorikeet_router.errors import UnauthorizedError
+from lorikeet_router.keys import Caller, Keys
+from lorikeet_router.monitoring.monitor import Monitor
+from lorikeet_router.monitoring.record import ID_HEADER, Record
 
-_OPEN_METHODS = ("GET", "HEAD")  # as in TGI, probes and /info need no key
+_OPEN_PATHS = ("/", "/health", "/ping", "/live", "/ready", "/startup", "/ui")
+_CALLER = "lorikeet.caller"
 
 
-def guard(app: FastAPI, config: RouterConfig) -> None:
-    if config.api_key is not None:
-        app.add_middleware(_KeyCheck, key=config.api_key)
+def guard(app: FastAPI, desk: Desk) -> None:
+    app.add_middleware(_KeyCheck, keys=desk.keys, monitor=desk.monitor)
     # Added last, it runs first: a browser's preflight brings no key, and a page must be able to read a 401.
-    if (cors := config.cors) is not None:
+    if (cors := desk.config.cors) is not None:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=cors.origins,
@@ -31,42 +35,45 @@ def guard(app: FastAPI, config: RouterConfig) -> None:
 
 
 def needs_key(method: str, path: str) -> bool:
-    return method not in _OPEN_METHODS or path == "/adapters"
+    """A new route does, until it is named here."""
+    return method not in ("GET", "HEAD") or not (path in _OPEN_PATHS or path.startswith("/ui/"))
+
+
+def caller_of(scope: Scope) -> Caller:
+    """On a route that `needs_key`."""
+    caller: Caller = scope[_CALLER]
+    return caller
 
 
 class _KeyCheck:
     """Plain ASGI, so that it costs a stream nothing after its start."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, monitor: Monitor) -> None:
         self._app = app
-        self._key = key
+        self._keys = keys
+        self._monitor = monitor
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_guarded = scope["type"] == "http" and needs_key(scope["method"], scope["path"])
-        if not is_guarded or is_key(bearer(scope), self._key):
-            await self._app(scope, receive, send)
-        else:
-            refusal = JSONResponse(NO_KEY.body(scope["path"]), NO_KEY.status, {"www-authenticate": "Bearer"})
-            await refusal(scope, receive, send)
+        if scope["type"] == "http" and needs_key(scope["method"], scope["path"]):
+            headers = Headers(scope=scope)
+            if (caller := self._keys.caller(headers.get("authorization", ""))) is None:
+                await self._refusal(scope["method"], scope["path"], headers)(scope, receive, send)
+                return
+            scope[_CALLER] = caller
+        await self._app(scope, receive, send)
+
+    def _refusal(self, method: str, path: str, headers: Headers) -> JSONResponse:
+        record = Record.of(f"{method} {quote(path[:100], errors='replace')}", None, headers)
+        failure = Failure.of(error := UnauthorizedError(NO_KEY), path)
+        with self._monitor.watching(record):
+            record.failed(failure.status, error)
+        return JSONResponse(failure.body(path), failure.status, failure.headers | {ID_HEADER: record.id})
 
 
-def is_key(token: str, key: str) -> bool:
-    return hmac.compare_digest(token.encode(), key.encode())
-
-
-def adopt_bearer(body: dict[str, Any], token: str) -> None:
-    """Let the bearer stand in for a missing `api_token`, as in LoRAX. Never where it is the server's key."""
-    if not token:
+def adopt_bearer(body: dict[str, Any], caller: Caller) -> None:
+    """Let a bearer that is no key stand in for a missing `api_token`, as in LoRAX."""
+    if not caller.hub_token:
         return
     fields = body.get("parameters") if "inputs" in body else body
     if isinstance(fields, dict) and fields.get("api_token") in (None, ""):
-        fields["api_token"] = token
-
-
-def bearer(scope: Scope) -> str:
-    return bearer_in(Headers(scope=scope).get("authorization", ""))
-
-
-def bearer_in(authorization: str) -> str:
-    scheme, _, token = authorization.partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else ""
+        fields["api_token"] = caller.hub_token

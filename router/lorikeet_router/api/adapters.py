@@ -15,6 +15,7 @@ from lorikeet_router.api.model_field import names_the_base
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError, NameRefusedError
 from lorikeet_router.jobs import Placement, Strategy, TokenEngine
+from lorikeet_router.keys import Caller
 from lorikeet_router.request import AdapterName, AdapterSource
 
 
@@ -57,14 +58,17 @@ class AdapterRoutes:
         self._engine = engine
         self._catalog = catalog
 
-    async def listing(self, token: str | None) -> AdapterList:
-        entries = await self._catalog.shown_to(token)
+    async def listing(self, caller: Caller) -> AdapterList:
+        entries = await self._catalog.shown_to(caller.hub_token or None)
+        entries = [one for one in entries if all(caller.may_use(member.id) for member in one.members)]
         placements = await self._engine.locate_adapters([entry.ref for entry in entries])
         cards = list(map(_card, entries, placements))
         return {"adapters": cards, "adapter_memory": self._engine.info.adapter_memory}
 
     async def load(self, raw: dict[str, Any], reply: Reply) -> None:
+        reply.record.caller.require_admin()
         body = LoadBody.parse(raw)
+        reply.record.adapter_id = body.lora_name
         with _as_in_vllm():
             self._check_name(body.lora_name)
             if not body.lora_path:
@@ -74,7 +78,9 @@ class AdapterRoutes:
         await reply.text(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
     async def unload(self, raw: dict[str, Any], reply: Reply) -> None:
+        reply.record.caller.require_admin()
         body = UnloadBody.parse(raw)
+        reply.record.adapter_id = body.lora_name
         with _as_in_vllm():
             self._check_name(body.lora_name)
             await self._catalog.unload(AdapterName(body.lora_name, token=body.api_token.strip() or None))

@@ -7,16 +7,14 @@ from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 
-from lorikeet_router.adapters.catalog import Catalog
-from lorikeet_router.adapters.names import Names
-from lorikeet_router.adapters.store import AdapterStore
-from lorikeet_router.api.access import bearer, guard
+from lorikeet_router.api.access import caller_of, guard
 from lorikeet_router.api.adapters import AdapterRoutes
 from lorikeet_router.api.chat import ChatRoute
 from lorikeet_router.api.completions import CompletionsRoute
 from lorikeet_router.api.errors import Failure
 from lorikeet_router.api.exchange import Exchange, Handler, Reply
 from lorikeet_router.api.health import health_routes
+from lorikeet_router.api.metrics import metrics_routes
 from lorikeet_router.api.models import model_routes
 from lorikeet_router.api.native import NativeRoutes
 from lorikeet_router.api.openapi.routes import openapi_routes
@@ -25,18 +23,16 @@ from lorikeet_router.api.pooling import PoolingRoutes
 from lorikeet_router.api.status import status_routes
 from lorikeet_router.api.tokenize import TokenizeRoutes
 from lorikeet_router.config import RouterConfig
+from lorikeet_router.desk import Desk
 from lorikeet_router.errors import RequestError
 from lorikeet_router.jobs import TokenEngine
-from lorikeet_router.pipeline import Pipeline
 from lorikeet_router.text.tokenizer import Tokenizer
 
 
 def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> FastAPI:
     """Once the engine runs, `app.state.catalog.preload()` loads the adapters that the config names."""
-    names = Names(config.sources, config.named_adapters)
-    store = AdapterStore(names, engine, tokenizer)
-    catalog = Catalog(names, store, engine)
-    pipeline = Pipeline(config, engine, tokenizer, store, catalog)
+    desk = Desk(config, engine, tokenizer)
+    catalog, pipeline = desk.catalog, desk.pipeline
     native = NativeRoutes(config, engine.info.device, pipeline)
     completions = CompletionsRoute(config, engine.info.device, pipeline)
     chat = ChatRoute(config, engine.info.device, pipeline)
@@ -49,12 +45,12 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
     app = FastAPI(title="Lorikeet", version=config.version, openapi_url=None)
     app.exception_handler(HTTPException)(_no_such_route)
     app.exception_handler(RequestError)(_request_failed)
-    app.state.catalog, app.state.pipeline = catalog, pipeline
-    guard(app, config)
+    app.state.catalog, app.state.desk = catalog, desk
+    guard(app, desk)
 
-    def post(path: str, handler: Handler) -> None:
+    def post(path: str, handler: Handler, takes_a_place: bool = True) -> None:
         async def endpoint() -> Response:
-            return Exchange(handler, config)
+            return Exchange(handler, desk, takes_a_place)
 
         app.add_api_route(path, endpoint, methods=["POST"])
 
@@ -76,15 +72,16 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
     post("/classify", pooling.classify)
     post("/classify_batch", pooling.classify_batch)
     for prefix in ("/v1", ""):  # vLLM's and SGLang's
-        post(f"{prefix}/load_lora_adapter", adapters.load)
-        post(f"{prefix}/unload_lora_adapter", adapters.unload)
+        post(f"{prefix}/load_lora_adapter", adapters.load, takes_a_place=False)
+        post(f"{prefix}/unload_lora_adapter", adapters.unload, takes_a_place=False)
 
     @app.get("/adapters")
     async def listing(http: HttpRequest) -> Response:
-        return JSONResponse(await adapters.listing(None if config.api_key else bearer(http.scope)))
+        return JSONResponse(await adapters.listing(caller_of(http.scope)))
 
     app.include_router(health_routes(engine))
     app.include_router(status_routes(config, engine))
+    app.include_router(metrics_routes(desk.monitor.metrics))
     app.include_router(model_routes(config, catalog))
     app.include_router(playground_routes())
     app.include_router(openapi_routes(config))
@@ -94,7 +91,7 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
 async def _request_failed(http: HttpRequest, error: RequestError) -> Response:
     """For the GET routes; an `Exchange` answers for its own failures."""
     failure = Failure.of(error, http.scope["path"])
-    return JSONResponse(failure.body(http.scope["path"]), failure.status)
+    return JSONResponse(failure.body(http.scope["path"]), failure.status, failure.headers)
 
 
 async def _no_such_route(http: HttpRequest, error: HTTPException) -> Response:

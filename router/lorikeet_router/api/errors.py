@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from typing_extensions import TypedDict
 
+from lorikeet_router.admission import RETRY_SECONDS
 from lorikeet_router.errors import (
     AdapterNotFoundError,
+    ForbiddenError,
     IncompleteError,
     InvalidRequestError,
     MissingVariableError,
@@ -13,6 +15,7 @@ from lorikeet_router.errors import (
     RequestError,
     TemplateError,
     ToolError,
+    UnauthorizedError,
 )
 
 
@@ -71,6 +74,10 @@ class Failure:
         if isinstance(error, InvalidRequestError):
             status = error.status if isinstance(error, UnreadableBodyError) else 422
             return cls(status, "validation", f"Input validation error: {error}")
+        if isinstance(error, UnauthorizedError):
+            return cls(401, "unauthorized", f"Unauthorized: {error}")
+        if isinstance(error, ForbiddenError):
+            return cls(403, "forbidden", f"Forbidden: {error}")
         if isinstance(error, OverloadedError):
             return cls(429, "overloaded", f"Model is overloaded: {error}")
         if isinstance(error, IncompleteError):
@@ -78,6 +85,12 @@ class Failure:
         if isinstance(error, AdapterNotFoundError) and is_openai(path):
             return cls(404, "not_found", f"Model not found: {error}")
         return cls(424, "generation", f"Request failed during generation: {error}")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"www-authenticate": "Bearer"}
+        return {"retry-after": str(RETRY_SECONDS)} if self.status == 429 else {}
 
     def body(self, path: str) -> NativeError | OpenAiError:
         if is_openai(path):
@@ -87,7 +100,7 @@ class Failure:
 
 
 UNEXPECTED = Failure(500, "internal", "Internal error; the server's log has the cause")
-NO_KEY = Failure(401, "unauthorized", "Unauthorized: send the server's key as `Authorization: Bearer KEY`")
+NO_KEY = "send the server's key as `Authorization: Bearer KEY`"
 
 
 def is_openai(path: str) -> bool:

@@ -14,15 +14,16 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from lorikeet_router.api.access import adopt_bearer, bearer
+from lorikeet_router.api.access import adopt_bearer, caller_of
 from lorikeet_router.api.blend import AdapterFields
 from lorikeet_router.api.body import read_json
 from lorikeet_router.api.errors import UNEXPECTED, Failure
 from lorikeet_router.api.foreign import FOREIGN
 from lorikeet_router.api.stray import refuse_stray_adapter
 from lorikeet_router.concurrency import in_turns
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.desk import Desk
 from lorikeet_router.errors import InvalidRequestError, RequestError
+from lorikeet_router.monitoring.record import ID_HEADER, Record
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ _VISIBLE_ASCII = "".join(map(chr, range(0x21, 0x7F))).replace("%", "")
 class Answer(Protocol):
     """Where a native route's documents go: a `Reply`, or a gRPC call."""
 
+    record: Record
     headers: dict[str, str | int]
 
     async def json(self, document: object) -> None: ...
@@ -70,9 +72,10 @@ class Reply:
     A stream's status goes out with its first event or keep-alive, so whatever fails earlier gets a real one.
     """
 
-    def __init__(self, send: Send, user_agent: str = "") -> None:
+    def __init__(self, send: Send, record: Record, user_agent: str) -> None:
+        self.record = record
         self.user_agent = user_agent  # the caller's
-        self.headers: dict[str, str | int] = {}
+        self.headers: dict[str, str | int] = {ID_HEADER: record.id}
         self.streaming = False
         self._send = send
         self._silent_since = 0.0
@@ -118,6 +121,7 @@ class Reply:
             self.add_event(failure.body(path))
             await self.end_stream()
         else:
+            self.headers.update(failure.headers)
             await self.json(failure.body(path), failure.status)
 
     async def _fill_silences(self) -> None:
@@ -160,28 +164,43 @@ class Exchange(Response):
     The handler writes straight to the connection: no generator or queue stands between it and a token.
     """
 
-    def __init__(self, handler: Handler, config: RouterConfig) -> None:
+    def __init__(self, handler: Handler, desk: Desk, takes_a_place: bool) -> None:
         super().__init__()
         self._handler = handler
-        self._config = config
+        self._desk = desk
+        self._takes_a_place = takes_a_place
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http, path = HttpRequest(scope, receive), scope["path"]
-        reply = Reply(send, http.headers.get("user-agent", ""))
-        try:
-            body = await read_json(http, self._config.payload_limit)
-            if self._config.api_key is None:
-                adopt_bearer(body, bearer(scope))
-            if scope["query_string"]:
+        record = Record.of(f"POST {path}", caller_of(scope), http.headers)
+        reply = Reply(send, record, http.headers.get("user-agent", ""))
+        with self._desk.monitor.watching(record):
+            try:
+                if await self._answer(http, reply):
+                    record.succeeded()
+                return
+            except ClientDisconnect:
+                return
+            except RequestError as error:
+                failure = Failure.of(error, path)
+                record.failed(failure.status, error)
+            except Exception as error:
+                logger.exception("The request %s to %r failed unexpectedly", record.id, path)
+                failure = UNEXPECTED
+                record.failed(failure.status, error)
+            await reply.fail(failure, path)
+
+    async def _answer(self, http: HttpRequest, reply: Reply) -> bool:
+        """Return whether the client stayed for it."""
+        admission, caller = self._desk.admission, reply.record.caller
+        if self._takes_a_place:
+            admission.require_room(caller)  # so that a full server doesn't even read the body
+        with admission.body() as has_grown:
+            body = await read_json(http, self._desk.config.payload_limit, has_grown)
+            adopt_bearer(body, caller)
+            if http.scope["query_string"]:
                 _refuse_parameters_in(http.query_params)
-            await _until_hang_up(self._handler(body, reply), receive)
-        except ClientDisconnect:
-            pass
-        except RequestError as error:
-            await reply.fail(Failure.of(error, path), path)
-        except Exception:
-            logger.exception("A request to %r failed unexpectedly", path)
-            await reply.fail(UNEXPECTED, path)
+            return await _until_hang_up(self._handler(body, reply), http.receive)
 
 
 def _refuse_parameters_in(query: Mapping[str, str]) -> None:
@@ -191,7 +210,7 @@ def _refuse_parameters_in(query: Mapping[str, str]) -> None:
             raise InvalidRequestError(f"`{name}` would be ignored in the address; send it in the body")
 
 
-async def _until_hang_up(answering: Awaitable[None], receive: Receive) -> None:
+async def _until_hang_up(answering: Awaitable[None], receive: Receive) -> bool:
     async def hang_up() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
@@ -204,3 +223,4 @@ async def _until_hang_up(answering: Awaitable[None], receive: Receive) -> None:
         answer.cancel()
     if answer.done():
         answer.result()
+    return answer.done()

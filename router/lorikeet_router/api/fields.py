@@ -48,6 +48,7 @@ def _listed(value: object) -> object:
 
 
 Text = Annotated[str, Field(min_length=1), AfterValidator(whole_characters)]
+_Stop = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(whole_characters)]
 AdapterId = Annotated[
     str, Field(max_length=1024), AfterValidator(whole_characters), AfterValidator(_no_controls)
 ]
@@ -95,7 +96,9 @@ class GenerationFields(Fields):
     frequency_penalty: float = Field(0.0, ge=-2, le=2, description="Lowers a token's logit by its count.")
     presence_penalty: float = Field(0.0, ge=-2, le=2, description="Lowers the logit of a token once seen.")
     stop: Annotated[
-        list[Text], Field(fail_fast=True), BeforeValidator(_listed, json_schema_input_type=Text | list[Text])
+        list[_Stop],
+        Field(fail_fast=True),
+        BeforeValidator(_listed, json_schema_input_type=_Stop | list[_Stop]),
     ] = Field([], description="The answer ends at the first of these.")
     ignore_eos_token: bool = Field(False, description="Go on past end tokens.")
     ignore_eos: bool = Field(False, description="vLLM's name for `ignore_eos_token`.")

@@ -35,10 +35,9 @@ def compute_headers(device: str, characters: int) -> Headers:
 def cost_headers(generation: Generation) -> Headers:
     """What a finished request took. Times are whole milliseconds."""
     timings, prompt, generated = generation.timings, len(generation.prompt), generation.generated_tokens
-    total = timings.preparation + timings.queue + timings.inference
     seconds = {
-        "x-compute-time": total,
-        "x-total-time": total,
+        "x-compute-time": timings.total,
+        "x-total-time": timings.total,
         "x-validation-time": timings.preparation,
         "x-queue-time": timings.queue,
         "x-inference-time": timings.inference,

@@ -1,6 +1,5 @@
 """OpenAI's GET /v1/models and /v1/models/{id}, with vLLM's extra fields."""
 
-import hmac
 import time
 from typing import Literal
 
@@ -10,9 +9,10 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request as HttpRequest
 
 from lorikeet_router.adapters.catalog import Catalog
-from lorikeet_router.api.access import bearer
+from lorikeet_router.api.access import caller_of
 from lorikeet_router.api.errors import Failure
 from lorikeet_router.config import RouterConfig
+from lorikeet_router.keys import Caller
 from lorikeet_router.request import AdapterName
 
 
@@ -40,33 +40,31 @@ def model_routes(config: RouterConfig, catalog: Catalog) -> APIRouter:
         length = config.max_total_tokens
         return ModelCard(id=name, created=started_at, root=root, parent=parent, max_model_len=length)
 
-    def listed() -> list[ModelCard]:
-        own = [card(name, config.model_id, None) for name in config.listed_names]
-        # A published adapter's repository may be private, so only its name is shown.
-        return own + [
-            card(one.name, one.name if one.published else one.target.id, base)
-            for one in catalog.public_names()
-        ]
+    def listed(caller: Caller) -> list[ModelCard]:
+        cards = [card(name, config.model_id, None) for name in config.listed_names]
+        for one in catalog.public_names():
+            if caller.may_use(one.name):
+                # A published adapter's repository may be private, so only its name is shown.
+                is_open = not one.published and caller.may_use(one.target.id)
+                cards.append(card(one.name, one.target.id if is_open else one.name, base))
+        return cards
 
-    async def may_use(name: str, token: str) -> bool:
-        if config.api_key is None:
-            return await catalog.opens(AdapterName(name, token=token or None))
-        # The route itself is open, but only those who may send requests learn what the sources hold.
-        has_key = hmac.compare_digest(token.encode(), config.api_key.encode())
-        return has_key and await catalog.opens(AdapterName(name))
+    async def opens(name: str, caller: Caller) -> bool:
+        return caller.may_use(name) and await catalog.opens(AdapterName(name, token=caller.hub_token or None))
 
     @routes.get("/v1/models", response_model=ModelList)
-    async def models() -> Response:
+    async def models(http: HttpRequest) -> Response:
         """The base model, and the public adapters that have been given names."""
-        return JSONResponse(ModelList(data=listed()).model_dump())
+        return JSONResponse(ModelList(data=listed(caller_of(http.scope))).model_dump())
 
     @routes.get("/v1/models/{name:path}", response_model=ModelCard)
     async def model(name: str, http: HttpRequest) -> Response:
         """A listed model, or any adapter that the caller could name in a request."""
-        found = next((one for one in listed() if one.id == name), None)
+        caller = caller_of(http.scope)
+        found = next((one for one in listed(caller) if one.id == name), None)
         if found is None and name == config.model_id:
             found = card(name, name, None)
-        if found is None and name.isprintable() and await may_use(name, bearer(http.scope)):
+        if found is None and name.isprintable() and await opens(name, caller):
             found = card(name, name, base)
         if found is not None:
             return JSONResponse(found.model_dump())

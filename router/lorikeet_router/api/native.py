@@ -67,7 +67,7 @@ class NativeRoutes:
             return _Finished(generation, [token async for token in generation])
 
         parameters = body.parameters
-        async with self._pipeline.run(body.candidates(self._config)) as generations:
+        async with self._pipeline.run(body.candidates(self._config), reply.record) as generations:
             self._announce(body, generations[0], reply)
             finished = await side_by_side([finish(generation) for generation in generations])
         best, *losers = sorted(finished, key=lambda one: -one.mean_logprob)
@@ -90,7 +90,7 @@ class NativeRoutes:
     async def _stream(self, body: GenerateBody, opening: str, reply: Answer) -> None:
         request, parameters = body.streamed_request(self._config), body.parameters
         pieces = [opening]
-        async with self._pipeline.run([request]) as (generation,), reply.kept_alive():
+        async with self._pipeline.run([request], reply.record) as (generation,), reply.kept_alive():
             self._announce(body, generation, reply)
             async for token in generation:
                 pieces.append(token.text)

@@ -89,7 +89,7 @@ class OpenAiRoute(ABC, Generic[Body]):
     @asynccontextmanager
     async def _run(self, body: Body, reply: Reply) -> AsyncIterator[list[Choice]]:
         requests = body.requests(self._config)
-        async with self._pipeline.run(requests) as generations:
+        async with self._pipeline.run(requests, reply.record) as generations:
             reply.headers.update(model_headers(self._config.model_id, generations[0]))
             reply.headers.update(compute_headers(self._device, body.characters))
             yield [await self._choice(body, *pair) for pair in zip(requests, generations, strict=True)]

@@ -95,7 +95,7 @@ class PoolingRoutes:
 
     async def _pool(self, request: PoolRequest, reply: Reply) -> Pooled:
         try:
-            pooled = await self._pipeline.pool(request)
+            pooled = await self._pipeline.pool(request, reply.record)
         except GenerationError as error:
             work = "classification" if request.pooling == "classify" else "embedding"
             raise StatusError(500, f"{work}_failure", f"Request failed during {work}: {error}") from error

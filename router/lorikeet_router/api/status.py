@@ -6,7 +6,7 @@ from typing_extensions import TypedDict
 
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.jobs import TokenEngine
-from lorikeet_router.pipeline import TOKENIZER_THREADS
+from lorikeet_router.text.lanes import LANES
 
 
 class Info(TypedDict):
@@ -72,7 +72,7 @@ def server_info(config: RouterConfig, engine: TokenEngine) -> Info:
         "waiting_served_ratio": 0.0,
         "max_waiting_tokens": 0,
         "eager_prefill": True,
-        "validation_workers": TOKENIZER_THREADS,
+        "validation_workers": LANES,
         "router": "lorikeet",
         "version": config.version,
         "sha": None,

@@ -35,15 +35,16 @@ class TokenizeRoutes:
 
     async def tokenize(self, raw: dict[str, Any], reply: Answer) -> None:
         body = TokenizeBody.parse(raw)
-        tokenized = await self._pipeline.tokenize(body.request(self._config), body.add_special_tokens)
-        await reply.long_json(await _tokens(tokenized))
+        request = body.request(self._config)
+        async with self._pipeline.tokenize(request, reply.record, body.add_special_tokens) as tokenized:
+            await reply.long_json(await _tokens(tokenized))
 
     async def chat_tokenize(self, raw: dict[str, Any], reply: Answer) -> None:
         request, *_ = ChatBody.parse(raw).requests(self._config)
-        tokenized = await self._pipeline.tokenize(request)
-        await reply.long_json(
-            ChatTokens(tokenize_response=await _tokens(tokenized), templated_text=tokenized.text)
-        )
+        async with self._pipeline.tokenize(request, reply.record) as tokenized:
+            await reply.long_json(
+                ChatTokens(tokenize_response=await _tokens(tokenized), templated_text=tokenized.text)
+            )
 
 
 async def _tokens(tokenized: Tokenized) -> list[PromptToken]:

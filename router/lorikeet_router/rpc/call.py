@@ -1,5 +1,6 @@
 """One gRPC call, as the native routes see a reply."""
 
+import asyncio
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import grpc
 
 from lorikeet_proto import inference_pb2 as messages
+from lorikeet_router.admission import STALL_SECONDS
 from lorikeet_router.api.exchange import header_value
+from lorikeet_router.monitoring.record import ID_HEADER, Record
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -18,8 +21,9 @@ _LONGEST_VALUE = 2048
 class Call:
     """Keeps a whole answer in `document`, and writes a stream's events as they come."""
 
-    def __init__(self, context: Context) -> None:
-        self.headers: dict[str, str | int] = {}
+    def __init__(self, context: Context, record: Record) -> None:
+        self.record = record
+        self.headers: dict[str, str | int] = {ID_HEADER: record.id}
         self.document: Any = None
         self._context = context
         self._unsent: list[Any] = []
@@ -40,7 +44,11 @@ class Call:
             await self._context.send_initial_metadata(tuple(self._metadata()))
         events, self._unsent = self._unsent, []
         for event in events:
-            await self._context.write(messages.GenerateStreamResponse(**event))
+            try:
+                async with asyncio.timeout(STALL_SECONDS):
+                    await self._context.write(messages.GenerateStreamResponse(**event))
+            except TimeoutError:  # the caller has stopped reading, which counts as hanging up
+                raise asyncio.CancelledError from None
 
     def kept_alive(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()  # HTTP/2 has pings for that

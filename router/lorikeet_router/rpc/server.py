@@ -1,15 +1,35 @@
 """The gRPC port: the Inference service, with the standard health checking and reflection."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from lorikeet_proto import inference_pb2, inference_pb2_grpc
+from lorikeet_router.api.errors import NO_KEY
+from lorikeet_router.keys import Keys
+from lorikeet_router.rpc.call import Context
 from lorikeet_router.rpc.service import Inference
 
 SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+
+
+class _Reflection(reflection.aio.ReflectionServicer):
+    """It takes a key, as the OpenAPI document does."""
+
+    def __init__(self, keys: Keys) -> None:
+        super().__init__((SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME))
+        self._keys = keys
+
+    async def ServerReflectionInfo(self, request_iterator: Any, context: Context) -> AsyncIterator[Any]:
+        authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
+        if self._keys.caller(str(authorization)) is None:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, NO_KEY)
+        async for response in super().ServerReflectionInfo(request_iterator, context):
+            yield response
 
 
 class RpcServer:
@@ -24,9 +44,7 @@ class RpcServer:
         self._health = health.aio.HealthServicer()
         inference_pb2_grpc.add_InferenceServicer_to_server(service, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server
-        )
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(service.keys), self._server)
 
     async def start(self, host: str) -> str:
         """Return the address that it listens on. Raises OSError if it can't."""

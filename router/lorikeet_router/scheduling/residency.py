@@ -45,8 +45,8 @@ class Residency:
         self._retired: set[AdapterRef] = set()  # unloaded as soon as they are idle
 
     @property
-    def count(self) -> int:
-        return len(self._residents)
+    def refs(self) -> frozenset[AdapterRef]:
+        return frozenset(self._residents)
 
     @property
     def used_bytes(self) -> int:

@@ -79,7 +79,7 @@ class Scheduler:
             used_blocks=self._limits.block_count - self._batcher.pool.free,
             running_adapters=frozenset(filter(None, running)),
             waiting_adapters=frozenset(filter(None, waiting)),
-            resident_adapters=self._residency.count,
+            resident_adapters=self._residency.refs,
             adapter_bytes=self._residency.used_bytes,
         )
 

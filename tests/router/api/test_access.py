@@ -1,5 +1,7 @@
 """The settings that decide who may call, and what a name in a request means."""
 
+from fastapi.routing import iter_route_contexts
+
 from lorikeet_router.config import Cors
 from tests.router.http_app import source_config
 
@@ -9,7 +11,7 @@ SITE = "https://app.test"
 CORS = Cors((SITE,), ("post",), ("x-sent",), ("x-model-id",), credentials=True)
 
 
-def test_every_post_needs_the_key_and_probes_do_not(client_with):
+def test_only_the_key_as_a_bearer_will_do(client_with):
     client = client_with(api_key="sesame")
     for path in ("/", "/generate", "/generate_stream", "/v1/completions"):
         body = COMPLETE if path.startswith("/v1") else GENERATE
@@ -17,9 +19,19 @@ def test_every_post_needs_the_key_and_probes_do_not(client_with):
             response = client.post(path, json=body, headers={"authorization": wrong} if wrong else {})
             assert (response.status_code, response.json()["error_type"]) == (401, "unauthorized")
         assert client.post(path, json=body, headers={"authorization": "bearer sesame"}).status_code == 200
-    for path in ("/health", "/info", "/v1/models"):
-        response = client.get(path)
-        assert response.status_code == 200 and "sesame" not in response.text
+    assert response.headers["www-authenticate"] == "Bearer"
+
+
+def test_only_health_and_the_playground_are_open(client_with):
+    client = client_with(api_key="sesame")
+    opened = {
+        f"{method} {route.path_format}"
+        for route in iter_route_contexts(client.app.routes)
+        for method in route.methods - {"HEAD"}
+        if client.request(method, route.path_format, follow_redirects=False).status_code != 401
+    }
+    paths = "/ /health /ping /live /ready /startup /ui /ui/ /ui/index.html /ui/{name}"
+    assert opened == {f"GET {path}" for path in paths.split()}
 
 
 def test_by_default_no_site_is_allowed(client):

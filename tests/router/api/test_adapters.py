@@ -250,6 +250,6 @@ def test_one_model_is_found_by_those_who_may_use_it(client, hub):
 def test_an_unlisted_model_is_found_only_with_the_servers_key(start):
     client = start(api_key="owner")
     assert [client.get("/v1/models/a", headers=headers).status_code for headers in (None, OWNER)] == [
-        404,
+        401,
         200,
     ]

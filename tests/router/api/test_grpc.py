@@ -11,6 +11,8 @@ import pytest
 from fastapi.testclient import TestClient
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from lorikeet_proto import inference_pb2 as messages
 from lorikeet_proto.inference_pb2_grpc import InferenceStub
@@ -21,6 +23,7 @@ from lorikeet_router.api.native_body import Parameters
 from lorikeet_router.errors import AdapterError, GenerationError
 from lorikeet_router.rpc.server import RpcServer
 from lorikeet_router.rpc.service import Inference
+from lorikeet_router.tenants import Tenant
 from tests.router.fake_engine import STALL
 from tests.router.http_app import events, router_config, wait_until
 from tests.router.tiny_tokenizers import END
@@ -37,7 +40,7 @@ def start(tmp_path, engine, tokenizer, pirate, caplog):
             config = router_config(tmp_path, **changes)
             app = create_app(config, engine, tokenizer)
             rest, closing = stack.enter_context(TestClient(app)), asyncio.Event()
-            service = Inference(config, engine, app.state.pipeline, app.state.catalog)
+            service = Inference(app.state.desk)
 
             async def listen(port=0):
                 server = RpcServer(service, port, config.payload_limit, grace_seconds=0.1)
@@ -61,7 +64,8 @@ def start(tmp_path, engine, tokenizer, pirate, caplog):
             )
 
         yield start
-    assert [one for one in caplog.get_records("call") if one.levelno >= logging.WARNING] == []
+    others = [one for one in caplog.get_records("call") if one.name != "lorikeet_router.requests"]
+    assert [one for one in others if one.levelno >= logging.WARNING] == []
 
 
 def generate(stub, inputs="the fox", **parameters):
@@ -201,18 +205,47 @@ def test_statuses(start, engine):
 
 def test_the_key_guards_what_it_guards_over_rest(start):
     server = start(api_key="sesame")
-    stub = server.stub
+    stub, reflect = server.stub, ServerReflectionStub(server.channel).ServerReflectionInfo
     for call in [
         lambda **how: stub.Generate(messages.GenerateRequest(inputs="a"), **how),
         lambda **how: list(stub.GenerateStream(messages.GenerateStreamRequest(inputs="a"), **how)),
         lambda **how: stub.Tokenize(messages.TokenizeRequest(inputs="a"), **how),
         lambda **how: stub.ListAdapters(messages.ListAdaptersRequest(), **how),
+        lambda **how: stub.Info(messages.InfoRequest(), **how),
+        lambda **how: list(reflect(iter([ServerReflectionRequest(list_services="")]), **how)),
     ]:
         for wrong in ([], [("authorization", "sesame")], [("authorization", "Bearer sesam")]):
             with fails(Code.UNAUTHENTICATED):
                 call(metadata=wrong)
         call(metadata=[("authorization", "Bearer sesame")])
-    assert stub.Info(messages.InfoRequest()).version == "1.2.3"
+
+
+def test_a_tenant_is_confined_as_over_rest(start, engine, caplog):
+    caplog.set_level(logging.INFO, "lorikeet_router")
+    stub = start(api_key="sesame", tenants=(Tenant("acme", ("k",), ("acme",)),)).stub
+    key, own = [("authorization", "Bearer k"), ("x-request-id", "r1")], [("authorization", "Bearer sesame")]
+    request = messages.GenerateRequest(inputs="a", parameters={"adapter_id": "pirate"})
+    stub.Generate(request, metadata=own)
+    with fails(Code.PERMISSION_DENIED, "pirate") as caught:
+        stub.Generate(request, metadata=key)
+    assert dict(caught.value.trailing_metadata())["x-request-id"] == "r1"
+    line = caplog.records[-1]
+    assert (line.getMessage(), line.fields["status"], line.fields["tenant"]) == ("gRPC Generate", 403, "acme")
+    listed = [stub.ListAdapters(messages.ListAdaptersRequest(), metadata=one).adapters for one in (own, key)]
+    assert list(map(len, listed)) == [1, 0]
+    stub.Generate(messages.GenerateRequest(inputs="a"), metadata=key)
+    assert [job.tenant for job in engine.jobs] == ["", "acme"]
+
+
+def test_a_caller_that_stops_reading_loses_its_place(start, engine, monkeypatch):
+    monkeypatch.setattr("lorikeet_router.rpc.call.STALL_SECONDS", 0.2)
+    server = start(max_concurrent_requests=1, max_total_tokens=10**9)
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
+    with grpc.insecure_channel(server.address, small_window) as channel:
+        unread = stream(InferenceStub(channel), max_new_tokens=10**8)
+        wait_until(lambda: engine.streams and engine.streams[0].closed)
+        assert generate(server.stub, max_new_tokens=1).generated_text
+        unread.cancel()
 
 
 @pytest.mark.parametrize(("key", "sent_to_the_hub"), [(None, True), ("hf_mine", False)])
@@ -230,8 +263,9 @@ def test_one_limit_serves_both_protocols_and_a_call_that_ends_frees_its_place(st
     held = stream(server.stub)
     next(held)
     assert server.rest.post("/generate", json={"inputs": "a"}).status_code == 429
-    with fails(Code.RESOURCE_EXHAUSTED, "overloaded"):
+    with fails(Code.RESOURCE_EXHAUSTED, "overloaded") as caught:
         generate(server.stub)
+    assert dict(caught.value.trailing_metadata())["retry-after"] == "1"
     held.cancel()
     wait_until(lambda: engine.streams[0].closed)
     with fails(Code.DEADLINE_EXCEEDED):
@@ -240,11 +274,14 @@ def test_one_limit_serves_both_protocols_and_a_call_that_ends_frees_its_place(st
     assert generate(server.stub, max_new_tokens=1).generated_text
 
 
-def test_health_and_reflection_need_no_key(start):
-    server, statuses = start(api_key="sesame"), health_pb2.HealthCheckResponse
-    reflected = ProtoReflectionDescriptorDatabase(server.channel)
+def test_reflection(start):
+    reflected = ProtoReflectionDescriptorDatabase(start().channel)
     assert "lorikeet.v1.Inference" in reflected.get_services()
     assert reflected.FindFileContainingSymbol("lorikeet.v1.Inference").package == "lorikeet.v1"
+
+
+def test_health_needs_no_key(start):
+    server, statuses = start(api_key="sesame"), health_pb2.HealthCheckResponse
     health = health_pb2_grpc.HealthStub(server.channel)
     assert health.Check(health_pb2.HealthCheckRequest()).status == statuses.SERVING
     watch = health.Watch(health_pb2.HealthCheckRequest(service="lorikeet.v1.Inference"))

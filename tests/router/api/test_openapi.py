@@ -133,7 +133,6 @@ def test_the_schemas_allow_the_spellings_that_the_routes_take(client, document):
 
 
 def test_the_page_needs_nothing_but_the_server(client):
-    del client.headers["authorization"]
     page = client.get("/docs").text
     addresses = re.findall(r"""(?:href=|src=|url: )["']([^"']+)""", page)
     assert len(addresses) == 4 and "://" not in page

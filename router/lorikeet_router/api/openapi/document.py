@@ -27,6 +27,8 @@ _ABOUT_STREAMS = (
 )
 _ON_EVERY_POST = {
     400: "`validation`: the body is not JSON",
+    403: "`forbidden`: the key doesn't open the adapter, or may not load and unload",
+    408: "`validation`: the body took too long to arrive",
     413: "`validation`: the body is too large",
     415: "`validation`: the content type is not JSON",
     422: "A bad field, a length over its limit, or messages or tools that can't be used",
@@ -64,7 +66,7 @@ def openapi_document(config: RouterConfig) -> Json:
     for heading, operations in OPERATIONS.items():
         for operation in operations:
             method = "get" if operation.body is None else "post"
-            described = _described(operation, method, schemas, has_key=config.api_key is not None)
+            described = _described(operation, method, schemas, has_key=config.needs_keys)
             paths.setdefault(operation.path, {})[method] = {"tags": [heading], **described}
     return {
         "openapi": "3.1.0",

@@ -123,6 +123,8 @@ def _server() -> Iterator[Operation]:
     yield Operation("/live", "Check that the router runs", failures={503: "`healthcheck`: it has given up"})
     yield Operation("/startup", "Check that a token was generated", failures={500: "`generation`: it failed"})
     yield Operation("/info", "Describe the model and the limits", reply=Info)
+    tenant = {403: "`forbidden`: the key is a tenant's"}
+    yield Operation("/metrics", "Report to Prometheus", media_type="text/plain", failures=tenant)
     for path in ("/api-doc/openapi.json", "/openapi.json"):
         yield Operation(path, "This document", reply=dict[str, object])
     yield Operation("/docs", "This document's page", media_type="text/html")

@@ -1,0 +1,26 @@
+"""The parts that REST and gRPC share, put together."""
+
+from lorikeet_router.adapters.catalog import Catalog
+from lorikeet_router.adapters.names import Names
+from lorikeet_router.adapters.store import AdapterStore
+from lorikeet_router.admission import Admission
+from lorikeet_router.config import RouterConfig
+from lorikeet_router.jobs import TokenEngine
+from lorikeet_router.keys import Keys
+from lorikeet_router.monitoring.metrics import Metrics
+from lorikeet_router.monitoring.monitor import Monitor
+from lorikeet_router.pipeline import Pipeline
+from lorikeet_router.text.tokenizer import Tokenizer
+
+
+class Desk:
+    def __init__(self, config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> None:
+        names = Names(config.sources, config.named_adapters)
+        store = AdapterStore(names, engine, tokenizer)
+        self.config = config
+        self.engine = engine
+        self.keys = Keys(config)
+        self.admission = Admission(config)
+        self.catalog = Catalog(names, store, engine)
+        self.pipeline = Pipeline(config, engine, tokenizer, store, self.catalog, self.admission)
+        self.monitor = Monitor(config, Metrics(config, engine, self.catalog))

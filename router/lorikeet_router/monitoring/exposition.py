@@ -1,0 +1,72 @@
+"""Prometheus' text format.
+
+Not prometheus_client: it renames LoRAX's counters, and an inference gateway scrapes every 50 ms, so a page
+must take the event loop well under a millisecond.
+"""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+
+def labels(**values: object) -> str:
+    return ",".join(f'{name}="{str(value).translate(_ESCAPES)}"' for name, value in values.items())
+
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self._edges = [*(f"{bound:.10g}" for bound in bounds), "+Inf"]
+        self._counts = [0] * len(self._edges)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def lines(self, name: str, labelled: str) -> list[str]:
+        opening = f'{name}_bucket{{{labelled}{"," if labelled else ""}le="'
+        counts = list(accumulate(self._counts))
+        return [
+            *[f'{opening}{edge}"}} {count}' for edge, count in zip(self._edges, counts, strict=True)],
+            _line(f"{name}_sum", labelled, self._sum),
+            _line(f"{name}_count", labelled, counts[-1]),
+        ]
+
+
+class Page:
+    """Each method adds a family: one series, or several by their `labels`."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+
+    def gauge(self, name: str, about: str, series: float | Mapping[str, float]) -> None:
+        self._numbers(name, "gauge", about, series)
+
+    def counter(self, name: str, about: str, series: float | Mapping[str, float]) -> None:
+        """The format reserves that type for names that end in `_total`. Queries don't go by types."""
+        self._numbers(name, "counter" if name.endswith("_total") else "untyped", about, series)
+
+    def histogram(self, name: str, about: str, series: Histogram | Mapping[str, Histogram]) -> None:
+        self._heading(name, "histogram", about)
+        for labelled, one in series.items() if isinstance(series, Mapping) else [("", series)]:
+            self._lines += one.lines(name, labelled)
+
+    def text(self) -> str:
+        return "\n".join(self._lines) + "\n"
+
+    def _numbers(self, name: str, kind: str, about: str, series: float | Mapping[str, float]) -> None:
+        self._heading(name, kind, about)
+        pairs = series.items() if isinstance(series, Mapping) else [("", series)]
+        self._lines += [_line(name, labelled, value) for labelled, value in pairs]
+
+    def _heading(self, name: str, kind: str, about: str) -> None:
+        self._lines += [f"# HELP {name} {about}", f"# TYPE {name} {kind}"]
+
+
+def _line(name: str, labelled: str, value: float) -> str:
+    return f"{name}{{{labelled}}} {value}" if labelled else f"{name} {value}"

@@ -1,0 +1,74 @@
+"""Counts, traces and logs each request as it ends."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lorikeet_router.config import RouterConfig
+from lorikeet_router.monitoring.metrics import Metrics
+from lorikeet_router.monitoring.record import Record
+
+logger = logging.getLogger("lorikeet_router.requests")
+
+_LONGEST_TEXT = 200  # characters of a user's
+
+
+class Monitor:
+    def __init__(self, config: RouterConfig, metrics: Metrics) -> None:
+        self.metrics = metrics
+        self._tracer = None
+        if config.collector is not None:
+            from lorikeet_router.monitoring.traces import Tracer  # its imports would slow every start
+
+            self._tracer = Tracer(config.collector, config)
+
+    @contextmanager
+    def watching(self, record: Record) -> Iterator[None]:
+        self.metrics.requests.arrived += 1
+        try:
+            yield
+        finally:
+            now, facts = time.perf_counter(), _facts(record)
+            self.metrics.requests.add(record, now)
+            if self._tracer is not None:
+                facts["trace_id"] = self._tracer.trace(record, facts, now)
+            fields = facts | _milliseconds(record, now)
+            if record.reason and logger.isEnabledFor(logging.DEBUG):
+                fields["reason"] = record.reason
+            level = logging.WARNING if record.is_our_fault else logging.INFO
+            logger.log(level, "%s", record.route, extra={"fields": fields})
+
+    def close(self) -> None:
+        if self._tracer is not None:
+            self._tracer.close()
+
+
+def _facts(record: Record) -> dict[str, str | int]:
+    """Nothing of a prompt, an answer, a key or a token."""
+    finishes = sorted({one.finish for one in record.generations if one.finish})
+    facts: dict[str, str | int | None] = {
+        "status": record.status,
+        "request_id": record.id,
+        "error": record.cause,
+        "tenant": record.caller.tenant_name or None,
+        "adapter": record.adapter_id and record.adapter_id[:_LONGEST_TEXT],
+        "adapter_version": record.adapter.ref.version if record.adapter else None,
+        "finish": ",".join(finishes) or None,
+    }
+    if prompt_tokens := record.prompt_tokens:
+        facts["prompt_tokens"], facts["cached_tokens"] = prompt_tokens, record.cached_tokens
+        facts["generated_tokens"] = record.generated_tokens
+    return {name: value for name, value in facts.items() if value is not None}
+
+
+def _milliseconds(record: Record, now: float) -> dict[str, str | float]:
+    seconds = {"total_ms": now - record.arrived_at}
+    if timings := record.timings:
+        seconds |= {
+            "prepare_ms": timings.preparation,
+            "queue_ms": timings.queue,
+            "prefill_ms": timings.first_token,
+            "decode_ms": timings.inference - timings.first_token,
+        }
+    return {name: round(1000 * value, 1) for name, value in seconds.items()}
