@@ -30,7 +30,7 @@ def _covers(prefix: str, adapter_id: str) -> bool:
     if prefix.endswith("*"):
         return adapter_id.startswith(prefix[:-1])
     whole = prefix.rstrip("/")  # "acme" must not open "acme-labs"
-    return adapter_id == whole or adapter_id.startswith((f"{whole}/", f"{whole}@"))
+    return adapter_id == whole or adapter_id.startswith(f"{whole}/")
 
 
 def read_tenants(path: Path) -> tuple[Tenant, ...]:

@@ -1,8 +1,16 @@
+import json
 import logging
 import os
 
-from lorikeet.logs import shard_log
+from lorikeet.logs import _JsonLines, _PlainLines, shard_log
 from lorikeet.settings import Settings
+
+
+def test_a_users_text_forges_no_field_and_no_line():
+    fields = {"adapter": 'a status=200\n"é', "status": 424, "id": "r-1"}
+    record = logging.makeLogRecord({"msg": "POST /", "fields": fields})
+    assert _PlainLines().format(record) == r'POST / adapter="a status=200\n\"\u00e9" status=424 id=r-1'
+    assert json.loads(_JsonLines().format(record)).items() > fields.items()
 
 
 def test_a_shards_lines_keep_their_level_and_stray_ones_are_not_lost(caplog):

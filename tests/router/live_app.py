@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import uvicorn
 
 from lorikeet_router.api.app import create_app
+from lorikeet_router.api.connection import Connection
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.router.fake_engine import FakeEngine, FakeStream, write_adapter
 from tests.router.http_app import router_config
@@ -74,7 +75,9 @@ def live_app(folder, adapters, wrap=lambda app: app, **config):
 
 @contextmanager
 def listening(app):
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, interface="asgi3"))
+    server = uvicorn.Server(
+        uvicorn.Config(app, http=Connection, lifespan="off", log_config=None, interface="asgi3")
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

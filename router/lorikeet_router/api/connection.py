@@ -15,7 +15,7 @@ class Connection(HttpToolsProtocol):
 
     _head_bytes = 0  # since the parser last got to a body
     _unsent = 0  # at the last look, if the client was being waited for
-    _was_idle = True
+    _was_idle = False
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)

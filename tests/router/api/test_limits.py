@@ -1,0 +1,213 @@
+"""Overload, bodies past their limits, huge prompts, and clients that stall."""
+
+import asyncio
+import json
+import socket
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+
+import httpx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lorikeet_router.api import body, connection
+from lorikeet_router.api.app import create_app
+from lorikeet_router.api.errors import UnreadableBodyError
+from lorikeet_router.tenants import Tenant
+from lorikeet_router.text.lanes import Lanes
+from tests.router.fake_engine import STALL
+from tests.router.http_app import router_config, wait_until
+from tests.router.live_app import listening
+
+ENDLESS = json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 10**8}}).encode()
+SHORT = {"inputs": "a", "parameters": {"max_new_tokens": 1}}
+
+
+@pytest.fixture
+def start(tmp_path, engine, tokenizer):
+    with ExitStack() as stack:
+
+        def start(**changes):
+            app = create_app(router_config(tmp_path, max_total_tokens=10**9, **changes), engine, tokenizer)
+            url = stack.enter_context(listening(app))
+            return stack.enter_context(httpx.Client(base_url=url, trust_env=False, timeout=60))
+
+        yield start
+
+
+@contextmanager
+def connected(client, sent=b""):
+    with socket.socket() as raw:
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        raw.settimeout(60)
+        raw.connect(("127.0.0.1", client.base_url.port))
+        raw.sendall(sent)
+        yield raw
+
+
+def head(length, path="/generate_stream", key="none"):
+    fields = f"content-type: application/json\r\nauthorization: Bearer {key}\r\ncontent-length: {length}"
+    return f"POST {path} HTTP/1.1\r\n{fields}\r\n\r\n".encode()
+
+
+def rest_of(raw):
+    parts = []
+    with suppress(ConnectionResetError):
+        while part := raw.recv(1 << 16):
+            parts.append(part)
+    return b"".join(parts)
+
+
+def test_a_full_server_says_when_to_retry_before_it_reads_the_body(start, engine):
+    client, engine.script = start(max_concurrent_requests=1), [70, STALL]
+    with connected(client, head(len(ENDLESS)) + ENDLESS):
+        wait_until(lambda: engine.streams)
+        with connected(client, head(50_000)) as raw:
+            answer = raw.recv(4096)
+        assert answer.startswith(b"HTTP/1.1 429") and b"retry-after: 1\r\n" in answer
+        assert client.post("/unload_lora_adapter", json={"lora_name": "x"}).status_code == 404
+    wait_until(lambda: engine.streams[0].closed)
+    assert client.post("/generate", json=SHORT).status_code == 200
+
+
+def test_a_tenant_at_its_limit_leaves_the_rest_to_others(start, engine):
+    client = start(tenants=(Tenant("acme", ("a",), (), 1), Tenant("zed", ("z",), ())))
+    engine.script = [70, STALL]
+
+    def status(key):
+        return client.post("/generate", json=SHORT, headers={"authorization": f"Bearer {key}"}).status_code
+
+    with connected(client, head(len(ENDLESS), key="a") + ENDLESS):
+        wait_until(lambda: engine.streams)
+        assert (status("a"), status("z")) == (429, 200)
+    wait_until(lambda: engine.streams[0].closed)
+    assert status("a") == 200
+
+
+def test_large_bodies_have_a_budget_that_small_ones_pass(start, engine, monkeypatch):
+    monkeypatch.setattr("lorikeet_router.admission._LARGE_BODIES", 1)
+    client, engine.script = start(payload_limit=200_000), [70, STALL]
+    large = json.dumps(SHORT).ljust(200_000)
+
+    def status(content):
+        return client.post(
+            "/generate", content=content, headers={"content-type": "application/json"}
+        ).status_code
+
+    with connected(client, head(200_000) + ENDLESS.ljust(200_000)):
+        wait_until(lambda: engine.streams)
+        assert (status(large), status(large[:60_000])) == (429, 200)
+    wait_until(lambda: engine.streams[0].closed)
+    assert status(large) == status(large) == 200
+
+
+def test_a_body_too_large_is_refused_by_its_length_or_as_it_comes(start):
+    client = start()
+    with connected(client, head(100_001)) as raw:
+        assert raw.recv(4096).startswith(b"HTTP/1.1 413")
+    chunks = iter([b" " * 60_000] * 2)
+    assert client.post("/", content=chunks, headers={"content-type": "application/json"}).status_code == 413
+
+
+def test_headers_without_end_are_refused(start):
+    client = start()
+    assert client.get("/info", headers={"cookie": "c" * 60_000}).status_code == 200
+    with connected(client, b"GET /health HTTP/1.1\r\ncookie: " + b"c" * 70_000) as raw:
+        assert rest_of(raw).startswith(b"HTTP/1.1 400")
+
+
+def test_a_client_that_stalls_in_its_request_is_dropped(start, monkeypatch):
+    monkeypatch.setattr(body, "STALL_SECONDS", 0.1)
+    client = start()
+    with connected(client, head(10) + b"{") as raw:
+        assert raw.recv(4096).startswith(b"HTTP/1.1 408")
+    monkeypatch.setattr(connection, "STALL_SECONDS", 0.05)
+    for sent in (b"", b"POST / HT"):
+        with connected(client, sent) as raw:
+            assert rest_of(raw) == b""
+
+
+def test_a_client_that_never_reads_holds_up_nobody_and_is_dropped(start, engine, monkeypatch):
+    monkeypatch.setattr(connection, "STALL_SECONDS", 0.3)
+    client, engine.script = start(), [70, STALL]
+    with connected(client, head(len(ENDLESS)) + ENDLESS):  # it only waits, which is no stall
+        wait_until(lambda: engine.streams)
+        engine.script = [70]
+        wordy = json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 10**8, "top_n_tokens": 5}})
+        with connected(client, head(len(wordy)) + wordy.encode()):
+            wait_until(lambda: len(engine.streams) == 2)
+            assert client.post("/generate", json=SHORT).status_code == 200
+            wait_until(lambda: engine.streams[1].closed)
+        assert not engine.streams[0].closed
+
+
+def test_the_shape_of_a_body_is_limited(client_with):
+    client = client_with(payload_limit=10**6)
+
+    def answer(notes, stop="x"):
+        sent = f'{{"prompt": "a", "max_tokens": 1, "stop": "{stop}", "metadata": {notes}}}'
+        return client.post("/v1/completions", content=sent, headers={"content-type": "application/json"})
+
+    assert [answer("[" * depth + "]" * depth).status_code for depth in (127, 128)] == [200, 400]
+    assert [answer(json.dumps([[]] * count)).status_code for count in (49_998, 49_999)] == [200, 413]
+    assert [answer(0, "x" * length).status_code for length in (1024, 1025)] == [200, 422]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(st.text('[]{}"\\é∢', max_size=6), max_size=4), st.sampled_from(["utf-8", "utf-16"]))
+def test_brackets_in_strings_neither_count_nor_hide_those_outside(texts, encoding):
+    def nested(depth):
+        value = []
+        for _ in range(depth - 2):
+            value = [value]
+        return bytearray(json.dumps([*texts, "[" * 200, value, *texts], ensure_ascii=False), encoding)
+
+    assert body._parse(nested(128))[: len(texts)] == texts
+    with pytest.raises(UnreadableBodyError, match="nested"):
+        body._parse(nested(129))
+
+
+class Spy:
+    """A tokenizer that notes the lengths of its texts, and holds those of a million characters."""
+
+    def __init__(self, tokenizer):
+        self.lengths, self.go_on, self._encode = [], threading.Event(), tokenizer.encode
+
+    def encode(self, text, framed):
+        self.lengths.append(len(text))
+        if len(text) >= 10**6:
+            assert self.go_on.wait(60)
+            return [1]
+        return self._encode(text, framed)
+
+
+def test_refusing_a_huge_prompt_costs_no_more_than_a_tenth_of_it(client_with, tokenizer, monkeypatch):
+    spy, client = Spy(tokenizer), client_with(payload_limit=10**6)
+    monkeypatch.setattr(tokenizer, "encode", spy.encode)
+    for words in (20_000, 200_000):
+        response = client.post("/generate", json={"inputs": "fox " * words})
+        assert response.status_code == 422 and "at most 50 tokens" in response.text
+    assert spy.lengths[0] == spy.lengths[1] == max(spy.lengths) < 2000
+
+
+def test_a_long_text_of_few_tokens_and_a_truncated_one_are_tokenised_whole(client, engine, tokenizer):
+    text = "the quick brown fox " * 1000
+    assert client.post("/generate", json={"inputs": text, "parameters": {"truncate": 9}}).status_code == 200
+    assert list(engine.jobs[0].prompt) == tokenizer.encode(text)[-9:]
+    whole = tokenizer.encode(text := "<|user|>" * 20_000)
+    assert asyncio.run(Lanes().encode(tokenizer, text, True, len(whole))) == whole
+
+
+def test_huge_prompts_take_turns_and_others_pass_them(tokenizer):
+    async def main():
+        lanes, spy = Lanes(), Spy(tokenizer)
+        huge = [asyncio.create_task(lanes.encode(spy, "a" * 10**6, True, None)) for _ in range(3)]
+        await asyncio.to_thread(wait_until, lambda: spy.lengths)
+        for length in (2000, 40_000):
+            assert await lanes.encode(spy, "a" * length, True, None)
+        assert spy.lengths == [10**6, 2000, 40_000]
+        spy.go_on.set()
+        await asyncio.gather(*huge)
+
+    asyncio.run(main())
