@@ -5,6 +5,7 @@ import re
 import select
 import socket
 from contextlib import ExitStack
+from datetime import date, datetime, time
 
 import jsonschema
 import psutil
@@ -222,3 +223,29 @@ def test_processes_are_shared_bounded_and_replaced(run, tokenizer, monkeypatch):
     with pytest.raises(InvalidRequestError, match="can't go on"):
         run(constraint.masks([]))
     assert run(rig.accepts(regex("c"), "c")) and not run(rig.accepts(regex("c"), END))
+
+
+def test_a_schema_without_a_type_means_the_one_that_its_keywords_speak_of(run, rig):
+    inner = {"allOf": [{"properties": {"b": {"items": {"pattern": "^x$"}, "uniqueItems": False}}}]}
+    wanted = schema({"properties": {"a": inner}, "required": ["a"]})
+    assert run(rig.accepts(wanted, '{"a": {"b": ["x"]}}'))
+    for text in ("3", '{"a": 3}', '{"a": {"b": 3}}', '{"a": {"b": [3]}}', '{"a": {"c": 3}}'):
+        assert not run(rig.accepts(wanted, text))
+
+
+@pytest.mark.parametrize(
+    ("kind", "texts"),
+    [
+        ("date", "2024-02-29 2000-02-29 2023-02-29 1900-02-29 2024-02-30 2023-04-31 2023-12-31 0000-01-01"),
+        ("time", "23:59:59.5+01:00 23:59:60Z 10:00:00z"),
+        ("date-time", "0001-01-30T00:00:00Z 2023-02-29T10:00:00Z 2023-01-01T03:38:60Z"),
+    ],
+)
+def test_dates_and_times_are_those_that_python_reads(run, rig, kind, texts):
+    parse = {"date": date, "time": time, "date-time": datetime}[kind].fromisoformat
+    for text in texts.split():
+        try:
+            is_real = parse(text) is not None
+        except ValueError:
+            is_real = False
+        assert run(rig.accepts(schema({"type": "string", "format": kind}), f'"{text}"')) == is_real, text

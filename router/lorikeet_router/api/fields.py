@@ -43,6 +43,11 @@ def _no_controls(text: str) -> str:
     return text
 
 
+def _int_if_whole(value: object) -> object:
+    """To JSON and its schemas, 16.0 is an integer. From 2**53 on it may have been rounded."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -74,10 +79,10 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, body: object) -> object:
+    def _as_json_means_it(cls, body: object) -> object:
         if not isinstance(body, dict):
             return body
-        return {name: value for name, value in body.items() if value is not None}
+        return {name: _int_if_whole(value) for name, value in body.items() if value is not None}
 
 
 class GenerationFields(Fields):

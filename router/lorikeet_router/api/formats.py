@@ -12,6 +12,9 @@ from lorikeet_router.request import Grammar
 
 _ANY_OBJECT = Grammar("json_schema", '{"type":"object"}')
 _EXAMPLE = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+# A schema has one of these at its top. Anything else is an example of an answer, or another wrapper.
+_CONSTRAINING = {"type", "$ref", "enum", "const", "anyOf", "oneOf", "allOf", "properties", "required"}
+_CONSTRAINING |= {"additionalProperties", "patternProperties", "items", "prefixItems", "pattern"}
 
 Schema = dict[str, Any] | str  # the string holds the schema as JSON
 Choices = Annotated[list[Text], Field(min_length=1, fail_fast=True)]
@@ -138,6 +141,13 @@ def _schema(given: Schema, field: str) -> Grammar:
         # To JSON Schema these are unknown keywords, so the wrapper taken for a schema would allow anything.
         if "schema" in schema and schema.keys() <= {"name", "description", "schema", "strict"}:
             return _schema(schema["schema"], f"{field}.schema")
+        if not schema:  # LoRAX's client insists on a schema, so this is how it asks for any object
+            return _ANY_OBJECT
+        if not schema.keys() & _CONSTRAINING:
+            raise InvalidRequestError(
+                f"`{field}` has no keyword such as `type` or `properties`, and so would allow any answer; "
+                f"send a JSON schema, as in {json.dumps(_EXAMPLE)}"
+            )
         return Grammar("json_schema", json.dumps(schema, separators=(",", ":"), allow_nan=False))
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"`{field}` is not valid JSON ({error}); correct it") from None

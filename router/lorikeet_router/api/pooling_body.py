@@ -1,8 +1,8 @@
 """The bodies of the routes that embed and classify."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 
 from lorikeet_router.api.blend import AdapterChoice
 from lorikeet_router.api.fields import AdapterId, Fields, Positive, Text
@@ -16,6 +16,19 @@ from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.request import PoolRequest
 
 _IMPLIED: dict[str, object] = {"add_special_tokens": True, "apply_chat_template": False}
+
+
+def _only_false(stream: bool) -> bool:
+    if stream:
+        raise ValueError("must be false: this route has no stream")
+    return stream
+
+
+NoStream = Annotated[  # `Literal[False]` would take 0 too
+    bool,
+    AfterValidator(_only_false),
+    WithJsonSchema({"type": "boolean", "const": False, "description": "LoRAX's client sends it."}),
+]
 
 
 class EmbeddingOptions(AdapterChoice):
@@ -36,7 +49,7 @@ class EmbedParameters(EmbeddingOptions):
 class EmbedBody(Fields):
     inputs: Text = Field(description="The text to embed.")
     parameters: EmbedParameters = EmbedParameters.model_validate({})
-    stream: Literal[False] = Field(False, description="LoRAX's client sends it.")
+    stream: NoStream = False
 
     @model_validator(mode="after")
     def _refuse_ignored_fields(self) -> Self:
@@ -112,7 +125,7 @@ class ClassifyParameters(AdapterChoice):
 
 class _ClassifyFields(Fields):
     parameters: ClassifyParameters = ClassifyParameters.model_validate({})
-    stream: Literal[False] = Field(False, description="LoRAX's client sends it.")
+    stream: NoStream = False
 
     @model_validator(mode="after")
     def _refuse_ignored_fields(self) -> Self:

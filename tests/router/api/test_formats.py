@@ -28,7 +28,10 @@ def test_the_spellings_of_openai_lorax_and_tgi(field):
         {"type": "json", "value": json.dumps(SCHEMA)},
     ]:
         assert json.loads(read({field: given}).text) == SCHEMA
-    assert json.loads(read({field: {"type": "json_object", "schema": None}}).text) == {"type": "object"}
+    for nothing in (None, {}):
+        assert json.loads(read({field: {"type": "json_object", "schema": nothing}}).text) == {
+            "type": "object"
+        }
     assert read({field: {"type": "regex", "value": "a+"}}) == Grammar("regex", "a+")
     assert read({field: {"type": "text"}}) is None
 
@@ -53,6 +56,8 @@ def test_the_spellings_of_vllm():
         ({"grammar": {"type": "json", "value": "{"}}, "not valid JSON"),
         ({"grammar": {"type": "regex", "value": SCHEMA}}, "regular expression"),
         ({"guided_json": "[]"}, "JSON object"),
+        ({"guided_json": {"city": "string"}}, "would allow any answer"),
+        ({"guided_json": {"name": "f", "parameters": SCHEMA}}, "would allow any answer"),
         ({"guided_json": SCHEMA, "guided_regex": "a"}, "different formats"),
         ({"guided_choice": []}, "guided_choice"),
         ({"structured_outputs": {}}, "must have one"),
@@ -74,7 +79,7 @@ def test_a_format_reaches_the_engine(client):
     (choice,) = post(guided_regex="abc", stop="c").json()["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("ab", "stop")
     assert "`ignore_eos`" in post(guided_regex="abc", ignore_eos=True).json()["error"]["message"]
-    assert post(guided_json={"uniqueItems": True}, stream=True).status_code == 422
+    assert post(guided_json={"type": "array", "uniqueItems": True}, stream=True).status_code == 422
 
 
 def test_grammars_can_be_turned_off(tmp_path, engine, tokenizer):

@@ -57,6 +57,17 @@ def test_bad_values_are_refused_by_name_in_both_dialects(refusal):
             assert name in refusal("/v1/completions", {"prompt": "a", name: value})
 
 
+def test_a_whole_number_may_have_a_point(client, refusal):
+    assert "`seed`" in refusal("/v1/completions", {"prompt": "a", "seed": 1e18})  # it may have been rounded
+    assert "`stream`" in refusal("/embed", {"inputs": "a", "stream": 0})
+    assert (
+        client.post("/v1/completions", json={"prompt": "a", "max_tokens": 3.0}).json()["usage"][
+            "completion_tokens"
+        ]
+        == 3
+    )
+
+
 def test_bad_native_values(refusal):
     bad = {
         "max_new_tokens": [0, 10**30],
