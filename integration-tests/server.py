@@ -89,6 +89,9 @@ class Server:
     def post(self, path, body):
         return self._http.post(self.url + path, json=body)
 
+    def impatient(self, body, seconds):
+        return self._http.stream("POST", self.url + "/v1/completions", json=body, timeout=seconds)
+
     def complete(self, body):
         response = self.post("/v1/completions", body)
         assert response.status_code == 200, response.text

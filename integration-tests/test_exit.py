@@ -65,15 +65,18 @@ def test_a_stream_that_outlasts_the_stop_is_told_so(toy):
         assert all(" INFO " in line for line in server.log.splitlines())
 
 
-def test_the_death_of_the_shard_ends_the_streams_and_the_server(toy):
-    with serve("--model-id", toy) as server, server.stream(ENDLESS) as events:
+def test_after_a_signal_running_requests_finish_and_new_ones_are_refused(toy):
+    with serve("--model-id", toy) as server, server.stream(completion("Once", max_tokens=2000)) as events:
         (shard,) = server.children()
-        shard.kill()
-        *_, last = events
-        assert last["error_type"] == "generation"
-        assert server.wait_for_exit() == 1
-        (sentence,) = [line for line in server.log.splitlines() if " INFO " not in line]
-        assert sentence.startswith("lorikeet: the shard was killed")
+        shard.suspend()
+        server.process.terminate()
+        server.wait_for("Stopping after 1 open")
+        assert [server.get(path).status_code for path in ("/ready", "/live")] == [503, 200]
+        refusal = server.post("/v1/completions", completion("Once"))
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+        shard.resume()
+        assert sum(len(event["choices"][0]["token_ids"]) for event in events) == 2000
+        assert server.wait_for_exit() == 0
 
 
 def test_the_death_of_the_shard_while_it_loads(loading):

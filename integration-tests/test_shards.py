@@ -75,18 +75,6 @@ def test_four_shards_give_the_same_bits_alone_and_in_a_batch(files):
     assert together == alone
 
 
-def test_when_one_shard_dies_none_hangs(files):
-    endless = completion("Once", max_tokens=None)
-    with serve(*flags(files, "--num-shard", 2)) as server, server.stream(endless) as events:
-        first, second = sorted(server.children(), key=lambda child: child.pid)
-        first.suspend()  # as NCCL would hold it, waiting for the other
-        second.kill()
-        *_, last = events
-        assert last["error_type"] == "generation"
-        assert server.wait_for_exit() == 1
-        assert server.log.splitlines()[-1].startswith("lorikeet: the shard was killed")
-
-
 def test_when_one_shard_dies_while_starting_none_waits_for_it(files):
     with launch(*flags(files, "--num-shard", 2)) as server:
         wait_until(lambda: len(server.children()) == 2)

@@ -35,7 +35,7 @@ class Activation:
 class Machine:
     def __init__(self, variant: str, threads: int, /) -> None: ...
     def sample(
-        self, logits: NDArray[np.float32], choices: Sequence[Choice], /
+        self, logits: NDArray[np.float32], choices: Sequence[tuple[object, ...]], /
     ) -> list[tuple[int, float, list[int], list[float]]]: ...
 
 class Matrix:

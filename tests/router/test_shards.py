@@ -10,7 +10,7 @@ import pytest
 
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
-from lorikeet_router.engine.shard import Shards
+from lorikeet_router.engine.shard import ShardLostError, Shards
 from lorikeet_router.errors import AdapterError, GenerationError
 from lorikeet_router.jobs import AdapterRef, Sampled
 from lorikeet_router.scheduling.plan import Load, Step
@@ -46,7 +46,7 @@ class Scripted(ShardServicer):
 
 
 @asynccontextmanager
-async def connected(scripts):
+async def connected(scripts, timeout):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # tmp_path can be too long for a socket
         paths, servers = [Path(folder, str(rank)) for rank in range(len(scripts))], []
         for script, path in zip(scripts, paths, strict=True):
@@ -54,7 +54,7 @@ async def connected(scripts):
             add_ShardServicer_to_server(script, servers[-1])
             servers[-1].add_insecure_port(f"unix:{path}")
             await servers[-1].start()
-        shards = Shards(paths)
+        shards = Shards(paths, timeout)
         try:
             yield shards
         finally:
@@ -63,9 +63,9 @@ async def connected(scripts):
                 await server.stop(None)
 
 
-def ask(scripts, question):
+def ask(scripts, question, timeout=60):
     async def run():
-        async with connected(scripts) as shards:
+        async with connected(scripts, timeout) as shards:
             return await question(shards)
 
     return asyncio.run(run())
@@ -101,3 +101,13 @@ def test_a_token_counts_only_if_all_shards_chose_it():
     assert ask([Scripted(), Scripted()], first_answer) == [(1, Sampled(5, 0))]
     with pytest.raises(GenerationError):
         ask([Scripted(), Scripted(token=6)], first_answer)
+
+
+def test_a_shard_that_hangs_between_steps_is_found_out():
+    class Hung(Scripted):
+        async def Info(self, request, context):
+            await asyncio.Event().wait()
+
+    with pytest.raises(ShardLostError) as loss:
+        ask([Scripted(), Hung()], Shards.watch, timeout=0.1)
+    assert "--shard-timeout" in loss.value.cause

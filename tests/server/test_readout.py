@@ -84,7 +84,7 @@ def test_on_the_cpu_all_are_the_same_bits_alone_and_crowded_and_past_longropes_s
     rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
     model = write_model(tmp_path / "model", rope_parameters=rope, original_max_position_embeddings=32)
     roomy = Shard(model, dtype="bfloat16")
-    tight = Shard(model, dtype="bfloat16", cache_tokens=128, prefill_tokens=7)
+    tight = Shard(model, dtype="bfloat16", cache_tokens=112, prefill_tokens=7)
     own = ref(roomy, write_adapter(tmp_path / "adapter", model))
     classifier = ref(roomy, write_classifier(tmp_path / "classifier", model))
     steered = Sampling(1.0, typical_p=0.8, logit_bias=((4, 2.0),), watermark=Watermark(0.5, 2), top_n=1)

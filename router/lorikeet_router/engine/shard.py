@@ -57,7 +57,7 @@ class Shards:
 
         It counts its own wakings and not the time, so that a pause of the router isn't laid on the shard.
         """
-        probe: asyncio.Future[object] | None = None
+        probe: asyncio.Future[list[messages.InfoResponse]] | None = None
         try:
             while self._silent_watches < _WATCHES_PER_TIMEOUT:
                 await asyncio.sleep(self._timeout / _WATCHES_PER_TIMEOUT)

@@ -3,11 +3,12 @@ import pytest
 from lorikeet_router.errors import GenerationError
 
 
-@pytest.mark.parametrize("path", ["/", "/health", "/ping"])
+@pytest.mark.parametrize("path", ["/", "/health", "/ping", "/ready"])
 def test_health_follows_the_engine(client, engine, path):
     response = client.get(path)
     assert (response.status_code, response.content) == (200, b"")
-    engine.healthy = False
+    engine.progressing = False
+    assert client.get("/live").status_code == 200
     response = client.get(path)
     assert response.status_code == 503
     assert response.json() == {"error": "unhealthy", "error_type": "healthcheck"}

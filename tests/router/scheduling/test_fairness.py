@@ -1,6 +1,12 @@
 """Under traffic that never lets up, nobody starves, and nobody holds up those behind."""
 
+import cProfile
 import itertools
+import pstats
+from collections import Counter
+from dataclasses import replace
+
+import pytest
 
 from lorikeet_router.jobs import Job
 from tests.router.scheduling.simulation import VOCAB, Simulation, adapter, limits
@@ -119,3 +125,50 @@ def test_scoring_a_prompt_pays_for_the_head():
     simulation.submit(Job(tuple(range(40)), 1, prompt_logprobs=True))
     simulation.finish()
     assert 6 <= max(work.count for step in simulation.steps for work in step.work) <= 32 / (1 + 3)
+
+
+@pytest.mark.parametrize("full", [{"batch_size": 8, "block_count": 999}, {"block_count": 120}])
+@pytest.mark.parametrize("flood_size", [20, 400])
+def test_a_flood_of_long_answers_does_not_keep_another_adapter_waiting(full, flood_size):
+    simulation = Simulation(limits(**full))
+    for _ in range(flood_size):
+        simulation.submit(job(40, 200, adapter("loud")))
+    simulation.run_until(lambda: simulation.ticks > 30)
+    quiet = simulation.submit(job(40, 4, adapter("quiet")))
+    simulation.run_until(lambda: quiet in simulation.endings, ticks=12)
+
+
+def test_two_floods_get_as_many_tokens_each_whatever_their_requests_sizes():
+    simulation = Simulation(limits(batch_size=4, block_count=200))
+    for size, tenant in ((40, "large"), (10, "small")):
+        for number in range(8000 // size):  # a tenant gains nothing from using many adapters
+            ref = adapter(f"n{number % 5}") if tenant == "small" else None
+            simulation.submit(replace(job(size, size, ref), tenant=tenant))
+    simulation.run_until(lambda: simulation.ticks > 1500)
+    had = Counter()
+    for each, answer in zip(simulation.jobs, simulation.answers, strict=True):
+        had[each.tenant] += len(answer)
+    assert 0.75 < had["large"] / had["small"] < 1.33
+
+
+def calls_to_plan_a_step(waiting):
+    simulation = Simulation(limits(batch_size=4))
+    for number in range(waiting):
+        simulation.submit(job(new_tokens=40, ref=adapter(f"n{number}") if number % 2 else None))
+    simulation.run_until(lambda: simulation.ticks > 25)  # the first wish has lost its patience
+    with cProfile.Profile() as profile:
+        simulation.tick()
+    return pstats.Stats(profile).total_calls
+
+
+def test_planning_takes_no_more_calls_behind_a_longer_queue():
+    assert calls_to_plan_a_step(4000) < 1.05 * calls_to_plan_a_step(200)
+
+
+def test_a_sliding_window_frees_the_blocks_behind_it():
+    simulation = Simulation(limits(block_count=100, attention_span=12))
+    streams = [simulation.submit(job(4, 300)) for _ in range(10)]  # each would end with 76 blocks
+    simulation.run_until(lambda: len(simulation.answers[0]) > 250)
+    assert simulation.scheduler.occupancy().used_blocks <= 10 * 5
+    simulation.finish()
+    assert [simulation.starts[number] for number in streams] == [1] * 10
