@@ -156,7 +156,7 @@ class Occupancy(NamedTuple):
     used_blocks: int
     running_adapters: frozenset[AdapterRef]
     waiting_adapters: frozenset[AdapterRef]
-    resident_adapters: int  # those being loaded included
+    resident_adapters: frozenset[AdapterRef]  # those being loaded included
     adapter_bytes: int
 
 
@@ -192,7 +192,12 @@ class TokenEngine(Protocol):
     def info(self) -> ModelInfo: ...
 
     @property
-    def healthy(self) -> bool: ...
+    def healthy(self) -> bool:
+        """False once it has stopped for good."""
+
+    @property
+    def progressing(self) -> bool:
+        """False while the shard is being restarted, or has owed an answer for long. Jobs then wait."""
 
     @property
     def outgrown_steps(self) -> int:

@@ -117,10 +117,14 @@ def _adapters() -> Iterator[Operation]:
 
 
 def _server() -> Iterator[Operation]:
-    for path in ("/health", "/ping", "/"):
-        yield Operation(path, "Check the health", failures={503: "`healthcheck`: the engine has stopped"})
+    for path in ("/ready", "/health", "/ping", "/"):
+        failure = "`healthcheck`: the shard is stalled or restarting, or the server is stopping"
+        yield Operation(path, "Check that requests make progress", failures={503: failure})
+    yield Operation("/live", "Check that the router runs", failures={503: "`healthcheck`: it has given up"})
     yield Operation("/startup", "Check that a token was generated", failures={500: "`generation`: it failed"})
     yield Operation("/info", "Describe the model and the limits", reply=Info)
+    tenant = {403: "`forbidden`: the key is a tenant's"}
+    yield Operation("/metrics", "Report to Prometheus", media_type="text/plain", failures=tenant)
     for path in ("/api-doc/openapi.json", "/openapi.json"):
         yield Operation(path, "This document", reply=dict[str, object])
     yield Operation("/docs", "This document's page", media_type="text/html")
