@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: demo test test-browser screenshot dev lint stubs bench gpu-check
+.PHONY: demo test test-clients test-browser screenshot dev lint stubs bench gpu-check
 
 demo: .venv/built
 	@$(BIN)/python examples/demo.py --port $(PORT)
@@ -12,6 +12,14 @@ demo: .venv/built
 # For example: make test PYTEST_FLAGS="tests/router -x"
 test: dev
 	$(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile $(PYTEST_FLAGS)
+
+# Other projects' clients and tools. It needs grpcurl on the PATH, or micromamba to fetch it with.
+test-clients: dev build/clients/installed
+	@command -v grpcurl >/dev/null || [ -d build/grpcurl ] || \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/build/grpcurl" --channel conda-forge grpcurl
+	PATH="$$PATH:$(CURDIR)/build/grpcurl/bin" HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 \
+		build/clients/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder \
+		integration-tests/clients $(PYTEST_FLAGS)
 
 # These two need Chromium or Chrome, on the PATH or named by CHROMIUM.
 test-browser: dev .venv/browser
@@ -72,4 +80,13 @@ stubs:
 
 .venv/browser: .venv/tools
 	@$(INSTALL) playwright
+	@touch $@
+
+# An environment that sees .venv's packages behind its own, so that their pins don't meet and torch is shared.
+build/clients/installed: integration-tests/clients/requirements.txt .venv/tools
+	@echo "Installing the clients."
+	@$(BIN)/python -m venv --clear --without-pip build/clients
+	@$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo build/clients/lib/python*/site-packages)/venv.pth"
+	@build/clients/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --no-compile -r $<
 	@touch $@

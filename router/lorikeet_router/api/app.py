@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
+from starlette.routing import Match
 
 from lorikeet_router.api.access import caller_of, guard
 from lorikeet_router.api.adapters import AdapterRoutes
@@ -99,4 +100,14 @@ async def _no_such_route(http: HttpRequest, error: HTTPException) -> Response:
     path = http.scope["path"]
     kind = "not_found" if error.status_code == 404 else "method_not_allowed"
     failure = Failure(error.status_code, kind, f"{error.detail}: {http.method} {path[:200]}")
-    return JSONResponse(failure.body(path), failure.status, error.headers)
+    headers = {"allow": ", ".join(_methods_at(http))} if error.status_code == 405 else None
+    return JSONResponse(failure.body(path), failure.status, headers)
+
+
+def _methods_at(http: HttpRequest) -> list[str]:
+    """Starlette would name only those of the path's first route."""
+    return [
+        method
+        for method in ("GET", "HEAD", "POST")
+        if any(route.matches({**http.scope, "method": method})[0] is Match.FULL for route in http.app.routes)
+    ]

@@ -77,6 +77,7 @@ class Reply:
         self.user_agent = user_agent  # the caller's
         self.headers: dict[str, str | int] = {ID_HEADER: record.id}
         self.streaming = False
+        self.fails_in_stream = False  # for a client that sees an error only as an event
         self._send = send
         self._silent_since = 0.0
         self._unsent: list[str] = []
@@ -117,7 +118,7 @@ class Reply:
         await self._send({"type": "http.response.body", "body": last_words})
 
     async def fail(self, failure: Failure, path: str) -> None:
-        if self.streaming or self._unsent:
+        if self.streaming or self._unsent or self.fails_in_stream:
             self.add_event(failure.body(path))
             await self.end_stream()
         else:

@@ -32,6 +32,9 @@ class OpenAiRoute(ABC, Generic[Body]):
         self._pipeline = pipeline
 
     async def complete(self, raw: dict[str, Any], reply: Reply) -> None:
+        for_tgis_client = _is_tgis_client(raw, reply.user_agent)
+        # It reads a stream without a look at the status, and would take a refusal for an empty answer.
+        reply.fails_in_stream = for_tgis_client and raw.get("stream") is True
         body = self._body.parse(raw)
         envelope: Json = {
             "id": f"{self._id_prefix}-{uuid.uuid4().hex}",
@@ -41,7 +44,7 @@ class OpenAiRoute(ABC, Generic[Body]):
             "system_fingerprint": f"lorikeet-{self._config.version}",
         }
         if body.stream:
-            await self._stream(body, envelope, reply, _is_tgis_client(raw, reply.user_agent))
+            await self._stream(body, envelope, reply, for_tgis_client)
         else:
             await self._answer(body, envelope, reply)
 

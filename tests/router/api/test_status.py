@@ -36,6 +36,7 @@ def test_wrong_addresses_get_the_dialects_error_shape(client):
     response = client.get("/generate")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
     assert response.json()["error"] == "Method Not Allowed: GET /generate"
+    assert client.put("/").headers["allow"] == "GET, HEAD, POST"
     assert client.post("/v1/nothing").json()["error"]["code"] == 404
 
 

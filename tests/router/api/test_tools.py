@@ -200,6 +200,15 @@ def test_tgis_client_gets_single_calls_and_no_done(server):
     assert events(server.post(**fields))[-1] == "[DONE]"
 
 
+def test_tgis_client_gets_a_streams_refusal_as_an_event(server):
+    fields, agent = {"model": "tgi", "logit_bias": None, "top_p": 2}, {"user-agent": "Python/3 aiohttp/3"}
+    (event,) = events(server.post("", agent, **fields, stream=True))
+    assert event["error_type"] == "validation"
+    assert (
+        server.post("", agent, **fields).status_code == server.post(**fields, stream=True).status_code == 422
+    )
+
+
 def test_refusals(server):
     def tool(**function):
         return {"tools": [{"type": "function", "function": {"name": "f"} | function}]}

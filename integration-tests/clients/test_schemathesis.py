@@ -1,0 +1,31 @@
+"""A fuzzer that reads the OpenAPI document, and holds the server to it."""
+
+import re
+import shutil
+
+from ..server import serve
+
+
+def test_schemathesis_finds_no_5xx_and_nothing_untrue(run, model, root, tmp_path):
+    """The server has the adapters that the examples name, and little room, so that answers are short."""
+    names = {"pirate": "writer", "json": "poet", "sql": "poet", "sentiment": "critic"}
+    for name, adapter in names.items():
+        shutil.copytree(root / adapter, tmp_path / "adapters" / name)
+    flags = ["--adapter-root", tmp_path / "adapters", "--allowed-adapter-sources", "local"]
+    with serve("--model-id", model, *flags, "--max-total-tokens", 400) as server:
+        report = run(
+            "schemathesis.cli",
+            "run",
+            f"{server.url}/openapi.json",
+            "--checks=all",
+            # A body that fits its schema may still name a missing adapter, or contradict itself.
+            "--exclude-checks=positive_data_acceptance",
+            "--exclude-path=/invocations",  # its bodies are those of three other routes, and as slow to make
+            "--phases=examples,coverage,fuzzing",
+            "--max-examples=5",
+            "--generation-deterministic",
+            "--suppress-health-check=all",
+            "--no-shrink",
+        )
+        assert "Traceback" not in server.log
+    assert int(re.search(r"(\d+) generated", report)[1]) > 1000
