@@ -3,11 +3,12 @@ import pytest
 from lorikeet_router.errors import GenerationError
 
 
-@pytest.mark.parametrize("path", ["/", "/health", "/ping"])
+@pytest.mark.parametrize("path", ["/", "/health", "/ping", "/ready"])
 def test_health_follows_the_engine(client, engine, path):
     response = client.get(path)
     assert (response.status_code, response.content) == (200, b"")
-    engine.healthy = False
+    engine.progressing = False
+    assert client.get("/live").status_code == 200
     response = client.get(path)
     assert response.status_code == 503
     assert response.json() == {"error": "unhealthy", "error_type": "healthcheck"}
@@ -35,6 +36,7 @@ def test_wrong_addresses_get_the_dialects_error_shape(client):
     response = client.get("/generate")
     assert (response.status_code, response.headers["allow"]) == (405, "POST")
     assert response.json()["error"] == "Method Not Allowed: GET /generate"
+    assert client.put("/").headers["allow"] == "GET, HEAD, POST"
     assert client.post("/v1/nothing").json()["error"]["code"] == 404
 
 
