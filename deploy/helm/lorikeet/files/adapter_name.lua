@@ -9,6 +9,7 @@ local CONTROLS = { b = "\b", f = "\f", n = "\n", r = "\r", t = "\t" }
 local BLEND = { ids = "blend" }
 local FIELDS = {
   model = "model",
+  lora_name = "model", -- of the routes that load and unload
   merged_adapters = BLEND,
   parameters = { adapter_id = "adapter", merged_adapters = BLEND },
 }

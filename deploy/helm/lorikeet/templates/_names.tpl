@@ -1,7 +1,8 @@
-{{/* Short enough to take a suffix. */}}
+{{/* Short enough to take a suffix. A Service's name, unlike a release's, has no dot and starts with a letter. */}}
 {{- define "lorikeet.name" -}}
 {{- $usual := contains "lorikeet" .Release.Name | ternary .Release.Name (print .Release.Name "-lorikeet") -}}
-{{- .Values.fullnameOverride | default $usual | trunc 54 | trimSuffix "-" -}}
+{{- if regexMatch "^[0-9]" .Release.Name }}{{ $usual = print "lorikeet-" .Release.Name }}{{ end -}}
+{{- .Values.fullnameOverride | default (replace "." "-" $usual) | trunc 54 | trimSuffix "-" -}}
 {{- end }}
 
 {{- define "lorikeet.serviceName" -}}
