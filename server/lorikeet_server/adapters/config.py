@@ -195,6 +195,15 @@ def _from_mlx(raw: dict[str, Any]) -> dict[str, Any]:
     return {"r": lora["rank"], "lora_alpha": lora["scale"] * lora["rank"], "use_dora": dora}
 
 
+def _remedy(name: str, value: object) -> str:
+    for plain in _PLAIN_VALUES.get(name, ()):
+        if isinstance(plain, str) and plain.lower() == str(value).lower():
+            return f"PEFT spells it {brief(plain)}"
+    if name in _PLAIN_VALUES or name in _ON_WHEN_EMPTY:
+        return _REMEDIES.get(name, MERGE)
+    return f"remove the field if it is only a note; if it changes what the adapter computes, {MERGE}"
+
+
 def _refuse_unsupported(raw: dict[str, Any]) -> None:
     # The method first: another one's fields would only mislead.
     for name in sorted(raw, key=lambda name: (name != "peft_type", name not in _PLAIN_VALUES)):
@@ -205,5 +214,5 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
         ):
             raise RefusalError(
                 f"its {CONFIG} sets {brief(name)} to {brief(raw[name])}, which isn't served; "
-                + _REMEDIES.get(name, MERGE)
+                + _remedy(name, raw[name])
             )

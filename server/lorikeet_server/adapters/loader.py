@@ -12,7 +12,7 @@ from lorikeet_proto.shard_pb2 import Blend, CheckAdapterResponse
 from lorikeet_server.adapters.base import BaseWeights
 from lorikeet_server.adapters.blend import blended
 from lorikeet_server.adapters.classifier import Classifier, read_classifier
-from lorikeet_server.adapters.config import endings
+from lorikeet_server.adapters.layouts import Layouts
 from lorikeet_server.adapters.saved import CHANGED, SavedAdapter, open_adapter
 from lorikeet_server.adapters.updates import Updates
 from lorikeet_server.errors import RefusalError
@@ -38,13 +38,21 @@ class AdapterLoader:
         self._share = share
         self._backend = backend
         self._base = BaseWeights(model_folder, share.spec)
+        self._layouts = Layouts(share, lambda adapter, collected: self._describe([adapter], collected))
 
     def check(self, folder: Path, blend: Blend | None = None) -> CheckAdapterResponse:
         """Of the weights, it reads only those that replace the base's."""
+        if blend is None and (layout := self._layouts.find(folder)):
+            _warn_of_idle_targets(folder, layout.idle_targets)
+            return layout.traits
         return self._read(folder, blend, shapes_only=True)[1]
 
     def load(self, folder: Path, max_bytes: int, blend: Blend | None = None) -> LoadedAdapter:
-        updates, traits, digest, classifier = self._read(folder, blend, shapes_only=False)
+        if blend is None and (plain := self._layouts.read(folder)):
+            (layout, updates, digest), classifier = plain, None
+            traits = layout.traits
+        else:
+            updates, traits, digest, classifier = self._read(folder, blend, shapes_only=False)
         if traits.size_bytes > max_bytes:
             raise RefusalError(CHANGED)
         return LoadedAdapter(
@@ -66,11 +74,21 @@ class AdapterLoader:
             head = first.placement.classifier
             classifier = read_classifier(head, first.read, folder, self._share.spec) if head else None
         if shapes_only and not blend:
-            _warn_of_idle_targets(folder, first)
+            _warn_of_idle_targets(folder, first.idle_targets)
 
         recipe = (list(blend.weights), blend.strategy, blend.density, blend.sign_method) if blend else ()
         digest = hashlib.sha256(repr((recipe, [each.digest.digest() for each in adapters])).encode()).digest()
-        updates, vocab_size = collected.result(), first.placement.vocab_size
+        return collected.result(), self._describe(adapters, collected, blend, classifier), digest, classifier
+
+    def _describe(
+        self,
+        adapters: list[SavedAdapter],
+        collected: Updates,
+        blend: Blend | None = None,
+        classifier: Classifier | None = None,
+    ) -> CheckAdapterResponse:
+        first, updates = adapters[0], collected.result()
+        vocab_size = first.placement.vocab_size
         changes = [f"{change}: {', '.join(parts)}" for change, parts in collected.changes.items()]
         changes += [f"vocabulary: {vocab_size} tokens"] * (vocab_size != self._share.spec.vocab_size)
         changes += ["aLoRA: only from its invocation tokens on"] * bool(first.config.invocation)
@@ -82,7 +100,7 @@ class AdapterLoader:
             )
             for each in adapters
         ]
-        traits = CheckAdapterResponse(
+        return CheckAdapterResponse(
             size_bytes=self._backend.adapter_bytes(updates) + (classifier.size_bytes if classifier else 0),
             rank=sum(ranks) if blend and blend.strategy == "cat" else max(ranks),
             vocab_size=vocab_size,
@@ -90,7 +108,6 @@ class AdapterLoader:
             changes=changes,
             labels=classifier.labels if classifier else (),
         )
-        return updates, traits, digest, classifier
 
     def _require_room(self, vocab_size: int) -> None:
         if vocab_size > self._share.vocab_room:
@@ -100,11 +117,6 @@ class AdapterLoader:
             )
 
 
-def _warn_of_idle_targets(folder: Path, adapter: SavedAdapter) -> None:
-    """PEFT saves such a config when it is given names that the base doesn't have."""
-    modules = filter(None, [*adapter.placement.modules, adapter.placement.classifier])
-    found = {name for placed in modules for name in endings(placed.path)}
-    if idle := adapter.config.named_targets - found:
-        logger.warning(
-            "The adapter in %r has no tensors for its targets %s", str(folder), brief(sorted(idle))
-        )
+def _warn_of_idle_targets(folder: Path, targets: list[str]) -> None:
+    if targets:
+        logger.warning("The adapter in %r has no tensors for its targets %s", str(folder), brief(targets))

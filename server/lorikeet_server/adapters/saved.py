@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lorikeet_server.adapters.config import LoraConfig
+from lorikeet_server.adapters.config import LoraConfig, endings
 from lorikeet_server.adapters.names import is_unused
 from lorikeet_server.adapters.placement import place
 from lorikeet_server.errors import RefusalError
@@ -37,12 +37,18 @@ class SavedAdapter:
             for each in self.placement.modules
         ]
         self.digest = hashlib.sha256(repr(places).encode())  # and then of each tensor that is read
-        self._file, self._shapes_only = file, shapes_only
+        self.file, self._shapes_only = file, shapes_only
+
+    @property
+    def idle_targets(self) -> list[str]:
+        """PEFT saves such a config when it is given names that the base doesn't have."""
+        modules = filter(None, [*self.placement.modules, self.placement.classifier])
+        return sorted(self.config.named_targets - {name for each in modules for name in endings(each.path)})
 
     def read(self, name: str, needed: bool) -> Tensor:
         if self._shapes_only and not needed:
-            return self._file.describe(name)
-        tensor = self._file.read(name, ALL, ALL)
+            return self.file.describe(name)
+        tensor = self.file.read(name, ALL, ALL)
         tensor = tensor.float() if tensor.itemsize == 1 else tensor  # few ops take float8
         if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor))):
             raise RefusalError(f"the tensor {name} holds NaN or infinity; use an earlier checkpoint")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from lorikeet_server.adapters import layouts
 from lorikeet_server.adapters.config import CONFIG
 from lorikeet_server.adapters.saved import WEIGHTS
 from lorikeet_server.errors import RefusalError
@@ -174,8 +175,12 @@ def test_an_adapter_that_has_outgrown_its_room_is_refused(shard, folder):
 
 
 @pytest.mark.parametrize("rewritten", [WEIGHTS, CONFIG])
-def test_files_that_are_rewritten_during_the_load_are_refused(shard, folder, monkeypatch, rewritten):
-    read = TensorFile.read
+@pytest.mark.parametrize("way", ["short", "long"])
+def test_files_that_are_rewritten_during_the_load_are_refused(shard, folder, monkeypatch, rewritten, way):
+    owner, name = (layouts, "_is_finite") if way == "short" else (TensorFile, "read")
+    read = getattr(owner, name)
+    if way == "long":
+        monkeypatch.setattr(layouts.Layouts, "read", lambda *_: None)
 
     def read_and_rewrite(file, *window):
         if rewritten == CONFIG:
@@ -185,6 +190,6 @@ def test_files_that_are_rewritten_during_the_load_are_refused(shard, folder, mon
                 growing.write(b" ")
         return read(file, *window)
 
-    monkeypatch.setattr(TensorFile, "read", read_and_rewrite)
+    monkeypatch.setattr(owner, name, read_and_rewrite)
     with pytest.raises(RefusalError, match="changed"):
         shard.load(folder)
