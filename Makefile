@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: demo test test-clients test-browser screenshot dev lint stubs bench gpu-check
+.PHONY: demo test test-clients test-deploy test-browser screenshot dev lint stubs bench gpu-check
 
 demo: .venv/built
 	@$(BIN)/python examples/demo.py --port $(PORT)
@@ -20,6 +20,14 @@ test-clients: dev build/clients/installed
 	PATH="$$PATH:$(CURDIR)/build/grpcurl/bin" HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 \
 		build/clients/bin/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder \
 		integration-tests/clients $(PYTEST_FLAGS)
+
+# The chart and its pods. It needs haproxy and dnsmasq, and micromamba to fetch whichever of the others are missing.
+test-deploy: export PATH := $(PATH):/usr/sbin:$(CURDIR)/build/kubernetes/bin
+test-deploy: dev
+	@for program in helm kubectl kube-apiserver etcd; do command -v $$program >/dev/null || \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/build/kubernetes" --channel conda-forge \
+		kubernetes-helm kubernetes-client kubernetes-server etcd || exit; done
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile integration-tests/deploy $(PYTEST_FLAGS)
 
 # These two need Chromium or Chrome, on the PATH or named by CHROMIUM.
 test-browser: dev .venv/browser
