@@ -9,14 +9,13 @@ import json
 import random
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -33,7 +32,7 @@ CONTEXT = 32768
 MODEL = PHI_3_TOY | {"vocab_size": 49152, "max_position_embeddings": CONTEXT}
 MODEL |= {"original_max_position_embeddings": CONTEXT}
 REPEATS = 5
-CROWD = 8
+CROWD = 6
 HUGE = 400_000  # words, which nearly fill a body
 _WORDS = [
     "the",
@@ -83,20 +82,20 @@ class Server:
             spent[key[1]] += 1000 * (seconds - before.get(key, 0))
         return spent[0], spent[1]
 
-    def growth(self, action: Callable[[], object]) -> float:
-        """MiB by which the router's peak memory passes what it had."""
-        Path(f"/proc/{self._router.pid}/clear_refs").write_text("5")  # resets the peak
-        before = self._peak()
+    def peak(self, action: Callable[[], object]) -> float:
+        Path(f"/proc/{self._router.pid}/clear_refs").write_text("5")  # resets it
         action()
-        return (self._peak() - before) / 1024
+        return self.memory("VmHWM")
+
+    def memory(self, field: str) -> float:
+        """The router's, in MiB."""
+        status = Path(f"/proc/{self._router.pid}/status").read_text()
+        return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
 
     def new_adapter(self, rank: int) -> str:
         folder = Path(tempfile.mkdtemp(dir=self._folder / "adapters"))
         write_random_adapter(MODEL, rng.getrandbits(32), folder, rank)
         return folder.name
-
-    def _peak(self) -> int:
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._router.pid}/status").read_text())[0])
 
     def _clocks(self) -> dict[tuple[int, bool], float]:
         """Each process's own CPU clock. /proc counts only in hundredths of a second."""
@@ -171,7 +170,7 @@ def refusals(server: Server) -> list[list[str]]:
         ("A million levels", 400, ("/generate", b"[" * 1_000_000)),
         ("600,000 arrays", 413, ("/generate", b"[" + b"[]," * 600_000 + b"0]")),
         ("A stop string of a million characters", 422, native("/generate", 10, stop=["x" * 1_000_000])),
-        ("A schema of 20,000 properties", 422, schema(20_000)),
+        ("A schema of 10,000 properties", 422, schema(10_000)),
     ):
         rows.append([name, f"{_median_cpu(server, [post] * REPEATS, status)[0]:.1f}"])
     scrapes = server.cpu(lambda: [server.http.get("/metrics") for _ in range(100)])[0]
@@ -179,33 +178,18 @@ def refusals(server: Server) -> list[list[str]]:
 
 
 def memory(server: Server) -> list[list[str]]:
-    def crowd(post: Post) -> None:
+    def crowd(post: Post, count: int) -> None:
         with ThreadPoolExecutor(CROWD) as pool:
-            list(pool.map(lambda _: server.post(*post), range(CROWD)))
+            list(pool.map(lambda _: server.post(*post), range(count)))
 
-    def unread() -> None:
-        body = json.dumps(stream(2000, top_n_tokens=5)[1])
-        sent = (
-            f"POST /generate_stream HTTP/1.1\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
-        )
-        with ExitStack() as stack:
-            for _ in range(CROWD):
-                raw = stack.enter_context(
-                    socket.create_connection(("127.0.0.1", server.http.base_url.port or 0))
-                )
-                raw.sendall(f"{sent}\r\n\r\n{body}".encode())
-            server.post(*stream(2001))  # it ends after theirs
-
-    rows = [[f"{CROWD} at once", "Router's peak memory, MiB more"]]
-    for name, action in (
-        ("Streams of 2,000 tokens with 5 top tokens, never read", unread),
-        (
-            "Prompts of 400,000 tokens with `truncate`",
-            partial(crowd, native("/generate", HUGE, truncate=100)),
-        ),
-        ("`/tokenize` of 400,000 tokens", partial(crowd, native("/tokenize", HUGE))),
+    rows = [["Of 400,000 tokens", "Router's peak over its usual memory, MiB: one", f"{CROWD} at once"]]
+    usual = server.memory("VmRSS")
+    for name, post in (
+        ("A prompt with `truncate`", native("/generate", HUGE, truncate=100)),
+        ("`/tokenize`", native("/tokenize", HUGE)),
     ):
-        rows.append([name, f"{server.growth(action):.0f}"])
+        peaks = [server.peak(partial(crowd, post, count)) - usual for count in (1, CROWD)]
+        rows.append([name, *(f"{peak:.0f}" for peak in peaks)])
     return rows
 
 

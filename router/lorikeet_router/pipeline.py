@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import groupby
 from typing import NamedTuple
 
 from lorikeet_router.adapters.catalog import Catalog
@@ -124,9 +124,7 @@ class Pipeline:
             if isinstance(text, Chat):
                 text = await self._prompter.render(tokenizer, text)
             async with self._long_text if is_long(text) else nullcontext():
-                ids, pieces, offsets = await self._lanes.spans(tokenizer, text, framed)
-                dropped = max(0, len(ids) - (request.truncate or len(ids)))
-                yield Tokenized(text, islice(zip(ids, pieces, offsets, strict=True), dropped, None))
+                yield Tokenized(text, await self._lanes.spans(tokenizer, text, framed, request.truncate))
 
     async def call_syntax(self, tokenizer: Tokenizer) -> CallSyntax:
         """What the answers of requests with this tokenizer and `callable_tools` are held to."""

@@ -13,9 +13,9 @@ from lorikeet_router.api.errors import UnreadableBodyError
 from lorikeet_router.errors import InvalidRequestError
 
 MOST_LEVELS = 128  # a schema takes two for each of its own
-MOST_CONTAINERS = 50_000  # objects and arrays: parsed, each takes thirty times the two bytes that it can have
+MOST_PARTS = 50_000  # objects, arrays and fields: parsed, each takes thirty times the bytes that it can have
 
-_LEVEL_CHANGES = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_LEVEL_CHANGES = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1, ord(":"): 0}
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - {*_LEVEL_CHANGES, ord('"')})
 
 
@@ -50,19 +50,16 @@ def _check_size(size: int, payload_limit: int) -> None:
 
 
 def _check_shape(text: str) -> None:
-    """By its brackets outside strings, which is far cheaper than parsing a body that has too many."""
-    if text.count("[") + text.count("{") <= MOST_LEVELS:
+    """By its marks outside strings, which is far cheaper than parsing a body that has too many."""
+    if text.count("[") + text.count("{") <= MOST_LEVELS and text.count(":") <= MOST_PARTS - MOST_LEVELS:
         return
     unescaped = text.encode("ascii", "ignore").replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = unescaped.translate(None, _ALL_BUT_STRUCTURE).replace(b'""', b"")
-    brackets = b"".join(structure.split(b'"')[::2])
-    if (
-        max(accumulate(map(_LEVEL_CHANGES.__getitem__, brackets[: 2 * MOST_CONTAINERS])), default=0)
-        > MOST_LEVELS
-    ):
+    marks = b"".join(structure.split(b'"')[::2])
+    if max(accumulate(map(_LEVEL_CHANGES.__getitem__, marks[: 2 * MOST_PARTS])), default=0) > MOST_LEVELS:
         raise UnreadableBodyError(400, f"the body is nested too deeply; it may have {MOST_LEVELS} levels")
-    if brackets.count(b"[") + brackets.count(b"{") > MOST_CONTAINERS:
-        raise UnreadableBodyError(413, f"the body may have at most {MOST_CONTAINERS} objects and arrays")
+    if sum(map(marks.count, b"[{:")) > MOST_PARTS:
+        raise UnreadableBodyError(413, f"the body may have at most {MOST_PARTS} objects, arrays and fields")
 
 
 def _parse(raw: bytearray) -> object:

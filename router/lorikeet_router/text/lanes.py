@@ -2,10 +2,11 @@
 
 import asyncio
 from bisect import bisect_left
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.text.tokenizer import Span, Tokenizer
 
 # In characters. Up to the first, a prompt takes a few hundred microseconds, and needs no thread.
 _INLINE, _SHORT, _LONG = 1000, 32_000, 512_000
@@ -26,12 +27,9 @@ class Lanes:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._lane(text), _encode, tokenizer, text, framed, limit)
 
-    async def spans(
-        self, tokenizer: Tokenizer, text: str, framed: bool
-    ) -> tuple[list[int], list[str], list[tuple[int, int]]]:
-        return await asyncio.get_running_loop().run_in_executor(
-            self._lane(text), tokenizer.spans, text, framed
-        )
+    async def spans(self, tokenizer: Tokenizer, text: str, framed: bool, last: int | None) -> Iterator[Span]:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._lane(text), tokenizer.spans, text, framed, last)
 
     def _lane(self, text: str) -> ThreadPoolExecutor:
         return self._threads[bisect_left((_SHORT, _LONG), len(text))]

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections import ChainMap
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +21,9 @@ from lorikeet_router.text.config import TokenizerConfig, TokenizerError
 from lorikeet_router.text.end_tokens import end_ids_of
 from lorikeet_router.text.spelling import SPACE_MARK, Spelling, spelling_for
 
-__all__ = ["Tokenizer", "TokenizerError"]
+__all__ = ["Span", "Tokenizer", "TokenizerError"]
+
+Span = tuple[int, str, tuple[int, int]]  # an id, its piece of the vocabulary, and its characters
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,10 +114,14 @@ class Tokenizer:
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids
         return ids
 
-    def spans(self, text: str, framed: bool) -> tuple[list[int], list[str], list[tuple[int, int]]]:
-        """The ids that `encode` gives, their pieces of the vocabulary, and the characters of each."""
+    def spans(self, text: str, framed: bool, last: int | None = None) -> Iterator[Span]:
+        """Of the ids that `encode` gives. Each is made as it is read: a list would hold the GIL too long."""
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=framed)
-        return encoding.ids, encoding.tokens, encoding.offsets
+        ids = encoding.ids
+        return (
+            (ids[at], self._backend.id_to_token(ids[at]), encoding.token_to_chars(at) or (0, 0))
+            for at in range(len(ids))[-(last or 0) :]
+        )
 
     def id_of(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(token)

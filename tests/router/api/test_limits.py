@@ -150,12 +150,13 @@ def test_the_shape_of_a_body_is_limited(client_with):
         return client.post("/v1/completions", content=sent, headers={"content-type": "application/json"})
 
     assert [answer("[" * depth + "]" * depth).status_code for depth in (127, 128)] == [200, 400]
-    assert [answer(json.dumps([[]] * count)).status_code for count in (49_998, 49_999)] == [200, 413]
+    assert [answer(json.dumps([[]] * count)).status_code for count in (49_994, 49_995)] == [200, 413]
+    assert answer(json.dumps(dict.fromkeys(range(50_000)))).status_code == 413
     assert [answer(0, "x" * length).status_code for length in (1024, 1025)] == [200, 422]
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
-@given(st.lists(st.text('[]{}"\\é∢', max_size=6), max_size=4), st.sampled_from(["utf-8", "utf-16"]))
+@given(st.lists(st.text('[]{}:"\\é∢', max_size=6), max_size=4), st.sampled_from(["utf-8", "utf-16"]))
 def test_brackets_in_strings_neither_count_nor_hide_those_outside(texts, encoding):
     def nested(depth):
         value = []
