@@ -1,9 +1,11 @@
 """The metrics and the log's lines, on the fake engine. Traces are in integration-tests."""
 
 import logging
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -119,6 +121,15 @@ def test_promtool_objects_only_to_the_colon_in_the_gateways_names(client_with, t
     assert len(page) > 500 and check(line for line in page if "vllm:" not in line) == (0, [])
     names = sorted(line.split()[2] for line in page if line.startswith("# TYPE vllm:"))
     assert check(page) == (3, [f"{name} metric names should not contain ':'" for name in names])
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason=".ci/promtool brings it")
+def test_promtool_takes_the_alerts_in_the_docs_and_their_series_exist(client, tmp_path):
+    page = (Path(__file__).parents[3] / "docs" / "operations.md").read_text()
+    (rules,) = re.findall(r"```yaml\n(groups:.*?)```", page, re.S)
+    (tmp_path / "rules").write_text(rules)
+    subprocess.run(["promtool", "check", "rules", tmp_path / "rules"], check=True)
+    assert set() < set(re.findall(r"lor(?:ax|ikeet)_\w+", rules)) <= scrape(client).keys()
 
 
 def test_a_request_gets_one_line_with_its_id_and_no_secret(client_with, pirate, lines, caplog):
