@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import signal
 import sys
 from importlib.metadata import version
@@ -17,19 +18,19 @@ logger = logging.getLogger(__name__)
 
 _EPILOG = (
     "A flag can also be set by its variable, as --max-total-tokens by MAX_TOTAL_TOKENS; HOSTNAME is ignored. "
-    "LoRAX's and TGI's other flags are accepted with a line in the log, or refused with the alternative."
+    "LoRAX's, TGI's and vLLM's flags work, get a line in the log, or are refused with the alternative."
 )
 
 
 def main() -> None:
-    arguments = vars(_parser().parse_args())
+    arguments = vars(_parser().parse_args([_with_hyphens(word) for word in sys.argv[1:]]))
     command = arguments.pop("command")
     if command == "bench":
         from lorikeet.bench.command import bench
 
         sys.exit(bench(argparse.Namespace(**arguments)))
     if (model := arguments.pop("model", None)) is not None:
-        arguments["--model-id"] = [model]
+        arguments["--model"] = [*arguments["--model"], model]
     if (adapter := arguments.pop("adapter", None)) is not None:
         arguments["--adapter-id"] = [adapter]
     verifying = arguments.pop("verify", False)
@@ -62,6 +63,11 @@ def main() -> None:
         sys.exit(1)
 
 
+def _with_hyphens(word: str) -> str:
+    """vLLM takes --max_model_len too."""
+    return re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "lorikeet", description="One base model, and any LoRA adapter per request."
@@ -74,14 +80,14 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(
             name, usage=f"%(prog)s {operands}", help=purpose, epilog=_EPILOG, allow_abbrev=False
         )
+        command.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-id")
         add_flags(command)
         return command
 
-    add_command("serve", "[flags]", "serve a model over HTTP")
+    add_command("serve", "[MODEL] [flags]", "serve a model over HTTP")
     inspect = add_command(
         "inspect", "MODEL [flags]", "say whether a model or an adapter can be served, and in what memory"
     )
-    inspect.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-id")
     inspect.add_argument("--adapter", metavar="ID", help="A folder or an id, to check against the model")
     inspect.add_argument("--verify", action="store_true", help="Compare that adapter's answers with PEFT's")
     add_bench_flags(

@@ -12,6 +12,7 @@ from .common import COUNT, KEY, PROMPT, SCHEMA, assert_pefts, assert_valid
 
 SERVICE = "lorikeet.v1.Inference"
 WITH_KEY = ("-H", f"authorization: Bearer {KEY}")
+PROTO = ("-import-path", str(files("lorikeet_proto")), "-proto", "lorikeet/v1/inference.proto")
 
 
 def grpcurl(server, *operands, flags=()):
@@ -58,9 +59,8 @@ def test_an_answer_plain_and_streamed(server, judge, story):
 
 
 def test_the_shipped_proto_and_a_schema(server):
-    proto = ("-import-path", str(files("lorikeet_proto")), "-proto", "lorikeet/v1/inference.proto")
     wanted = body(max_new_tokens=99, grammar={"type": "json", "value": json.dumps(SCHEMA)})
-    (answer,) = messages(call(server, "Generate", wanted, *proto))
+    (answer,) = messages(call(server, "Generate", wanted, *PROTO))
     assert_valid(answer["generatedText"])
 
 
@@ -77,7 +77,7 @@ def test_statuses(server, strict, occupied, method):
     assert code(call(server, method, body(max_new_tokens=3000))) == "InvalidArgument"
     assert code(call(server, method, body(adapter_id="nobody"))) == "NotFound"
     assert code(call(server, method, body(adapter_id="refused"))) == "FailedPrecondition"
-    assert code(call(strict, method, body())) == "Unauthenticated"
+    assert code(call(strict, method, body(), *PROTO)) == "Unauthenticated"
     with occupied():
         assert code(call(strict, method, body(), *WITH_KEY)) == "ResourceExhausted"
 

@@ -18,7 +18,7 @@ class Verdict(Enum):
 
 @dataclass(frozen=True)
 class Foreign:
-    names: str  # flags, each of which has its variable too, or variables alone
+    names: str  # flags, which but for vLLM's have their variables too, or variables alone
     verdict: Verdict
     reason: str
     kind: Kind = TEXT
@@ -28,6 +28,7 @@ class Foreign:
 UNNEEDED, MISSING, REFUSED = Verdict
 
 FOREIGN = (
+    Foreign("--kv-cache-dtype", UNNEEDED, "the KV cache has the model's --dtype", only="auto"),
     Foreign("--kv-cache-dtype", REFUSED, "the KV cache has the model's --dtype; leave it out"),
     Foreign(
         "--source --adapter-source --default-adapter-source --preloaded-adapter-source",

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lorikeet.errors import LaunchError
+from lorikeet.flags import vllm
 from lorikeet.flags.flag import Flag, flags_of, variable_of
 from lorikeet.flags.foreign import FOREIGN, REFUSED, Foreign
 from lorikeet.flags.rules import Notice, reconcile
@@ -15,7 +16,9 @@ from lorikeet.settings import Settings
 
 # For a Service named x, Kubernetes gives every pod X_PORT=tcp://10.0.0.1:80.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.*")
-_FOREIGN_KINDS = {name: row.kind for row in FOREIGN for name in row.names.split()}
+_ROWS = (*FOREIGN, *vllm.FOREIGN)
+_FOREIGN_KINDS = {name: row.kind for row in _ROWS for name in row.names.split()}
+_FOREIGN_VARIABLES = {variable_of(name) for row in FOREIGN for name in row.names.split()}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +34,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             group.add_argument(first, **_options(first, flag.kind, meaning))
             for other in others:
                 group.add_argument(other, **_options(other, flag.kind, f"The same as {first}"))
+            for other in vllm.SPELLINGS.get(flag.field, ()):
+                group.add_argument(other, **_options(other, flag.kind, argparse.SUPPRESS))
             ours.update(flag.spellings)
     for name, kind in _FOREIGN_KINDS.items():
         if name.startswith("--") and name not in ours:
@@ -39,6 +44,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def _options(spelling: str, kind: Kind, meaning: str) -> dict[str, Any]:
     options: dict[str, Any] = {"dest": spelling, "help": meaning, "default": []}
+    if spelling.startswith("--no-"):
+        return options | {"action": "append_const", "const": "false"}
     if kind is SWITCH:
         return options | {"action": "append_const", "const": "true"}
     options |= {"action": "extend" if kind.nargs == "+" else "append", "metavar": kind.placeholder}
@@ -50,10 +57,13 @@ def read_settings(
 ) -> tuple[Settings, list[Notice]]:
     """`arguments` are argparse's. The notices wait for the log, whose form is a setting too."""
     notices = []
-    texts = dict(arguments)  # by the name of a flag or a variable
+    texts = {  # by the name of a flag or a variable
+        name: [vllm.VALUES.get(name, {}).get(text, text) for text in given]
+        for name, given in arguments.items()
+    }
     flags = flags_of(Settings)
-    variables = {name for flag in flags for name in flag.variables} | set(map(variable_of, _FOREIGN_KINDS))
-    for name in sorted(variables):
+    variables = {name for flag in flags for name in flag.variables} | _FOREIGN_VARIABLES
+    for name in sorted(variables | {vllm.KEY_VARIABLE}):
         text = environment.get(name, "")
         if name.endswith("PORT") and _SERVICE_LINK.fullmatch(text):
             notices.append((logging.INFO, f"{name} is ignored: {text} is a service's address, not a port"))
@@ -64,7 +74,11 @@ def read_settings(
         notices += _judge_foreign(name, texts)
     values, origins = {}, {}
     for flag in flags:
-        if names := _given(texts, flag.spellings) or _given(texts, flag.variables):
+        names = _given(texts, [*flag.spellings, *vllm.SPELLINGS.get(flag.field, ())])
+        names = names or _given(texts, flag.variables)
+        if flag.field == "api_key" and not names and (names := _given(texts, [vllm.KEY_VARIABLE])):
+            notices.append((logging.INFO, f"{vllm.KEY_VARIABLE} is the server's key"))
+        if names:
             values[flag.field], origins[flag.field] = _agreed_value(flag, names, texts), names[0]
     settings, remarks = reconcile(Settings(**values), origins, environment)
     return settings, notices + remarks
@@ -107,4 +121,4 @@ def _judge_foreign(spelling: str, texts: Mapping[str, list[str]]) -> list[Notice
 
 
 def _rows_about(spelling: str, text: str) -> list[Foreign]:
-    return [row for row in FOREIGN if spelling in row.names.split() and re.fullmatch(row.only, text, re.S)]
+    return [row for row in _ROWS if spelling in row.names.split() and re.fullmatch(row.only, text, re.S)]

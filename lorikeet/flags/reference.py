@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from lorikeet.flags import vllm
 from lorikeet.flags.flag import Flag, flags_of
 from lorikeet.flags.foreign import FOREIGN, MISSING, REFUSED, UNNEEDED, Foreign
 from lorikeet.settings import Settings
@@ -13,13 +14,18 @@ _OPENING = """\
 
 These are the flags of `lorikeet serve` and `lorikeet inspect`. [serving.md](serving.md#flags-and-variables)
 has the forms that they take, their variables, and the checks between them."""
+_ABOUT_VLLM = f"""\
+None of vLLM's own flags has a variable, but `{vllm.KEY_VARIABLE}` stands in for `API_KEY`. The model may
+also be the command's operand, and any flag may have `_` for `-`."""
 
 _VERDICTS = {
-    UNNEEDED: ("Accepted, and not needed", "Each of these flags of LoRAX and TGI gets one line in the log."),
+    UNNEEDED: (
+        "Accepted, and not needed",
+        "Each of these flags of LoRAX, TGI and vLLM gets one line in the log.",
+    ),
     MISSING: ("Accepted, with a warning", "The answers are the same, but what these ask for isn't there."),
-    REFUSED: ("Refused", "Ignoring these would change the answers."),
+    REFUSED: ("Refused", "Ignoring these would change the answers, or who can read them."),
 }
-_ONLY = {".+": "", "pbase": " with `pbase`"}
 
 
 def reference() -> str:
@@ -31,10 +37,13 @@ def _paragraphs() -> Iterator[str]:
     for section in Settings.__bases__:
         yield f"## {section.__name__}"
         yield _table(("Flag", "Default", "Meaning"), map(_our_row, flags_of(section)))
+    yield "## vLLM's spellings"
+    yield _ABOUT_VLLM
+    yield _table(("vLLM", "Means"), _vllm_rows())
     for verdict, (heading, sentence) in _VERDICTS.items():
         yield f"## {heading}"
         yield sentence
-        rows = [_foreign_row(row) for row in FOREIGN if row.verdict is verdict]
+        rows = [_foreign_row(row) for row in (*FOREIGN, *vllm.FOREIGN) if row.verdict is verdict]
         yield _table(("Flag or variable", "Why"), rows)
 
 
@@ -45,8 +54,18 @@ def _our_row(flag: Flag) -> tuple[str, ...]:
     return ", ".join(f"`{name}`" for name in names), _marked(flag.default or "none"), _marked(meaning)
 
 
+def _vllm_rows() -> Iterator[tuple[str, ...]]:
+    ours = {flag.field: flag.spellings[0] for flag in flags_of(Settings)}
+    for field, names in vllm.SPELLINGS.items():
+        yield ", ".join(f"`{name}`" for name in names), f"`{ours[field]}`"
+    for name, words in vllm.VALUES.items():
+        if name.startswith("--"):
+            yield from ((f"`{name} {theirs}`", f"`{word}`") for theirs, word in words.items())
+
+
 def _foreign_row(row: Foreign) -> tuple[str, ...]:
-    names = ", ".join(f"`{name}`" for name in row.names.split()) + _ONLY[row.only]
+    only = "" if row.only == ".+" else f" with `{row.only}`"
+    names = ", ".join(f"`{name}`" for name in row.names.split()) + only
     return names, _marked(row.reason[0].upper() + row.reason[1:])
 
 

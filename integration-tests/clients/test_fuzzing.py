@@ -1,4 +1,4 @@
-"""A fuzzer that reads the OpenAPI document, and holds the server to it."""
+"""schemathesis, which reads the OpenAPI document and holds the server to it."""
 
 import re
 import shutil
