@@ -45,8 +45,10 @@ class Supervisor:
                 raise LaunchError("the model's files have changed since the start; start the server again")
             try:
                 return await self._start()
-            except (LaunchError, ShardLostError) as error:
+            except LaunchError as error:
                 cause = str(error)
+            except ShardLostError as error:
+                cause = error.cause or await asyncio.to_thread(self._processes.explain_exit)
         raise LaunchError(f"the shard failed to start {_MOST_FAILED_STARTS} times: {cause}")
 
     async def _start(self) -> Shards:

@@ -111,3 +111,13 @@ def test_a_shard_that_hangs_between_steps_is_found_out():
     with pytest.raises(ShardLostError) as loss:
         ask([Scripted(), Hung()], Shards.watch, timeout=0.1)
     assert "--shard-timeout" in loss.value.cause
+
+
+def test_calls_that_closing_cuts_off_or_precedes_report_the_loss():
+    async def close_under_a_load(shards):
+        under_way = asyncio.create_task(shards.load_adapter(LOAD))
+        await asyncio.sleep(0)
+        await shards.close()
+        return await asyncio.gather(under_way, shards.load_adapter(LOAD), return_exceptions=True)
+
+    assert list(map(type, ask([Scripted()], close_under_a_load))) == [ShardLostError] * 2

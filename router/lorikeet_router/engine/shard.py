@@ -38,7 +38,11 @@ class Shards:
     """The processes that hold one model between them. Each gets every call."""
 
     def __init__(self, socket_paths: Sequence[Path], timeout: float = DEFAULT_TIMEOUT) -> None:
-        options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+        options = [
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.use_local_subchannel_pool", 1),  # or a new shard would inherit a dead one's back-off
+        ]
         self.outgrown_steps = 0
         self._channels = [grpc.aio.insecure_channel(f"unix:{path}", options) for path in socket_paths]
         self._stubs = [cast("ShardAsyncStub", ShardStub(channel)) for channel in self._channels]
@@ -174,9 +178,11 @@ class Shards:
 
 async def _all(calls: Iterable[Awaitable[_Reply]]) -> list[_Reply]:
     """Raises only once all have ended, so that no late call undoes what follows."""
-    results = await asyncio.gather(*calls, return_exceptions=True)
     with _as_request_errors():
+        results = await asyncio.gather(*calls, return_exceptions=True)
         for result in results:
+            if isinstance(result, asyncio.CancelledError):  # by `close`
+                raise ShardLostError
             if isinstance(result, BaseException):
                 raise result
     return cast("list[_Reply]", results)
@@ -205,4 +211,6 @@ def _as_request_errors() -> Iterator[None]:
     except grpc.aio.AioRpcError as error:
         if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
             raise AdapterError(error.details()) from None
+        raise ShardLostError from error
+    except grpc.aio.UsageError as error:  # after `close`
         raise ShardLostError from error
