@@ -4,7 +4,6 @@ Run `python -m benchmarks.costs`, on Linux. It reads CPU time and memory, which 
 The model is a toy with SmolLM2's tokenizer, so that the work around the model shows.
 """
 
-import itertools
 import json
 import random
 import re
@@ -210,7 +209,7 @@ def started() -> Iterator[Server]:
                 hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file), folder / "model" / file
             )
         flags = {"model-id": "model", "adapter-root": "adapters", "adapter-cache": "cache"}
-        options = itertools.chain.from_iterable((f"--{flag}", folder / part) for flag, part in flags.items())
+        options = [f"--{flag}={folder / part}" for flag, part in flags.items()]
         with subprocess.Popen(
             [sys.executable, "-m", "lorikeet", "serve", "--port=0", *options], stderr=log
         ) as process:
