@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: demo test test-clients test-deploy test-browser screenshot dev lint stubs bench gpu-check
+.PHONY: demo test test-clients test-deploy test-browser soak simulate screenshot dev lint stubs bench gpu-check
 
 demo: .venv/built
 	@$(BIN)/python examples/demo.py --port $(PORT)
@@ -28,6 +28,15 @@ test-deploy: dev
 		micromamba create --yes --quiet --prefix "$(CURDIR)/build/kubernetes" --channel conda-forge \
 		kubernetes-helm kubernetes-client kubernetes-server etcd || exit; done
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile integration-tests/deploy $(PYTEST_FLAGS)
+
+MINUTES ?= 20
+soak: dev
+	SOAK_MINUTES=$(MINUTES) $(BIN)/pytest integration-tests/soak $(PYTEST_FLAGS)
+
+# The scheduler against a simulated shard and its faults. `make test` runs the first 100 seeds.
+SEEDS ?= 10000
+simulate: dev
+	SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses=logical tests/router/scheduling/test_simulated.py $(PYTEST_FLAGS)
 
 # These two need Chromium or Chrome, on the PATH or named by CHROMIUM.
 test-browser: dev .venv/browser
