@@ -5,7 +5,7 @@
     v1/KEY.lease     locked, shared, by all who need the entry, and exclusively by whoever removes it
     v1/KEY.writer    locked by whoever fills the entry
     v1/names/        for each address, the listing last served from it
-    v1/lock          locked while room is made
+    v1/lock          locked while room is made; it holds a count of bytes that the entries don't exceed
 
 A KEY ends with the entry's size. The kernel drops a dead process's locks, so nothing needs repair.
 """
@@ -25,6 +25,7 @@ from lorikeet_router.errors import AdapterError
 from lorikeet_router.sizes import format_size
 
 FORMAT = "v1"  # another layout takes another folder, so that old and new servers can share a volume
+_SPARE_EVERY = 50
 
 
 class DiskCache:
@@ -33,6 +34,7 @@ class DiskCache:
     def __init__(self, folder: Path, budget: int) -> None:
         self._root = folder / FORMAT
         self._budget = budget
+        self._has_counted = False
 
     def folder(self, listing: Listing) -> Path:
         return self._root / f"{digest((listing.source, listing.within, listing.version), 32)}-{listing.size}"
@@ -62,10 +64,16 @@ class DiskCache:
                 "start the server with a larger --adapter-cache-size"
             )
         folder = self.folder(listing)
-        with (self._root / "lock").open("ab") as lock:
+        with (self._root / "lock").open("a+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             _clear(folder)
-            self._make_room(listing.size)
+            # Counting takes as long as there are entries, so it is done only when room may be short.
+            lock.seek(0)
+            known = noted if self._has_counted and (noted := lock.read()).isdigit() else None
+            lock.truncate(0)
+            if known is None or (total := int(known) + listing.size) > self._budget:
+                total, self._has_counted = self._make_room(listing.size), True
+            lock.write(b"%d" % total)
             folder.with_suffix(".partial").mkdir()
         return folder.with_suffix(".partial")
 
@@ -100,19 +108,23 @@ class DiskCache:
     def _note_path(self, address: str) -> Path:
         return self._root / "names" / digest([address], 32)
 
-    def _make_room(self, size: int) -> None:
+    def _make_room(self, size: int) -> int:
+        """Returns the bytes that are then taken, `size` included."""
         names = set(os.listdir(self._root))  # noqa: PTH208
         keys = {key for name in names if (key := name.partition(".")[0]).partition("-")[2].isdecimal()}
         # What isn't whole, and nobody leases, was left by a failure or a kill.
         unfinished = {key for key in keys - names if not _remove(self._root / key)}
         whole = keys & names
         counted = whole | {key for key in unfinished if f"{key}.partial" in names}
-        excess = size + sum(map(_size, counted)) - self._budget
-        if excess <= 0:
-            return
-        for key in sorted(whole, key=self._last_use):
-            if _remove(self._root / key) and (excess := excess - _size(key)) <= 0:
-                return
+        total = size + sum(map(_size, counted))
+        if total > self._budget:
+            spare = len(whole) // _SPARE_EVERY  # so that the next ones find room without counting
+            for key in sorted(whole, key=self._last_use):
+                if total <= self._budget and (spare := spare - 1) < 0:
+                    break
+                total -= _size(key) if _remove(self._root / key) else 0
+        if total <= self._budget:
+            return total
         raise AdapterError(
             f"the disk cache's {format_size(self._budget)} are taken by adapters in use; try again, "
             "or start the server with a larger --adapter-cache-size"

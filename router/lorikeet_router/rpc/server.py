@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -15,6 +16,7 @@ from lorikeet_router.rpc.call import Context
 from lorikeet_router.rpc.service import Inference
 
 SERVICE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+_HEALTH_SECONDS = 0.25
 
 
 class _Reflection(reflection.aio.ReflectionServicer):
@@ -34,6 +36,8 @@ class _Reflection(reflection.aio.ReflectionServicer):
 
 class RpcServer:
     def __init__(self, service: Inference, port: int, payload_limit: int, grace_seconds: float) -> None:
+        self._engine = service.engine
+        self._status = health_pb2.HealthCheckResponse.SERVING
         self._port = port
         self._grace_seconds = grace_seconds
         options = [
@@ -58,7 +62,15 @@ class RpcServer:
         return f"{host}:{port}"
 
     async def serve_until(self, closing: asyncio.Event) -> None:
-        """Then tell the health watchers, refuse new calls, and cancel those that outlast the grace."""
-        await closing.wait()
+        """Keep the health true until then. Refuse later calls, and cancel those that outlast the grace."""
+        while not closing.is_set():
+            statuses = health_pb2.HealthCheckResponse
+            status = statuses.SERVING if self._engine.progressing else statuses.NOT_SERVING
+            if status != self._status:
+                self._status = status
+                for name in ("", SERVICE):
+                    await self._health.set(name, status)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(closing.wait(), _HEALTH_SECONDS)
         await self._health.enter_graceful_shutdown()
         await self._server.stop(self._grace_seconds)

@@ -53,6 +53,7 @@ class Inference(InferenceServicer):
     def __init__(self, desk: Desk) -> None:
         config, engine = desk.config, desk.engine
         self.keys = desk.keys
+        self.engine = engine
         self._desk = desk
         self._native = NativeRoutes(config, engine.info.device, desk.pipeline)
         self._tokenizing = TokenizeRoutes(config, desk.pipeline)

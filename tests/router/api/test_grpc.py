@@ -280,12 +280,14 @@ def test_reflection(start):
     assert reflected.FindFileContainingSymbol("lorikeet.v1.Inference").package == "lorikeet.v1"
 
 
-def test_health_needs_no_key(start):
+def test_health_needs_no_key_and_follows_the_engine(start, engine):
     server, statuses = start(api_key="sesame"), health_pb2.HealthCheckResponse
     health = health_pb2_grpc.HealthStub(server.channel)
     assert health.Check(health_pb2.HealthCheckRequest()).status == statuses.SERVING
     watch = health.Watch(health_pb2.HealthCheckRequest(service="lorikeet.v1.Inference"))
     assert next(watch).status == statuses.SERVING
+    for engine.progressing, status in [(False, statuses.NOT_SERVING), (True, statuses.SERVING)]:
+        assert next(watch).status == status
     server.close()
     assert next(watch).status == statuses.NOT_SERVING
 
