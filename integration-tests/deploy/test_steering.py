@@ -14,6 +14,7 @@ from ..server import PATIENCE, wait_until
 from .chart import free_pod_ports
 from .echo import start_echo
 from .pods import start_proxy
+from .programs import output
 
 ADDRESSES = ["127.0.0.2", "127.0.0.3", "127.0.0.4", "127.0.0.5"]
 NAMES = [f"org/adapter-{number}" for number in range(12)]
@@ -41,11 +42,11 @@ def wait_for_all(proxy):
 
 
 @contextmanager
-def fleet(**steering):
+def fleet(dns_order=ADDRESSES, **steering):
     ports, values = free_pod_ports(), {"flags": {"model-id": "org/base@v2"}, "steering": steering}
     with ExitStack() as stack:
         echoes = {address: stack.enter_context(start_echo(address, ports["http"])) for address in ADDRESSES}
-        proxy = stack.enter_context(start_proxy(values, ports, ADDRESSES))
+        proxy = stack.enter_context(start_proxy(values, ports, dns_order))
         wait_for_all(proxy)
         yield proxy, echoes
 
@@ -111,6 +112,13 @@ def test_requests_without_an_adapter_go_anywhere(proxy, body):
 def test_a_body_past_the_buffer_arrives_whole(proxy):
     """It is for the replica to refuse it."""
     assert send(proxy, {"prompt": "x" * 5_000_000, "model": NAMES[0]}) in ADDRESSES
+
+
+def test_proxies_agree_whatever_the_order_of_their_dns_answers(proxy):
+    if output("haproxy", "-v").startswith("HAProxy version 2."):
+        pytest.skip("needs HAProxy 3.0")
+    with fleet([ADDRESSES[index] for index in (1, 0, 2, 3)]) as (other, _):
+        assert [home_of(other, name) for name in NAMES] == [home_of(proxy, name) for name in NAMES]
 
 
 def test_a_busy_adapter_spills_over_only_past_the_light_load():

@@ -1,5 +1,5 @@
 # Phi-3-mini with its whole context, on two GPUs of one node. One such request has 48 GiB of KV cache, so each
-# GPU needs 48 GB. For two of 24 GB, halve the tokens.
+# GPU needs 48 GB. For two of 24 GB, take 49152 tokens.
 flags:
   model-id: microsoft/Phi-3-mini-128k-instruct
   num-shard: 2
