@@ -16,6 +16,9 @@ class Echo(ThreadingHTTPServer):
         self.held = []  # an entry for each POST to /hold, whose answer waits for `release`
         self.release = threading.Event()
 
+    def handle_error(self, *_):
+        """HAProxy ends each of its checks with a reset."""
+
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):

@@ -36,18 +36,14 @@ def home_of(proxy, name):
     return send(proxy, {}, **{"x-adapter-id": quote(name, safe="/,")})
 
 
-def wait_for_all(proxy):
-    proxy.wait_for_probe("readinessProbe")
-    wait_until(lambda: {send(proxy, {}) for _ in range(30)} == set(ADDRESSES))
-
-
 @contextmanager
-def fleet(dns_order=ADDRESSES, **steering):
+def fleet(addresses=ADDRESSES, **steering):
     ports, values = free_pod_ports(), {"flags": {"model-id": "org/base@v2"}, "steering": steering}
     with ExitStack() as stack:
-        echoes = {address: stack.enter_context(start_echo(address, ports["http"])) for address in ADDRESSES}
-        proxy = stack.enter_context(start_proxy(values, ports, dns_order))
-        wait_for_all(proxy)
+        echoes = {address: stack.enter_context(start_echo(address, ports["http"])) for address in addresses}
+        proxy = stack.enter_context(start_proxy(values, ports, addresses))
+        proxy.wait_for_probe("readinessProbe")
+        wait_until(lambda: {send(proxy, {}) for _ in range(30)} == set(addresses))
         yield proxy, echoes
 
 
@@ -114,11 +110,13 @@ def test_a_body_past_the_buffer_arrives_whole(proxy):
     assert send(proxy, {"prompt": "x" * 5_000_000, "model": NAMES[0]}) in ADDRESSES
 
 
-def test_proxies_agree_whatever_the_order_of_their_dns_answers(proxy):
+def test_a_proxy_that_starts_after_a_replica_has_gone_agrees_with_the_others(proxy):
     if output("haproxy", "-v").startswith("HAProxy version 2."):
         pytest.skip("needs HAProxy 3.0")
-    with fleet([ADDRESSES[index] for index in (1, 0, 2, 3)]) as (other, _):
-        assert [home_of(other, name) for name in NAMES] == [home_of(proxy, name) for name in NAMES]
+    gone, *others = ADDRESSES
+    homes = {name: home for name in NAMES if (home := home_of(proxy, name)) != gone}
+    with fleet(others) as (later, _):
+        assert {name: home_of(later, name) for name in homes} == homes
 
 
 def test_a_busy_adapter_spills_over_only_past_the_light_load():

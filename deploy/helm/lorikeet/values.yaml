@@ -125,11 +125,11 @@ steering:
   balanceFactor: 150 # of the other requests, a replica gets at most this percentage of the mean
   bodyBytes: 2000000 # of a body that are searched for the adapter's name; as --payload-limit
   timeoutSeconds: 3600 # of silence, as before an answer that isn't streamed
-  maxConnections: 4096
+  maxConnections: 2048 # of one HAProxy; each can take a little more than bodyBytes of its memory
   clusterDomain: cluster.local
   nameserver: "" # as ADDRESS:PORT; by default the pod's own
   resources:
-    requests: {cpu: 100m, memory: 256Mi}
-    limits: {memory: 2Gi}
+    requests: {cpu: 100m, memory: 512Mi}
+    limits: {memory: 6Gi}
   nodeSelector: {}
   tolerations: []
