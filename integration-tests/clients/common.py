@@ -11,7 +11,10 @@ from tests.server.rig import FLOAT32_TOLERANCE
 
 KEY = "sesame"
 COUNT = 12  # tokens
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+TEMPLATE = (
+    "{{ guideline }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 PROMPT = "The keeper rowed to the village"
 MESSAGES = [{"role": "user", "content": "Where did the keeper row?"}]
 CHAT_PROMPT = "user: Where did the keeper row?\nassistant:"
