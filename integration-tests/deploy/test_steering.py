@@ -110,6 +110,12 @@ def test_a_body_past_the_buffer_arrives_whole(proxy):
     assert send(proxy, {"prompt": "x" * 5_000_000, "model": NAMES[0]}) in ADDRESSES
 
 
+def test_the_header_steers_without_a_large_buffer():
+    with fleet(bodyBytes=0) as (proxy, _):
+        for name in NAMES:
+            assert send(proxy, {"prompt": "x" * 200_000}, **{"x-adapter-id": name}) == home_of(proxy, name)
+
+
 def test_a_proxy_that_starts_after_a_replica_has_gone_agrees_with_the_others(proxy):
     if output("haproxy", "-v").startswith("HAProxy version 2."):
         pytest.skip("needs HAProxy 3.0")

@@ -33,12 +33,18 @@ def test_flags_of_each_type_reach_the_server():
         "served-model-name": ["one", "two"],
         "chat-template": "{{ \"a\": 'b' }}\n# c=d",
         "revision": None,
+        "lora-modules": ["a=org/a", "b=org/b"],
+        "otlp-endpoint": "http://127.0.0.1:4317",
+        "shard-timeout": 300,
+        "speculate": 3,
     }
     settings = settings_of({"flags": flags})
     assert (settings.payload_limit, settings.watermark_gamma) == (20_000_000, 0.25)
     assert (settings.json_output, settings.return_full_text) == (True, False)
     assert (settings.cors_allow_credentials, settings.prefix_caching) == (True, False)
     assert (settings.served_model_name, settings.chat_template) == (("one", "two"), flags["chat-template"])
+    assert (len(settings.lora_modules), settings.otlp_endpoint) == (2, flags["otlp-endpoint"])
+    assert (settings.shard_timeout, settings.speculate) == (300, 3)
     assert (settings.hostname, settings.port, settings.grpc_port) == ("0.0.0.0", 8000, 50051)
 
 
