@@ -52,7 +52,10 @@ class Supervisor:
         raise LaunchError(f"the shard failed to start {_MOST_FAILED_STARTS} times: {cause}")
 
     async def _start(self) -> Shards:
-        self._processes.start()
+        try:
+            self._processes.start()
+        except OSError as error:  # after a kill for lack of memory, there may be none for a process either
+            raise LaunchError(f"the shard's process can't be started ({error})") from error
         while not await asyncio.to_thread(self._processes.wait_until_ready, _POLL_SECONDS):
             if time.monotonic() - self._processes.started_at > self._start_seconds:
                 raise LaunchError(f"the shard wasn't ready after {self._start_seconds:.0f} s")

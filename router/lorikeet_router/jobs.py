@@ -196,6 +196,10 @@ class TokenEngine(Protocol):
         """False once it has stopped for good."""
 
     @property
+    def has_generated(self) -> bool:
+        """Whether any job has had a token."""
+
+    @property
     def progressing(self) -> bool:
         """False while the shard is being restarted, or has owed an answer for long. Jobs then wait."""
 

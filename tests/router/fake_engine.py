@@ -44,6 +44,10 @@ class FakeEngine:
     def jobs(self):
         return [stream.job for stream in self.streams]
 
+    @property
+    def has_generated(self):
+        return any(stream.sent for stream in self.streams)
+
     def occupancy(self):
         return self.held
 

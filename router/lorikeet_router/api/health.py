@@ -20,7 +20,6 @@ _FIRST_TOKEN = Job((0,), max_new_tokens=1, tenant="\0startup")
 
 def health_routes(engine: TokenEngine) -> APIRouter:
     routes = APIRouter()
-    has_generated = False
 
     async def live() -> Response:
         """The server restarts a shard by itself, and killing it meanwhile would end the open streams."""
@@ -35,13 +34,11 @@ def health_routes(engine: TokenEngine) -> APIRouter:
 
     @routes.get("/startup")
     async def startup() -> Response:
-        """Only the first success costs a step, since anyone may call this."""
-        nonlocal has_generated
+        """Any request's token counts, so this neither waits in a full queue nor lets anyone cause work."""
         try:
-            if not has_generated:
+            if not engine.has_generated:
                 with closing(engine.submit(_FIRST_TOKEN)) as stream:
                     await anext(stream)
-                has_generated = True
         except RequestError as error:
             return _refusal(
                 Failure(500, "generation", f"Request failed during generation: {error}"), "/startup"

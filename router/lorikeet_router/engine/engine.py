@@ -28,12 +28,14 @@ from lorikeet_router.jobs import (
     Occupancy,
     Placement,
     Pooling,
+    Sampled,
 )
 from lorikeet_router.scheduling.plan import Outcome, Unload, WantedMask
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_router.sizes import format_size
 
 _STOPPING = "the server is stopping; send the request again"
+_POLL_SECONDS = 0.05  # only around a restart
 _Reply = TypeVar("_Reply")
 Restart = Callable[[ShardLostError], Awaitable[Shards]]
 
@@ -60,10 +62,11 @@ class Engine:
             adapter_memory=info.adapter_memory,
         )
         self.healthy = True
+        self.has_generated = False
         self.observer = Observer()
         self._shards = shards
-        self._connected = asyncio.Event()
-        self._connected.set()
+        self._connected = True
+        self._asking_again = asyncio.Lock()
         limits = replace(limits_of(info, batch_size), prefix_caching=prefix_caching, speculate=speculate)
         self._scheduler = Scheduler(limits)
         self._ids = itertools.count()
@@ -76,7 +79,7 @@ class Engine:
 
     @property
     def progressing(self) -> bool:
-        return self._connected.is_set() and not self._shards.stalled
+        return self._connected and not self._shards.stalled
 
     @property
     def outgrown_steps(self) -> int:
@@ -90,21 +93,21 @@ class Engine:
         try:
             async with self._tasks:
                 while True:
-                    loss = await self._drive()
+                    # In a task of its own: a task group that is failing would swallow our cancellation.
+                    loss = await asyncio.shield(self._tasks.create_task(self._drive()))
                     if restart is None:
                         raise loss
-                    self._connected.clear()
+                    self._connected = False
                     self._deliver(self._scheduler.shard_lost())
                     await self._shards.close()
                     self._shards, self._steps = await restart(loss), StepLog()
-                    self._connected.set()
+                    self._connected = True
                     self._changed.set()
                     self.observer.shard_restarted()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
-            self.healthy = False
-            self._connected.set()
+            self.healthy = self._connected = False
             self._deliver([(number, GenerationError(_STOPPING)) for number in self._streams])
             await self._shards.close()
 
@@ -134,10 +137,10 @@ class Engine:
             with suppress(ShardLostError):
                 await self._shards.drop_from_host_tier(ref)
 
-        if self.healthy and self._connected.is_set():
-            self._scheduler.retire_adapter(ref)
+        self._scheduler.retire_adapter(ref)
+        self._changed.set()
+        if self._connected:
             self._tasks.create_task(drop_from_host_tier())
-            self._changed.set()
 
     def submit(self, job: Job) -> Stream:
         if job.max_new_tokens < 1:
@@ -180,6 +183,8 @@ class Engine:
                     self._plan(loads)
                     self._steps.answered(outcomes, self.observer)
                     self._deliver(events)
+                    if not self.has_generated:
+                        self.has_generated = any(isinstance(result, Sampled) for _, result in events)
         except ExceptionGroup as errors:
             losses = [each for each in errors.exceptions if isinstance(each, ShardLostError)]
             if len(losses) < len(errors.exceptions):
@@ -188,20 +193,36 @@ class Engine:
         return ShardLostError()
 
     async def _ask(self, question: Callable[[Shards], Awaitable[_Reply]]) -> _Reply:
-        """If the shard is lost, the next one is asked, but no third: the question may be what kills them."""
-        await self._connected.wait()
+        """If the shard is lost, another is asked, but no third: the question may be what kills them.
+
+        So the second time, no other suspect may be at work: neither a sequence, nor another such question.
+        """
+        with suppress(ShardLostError):
+            return await self._ask_once(question, lambda: not self._scheduler.is_trying_a_suspect)
+        async with self._asking_again:
+            return await self._ask_once(question, lambda: not self._scheduler.may_hold_a_killer)
+
+    async def _ask_once(
+        self, question: Callable[[Shards], Awaitable[_Reply]], may_ask: Callable[[], bool]
+    ) -> _Reply:
+        """Raises ShardLostError only once other shards have taken over."""
+        await self._connected_and(may_ask)
         asked = self._shards
         try:
-            if self.healthy:
-                return await question(asked)
+            return await question(asked)
         except ShardLostError as loss:
-            if loss.cause:  # it is slow, and no other is on its way
-                raise
-        while self.healthy and self._shards is asked:
-            await asyncio.sleep(0.05)
+            # It has a cause if the time ran out. The shard may then be hung, or slow at this alone.
+            late = loss.cause
+            await self._connected_and(lambda: self._shards is not asked or (bool(late) and not asked.stalled))
+            if self._shards is asked:
+                raise AdapterError(f"the model's process is too slow at checking it: {late}") from None
+            raise
+
+    async def _connected_and(self, condition: Callable[[], bool]) -> None:
+        while self.healthy and not (self._connected and condition()):
+            await asyncio.sleep(_POLL_SECONDS)
         if not self.healthy:
             raise GenerationError(_STOPPING)
-        return await question(self._shards)
 
     async def _plan_on_changes(self, loads: Loads) -> None:
         """Jobs that arrive in one turn of the event loop share a step."""

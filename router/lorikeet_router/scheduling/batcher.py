@@ -6,6 +6,7 @@ prefill, and blocks are taken from the last. Nobody blocks the queue, because wh
 
 from bisect import insort
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 from operator import attrgetter
 
@@ -25,6 +26,10 @@ class Batcher:
         self._running: list[Sequence] = []  # by turn
         self._counts: dict[Sequence, int] = {}
         self._preempted: list[Sequence] = []
+
+    @property
+    def running(self) -> Iterator[Sequence]:
+        return iter(self._running)
 
     def add(self, sequence: Sequence) -> None:
         self._queue.join(sequence)

@@ -25,6 +25,16 @@ class Quarantine:
         self._held: dict[Sequence, None] = {}  # in the order of their release
         self._on_trial: Sequence | None = None
 
+    @property
+    def is_trying(self) -> bool:
+        """Also if the trial is about to begin."""
+        first = next(iter(self._held), None)
+        return self._on_trial is not None or (first is not None and self._strikes(first) >= _SUSPECT_AT)
+
+    @property
+    def has_strikes(self) -> bool:
+        return bool(self._records)
+
     def blame(self, involved: Collection[Sequence], is_open: Callable[[Sequence], bool]) -> Sequence | None:
         """After a death. Returns the culprit, if it is known now."""
         for sequence in filter(is_open, involved):

@@ -3,10 +3,11 @@
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from lorikeet_router.jobs import AdapterRef
 from lorikeet_router.scheduling.plan import Load, Unload
+from lorikeet_router.scheduling.wishes import Wishes
 
 # How long requests for resident adapters may pass one whose adapter finds no room, in seconds. Making room
 # costs them a reload, so it is not done for a wait that ends by itself.
@@ -24,12 +25,6 @@ class Resident:
     digest: bytes | None = None  # known once it is loaded
 
 
-@dataclass(slots=True)
-class _Wish:
-    since: float
-    sequences: set[int] = field(default_factory=set)
-
-
 class Residency:
     def __init__(self, budget: int) -> None:
         self._budget = self._free = budget
@@ -37,8 +32,8 @@ class Residency:
         self._residents: dict[AdapterRef, Resident] = {}
         self._idle: OrderedDict[AdapterRef, None] = OrderedDict()  # loaded and unused, the longest first
         self._idle_bytes = 0
-        self._wishes: OrderedDict[AdapterRef, _Wish] = OrderedDict()  # oldest first
-        # These take no new users, so that the adapter which has waited longest gets their room.
+        self._wishes = Wishes()
+        # These take no new users, so that the first adapter in line gets their room.
         self._draining: set[AdapterRef] = set()
         self._drained_for: AdapterRef | None = None
         self._ready: dict[int, Resident] = {}
@@ -52,20 +47,16 @@ class Residency:
     def used_bytes(self) -> int:
         return self._budget - self._free
 
-    def acquire(self, sequence: int, ref: AdapterRef, now: float) -> None:
+    def acquire(self, sequence: int, ref: AdapterRef, now: float, tenant: str = "") -> None:
         """The sequence comes out of `take_ready` once its adapter is loaded."""
         if ref in self._residents and ref not in self._draining:
             self._join(self._residents[ref], {sequence})
         else:
-            self._wishes.setdefault(ref, _Wish(now)).sequences.add(sequence)
+            self._wishes.add(sequence, ref, tenant, now)
 
     def release(self, sequence: int, ref: AdapterRef) -> None:
         self._ready.pop(sequence, None)
-        if (wish := self._wishes.get(ref)) and sequence in wish.sequences:
-            wish.sequences.remove(sequence)
-            if not wish.sequences:
-                del self._wishes[ref]
-        else:
+        if not self._wishes.withdraw(sequence, ref):
             self._residents[ref].users.remove(sequence)
             self._note_use(self._residents[ref])
 
@@ -116,8 +107,9 @@ class Residency:
 
     def _grant_wishes(self, now: float) -> Iterator[Load | Unload]:
         room, first_in_line = self._free + self._idle_bytes, True
-        wishes = (each for each in self._wishes.items() if each[0] not in self._draining)
-        for ref, wish in list(itertools.islice(wishes, _LOOKAHEAD)):
+        wishes = (each for each in self._wishes if each.ref not in self._draining)
+        for wish in list(itertools.islice(wishes, _LOOKAHEAD)):
+            ref = wish.ref
             if ref.size_bytes > room:
                 if first_in_line and now - wish.since >= PATIENCE:
                     room -= self._drain_for(ref, room)
@@ -127,7 +119,7 @@ class Residency:
             while self._free < ref.size_bytes:
                 yield Unload(self._remove(next(iter(self._idle))).number)
             self._free -= ref.size_bytes
-            resident = Resident(next(self._numbers), ref, self._wishes.pop(ref).sequences)
+            resident = Resident(next(self._numbers), ref, self._wishes.take(ref))
             self._residents[ref] = resident
             yield Load(resident.number, ref)
 
@@ -148,8 +140,8 @@ class Residency:
 
     def _stop_draining(self) -> None:
         for ref in self._draining:
-            if wish := self._wishes.pop(ref, None):
-                self._join(self._residents[ref], wish.sequences)
+            if sequences := self._wishes.take(ref):
+                self._join(self._residents[ref], sequences)
         self._draining.clear()
         self._drained_for = None
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from lorikeet_router.errors import GenerationError, RequestError
+from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.jobs import AdapterRef, Job, Occupancy, Pooling, Sampled
 from lorikeet_router.scheduling.batcher import Batcher
 from lorikeet_router.scheduling.drafts import Drafter
@@ -30,6 +30,10 @@ _KILLER = (
     f"the model's process failed at least {GUILTY_AT} times on this request, the last time with no other; "
     "change the prompt or the adapter, and see the server's log for the cause"
 )
+_KILLER_ADAPTER = (
+    f"the model's process failed or hung at least {GUILTY_AT} times while loading it; "
+    "see the server's log for the cause"
+)
 
 
 @dataclass(slots=True)
@@ -50,6 +54,16 @@ class Scheduler:
         self._constrained: set[Sequence] = set()
         self._drafting: set[Sequence] = set()
         self._wanted_masks: dict[int, WantedMask] = {}
+
+    @property
+    def is_trying_a_suspect(self) -> bool:
+        """Whatever else killed the shard now would be laid on that sequence."""
+        return self._quarantine.is_trying
+
+    @property
+    def may_hold_a_killer(self) -> bool:
+        """Whether some sequence has yet to get past the point at which a shard died."""
+        return self._quarantine.has_strikes
 
     def add(self, sequence_id: int, job: Job, now: float, pooling: Pooling | None = None) -> None:
         """The job's tokens must fit in the cache, and its adapter in the pool."""
@@ -160,27 +174,32 @@ class Scheduler:
 
     def shard_lost(self) -> list[Outcome]:
         """Start over with an empty shard. Sequences keep their tokens, and compute them again."""
-        involved = {self._sequences[number] for number in self._residency.awaiting_loads()}
+        loading = {self._sequences[number] for number in self._residency.awaiting_loads()}
+        involved = set(loading)
         for flight in self._flights:
             for sequence, work in flight.work:
                 involved.add(sequence)
                 sequence.masks = list(work.masks) or sequence.masks  # a grammar gives each only once
         culprit = self._quarantine.blame(involved, lambda each: each.id in self._sequences)
-        if culprit:
-            self._forget(culprit)
+        failures: list[Outcome] = [(culprit.id, GenerationError(_KILLER))] if culprit else []
+        if culprit and culprit in loading:  # each other user of its adapter would cost another restart
+            users = [each for each in self._sequences.values() if each.job.adapter == culprit.job.adapter]
+            failures = [(each.id, AdapterError(_KILLER_ADAPTER)) for each in users]
+        for number, _ in failures:
+            self._forget(self._sequences[number])
         self._batcher, self._residency = Batcher(self._limits), Residency(self._limits.adapter_memory)
         self._ended, self._flights, self._drafting = [], deque(), set()
         for sequence in self._sequences.values():
             sequence.leave_lost_shard()
         self._quarantine.hold_all(self._sequences.values())
-        return [(culprit.id, GenerationError(_KILLER))] if culprit else []
+        return failures
 
     def _enter(self, now: float) -> None:
         for sequence in self._quarantine.release():
             if sequence.job.adapter is None:
                 self._batcher.add(sequence)
             else:
-                self._residency.acquire(sequence.id, sequence.job.adapter, now)
+                self._residency.acquire(sequence.id, sequence.job.adapter, now, sequence.job.tenant)
                 self._queue_ready()
 
     def _expects_mask(self) -> bool:
@@ -188,8 +207,8 @@ class Scheduler:
 
         With steps planned ahead of both, the row would be in only every third. Nobody waits for a slow mask.
         """
-        return any(
-            each.blocks and each.punctual and each.due and each.lacks_mask for each in self._constrained
+        return bool(self._constrained) and any(
+            each.lacks_mask and each.punctual and each.due for each in self._batcher.running
         )
 
     def _take(self, sequence: Sequence, work: Work, results: list[Result]) -> list[Result]:

@@ -46,3 +46,8 @@ def test_startup_fails_until_a_token_was_generated(client, engine):
     engine.script = [70]
     assert [client.get("/startup").status_code for _ in range(2)] == [200, 200]
     assert [stream.closed for stream in engine.streams] == [True, True]
+
+
+def test_startup_joins_no_queue_once_any_request_has_had_a_token(client, engine):
+    client.post("/generate", json={"inputs": "hi", "parameters": {"max_new_tokens": 1}})
+    assert (client.get("/startup").status_code, len(engine.streams)) == (200, 1)

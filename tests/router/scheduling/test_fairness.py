@@ -3,13 +3,14 @@
 import cProfile
 import itertools
 import pstats
+import sys
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 
 from lorikeet_router.jobs import Job
-from tests.router.scheduling.simulation import VOCAB, Simulation, adapter, limits
+from tests.router.scheduling.simulation import VOCAB, Simulation, Thirds, adapter, limits
 
 _counter = itertools.count()
 
@@ -151,6 +152,17 @@ def test_two_floods_get_as_many_tokens_each_whatever_their_requests_sizes():
     assert 0.75 < had["large"] / had["small"] < 1.33
 
 
+def test_a_tenants_flood_of_adapters_does_not_keep_anothers_out_of_the_pool():
+    simulation = Simulation(limits())  # the pool holds 10
+    for number in range(300):
+        simulation.submit(replace(job(ref=adapter(f"n{number}")), tenant="loud"))
+    simulation.run_until(lambda: simulation.ticks > 10)
+    # One of its own, and one for which the flood waits at the end of the line.
+    quiet = [simulation.submit(replace(job(ref=adapter(name)), tenant="quiet")) for name in ("own", "n299")]
+    simulation.run_until(lambda: set(quiet) <= simulation.endings.keys(), ticks=30)
+    simulation.finish()
+
+
 def calls_to_plan_a_step(waiting):
     simulation = Simulation(limits(batch_size=4))
     for number in range(waiting):
@@ -163,6 +175,30 @@ def calls_to_plan_a_step(waiting):
 
 def test_planning_takes_no_more_calls_behind_a_longer_queue():
     assert calls_to_plan_a_step(4000) < 1.05 * calls_to_plan_a_step(200)
+
+
+def lines_to_plan_a_step(waiting):
+    """Counted by line, since a generator that filters makes no call for what it skips."""
+    simulation, lines = Simulation(limits(batch_size=4)), []
+    for _ in range(waiting):
+        simulation.submit(replace(job(new_tokens=40), constraint=Thirds()))
+    simulation.run_until(lambda: simulation.ticks > 10)
+
+    def count(*_):
+        lines.append(None)
+        return count
+
+    earlier = sys.gettrace()
+    sys.settrace(count)
+    try:
+        simulation.tick()
+    finally:
+        sys.settrace(earlier)
+    return len(lines)
+
+
+def test_planning_takes_no_longer_behind_more_requests_with_grammars():
+    assert lines_to_plan_a_step(2000) < 1.05 * lines_to_plan_a_step(200)
 
 
 def test_a_sliding_window_frees_the_blocks_behind_it():

@@ -1,7 +1,5 @@
 """A shard that dies. The simulation's `finish` checks that every answer is still the solo run's."""
 
-import pytest
-
 from lorikeet_router.jobs import Job
 from tests.router.scheduling.simulation import KILLER, Simulation, Thirds, adapter, limits
 
@@ -23,11 +21,19 @@ def test_streams_outlive_many_deaths_if_they_get_on_in_between():
     assert set(simulation.endings.values()) == {"length"}
 
 
-@pytest.mark.parametrize("job", [Job((1, KILLER), 5), Job((1, 2), 5, adapter=adapter("bomb", "fatal"))])
-def test_a_request_that_kills_shards_fails_alone(job):
+def test_a_request_that_kills_shards_fails_alone():
     simulation = crowded()
-    killer = simulation.submit(job)
+    killer = simulation.submit(Job((1, KILLER), 5))
     simulation.finish()
     assert "on this request" in str(simulation.endings.pop(killer))
     assert set(simulation.endings.values()) == {"length"}
     assert simulation.deaths in (3, 4)
+
+
+def test_an_adapter_whose_load_kills_shards_costs_no_more_for_having_many_requests():
+    simulation = crowded()
+    users = [simulation.submit(Job((1, 2), 5, adapter=adapter("bomb", "fatal"))) for _ in range(20)]
+    simulation.finish()
+    assert simulation.deaths in (3, 4)
+    assert all("while loading it" in str(simulation.endings.pop(number)) for number in users)
+    assert set(simulation.endings.values()) == {"length"}

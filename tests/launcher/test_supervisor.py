@@ -1,0 +1,21 @@
+import asyncio
+import errno
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from lorikeet import shard_process, supervisor
+from lorikeet.errors import LaunchError
+from lorikeet_proto.shard_pb2 import InfoResponse, Settings
+from lorikeet_router.engine.shard import ShardLostError
+
+
+def test_a_process_that_cannot_be_made_is_a_failed_start_like_any_other(monkeypatch, tmp_path):
+    spawn, sleep = Mock(side_effect=OSError(errno.ENOMEM, "Cannot allocate memory")), AsyncMock()
+    monkeypatch.setattr(shard_process, "_spawn", spawn)
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    processes = shard_process.ShardProcesses(Settings(shards=1, model_folder=str(tmp_path)), tmp_path)
+    restart = supervisor.Supervisor(processes, InfoResponse(), timeout=1).restart
+    with pytest.raises(LaunchError, match=r"failed to start 5 times.*Cannot allocate memory"):
+        asyncio.run(restart(ShardLostError("it hung")))
+    assert [call.args[0] for call in sleep.call_args_list] == [0, 1, 2, 4, 8]
