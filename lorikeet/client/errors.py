@@ -50,7 +50,7 @@ class TemplateError(ValidationError):
 
 
 class UnauthorizedError(ServerError):
-    """The API key is missing or wrong."""
+    """The API key is missing or wrong, or doesn't open the adapter or the route."""
 
 
 class NotFoundError(ServerError):

@@ -34,6 +34,7 @@ _ON_EVERY_POST = {
     422: "A bad field, a length over its limit, or messages or tools that can't be used",
     500: "The server failed, and `error_type` tells in what",
 }
+_STOPPING = {503: "`overloaded`: the server is stopping; send the request again"}
 _NO_KEY = {401: "`unauthorized`: the server's key is missing or wrong"}
 _BEARER = {
     "type": "http",
@@ -102,7 +103,7 @@ def _described(operation: Operation, method: str, schemas: Schemas, has_key: boo
     failures = dict(operation.failures)
     if needs_key(method.upper(), operation.path):
         described["security"] = [{"bearer": []}] if has_key else [{}, {"bearer": []}]
-        failures |= _NO_KEY if has_key else {}
+        failures |= _STOPPING | (_NO_KEY if has_key else {})
     if names := re.findall(r"\{(\w+)\}", operation.path):
         described["parameters"] = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
