@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _QUANTISED = re.compile(r"(?<![a-z\d])([48]-?bit|bnb|nf4|int[48]|gptq|awq|gguf)(?![a-z])", re.IGNORECASE)
+_UNREADABLE = re.compile(r"^mlx-community/|(?<![a-z])(gguf|mlx)(?![a-z])", re.IGNORECASE)
 # Unsloth publishes each 4-bit copy beside the ordinary weights, which have the name without this ending.
 _UNSLOTH_COPY = re.compile(r"(unsloth/.+?)(-unsloth)?-bnb-4bit", re.IGNORECASE)
 
@@ -55,7 +56,7 @@ def on_its_base(settings: Settings, adapter: Path | HubModel | S3Address, folder
             *(adapter_id, base, copy[1]),
         )
         base, revision = copy[1], None
-    elif is_quantised(base):
+    elif is_quantised(base) and _UNREADABLE.search(base):
         raise LaunchError(
             f"{adapter_id} is an adapter for the quantised {base}, which can't be served; "
             f"give the ordinary copy as --model-id, and add --adapter-id {adapter_id}"

@@ -29,6 +29,7 @@ class Needs:
     free_bytes: int
     cache_share: float  # of the memory that is left, which the KV cache takes unless it is given a size
     adapter_share: float  # likewise, for the adapter pool
+    quantize: str = ""  # as in "int4 from gptq"
 
 
 def inspect_model(settings: Settings, folder: Path, *, with_weights: bool) -> Needs:
@@ -67,7 +68,9 @@ def longest_request(settings: Settings, needs: Needs) -> int:
     left = needs.free_bytes - needs.weight_bytes
     if left < 0:
         smaller = "use more GPUs with --num-shard" if needs.device == "cuda" else "choose a smaller model"
-        remedy = "use --dtype bfloat16" if needs.dtype == "float32" else smaller
+        rounded = needs.quantize.startswith("int")
+        smaller += "" if needs.quantize.startswith("int4") else ", or fewer bits with --quantize"
+        remedy = "use --dtype bfloat16" if needs.dtype == "float32" and not rounded else smaller
         raise LaunchError(
             f"the model's weights need {format_size(needs.weight_bytes)}, and "
             f"{format_size(needs.free_bytes)} are free; free some memory or {remedy}"
@@ -90,7 +93,7 @@ def describe(settings: Settings, needs: Needs) -> str:
     each = f" on each of {settings.num_shard} shards" if settings.num_shard > 1 else ""
     rows = {
         "Model": f"{needs.model_type}, {needs.parameters:,} parameters, up to {needs.context_length} tokens",
-        "Weights": f"{format_size(needs.weight_bytes)} in {needs.dtype}{each}",
+        "Weights": f"{format_size(needs.weight_bytes)} in {needs.quantize or needs.dtype}{each}",
         "KV cache": f"{format_size(cache)} for {tokens} tokens{each} ({per_token} a token)",
         "Together": f"{format_size(needs.weight_bytes + cache)}{each}",
         "Free": f"{format_size(needs.free_bytes)}{each} ({needs.device})",

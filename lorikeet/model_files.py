@@ -17,6 +17,7 @@ WEIGHTS = (
 )
 _WEIGHT_SUFFIXES = (".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".pt", ".pth", ".safetensors")
 _VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+_BESIDE_THE_CONFIG = ("quantize_config.json", "quant_config.json")  # of GPTQ and AWQ
 _BESIDE_THE_VOCABULARY = (
     "added_tokens.json",
     "chat_template.jinja",
@@ -31,7 +32,7 @@ def small_files(names: Collection[str]) -> list[str]:
     """All that is needed of `names`, but for the weights themselves."""
     vocabulary = next((files for files in _VOCABULARIES if all(name in names for name in files)), ())
     index = [name for name in WEIGHTS if name in names][:1]
-    wanted = [CONFIG, *vocabulary, *_BESIDE_THE_VOCABULARY, *filter(_is_index, index)]
+    wanted = [CONFIG, *_BESIDE_THE_CONFIG, *vocabulary, *_BESIDE_THE_VOCABULARY, *filter(_is_index, index)]
     return [name for name in wanted if name in names]
 
 

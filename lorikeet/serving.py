@@ -172,7 +172,8 @@ def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) ->
 
 
 def _log_limits(config: RouterConfig, model: ModelInfo) -> None:
-    logger.info("Model: %s in %s; kernels: %s", model.model_type, model.dtype, model.kernels)
+    types = model.dtype + (f", with weights in {model.quantize}" if model.quantize else "")
+    logger.info("Model: %s in %s; kernels: %s", model.model_type, types, model.kernels)
     logger.info(
         "Limits: %d tokens a request (%d of them input), %d requests at once, "
         "%d tokens of KV cache, %s of adapters",

@@ -8,6 +8,7 @@ from typing import Annotated
 from lorikeet.flags import aliases, values
 from lorikeet.flags.aliases import Alias
 from lorikeet.flags.flag import Flag
+from lorikeet.flags.quantize import QUANTIZE
 from lorikeet_router.config import DEFAULT_WATERMARK
 from lorikeet_router.request import AdapterSource
 from lorikeet_router.s3_address import S3Address
@@ -29,7 +30,7 @@ class Model:
         str, Flag(values.one_of("float32", "bfloat16", "float16"), "Of the weights, adapters and KV cache")
     ] = "bfloat16"
     quantize: Annotated[
-        str | None, Flag(values.one_of("int8", "int4"), "Rounds the base's weights as they load", "off")
+        str | None, Flag(QUANTIZE, "Rounds the base's weights as they load; LoRAX's and TGI's names too", "off")
     ] = None
     rope_scaling: Annotated[
         str | None,

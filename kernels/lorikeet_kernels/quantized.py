@@ -16,6 +16,7 @@ BLOCK = 32  # groups are made of these
 GROUP = 64  # of the 4-bit weights that are made here, which so take 4.5 bits each
 
 _PIECE = 1 << 17  # weights that are quantised at once, so that they stay in the processor's cache
+_GPU_PIECE = 1 << 24  # there, launches cost more than memory does
 _SCALE_BITS = -256  # the lowest byte of a float32 scale is left free for the zero point
 # Clipping a group's extremes a little gives all its other weights finer steps.
 _INT4_RANGE = 0.94
@@ -58,8 +59,8 @@ class Quantized:
         return rounded.flatten(1) @ self.floats().T
 
 
-def bytes_per_weight(bits: Bits) -> float:
-    return 1 if bits == 8 else 0.5 + 4 / GROUP
+def bytes_per_weight(bits: Bits, group: int = GROUP) -> float:
+    return 1 if bits == 8 else 0.5 + 4 / group
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ def quantize(weight: Tensor, bits: Bits) -> Quantized:
     encode: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]] = _int8 if bits == 8 else _int4
     pieces = [
         encode(rotate(pad(rows.float(), (0, -inputs % ROTATION))))
-        for rows in torch.split(weight, max(1, _PIECE // inputs))
+        for rows in torch.split(weight, max(1, (_PIECE if weight.is_cpu else _GPU_PIECE) // inputs))
     ]
     codes, scales, zeros = (torch.cat(each) for each in zip(*pieces, strict=True))
     return Quantized(bits, inputs, codes, scales, zeros, rotated=True)

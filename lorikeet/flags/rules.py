@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from lorikeet.errors import LaunchError
+from lorikeet.flags.quantize import REPLACED
 from lorikeet.gpus import count_gpus, listed_gpus
 from lorikeet.settings import Settings
 from lorikeet_router.s3_address import SCHEME, S3Address
@@ -30,6 +31,7 @@ def reconcile(
         given,
         num_shard=_shards(given, origins, environment),
         adapter_id=given.adapter_id or None,
+        quantize=REPLACED.get(given.quantize or "", given.quantize),
         cuda_graphs=() if given.eager else given.cuda_graphs,
         rope_scaling=given.rope_scaling or ("linear" if "rope_factor" in origins else None),
         default_adapter_source=given.default_adapter_source or given.adapter_source,
@@ -41,7 +43,11 @@ def reconcile(
             f"{origins['allowed_adapter_sources']} leaves out the default source, "
             f"{settings.default_adapter_source}; add it, or choose another default"
         )
-    return settings, list(_surprises(settings, origins, environment))
+    notices = list(_surprises(settings, origins, environment))
+    if settings.quantize != given.quantize:
+        instead = f"{settings.quantize} is used instead, which has as many bits and rounds in its own way"
+        notices.append((logging.WARNING, f"{origins['quantize']} {given.quantize}: {instead}"))
+    return settings, notices
 
 
 def _refuse_contradictions(settings: Settings, origins: Origins) -> None:

@@ -711,6 +711,7 @@ class InfoResponse(google.protobuf.message.Message):
     MAX_BEST_OF_FIELD_NUMBER: builtins.int
     MAX_STOP_SEQUENCES_FIELD_NUMBER: builtins.int
     MAX_TOP_N_TOKENS_FIELD_NUMBER: builtins.int
+    QUANTIZE_FIELD_NUMBER: builtins.int
     model_id: builtins.str
     """The base model's hub id, or its folder."""
     model_sha: builtins.str
@@ -737,6 +738,8 @@ class InfoResponse(google.protobuf.message.Message):
     """The most strings in `stop`."""
     max_top_n_tokens: builtins.int
     """The highest `top_n_tokens` and `return_k_alternatives`."""
+    quantize: builtins.str
+    """How the weights are held, as in "int8" or "int4 from gptq". Unset if nothing is or was quantised."""
     def __init__(
         self,
         *,
@@ -753,10 +756,14 @@ class InfoResponse(google.protobuf.message.Message):
         max_best_of: builtins.int = ...,
         max_stop_sequences: builtins.int = ...,
         max_top_n_tokens: builtins.int = ...,
+        quantize: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_model_sha", b"_model_sha", "model_sha", b"model_sha"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_model_sha", b"_model_sha", "kernels", b"kernels", "max_batch_total_tokens", b"max_batch_total_tokens", "max_best_of", b"max_best_of", "max_concurrent_requests", b"max_concurrent_requests", "max_input_tokens", b"max_input_tokens", "max_stop_sequences", b"max_stop_sequences", "max_top_n_tokens", b"max_top_n_tokens", "max_total_tokens", b"max_total_tokens", "model_device_type", b"model_device_type", "model_dtype", b"model_dtype", "model_id", b"model_id", "model_sha", b"model_sha", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_model_sha", b"_model_sha", "_quantize", b"_quantize", "model_sha", b"model_sha", "quantize", b"quantize"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_model_sha", b"_model_sha", "_quantize", b"_quantize", "kernels", b"kernels", "max_batch_total_tokens", b"max_batch_total_tokens", "max_best_of", b"max_best_of", "max_concurrent_requests", b"max_concurrent_requests", "max_input_tokens", b"max_input_tokens", "max_stop_sequences", b"max_stop_sequences", "max_top_n_tokens", b"max_top_n_tokens", "max_total_tokens", b"max_total_tokens", "model_device_type", b"model_device_type", "model_dtype", b"model_dtype", "model_id", b"model_id", "model_sha", b"model_sha", "quantize", b"quantize", "version", b"version"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_model_sha", b"_model_sha"]) -> typing.Literal["model_sha"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_quantize", b"_quantize"]) -> typing.Literal["quantize"] | None: ...
 
 global___InfoResponse = InfoResponse
 

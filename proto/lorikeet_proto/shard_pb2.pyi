@@ -69,7 +69,7 @@ class Settings(google.protobuf.message.Message):
     """The limits of a request, or 0. The router enforces them; a shard only refuses a model too short for them."""
     input_tokens: builtins.int
     quantize: builtins.str
-    """"int8", "int4" or empty"""
+    """"int8", "int4", the format that the checkpoint must have, or empty"""
     @property
     def graph_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -159,7 +159,7 @@ class InfoResponse(google.protobuf.message.Message):
     """If not 0, the rotary frequencies change once a sequence is longer; see scheduling/rotary.py."""
     recomputes_at_switch: builtins.bool
     quantize: builtins.str
-    """as in Settings"""
+    """as in "int8", "int4 from gptq" or "bfloat16 from fp8"; or empty"""
     head_cost: builtins.float
     """What a prompt token's logprob adds to its cost, in the unit of step_tokens."""
     @property

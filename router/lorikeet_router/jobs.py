@@ -124,6 +124,7 @@ class ModelInfo:
     block_size: int
     block_count: int
     adapter_memory: int  # bytes
+    quantize: str = ""  # as in "int4 from gptq"
 
 
 class TokenStream(Protocol):

@@ -9,6 +9,7 @@ import json
 import logging
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from google.protobuf import json_format
@@ -39,23 +40,24 @@ def needs(settings: Settings, *, with_weights: bool) -> dict[str, object]:
     from lorikeet_server.hardware import choose_hardware
     from lorikeet_server.loading import ADAPTER_SHARE, read_share
     from lorikeet_server.model.checkpoint import open_checkpoint
-    from lorikeet_server.model.precision import weight_bytes
+    from lorikeet_server.model.precision import choose_precision
 
     folder = Path(settings.model_folder)
     share = read_share(settings)
     spec = share.spec
-    if with_weights:
-        with open_checkpoint(folder, spec):
-            pass
+    with open_checkpoint(folder, spec) if with_weights else nullcontext() as checkpoint:
+        precision = choose_precision(share, settings.quantize, checkpoint)
     hardware = choose_hardware(settings)
+    dtype = str(hardware.dtype).removeprefix("torch.")
     backend, shape = hardware.backend, CacheShape(spec.layers, share.kv_heads, spec.head_size)
     return {
         "model_type": spec.model_type,
         "parameters": spec.parameters,
         "context_length": spec.context_length,
-        "dtype": str(hardware.dtype).removeprefix("torch."),
+        "dtype": dtype,
+        "quantize": precision.describe(dtype),
         "device": backend.device,
-        "weight_bytes": weight_bytes(spec, settings.quantize, hardware.dtype.itemsize) // share.count,
+        "weight_bytes": precision.weight_bytes(hardware.dtype.itemsize),
         "token_bytes": backend.block_bytes(shape) // backend.block_size,
         "free_bytes": hardware.free_memory(),
         "cache_share": hardware.cache_share,

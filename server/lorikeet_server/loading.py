@@ -15,7 +15,7 @@ from lorikeet_server.hardware import Hardware, choose_hardware
 from lorikeet_server.model.checkpoint import open_checkpoint
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
-from lorikeet_server.model.precision import weight_bytes
+from lorikeet_server.model.precision import Precision, choose_precision
 from lorikeet_server.model.readout import Readout
 from lorikeet_server.model.rotary import RopeOverride
 from lorikeet_server.model.share import Share
@@ -53,14 +53,15 @@ def load_model(settings: Settings) -> Model:
     spec, backend = share.spec, hardware.backend
     with open_checkpoint(folder, spec) as checkpoint:
         parameters = checkpoint.parameters // share.count
-        needed = weight_bytes(spec, settings.quantize, hardware.dtype.itemsize) // share.count
+        precision = choose_precision(share, settings.quantize, checkpoint)
+        needed = precision.weight_bytes(hardware.dtype.itemsize)
         _require_memory(
-            "the model's weights need", needed, hardware.free_memory(), _less_weight(hardware, settings)
+            "the model's weights need", needed, hardware.free_memory(), _less_weight(hardware, precision)
         )
         # Only now: a shard that had begun to load would leave the others less free memory to see.
         peers = Peers(share, backend.device, Path(settings.socket_path).parent) if share.count > 1 else None
         with progress("Loading the weights", parameters, shown=share.rank == 0) as advance:
-            weights = load_weights(checkpoint, share, backend, advance, settings.quantize)
+            weights = load_weights(checkpoint, precision, backend, advance)
 
     shape = CacheShape(spec.layers, share.kv_heads, spec.head_size)
     step_tokens = _step_tokens(settings, hardware, share)
@@ -88,10 +89,11 @@ def load_model(settings: Settings) -> Model:
             "the largest step doesn't fit in the GPU's memory; "
             "lower --max-batch-prefill-tokens, --max-batch-size or --cuda-memory-fraction"
         ) from error
+    dtype = str(hardware.dtype).removeprefix("torch.")
     info = InfoResponse(
         model_type=spec.model_type,
-        dtype=str(hardware.dtype).removeprefix("torch."),
-        quantize=settings.quantize,
+        dtype=dtype,
+        quantize=precision.describe(dtype),
         device=backend.device,
         kernels=backend.description + (f" on each of {share.count} shards" if peers else ""),
         vocab_size=spec.vocab_size,
@@ -140,13 +142,13 @@ def _share_memory(settings: Settings, hardware: Hardware, block_bytes: int, work
     return asked_blocks or fitting, pool
 
 
-def _less_weight(hardware: Hardware, settings: Settings) -> str:
-    if hardware.dtype == torch.float32 and not settings.quantize:
+def _less_weight(hardware: Hardware, precision: Precision) -> str:
+    if hardware.dtype == torch.float32 and not precision.bits:
         return "use --dtype bfloat16"
     other = (
         "use more GPUs with --num-shard" if hardware.backend.device == "cuda" else "choose a smaller model"
     )
-    return other if settings.quantize == "int4" else f"{other}, or fewer bits with --quantize"
+    return other if precision.bits == 4 else f"{other}, or fewer bits with --quantize"
 
 
 def _require_context(settings: Settings, context: int) -> None:

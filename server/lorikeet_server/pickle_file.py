@@ -1,6 +1,7 @@
 """Reads PyTorch's own files, such as pytorch_model.bin, as weights only: no code in them is run."""
 
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -12,10 +13,10 @@ from lorikeet_server.tensor_file import FLOAT_TYPES, unsupported_type
 
 
 class PickleFile:
-    def __init__(self, path: Path, mapped: bool = True) -> None:
+    def __init__(self, path: Path, mapped: bool = True, types: Mapping[str, torch.dtype] = FLOAT_TYPES) -> None:
         """A file that may be overwritten must not be `mapped`, or that would kill the process."""
         with open_file(path) as file:
-            self._path, self._stamp = path, file_stamp(path)
+            self._path, self._stamp, self._types = path, file_stamp(path), types
             is_zip = read_opening(file, path).startswith(b"PK")  # the format before 2020 can't be mapped
         try:
             content = torch.load(path, "cpu", weights_only=True, mmap=mapped and is_zip)
@@ -37,7 +38,7 @@ class PickleFile:
         return file_stamp(self._path) != self._stamp
 
     def describe(self, name: str) -> Tensor:
-        if self.entries[name].dtype not in FLOAT_TYPES.values():
+        if self.entries[name].dtype not in self._types.values():
             raise unsupported_type(name, str(self.entries[name].dtype))
         return self.entries[name].to("meta")
 

@@ -8,6 +8,7 @@ in the resident memory while it is packed.
 import json
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -27,6 +28,8 @@ FLOAT_TYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
 }
+# Only a checkpoint that says it is quantised may have integers. Anywhere else they would pass for weights.
+QUANTIZED_TYPES = FLOAT_TYPES | {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +51,8 @@ class Entry:
 class TensorFile:
     """An open safetensors file."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, types: Mapping[str, torch.dtype] = FLOAT_TYPES) -> None:
+        self.path, self._types = path, types
         self._file = open_file(path)
         try:
             self._opened = os.fstat(self._file.fileno())
@@ -70,14 +73,14 @@ class TensorFile:
     def describe(self, name: str) -> Tensor:
         """The tensor's shape and type, on the meta device."""
         entry = self.entries[name]
-        if entry.dtype not in FLOAT_TYPES:
+        if entry.dtype not in self._types:
             raise unsupported_type(name, entry.dtype)
         start, end = entry.data_offsets
-        if end - start != math.prod(entry.shape) * FLOAT_TYPES[entry.dtype].itemsize:
+        if end - start != math.prod(entry.shape) * self._types[entry.dtype].itemsize:
             raise self._damaged(f"the size of {brief(name)} doesn't fit its shape")
         if math.prod(filter(None, entry.shape)) >= 2**60:  # beside a 0, any size would fit the data
             raise self._damaged(f"the shape of {brief(name)} is impossible")
-        return torch.empty(entry.shape, dtype=FLOAT_TYPES[entry.dtype], device="meta")
+        return torch.empty(entry.shape, dtype=self._types[entry.dtype], device="meta")
 
     def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
         """A vector or a matrix, or only a window of it."""

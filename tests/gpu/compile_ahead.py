@@ -26,6 +26,7 @@ from lorikeet_server import warm_up as warming
 from lorikeet_server.model.checkpoint import Checkpoint
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
+from lorikeet_server.model.precision import choose_precision
 from lorikeet_server.model.readout import Readout
 from lorikeet_server.model.share import Share
 from lorikeet_server.model.weights import load_weights
@@ -74,7 +75,7 @@ def variant(kernel, args, options):
     return kernel, *(tuple(each.items()) for each in (types, constants, values)), tuple(divisible)
 
 
-def record_launches(folder, dtype):
+def record_launches(folder, dtype, quantize=""):
     """The variants that the start launches, and those that later steps do."""
     launched = set()
 
@@ -88,7 +89,7 @@ def record_launches(folder, dtype):
     shapes = dict(spec.tensors(spec.family.namings[0]))
     del shapes["lm_head.weight"]
     checkpoint = Checkpoint(dict.fromkeys(shapes, EmptyFile(shapes)), replace(spec, tied_head=True))
-    weights = load_weights(checkpoint, Share(spec), backend, int)
+    weights = load_weights(checkpoint, choose_precision(Share(spec), quantize, checkpoint), backend, int)
     cache = backend.make_cache(CacheShape(spec.layers, spec.kv_heads, spec.head_size), 100)
     run = backend.compile(partial(forward, spec, weights, cache))
     readout = Readout(spec, weights, cache, backend, None)

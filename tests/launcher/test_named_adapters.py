@@ -58,13 +58,14 @@ def rebase(parse, tmp_path):
 def test_an_adapter_is_served_on_the_base_that_it_names(rebase, tmp_path):
     settings = rebase("org/base", revision="v1")
     assert (settings.model_id, settings.revision, settings.adapter_id) == ("org/base", "v1", "org/a@v2")
+    assert rebase("org/Llama-2-7B-GPTQ").model_id == "org/Llama-2-7B-GPTQ"
     assert rebase("unsloth/gemma-3-1b-it-unsloth-bnb-4bit").model_id == "unsloth/gemma-3-1b-it"
     assert rebase("unsloth/Phi-3-mini-4k-instruct-bnb-4bit").model_id == "unsloth/Phi-3-mini-4k-instruct"
     assert rebase(str(tmp_path), tmp_path).model_id == str(tmp_path)
 
 
 @pytest.mark.parametrize(
-    "base", [None, "C:\\Users\\me\\phi", "/tmp", "a/b/c/d", "TheBloke/Llama-2-7B-GPTQ", "org/phi-4bit"]
+    "base", [None, "C:\\Users\\me\\phi", "/tmp", "a/b/c/d", "org/Llama-2-7B-GGUF", "mlx-community/phi-4bit"]
 )
 def test_a_base_that_cannot_be_told_gets_the_remedy(rebase, base):
     with pytest.raises(LaunchError, match="as --model-id, and add --adapter-id org/a@v2"):

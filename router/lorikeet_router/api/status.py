@@ -21,6 +21,7 @@ class Info(TypedDict):
     model_dtype: str
     model_device_type: str
     model_pipeline_tag: str
+    quantize: str | None
     kernels: str
     steps_outgrowing_graphs: int
     max_concurrent_requests: int
@@ -85,6 +86,7 @@ def server_info(config: RouterConfig, engine: TokenEngine) -> Info:
         "model_dtype": model.dtype,
         "model_device_type": model.device,
         "model_pipeline_tag": "text-generation",
+        "quantize": model.quantize or None,
         "kernels": model.kernels,
         "steps_outgrowing_graphs": engine.outgrown_steps,
         "max_concurrent_requests": config.max_concurrent_requests,

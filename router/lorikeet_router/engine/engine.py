@@ -30,6 +30,7 @@ class Engine:
         self.info = ModelInfo(
             model_type=info.model_type,
             dtype=info.dtype,
+            quantize=info.quantize,
             device=info.device,
             kernels=info.kernels,
             vocab_size=info.vocab_size,

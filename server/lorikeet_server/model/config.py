@@ -23,6 +23,7 @@ from lorikeet_server.files import brief, read_json
 from lorikeet_server.model.families import FAMILIES, Family
 from lorikeet_server.model.rotary import RopeOverride, RotarySpec, read_rotary
 from lorikeet_server.model.spec import AttentionSpec, ModelSpec
+from lorikeet_server.model.stored.scheme import read_scheme
 
 logger = logging.getLogger(__name__)
 
@@ -128,6 +129,7 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
         biased_parts=frozenset(family.biased + biased),
         end_ids=frozenset(token for token in end_ids if token < config.vocab_size),
         pad_id=pad_id if whole(0).holds(pad_id) else None,
+        scheme=read_scheme(folder, raw),
     )
 
 
@@ -141,11 +143,6 @@ def _family_of(raw: dict[str, Any]) -> Family:
             )
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise RefusalError(f"the model's type is {brief(model_type)}, which isn't supported; {choices}")
-    if scheme := raw.get("quantization_config") or raw.get("quantization"):
-        method = scheme.get("quant_method", scheme) if isinstance(scheme, dict) else scheme
-        raise RefusalError(
-            f"the checkpoint is quantised ({brief(method)}), which isn't supported yet; use the original one"
-        )
     if not raw.get("is_causal", True):
         raise RefusalError("config.json turns `is_causal` off, so the model is an encoder; use a causal one")
     # For a while Phi had today's type and the old fields.

@@ -9,6 +9,7 @@ from typing import Literal
 from lorikeet_server.model.families import Family
 from lorikeet_server.model.naming import Naming
 from lorikeet_server.model.rotary import RotarySpec
+from lorikeet_server.model.stored.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class ModelSpec:
     biased_parts: frozenset[str]
     end_ids: frozenset[int]
     pad_id: int | None = None  # only classifiers heed it
+    scheme: Scheme | None = None  # of a checkpoint that comes quantised
 
     @property
     def layers(self) -> int:

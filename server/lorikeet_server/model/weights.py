@@ -11,9 +11,9 @@ from lorikeet_kernels.interface import Backend, Norm, Projection, Rotary
 from lorikeet_kernels.quantized import Bits, quantize
 from lorikeet_server.model.checkpoint import Checkpoint
 from lorikeet_server.model.frequencies import frequencies_of
-from lorikeet_server.model.precision import BLOCK_BITS, HEAD_BITS
+from lorikeet_server.model.precision import Precision
 from lorikeet_server.model.rotary import RotarySpec
-from lorikeet_server.model.share import ALL, Share
+from lorikeet_server.model.share import ALL
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,12 @@ class Weights:
 
 def load_weights(
     checkpoint: Checkpoint,
-    share: Share,
+    precision: Precision,
     backend: Backend[Any, Any],
     advance: Callable[[int], object],
-    quantized: str = "",
 ) -> Weights:
     """Reads only this shard's slices. `advance` is told how many parameters each read brought."""
-    spec, naming = share.spec, checkpoint.naming
+    share, spec, naming = precision.share, precision.share.spec, checkpoint.naming
 
     def counted(tensor: Tensor) -> Tensor:
         advance(tensor.numel())
@@ -63,15 +62,22 @@ def load_weights(
         bias = backend.pack_vector(read(f"{module}.bias")) if spec.family.layer_norm else None
         return Norm(weight, spec.norm_epsilon, bias, spec.norm_site(layer, role))
 
-    def projection(layer: int, parts: tuple[str, ...]) -> Projection[Any]:
+    def matrices(layer: int, parts: tuple[str, ...]) -> tuple[Any, ...]:
+        if placing := precision.kept.get((layer, parts)):
+            kept = [checkpoint.read_codes(share, layer, part, placing) for part in parts]
+            advance(placing.inputs * sum(len(each.codes) for each in kept))
+            return backend.pack_quantized(kept)
         weights = [counted(checkpoint.read_part(share, layer, part, "weight")) for part in parts]
+        return pack(weights, precision.bits)
+
+    def projection(layer: int, parts: tuple[str, ...]) -> Projection[Any]:
         biases = tuple(
             backend.pack_vector(counted(checkpoint.read_part(share, layer, part, "bias")))
             if part in spec.biased_parts and share.adds_bias(part)
             else None
             for part in parts
         )
-        return Projection(spec.site_of(layer, parts[0])[0], pack(weights, BLOCK_BITS.get(quantized)), biases)
+        return Projection(spec.site_of(layer, parts[0])[0], matrices(layer, parts), biases)
 
     def block(layer: int) -> Block:
         norms = {role: norm(layer, role) for role in spec.norms}
@@ -83,8 +89,8 @@ def load_weights(
     # A tied checkpoint may hold either table or both. As in transformers, two that differ are both used.
     tables = [table(name) for name in checkpoint.tables]
     embedding = backend.pack(tables[0])
-    tied = not quantized and (len(tables) == 1 or torch.equal(*tables))
-    (head,) = (embedding,) if tied else pack(tables[-1:], HEAD_BITS if quantized else None)
+    tied = not precision.head_bits and (len(tables) == 1 or torch.equal(*tables))
+    (head,) = (embedding,) if tied else pack(tables[-1:], precision.head_bits)
     del tables
     head_bias = backend.pack_vector(table(checkpoint.head_bias)) if "head" in spec.biased_parts else None
     return Weights(

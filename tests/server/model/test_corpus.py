@@ -23,8 +23,8 @@ def pytest_generate_tests(metafunc):
 def test_a_published_config(corpus, tmp_path, name):
     published = corpus / "configs" / name
     raw = json.loads((published / "config.json").read_text())
-    if name.endswith("other-architecture") or "quantization_config" in raw:
-        named = raw.get("quantization_config", {}).get("quant_method", raw["model_type"])
+    if name.endswith("other-architecture"):
+        named = raw["model_type"]
         with pytest.raises(RefusalError, match=f'"{named}"'):
             read_spec(published)
         return

@@ -114,7 +114,7 @@ def test_an_end_id_outside_the_vocabulary_is_dropped(tmp_path):
         ({"hidden_act": "gelu"}, "gelu.*hidden_act"),
         ({"is_causal": False}, "is_causal"),
         ({"is_causal": None}, "is_causal"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised.*hqq"),
         ({"quantization": {"bits": 4}}, "quantised"),
         ({"rope_scaling": {"type": "su"}}, "short_factor"),
         ({"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "1 numbers.* 48"),
