@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import pytest
@@ -5,8 +6,12 @@ import pytest
 from lorikeet.errors import LaunchError
 from lorikeet.model_name import parse_model_name
 from lorikeet.model_source import find_model
+from lorikeet_router.adapters.names import Names
+from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
+from lorikeet_router.request import AdapterName
 from lorikeet_router.s3_address import S3Address
+from tests.router.http_app import source_config
 from tests.router.mock_hub import ADAPTER
 from tests.router.mock_s3 import serve_mock_s3
 
@@ -72,6 +77,16 @@ def test_a_new_upload_takes_effect_once_it_is_at_rest(start, s3, clock):
     assert (server.find("a").folder / "adapter_config.json").read_bytes() == b"{}"
 
 
+def test_a_repair_needs_no_wait_in_a_prefix_that_a_flag_names(s3, tmp_path):
+    address = "s3://adapters/team/a"
+    named = NamedAdapter("mine", AdapterName(address), S3Address.parse(address))
+    names = Names(source_config(tmp_path), [named])
+    asyncio.run(names.find(AdapterName("mine")))
+    s3.put("adapters/team/a", {WEIGHTS: b"repaired"})
+    names.doubt("mine")
+    assert (asyncio.run(names.find(AdapterName("mine"))).folder / WEIGHTS).read_bytes() == b"repaired"
+
+
 def test_an_object_replaced_during_the_download_never_gets_the_old_version(start, s3):
     s3.faults = [lambda: s3.put("adapters/team/a", {WEIGHTS: b"WEIGHTS"})]
     assert start(roots=TEAM).find("a") == start(roots=TEAM).find("a")
@@ -105,6 +120,21 @@ def test_a_profile_and_loraxs_endpoint_variable(start, s3, monkeypatch, tmp_path
         monkeypatch.delenv(name)
     start(roots=TEAM).find("a")
     assert all("Credential=from-profile/" in authorization for *_, authorization in s3.requests)
+
+
+def test_a_workloads_identity(start, s3, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "identity"))
+    monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/server")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", s3.url)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    server = start(roots=TEAM)
+    with pytest.raises(AdapterError, match="credentials"):
+        server.find("a")
+    (tmp_path / "identity").write_text("a dummy identity")
+    assert server.weights("a") == b"weights"
+    signatures = [authorization for method, _, authorization in s3.requests if method == "GET"]
+    assert signatures and all("Credential=ASIA" in signature for signature in signatures)
 
 
 def test_a_model_is_approved_before_its_weights_and_downloaded_once(s3):
