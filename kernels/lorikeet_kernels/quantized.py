@@ -67,8 +67,8 @@ class Quantized:
         return rounded.flatten(1) @ self.floats().T
 
 
-def bytes_per_weight(bits: Bits) -> float:
-    return 1 if bits == 8 else 0.5 + 4 / GROUP
+def bytes_per_weight(bits: Bits, group: int = GROUP) -> float:
+    return 1 if bits == 8 else 0.5 + 4 / group
 
 
 def rotate(x: Tensor) -> Tensor:

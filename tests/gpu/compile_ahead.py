@@ -26,6 +26,7 @@ from lorikeet_server import warm_up as warming
 from lorikeet_server.model.checkpoint import Checkpoint
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
+from lorikeet_server.model.precision import choose_precision
 from lorikeet_server.model.readout import Readout
 from lorikeet_server.model.share import Share
 from lorikeet_server.model.weights import load_weights
@@ -89,7 +90,7 @@ def record_launches(folder, dtype, quantize):
     shapes = dict(spec.tensors(spec.family.namings[0]))
     del shapes["lm_head.weight"]
     checkpoint = Checkpoint(dict.fromkeys(shapes, EmptyFile(shapes)), replace(spec, tied_head=True))
-    weights = load_weights(checkpoint, Share(spec), backend, int, quantize)
+    weights = load_weights(checkpoint, choose_precision(Share(spec), quantize, checkpoint), backend, int)
     cache = backend.make_cache(CacheShape(spec.layers, spec.kv_heads, spec.head_size), 100)
     run = backend.compile(partial(forward, spec, weights, cache))
     readout = Readout(spec, weights, cache, backend, None)
