@@ -31,7 +31,8 @@ class Model:
         str, Flag(values.one_of("float32", "bfloat16", "float16"), "Of the weights, adapters and KV cache")
     ] = "bfloat16"
     quantize: Annotated[
-        str | None, Flag(QUANTIZE, "Rounds the base's weights as they load; LoRAX's and TGI's names too", "off")
+        str | None,
+        Flag(QUANTIZE, "Rounds the base's weights as they load; LoRAX's and TGI's names too", "off"),
     ] = None
     rope_scaling: Annotated[
         str | None,

@@ -13,7 +13,9 @@ from lorikeet_server.tensor_file import FLOAT_TYPES, unsupported_type
 
 
 class PickleFile:
-    def __init__(self, path: Path, mapped: bool = True, types: Mapping[str, torch.dtype] = FLOAT_TYPES) -> None:
+    def __init__(
+        self, path: Path, mapped: bool = True, types: Mapping[str, torch.dtype] = FLOAT_TYPES
+    ) -> None:
         """A file that may be overwritten must not be `mapped`, or that would kill the process."""
         with open_file(path) as file:
             self._path, self._stamp, self._types = path, file_stamp(path), types

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.share import ALL
 from lorikeet_server.model.stored.module import FLOATS, StoredModule, ceil_div, indices, span
 
@@ -58,6 +59,12 @@ class Gptq(IntegerWeight):
         shapes = {(ceil_div(module.inputs * bits, 32), module.columns): bits for bits in (4, 8)}
         bits = shapes[module.check("qweight", _WORDS, *shapes)]  # type: ignore[index]
         super().__init__(module, bits, _check_groups_first(module, bits))
+        # Only the config tells the two formats apart, and the wrong one turns every answer into nonsense.
+        if module.scheme.symmetric and (self.zeros(range(module.columns)) == 2 ** (bits - 1) + 1).all():
+            raise RefusalError(
+                f"the zero points in {module.name}.qzeros are all 1 too high for symmetric weights; "
+                'set `checkpoint_format` to "gptq_v2" in the quantisation\'s config'
+            )
 
     def codes(self, columns: range, inputs: range) -> Tensor:
         return self._unpacked(lambda words: self._module.read("qweight", words, span(columns)).T, inputs)
@@ -66,8 +73,9 @@ class Gptq(IntegerWeight):
         return self._module.read("scales", ALL, span(columns)).T
 
     def zeros(self, columns: range) -> Tensor:
-        stored = self._unpacked(lambda words: self._module.read("qzeros", ALL, words), columns).T
-        return (stored + self._module.scheme.zero_offset) & (2**self.bits - 1)
+        # As in GPTQModel, the offset goes by the word: a zero point of 0 has borrowed from its neighbour.
+        offset = self._module.scheme.zero_offset * (0x11111111 if self.bits == 4 else 0x01010101)
+        return self._unpacked(lambda words: self._module.read("qzeros", ALL, words) + offset, columns).T
 
 
 class Awq(IntegerWeight):
@@ -112,7 +120,7 @@ class PackQuantized(IntegerWeight):
         return self._module.read("weight_scale", span(columns))
 
     def zeros(self, columns: range) -> Tensor:
-        middle = 2 ** (self.bits - 1)
+        middle = 1 << (self.bits - 1)
         if not self._module.has("weight_zero_point"):
             return torch.full_like(self.scales(columns), middle, dtype=torch.uint8)
         stored = self._module.read("weight_zero_point")

@@ -23,20 +23,23 @@ class Placing:
     @classmethod
     def of(cls, group_of: Tensor) -> "Placing":
         """The one that takes the least memory, given each input's stored group."""
-        groups, sizes = group_of.unique(return_counts=True)
+        groups, sizes = torch.unique(group_of, return_counts=True)
 
         def runs(run: int) -> Tensor:
-            return -(-sizes // run)
+            return torch.div(sizes + run - 1, run, rounding_mode="floor")
 
         run = min(
-            (BLOCK, 2 * BLOCK, 4 * BLOCK), key=lambda run: int(runs(run).sum()) * run * bytes_per_weight(4, run)
+            (BLOCK, 2 * BLOCK, 4 * BLOCK),
+            key=lambda run: int(runs(run).sum()) * run * bytes_per_weight(4, run),
         )
         padding, inputs = runs(run) * run - sizes, torch.arange(len(group_of))
         order = torch.full((int(runs(run).sum()) * run,), -1)
         padding_before = (padding.cumsum(0) - padding).repeat_interleave(sizes)
         order[inputs + padding_before] = group_of.argsort(stable=True)
         in_order = torch.equal(order[: len(inputs)], inputs)
-        return cls(len(inputs), len(order), None if in_order else order.int(), groups.repeat_interleave(runs(run)))
+        return cls(
+            len(inputs), len(order), None if in_order else order.int(), groups.repeat_interleave(runs(run))
+        )
 
     @property
     def column_bytes(self) -> float:

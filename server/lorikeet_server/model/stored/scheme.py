@@ -26,6 +26,7 @@ class Scheme:
     tiles: tuple[tuple[int, int], ...] = ()  # the columns and inputs that may share a scale
     four_bit: bool = False  # the codes are integers of 4 bits, which can be kept
     zero_offset: int = 0  # GPTQ's first format stores each zero point less 1
+    symmetric: bool = False  # GPTQ's: each zero point is the middle code
 
 
 def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
@@ -52,7 +53,7 @@ def _gptq(method: str, raw: dict[str, Any]) -> Scheme:
     _forbid(method, raw, "is_marlin_format", "rotation", "adapter")
     bits = _require(method, raw, ("bits",), 4, 8)
     tiles = [tile for each in (raw, *_objects_in(raw, "dynamic")) for tile in _tiles(each, "group_size")]
-    return Scheme(method, tuple(tiles), bits == 4, zero_offset=int(layout == "gptq"))
+    return Scheme(method, tuple(tiles), bits == 4, int(layout == "gptq"), raw.get("sym") is True)
 
 
 def _awq(method: str, raw: dict[str, Any]) -> Scheme:

@@ -1,0 +1,33 @@
+"""Each shard's weights are, bit for bit, those that the format's own library reads."""
+
+import pytest
+import torch
+
+from lorikeet_server.model.checkpoint import open_checkpoint
+from lorikeet_server.model.config import read_spec
+from lorikeet_server.model.precision import choose_precision
+from lorikeet_server.model.share import ALL, Share
+
+from .formats import FORMATS
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_slice_is_the_librarys(written, name):
+    files = written(name)
+    spec = read_spec(files.folder)
+    with (
+        open_checkpoint(files.folder, spec) as ours,
+        open_checkpoint(files.dequantized, read_spec(files.dequantized)) as theirs,
+    ):
+        for share in [Share(spec), Share(spec, 1, 2), Share(spec, 3, 4)]:
+            precision = choose_precision(share, "", ours)
+            assert precision.describe("float32") == FORMATS[name].held
+            assert len(precision.kept) == 4 * spec.layers * FORMATS[name].held.startswith("int4")
+            for parts, part in ((parts, part) for parts in spec.projections for part in parts):
+                expected = theirs.read_part(share, 1, part, "weight")
+                assert torch.equal(ours.read_part(share, 1, part, "weight").float(), expected)
+                if placing := precision.kept.get((1, parts)):
+                    kept = ours.read_codes(share, 1, part, placing)
+                    assert torch.equal(kept.floats() @ kept.arrange(torch.eye(kept.inputs)).T, expected)
+        head = [each.read(each.tables[-1], slice(13, 50), ALL).float() for each in (ours, theirs)]
+        assert torch.equal(*head)
