@@ -4,14 +4,15 @@ from functools import cache
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from tests.quantized_models import ROUNDING_TOLERANCE, QuantizedJudge, assert_like_the_judge
+from tests.quantized_models import QuantizedJudge, assert_matches
 from tests.server.rig import FLOAT32_TOLERANCE, KERNELS, Request, Shard
 from tests.tiny_models import Judge, prompt, write_adapter
 
 from .formats import FORMATS
 
-pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+pytestmark = [pytest.mark.quantized, pytest.mark.filterwarnings("ignore:fan_in_fan_out")]
 
 
 @pytest.fixture(scope="module")
@@ -28,24 +29,17 @@ def requests_for(adapters, length):
     return [Request(prompt(length, seed), adapter) for seed, adapter in enumerate(adapters)]
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_on_the_cpu_kernels(written, adapters, name):
-    files, shard = written(name), Shard(written(name).folder)
+@pytest.mark.parametrize(
+    ("name", "kernels"), [*((name, "cpu") for name in FORMATS), ("gptq, act-order", "reference")]
+)
+def test_adapters_match_peft(written, adapters, name, kernels):
+    files, shard = written(name), Shard(written(name).folder, kernels)
     assert shard.model.info.quantize == FORMATS[name].held
-    answers = shard.generate(requests_for(adapters(name), 20))
-    # Only the integer kernels round their inputs.
-    tolerance = ROUNDING_TOLERANCE if FORMATS[name].held.startswith("int4") else FLOAT32_TOLERANCE
-    for answer, adapter in zip(answers, adapters(name), strict=True):
-        assert answer.distance(Judge(files.dequantized, adapter)) < tolerance
-        assert adapter is None or answer.distance(Judge(files.dequantized)) > 5 * ROUNDING_TOLERANCE
-
-
-@pytest.mark.parametrize("kernels", ["reference", "cpu"])
-@pytest.mark.parametrize("name", ["gptq, a short last group", "awq"])
-def test_the_rounding_of_inputs_is_all_that_differs(written, adapters, name, kernels):
-    judges = [QuantizedJudge(written(name).dequantized, each, runs=(32, None)) for each in adapters(name)]
-    answers = Shard(written(name).folder, kernels).generate(requests_for(adapters(name) * 2, 2), 2)
-    assert_like_the_judge(answers, judges * 2, judges[0])
+    runs = (32 if FORMATS[name].held.startswith("int4") else None, None)
+    groups = [each for key, each in load_file(files.folder / "model.safetensors").items() if "g_idx" in key]
+    orders = {len(each): each.argsort(stable=True) for each in groups}
+    judges = {each: QuantizedJudge(files.dequantized, each, None, runs, orders) for each in adapters(name)}
+    assert_matches(shard, judges)
 
 
 @pytest.mark.skipif("gpu" not in KERNELS, reason="needs Triton")
@@ -60,8 +54,8 @@ def test_the_gpu_kernels_lose_nothing(written, adapters, name):
 def test_quantize_rounds_what_is_not_kept(written, adapters, name, bits):
     shard, runs = Shard(written(name).folder, quantize=f"int{bits}"), (0 if bits == 8 else 32, 0)
     assert shard.model.info.quantize == f"int{bits} from {FORMATS[name].held.split()[-1]}"
-    judges = [QuantizedJudge(written(name).dequantized, each, bits, runs) for each in adapters(name)]
-    assert_like_the_judge(shard.generate(requests_for(adapters(name) * 2, 2), 2), judges * 2, judges[0])
+    base = written(name).dequantized
+    assert_matches(shard, {each: QuantizedJudge(base, each, bits, runs) for each in adapters(name)})
 
 
 def test_act_order_gives_the_same_bits_alone_and_among_others(written, adapters):

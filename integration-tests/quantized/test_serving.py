@@ -5,12 +5,15 @@ import shutil
 import pytest
 import torch
 
-from tests.quantized_models import ROUNDING_TOLERANCE, WIDE, QuantizedJudge
+from tests.quantized_models import WIDE, QuantizedJudge
 from tests.tiny_models import edit_tensors, prompt, write_adapter, write_model
 
 from ..server import at_once, completion, launch, serve
 from .libraries import gptq
 
+pytestmark = pytest.mark.quantized
+
+ROUNDING_TOLERANCE = 0.1  # in a logprob: bfloat16, and inputs rounded to 8 bits, which the judge leaves exact
 NAMES = [None, "lora", "dora"]
 # Shorter than a block, so that the prefix cache can't hand over an earlier run's numbers.
 BODIES = [completion(prompt(9 + seed, seed), name, max_tokens=4) for seed, name in enumerate(NAMES)]

@@ -10,6 +10,8 @@ from lorikeet_server.model.share import ALL, Share
 
 from .formats import FORMATS
 
+pytestmark = pytest.mark.quantized
+
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_slice_is_the_librarys(written, name):

@@ -59,6 +59,7 @@ def test_no_step_needs_a_kernel_that_the_warm_up_left_uncompiled(report):
     assert report["cold"] == []
 
 
+@pytest.mark.quantized
 def test_quantised_products_compile_without_spills_and_all_at_the_start(tmp_path):
     # The head has 8 bits, so this launches both products.
     report = compile_ahead(tmp_path, {"model_type": "phi3"}, "arrange|multiply", "80", "90", quantize="int4")

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lorikeet_server.errors import RefusalError
-from tests.quantized_models import WIDE, QuantizedJudge, assert_like_the_judge
-from tests.server.rig import Request, Shard
+from tests.quantized_models import WIDE, QuantizedJudge, assert_matches
+from tests.server.rig import KERNELS, Request, Shard
 from tests.tiny_models import prompt, write_adapter, write_model
 
 BITS = pytest.mark.parametrize("bits", [8, 4])
@@ -21,14 +21,15 @@ def files(tmp_path_factory):
 
 
 @BITS
+@pytest.mark.parametrize(
+    "kernels", [pytest.param(each, marks=[pytest.mark.quantized] * (each == "gpu")) for each in KERNELS]
+)
 def test_adapters_on_rounded_weights_match_peft(files, kernels, bits):
     base, adapters = files
     shard = Shard(base, kernels, quantize=f"int{bits}")
     assert shard.model.info.quantize == f"int{bits}"
     run = 0 if bits == 8 else None if kernels == "gpu" else 32
-    judges = [QuantizedJudge(base, adapter, bits, (run, 0)) for adapter in adapters]
-    answers = shard.generate([Request(prompt(3, seed), each) for seed, each in enumerate(adapters * 2)], 2)
-    assert_like_the_judge(answers, judges * 2, judges[0])
+    assert_matches(shard, {adapter: QuantizedJudge(base, adapter, bits, (run, 0)) for adapter in adapters})
 
 
 @BITS
