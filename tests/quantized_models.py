@@ -1,9 +1,13 @@
 """transformers with PEFT as the judge of a model whose base weights are quantised."""
 
+import re
+from collections import defaultdict
+from functools import partial
+
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from lorikeet_kernels.quantized import quantize, rotate
+from lorikeet_kernels.quantized import quantize_parts
 from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request
 from tests.tiny_models import Judge, prompt
 
@@ -16,32 +20,47 @@ class QuantizedJudge(Judge):
 
     With `bits`, the weights are first rounded as --quantize does it. `runs` are the numbers of inputs that
     share a step of 8-bit rounding, in the blocks and in the head: 0 for a whole row, None for no rounding.
-    `orders` has, by their number, the order in which inputs make up runs.
+    `orders` has, by their number, the order in which inputs make up runs. Only a Llama can have `shards`.
     """
 
-    def __init__(self, base, adapter=None, bits=None, runs=(None, None), orders=None):
+    def __init__(self, base, adapter=None, bits=None, runs=(None, None), orders=None, shards=1):
         super().__init__(base, adapter)
+        projections = defaultdict(list)
         for name, module in self._model.named_modules():
             if isinstance(module, (torch.nn.Linear, Conv1D)) and ".lora_" not in name:
-                head = "lm_head" in name
-                module.forward = _product(module, bits and (8 if head else bits), runs[head], orders or {})
+                name = re.sub(r"\.[kv]_proj", ".q_proj", name.removesuffix(".base_layer"))
+                projections[name.replace(".gate_proj", ".up_proj")].append(module)
+        for name, modules in projections.items():
+            head, summed = name.endswith("lm_head"), name.endswith(("o_proj", "down_proj"))
+            weights = [
+                each.weight.data.T if isinstance(each, Conv1D) else each.weight.data for each in modules
+            ]
+            slices = zip(*(weight.chunk(shards, dim=int(summed)) for weight in weights), strict=True)
+            held = [_held(parts, bits and (8 if head else bits), orders or {}) for parts in slices]
+            for module, *own in zip(modules, *held, strict=True):
+                module.forward = partial(_product, own, module.bias, summed, runs[head])
 
 
-def _product(module, bits, run, orders):
-    weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
-    order = orders.get(weight.shape[1], slice(None))
-    weight = quantize(weight, bits).floats() if bits else weight[:, order]
+def _held(parts, bits, orders):
+    """For each part of one shard's projection: how its inputs are arranged, and the floats that meet them."""
+    if bits:
+        return [(each.arrange, each.floats()) for each in quantize_parts(parts, bits)]
+    order = orders.get(parts[0].shape[1], slice(None))
+    return [(lambda x: x[:, order], part[:, order]) for part in parts]
 
-    def forward(x):
-        x = torch.nn.functional.pad(x[..., order], (0, weight.shape[1] - x.shape[-1]))
-        x = rotate(x) if bits else x
+
+def _product(slices, bias, summed, run, x):
+    rows, results = x.flatten(0, -2), []
+    inputs = rows.chunk(len(slices), dim=1) if summed else [rows] * len(slices)
+    for (arrange, weight), own in zip(slices, inputs, strict=True):
+        values = arrange(own)
         if run is not None:
-            runs = x.unflatten(-1, (-1, run or x.shape[-1]))
-            steps = runs.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-            x = ((runs / steps).round() * steps).flatten(-2)
-        return torch.nn.functional.linear(x, weight, module.bias)
-
-    return forward
+            runs = values.unflatten(1, (-1, run or values.shape[1]))
+            steps = runs.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
+            values = ((runs / steps).round() * steps).flatten(1)
+        results.append(values @ weight.T)
+    y = sum(results) if summed else torch.cat(results, dim=1)
+    return (y if bias is None else y + bias).view(*x.shape[:-1], -1)
 
 
 def assert_matches(shard, judges):

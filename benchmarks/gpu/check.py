@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.checkpoints import DEFAULT_WORK_DIR, prepare_files
-from benchmarks.gpu.lora import time_lora
+from benchmarks.gpu.lora import Timing, time_lora
 from benchmarks.gpu.lorikeet_side import time_lorikeet
 from benchmarks.gpu.parity import parity_arguments
-from benchmarks.gpu.parts import run_function, run_python
+from benchmarks.gpu.parts import Part, run_function, run_python
 from benchmarks.gpu.peft_side import time_peft
+from benchmarks.gpu.quantized import time_quantized
 from benchmarks.gpu.report import Report
 from benchmarks.gpu.requirements import is_installed, versions
 from benchmarks.gpu.sizes import Sizes
@@ -21,7 +22,15 @@ from benchmarks.machine import GIB, describe_hardware
 
 # By which share of the whole time each part must have ended. What one leaves goes to the next, so vLLM,
 # on which no target depends, has little but what all others have left.
-DEADLINES = {"parity": 0.42, "lora": 0.5, "files": 0.58, "lorikeet": 0.75, "peft": 0.98, "vllm": 1.0}
+DEADLINES = {
+    "parity": 0.42,
+    "lora": 0.49,
+    "quantized": 0.55,
+    "files": 0.61,
+    "lorikeet": 0.77,
+    "peft": 0.98,
+    "vllm": 1.0,
+}
 
 
 def run_check(sizes: Sizes, out: Path, began: float) -> Report:
@@ -34,9 +43,10 @@ def run_check(sizes: Sizes, out: Path, began: float) -> Report:
 
     parity = run_python("Parity tests", parity_arguments(sizes.toy), *limits("parity"))
 
-    lora = run_function("LoRA kernels", partial(time_lora, sizes), *limits("lora"))
-    if not all(timing.agrees for timing in lora.value or []):
-        lora = replace(lora, failure="the three methods disagree")
+    lora = _agreed(run_function("LoRA kernels", partial(time_lora, sizes), *limits("lora")))
+    quantized = _agreed(
+        run_function("Quantised kernels", partial(time_quantized, sizes), *limits("quantized"))
+    )
 
     write = partial(prepare_files, sizes.workload, DEFAULT_WORK_DIR)
     files = run_function("Writing the model", write, *limits("files"))
@@ -48,7 +58,13 @@ def run_check(sizes: Sizes, out: Path, began: float) -> Report:
         for name, side in sides.items()
         if files.value
     ]
-    return Report(sizes, hardware, versions(), time.monotonic() - began, parity, lora, files, contestants)
+    seconds = time.monotonic() - began
+    return Report(sizes, hardware, versions(), seconds, parity, lora, quantized, files, contestants)
+
+
+def _agreed(part: Part[list[Timing]]) -> Part[list[Timing]]:
+    agrees = all(timing.agrees for timing in part.value or [])
+    return part if agrees else replace(part, failure="a method disagrees with float32")
 
 
 def _describe_gpu() -> str:

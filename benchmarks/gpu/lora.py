@@ -114,12 +114,12 @@ def time_lora(sizes: Sizes) -> list[Timing]:
         f"decode, {count} rows, 1 adapter": (count, 1, 1),
         f"prefill, {count} x {tokens} rows, {count} adapters": (count, tokens, count),
     }
-    weights = {name: Weights(device, blocks, count, *shape) for name, shape in _projections(config).items()}
+    weights = {name: Weights(device, blocks, count, *shape) for name, shape in projections(config).items()}
     # All live to the end, since the device's graphs share a pool that can't be used again once it is empty.
     trials = {
         (batch, name): Trial(device, weights[name], *batches[batch]) for batch in batches for name in weights
     }
-    clock, timings = _host_seconds if sizes.toy else _device_seconds, []
+    clock, timings = host_seconds if sizes.toy else device_seconds, []
     for (batch, name), trial in trials.items():
         errors = trial.errors()
         times = [1e6 * statistics.median(clock(replay, sizes.replays)) / blocks for replay in trial.replays]
@@ -128,7 +128,7 @@ def time_lora(sizes: Sizes) -> list[Timing]:
     return timings
 
 
-def _projections(config: Config) -> dict[str, tuple[int, list[int]]]:
+def projections(config: Config) -> dict[str, tuple[int, list[int]]]:
     """The inputs, and the columns of each part."""
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
@@ -144,7 +144,7 @@ def _random(device: Device, *shape: int) -> Tensor:
     return torch.randn(shape, dtype=DTYPE, device=device.place)
 
 
-def _device_seconds(replay: Callable[[], None], count: int) -> list[float]:
+def device_seconds(replay: Callable[[], None], count: int) -> list[float]:
     """Nothing waits between the replays, so the host stays ahead of the GPU."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]  # type: ignore[no-untyped-call]
     for event in events:
@@ -154,5 +154,5 @@ def _device_seconds(replay: Callable[[], None], count: int) -> list[float]:
     return [start.elapsed_time(end) / 1000 for start, end in itertools.pairwise(events)]
 
 
-def _host_seconds(replay: Callable[[], None], count: int) -> list[float]:
+def host_seconds(replay: Callable[[], None], count: int) -> list[float]:
     return timeit.repeat(replay, number=1, repeat=count)

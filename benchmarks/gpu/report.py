@@ -2,10 +2,12 @@
 
 import re
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.checkpoints import LORA_RANK
+from benchmarks.gpu import quantized
 from benchmarks.gpu.lora import METHODS, TOLERANCE, Timing
 from benchmarks.gpu.parts import Part
 from benchmarks.gpu.sizes import Sizes
@@ -30,12 +32,13 @@ class Report:
     seconds: float
     parity: Part[None]
     lora: Part[list[Timing]]
+    quantized: Part[list[Timing]]
     files: Part[ModelFiles]
     contestants: list[Part[Throughput]]
 
     @property
     def parts(self) -> list[Part[Any]]:
-        return [self.parity, self.lora, self.files, *self.contestants]
+        return [self.parity, self.lora, self.quantized, self.files, *self.contestants]
 
     @property
     def failures(self) -> list[Part[Any]]:
@@ -57,6 +60,7 @@ def format_report(report: Report) -> str:
         *([] if report.sizes.toy else _targets(report.contestants)),
         *_parity(report),
         *_lora(report),
+        *_quantized(report),
         *_throughput(report),
         *(paragraph for part in report.failures for paragraph in _failure(part)),
     ]
@@ -89,19 +93,32 @@ def _parity(report: Report) -> list[str]:
     ]
 
 
-def _lora(report: Report) -> list[str]:
+def _timings(part: Part[list[Timing]], batch: str, methods: Sequence[str]) -> str:
     rows = []
-    for timing in report.lora.value or []:
+    for timing in part.value or []:
         errors = ", ".join(f"{error:.2%}" for error in timing.errors)
         times = [f"{microseconds:.1f}" for microseconds in timing.microseconds]
         rows.append([timing.batch, timing.projection, *times, errors, "yes" if timing.agrees else "**no**"])
+    return _table([batch, "Projection", *methods, "Errors", "Agree"], rows)
+
+
+def _lora(report: Report) -> list[str]:
     return [
         "## 2. LoRA kernels",
         f"Microseconds for one projection's shrink and expand, at {report.sizes.workload.model}'s shapes and "
         f"rank {LORA_RANK}, in {DTYPE}. On a GPU each method is one CUDA graph over all blocks, timed with "
         "events. The loop takes two products for each adapter, and `bmm` gathers A and B for each sequence. "
         f"They agree if no row of any of them is more than {TOLERANCE:.0%} from the result in float32.",
-        _table(["Batch", "Projection", *METHODS, "Errors", "Agree"], rows),
+        _timings(report.lora, "Batch", METHODS),
+    ]
+
+
+def _quantized(report: Report) -> list[str]:
+    return [
+        "## 3. Quantised kernels",
+        "Microseconds for one projection's base product, timed in the same way, with the preparing of its "
+        "inputs. Each is compared with the product in float32 of the weights that it holds.",
+        _timings(report.quantized, "Rows", quantized.METHODS),
     ]
 
 
@@ -116,7 +133,7 @@ def _throughput(report: Report) -> list[str]:
     if all(part.name != "vLLM" for part in report.contestants):
         notes.append("- vLLM: not run. It takes part where it is installed, on a GPU.")
     return [
-        "## 3. Throughput",
+        "## 4. Throughput",
         f"{workload.model} with random weights, in {DTYPE}: {workload.concurrency} streams, "
         f"{workload.prompt_tokens} tokens in and {workload.new_tokens} out, with no adapter (`base`), one "
         f"(`identical`) and {workload.adapters} (`distinct`). Tokens/s is output tokens over the whole time, "

@@ -1,4 +1,4 @@
-"""Stage 3: how every contestant is timed."""
+"""Stage 4: how every contestant is timed."""
 
 import random
 import time

@@ -23,7 +23,7 @@ BODIES = [completion(prompt(9 + seed, seed), name, max_tokens=4) for seed, name 
 def root(toy, tmp_path_factory):
     """`base` has the weights that AutoGPTQ reads from `gptq`."""
     root = tmp_path_factory.mktemp("serving")
-    base = write_model(root / "base", **WIDE, vocab_size=512, max_position_embeddings=2**20)
+    base = write_model(root / "base", "llama", **WIDE, vocab_size=512, max_position_embeddings=2**20)
     weights = gptq(base, root / "gptq", desc_act=True)
     edit_tensors(base / "model.safetensors", {name: each.contiguous() for name, each in weights.items()})
     for model in ("base", "gptq"):
@@ -52,7 +52,7 @@ def test_answers_match_peft_and_do_not_depend_on_the_batch(root, model, flags, b
             assert at_once(server.complete, BODIES) == alone
 
     def errors(body, answer, adapter):
-        judge = QuantizedJudge(root / "base", adapter and root / adapter, bits)
+        judge = QuantizedJudge(root / "base", adapter and root / adapter, bits, shards=1 + ("shard" in flags))
         rows = judge.logprobs(body["prompt"] + answer.ids[:-1])[-len(answer.ids) :]
         return (rows[range(len(rows)), answer.ids] - torch.tensor(answer.logprobs)).abs()
 

@@ -109,6 +109,7 @@ class ServerInfo:
     model_sha: str | None
     model_dtype: str
     model_device_type: str
+    quantize: str | None  # as in "int8" or "int4 from gptq"
     kernels: str
     version: str
     max_input_tokens: int

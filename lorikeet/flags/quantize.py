@@ -16,12 +16,12 @@ _REFUSED = {
 }
 
 
-def _parse(text: str) -> str:
+def _parse(text: str) -> str | None:
     if text in _REFUSED:
         raise ValueError(f"{text} is refused: {_REFUSED[text]}")
-    if text not in ("int8", "int4", *_FORMATS, *REPLACED):
+    if text not in ("", "int8", "int4", *_FORMATS, *REPLACED):
         raise ValueError(f"{text!r} is not one of int8, int4; a checkpoint that is quantised needs no flag")
-    return text
+    return text or None
 
 
 QUANTIZE = Kind("int8|int4", _parse)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lorikeet_kernels.quantized import BLOCK, Quantized, quantize, rotate, storable
+from lorikeet_kernels.quantized import BLOCK, Quantized, quantize, quantize_parts, rotate, storable
 from tests.kernels.rig import Rig, assert_same_bits, assert_within, matrix
 from tests.kernels.test_linear import OPS, Case, Segment, lora
 
@@ -51,6 +51,16 @@ def test_an_outlier_does_not_make_the_steps_coarser(bits, deviations):
     assert (restored - torch.nn.functional.pad(weight, (0, 24))).norm() < error * weight.norm()
     assert int(quantized.codes.max()) < 2**bits
     assert torch.equal(storable(quantized.scales), quantized.scales)
+
+
+def test_inputs_with_small_weights_get_fine_steps_in_every_part():
+    parts = [matrix(40, 250), matrix(7, 250)]
+    for part in parts:
+        part[:, ::3] /= 50
+    for part, quantized in zip(parts, quantize_parts(parts, 4), strict=True):
+        errors = (quantized.floats() @ quantized.arrange(torch.eye(250)).T - part).norm(dim=0)
+        assert errors.norm() < 0.1 * part.norm()
+        assert errors[::3].median() < 0.15 * part[:, ::3].norm(dim=0).median()  # 4 if all shared steps
 
 
 @BITS

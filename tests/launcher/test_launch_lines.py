@@ -26,7 +26,7 @@ WORKING = """
     --preloaded-adapter-ids=org/a --preloaded-adapter-source=hub --lora-adapters=org/a,b=org/b@v2
     --max-best-of=3 --watermark-gamma=0.25 --watermark-delta=4 --embedding-dim=64
     --otlp-endpoint=localhost:4317 --otlp-service-name=s --prometheus-port=9000
-    --disable-grammar-support --speculate=2 --speculative-tokens=3
+    --disable-grammar-support --speculate=2 --speculative-tokens=3 --quantize=gptq
 """
 IGNORED = """
     --validation-workers=4 --max-waiting-tokens=20
@@ -70,6 +70,22 @@ def test_flags_that_would_change_the_answers_are_refused_with_a_remedy(parse):
     for name, flags, variables in (way for flag in REFUSED.split() for way in both_ways(flag)):
         with pytest.raises(LaunchError, match=f"^{name} .+ is refused: .+; .+"):
             parse(*flags, **variables)
+
+
+@pytest.mark.parametrize(
+    ("names", "ours"),
+    [("bitsandbytes eetq fp8", "int8"), ("bitsandbytes-nf4 bitsandbytes-fp4 hqq-4bit", "int4")],
+)
+def test_ways_to_quantise_at_load_become_ours_with_a_line(read, names, ours):
+    for name in names.split():
+        settings, (line,) = read("--quantize", name)
+        assert settings.quantize == ours and line.startswith(f"--quantize {name}: {ours} is used instead")
+
+
+@pytest.mark.parametrize("name", ["exl2", "marlin", "fp8-kv", "hqq-3bit", "hqq-2bit"])
+def test_ways_to_quantise_that_have_no_counterpart_are_refused_with_a_remedy(parse, name):
+    with pytest.raises(LaunchError, match=f"^--quantize: {name} is refused: .+; use .+"):
+        parse("--quantize", name)
 
 
 def test_what_asks_for_nothing_gets_no_line(read):

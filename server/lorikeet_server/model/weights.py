@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.interface import Backend, Norm, Projection, Rotary
-from lorikeet_kernels.quantized import Bits, quantize
+from lorikeet_kernels.quantized import Bits, quantize_parts
 from lorikeet_server.model.checkpoint import Checkpoint
 from lorikeet_server.model.frequencies import frequencies_of
 from lorikeet_server.model.precision import Precision
@@ -54,7 +54,7 @@ def load_weights(
     def pack(weights: Sequence[Tensor], bits: Bits | None) -> tuple[Any, ...]:
         if bits is None:
             return backend.pack_parts(weights)
-        return backend.pack_quantized([quantize(weight.to(backend.device), bits) for weight in weights])
+        return backend.pack_quantized(quantize_parts([weight.to(backend.device) for weight in weights], bits))
 
     def norm(layer: int | None, role: str) -> Norm:
         module = checkpoint.norm_name(layer, role)
