@@ -1,4 +1,7 @@
-"""What quantisation costs: perplexity, and KL divergence from transformers in float32, on real text."""
+"""What quantisation costs: perplexity, and KL divergence from transformers in float32, on real text.
+
+The default text is the Python Software Foundation's language reference, as this Python's `help()` has it.
+"""
 
 import argparse
 import math

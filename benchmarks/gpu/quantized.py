@@ -48,7 +48,7 @@ def time_quantized(sizes: Sizes) -> list[Timing]:
     blocks = config["num_hidden_layers"]
     # All live to the end, since the device's graphs share a pool that can't be used again once it is empty.
     trials: dict[tuple[int, str], list[Trial]] = {}
-    for name, (inputs, columns) in projections(config).items():
+    for name, (inputs, columns) in list(projections(config).items())[: 1 if sizes.toy else None]:
         weight = torch.randn(sum(columns), inputs, dtype=DTYPE, device=device.place)
         for bits in _BITS:
             held, exact = _held(weight, bits)

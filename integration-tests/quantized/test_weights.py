@@ -25,7 +25,7 @@ def test_every_slice_is_the_librarys(written, name):
             precision = choose_precision(share, "", ours)
             assert precision.describe("float32") == FORMATS[name].held
             assert len(precision.kept) == 4 * spec.layers * FORMATS[name].held.startswith("int4")
-            for parts, part in ((parts, part) for parts in spec.projections for part in parts):
+            for parts, part in ((each, part) for each in spec.projections for part in each):
                 expected = theirs.read_part(share, 1, part, "weight")
                 assert torch.equal(ours.read_part(share, 1, part, "weight").float(), expected)
                 if placing := precision.kept.get((1, parts)):

@@ -5,6 +5,7 @@ Run it without TRITON_INTERPRET, as `python -m tests.gpu.compile_ahead FOLDER QU
 where FOLDER has a config.json, QUANTIZE may be empty, and KERNELS is a pattern for their names.
 """
 
+import itertools
 import json
 import re
 import subprocess
@@ -21,7 +22,9 @@ from triton.compiler import ASTSource
 
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.device import Interpreter
+from lorikeet_kernels.gpu.kernels.quantized import Codes, product
 from lorikeet_kernels.interface import CacheShape, Chunk, LowRank, Update
+from lorikeet_kernels.quantized import Quantized
 from lorikeet_server import warm_up as warming
 from lorikeet_server.model.checkpoint import Checkpoint
 from lorikeet_server.model.config import read_spec
@@ -76,14 +79,31 @@ def variant(kernel, args, options):
     return kernel, *(tuple(each.items()) for each in (types, constants, values)), tuple(divisible)
 
 
-def record_launches(folder, dtype, quantize):
-    """The variants that the start launches, and those that later steps do."""
+def recorded():
+    """From now on, launches only add their variants to the result."""
     launched = set()
 
     def record(kernel, *args, grid, warmup, **options):
         launched.add(variant(kernel, args, options))
 
     triton.JITFunction.run = record
+    return launched
+
+
+def record_kept_codes():
+    """The products with a checkpoint's own groups, in act-order, in the types that the models above lack."""
+    launched, width = recorded(), 3072
+    for dtype, group in itertools.product([torch.float16, torch.float32], [32, 128]):
+        with Meta.place:
+            codes, scales = torch.empty(width, width).byte(), torch.empty(width, width // group)
+            weight = Quantized(4, width, codes, scales, scales.byte(), order=torch.arange(width).int())
+            product(torch.empty(100, width, dtype=dtype), Codes.pack([weight], dtype, Meta.place))
+    return launched, launched
+
+
+def record_launches(folder, dtype, quantize):
+    """The variants that the start launches, and those that later steps do."""
+    launched = recorded()
     spec = read_spec(folder)
     backend = GpuBackend(dtype, Meta(), [4])
     backend.sample = warming.sample = warming.score = lambda *_, **__: None
@@ -130,7 +150,8 @@ def compile_for(arch, kernel, types, constants, options, divisible):
 
 if __name__ == "__main__":
     folder, quantize, kernels, *archs = sys.argv[1:]
-    at_start, later = record_launches(Path(folder), torch.bfloat16, quantize)
+    kept = quantize == "gptq"
+    at_start, later = record_kept_codes() if kept else record_launches(Path(folder), torch.bfloat16, quantize)
     chosen = [each for each in sorted(at_start, key=str) if re.search(kernels, each[0].__name__)]
     compiled = [compile_for(int(arch), *each) for each in chosen for arch in archs]
     print(json.dumps({"compiled": compiled, "later": len(later), "cold": sorted(map(str, later - at_start))}))

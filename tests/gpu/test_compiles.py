@@ -67,3 +67,11 @@ def test_quantised_products_compile_without_spills_and_all_at_the_start(tmp_path
     for each in report["compiled"]:
         assert each["spilled"] == 0 and each["shared"] <= SHARED_BYTES and each["tensor_cores"], each
     assert report["cold"] == []
+
+
+@pytest.mark.quantized
+def test_a_checkpoints_own_groups_compile_without_spills(tmp_path):
+    compiled = compile_ahead(tmp_path, {}, ".", "80", "90", quantize="gptq")["compiled"]
+    assert len(compiled) == 2 * (2 + 4)
+    for each in compiled:
+        assert each["spilled"] == 0 and each["shared"] <= SHARED_BYTES, each

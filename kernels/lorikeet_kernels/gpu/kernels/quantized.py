@@ -20,8 +20,11 @@ _ROTATION, _RUNS = tl.constexpr(ROTATION), tl.constexpr(16)  # the sides of a ti
 _NORMALIZER = tl.constexpr(ROTATION**-0.5)
 _TO_WHOLE = tl.constexpr(1.5 * 2**23)  # a float32 of this size has no fraction, so adding it rounds
 _INT8_STEP = tl.constexpr(128)  # inputs
-# Rows, columns and warps. Few rows need narrow tiles to occupy every multiprocessor.
-_FEW_ROWS, _NARROW_TILE, _WIDE_TILE = 64, (16, 32, 4), (128, 128, 8)
+_INT4_STEP = 32  # bytes
+# Rows, columns and warps. Few rows need narrow tiles to occupy every multiprocessor, and so does
+# float32 at 4 bits, to fit in the registers.
+_FEW_ROWS, _NARROW_TILE = 64, (16, 32, 4)
+_WIDE_TILES = {8: (128, 128, 8), 4: (128, 64, 8)}  # widening the weights takes registers
 
 
 @dataclass(frozen=True)
@@ -167,14 +170,16 @@ def _multiply_int4(
     rows: tl.tensor,
     GROUPS: tl.constexpr,
     HALF: tl.constexpr,  # of a group
+    STEP: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    i, sums = tl.arange(0, HALF), tl.zeros([ROWS, COLUMNS], tl.float32)
-    for group in range(GROUPS):
+    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for step in range(GROUPS * HALF // STEP):
+        group, i = step // (HALF // STEP), step % (HALF // STEP) * STEP + tl.arange(0, STEP)
         at = group * WIDTH + column
         scales, zeros = _scales_and_zeros(words + at, column < WIDTH)
         pairs = tl.load(codes + at.to(tl.int64) * HALF + i[:, None], column < WIDTH, 0).to(tl.int32)
@@ -189,7 +194,8 @@ def product(x: Tensor, weight: Codes) -> Tensor:
     """x is contiguous, and the result has its type."""
     (rows, inputs), (groups, width), places = x.shape, weight.words.shape, weight.places
     y = x.new_empty(rows, width)
-    *tile, warps = _NARROW_TILE if rows <= _FEW_ROWS else _WIDE_TILE
+    narrow = rows <= _FEW_ROWS or (weight.bits == 4 and x.dtype == torch.float32)
+    *tile, warps = _NARROW_TILE if narrow else _WIDE_TILES[weight.bits]
     grid = (triton.cdiv(rows, tile[0]), triton.cdiv(width, tile[1]))
     if weight.bits == 8:
         levels = x.new_empty(rows, places, dtype=torch.int8)
@@ -202,7 +208,7 @@ def product(x: Tensor, weight: Codes) -> Tensor:
     if weight.rotated or weight.order is not None or places != inputs:
         unarranged, x = x, x.new_empty(rows, places)
         _arrange[(rows,)](unarranged, weight.order, x, None, None, inputs, places, weight.rotated)
-    _multiply_int4[grid](
-        x, weight.codes, weight.words, y, rows, groups, places // groups // 2, width, *tile, num_warps=warps
-    )
+    half = places // groups // 2
+    sizes = (groups, half, min(half, _INT4_STEP), width, *tile)
+    _multiply_int4[grid](x, weight.codes, weight.words, y, rows, *sizes, num_warps=warps)
     return y
