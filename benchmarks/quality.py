@@ -20,6 +20,11 @@ from lorikeet_server.loading import Model, load_model
 WINDOW = 512  # tokens that are scored together, with nothing before them
 
 
+def folder_of(model: str) -> str:
+    wanted = ["*.json", "*model*.safetensors"]
+    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=wanted)
+
+
 def load(folder: str, quantize: str) -> Model:
     settings = Settings(model_folder=folder, dtype="bfloat16", device="cpu", kernels="cpu", shards=1)
     settings.MergeFrom(Settings(cache_tokens=WINDOW, batch_size=1, quantize=quantize))
@@ -34,19 +39,21 @@ def logprobs_of(model: Model, tokens: list[int]) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
+    parser.add_argument("--original", help="of a --model that comes quantised: the one to compare it with")
     parser.add_argument("--text", type=Path, help="by default, the language reference that comes with Python")
     parser.add_argument("--windows", type=int, default=32, help=f"of {WINDOW} tokens, spread over the text")
     options = parser.parse_args()
 
-    folder = options.model
-    if not Path(folder).is_dir():
-        folder = snapshot_download(folder, allow_patterns=["*.json", "model*.safetensors"])
+    folder, original = folder_of(options.model), folder_of(options.original or options.model)
     text = options.text.read_text() if options.text else "\n".join(topics.values())
-    tokens = AutoTokenizer.from_pretrained(folder)(text, add_special_tokens=False, verbose=False).input_ids
+    tokens = AutoTokenizer.from_pretrained(original)(text, add_special_tokens=False, verbose=False).input_ids
+    if options.windows < 1:
+        parser.error("--windows must be at least 1")
     if len(tokens) < options.windows * WINDOW:
         parser.error(f"the text has only {len(tokens) // WINDOW} windows; lower --windows")
-    judge = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    models = {quantize or "bfloat16": load(folder, quantize) for quantize in ("", "int8", "int4")}
+    judge = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
+    loaded = [load(folder, quantize) for quantize in ([""] if options.original else ["", "int8", "int4"])]
+    models = {model.info.quantize or "bfloat16": model for model in loaded}
 
     # For each: the means of the surprise, the divergence and the agreement on the likeliest token.
     means = {name: torch.zeros(3, dtype=torch.float64) for name in ("float32", *models)}

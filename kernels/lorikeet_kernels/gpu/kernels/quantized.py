@@ -24,7 +24,7 @@ _INT4_STEP = 32  # bytes
 # Rows, columns and warps. Few rows need narrow tiles to occupy every multiprocessor, and so does
 # float32 at 4 bits, to fit in the registers.
 _FEW_ROWS, _NARROW_TILE = 64, (16, 32, 4)
-_WIDE_TILES = {8: (128, 128, 8), 4: (128, 64, 8)}  # widening the weights takes registers
+_WIDE_TILES = {8: (128, 128, 8), 4: (128, 64, 4)}  # widening the weights takes registers
 
 
 @dataclass(frozen=True)
