@@ -14,6 +14,7 @@ from ..server import PATIENCE, wait_until
 from .chart import free_pod_ports
 from .echo import start_echo
 from .pods import start_proxy
+from .programs import output
 
 ADDRESSES = ["127.0.0.2", "127.0.0.3", "127.0.0.4", "127.0.0.5"]
 NAMES = [f"org/adapter-{number}" for number in range(12)]
@@ -35,18 +36,14 @@ def home_of(proxy, name):
     return send(proxy, {}, **{"x-adapter-id": quote(name, safe="/,")})
 
 
-def wait_for_all(proxy):
-    proxy.wait_for_probe("readinessProbe")
-    wait_until(lambda: {send(proxy, {}) for _ in range(30)} == set(ADDRESSES))
-
-
 @contextmanager
-def fleet(**steering):
+def fleet(addresses=ADDRESSES, **steering):
     ports, values = free_pod_ports(), {"flags": {"model-id": "org/base@v2"}, "steering": steering}
     with ExitStack() as stack:
-        echoes = {address: stack.enter_context(start_echo(address, ports["http"])) for address in ADDRESSES}
-        proxy = stack.enter_context(start_proxy(values, ports, ADDRESSES))
-        wait_for_all(proxy)
+        echoes = {address: stack.enter_context(start_echo(address, ports["http"])) for address in addresses}
+        proxy = stack.enter_context(start_proxy(values, ports, addresses))
+        proxy.wait_for_probe("readinessProbe")
+        wait_until(lambda: {send(proxy, {}) for _ in range(30)} == set(addresses))
         yield proxy, echoes
 
 
@@ -111,6 +108,21 @@ def test_requests_without_an_adapter_go_anywhere(proxy, body):
 def test_a_body_past_the_buffer_arrives_whole(proxy):
     """It is for the replica to refuse it."""
     assert send(proxy, {"prompt": "x" * 5_000_000, "model": NAMES[0]}) in ADDRESSES
+
+
+def test_the_header_steers_without_a_large_buffer():
+    with fleet(bodyBytes=0) as (proxy, _):
+        for name in NAMES:
+            assert send(proxy, {"prompt": "x" * 200_000}, **{"x-adapter-id": name}) == home_of(proxy, name)
+
+
+def test_a_proxy_that_starts_after_a_replica_has_gone_agrees_with_the_others(proxy):
+    if output("haproxy", "-v").startswith("HAProxy version 2."):
+        pytest.skip("needs HAProxy 3.0")
+    gone, *others = ADDRESSES
+    homes = {name: home for name in NAMES if (home := home_of(proxy, name)) != gone}
+    with fleet(others) as (later, _):
+        assert {name: home_of(later, name) for name in homes} == homes
 
 
 def test_a_busy_adapter_spills_over_only_past_the_light_load():
