@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: demo test test-clients test-deploy test-browser soak simulate screenshot dev lint stubs bench gpu-check
+.PHONY: demo test test-clients test-deploy test-quantized test-browser soak simulate screenshot dev lint stubs bench gpu-check
 
 demo: .venv/built
 	@$(BIN)/python examples/demo.py --port $(PORT)
@@ -28,6 +28,18 @@ test-deploy: dev
 		micromamba create --yes --quiet --prefix "$(CURDIR)/build/kubernetes" --channel conda-forge \
 		kubernetes-helm kubernetes-client kubernetes-server etcd || exit; done
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile integration-tests/deploy $(PYTEST_FLAGS)
+
+# Quantised checkpoints that their formats' own libraries write, and the GPU's slower quantised tests.
+test-quantized: dev build/quantizers/installed
+	PYTHONPATH="$(CURDIR)/build/quantizers" HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile \
+		-m quantized integration-tests/quantized tests/gpu tests/server/model $(PYTEST_FLAGS)
+
+# Without their dependencies, which want an older transformers. Only AutoGPTQ's Python is used, so any wheel will do.
+build/quantizers/installed: | .venv/tools
+	$(INSTALL) --no-deps --upgrade --target $(@D) autoawq==0.2.9 bitsandbytes==0.50.2 compressed-tensors==0.21.0 loguru==0.8.0
+	$(INSTALL) --no-deps --upgrade --target $(@D) --python-version 3.11 --platform manylinux2014_x86_64 auto-gptq==0.7.1
+	@rm -rf $(@D)/tests  # one of them ships its own, which would hide ours
+	@touch $@
 
 MINUTES ?= 20
 soak: dev
