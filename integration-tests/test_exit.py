@@ -62,7 +62,8 @@ def test_a_stream_that_outlasts_the_stop_is_told_so(toy):
         *_, last = events
         assert "the server is stopping" in last["error"]["message"]
         assert server.wait_for_exit() == 0
-        assert all(" INFO " in line for line in server.log.splitlines())
+        (warning,) = [line for line in server.log.splitlines() if " INFO " not in line]
+        assert "WARNING POST /v1/completions" in warning and "error=generation" in warning
 
 
 def test_after_a_signal_running_requests_finish_and_new_ones_are_refused(toy):
