@@ -72,6 +72,9 @@ class Residency:
     def awaiting_loads(self) -> Iterator[int]:
         return (user for held in self._residents.values() if held.digest is None for user in held.users)
 
+    def loads_for_nobody(self) -> bool:
+        return any(held.digest is None and not held.users for held in self._residents.values())
+
     def take_ready(self) -> list[tuple[int, Resident]]:
         ready, self._ready = self._ready, {}
         return sorted(ready.items())

@@ -181,6 +181,8 @@ class Scheduler:
                 involved.add(sequence)
                 sequence.masks = list(work.masks) or sequence.masks  # a grammar gives each only once
         culprit = self._quarantine.blame(involved, lambda each: each.id in self._sequences)
+        if self._residency.loads_for_nobody():  # its request has hung up, and it may be the cause
+            culprit = None
         failures: list[Outcome] = [(culprit.id, GenerationError(_KILLER))] if culprit else []
         if culprit and culprit in loading:  # each other user of its adapter would cost another restart
             users = [each for each in self._sequences.values() if each.job.adapter == culprit.job.adapter]

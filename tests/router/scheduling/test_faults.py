@@ -37,3 +37,19 @@ def test_an_adapter_whose_load_kills_shards_costs_no_more_for_having_many_reques
     assert simulation.deaths in (3, 4)
     assert all("while loading it" in str(simulation.endings.pop(number)) for number in users)
     assert set(simulation.endings.values()) == {"length"}
+
+
+def test_nobody_is_blamed_beside_a_load_whose_request_has_hung_up():
+    simulation = Simulation(limits())
+    simulation.stalled = {adapter("slow"), adapter("abandoned")}
+    innocent = simulation.submit(Job((1, 2), 5, adapter=adapter("slow")))
+    for death in range(3):
+        simulation.tick()
+        if death == 2:  # as if the request had come, and gone, before the trial began
+            simulation.scheduler._residency.acquire(-1, abandoned := adapter("abandoned"), 0)
+            simulation.tick()
+            simulation.scheduler._residency.release(-1, abandoned)
+        simulation.kill_shard()
+    simulation.stalled.clear()
+    simulation.finish()
+    assert simulation.endings[innocent] == "length"
