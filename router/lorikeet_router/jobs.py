@@ -124,6 +124,7 @@ class ModelInfo:
     block_size: int
     block_count: int
     adapter_memory: int  # bytes
+    quantize: str = ""  # as in "int4 from gptq"
 
 
 class TokenStream(Protocol):
@@ -194,6 +195,10 @@ class TokenEngine(Protocol):
     @property
     def healthy(self) -> bool:
         """False once it has stopped for good."""
+
+    @property
+    def has_generated(self) -> bool:
+        """Whether any job has had a token."""
 
     @property
     def progressing(self) -> bool:
