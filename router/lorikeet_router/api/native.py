@@ -75,8 +75,8 @@ class NativeRoutes:
         if not parameters.wants_details:
             return {"generated_text": opening + best.text}
         prefill = prefill_tokens(generations[0]) if parameters.decoder_input_details else []
-        details: Details = {  # type: ignore[typeddict-item]  # mypy misses that a key is optional
-            **_token_details(best, prefill, parameters),
+        details: Details = {  # mypy misses that a key is optional
+            **_token_details(best, prefill, parameters),  # type: ignore[typeddict-item]
             "prompt_tokens": len(best.generation.prompt),
             "skipped_tokens": 0,
         }
@@ -129,8 +129,8 @@ def _opening(body: GenerateBody, by_default: bool = False) -> str:
 
 def _token_details(finished: _Finished, prefill: list[PrefillToken], parameters: Parameters) -> TokenDetails:
     tokenizer, tokens = finished.generation.tokenizer, finished.tokens
-    details: TokenDetails = {  # type: ignore[typeddict-item]  # mypy misses that a key is optional
-        **ending(finished.generation),
+    details: TokenDetails = {  # mypy misses that a key is optional
+        **ending(finished.generation),  # type: ignore[typeddict-item]
         "prefill": prefill,
         "tokens": [generated_token(tokenizer, token, parameters.return_k_alternatives) for token in tokens],
     }

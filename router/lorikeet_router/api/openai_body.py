@@ -49,7 +49,7 @@ class OpenAiBody(AdapterFields, FormatFields):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="The same seed draws the same tokens.")
     return_token_ids: bool = Field(False, description="Add `token_ids` and `prompt_token_ids` to choices.")
     stream: bool = Field(False, description="Send one chunk for each token, as server-sent events.")
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = StreamOptions.model_validate({})
 
     @property
     @abstractmethod
