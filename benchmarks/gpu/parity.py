@@ -18,9 +18,10 @@ TOY_TESTS_PER_FILE = 2  # In test_graphs.py, those are graphs off and on.
 def parity_arguments(toy: bool) -> list[str]:
     arguments = ["-m", "pytest", "tests/gpu", "tests/server", "-p", __name__, "-p", "no:cacheprovider"]
     arguments += ["-q", "--tb=short", "--color=no", "--durations=5", "--continue-on-collection-errors"]
-    arguments += ["-m", ""]  # also the tests that `make test` leaves out
     if toy:
         arguments.append(f"--tests-per-file={TOY_TESTS_PER_FILE}")
+    else:
+        arguments += ["-m", ""]  # also the tests that `make test` leaves to `make test-quantized`
     if is_installed("xdist"):  # Most of the time goes to Triton's compiler, on one core for each process.
         arguments += ["--numprocesses=logical", f"--maxprocesses={MOST_WORKERS}", "--dist=worksteal"]
     return arguments
