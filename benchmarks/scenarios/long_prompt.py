@@ -24,14 +24,19 @@ BESIDE, SOLO = "first token beside them, s", "alone, s"
 def run(session: Session) -> list[Ratio]:
     work, point = session.size((WORKLOADS["W"], "4096"), (WORKLOADS["toy"], "512"))
     work = replace(work, requests=8, concurrency=8, adapters=8, new_tokens=3900)  # they never get that far
-    session.take_turns([session.lorikeet(session.prepare(work), work)], [point], interrupt)
-    longest, quiet, beside, solo = (
-        session.results.median("lorikeet", point, figure) for figure in (LONGEST, QUIET, BESIDE, SOLO)
-    )
-    return [
-        Ratio("the longest gap to the quiet median", longest, quiet, at_most=5),
-        Ratio("its first token to its time alone", beside, solo, at_most=2),
-    ]
+    files = session.prepare(work)
+    smooth = session.lorikeet(files, work, "--max-batch-prefill-tokens", "48", name="48-a-step")
+    session.take_turns(contestants := [session.lorikeet(files, work), smooth], [point], interrupt)
+    ratios = []
+    for name in (each.name for each in contestants):
+        longest, quiet, beside, solo = (
+            session.results.median(name, point, figure) for figure in (LONGEST, QUIET, BESIDE, SOLO)
+        )
+        ratios += [
+            Ratio(f"{name}: the longest gap to the quiet median", longest, quiet, at_most=5),
+            Ratio(f"{name}: its first token to its time alone", beside, solo, at_most=2),
+        ]
+    return ratios
 
 
 def interrupt(server: Server, point: str, rng: random.Random) -> Figures:

@@ -26,18 +26,18 @@ class _Reflection(reflection.aio.ReflectionServicer):
         super().__init__((SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME))
         self._keys = keys
 
-    async def ServerReflectionInfo(self, request_iterator: Any, context: Context) -> AsyncIterator[Any]:
+    # The stubs take the library's generator for a coroutine.
+    async def ServerReflectionInfo(self, request_iterator: Any, context: Context) -> AsyncIterator[Any]:  # type: ignore[override]
         authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
         if self._keys.caller(str(authorization)) is None:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, NO_KEY)
-        async for response in super().ServerReflectionInfo(request_iterator, context):
+        async for response in super().ServerReflectionInfo(request_iterator, context):  # type: ignore[attr-defined]
             yield response
 
 
 class RpcServer:
     def __init__(self, service: Inference, port: int, payload_limit: int, grace_seconds: float) -> None:
         self._engine = service.engine
-        self._status = health_pb2.HealthCheckResponse.SERVING
         self._port = port
         self._grace_seconds = grace_seconds
         options = [
@@ -48,7 +48,7 @@ class RpcServer:
         self._health = health.aio.HealthServicer()
         inference_pb2_grpc.add_InferenceServicer_to_server(service, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(service.keys), self._server)
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(service.keys), self._server)  # type: ignore[no-untyped-call]
 
     async def start(self, host: str) -> str:
         """Return the address that it listens on. Raises OSError if it can't."""
@@ -63,13 +63,12 @@ class RpcServer:
 
     async def serve_until(self, closing: asyncio.Event) -> None:
         """Keep the health true until then. Refuse later calls, and cancel those that outlast the grace."""
+        serving, statuses = True, health_pb2.HealthCheckResponse
         while not closing.is_set():
-            statuses = health_pb2.HealthCheckResponse
-            status = statuses.SERVING if self._engine.progressing else statuses.NOT_SERVING
-            if status != self._status:
-                self._status = status
+            if serving != self._engine.progressing:
+                serving = not serving
                 for name in ("", SERVICE):
-                    await self._health.set(name, status)
+                    await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
             with suppress(TimeoutError):
                 await asyncio.wait_for(closing.wait(), _HEALTH_SECONDS)
         await self._health.enter_graceful_shutdown()

@@ -119,7 +119,7 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=framed)
         ids = encoding.ids
         return (
-            (ids[at], self._backend.id_to_token(ids[at]), encoding.token_to_chars(at) or (0, 0))
+            (ids[at], self._backend.id_to_token(ids[at]) or "", encoding.token_to_chars(at) or (0, 0))
             for at in range(len(ids))[-(last or 0) :]
         )
 

@@ -163,7 +163,7 @@ def _is_plain(placed: Placed) -> bool:
     return placed.tensors.keys() == {"a", "b"} and in_block and linear is not None and not linear.interleaved
 
 
-def _no_base(*_: object) -> Tensor:
+def _no_base(*_: object, **__: object) -> Tensor:
     raise AssertionError("plain LoRA needs none of the base's weights")
 
 
