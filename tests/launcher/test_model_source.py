@@ -8,7 +8,7 @@ from huggingface_hub import constants, hf_hub_download
 
 from lorikeet import download_log, model_source
 from lorikeet.errors import LaunchError
-from lorikeet.model_name import HubModel, parse_model_name
+from lorikeet.model_name import parse_model_name
 from lorikeet.model_source import ModelSource
 from lorikeet.settings import DEFAULT_MODEL
 from tests.router.mock_hub import ADAPTER, serve_mock_hub
@@ -201,10 +201,10 @@ def test_a_repository_of_another_kind_is_refused_before_any_download(hub, files,
 
 def test_of_an_adapter_only_the_config_is_fetched_which_also_serves_offline(hub, monkeypatch):
     hub.publish("org/a", ADAPTER | {"config.json": b"the base's"})
-    source = find_model(HubModel("org/a"), pytest.fail)
+    source = find_model("org/a", None, pytest.fail)
     assert hub.downloads == ["adapter_config.json"]
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert find_model(HubModel("org/a"), pytest.fail) == source
+    assert find_model("org/a", None, pytest.fail) == source
 
 
 def test_a_folder_needs_no_hub(hub, tmp_path, monkeypatch):
