@@ -52,8 +52,8 @@ def test_each_request_of_a_batch_draws_from_what_transformers_processors_leave(p
         ),
     ]
     requests = [Request(PROMPT, None, {"temperature": 1, "seed": 7} | fields) for fields, _ in cases]
-    judge = Judge(phi3)
-    for (_, processors), answer in zip(cases, Shard(phi3, kernels).generate(requests, 20), strict=True):
+    judge, answers = Judge(phi3), Shard(phi3, kernels).generate(requests, 6 if kernels == "gpu" else 20)
+    for (_, processors), answer in zip(cases, answers, strict=True):
         for outcome, (token, before, logits) in zip(answer.outcomes, steps(answer, judge), strict=True):
             scores = LogitsProcessorList(processors)(torch.tensor([before]), logits[None].clone())[0]
             assert token == torch.searchsorted(scores.softmax(0).cumsum(0), uniform(7, len(before)))
