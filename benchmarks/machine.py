@@ -19,13 +19,17 @@ def describe_hardware() -> str:
     if sys.platform == "linux":
         cpuinfo = Path("/proc/cpuinfo").read_text()
         model = re.search(r"^model name\s*: (.+)$", cpuinfo, re.MULTILINE)
-        has_bf16 = re.search(r"\b(avx512_|amx_)?bf16\b", cpuinfo)
         name = model[1] if model else platform.machine()
-        cpu = f"{name} ({'with' if has_bf16 else 'no'} bf16 instructions)"
+        cpu = f"{name} ({'with' if has_bf16() else 'no'} bf16 instructions)"
     else:
         cpu = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
     memory = psutil.virtual_memory().total / GIB
     return f"{cpu}, {len(usable_cores())} logical cores, {memory:.0f} GiB, {platform.system()}"
+
+
+def has_bf16() -> bool:
+    flags = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    return re.search(r"\b(avx512_|amx_)?bf16\b", flags) is not None
 
 
 def usable_cores() -> list[int]:

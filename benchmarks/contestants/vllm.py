@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.checkpoints import LORA_RANK
 from benchmarks.contestants.server import HOST, MODEL_NAME, Server
-from benchmarks.machine import usable_cores
+from benchmarks.machine import has_bf16, usable_cores
 from benchmarks.workloads import ModelFiles, Workload, adapter_names
 
 VARIABLE = "BENCH_VLLM"
@@ -14,22 +14,25 @@ PRELOADED = ("libtcmalloc_minimal.so.4", "libiomp5.so")
 
 
 class Vllm(Server):
-    def __init__(self, files: ModelFiles, workload: Workload, *, lora: bool) -> None:
+    def __init__(self, files: ModelFiles, workload: Workload, *, lora: bool, float32: bool = True) -> None:
+        """Without bfloat16 instructions it is several times faster in `float32`, if that is allowed."""
         super().__init__("vllm" if lora else "vllm-no-lora", files, workload)
         self.only_point = None if lora else "0"
         self._lora = lora
         self._home = Path(os.environ.get(VARIABLE, "")).absolute()
-        self.details = " ".join(path.stem for path in self._home.glob("lib/*/site-packages/vllm*.dist-info"))
+        self._dtype = "float32" if float32 and not has_bf16() else "bfloat16"
+        self._builds = [path.stem for path in self._home.glob("lib/*/site-packages/vllm*.dist-info")]
+        self.details = " ".join([*self._builds, self._dtype])
 
     def lack(self) -> str | None:
-        if os.environ.get(VARIABLE) and self.details:
+        if os.environ.get(VARIABLE) and self._builds:
             return None
         return f"set {VARIABLE} to a virtual environment that has vLLM's CPU build"
 
     def command(self, port: int) -> list[str]:
         command = [str(self._home / "bin" / "python"), "-m", "vllm.entrypoints.openai.api_server"]
         command += ["--model", str(self.files.model), "--served-model-name", MODEL_NAME]
-        command += ["--host", HOST, "--port", str(port), "--dtype", "bfloat16", "--max-model-len", "2048"]
+        command += ["--host", HOST, "--port", str(port), "--dtype", self._dtype, "--max-model-len", "2048"]
         command += ["--max-num-seqs", str(self.workload.concurrency), "--max-num-batched-tokens", "512"]
         if self._lora:
             names = adapter_names(self.workload.adapters)

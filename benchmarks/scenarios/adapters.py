@@ -5,6 +5,7 @@ from benchmarks.contestants.llama import Llama
 from benchmarks.contestants.peers import peers
 from benchmarks.contestants.vllm import Vllm
 from benchmarks.limits import speed_limit
+from benchmarks.machine import has_bf16
 from benchmarks.ratios import Ratio
 from benchmarks.session import Session
 from benchmarks.workloads import WORKLOADS
@@ -30,7 +31,7 @@ def run(session: Session) -> list[Ratio]:
     session.take_turns(contestants, points, throughput, on_request=["2", "8"], with_limits=True)
 
     caption = (
-        f"{work.model.rpartition('/')[2]}, in bfloat16 unless named; {work.concurrency} streams, "
+        f"{work.model.rpartition('/')[2]}, in bfloat16 unless named{'' if has_bf16() else ' (vLLM in float32)'}; {work.concurrency} streams, "
         f"{work.prompt_tokens} tokens in, {work.new_tokens} out\n{results.setting['hardware']}"
     )
     draw_chart(results, caption, [results.path.with_suffix(suffix) for suffix in (".svg", ".png")])
