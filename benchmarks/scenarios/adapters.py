@@ -30,8 +30,9 @@ def run(session: Session) -> list[Ratio]:
     points = session.size(["0", every, "1", "4", "16"], ["0", every])
     session.take_turns(contestants, points, throughput, on_request=["2", "8"], with_limits=True)
 
+    note = "" if has_bf16() else " (vLLM in float32)"
     caption = (
-        f"{work.model.rpartition('/')[2]}, in bfloat16 unless named{'' if has_bf16() else ' (vLLM in float32)'}; {work.concurrency} streams, "
+        f"{work.model.rpartition('/')[2]}, in bfloat16 unless named{note}; {work.concurrency} streams, "
         f"{work.prompt_tokens} tokens in, {work.new_tokens} out\n{results.setting['hardware']}"
     )
     draw_chart(results, caption, [results.path.with_suffix(suffix) for suffix in (".svg", ".png")])
