@@ -86,7 +86,7 @@ def _targets(contestants: list[Part[Throughput]]) -> list[str]:
 
 def _parity(report: Report) -> list[str]:
     counts = re.findall(r"^\d+ [a-z]+.* in [\d.]+s", _read(report.parity), re.MULTILINE)
-    which = "The first few in each file of the tests" if report.sizes.toy else "The tests"
+    which = "A few of the tests" if report.sizes.toy else "The tests"
     return [
         "## 1. Parity",
         f"{which} of the GPU back end, with graphs on and off: {counts[-1] if counts else 'no result'}.",
