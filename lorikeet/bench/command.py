@@ -124,7 +124,8 @@ def _run_mix(
             _say(f"{mix}, warming up: {warm_up.flaws()[0]}")
     rng = random.Random(f"{seed} {mix}")
     requests = draw_requests(load, adapters, args.vocab, rng, args.zipf if mix == "zipf" else None)
-    pace = poisson_arrivals(load.requests, args.rate, rng) if args.rate else load.concurrency
+    # The arrivals set an open loop's speed, so mixes can be compared only if they share them.
+    pace = poisson_arrivals(load.requests, args.rate, random.Random(seed)) if args.rate else load.concurrency
     return summarize(run_load(target, requests, pace, args.timeout, mix))
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from lorikeet.bench import command, load
 from tests.bench.conftest import event, full_answer
 
 BASE = ("--mix", "base", "--no-warm-up")
@@ -127,6 +128,18 @@ def test_only_a_closed_loop_waits_for_answers(bench, server, pace, at_once):
     server.answer = answer
     assert bench(*BASE, *pace)[0] == 0
     assert seen[0] == at_once
+
+
+def test_every_mix_has_the_same_arrivals(bench, monkeypatch):
+    paces = []
+
+    def run_load(target, requests, pace, *others):
+        paces.append(pace)
+        return load.run_load(target, requests, pace, *others)
+
+    monkeypatch.setattr(command, "run_load", run_load)
+    assert bench("--rate", 1000, "--no-warm-up")[0] == 0
+    assert paces == [paces[0]] * 3 and len(set(paces[0])) == 6
 
 
 def test_a_silent_server_times_out(bench, server):
