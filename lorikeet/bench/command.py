@@ -113,7 +113,9 @@ def _run_mix(
     args: Namespace, target: Target, load: Load, mix: str, adapters: list[str], seed: int
 ) -> Summary:
     if not args.no_warm_up:
-        requests = draw_requests(load.warm_up(), adapters, args.vocab, random.Random())
+        # The most popular come last, so a pool that can't hold all of them keeps those.
+        short = replace(load, adapters=len(adapters)).warm_up()
+        requests = draw_requests(short, adapters[::-1], args.vocab, random.Random())
         warm_up = summarize(run_load(target, requests, load.concurrency, args.timeout, f"{mix}, warming up"))
         if warm_up.failed == warm_up.requests:
             raise BenchmarkError(

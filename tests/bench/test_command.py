@@ -142,6 +142,12 @@ def test_every_mix_has_the_same_arrivals(bench, monkeypatch):
     assert paces == [paces[0]] * 3 and len(set(paces[0])) == 6
 
 
+def test_the_warm_up_reaches_every_adapter_of_a_zipf_mix(bench, server):
+    names = [f"a{number}" for number in range(40)]  # more than the workload has
+    assert bench("--mix", "zipf", "--concurrency", 1, "--adapters", *names)[0] == 0
+    assert [body["model"] for body in server.bodies[:-6]] == names[::-1]
+
+
 def test_a_silent_server_times_out(bench, server):
     over = threading.Event()
     server.answer = lambda body: over.wait() and [None]
