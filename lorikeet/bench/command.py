@@ -37,11 +37,11 @@ def bench(args: Namespace) -> int:
 
 
 def _bench(args: Namespace) -> int:
+    load = _load_of(args)
+    target, adapters = _find_target(args)
+    mixes = _mixes_of(args, load, adapters)
     if args.json and not _prints_json(args):
         _write(args, "", mode="a")  # to fail now, and not after the run
-    target, adapters = _find_target(args)
-    load = _load_of(args)
-    mixes = _mixes_of(args, load, adapters)
     seed = random.randrange(2**32) if args.seed is None else args.seed
     pace = f"{args.rate:g} a second" if args.rate else f"{load.concurrency} at once"
     _say(
@@ -78,9 +78,15 @@ def _find_target(args: Namespace) -> tuple[Target, list[str]]:
 
 def _load_of(args: Namespace) -> Load:
     standard = LOADS[args.workload]
+    requests = args.requests or standard.requests
+    if (args.concurrency or 0) > requests:
+        raise BenchmarkError(
+            f"The run has {requests} requests, too few to keep {args.concurrency} in flight; "
+            f"add --requests {2 * args.concurrency}."
+        )
     return Load(
-        requests=args.requests or standard.requests,
-        concurrency=args.concurrency or standard.concurrency,
+        requests=requests,
+        concurrency=args.concurrency or min(standard.concurrency, requests),
         prompt_tokens=args.prompt_tokens or standard.prompt_tokens,
         new_tokens=args.output_tokens or standard.new_tokens,
         adapters=args.adapter_count or standard.adapters,

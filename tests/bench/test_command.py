@@ -26,7 +26,7 @@ def test_a_url_is_enough(bench, server, tmp_path):
     assert len({tuple(body["prompt"]) for body in server.bodies}) == len(server.bodies)
     assert all(body["ignore_eos"] and body["stream"] and body["temperature"] == 0 for body in timed)
     report = json.loads((tmp_path / "out.json").read_text())
-    assert (report["version"], report["model"]) == (1, "base")
+    assert (report["version"], report["model"], report["work"]["concurrency"]) == (1, "base", 6)
     for mix, adapters in {"base": 0, "identical": 1, "distinct": 3}.items():
         result = report["mixes"][mix]
         assert (result["adapters"], result["prompt_tokens"], result["output_tokens"]) == (adapters, 30, 24)
@@ -166,6 +166,7 @@ def test_bad_input_is_explained(bench, server, tmp_path):
     assert "no header can carry" in bench("--api-key", "a\r\nb")[2]
     assert "can't be written" in bench("--json", tmp_path / "missing" / "out.json")[2]
     assert "needs 4 adapters, and 3 are known" in bench("--adapter-count", 4)[2]
+    assert "too few to keep 7 in flight; add --requests 14" in bench("--concurrency", 7)[2]
     assert "above 0" in bench("--rate", "nan")[2]
     server.pages["/v1/models"]["data"].append({"id": "other"})
     assert "several models (base, other)" in bench()[2]
