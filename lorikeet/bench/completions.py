@@ -40,7 +40,7 @@ class Target:
             body["model"] = request.adapter or self.model
         elif request.adapter:
             body["lora"] = [{"id": self.lora_ids[request.adapter], "scale": 1.0}]
-        else:  # an empty list would mean the scales that the server was started with
+        elif self.lora_ids:  # an empty list would mean the scales that the server was started with
             body["lora"] = [{"id": 0, "scale": 0.0}]
         return Exchange(self.address, "/v1/completions", json.dumps(body).encode())
 

@@ -52,7 +52,11 @@ def find_adapters(address: Address) -> list[str]:
     """Those that /v1/models lists, as vLLM does, and those that Lorikeet has served since its start."""
     named = [card for card in _cards(get(address, "/v1/models"), "data") if card.get("parent")]
     served = [card for card in _cards(get(address, "/adapters"), "adapters") if not card.get("blend")]
-    return list(dict.fromkeys(str(card["id"]) for card in named + served))
+    classifiers = {str(card["id"]) for card in served if card.get("labels")}  # they generate nothing
+    able = (
+        card for card in named + served if classifiers.isdisjoint([str(card["id"]), str(card.get("root"))])
+    )
+    return list(dict.fromkeys(str(card["id"]) for card in able))
 
 
 def _cards(listing: Any, key: str) -> list[Card]:

@@ -55,6 +55,19 @@ def test_llama_server_gets_adapters_by_number(bench, server):
     assert status == 1
     assert "by number" in said
 
+    server.pages["/lora-adapters"], server.bodies = [], []
+    assert bench(*BASE)[0] == 0
+    assert not any("lora" in body for body in server.bodies)
+
+
+def test_blends_and_classifiers_are_left_out(bench, server):
+    server.pages["/v1/models"]["data"].append({"id": "mood", "root": "org/mood", "parent": "base"})
+    classifiers = [{"id": name, "labels": ["yes", "no"]} for name in ("b", "org/mood")]
+    others = [{"id": "d", "labels": []}, {"id": "a+c", "blend": "linear"}]
+    server.pages["/adapters"] = {"adapters": classifiers + others}
+    assert bench("--mix", "distinct")[0] == 0
+    assert {body["model"] for body in server.bodies} == {"a", "c", "d"}
+
 
 def test_without_adapters_it_says_how_to_name_them(bench, server):
     server.pages["/v1/models"]["data"][1:] = []
