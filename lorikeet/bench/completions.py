@@ -95,7 +95,7 @@ def printable(text: object) -> str:
 
 
 def _read_events(exchange: Exchange, reply: Reply) -> str | None:
-    is_finished = False
+    finished_at = None
     for arrival, event in _events(exchange):
         if event.get("error"):
             return f"in the stream: {_message_in(event)}"
@@ -104,13 +104,17 @@ def _read_events(exchange: Exchange, reply: Reply) -> str | None:
             reply.prompt_tokens = int(usage.get("prompt_tokens") or 0)
             reply.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
         for choice in event.get("choices") or ():
-            is_finished |= bool(choice.get("finish_reason"))
+            finished_at = arrival if choice.get("finish_reason") else finished_at
             # Some servers close with an event that has no token. Any other may be half a character.
             if choice.get("text") or not choice.get("finish_reason"):
                 reply.token_times.append(arrival)
                 reply.text += choice.get("text") or ""
+    if finished_at is None:
+        return "the stream ended without a finish_reason"
+    if reply.new_tokens and not reply.token_times:  # the only token has no text, as a special one
+        reply.token_times.append(finished_at)
     reply.new_tokens = reply.new_tokens or len(reply.token_times)
-    return None if is_finished else "the stream ended without a finish_reason"
+    return None
 
 
 def _events(exchange: Exchange) -> Iterator[tuple[float, Any]]:

@@ -10,7 +10,7 @@ from lorikeet.bench.completions import read_reply
 from lorikeet.bench.exchange import Address, Exchange
 from lorikeet.bench.summary import Spread, summarize
 from lorikeet.bench.traffic import LOADS, Request, draw_requests, poisson_arrivals
-from tests.bench.conftest import full_answer
+from tests.bench.conftest import event, full_answer
 
 
 def reply(began, arrivals):
@@ -28,6 +28,13 @@ def test_the_figures_of_known_times():
     assert summary.first_token_ms == Spread(2000, 3000, 3000, 3000)
     assert summary.gap_ms == Spread(2000, 3000, 3000, 3000)
     assert summary.latency_ms == Spread(7000, 8000, 8000, 8000)
+
+
+def test_a_lone_token_without_text_has_a_time():
+    exchange = Exchange(Address("127.0.0.1", 0), "/")
+    last, usage = {"choices": [{"text": "", "finish_reason": "length"}]}, {"usage": {"completion_tokens": 1}}
+    exchange.status, exchange.began, exchange.pieces = 200, 1, [(3, event(last)), (4, event(usage))]
+    assert read_reply(Request([1], 1, None), exchange).first_token_seconds == 2
 
 
 def test_percentiles():
