@@ -25,6 +25,7 @@ class Summary:
     failed: int
     errors: dict[str, int]
     wrong_length: int
+    short_prompts: int
     adapters: int
     seconds: float
     prompt_tokens: int
@@ -43,6 +44,11 @@ class Summary:
                 f"{self.wrong_length} of {self.requests} answers had another length than was asked for; "
                 "the server may not know `ignore_eos`"
             )
+        if self.short_prompts:
+            flaws.append(
+                f"{self.short_prompts} of {self.requests} prompts had fewer tokens than were sent; "
+                "the server may have cut them to its context"
+            )
         if self.cached_tokens > self.prompt_tokens / 50:  # two random prompts may well share a first token
             flaws.append(
                 f"{self.cached_tokens} of {self.prompt_tokens} prompt tokens came from the prefix cache, "
@@ -60,6 +66,7 @@ def summarize(replies: Sequence[Reply]) -> Summary:
         failed=len(replies) - len(good),
         errors=dict(Counter(reply.error for reply in replies if reply.error).most_common()),
         wrong_length=sum(one.request.ignore_end and one.new_tokens != one.request.new_tokens for one in good),
+        short_prompts=sum(0 < one.prompt_tokens < len(one.request.prompt) for one in good),
         adapters=len({reply.request.adapter for reply in replies} - {None}),
         seconds=seconds,
         prompt_tokens=sum(reply.prompt_tokens for reply in good),

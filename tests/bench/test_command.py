@@ -116,6 +116,10 @@ def test_less_work_than_was_asked_for_is_no_success(bench, server):
     status, table, _ = bench(*BASE)
     assert (status, "ignore_eos" in table) == (1, True)
 
+    server.answer = lambda body: full_answer(body | {"prompt": body["prompt"][:4]})
+    status, table, _ = bench(*BASE)
+    assert (status, "6 of 6 prompts had fewer tokens" in table) == (1, True)
+
     usage = {"prompt_tokens": 5, "completion_tokens": 4, "prompt_tokens_details": {"cached_tokens": 4}}
     server.answer = lambda body: [*full_answer(body), event({"usage": usage})]
     status, table, _ = bench(*BASE)
