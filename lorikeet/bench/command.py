@@ -8,7 +8,7 @@ from argparse import Namespace
 from dataclasses import asdict, replace
 
 from lorikeet.bench.completions import Target, printable
-from lorikeet.bench.discovery import find_adapters, find_lora_ids, find_model
+from lorikeet.bench.discovery import find_adapters, find_lora_ids, find_model, get
 from lorikeet.bench.errors import BenchmarkError
 from lorikeet.bench.exchange import Address
 from lorikeet.bench.load import run_load
@@ -124,6 +124,7 @@ def _run_mix(
         requests = draw_requests(short, adapters[::-1], args.vocab, random.Random())
         warm_up = summarize(run_load(target, requests, load.concurrency, args.timeout, f"{mix}, warming up"))
         if warm_up.failed == warm_up.requests:
+            get(target.address, "/v1/models")  # which says so if the server has gone
             raise BenchmarkError(
                 f"Every request of the {mix} mix fails ({next(iter(warm_up.errors))}). If that is about the "
                 f"prompt, try --vocab below {args.vocab}, or --text; if about a name, --model or --adapters."

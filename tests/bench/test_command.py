@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from socketserver import BaseRequestHandler
 
 import pytest
 
@@ -163,6 +164,16 @@ def test_the_warm_up_reaches_every_adapter_of_a_zipf_mix(bench, server):
     names = [f"a{number}" for number in range(40)]  # more than the workload has
     assert bench("--mix", "zipf", "--concurrency", 1, "--adapters", *names)[0] == 0
     assert [body["model"] for body in server.bodies[:-6]] == names[::-1]
+
+
+def test_a_server_that_has_gone_is_not_taken_for_a_bad_prompt(bench, server):
+    def die(body):
+        server.RequestHandlerClass = BaseRequestHandler  # which hangs up
+        return [None]
+
+    server.answer = die
+    status, _, said = bench()
+    assert (status, "check that it is serving" in said, "--vocab" in said) == (1, True, False)
 
 
 def test_a_silent_server_times_out(bench, server):
