@@ -137,6 +137,18 @@ def test_what_a_reused_block_held_changes_no_bit(native, leftover, window):
     assert_same_bits(case.run(native, cache), case.run(native))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("count", [1, 3])
+def test_blocks_behind_the_window_may_pass_to_a_poisoned_sequence(native, count):
+    case = Case([[52], [count]], size=22, kv_heads=1, group=1, window=21)
+    cache, (blocks,) = case.make_cache(native), case.blocks
+    clean = case.run(native, cache)
+    poison = case.compile(native, cache, *(torch.full_like(x, torch.nan) for x in (case.q, case.k, case.v)))
+    poison([chunk(range(32), 0, blocks[:2])])  # the token at 52 sees the keys from 32 on
+    step = case.compile(native, cache, case.q, case.k, case.v)
+    assert_same_bits(step([chunk(range(52, 52 + count), 52, blocks)]), clean[52:])
+
+
 def test_a_poisoned_sequence_spoils_no_other(native):
     case = Case(MIXED, size=22)
     clean, first = case.run(native), case.lengths[0]
