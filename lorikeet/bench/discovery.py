@@ -53,10 +53,10 @@ def find_adapters(address: Address) -> list[str]:
     named = [card for card in _cards(get(address, "/v1/models"), "data") if card.get("parent")]
     served = [card for card in _cards(get(address, "/adapters"), "adapters") if not card.get("blend")]
     classifiers = {str(card["id"]) for card in served if card.get("labels")}  # they generate nothing
-    able = (
-        card for card in named + served if classifiers.isdisjoint([str(card["id"]), str(card.get("root"))])
+    served.sort(key=lambda card: str(card["id"]))  # they come by their last use, which each run changes
+    return list(
+        dict.fromkeys(name for card in named + served if (name := str(card["id"])) not in classifiers)
     )
-    return list(dict.fromkeys(str(card["id"]) for card in able))
 
 
 def _cards(listing: Any, key: str) -> list[Card]:

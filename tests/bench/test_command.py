@@ -61,13 +61,11 @@ def test_llama_server_gets_adapters_by_number(bench, server):
     assert not any("lora" in body for body in server.bodies)
 
 
-def test_blends_and_classifiers_are_left_out(bench, server):
-    server.pages["/v1/models"]["data"].append({"id": "mood", "root": "org/mood", "parent": "base"})
-    classifiers = [{"id": name, "labels": ["yes", "no"]} for name in ("b", "org/mood")]
-    others = [{"id": "d", "labels": []}, {"id": "a+c", "blend": "linear"}]
-    server.pages["/adapters"] = {"adapters": classifiers + others}
-    assert bench("--mix", "distinct")[0] == 0
-    assert {body["model"] for body in server.bodies} == {"a", "c", "d"}
+def test_served_adapters_join_in_a_fixed_order_without_blends_and_classifiers(bench, server):
+    others = [{"id": "b", "labels": ["yes", "no"]}, {"id": "a+c", "blend": "linear"}]
+    server.pages["/adapters"] = {"adapters": [{"id": "e", "labels": []}, {"id": "d", "labels": []}, *others]}
+    assert bench("--mix", "distinct", "--no-warm-up", "--concurrency", 1)[0] == 0
+    assert [body["model"] for body in server.bodies] == [*"acdeac"]
 
 
 def test_without_adapters_it_says_how_to_name_them(bench, server):
