@@ -17,7 +17,7 @@ SECONDS, RESIDENT = "start to first token, s", "resident GiB"
 
 
 def run(session: Session) -> list[Ratio]:
-    # The peers load their adapters at the start, so they get only one.
+    # The peers load their adapters at the start, so they get only one. Asking for it has us load it too.
     work = replace(
         session.size(WORKLOADS["W"], WORKLOADS["toy"]), requests=1, prompt_tokens=8, new_tokens=1, adapters=1
     )
@@ -25,14 +25,14 @@ def run(session: Session) -> list[Ratio]:
     for path in files.model.glob("*.safetensors"):
         path.read_bytes()  # into the system's cache
     contestants = [session.lorikeet(files, work), Vllm(files, work, lora=True), Llama(files, work)]
-    session.take_turns(contestants, ["0"], first_token)
+    session.take_turns(contestants, ["1"], first_token)
     return [
-        Ratio("start to vLLM's", median("lorikeet", "0", SECONDS), median("vllm", "0", SECONDS), at_most=0.2),
-        Ratio("memory to 1 GiB", median("lorikeet", "0", RESIDENT), 1, at_most=1),
+        Ratio("start to vLLM's", median("lorikeet", "1", SECONDS), median("vllm", "1", SECONDS), at_most=0.2),
+        Ratio("memory to 1 GiB", median("lorikeet", "1", RESIDENT), 1, at_most=1),
         Ratio(
             "memory to vLLM's, with its 1 GiB of KV",
-            median("lorikeet", "0", RESIDENT),
-            median("vllm", "0", RESIDENT),
+            median("lorikeet", "1", RESIDENT),
+            median("vllm", "1", RESIDENT),
         ),
     ]
 
