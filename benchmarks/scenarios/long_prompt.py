@@ -27,7 +27,8 @@ def run(session: Session) -> list[Ratio]:
     files = session.prepare(work)
     smooth = session.lorikeet(files, work, "--max-batch-prefill-tokens", "48", name="48-a-step")
     session.take_turns(contestants := [session.lorikeet(files, work), smooth], [point], interrupt)
-    ratios = []
+    # Small steps also slow the prompt when it is alone, which must not count in their favour.
+    ratios, usual = [], session.results.median("lorikeet", point, SOLO)
     for name in (each.name for each in contestants):
         longest, quiet, beside, solo = (
             session.results.median(name, point, figure) for figure in (LONGEST, QUIET, BESIDE, SOLO)
@@ -36,7 +37,8 @@ def run(session: Session) -> list[Ratio]:
             Ratio(f"{name}: the longest gap to the quiet median", longest, quiet, at_most=5),
             Ratio(f"{name}: its first token to its time alone", beside, solo, at_most=2),
         ]
-    return ratios
+    beside = session.results.median(smooth.name, point, BESIDE)
+    return [*ratios, Ratio(f"{smooth.name}: its first token to its time alone by default", beside, usual)]
 
 
 def interrupt(server: Server, point: str, rng: random.Random) -> Figures:
