@@ -42,6 +42,12 @@ def test_adapters_pass_through_a_pool_that_is_really_small(measure):
     assert 0 < measure("churn")[1]["lorikeet", "40"]["resident"] <= 4
 
 
+def test_the_wait_is_measured_beside_a_flood_and_alone(measure):
+    printed, figures = measure("flood")
+    assert set(figures) == {("lorikeet", size) for size in ("0", "8", "32")}
+    assert "not measured" not in printed
+
+
 def test_the_router_runs_on_the_simulated_shard(measure):
     assert 0 < measure("overlap")[1]["router", "4"]["shard busy, share"] <= 1
 

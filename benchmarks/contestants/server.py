@@ -99,7 +99,7 @@ class Server(Contestant):
         finally:
             for task in tasks:
                 task.cancel()
-            await asyncio.wait(tasks)
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _wait_until_ready(self, log: Path) -> None:
         while time.perf_counter() < self.launched_at + PATIENCE_SECONDS and self.process.poll() is None:
