@@ -8,7 +8,7 @@ from argparse import Namespace
 from dataclasses import asdict, replace
 
 from lorikeet.bench.completions import Target, printable
-from lorikeet.bench.discovery import find_adapters, find_lora_ids, find_model
+from lorikeet.bench.discovery import find_adapters, find_lora_ids, find_model, get
 from lorikeet.bench.errors import BenchmarkError
 from lorikeet.bench.exchange import Address
 from lorikeet.bench.load import run_load
@@ -37,11 +37,11 @@ def bench(args: Namespace) -> int:
 
 
 def _bench(args: Namespace) -> int:
+    load = _load_of(args)
+    target, adapters = _find_target(args)
+    mixes = _mixes_of(args, load, adapters)
     if args.json and not _prints_json(args):
         _write(args, "", mode="a")  # to fail now, and not after the run
-    target, adapters = _find_target(args)
-    load = _load_of(args)
-    mixes = _mixes_of(args, load, adapters)
     seed = random.randrange(2**32) if args.seed is None else args.seed
     pace = f"{args.rate:g} a second" if args.rate else f"{load.concurrency} at once"
     _say(
@@ -78,9 +78,15 @@ def _find_target(args: Namespace) -> tuple[Target, list[str]]:
 
 def _load_of(args: Namespace) -> Load:
     standard = LOADS[args.workload]
+    requests = args.requests or standard.requests
+    if (args.concurrency or 0) > requests:
+        raise BenchmarkError(
+            f"The run has {requests} requests, too few to keep {args.concurrency} in flight; "
+            f"add --requests {2 * args.concurrency}."
+        )
     return Load(
-        requests=args.requests or standard.requests,
-        concurrency=args.concurrency or standard.concurrency,
+        requests=requests,
+        concurrency=args.concurrency or min(standard.concurrency, requests),
         prompt_tokens=args.prompt_tokens or standard.prompt_tokens,
         new_tokens=args.output_tokens or standard.new_tokens,
         adapters=args.adapter_count or standard.adapters,
@@ -113,9 +119,12 @@ def _run_mix(
     args: Namespace, target: Target, load: Load, mix: str, adapters: list[str], seed: int
 ) -> Summary:
     if not args.no_warm_up:
-        requests = draw_requests(load.warm_up(), adapters, args.vocab, random.Random())
+        # The most popular come last, so a pool that can't hold all of them keeps those.
+        short = replace(load, adapters=len(adapters)).warm_up()
+        requests = draw_requests(short, adapters[::-1], args.vocab, random.Random())
         warm_up = summarize(run_load(target, requests, load.concurrency, args.timeout, f"{mix}, warming up"))
         if warm_up.failed == warm_up.requests:
+            get(target.address, "/v1/models")  # which says so if the server has gone
             raise BenchmarkError(
                 f"Every request of the {mix} mix fails ({next(iter(warm_up.errors))}). If that is about the "
                 f"prompt, try --vocab below {args.vocab}, or --text; if about a name, --model or --adapters."
@@ -124,7 +133,8 @@ def _run_mix(
             _say(f"{mix}, warming up: {warm_up.flaws()[0]}")
     rng = random.Random(f"{seed} {mix}")
     requests = draw_requests(load, adapters, args.vocab, rng, args.zipf if mix == "zipf" else None)
-    pace = poisson_arrivals(load.requests, args.rate, rng) if args.rate else load.concurrency
+    # The arrivals set an open loop's speed, so mixes can be compared only if they share them.
+    pace = poisson_arrivals(load.requests, args.rate, random.Random(seed)) if args.rate else load.concurrency
     return summarize(run_load(target, requests, pace, args.timeout, mix))
 
 

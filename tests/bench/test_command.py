@@ -4,9 +4,11 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from socketserver import BaseRequestHandler
 
 import pytest
 
+from lorikeet.bench import command, load
 from tests.bench.conftest import event, full_answer
 
 BASE = ("--mix", "base", "--no-warm-up")
@@ -25,7 +27,7 @@ def test_a_url_is_enough(bench, server, tmp_path):
     assert len({tuple(body["prompt"]) for body in server.bodies}) == len(server.bodies)
     assert all(body["ignore_eos"] and body["stream"] and body["temperature"] == 0 for body in timed)
     report = json.loads((tmp_path / "out.json").read_text())
-    assert (report["version"], report["model"]) == (1, "base")
+    assert (report["version"], report["model"], report["work"]["concurrency"]) == (1, "base", 6)
     for mix, adapters in {"base": 0, "identical": 1, "distinct": 3}.items():
         result = report["mixes"][mix]
         assert (result["adapters"], result["prompt_tokens"], result["output_tokens"]) == (adapters, 30, 24)
@@ -53,6 +55,17 @@ def test_llama_server_gets_adapters_by_number(bench, server):
     status, _, said = bench("--adapters", "pirate")  # It would answer that name from the base model.
     assert status == 1
     assert "by number" in said
+
+    server.pages["/lora-adapters"], server.bodies = [], []
+    assert bench(*BASE)[0] == 0
+    assert not any("lora" in body for body in server.bodies)
+
+
+def test_served_adapters_join_in_a_fixed_order_without_blends_and_classifiers(bench, server):
+    others = [{"id": "b", "labels": ["yes", "no"]}, {"id": "a+c", "blend": "linear"}]
+    server.pages["/adapters"] = {"adapters": [{"id": "e", "labels": []}, {"id": "d", "labels": []}, *others]}
+    assert bench("--mix", "distinct", "--no-warm-up", "--concurrency", 1)[0] == 0
+    assert [body["model"] for body in server.bodies] == [*"acdeac"]
 
 
 def test_without_adapters_it_says_how_to_name_them(bench, server):
@@ -102,6 +115,10 @@ def test_less_work_than_was_asked_for_is_no_success(bench, server):
     status, table, _ = bench(*BASE)
     assert (status, "ignore_eos" in table) == (1, True)
 
+    server.answer = lambda body: full_answer(body | {"prompt": body["prompt"][:4]})
+    status, table, _ = bench(*BASE)
+    assert (status, "6 of 6 prompts had fewer tokens" in table) == (1, True)
+
     usage = {"prompt_tokens": 5, "completion_tokens": 4, "prompt_tokens_details": {"cached_tokens": 4}}
     server.answer = lambda body: [*full_answer(body), event({"usage": usage})]
     status, table, _ = bench(*BASE)
@@ -129,6 +146,34 @@ def test_only_a_closed_loop_waits_for_answers(bench, server, pace, at_once):
     assert seen[0] == at_once
 
 
+def test_every_mix_has_the_same_arrivals(bench, monkeypatch):
+    paces = []
+
+    def run_load(target, requests, pace, *others):
+        paces.append(pace)
+        return load.run_load(target, requests, pace, *others)
+
+    monkeypatch.setattr(command, "run_load", run_load)
+    assert bench("--rate", 1000, "--no-warm-up")[0] == 0
+    assert paces == [paces[0]] * 3 and len(set(paces[0])) == 6
+
+
+def test_the_warm_up_reaches_every_adapter_of_a_zipf_mix(bench, server):
+    names = [f"a{number}" for number in range(40)]  # more than the workload has
+    assert bench("--mix", "zipf", "--concurrency", 1, "--adapters", *names)[0] == 0
+    assert [body["model"] for body in server.bodies[:-6]] == names[::-1]
+
+
+def test_a_server_that_has_gone_is_not_taken_for_a_bad_prompt(bench, server):
+    def die(body):
+        server.RequestHandlerClass = BaseRequestHandler  # which hangs up
+        return [None]
+
+    server.answer = die
+    status, _, said = bench()
+    assert (status, "check that it is serving" in said, "--vocab" in said) == (1, True, False)
+
+
 def test_a_silent_server_times_out(bench, server):
     over = threading.Event()
     server.answer = lambda body: over.wait() and [None]
@@ -147,6 +192,7 @@ def test_bad_input_is_explained(bench, server, tmp_path):
     assert "no header can carry" in bench("--api-key", "a\r\nb")[2]
     assert "can't be written" in bench("--json", tmp_path / "missing" / "out.json")[2]
     assert "needs 4 adapters, and 3 are known" in bench("--adapter-count", 4)[2]
+    assert "too few to keep 7 in flight; add --requests 14" in bench("--concurrency", 7)[2]
     assert "above 0" in bench("--rate", "nan")[2]
     server.pages["/v1/models"]["data"].append({"id": "other"})
     assert "several models (base, other)" in bench()[2]
