@@ -1,6 +1,7 @@
-"""--speculate at one stream on editing and extraction, and what it costs on W.
+"""--speculate at one stream on editing and extraction, and what it costs on prose and on W.
 
-The edits end at the model's end token. Past it a small model repeats itself, which any draft would guess.
+W has too many streams for drafts, so only the prose shows the cost of wrong ones. Answers end at the model's
+end token. Past it a small model repeats itself, which any draft would guess.
 """
 
 import random
@@ -13,11 +14,12 @@ from benchmarks.ratios import Ratio
 from benchmarks.results import SPEED, Figures
 from benchmarks.session import Session
 from benchmarks.workloads import WORKLOADS
+from lorikeet.bench.errors import BenchmarkError
 from lorikeet.bench.summary import summarize
 from lorikeet.bench.traffic import Request
 
 POINT = "Work"
-POINTS = ["edits", "W"]
+POINTS = ["edits", "prose", "W"]
 DRAFTS = (4, 8)
 CHECKSUM = "checksum of the texts"
 
@@ -45,7 +47,7 @@ _CONFIG = """```json
 "user": "shop", "pool_size": 10}, "features": ["search", "export", "reports"]}
 ```"""
 # Each question, and the start of its answer, without which a model this small talks about the task instead.
-TASKS = (
+_EDITS = (
     (f"{_CODE}\nRename the function to order_total, and change nothing else.", "```python\ndef order_total("),
     (
         f"{_NOTICE}\nRepeat this notice with Friday in place of Monday.",
@@ -57,6 +59,13 @@ TASKS = (
         '```json\n{"name": "inventory", "port": 9090',
     ),
 )
+_PROSE = (
+    ("Why is the sky blue?", ""),
+    ("Write a short story about a lighthouse keeper.", ""),
+    ("How do I bake bread?", ""),
+    ("Explain how a bank makes money.", ""),
+)
+_TASKS = {"edits": _EDITS, "prose": _PROSE}
 
 
 def run(session: Session) -> list[Ratio]:
@@ -72,16 +81,12 @@ def run(session: Session) -> list[Ratio]:
 
     ratios, plain = [], checksums("lorikeet")
     for name in (server.name for server in drafting):
-        same = [value == plain[key] for key, value in checksums(name).items() if key in plain]
+        for (point, number), checksum in checksums(name).items():
+            if checksum != plain.get((point, number), checksum):
+                raise BenchmarkError(f"{name} has changed the texts of {point} in round {number}.")
         ratios += [
-            Ratio(
-                f"{name} on edits",
-                results.median(name, "edits"),
-                results.median("lorikeet", "edits"),
-                at_least=1.8,
-            ),
-            Ratio(f"{name} on W", results.median(name, "W"), results.median("lorikeet", "W"), at_least=0.97),
-            Ratio(f"{name}: runs with the same texts", sum(same), len(same), at_least=1),
+            Ratio(f"{name} on {point}", results.median(name, point), results.median("lorikeet", point), least)
+            for point, least in zip(POINTS, (1.8, None, 0.97), strict=True)
         ]
     return ratios
 
@@ -89,7 +94,10 @@ def run(session: Session) -> list[Ratio]:
 def answer(server: Server, point: str, rng: random.Random) -> Figures:
     work = server.workload
     server.warm_up(work.adapters if point == "W" else 0)
-    replies = server.send(server.draw(work.adapters, rng)) if point == "W" else server.send(_edits(server), 1)
+    if point == "W":
+        replies = server.send(server.draw(work.adapters, rng))
+    else:
+        replies = server.send(_requests(server, point), 1)
     tokens = sum(reply.new_tokens for reply in replies)
     return {
         SPEED: tokens / summarize(replies).seconds,
@@ -98,8 +106,10 @@ def answer(server: Server, point: str, rng: random.Random) -> Figures:
     }
 
 
-def _edits(server: Server) -> list[Request]:
+def _requests(server: Server, point: str) -> list[Request]:
     tokenizer = Tokenizer.from_file(str(server.files.model / "tokenizer.json"))
-    prompts = [f"<|im_start|>user\n{task}<|im_end|>\n<|im_start|>assistant\n{start}" for task, start in TASKS]
+    prompts = [
+        f"<|im_start|>user\n{task}<|im_end|>\n<|im_start|>assistant\n{start}" for task, start in _TASKS[point]
+    ]
     most = 2 * server.workload.new_tokens
     return [Request(tokenizer.encode(prompt).ids, most, None, ignore_end=False) for prompt in prompts]
