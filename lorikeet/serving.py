@@ -59,6 +59,10 @@ async def _serve(
     try:
         info = await shards.info()
         engine = Engine(shards, info, settings.max_batch_size, settings.prefix_caching, settings.speculate)
+        if settings.speculate and info.draft_rows < 2:
+            logger.warning(
+                "--speculate is ignored, since a step has no row for a guess; raise --max-batch-size"
+            )
         restart = Supervisor(processes, info, settings.shard_timeout).restart
         config = _router_config(settings, source, engine.info)
         _log_limits(config, engine.info)
