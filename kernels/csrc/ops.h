@@ -99,10 +99,10 @@ LORIKEET_INLINE constexpr size_t linear_scratch_bytes(int rows, int width, int r
   return staged_stride(rows) * (ceil_div(width, kStrip) + rank_strips) * sizeof(float);
 }
 
-// Quantised weights need more after that: the rounded rows, in an odd number of lines each, and then a row
-// of floats for each thread.
+// Quantised weights need more after that: the rounded rows (see ByteRows), in an odd number of lines each,
+// and a row of floats for each thread.
 LORIKEET_INLINE constexpr size_t rounded_stride(const Coding& coding) {
-  return size_t((ceil_div(2 * coding.inputs, kLine) + 1) | 1) * kLine;
+  return size_t((ceil_div(3 * coding.inputs, kLine) + 2) | 1) * kLine;
 }
 
 LORIKEET_INLINE constexpr size_t rounding_scratch_bytes(int width, const Coding& coding) {

@@ -89,6 +89,16 @@ def test_the_largest_products_do_not_saturate(native, bits, level):
     assert (product(native, weight, torch.full((2, 256), float(level))) == 256 * level * (2**bits - 1)).all()
 
 
+def test_every_pair_of_neighbouring_levels_is_exact_beside_the_largest_codes(native):
+    x = torch.cartesian_prod(*[torch.arange(-127.0, 128)] * 2).reshape(255, 510)
+    x = torch.cat([x, torch.full((255, 2), 127.0)], dim=1)  # so that rounding leaves them as they are
+    weight = random_codes(8, 16, 512)
+    weight.codes[:8] = 255
+    weight.codes[1, ::2] = weight.codes[2, 1::2] = 0
+    weight.zeros.fill_(128), weight.scales.fill_(1)
+    assert torch.equal(product(native, weight, x), x @ weight.floats().T)
+
+
 @BITS
 def test_inputs_are_rotated(native, reference, bits):
     weight, wanted = random_codes(bits, 40, 192, rotated=True), levels(9, 192)

@@ -6,16 +6,17 @@
 namespace lorikeet::LORIKEET_ISA {
 
 #ifdef LORIKEET_AVX2_ONLY
-// AVX2's product of bytes saturates, so 8-bit codes are multiplied as halves: a lane's bytes 0 and 2, then 1
-// and 3. The inputs are staged to match.
-using Level = int16_t;
+// The product of bytes adds neighbours in 16 bits, which saturate if their inputs add up to more than this.
+constexpr int kLargestPair = 128;
 
-// sum += each lane's two products of halves. In assembly for the same reason as `accumulate`.
-LORIKEET_INLINE void dot_halves(Ints& sum, Words inputs, Words codes) {
+// sum += each lane's four products of a signed input and an unsigned code. In assembly for the same reason as
+// `accumulate`.
+LORIKEET_INLINE void dot_bytes(Ints& sum, Words inputs, Words codes) {
+  static constexpr Words kOnes = Words{} + 0x00010001;
   Words product;
-  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+  asm volatile("vpmaddubsw %2, %3, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
                : "+x"(sum), "=&x"(product)
-               : "x"(inputs), "x"(codes));
+               : "x"(inputs), "x"(codes), "m"(kOnes));
 }
 
 // Sums in halves, which hold the 16 products that a block of 4-bit codes gives each.
@@ -30,8 +31,6 @@ LORIKEET_INLINE Ints nibble_total(Ints sum) {
   return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
 }
 #else
-using Level = int8_t;
-
 // sum += each lane's four products of a signed input and an unsigned code.
 LORIKEET_INLINE void dot_bytes(Ints& sum, Words inputs, Words codes) {
 #if defined(__AVX512VNNI__)
@@ -61,13 +60,22 @@ struct Rounding {
   float total;  // of the levels
 };
 
-// A row is a line with its Rounding, then its levels.
+// Levels that were taken out of a row so that none of its pairs saturates, and are multiplied afterwards.
+struct Leftover {
+  uint32_t line;  // of the strip, whose codes start at 1; 0 ends the list
+  int8_t levels[4];
+};
+
+// A row is a line with its Rounding, then its levels, then with AVX2 its Leftovers.
 struct ByteRows {
   const char* data;
   size_t stride;
   int inputs;
 
   LORIKEET_INLINE ByteRows from(int row) const { return {data + row * stride, stride, inputs}; }
+  LORIKEET_INLINE const Leftover* leftovers() const {
+    return reinterpret_cast<const Leftover*>(data + kLine + inputs);
+  }
 };
 
 struct NibbleBlock {
@@ -95,33 +103,32 @@ void multiply_tile(ByteRows x, const Panel& panel, int strip, Sums out, Lookahea
   constexpr int kLines = kCodeBlock / 4;
   const char* const* strips = panel.strip + strip;
   Ints sums[kRows][kStrips * kPerStrip] = {};
+  auto codes_at = [&](size_t offset, int v) LORIKEET_LAMBDA {
+    return load<Words>(vector_in(strips, offset, v)) ^ kCodeOffset * 0x01010101u;
+  };
   const char* levels = x.data + kLine;
   for (size_t offset = kLine, end = kLine + size_t(x.inputs) * kStrip; offset < end;) {
     const char* ahead = lookahead.take(kStrips * kLines * kLine, strips[0] + offset);
 #pragma GCC unroll 1
-    for (int line = 0; line < kLines; line++, offset += kLine, levels += 4 * sizeof(Level)) {
+    for (int line = 0; line < kLines; line++, offset += kLine, levels += 4) {
       prefetch_lines<kStrips>(ahead + line * kStrips * kLine);
-#pragma GCC unroll 2
-      for (size_t half = 0; half < sizeof(Level); half++) {
-        auto input = [&](int r) LORIKEET_LAMBDA { return load_repeated(levels + r * x.stride + 4 * half); };
-        auto codes = [&](int v) LORIKEET_LAMBDA {
-          Words words = load_anew(vector_in(strips, offset, v));
-#ifdef LORIKEET_AVX2_ONLY
-          return half ? Words(_mm256_srli_epi16(__m256i(words), 8)) : masked<0x00ff00ff>(words);
-#else
-          return words ^ kCodeOffset * 0x01010101u;
-#endif
-        };
-        outer_product(sums, input, codes, [](Ints& sum, Words a, Words b) LORIKEET_LAMBDA {
-#ifdef LORIKEET_AVX2_ONLY
-          dot_halves(sum, a, b);
-#else
-          dot_bytes(sum, a, b);
-#endif
-        });
-      }
+      auto input = [&](int r) LORIKEET_LAMBDA { return load_repeated(levels + r * x.stride); };
+      auto codes = [&](int v) LORIKEET_LAMBDA { return codes_at(offset, v); };
+      outer_product(sums, input, codes,
+                    [](Ints& sum, Words a, Words b) LORIKEET_LAMBDA { dot_bytes(sum, a, b); });
     }
   }
+#ifdef LORIKEET_AVX2_ONLY
+#pragma GCC unroll 16
+  for (int r = 0; r < kRows; r++) {
+    for (const Leftover* left = x.from(r).leftovers(); left->line; left++) {
+      Words inputs = load_repeated(left->levels);
+#pragma GCC unroll 16
+      for (int v = 0; v < kStrips * kPerStrip; v++)
+        dot_bytes(sums[r][v], inputs, codes_at(left->line * kLine, v));
+    }
+  }
+#endif
   for_each_sum(sums, [&](int r, int v) LORIKEET_LAMBDA { store(out.at(r, v), sums[r][v]); });
   for (int v = 0; v < kStrips * kPerStrip; v++) {
     Words words = load<Words>(vector_in(strips, 0, v));

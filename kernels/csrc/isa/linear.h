@@ -24,7 +24,7 @@ class Linear {
     shrunk_ = x_.from(0, chunks);
     rounded_ = args.scratch + linear_scratch_bytes(rows, args.x.width, args.rank_strips);
 
-    int row_bytes = coding_.bits ? coding_.inputs * sizeof(Level) : chunks * kStrip * sizeof(Input<Weight>);
+    int row_bytes = coding_.bits ? coding_.inputs : chunks * kStrip * sizeof(Input<Weight>);
     int bands = ceil_div(rows, lesser(kMaxBandRows, greater(kMinBandRows, kBandBytes / row_bytes)));
     share_out(bands, threads);
   }
@@ -79,12 +79,16 @@ class Linear {
 
   // Adapters read the inputs as they are, also under quantised weights.
   void stage(int row, int thread) const {
-    if (!coding_.bits) return normalize(row, [&](int i, Floats values) { x_.put(row, i, values); });
+    auto put = [x = x_, row](int i, Floats values) LORIKEET_LAMBDA {
+      __builtin_prefetch(x.at(row + 2, i / kStrip), 1);  // a row's chunks lie too far apart to be guessed
+      x.put(row, i, values);
+    };
+    if (!coding_.bits) return normalize(row, put);
     char* memory = rounded_row(args_.x.count) + thread * rounding_scratch_bytes(args_.x.width, coding_);
     float* floats = reinterpret_cast<float*>(memory);
     normalize(row, [&](int i, Floats values) {
       store(floats + i, values);
-      if (args_.rank_strips) x_.put(row, i, values);
+      if (args_.rank_strips) put(i, values);
     });
     round_row(floats, args_.x.width, coding_, rounded_row(row));
   }
@@ -287,6 +291,7 @@ class Linear {
     Activation activation = args_.activation;
     for_each_vector(patch, [&](int row, int i) {
       float* target = out[patch.first_row + row] + patch.strip * kStrip + i;
+      __builtin_prefetch(target + 8 * out.stride, 1);
       Floats y = activate(load(sums[row] + i), activation);
       if (finish == Finish::add) y += load(target);
       if (finish == Finish::gate) y *= load(ups[row] + i);

@@ -44,29 +44,43 @@ LORIKEET_INLINE void store_levels(int8_t* to, Ints levels) {
 }
 
 #ifdef LORIKEET_AVX2_ONLY
-LORIKEET_INLINE void store_levels(int16_t* to, Ints levels) {
-  __m256i paired = _mm256_shuffle_epi32(__m256i(levels), 0b11'01'10'00);
-  store(to, _mm_packs_epi32(_mm256_castsi256_si128(paired), _mm256_extracti128_si256(paired, 1)));
+// Moves the second level of each pair that could saturate to the list after the levels. About 2 in 100 do.
+LORIKEET_INLINE void set_aside_large_pairs(int8_t* levels, int count) {
+  using Shorts = int16_t __attribute__((vector_size(sizeof(Words))));
+  auto left = reinterpret_cast<Leftover*>(levels + count);
+  for (int first = 0; first < count; first += sizeof(Words)) {
+    Words words = load<Words>(levels + first);
+    Shorts sums = Shorts(_mm256_maddubs_epi16(_mm256_set1_epi8(1), __m256i(words)));
+    Words moved = words & Words((sums > kLargestPair) | (sums < -kLargestPair)) & 0xff00ff00;
+    store(levels + first, words ^ moved);
+    for (unsigned lanes = _mm256_movemask_ps(__m256(moved != 0)); lanes; lanes &= lanes - 1, left++) {
+      int lane = __builtin_ctz(lanes);
+      left->line = 1 + first / 4 + lane;
+      store(left->levels, moved[lane]);
+    }
+  }
+  left->line = 0;
 }
 #endif
 
 // The largest value gets the level 127. One that isn't finite makes the scale NaN, which fails the request.
-template <class To>
-LORIKEET_INLINE Rounding round_to_levels(const float* values, int count, To* levels) {
+LORIKEET_INLINE Rounding round_to_levels(const float* values, int count, int8_t* levels) {
   constexpr float kRounder = 12582912;  // 1.5 * 2^23: adding it leaves an integer in the low bits
-  Floats largest = splat(1e-30f), spoiled{}, total{};
+  // Magnitudes are compared by their bits, in which NaN is above infinity.
+  Ints largest = Ints(splat(1e-30f)), total{};
   for (int i = 0; i < count; i += kLanes) {
-    largest = maximum(Floats(load<Words>(values + i) & 0x7fffffff), largest);
-    spoiled += load(values + i) * 0;
+    Ints magnitudes = load<Ints>(values + i) & 0x7fffffff;
+    largest = magnitudes > largest ? magnitudes : largest;
   }
-  float most = max_of(largest), inverse = 127 / most;
+  float most = max_of(Floats(largest < Ints(splat(kInfinity)) ? largest : Ints(splat(kInfinity))));
+  float inverse = 127 / most;
   for (int i = 0; i < count; i += kLanes) {
-    Floats shifted = load(values + i) * inverse + kRounder;
-    store_levels(levels + i, Ints(Words(shifted) - Words(splat(kRounder))));
-    total += shifted - kRounder;
+    Words rounded = Words(load(values + i) * inverse + kRounder) - Words(splat(kRounder));
+    store_levels(levels + i, Ints(rounded));
+    total = Ints(Words(total) + rounded);
   }
-  float scale = most / 127 + sum_of(spoiled);
-  return {scale, scale == scale ? sum_of(total) : 0};
+  if (most == kInfinity) return {__builtin_nanf(""), 0};
+  return {most / 127, sum_of(as_floats(total))};
 }
 
 // `values` has the row, and room for the coding's inputs after it.
@@ -79,8 +93,14 @@ LORIKEET_INLINE void round_row(float* values, int width, const Coding& coding, c
     for (int i = width; i < coding.inputs; i++) values[i] = 0;
   }
   for (int i = 0; coding.rotated && i < coding.inputs; i += kRotation) rotate(values + i);
-  if (coding.bits == 8)
-    return store(out, round_to_levels(values, coding.inputs, reinterpret_cast<Level*>(out + kLine)));
+  if (coding.bits == 8) {
+    auto levels = reinterpret_cast<int8_t*>(out + kLine);
+    store(out, round_to_levels(values, coding.inputs, levels));
+#ifdef LORIKEET_AVX2_ONLY
+    set_aside_large_pairs(levels, coding.inputs);
+#endif
+    return;
+  }
   auto block = reinterpret_cast<NibbleBlock*>(out);
   for (int i = 0; i < coding.inputs; i += kCodeBlock, block++)
     block->rounding = round_to_levels(values + i, kCodeBlock, block->levels);
