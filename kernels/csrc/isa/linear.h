@@ -43,6 +43,15 @@ class Linear {
   // A band of staged rows stays in the L2 cache while the weights stream past it.
   static constexpr int kBandBytes = 512 << 10, kMinBandRows = 48, kMaxBandRows = 192;
 
+  // So few rows only wait for memory. They read one strip after another, and prefetch kLead bytes ahead and
+  // not a panel. That gains 3% in bfloat16 and 8% at 4 bits with AVX2, and is unmeasured elsewhere.
+#ifdef LORIKEET_AVX2_ONLY
+  static constexpr int kStreamedRows = 2;
+#else
+  static constexpr int kStreamedRows = 0;
+#endif
+  static constexpr size_t kLead = 32 * kLine;
+
   // One task: a band of rows times one panel's columns.
   struct Patch {
     int first_row, rows, part, strip, strips;
@@ -125,6 +134,13 @@ class Linear {
     for (int s = 0; s < place.strips; s++) lookahead.add(matrix.at(place.strip + s, chunk), bytes);
   }
 
+  // Queues a place's weights from byte `first` up to byte `end`.
+  static void prefetch_bytes(Lookahead& lookahead, Place place, size_t first, size_t end = ~size_t{0}) {
+    size_t size = place.matrix ? place.strips * place.matrix->strip_bytes() : 0;
+    if (end > size) end = size;
+    if (first < end) lookahead.add(place.matrix->at(place.strip) + first, end - first);
+  }
+
   // Multiplies through all of a matrix's inputs. Before each panel, `prepare(chunk)` may queue prefetches.
   template <class Prepare>
   static LORIKEET_INLINE void product(Staged<Weight> x, int rows, Place place, Sums sums,
@@ -148,6 +164,18 @@ class Linear {
     if (coding_.bits == 8)
       return multiply(ByteRows{x, stride, coding_.inputs}, patch.rows, panel, sums, lookahead);
     multiply(NibbleRows{x, stride, coding_.inputs, coding_.group}, patch.rows, panel, sums, lookahead);
+  }
+
+  void streamed_product(const Patch& patch, float* sums, Lookahead& lookahead) const {
+    for (int s = 0; s < patch.strips; s++) {
+      Patch strip{patch.first_row, patch.rows, patch.part, patch.strip + s, 1};
+      Sums out{sums + s * kStrip, kPanelColumns, false};
+      if (coding_.bits) {
+        integer_product(strip, out, lookahead);
+      } else {
+        product(x_.from(patch.first_row), patch.rows, place_of(strip), out, lookahead, [](int) {});
+      }
+    }
   }
 
   Place shrink_place(int task) const {
@@ -218,13 +246,18 @@ class Linear {
   void compute(const Patch& patch, Place following, float* sums) const {
     Place place = place_of(patch);
     Lookahead lookahead;
+    bool is_streamed = patch.rows <= kStreamedRows && !args_.tokens;
     auto prefetch_the_rest = [&] {
       for_each_expansion(patch, [&](const Expansion& expansion, int, int) {
         lookahead.add(expansion.b.at(patch.strip), patch.strips * expansion.b.strip_bytes());
       });
-      prefetch(lookahead, following, 0);
+      is_streamed ? prefetch_bytes(lookahead, following, 0, kLead) : prefetch(lookahead, following, 0);
     };
-    if (coding_.bits) {
+    if (is_streamed) {
+      prefetch_bytes(lookahead, place, kLead);
+      prefetch_the_rest();
+      streamed_product(patch, sums, lookahead);
+    } else if (coding_.bits) {
       prefetch_the_rest();
       integer_product(patch, {sums, kPanelColumns, false}, lookahead);
     } else if (args_.tokens) {
