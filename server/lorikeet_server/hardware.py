@@ -57,7 +57,9 @@ def choose_hardware(settings: Settings) -> Hardware:
 
 
 def _threads(settings: Settings) -> int:
-    return max(1, thread_count() // settings.shards)
+    # Every thread waits for one that loses its core, so a large machine leaves one to the router.
+    cores = thread_count()
+    return max(1, (cores - (cores >= 16)) // settings.shards)
 
 
 def _cpu(settings: Settings) -> Hardware:

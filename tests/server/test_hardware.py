@@ -126,3 +126,9 @@ def test_the_warm_up_runs_the_largest_step(phi3, monkeypatch):
     assert info.step_tokens == 9
     assert max(sum(len(chunk.tokens) for chunk in chunks) for chunks in steps) == 9 + 2
     assert max(sum(chunk.outputs for chunk in chunks) for chunks in steps) == 2
+
+
+@pytest.mark.parametrize(("cores", "shards", "threads"), [(2, 1, 2), (15, 1, 15), (16, 1, 15), (17, 2, 8)])
+def test_a_large_machine_leaves_a_core_to_the_router(monkeypatch, cores, shards, threads):
+    monkeypatch.setattr(hardware, "thread_count", lambda: cores)
+    assert f" {threads} threads" in choose("cpu", "cpu", shards=shards).backend.description
