@@ -1,14 +1,16 @@
 """vLLM's CPU build, from the virtual environment that BENCH_VLLM names."""
 
+import math
 import os
 from pathlib import Path
 
 from benchmarks.checkpoints import LORA_RANK
 from benchmarks.contestants.server import HOST, MODEL_NAME, Server
-from benchmarks.machine import has_bf16, usable_cores
+from benchmarks.machine import GIB, has_bf16, usable_cores
 from benchmarks.workloads import ModelFiles, Workload, adapter_names
 
 VARIABLE = "BENCH_VLLM"
+CONTEXT = 2048
 # The allocator and the OpenMP that its manual asks for, where the environment has them.
 PRELOADED = ("libtcmalloc_minimal.so.4", "libiomp5.so")
 
@@ -32,7 +34,16 @@ class Vllm(Server):
     def command(self, port: int) -> list[str]:
         command = [str(self._home / "bin" / "python"), "-m", "vllm.entrypoints.openai.api_server"]
         command += ["--model", str(self.files.model), "--served-model-name", MODEL_NAME]
-        command += ["--host", HOST, "--port", str(port), "--dtype", self._dtype, "--max-model-len", "2048"]
+        command += [
+            "--host",
+            HOST,
+            "--port",
+            str(port),
+            "--dtype",
+            self._dtype,
+            "--max-model-len",
+            str(CONTEXT),
+        ]
         command += ["--max-num-seqs", str(self.workload.concurrency), "--max-num-batched-tokens", "512"]
         if self._lora:
             names = adapter_names(self.workload.adapters)
@@ -49,7 +60,15 @@ class Vllm(Server):
             "DO_NOT_TRACK": "1",
             "VLLM_HOST_IP": HOST,
             "GLOO_SOCKET_IFNAME": "lo",
-            "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB
+            "VLLM_CPU_KVCACHE_SPACE": str(self._cache_gib()),
             "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, usable_cores())),
             "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
         }
+
+    def _cache_gib(self) -> int:
+        """For all streams or one whole context, with a half to spare for the rounding to its blocks."""
+        config, work = self.files.config, self.workload
+        tokens = max(CONTEXT, work.concurrency * (work.prompt_tokens + work.new_tokens))
+        width = config["hidden_size"] // config["num_attention_heads"] * config["num_key_value_heads"]
+        values = 2 * config["num_hidden_layers"] * width * tokens
+        return math.ceil(float(1.5 * values * (4 if self._dtype == "float32" else 2) / GIB))
