@@ -66,9 +66,9 @@ class Vllm(Server):
         }
 
     def _cache_gib(self) -> int:
-        """For all streams or one whole context, with a half to spare for the rounding to its blocks."""
+        """For all streams or one whole context, with a quarter to spare for the rounding to its blocks."""
         config, work = self.files.config, self.workload
         tokens = max(CONTEXT, work.concurrency * (work.prompt_tokens + work.new_tokens))
         width = config["hidden_size"] // config["num_attention_heads"] * config["num_key_value_heads"]
         values = 2 * config["num_hidden_layers"] * width * tokens
-        return math.ceil(float(1.5 * values * (4 if self._dtype == "float32" else 2) / GIB))
+        return math.ceil(float(1.25 * values * (4 if self._dtype == "float32" else 2) / GIB))
