@@ -30,12 +30,13 @@ constexpr int kTries = 5;
 using Vector = float __attribute__((vector_size(kVectorBytes)));
 
 // The compiler must have the value in a register here, and knows nothing about it afterwards.
-inline void hide(Vector& value) {
+inline Vector hidden(Vector value) {
 #if defined(__x86_64__)
   asm volatile("" : "+v"(value));
 #else
   asm volatile("" : "+w"(value));
 #endif
+  return value;
 }
 
 template <size_t kCount, class Body>
@@ -72,27 +73,24 @@ double bandwidth(int threads, const Vector* memory) {
   return 1e-9 * kTaskBytes * pace(threads, kMemoryBytes / kTaskBytes, [&](size_t task) {
            const Vector* start = memory + task * kStreams * kLength;
            for (size_t i = 0; i < kLength; ++i) {
-             unrolled<kStreams>([&](size_t stream) {
-               Vector value = start[stream * kLength + i];
-               hide(value);
-             });
+             unrolled<kStreams>([&](size_t stream) { hidden(start[stream * kLength + i]); });
            }
          });
 }
 
 // In Gop/s, counting a multiplication and an addition for each of a vector's `products`.
+// Sums go by value: GCC keeps an array on the stack if assembly names its elements, which halves the figure.
 template <class MultiplyAdd>
 double arithmetic(int threads, size_t products, MultiplyAdd multiply_add) {
   constexpr size_t kRounds = 1 << 18;
   return 2e-9 * products * kSums * kRounds *
          pace(threads, 64 * threads, [&](size_t) __attribute__((flatten)) {
-           Vector sums[kSums], factor = Vector{} + 0.001f;
-           hide(factor);
-           unrolled<kSums>([&](size_t i) { hide(sums[i] = factor); });
+           Vector sums[kSums], factor = hidden(Vector{} + 0.001f);
+           unrolled<kSums>([&](size_t i) { sums[i] = hidden(factor); });
            for (size_t round = 0; round < kRounds; ++round) {
-             unrolled<kSums>([&](size_t i) { multiply_add(sums[i], factor); });
+             unrolled<kSums>([&](size_t i) { sums[i] = multiply_add(sums[i], factor); });
            }
-           unrolled<kSums>([&](size_t i) { hide(sums[i]); });
+           unrolled<kSums>([&](size_t i) { hidden(sums[i]); });
          });
 }
 
@@ -131,14 +129,20 @@ int main(int, char** arguments) {
       std::max({bandwidth<1>(threads, memory), bandwidth<2>(threads, memory), bandwidth<4>(threads, memory)});
   std::printf("{\"read GB/s\": %g", read);
 
-  const auto float32 = [](Vector& sum, Vector x) { sum = sum * x + x; };
+  const auto float32 = [](Vector sum, Vector x) { return sum * x + x; };
   std::printf(", \"float32 Gop/s\": %g", arithmetic(threads, kVectorBytes / 4, float32));
 #ifdef BFLOAT16_STEP
-  const auto bfloat16 = [](Vector& sum, Vector x) { BFLOAT16_STEP; };
+  const auto bfloat16 = [](Vector sum, Vector x) {
+    BFLOAT16_STEP;
+    return sum;
+  };
   std::printf(", \"bfloat16 Gop/s\": %g", arithmetic(threads, kVectorBytes / 2, bfloat16));
 #endif
 #ifdef INT8_STEP
-  const auto int8 = [](Vector& sum, Vector x) { INT8_STEP; };
+  const auto int8 = [](Vector sum, Vector x) {
+    INT8_STEP;
+    return sum;
+  };
   std::printf(", \"int8 Gop/s\": %g", arithmetic(threads, kVectorBytes, int8));
 #endif
   std::printf("}\n");
