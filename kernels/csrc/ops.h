@@ -55,11 +55,19 @@ struct NormVectors {
   }
 };
 
+// A segment's Expansion, spelled out: every panel of a product walks a list of these.
+struct Addition {
+  int first_row, rows;
+  int first_chunk, chunks;
+  const char* b;
+};
+
 // One slice of a fused projection, such as q, k or v.
 struct Part {
   Matrix weight;
   const float* bias = nullptr;  // padded to whole strips
   Rows out;
+  Span<Addition> additions = {};
 };
 
 // See Activation in interface.py.
@@ -87,6 +95,7 @@ struct LinearArgs {
   Finish finish;
   char* scratch;                  // see linear_scratch_bytes
   Span<Segment> affine_segments;  // those with a gain or a shift
+  Span<Span<char>> upcoming;      // what the next projection's shrink will read; only prefetched
   // For an embedding: x is one-hot, with this scale at each row's token, and `out` holds W x already.
   const int32_t* tokens = nullptr;
   float token_scale = 1;

@@ -40,6 +40,25 @@ void require_fit(const Update& update, int norm_width) {
           "an adapter's norm doesn't fit");
 }
 
+// Gives each part its additions, which lie in the returned list.
+std::vector<Addition> list_additions(const std::vector<Segment>& segments, std::vector<Part>& parts) {
+  size_t count = 0;
+  for (const Segment& segment : segments) count += segment.update->expansions.size;
+  std::vector<Addition> list;
+  list.reserve(count);
+  for (int part = 0; part < int(parts.size()); part++) {
+    size_t first = list.size();
+    for (const Segment& segment : segments) {
+      for (const Expansion& each : segment.update->expansions) {
+        if (each.part != part) continue;
+        list.push_back({segment.first_row, segment.rows, each.first_chunk, each.b.chunks(), each.b.data});
+      }
+    }
+    parts[part].additions = {list.data() + first, int(list.size() - first)};
+  }
+  return list;
+}
+
 NormVectors vectors_of(const Norm& norm, const std::vector<Segment>& replaced) {
   return {norm.weight.data(), norm.bias.empty() ? nullptr : norm.bias.data(), span(replaced)};
 }
@@ -117,6 +136,18 @@ Program::Changes Program::changes_at(const Step& step, int buffer, int site, con
   return changes;
 }
 
+std::vector<Span<char>> Program::a_matrices(const Step& step, int site) {
+  size_t room = 4 << 20;
+  std::vector<Span<char>> matrices;
+  for (const Run& run : step.runs) {
+    const Update* update = run.adapter->at(site);
+    if (!update || !update->scales || update->a.bytes() > room) continue;
+    matrices.push_back({update->a.data, int(update->a.bytes())});
+    room -= update->a.bytes();
+  }
+  return matrices;
+}
+
 void Program::embed(PackedMatrix table, float scale, int site, int out) {
   expect_width(out, table.matrix.inputs);
   require(!table.matrix.coding.bits, "a table can't be quantised");
@@ -127,6 +158,7 @@ void Program::embed(PackedMatrix table, float scale, int site, int out) {
     std::vector<Part> parts{{{nullptr, table.matrix.dtype, rows.width, table.matrix.columns}, nullptr, rows}};
     Changes changes = changes_at(step, out, site, [&](const Update& update) { require_fit(update, parts); });
     if (changes.segments.empty()) return;
+    std::vector<Addition> additions = list_additions(changes.segments, parts);
     Rows input{nullptr, rows.count, 1, 0};  // nothing is staged
     char* scratch = machine_->scratch.reserve(linear_scratch_bytes(rows.count, 1, changes.rank_strips));
     machine_->kernels.linear(machine_->team, {input,
@@ -139,6 +171,7 @@ void Program::embed(PackedMatrix table, float scale, int site, int out) {
                                               Finish::store,
                                               scratch,
                                               span(changes.affine_segments),
+                                              {},
                                               step.tokens.data(),
                                               scale});
   });
@@ -210,7 +243,8 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Act
     norm->bias.resize(padded(norm->bias.size()));
   }
 
-  ops_.push_back([=, this](const Step& step) {
+  sites_.push_back(projection.site);
+  ops_.push_back([=, this, next = sites_.size()](const Step& step) {
     std::vector<Part> parts;
     for (size_t part = 0; part < part_count; part++) {
       const std::vector<float>& bias = projection.biases[part];
@@ -220,8 +254,10 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Act
     Rows input = buffers_[x].rows;
     Changes changes =
         changes_at(step, x, projection.site, [&](const Update& update) { require_fit(update, parts); });
+    std::vector<Addition> additions = list_additions(changes.segments, parts);
     Changes norms = changes_at(step, x, norm ? norm->site : -1,
                                [&](const Update& update) { require_fit(update, input.width); });
+    std::vector<Span<char>> upcoming = a_matrices(step, next < sites_.size() ? sites_[next] : -1);
     size_t bytes = linear_scratch_bytes(input.count, input.width, changes.rank_strips);
     if (const Coding& coding = parts[0].weight.coding; coding.bits) {
       bytes += input.count * rounded_stride(coding) +
@@ -231,7 +267,7 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Act
     machine_->kernels.linear(
         machine_->team, {input, norm ? vectors_of(*norm, norms.segments) : NormVectors{},
                          norm ? norm->epsilon : 0, span(parts), span(changes.segments), changes.rank_strips,
-                         activation, finish, scratch, span(changes.affine_segments)});
+                         activation, finish, scratch, span(changes.affine_segments), span(upcoming)});
   });
 }
 

@@ -91,12 +91,15 @@ class Program {
 
   template <class Check>
   Changes changes_at(const Step& step, int buffer, int site, const Check& check) const;
+  // Those of the step's adapters at a site, as many as a cache can be trusted to keep.
+  static std::vector<Span<char>> a_matrices(const Step& step, int site);
   void check(const std::vector<Chunk>& chunks) const;
   void expect_width(int buffer, int width) const;
 
   std::shared_ptr<Machine> machine_;
   std::vector<Buffer> buffers_;
   std::vector<std::function<void(const Step&)>> ops_;
+  std::vector<int> sites_;  // of the projections, in order
   std::optional<int> vocab_, positions_, cache_blocks_;
 };
 

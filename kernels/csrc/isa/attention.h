@@ -51,8 +51,16 @@ class Attention {
   int first_key(int position) const { return args_.window ? greater(0, position - args_.window + 1) : 0; }
 
   void copy_head(const float* __restrict head, float* __restrict out) const {
-    for (int i = 0; i < size_; i++) out[i] = head[i];
-    for (int i = size_; i < width_; i++) out[i] = 0;
+    int size = size_, i = 0;
+    // A plain copy would become a call of memmove, which is slow for so little.
+    for (; i + kLanes <= size; i += kLanes) store(out + i, load_masked(head, i, size));
+    for (; i < width_; i++) out[i] = i < size ? head[i] : 0;
+  }
+
+  // A head's rows lie too far apart for the processor to guess, and another core may have written them.
+  template <int kForWriting = 0>
+  void prefetch_head(const float* head) const {
+    for (int i = 0; i < size_; i += kStrip) __builtin_prefetch(head + i, kForWriting);
   }
 
   void rotate_head(const float* __restrict head, int row, float* __restrict out) const {
@@ -76,6 +84,10 @@ class Attention {
       for (int i = 0; i < width_; i += kLanes) store_rounded(rounded + i, load(values + i));
     };
     constexpr int kPerWord = 4 / sizeof(Weight);
+    for (int token = 0; token < piece.count; token++) {
+      prefetch_head(args_.k[sequence.first_row + piece.first + token] + head * size_);
+      prefetch_head(args_.v[sequence.first_row + piece.first + token] + head * size_);
+    }
     for (int token = 0; token < piece.count; token++) {
       int row = sequence.first_row + piece.first + token, slot = (position + token) % kBlockTokens;
       rotate_head(args_.k[row] + head * size_, row, values);
@@ -159,7 +171,7 @@ class Attention {
       for (int s = 0; s < panel.strips; s++) {
         panel.strip[s] = cache_.data + cache_.keys_bytes() + (strip + s) * kChunkBytes<Weight>;
       }
-      multiply(weights, rows, panel, {sums + strip * kStrip, size_t(width_), true}, lookahead);
+      multiply(weights, rows, panel, {sums + strip * kStrip, width_, true}, lookahead);
     }
   }
 
@@ -174,11 +186,14 @@ class Attention {
     float *head = memory, *sums = head + width_;
     Staged<Weight> queries{reinterpret_cast<Input<Weight>*>(sums + rows * width_), size_t(rows) * kStrip};
     Softmax softmax[kQueryRows];
+    for (int row = 0; row < rows; row++)
+      prefetch_head(args_.q[sequence.first_row + token_of(row)] + column_of(row));
     __builtin_memset(sums, 0, rows * width_ * sizeof(float));
     for (int row = 0; row < rows; row++) {
       int source = sequence.first_row + token_of(row), position = sequence.position + token_of(row);
       rotate_head(args_.q[source] + column_of(row), source, head);
       for (int i = 0; i < width_; i += kLanes) queries.put(row, i, load(head + i) * args_.scale);
+      prefetch_head<1>(args_.out[source] + column_of(row));
       // The start is finite, so that a tile of hidden keys weighs exp(-inf) and not exp(-inf + inf).
       softmax[row] = {Floats{}, -__FLT_MAX__, first_key(position), position};
     }
@@ -210,7 +225,8 @@ class Attention {
     for (int row = 0; row < rows; row++) {
       float* __restrict out = args_.out[sequence.first_row + token_of(row)] + column_of(row);
       float scale = 1 / sum_of(softmax[row].total);
-      for (int i = 0; i < size_; i++) out[i] = sums[row * width_ + i] * scale;
+      const float* sum = sums + row * width_;
+      for (int i = 0, size = size_; i < size; i++) out[i] = sum[i] * scale;
     }
   }
 

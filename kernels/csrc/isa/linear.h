@@ -44,13 +44,15 @@ class Linear {
   static constexpr int kBandBytes = 512 << 10, kMinBandRows = 48, kMaxBandRows = 192;
 
   // So few rows only wait for memory. They read one strip after another, and prefetch kLead bytes ahead and
-  // not a panel. That gains 3% in bfloat16 and 8% at 4 bits with AVX2, and is unmeasured elsewhere.
-#ifdef LORIKEET_AVX2_ONLY
-  static constexpr int kStreamedRows = 2;
+  // not a panel. That gains up to 8% on x86-64, and is unmeasured elsewhere.
+#if defined(__AVX512F__) || defined(LORIKEET_EMULATED)
+  static constexpr int kStreamedRows = 2, kLead = 128 * kLine;
+#elif defined(__AVX2__)
+  static constexpr int kStreamedRows = 2, kLead = 32 * kLine;
 #else
-  static constexpr int kStreamedRows = 0;
+  static constexpr int kStreamedRows = 0, kLead = 0;
 #endif
-  static constexpr size_t kLead = 32 * kLine;
+  static constexpr int kOutputLead = 16;  // rows
 
   // One task: a band of rows times one panel's columns.
   struct Patch {
@@ -229,29 +231,43 @@ class Linear {
     return {&args_.parts[patch.part].weight, patch.strip, patch.strips};
   }
 
-  // Calls visit(expansion, first row, rows) for every B that adds to the patch.
+  // Calls visit(addition, the patch's strips of its B, first row, rows) for each that reaches the patch.
   template <class Visit>
-  LORIKEET_INLINE void for_each_expansion(const Patch& patch, const Visit& visit) const {
-    for (const Segment& segment : args_.segments) {
-      int first = greater(segment.first_row, patch.first_row);
-      int end = lesser(segment.first_row + segment.rows, patch.first_row + patch.rows);
-      if (first >= end) continue;
-      for (const Expansion& expansion : segment.update->expansions) {
-        if (expansion.part == patch.part) visit(expansion, first, end - first);
-      }
+  LORIKEET_INLINE void for_each_addition(const Patch& patch, const Visit& visit) const {
+    for (const Addition& addition : args_.parts[patch.part].additions) {
+      int first = greater(addition.first_row, patch.first_row);
+      int end = lesser(addition.first_row + addition.rows, patch.first_row + patch.rows);
+      const char* b = addition.b + size_t(patch.strip) * addition.chunks * kChunkBytes<Weight>;
+      if (first < end) visit(addition, b, first, end - first);
     }
   }
 
-  // The adapters' B panels arrive from memory while the base weights are multiplied.
-  void compute(const Patch& patch, Place following, float* sums) const {
+  void expand(Patch patch, float* sums, Lookahead& lookahead) const {
+    for_each_addition(
+        patch, [&](const Addition& addition, const char* b, int first, int rows) LORIKEET_LAMBDA {
+          Staged<Weight> x = shrunk_.from(first, addition.first_chunk);
+          Sums out{sums + (first - patch.first_row) * kPanelColumns, kPanelColumns, true};
+          if (rows == 1 && patch.strips == kPanelStrips)
+            return add_row_product(x, b, addition.chunks, out.data);
+          Matrix strips{b, args_.parts[0].weight.dtype, patch.strips * kStrip, addition.chunks * kStrip};
+          product(x, rows, {&strips, 0, patch.strips}, out, lookahead, [](int) {});
+        });
+  }
+
+  // The adapters' B panels, the following panel and a share of the next op's A matrices arrive from memory
+  // while the base weights are multiplied.
+  void compute(const Patch& patch, Place following, int share, float* sums) const {
     Place place = place_of(patch);
     Lookahead lookahead;
     bool is_streamed = patch.rows <= kStreamedRows && !args_.tokens;
+    size_t strip_reads = ceil_div(patch.rows, kTileRows) * patch.strips;
     auto prefetch_the_rest = [&] {
-      for_each_expansion(patch, [&](const Expansion& expansion, int, int) {
-        lookahead.add(expansion.b.at(patch.strip), patch.strips * expansion.b.strip_bytes());
+      for_each_addition(patch, [&](const Addition& addition, const char* b, int, int) {
+        lookahead.add(b, patch.strips * addition.chunks * kChunkBytes<Weight>);
       });
-      is_streamed ? prefetch_bytes(lookahead, following, 0, kLead) : prefetch(lookahead, following, 0);
+      if (is_streamed) return prefetch_bytes(lookahead, following, 0, kLead);
+      prefetch(lookahead, following, 0);
+      lookahead.add_share(args_.upcoming, share, tasks_ << gated_);
     };
     if (is_streamed) {
       prefetch_bytes(lookahead, place, kLead);
@@ -259,6 +275,7 @@ class Linear {
       streamed_product(patch, sums, lookahead);
     } else if (coding_.bits) {
       prefetch_the_rest();
+      lookahead.spread_over(strip_reads * place.matrix->strip_bytes());
       integer_product(patch, {sums, kPanelColumns, false}, lookahead);
     } else if (args_.tokens) {
       for_each_vector(patch, [&](int row, int i) {
@@ -269,15 +286,12 @@ class Linear {
       product(x_.from(patch.first_row), patch.rows, place, {sums, kPanelColumns, false}, lookahead,
               [&](int next_chunk) {
                 lookahead.clear();
-                if (next_chunk < place.matrix->chunks()) return prefetch(lookahead, place, next_chunk);
-                prefetch_the_rest();
+                int beyond = place.matrix->chunks() - next_chunk;
+                beyond > 0 ? prefetch(lookahead, place, next_chunk) : prefetch_the_rest();
+                lookahead.spread_over(strip_reads * (kPanelChunks + lesser(0, beyond)) * kChunkBytes<Weight>);
               });
     }
-    for_each_expansion(patch, [&](const Expansion& expansion, int first, int rows) {
-      Sums out{sums + (first - patch.first_row) * kPanelColumns, kPanelColumns, true};
-      product(shrunk_.from(first, expansion.first_chunk), rows, {&expansion.b, patch.strip, patch.strips},
-              out, lookahead, [](int) {});
-    });
+    expand(patch, sums, lookahead);
     for (const Segment& segment : args_.affine_segments) apply_affines(segment, patch, sums);
     if (const float* bias = args_.parts[patch.part].bias) {
       for_each_vector(patch, [&](int row, int i) {
@@ -312,19 +326,23 @@ class Linear {
     Patch patch = patch_of(task);
     Place following = task + 1 < tasks_ ? place_of(patch_of(task + 1)) : Place{};
     alignas(kLine) float sums[kMaxBandRows][kPanelColumns], ups[kMaxBandRows][kPanelColumns];
+    Rows out = args_.parts[patch.part].out;
+    out.data = out[patch.first_row] + patch.strip * kStrip;
+    for (int row = 0; row < lesser(kOutputLead, patch.rows); row++) {
+      for (int s = 0; s < patch.strips; s++) __builtin_prefetch(out[row] + s * kStrip, 1);
+    }
     if (gated_) {
       Patch up{patch.first_row, patch.rows, 1, patch.strip, patch.strips};
-      compute(patch, place_of(up), sums[0]);
-      compute(up, following, ups[0]);
+      compute(patch, place_of(up), 2 * task, sums[0]);
+      compute(up, following, 2 * task + 1, ups[0]);
     } else {
-      compute(patch, following, sums[0]);
+      compute(patch, following, task, sums[0]);
     }
-    Rows out = args_.parts[patch.part].out;
     Finish finish = args_.finish;
     Activation activation = args_.activation;
-    for_each_vector(patch, [&](int row, int i) {
-      float* target = out[patch.first_row + row] + patch.strip * kStrip + i;
-      __builtin_prefetch(target + 8 * out.stride, 1);
+    for_each_vector(patch, [=, &sums, &ups](int row, int i) {
+      float* target = out[row] + i;
+      __builtin_prefetch(target + kOutputLead * out.stride, 1);
       Floats y = activate(load(sums[row] + i), activation);
       if (finish == Finish::add) y += load(target);
       if (finish == Finish::gate) y *= load(ups[row] + i);

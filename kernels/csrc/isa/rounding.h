@@ -37,6 +37,8 @@ LORIKEET_INLINE void store_levels(int8_t* to, Ints levels) {
   __m128i halves =
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(levels)), _mm256_extracti128_si256(__m256i(levels), 1));
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+#elif defined(__AVX512F__)
+  _mm512_mask_cvtepi32_storeu_epi8(to, 0xffff, __m512i(levels));  // GCC would narrow lane by lane
 #else
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   store(to, __builtin_convertvector(levels, Bytes));

@@ -1,6 +1,7 @@
 // The one matrix product, in register tiles. Projections, shrink, expand and attention all use it.
 #pragma once
 
+#include "lookahead.h"
 #include "vector.h"
 
 namespace lorikeet::LORIKEET_ISA {
@@ -10,34 +11,6 @@ constexpr int kPanelColumns = kPanelStrips * kStrip;
 
 template <class Weight>
 constexpr size_t kChunkBytes = kStrip * kStrip * sizeof(Weight);
-
-// Memory that will be needed next. A tile prefetches one line of it for each line that it multiplies,
-// which hides the wait for memory behind arithmetic.
-class Lookahead {
- public:
-  void add(const char* start, size_t bytes) {
-    if (count_ < kCapacity) ranges_[count_++] = {start, start + bytes};
-  }
-
-  void clear() { count_ = current_ = 0; }
-
-  // The next `bytes` to prefetch, or `idle` if nothing is left.
-  LORIKEET_INLINE const char* take(size_t bytes, const char* idle) {
-    if (current_ == count_) return idle;
-    Range& range = ranges_[current_];
-    const char* start = range.start;
-    range.start += bytes;
-    current_ += range.start >= range.end;
-    return start;
-  }
-
- private:
-  static constexpr int kCapacity = 256;
-  struct Range {
-    const char *start, *end;
-  } ranges_[kCapacity];
-  int count_ = 0, current_ = 0;
-};
 
 // Inputs staged as [chunk][row][16], so that any run of rows makes a tile.
 template <class Weight>
@@ -63,10 +36,10 @@ struct Panel {
   int chunks;
 };
 
-// Where the products go: rows of floats.
+// Where the products go: rows of floats. At 16 bytes it is passed in registers.
 struct Sums {
   float* data;
-  size_t stride;
+  int stride;
   bool accumulate;
 
   LORIKEET_INLINE float* at(int row, int vector) const { return data + row * stride + vector * kLanes; }
@@ -75,12 +48,6 @@ struct Sums {
 // Vector v of the lines at `offset` in neighbouring strips.
 LORIKEET_INLINE const char* vector_in(const char* const* strips, size_t offset, int v) {
   return strips[v / kPerStrip] + offset + v % kPerStrip * sizeof(Words);
-}
-
-template <int kCount>
-LORIKEET_INLINE void prefetch_lines(const char* first) {
-#pragma GCC unroll 16
-  for (int line = 0; line < kCount; line++) __builtin_prefetch(first + line * kLine, 0, 2);
 }
 
 template <class Sum, int kRows, int kVectors, class Visit>
@@ -161,6 +128,27 @@ void multiply_tile(Staged<Weight> x, const Panel& panel, int strip, Sums out, Lo
     }
   }
   for_each_sum(sums, [&](int r, int v) LORIKEET_LAMBDA { store(out.at(r, v), sums[r][v]); });
+}
+
+// The same sums for one row and a whole panel that is contiguous and prefetched. A decoding step has one
+// such product for each adapter and panel, too small to be worth a tile's set-up.
+template <class Weight>
+LORIKEET_INLINE void add_row_product(Staged<Weight> x, const char* panel, int chunks, float* out) {
+  constexpr int kVectors = kPanelStrips * kPerStrip, kLines = kChunkBytes<Weight> / kLine;
+  const char* strips[kPanelStrips];
+  for (int s = 0; s < kPanelStrips; s++) strips[s] = panel + s * chunks * kChunkBytes<Weight>;
+  Floats sums[1][kVectors];
+  for_each_sum(sums, [&](int, int v) LORIKEET_LAMBDA { sums[0][v] = load(out + v * kLanes); });
+  for (int chunk = 0; chunk < chunks; chunk++) {
+#pragma GCC unroll 8
+    for (int line = 0; line < kLines; line++) {
+      const char* lines[kVectors];
+#pragma GCC unroll 16
+      for (int v = 0; v < kVectors; v++) lines[v] = vector_in(strips, (chunk * kLines + line) * kLine, v);
+      multiply_line<Weight>(x.at(0, chunk) + line * (kStrip / kLines), lines, sums);
+    }
+  }
+  for_each_sum(sums, [&](int, int v) LORIKEET_LAMBDA { store(out + v * kLanes, sums[0][v]); });
 }
 
 // multiply_tile for every shape that fits the registers. The type of the inputs says which product it is.

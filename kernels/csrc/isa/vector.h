@@ -176,9 +176,13 @@ LORIKEET_INLINE float widen(Bf16 value) { return __builtin_bit_cast(float, uint3
 // Stores kLanes values in the type of `to`. Rounding is to the nearest, ties to even; NaN stays NaN.
 LORIKEET_INLINE void store_rounded(float* to, Floats values) { store(to, values); }
 LORIKEET_INLINE void store_rounded(Bf16* to, Floats values) {
+#ifdef __AVX512BF16__
+  store(to, _mm512_cvtneps_pbh(values));  // flushes denormals, as the product that reads them would
+#else
   Words bits = Words(values);
   Words rounded = values == values ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
   store(to, __builtin_convertvector(rounded >> 16, Halves));
+#endif
 }
 
 // Input<Weight> is the type in which activations meet weights. Without a bfloat16 dot product there is

@@ -1,0 +1,62 @@
+// Memory that will be needed next. A tile prefetches up to one line of it for each line that it multiplies,
+// which hides the wait for memory behind arithmetic.
+#pragma once
+
+#include "../layout.h"
+
+namespace lorikeet::LORIKEET_ISA {
+
+class Lookahead {
+ public:
+  void add(const char* start, size_t bytes) {
+    if (count_ == kCapacity) return;
+    ranges_[count_++] = {start, start + bytes};
+    queued_ += bytes;
+  }
+
+  // One of `shares` parts of the ranges, in which every range counts alike.
+  void add_share(Span<Span<char>> ranges, size_t share, size_t shares) {
+    // Each range is cut into `shares` slices, so a share is as many slices as there are ranges.
+    for (size_t slice = share * ranges.size, left = ranges.size; left > 0;) {
+      Span<char> range = ranges[slice / shares];
+      size_t first = slice % shares, count = left < shares - first ? left : shares - first;
+      size_t from = range.size * first / shares;
+      add(range.data + from, range.size * (first + count) / shares - from);
+      slice += count, left -= count;
+    }
+  }
+
+  void clear() { count_ = current_ = 0, queued_ = 0, pace_ = kFullPace; }
+
+  // Spreads what has been added over the next `bytes` that are taken. In a burst, memory would fall behind
+  // and stall the products, and then lie idle.
+  void spread_over(size_t bytes) { pace_ = queued_ < bytes ? 1 + queued_ * kFullPace / bytes : kFullPace; }
+
+  // The next `bytes` to prefetch, or `idle` if none are due.
+  LORIKEET_INLINE const char* take(size_t bytes, const char* idle) {
+    if (current_ == count_ || (credit_ += pace_) < kFullPace) return idle;
+    credit_ -= kFullPace;
+    Range& range = ranges_[current_];
+    const char* start = range.start;
+    range.start += bytes;
+    current_ += range.start >= range.end;
+    return start;
+  }
+
+ private:
+  static constexpr int kCapacity = 256, kFullPace = 256;
+  struct Range {
+    const char *start, *end;
+  } ranges_[kCapacity];
+  int count_ = 0, current_ = 0;
+  int pace_ = kFullPace, credit_ = kFullPace - 1;  // of kFullPace takes, `pace_` get memory
+  size_t queued_ = 0;
+};
+
+template <int kCount>
+LORIKEET_INLINE void prefetch_lines(const char* first) {
+#pragma GCC unroll 16
+  for (int line = 0; line < kCount; line++) __builtin_prefetch(first + line * kLine, 0, 2);
+}
+
+}  // namespace lorikeet::LORIKEET_ISA
