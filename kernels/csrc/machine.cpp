@@ -17,6 +17,7 @@ LORIKEET_DECLARE(portable)
 LORIKEET_DECLARE(neon_dot)
 LORIKEET_DECLARE(avx2)
 LORIKEET_DECLARE(avx512)
+LORIKEET_DECLARE(avx512_vnni)
 LORIKEET_DECLARE(avx512_bf16)
 LORIKEET_DECLARE(avx512_emulated)
 LORIKEET_DECLARE(avx512_bf16_emulated)
@@ -26,14 +27,15 @@ std::vector<const Kernels*> runnable_kernels() {
 #ifdef LORIKEET_X86_VARIANTS
   bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                    __builtin_cpu_supports("avx512vnni");
-  bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  bool has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
   if (has_bf16) found.push_back(&avx512_bf16::kKernels);
+  if (has_vnni) found.push_back(&avx512_vnni::kKernels);
   if (has_avx512) found.push_back(&avx512::kKernels);
   if (has_avx2) found.push_back(&avx2::kKernels);
 #ifdef LORIKEET_CHECKED
-  if (has_avx2 && !has_avx512) found.push_back(&avx512_emulated::kKernels);
+  if (has_avx2 && !has_vnni) found.push_back(&avx512_emulated::kKernels);
   if (has_avx2 && !has_bf16) found.push_back(&avx512_bf16_emulated::kKernels);
 #endif
 #endif

@@ -5,7 +5,11 @@
 
 namespace lorikeet::LORIKEET_ISA {
 
-#ifdef LORIKEET_AVX2_ONLY
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#define LORIKEET_SATURATING_PAIRS
+#endif
+
+#ifdef LORIKEET_SATURATING_PAIRS
 // The product of bytes adds neighbours in 16 bits, which saturate if their inputs add up to more than this.
 constexpr int kLargestPair = 128;
 
@@ -15,20 +19,24 @@ LORIKEET_INLINE void dot_bytes(Ints& sum, Words inputs, Words codes) {
   static constexpr Words kOnes = Words{} + 0x00010001;
   Words product;
   asm volatile("vpmaddubsw %2, %3, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-               : "+x"(sum), "=&x"(product)
-               : "x"(inputs), "x"(codes), "m"(kOnes));
+               : "+v"(sum), "=&v"(product)
+               : "v"(inputs), "v"(codes), "m"(kOnes));
 }
 
 // Sums in halves, which hold the 16 products that a block of 4-bit codes gives each.
 LORIKEET_INLINE void dot_nibbles(Ints& sum, Words inputs, Words codes) {
   Words product;
   asm volatile("vpmaddubsw %2, %3, %1; vpaddw %1, %0, %0"
-               : "+x"(sum), "=&x"(product)
-               : "x"(inputs), "x"(codes));
+               : "+v"(sum), "=&v"(product)
+               : "v"(inputs), "v"(codes));
 }
 
 LORIKEET_INLINE Ints nibble_total(Ints sum) {
+#ifdef __AVX512F__
+  return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1)));
+#else
   return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+#endif
 }
 #else
 // sum += each lane's four products of a signed input and an unsigned code.
@@ -66,7 +74,7 @@ struct Leftover {
   int8_t levels[4];
 };
 
-// A row is a line with its Rounding, then its levels, then with AVX2 its Leftovers.
+// A row is a line with its Rounding, then its levels, then its Leftovers if pairs can saturate.
 struct ByteRows {
   const char* data;
   size_t stride;
@@ -118,7 +126,7 @@ void multiply_tile(ByteRows x, const Panel& panel, int strip, Sums out, Lookahea
                     [](Ints& sum, Words a, Words b) LORIKEET_LAMBDA { dot_bytes(sum, a, b); });
     }
   }
-#ifdef LORIKEET_AVX2_ONLY
+#ifdef LORIKEET_SATURATING_PAIRS
 #pragma GCC unroll 16
   for (int r = 0; r < kRows; r++) {
     for (const Leftover* left = x.from(r).leftovers(); left->line; left++) {

@@ -45,15 +45,16 @@ LORIKEET_INLINE void store_levels(int8_t* to, Ints levels) {
 #endif
 }
 
-#ifdef LORIKEET_AVX2_ONLY
+#ifdef LORIKEET_SATURATING_PAIRS
 // Moves the second level of each pair that could saturate to the list after the levels. About 2 in 100 do.
 LORIKEET_INLINE void set_aside_large_pairs(int8_t* levels, int count) {
-  using Shorts = int16_t __attribute__((vector_size(sizeof(Words))));
+  using Shorts = int16_t __attribute__((vector_size(kCodeBlock)));
+  using Quads = uint32_t __attribute__((vector_size(kCodeBlock)));
   auto left = reinterpret_cast<Leftover*>(levels + count);
-  for (int first = 0; first < count; first += sizeof(Words)) {
-    Words words = load<Words>(levels + first);
+  for (int first = 0; first < count; first += kCodeBlock) {
+    Quads words = load<Quads>(levels + first);
     Shorts sums = Shorts(_mm256_maddubs_epi16(_mm256_set1_epi8(1), __m256i(words)));
-    Words moved = words & Words((sums > kLargestPair) | (sums < -kLargestPair)) & 0xff00ff00;
+    Quads moved = words & Quads((sums > kLargestPair) | (sums < -kLargestPair)) & 0xff00ff00;
     store(levels + first, words ^ moved);
     for (unsigned lanes = _mm256_movemask_ps(__m256(moved != 0)); lanes; lanes &= lanes - 1, left++) {
       int lane = __builtin_ctz(lanes);
@@ -98,7 +99,7 @@ LORIKEET_INLINE void round_row(float* values, int width, const Coding& coding, c
   if (coding.bits == 8) {
     auto levels = reinterpret_cast<int8_t*>(out + kLine);
     store(out, round_to_levels(values, coding.inputs, levels));
-#ifdef LORIKEET_AVX2_ONLY
+#ifdef LORIKEET_SATURATING_PAIRS
     set_aside_large_pairs(levels, coding.inputs);
 #endif
     return;
