@@ -163,6 +163,23 @@ def test_ranks_side_by_side(native, reference, op, columns):
 
 
 @OPS
+def test_many_single_rows_each_with_its_own_adapter(native, reference, op, columns):
+    """Runs of them are shrunk together, unless a longer segment or another rank is among them."""
+    columns = [5 * count for count in columns]  # so that each single row shows its adapter
+    ranks = [16, 9, 6, 12] * 2 + [70] * 8 + [16, 16, 17, 16] + [16] * 7
+    segments = [
+        Segment(3 if index == 21 else 1, lora(rank, 75, columns, scale=1 + index / 8))
+        for index, rank in enumerate(ranks)
+    ]
+    segments.insert(2, Segment(1))
+    case = Case(op, 75, columns, segments)
+    case.check_adapted(native, reference)
+    together = case.run(native)
+    case.segments, case.tokens = segments[::4], case.tokens[::4]
+    assert_same_bits(case.run(native), together[[row for rows in case.tokens for row in rows]])
+
+
+@OPS
 def test_ragged_segments_among_base_rows(native, reference, op, columns):
     """450 rows make three bands, and segments straddle their edges."""
     one, two, three = (lora(rank, 40, columns) for rank in (8, 20, 64))

@@ -4,6 +4,7 @@
 #include "../ops.h"
 #include "../team.h"
 #include "rounding.h"
+#include "shrink.h"
 
 namespace lorikeet::LORIKEET_ISA {
 
@@ -34,7 +35,7 @@ class Linear {
     team.for_each(args_.tokens ? 0 : ceil_div(rows, each), [&](int task, int thread) {
       for (int row = task * each; row < lesser(rows, (task + 1) * each); row++) stage(row, thread);
     });
-    team.for_each(args_.segments.size * rank_panels(), [&](int task, int) { shrink(task); });
+    Shrink<Weight>(args_, x_, shrunk_).run(team);
     team.for_each(tasks_, [&](int task, int) { project(task); });
   }
 
@@ -59,12 +60,6 @@ class Linear {
     int first_row, rows, part, strip, strips;
   };
 
-  // Where a product's weights start; `matrix` is null for none.
-  struct Place {
-    const Matrix* matrix = nullptr;
-    int strip = 0, strips = 0;
-  };
-
   // Cuts the work into the bands and panels that end soonest. Large tasks are more efficient, and small ones
   // leave no thread idle. No cut changes a bit of the result.
   void share_out(int fewest_bands, int threads) {
@@ -85,7 +80,6 @@ class Linear {
   }
 
   int panels_in(int part, int strips) const { return ceil_div(args_.parts[part].weight.strips(), strips); }
-  int rank_panels() const { return ceil_div(args_.rank_strips, kPanelStrips); }
   char* rounded_row(int row) const { return rounded_ + row * rounded_stride(coding_); }
 
   // Adapters read the inputs as they are, also under quantised weights.
@@ -108,6 +102,7 @@ class Linear {
   LORIKEET_INLINE void normalize(int row, const Put& put) const {
     const float* x = args_.x[row];
     int width = args_.x.width;
+    for (int i = 0; i < width; i += kStrip) __builtin_prefetch(args_.x[row + 1] + i);  // often another core's
     NormVectors norm = args_.norm.of(row);
     if (!norm.weight) {
       for (int i = 0; i < padded(width); i += kLanes) put(i, load_masked(x, i, width));
@@ -124,36 +119,6 @@ class Linear {
     for (int i = 0; i < padded(width); i += kLanes) {
       Floats normed = centred(i) * scale * load(norm.weight + i);
       put(i, norm.bias ? normed + load(norm.bias + i) : normed);
-    }
-  }
-
-  static void prefetch(Lookahead& lookahead, Place place, int chunk) {
-    if (!place.matrix) return;
-    const Matrix& matrix = *place.matrix;
-    if (matrix.coding.bits || matrix.chunks() <= kPanelChunks)
-      return lookahead.add(matrix.at(place.strip), place.strips * matrix.strip_bytes());
-    size_t bytes = lesser(kPanelChunks, matrix.chunks() - chunk) * kChunkBytes<Weight>;
-    for (int s = 0; s < place.strips; s++) lookahead.add(matrix.at(place.strip + s, chunk), bytes);
-  }
-
-  // Queues a place's weights from byte `first` up to byte `end`.
-  static void prefetch_bytes(Lookahead& lookahead, Place place, size_t first, size_t end = ~size_t{0}) {
-    size_t size = place.matrix ? place.strips * place.matrix->strip_bytes() : 0;
-    if (end > size) end = size;
-    if (first < end) lookahead.add(place.matrix->at(place.strip) + first, end - first);
-  }
-
-  // Multiplies through all of a matrix's inputs. Before each panel, `prepare(chunk)` may queue prefetches.
-  template <class Prepare>
-  static LORIKEET_INLINE void product(Staged<Weight> x, int rows, Place place, Sums sums,
-                                      Lookahead& lookahead, const Prepare& prepare) {
-    const Matrix& matrix = *place.matrix;
-    for (int chunk = 0; chunk < matrix.chunks(); chunk += kPanelChunks) {
-      prepare(chunk + kPanelChunks);
-      Panel panel = contiguous_panel<Weight>(place.strips, chunk, matrix.chunks());
-      for (int s = 0; s < panel.strips; s++) panel.strip[s] = matrix.at(place.strip + s, chunk);
-      multiply(x.from(0, chunk), rows, panel, sums, lookahead);
-      sums.accumulate = true;
     }
   }
 
@@ -176,46 +141,6 @@ class Linear {
         integer_product(strip, out, lookahead);
       } else {
         product(x_.from(patch.first_row), patch.rows, place_of(strip), out, lookahead, [](int) {});
-      }
-    }
-  }
-
-  Place shrink_place(int task) const {
-    if (task >= args_.segments.size * rank_panels()) return {};
-    const Matrix& a = args_.segments[task / rank_panels()].update->a;
-    int strip = task % rank_panels() * kPanelStrips;
-    return strip < a.strips() ? Place{&a, strip, lesser(kPanelStrips, a.strips() - strip)} : Place{};
-  }
-
-  void look_up(Place place, int row, int columns, float* out) const {
-    for (int i = 0; i < columns; i++) {
-      auto strip = reinterpret_cast<const Weight*>(place.matrix->at(place.strip + i / kStrip));
-      out[i] = widen(strip[strip_index<Weight>(args_.tokens[row], i % kStrip)]) * args_.token_scale;
-    }
-  }
-
-  void shrink(int task) const {
-    Place place = shrink_place(task);
-    if (!place.matrix) return;
-    const Segment& segment = args_.segments[task / rank_panels()];
-    alignas(kLine) float sums[kSegmentRows][kPanelColumns];
-    int columns = lesser(kPanelColumns, place.matrix->columns - place.strip * kStrip);
-    Lookahead lookahead;
-    if (args_.tokens) {
-      for (int row = 0; row < segment.rows; row++)
-        look_up(place, segment.first_row + row, columns, sums[row]);
-    } else {
-      product(x_.from(segment.first_row), segment.rows, place, {sums[0], kPanelColumns, false}, lookahead,
-              [&](int next_chunk) {
-                lookahead.clear();
-                if (next_chunk < place.matrix->chunks()) return prefetch(lookahead, place, next_chunk);
-                prefetch(lookahead, shrink_place(task + 1), 0);
-              });
-    }
-    for (int row = 0; row < segment.rows; row++) {
-      for (int i = 0; i < columns; i += kLanes) {
-        float scale = segment.update->scales[place.strip + i / kStrip];
-        shrunk_.put(segment.first_row + row, place.strip * kStrip + i, load(sums[row] + i) * scale);
       }
     }
   }
@@ -266,8 +191,10 @@ class Linear {
         lookahead.add(b, patch.strips * addition.chunks * kChunkBytes<Weight>);
       });
       if (is_streamed) return prefetch_bytes(lookahead, following, 0, kLead);
-      prefetch(lookahead, following, 0);
-      lookahead.add_share(args_.upcoming, share, tasks_ << gated_);
+      prefetch_panel<Weight>(lookahead, following, 0);
+    };
+    auto prefetch_upcoming = [&](int piece, int pieces) {
+      lookahead.add_share(args_.upcoming, share * pieces + piece, (tasks_ << gated_) * pieces);
     };
     if (is_streamed) {
       prefetch_bytes(lookahead, place, kLead);
@@ -275,6 +202,7 @@ class Linear {
       streamed_product(patch, sums, lookahead);
     } else if (coding_.bits) {
       prefetch_the_rest();
+      if (!kOutrunsMemory) prefetch_upcoming(0, 1);  // or these products have no time to spare for it
       lookahead.spread_over(strip_reads * place.matrix->strip_bytes());
       integer_product(patch, {sums, kPanelColumns, false}, lookahead);
     } else if (args_.tokens) {
@@ -287,7 +215,9 @@ class Linear {
               [&](int next_chunk) {
                 lookahead.clear();
                 int beyond = place.matrix->chunks() - next_chunk;
-                beyond > 0 ? prefetch(lookahead, place, next_chunk) : prefetch_the_rest();
+                beyond > 0 ? prefetch_panel<Weight>(lookahead, place, next_chunk) : prefetch_the_rest();
+                prefetch_upcoming(next_chunk / kPanelChunks - 1,
+                                  ceil_div(place.matrix->chunks(), kPanelChunks));
                 lookahead.spread_over(strip_reads * (kPanelChunks + lesser(0, beyond)) * kChunkBytes<Weight>);
               });
     }

@@ -137,6 +137,7 @@ LORIKEET_INLINE void add_row_product(Staged<Weight> x, const char* panel, int ch
   constexpr int kVectors = kPanelStrips * kPerStrip, kLines = kChunkBytes<Weight> / kLine;
   const char* strips[kPanelStrips];
   for (int s = 0; s < kPanelStrips; s++) strips[s] = panel + s * chunks * kChunkBytes<Weight>;
+  const char* next_panel = panel + kPanelStrips * chunks * kChunkBytes<Weight>;
   Floats sums[1][kVectors];
   for_each_sum(sums, [&](int, int v) LORIKEET_LAMBDA { sums[0][v] = load(out + v * kLanes); });
   for (int chunk = 0; chunk < chunks; chunk++) {
@@ -145,10 +146,37 @@ LORIKEET_INLINE void add_row_product(Staged<Weight> x, const char* panel, int ch
       const char* lines[kVectors];
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; v++) lines[v] = vector_in(strips, (chunk * kLines + line) * kLine, v);
+      if (kOutrunsMemory)
+        prefetch_lines<kPanelStrips>(next_panel + (chunk * kLines + line) * kPanelStrips * kLine);
       multiply_line<Weight>(x.at(0, chunk) + line * (kStrip / kLines), lines, sums);
     }
   }
   for_each_sum(sums, [&](int, int v) LORIKEET_LAMBDA { store(out + v * kLanes, sums[0][v]); });
+}
+
+// The same sums for single rows, each with a contiguous strip of its own. Taken one by one, each addition
+// would wait for the one before it.
+template <class Weight, int kRows>
+void multiply_side_by_side(const Staged<Weight> (&x)[kRows], const char* const (&strips)[kRows], int chunks,
+                           float (&out)[kRows][kStrip]) {
+  constexpr int kLines = kChunkBytes<Weight> / kLine;
+  Floats sums[kRows][1][kPerStrip] = {};
+  for (int chunk = 0; chunk < chunks; chunk++) {
+#pragma GCC unroll 2
+    for (int line = 0; line < kLines; line++) {
+#pragma GCC unroll 16
+      for (int r = 0; r < kRows; r++) {
+        const char* lines[kPerStrip];
+        for (int v = 0; v < kPerStrip; v++)
+          lines[v] = vector_in(strips + r, (chunk * kLines + line) * kLine, v);
+        multiply_line<Weight>(x[r].at(0, chunk) + line * (kStrip / kLines), lines, sums[r]);
+      }
+    }
+  }
+#pragma GCC unroll 16
+  for (int r = 0; r < kRows; r++) {
+    for (int v = 0; v < kPerStrip; v++) store(out[r] + v * kLanes, sums[r][0][v]);
+  }
 }
 
 // multiply_tile for every shape that fits the registers. The type of the inputs says which product it is.
