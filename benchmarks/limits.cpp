@@ -26,6 +26,7 @@ constexpr size_t kSums = kVectorBytes == 32 ? 12 : 24;
 constexpr size_t kMemoryBytes = size_t{2} << 30;  // far beyond any cache
 constexpr size_t kTaskBytes = size_t{8} << 20;
 constexpr int kTries = 5;
+constexpr std::chrono::milliseconds kLeastTime{700};  // a few short tries can all fall where a core is taken
 
 using Vector = float __attribute__((vector_size(kVectorBytes)));
 
@@ -50,7 +51,8 @@ template <size_t kCount, class Body>
 template <class Task>
 double pace(int threads, size_t tasks, Task task) {
   double best = 0;
-  for (int attempt = 0; attempt < kTries; ++attempt) {
+  const auto until = std::chrono::steady_clock::now() + kLeastTime;
+  for (int attempt = 0; attempt < kTries || std::chrono::steady_clock::now() < until; ++attempt) {
     std::atomic<size_t> next = 0;
     std::vector<std::thread> team;
     const auto began = std::chrono::steady_clock::now();
