@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from typing import Any, Protocol
 from urllib.parse import quote
 
@@ -196,12 +196,18 @@ class Exchange(Response):
         admission, caller = self._desk.admission, reply.record.caller
         if self._takes_a_place:
             admission.require_room(caller)  # so that a full server doesn't even read the body
-        with admission.body() as has_grown:
+        with ExitStack() as held:
+            has_grown = held.enter_context(admission.body())
             body = await read_json(http, self._desk.config.payload_limit, has_grown)
             adopt_bearer(body, caller)
             if http.scope["query_string"]:
                 _refuse_parameters_in(http.query_params)
-            return await _until_hang_up(self._handler(body, reply), http.receive)
+
+            async def answer() -> None:
+                with held:  # freed in the loop's turn that replies: the next can bring the client's next body
+                    await self._handler(body, reply)
+
+            return await _until_hang_up(answer(), http.receive)
 
 
 def _refuse_parameters_in(query: Mapping[str, str]) -> None:

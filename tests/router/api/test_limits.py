@@ -102,6 +102,46 @@ def test_large_bodies_have_a_budget_that_small_ones_pass(start, engine, monkeypa
     assert status(large) == status(large) == 200
 
 
+@pytest.mark.parametrize(
+    ("path", "sent"),
+    [
+        ("/generate", SHORT),
+        ("/generate_stream", SHORT),
+        ("/tokenize", {"inputs": "a"}),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 1}),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 1, "stream": True}),
+    ],
+)
+def test_an_answered_request_leaves_room_for_the_very_next(
+    tmp_path, engine, tokenizer, monkeypatch, path, sent
+):
+    monkeypatch.setattr("lorikeet_router.admission._LARGE_BODIES", 1)
+    config = router_config(tmp_path, payload_limit=200_000, max_concurrent_requests=1)
+    app, followers = create_app(config, engine, tokenizer), []
+
+    async def followed_at_once(scope, receive, send):
+        async def send_and_follow(message):
+            await send(message)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                followers.append(asyncio.create_task(status(app)))
+
+        await app(scope, receive, send_and_follow)
+
+    async def status(app):
+        request = httpx.Request(
+            "POST",
+            f"http://127.0.0.1{path}",
+            content=json.dumps(sent).ljust(200_000),
+            headers={"content-type": "application/json"},
+        )
+        return (await httpx.ASGITransport(app).handle_async_request(request)).status_code
+
+    async def main():
+        return await status(followed_at_once), await followers[0]
+
+    assert asyncio.run(main()) == (200, 200)
+
+
 def test_a_body_too_large_is_refused_by_its_length_or_as_it_comes(start):
     client = start()
     with connected(client, head(100_001)) as raw:
