@@ -4,6 +4,8 @@
 class RequestError(Exception):
     """A failure that concerns one request and is shown to its sender."""
 
+    retry_after: float | None = None  # seconds, for a failure that may pass by itself
+
 
 class InvalidRequestError(RequestError):
     """A parameter or a length is out of range, or asks for something unsupported."""

@@ -3,42 +3,67 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Hashable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 
+@dataclass(slots=True)
+class _Run(Generic[V]):
+    task: asyncio.Task[V]
+    waiters: int = 0
+    expiry: asyncio.TimerHandle | None = None  # set while nobody waits
+
+
 class Once(Generic[K, V]):
     """Shares a run of `work` among all who wait for a key, and remembers the most recently used results.
 
-    A failure goes to those who were waiting, and is then forgotten.
+    A failure goes to those who were waiting, and is then forgotten. A run that nobody has waited for during
+    `linger` seconds is cancelled. The delay lets a client that timed out find its work again when it retries.
     """
 
-    def __init__(self, work: Callable[[K], Coroutine[None, None, V]], capacity: int) -> None:
+    def __init__(
+        self, work: Callable[[K], Coroutine[None, None, V]], capacity: int, linger: float = 0.0
+    ) -> None:
         self._work = work
         self._capacity = capacity
-        self._running: dict[K, asyncio.Task[V]] = {}
+        self._linger = linger
+        self._running: dict[K, _Run[V]] = {}
         self._results: OrderedDict[K, V] = OrderedDict()
 
     async def get(self, key: K) -> V:
         if key in self._results:
             self._results.move_to_end(key)
             return self._results[key]
-        task = self._running.get(key)
-        if task is None:
-            task = self._running[key] = asyncio.create_task(self._work(key))
-            task.add_done_callback(lambda _: self._settle(key))
-        await asyncio.wait([task])  # unlike a plain await, this leaves the task running if we are cancelled
-        return task.result()
+        if (run := self._running.get(key)) is None:
+            run = self._running[key] = _Run(asyncio.create_task(self._work(key)))
+            run.task.add_done_callback(lambda _: self._settle(key, run))
+        if run.expiry is not None:
+            run.expiry.cancel()
+        run.waiters += 1
+        try:
+            await asyncio.wait([run.task])  # unlike a plain await, this doesn't pass our cancellation on
+        finally:
+            run.waiters -= 1
+            if not run.waiters and not run.task.done():
+                run.expiry = asyncio.get_running_loop().call_later(self._linger, self._abandon, key, run)
+        return run.task.result()
 
     def forget(self, key: K) -> None:
         self._results.pop(key, None)
 
-    def _settle(self, key: K) -> None:
-        task = self._running.pop(key)
-        if task.cancelled() or task.exception() is not None:
+    def _abandon(self, key: K, run: _Run[V]) -> None:
+        if run.task.cancel():
+            del self._running[key]  # now, so that a later caller starts a new run
+
+    def _settle(self, key: K, run: _Run[V]) -> None:
+        failed = run.task.cancelled() or run.task.exception() is not None
+        if self._running.get(key) is not run:
             return
-        self._results[key] = task.result()
-        if len(self._results) > self._capacity:
-            self._results.popitem(last=False)
+        del self._running[key]
+        if not failed:
+            self._results[key] = run.task.result()
+            if len(self._results) > self._capacity:
+                self._results.popitem(last=False)

@@ -30,3 +30,45 @@ def test_cancelling_the_first_waiter_does_not_harm_the_second():
         return first.cancelled(), await second
 
     assert asyncio.run(scenario()) == (True, True)
+
+
+def test_a_run_that_nobody_waits_for_is_cancelled_and_a_later_caller_starts_another():
+    events = []
+
+    async def work(key):
+        events.append("started")
+        try:
+            await asyncio.sleep(60 if len(events) == 1 else 0)
+        except asyncio.CancelledError:
+            events.append("cancelled")
+            raise
+        return key
+
+    async def scenario():
+        once = Once(work, capacity=1)
+        waiter = asyncio.create_task(once.get("a"))
+        await asyncio.sleep(0.01)
+        waiter.cancel()
+        while "cancelled" not in events:
+            await asyncio.sleep(0.01)
+        return await once.get("a")
+
+    assert asyncio.run(asyncio.wait_for(scenario(), 30)) == "a"
+    assert events == ["started", "cancelled", "started"]
+
+
+def test_a_retry_finds_the_run_that_lingers():
+    runs = []
+
+    async def scenario():
+        gate = asyncio.Event()
+        once = Once(lambda key: runs.append(key) or gate.wait(), capacity=1, linger=60)
+        first = asyncio.create_task(once.get("a"))
+        await asyncio.sleep(0.01)
+        first.cancel()
+        await asyncio.sleep(0.01)
+        gate.set()
+        return await once.get("a")
+
+    assert asyncio.run(scenario())
+    assert runs == ["a"]
