@@ -59,10 +59,8 @@ def launch(settings: Settings) -> None:
 def inspect(settings: Settings, *, verifying: bool = False) -> None:
     # Only here: `launch` has the shard start before it imports the router.
     from lorikeet.adapter_inspection import describe_adapter, inspect_adapter
-    from lorikeet.verify.comparison import require_peft, verify
+    from lorikeet.verify.comparison import verify
 
-    if verifying:
-        require_peft()
     adopt_hub_log()
     settings, _, source = _find(settings, with_weights=verifying and not settings.weights_cache_override)
     named = default_adapter(settings)

@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from lorikeet.adapter_inspection import InspectedAdapter
@@ -28,11 +27,6 @@ _PROMPTS = (
     "def mean(values):\n    return",
 )
 _NEW_TOKENS, _TOP_TOKENS, _OWN_TOKENS = 12, 5, 8
-
-
-def require_peft() -> None:
-    if not (find_spec("peft") and find_spec("transformers")):
-        raise LaunchError("--verify needs PEFT; install it with: pip install 'lorikeet[verify]'")
 
 
 def verify(settings: Settings, model: Path, adapter: InspectedAdapter) -> None:
