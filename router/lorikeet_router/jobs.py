@@ -76,6 +76,7 @@ class AdapterRef:
 class Placement(NamedTuple):
     tier: Literal["device", "host", "disk"]  # the nearest place that has its weights
     running: int  # jobs that use them
+    pinned: bool = False
 
 
 class Constraint(Protocol):
@@ -216,8 +217,17 @@ class TokenEngine(Protocol):
 
     async def locate_adapters(self, refs: Sequence[AdapterRef]) -> list[Placement]: ...
 
+    async def pin_adapter(self, ref: AdapterRef, replaces: AdapterRef | None = None) -> None:
+        """Load an adapter and keep it in the pool, also across shard restarts. Pins are counted.
+
+        On success, one pin of `replaces` is released. On a RequestError or a cancellation, no pin changes.
+        """
+
+    def unpin_adapter(self, ref: AdapterRef) -> None:
+        """Release one pin of the adapter, if it has any."""
+
     def unload_adapter(self, ref: AdapterRef) -> None:
-        """Free its memory as soon as no job uses it. A later job loads it again."""
+        """Free its memory as soon as it is unpinned and no job uses it. A later job loads it again."""
 
     def submit(self, job: Job) -> TokenStream:
         """Queue a job whose ids and lengths are within the model's limits."""

@@ -34,6 +34,8 @@ class FakeEngine:
         self.streams = []
         self.checked = []
         self.unloaded = []
+        self.pinned = []  # a ref for each pin
+        self.pin_refusal = None  # the error for `pin_adapter` to raise
         self.adapter_vocab_size = VOCAB_SIZE
         self.labels = {}  # the `weights` given to `write_adapter` -> the labels of that adapter's head
         self.pooled = []  # (job, pooling)
@@ -60,7 +62,18 @@ class FakeEngine:
         return AdapterTraits(1234, 8, self.adapter_vocab_size, labels=self._labels_of(folder))
 
     async def locate_adapters(self, refs):
-        return [Placement("device", 0) for _ in refs]
+        return [Placement("device", 0, ref in self.pinned) for ref in refs]
+
+    async def pin_adapter(self, ref, replaces=None):
+        await asyncio.sleep(0)
+        if self.pin_refusal is not None:
+            raise self.pin_refusal
+        self.pinned.append(ref)
+        self.unpin_adapter(replaces)
+
+    def unpin_adapter(self, ref):
+        if ref in self.pinned:
+            self.pinned.remove(ref)
 
     def unload_adapter(self, ref):
         self.unloaded.append(ref)

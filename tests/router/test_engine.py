@@ -10,7 +10,7 @@ from lorikeet_proto.shard_pb2 import InfoResponse
 from lorikeet_router.engine import engine as engine_module
 from lorikeet_router.engine.engine import Engine
 from lorikeet_router.engine.shard import ShardLostError
-from lorikeet_router.errors import AdapterError, GenerationError
+from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError
 from lorikeet_router.jobs import AdapterTraits, Job
 from tests.router.scheduling.simulation import KILLER, FakeShard, ShardDiedError, adapter, digest_of, limits
 
@@ -44,7 +44,12 @@ class Shards:
             raise ShardLostError
         return TRAITS
 
+    async def host_tier(self):
+        return set()
+
     async def load_adapter(self, load):
+        if load.ref.version == "broken":
+            raise AdapterError("broken")
         self._shard.begin_load(load)
         self._shard.loaded.add(load.adapter)
         return digest_of(load.ref)
@@ -147,6 +152,44 @@ def test_an_adapter_that_is_unloaded_during_a_restart_leaves_with_its_last_user(
 
     streams = []
     assert asyncio.run(run()) == frozenset()
+
+
+def test_a_pinned_adapter_stays_loaded_and_comes_back_after_a_restart():
+    ref = adapter("pinned", size=50)
+
+    async def run():
+        async with running() as engine:
+            await engine.pin_adapter(ref)
+            for name in "abc":
+                await anext(engine.submit(Job((1,), 1, adapter=adapter(name, size=50))))
+            assert await engine.locate_adapters([ref]) == [("device", 0, True)]
+            await engine.check_adapter(Path("amid a hang"))
+            while await engine.locate_adapters([ref]) != [("device", 0, True)]:
+                await asyncio.sleep(0)
+            engine.unpin_adapter(ref)
+            await anext(engine.submit(Job((1,), 1, adapter=adapter("whole", size=100))))
+            assert await engine.locate_adapters([ref]) == [("disk", 0, False)]
+
+    asyncio.run(run())
+
+
+def test_pins_leave_room_for_one_more_adapter_and_a_successor_takes_over():
+    old, new = adapter("policy", "1", 50), adapter("policy", "2", 50)
+
+    async def run():
+        async with running() as engine:
+            await engine.pin_adapter(old)
+            with pytest.raises(InvalidRequestError, match=r"no room for others.*--adapter-memory"):
+                await engine.pin_adapter(new)
+            with pytest.raises(AdapterError, match="pinned adapters leave only"):
+                engine.submit(Job((1,), 1, adapter=adapter("large", size=51)))
+            with pytest.raises(AdapterError, match="broken"):
+                await engine.pin_adapter(adapter("policy", "broken", 50), replaces=old)
+            assert [each.pinned for each in await engine.locate_adapters([old, new])] == [True, False]
+            await engine.pin_adapter(new, replaces=old)
+            assert [each.pinned for each in await engine.locate_adapters([old, new])] == [False, True]
+
+    asyncio.run(run())
 
 
 def test_it_tells_whether_any_job_has_had_a_token():

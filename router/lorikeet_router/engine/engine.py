@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import closing, suppress
@@ -18,6 +19,7 @@ from lorikeet_router.engine.shard import ShardLostError, Shards
 from lorikeet_router.engine.step_log import StepLog
 from lorikeet_router.engine.stream import Stream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
+from lorikeet_router.fair_share import current_tenant
 from lorikeet_router.jobs import (
     AdapterRef,
     AdapterTraits,
@@ -33,6 +35,8 @@ from lorikeet_router.jobs import (
 from lorikeet_router.scheduling.plan import Outcome, Unload, WantedMask
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_router.sizes import format_size
+
+logger = logging.getLogger(__name__)
 
 _STOPPING = "the server is stopping; send the request again"
 _POLL_SECONDS = 0.05  # only around a restart
@@ -77,6 +81,7 @@ class Engine:
         self._tasks = asyncio.TaskGroup()
         self._mask_tasks: dict[int, asyncio.Task[None]] = {}
         self._steps = StepLog()
+        self._reloading: set[AdapterRef] = set()  # pinned adapters, after a restart
 
     @property
     def progressing(self) -> bool:
@@ -105,6 +110,9 @@ class Engine:
                     self._connected = True
                     self._changed.set()
                     self.observer.shard_restarted()
+                    for ref in self._scheduler.pins.keys() - self._reloading:
+                        self._reloading.add(ref)
+                        self._tasks.create_task(self._reload_pinned(ref))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
@@ -127,11 +135,35 @@ class Engine:
             on_host = await self._shards.host_tier() if self.progressing else set()
 
         def locate(ref: AdapterRef) -> Placement:
+            pinned = ref in self._scheduler.pins
             if (users := self._scheduler.count_users(ref)) is not None:
-                return Placement("device", users)
-            return Placement("host" if (ref.folder, ref.version) in on_host else "disk", 0)
+                return Placement("device", users, pinned)
+            return Placement("host" if (ref.folder, ref.version) in on_host else "disk", 0, pinned)
 
         return list(map(locate, refs))
+
+    async def pin_adapter(self, ref: AdapterRef, replaces: AdapterRef | None = None) -> None:
+        self._scheduler.check_pin(ref, replaces)
+        await self._load(ref)
+        self._scheduler.pin(ref, replaces)
+        self._changed.set()
+
+    def unpin_adapter(self, ref: AdapterRef) -> None:
+        self._scheduler.unpin(ref)
+        self._changed.set()
+
+    async def _load(self, ref: AdapterRef) -> None:
+        """Load an adapter through a minimal job, which queues and is quarantined like any other."""
+        while self._scheduler.count_users(ref) is None:
+            await self.pool(Job(ref.invocation or (0,), 1, adapter=ref, tenant=current_tenant.get()), "last")
+
+    async def _reload_pinned(self, ref: AdapterRef) -> None:
+        try:
+            await self._load(ref)
+        except RequestError as error:
+            logger.error("The pinned adapter in %s could not be loaded again: %s", ref.folder, error)
+        finally:
+            self._reloading.remove(ref)
 
     def unload_adapter(self, ref: AdapterRef) -> None:
         async def drop_from_host_tier() -> None:
@@ -157,8 +189,8 @@ class Engine:
         if not self.healthy:
             raise GenerationError(_STOPPING)
         number = next(self._ids)
-        self._streams[number] = Stream(self._waker, partial(self._cancel, number))
         self._scheduler.add(number, job, time.monotonic(), pooling)
+        self._streams[number] = Stream(self._waker, partial(self._cancel, number))
         self._changed.set()
         return self._streams[number]
 

@@ -1,7 +1,7 @@
 """Which adapters the shard holds, within the pool's budget, and which requests wait for theirs."""
 
 import itertools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -26,7 +26,8 @@ class Resident:
 
 
 class Residency:
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, pins: Counter[AdapterRef] | None = None) -> None:
+        self.pins = pins or Counter[AdapterRef]()
         self._budget = self._free = budget
         self._numbers = itertools.count()
         self._residents: dict[AdapterRef, Resident] = {}
@@ -59,6 +60,12 @@ class Residency:
         if not self._wishes.withdraw(sequence, ref):
             self._residents[ref].users.remove(sequence)
             self._note_use(self._residents[ref])
+
+    def set_pins(self, pins: Counter[AdapterRef]) -> None:
+        changed, self.pins = self.pins.keys() ^ pins.keys(), pins
+        for ref in changed & self._residents.keys():
+            self._note_use(self._residents[ref])
+        self._stop_draining()
 
     def retire(self, ref: AdapterRef) -> None:
         if ref in self._residents or ref in self._wishes:
@@ -104,7 +111,7 @@ class Residency:
         for ref in [each for each in self._retired if each not in self._wishes]:
             if ref not in self._residents:
                 self._retired.remove(ref)
-            elif self.count_users(ref) == 0:
+            elif ref in self._idle:
                 self._retired.remove(ref)
                 yield Unload(self._remove(ref).number)
 
@@ -131,7 +138,7 @@ class Residency:
         self._drained_for = ref
         coming = sum(other.size_bytes for other in self._draining if other not in self._idle)
         if room + coming < ref.size_bytes:
-            busy = self._residents.keys() - self._idle.keys() - self._draining
+            busy = self._residents.keys() - self._idle.keys() - self._draining - self.pins.keys()
             # Of those with few users, the last is likely to end soon.
             for held in sorted(
                 map(self._residents.__getitem__, busy), key=lambda e: (len(e.users), e.number)
@@ -156,7 +163,7 @@ class Residency:
 
     def _note_use(self, resident: Resident) -> None:
         self._end_idleness(resident.ref)
-        if not resident.users and resident.digest is not None:
+        if not resident.users and resident.digest is not None and resident.ref not in self.pins:
             self._idle[resident.ref] = None
             self._idle_bytes += resident.ref.size_bytes
 

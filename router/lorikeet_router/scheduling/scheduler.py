@@ -1,10 +1,10 @@
 """Follows each job from its arrival to its end: waiting for its adapter, in the batch, and released."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from lorikeet_router.errors import AdapterError, GenerationError, RequestError
+from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError, RequestError
 from lorikeet_router.jobs import AdapterRef, Job, Occupancy, Pooling, Sampled
 from lorikeet_router.scheduling.batcher import Batcher
 from lorikeet_router.scheduling.drafts import Drafter
@@ -23,6 +23,7 @@ from lorikeet_router.scheduling.plan import (
 from lorikeet_router.scheduling.quarantine import GUILTY_AT, Quarantine
 from lorikeet_router.scheduling.residency import Residency
 from lorikeet_router.scheduling.sequence import Sequence
+from lorikeet_router.sizes import format_size
 
 # With a second step queued, the shard doesn't wait while the router deals with the first one's tokens.
 STEPS_IN_FLIGHT = 2
@@ -66,12 +67,14 @@ class Scheduler:
         return self._quarantine.has_strikes
 
     def add(self, sequence_id: int, job: Job, now: float, pooling: Pooling | None = None) -> None:
-        """The job's tokens must fit in the cache, and its adapter in the pool."""
+        """The job's tokens must fit in the cache. Raises AdapterError if its adapter can never fit."""
         if pooling:
             job = Job(job.prompt, 1, adapter=job.adapter, tenant=job.tenant)
         adapter_from = _last_occurrence(job.adapter.invocation, job.prompt) if job.adapter else 0
         if adapter_from is None:  # an aLoRA that isn't invoked changes nothing
             job, adapter_from = replace(job, adapter=None), 0
+        if job.adapter is not None:
+            self._check_room(job.adapter)
         sequence = Sequence(sequence_id, job, list(job.prompt), adapter_from, pooling)
         self._sequences[sequence_id] = sequence
         if job.constraint is not None:
@@ -102,6 +105,38 @@ class Scheduler:
         moves = self._residency.plan(now)
         self._queue_ready()
         return moves
+
+    @property
+    def pins(self) -> Counter[AdapterRef]:
+        return self._residency.pins
+
+    def check_pin(self, ref: AdapterRef, replaces: AdapterRef | None = None) -> Counter[AdapterRef]:
+        """Return the pins as they would be with this one, or raise if they would leave too little room.
+
+        They must leave room for one more adapter as large as the largest that is pinned or in use. So no
+        open request loses its room, and a pinned adapter's next version can be loaded beside it.
+        """
+        pins = self.pins + Counter([ref]) - Counter([replaces] if replaces else [])
+        in_use = filter(None, (each.job.adapter for each in self._sequences.values()))
+        pinned, largest = (
+            sum(each.size_bytes for each in pins),
+            max(e.size_bytes for e in (ref, *pins, *in_use)),
+        )
+        if pinned + largest > self._limits.adapter_memory:
+            raise InvalidRequestError(
+                f"pinning this adapter would leave no room for others: pinned adapters would take "
+                f"{format_size(pinned)} of the pool's {format_size(self._limits.adapter_memory)}, and "
+                f"{format_size(largest)} must stay free for one more; load it without `pinned`, unload a "
+                "pinned adapter, or start the server with a larger --adapter-memory"
+            )
+        return pins
+
+    def pin(self, ref: AdapterRef, replaces: AdapterRef | None = None) -> None:
+        """Keep the adapter in the pool from the moment that it is loaded."""
+        self._residency.set_pins(self.check_pin(ref, replaces))
+
+    def unpin(self, ref: AdapterRef) -> None:
+        self._residency.set_pins(self.pins - Counter([ref]))
 
     def retire_adapter(self, ref: AdapterRef) -> None:
         self._residency.retire(ref)
@@ -189,12 +224,22 @@ class Scheduler:
             failures = [(each.id, AdapterError(_KILLER_ADAPTER)) for each in users]
         for number, _ in failures:
             self._forget(self._sequences[number])
-        self._batcher, self._residency = Batcher(self._limits), Residency(self._limits.adapter_memory)
+        self._batcher = Batcher(self._limits)
+        self._residency = Residency(self._limits.adapter_memory, self.pins)
         self._ended, self._flights, self._drafting = [], deque(), set()
         for sequence in self._sequences.values():
             sequence.leave_lost_shard()
         self._quarantine.hold_all(self._sequences.values())
         return failures
+
+    def _check_room(self, ref: AdapterRef) -> None:
+        room = self._limits.adapter_memory - sum(each.size_bytes for each in self.pins)
+        if ref.size_bytes > room and ref not in self.pins:
+            raise AdapterError(
+                f"the adapter takes {format_size(ref.size_bytes)}, and pinned adapters leave only "
+                f"{format_size(room)} of the pool; unload a pinned adapter, or start the server with a "
+                "larger --adapter-memory"
+            )
 
     def _enter(self, now: float) -> None:
         for sequence in self._quarantine.release():
