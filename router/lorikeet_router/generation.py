@@ -113,8 +113,8 @@ class Generation:
         offset = self._decoded_length
         self._decoded_length += len(piece)
 
-        text = self._stops.add(piece)
-        if self._stops.stopped:
+        text = self._stops.add(piece, self.tokenizer.label(sampled.id) if special else "")
+        if self._stops.stopped and sampled.finish != "eos_token":
             self.stop()
         elif sampled.finish is not None:
             text += self._stops.flush()

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 class StopMatcher:
     """Ends the text at the first stop string to be completed, wherever the pieces' borders fall.
 
+    An answer's text leaves out special tokens. A stop string matches that text or, as in transformers, the
+    text with the special tokens spelled out.
+
     With `keep`, the stop string stays in the text. Without, it is left out, so text that could be the
     beginning of one is held back until that is settled.
     """
@@ -14,32 +17,49 @@ class StopMatcher:
         self.stopped = False
         self._stops = stops
         self._keep = keep
-        self._beginning = ""  # the longest end of the text so far with which some stop string starts
+        self._tail = ""  # the end of the text that a stop string may have begun in
+        self._spelled = ""  # the same for the text with special tokens
+        self._is_text: list[bool] = []  # for each character of `_spelled`
 
-    def add(self, piece: str) -> str:
-        """Return the text that can be sent now. Not to be called once `stopped` is set."""
+    def add(self, piece: str, special: str = "") -> str:
+        """Take `piece`, then the spelling of a `special` token, and return the text that can be sent now.
+
+        Not to be called once `stopped` is set.
+        """
         if not self._stops:
             return piece
-        window = self._beginning + piece
-        matches = [(at + len(stop), at) for stop in self._stops if (at := window.find(stop)) >= 0]
+        text, spelled = self._tail + piece, self._spelled + piece + special
+        is_text = self._is_text + [True] * len(piece) + [False] * len(special)
+        matches = self._matches(text)
+        if spelled != text:
+            matches += [
+                (len(text) - sum(is_text[end:]), len(text) - sum(is_text[start:]))
+                for end, start in self._matches(spelled)
+            ]
         if matches:
-            end, start = min(matches)
-            already_sent = len(self._beginning)
-            self.stopped, self._beginning = True, ""
-            return window[already_sent:end] if self._keep else window[:start]
-        settled = self._settled_length(window)
-        self._beginning = window[settled:]
-        return piece if self._keep else window[:settled]
+            (end, start), already_sent = min(matches), len(self._tail)
+            self.stopped, self._tail = True, ""
+            return text[already_sent:end] if self._keep else text[:start]
+        settled = self._settled_length(spelled)
+        self._spelled, self._is_text = spelled[settled:], is_text[settled:]
+        if spelled != text:
+            settled = min(self._settled_length(text), len(text) - sum(self._is_text))
+        self._tail = text[settled:]
+        return piece if self._keep else text[:settled]
 
     def flush(self) -> str:
         """End the text, and return what was held back."""
-        return "" if self._keep else self._beginning
+        return "" if self._keep else self._tail
 
-    def _settled_length(self, window: str) -> int:
-        # A position that fails here leaves the window for good, so each costs once.
-        for start in range(len(window)):
-            rest = window[start:]
+    def _matches(self, text: str) -> list[tuple[int, int]]:
+        """The end and the start of each stop string's first occurrence."""
+        return [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+
+    def _settled_length(self, text: str) -> int:
+        # A position that fails here leaves the tail for good, so each costs once.
+        for start in range(len(text)):
+            rest = text[start:]
             for stop in self._stops:
                 if stop.startswith(rest):
                     return start
-        return len(window)
+        return len(text)
