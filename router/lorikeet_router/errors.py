@@ -38,6 +38,16 @@ class ForbiddenError(RequestError):
 class OverloadedError(RequestError):
     """The server already holds as many requests as it may."""
 
+    retry_after = 1.0
+
+
+class ContextOverflowError(InvalidRequestError):
+    """The prompt, or the prompt with its answer, has more tokens than a request may."""
+
+    def __init__(self, message: str, context_length: int) -> None:
+        super().__init__(message)
+        self.context_length = context_length  # the limit that it passed
+
 
 class AdapterError(RequestError):
     """The adapter could not be fetched, or cannot be applied exactly."""

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from lorikeet_router.api.errors import NO_KEY, Failure
 from lorikeet_router.desk import Desk
 from lorikeet_router.errors import UnauthorizedError
+from lorikeet_router.fair_share import current_tenant
 from lorikeet_router.keys import Caller, Keys
 from lorikeet_router.monitoring.monitor import Monitor
 from lorikeet_router.monitoring.record import ID_HEADER, Record
@@ -60,6 +61,7 @@ class _KeyCheck:
                 await self._refusal(scope["method"], scope["path"], headers)(scope, receive, send)
                 return
             scope[_CALLER] = caller
+            current_tenant.set(caller.tenant_name)
         await self._app(scope, receive, send)
 
     def _refusal(self, method: str, path: str, headers: Headers) -> JSONResponse:

@@ -1,12 +1,13 @@
 """How a failure looks over HTTP: a status, and a body in the dialect's shape."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from typing_extensions import TypedDict
 
-from lorikeet_router.admission import RETRY_SECONDS
 from lorikeet_router.errors import (
     AdapterNotFoundError,
+    ContextOverflowError,
     ForbiddenError,
     IncompleteError,
     InvalidRequestError,
@@ -59,9 +60,18 @@ class Failure:
     status: int
     kind: str  # LoRAX's and TGI's clients pick their exception by this
     message: str
+    retry_after: float | None = None  # seconds
 
     @classmethod
     def of(cls, error: RequestError, path: str) -> "Failure":
+        # An error that puts another into its own words passes by itself just as that one does.
+        cause: BaseException | None = error
+        while isinstance(cause, RequestError) and cause.retry_after is None:
+            cause = cause.__cause__
+        return replace(cls._of(error, path), retry_after=getattr(cause, "retry_after", None))
+
+    @classmethod
+    def _of(cls, error: RequestError, path: str) -> "Failure":
         if isinstance(error, StatusError):
             return error.failure
         if isinstance(error, TemplateError):
@@ -71,6 +81,10 @@ class Failure:
             return cls(422, kind, f"Template error: {error}")
         if isinstance(error, ToolError):
             return cls(422, "tool_error", f"Tool error: {error}")
+        if isinstance(error, ContextOverflowError) and is_openai(path):
+            # LiteLLM and other clients recognise an overflow by these words of OpenAI's.
+            phrase = f"This model's maximum context length is {error.context_length} tokens."
+            return cls(422, "validation", f"Input validation error: {error}. {phrase}")
         if isinstance(error, InvalidRequestError):
             status = error.status if isinstance(error, UnreadableBodyError) else 422
             return cls(status, "validation", f"Input validation error: {error}")
@@ -90,7 +104,7 @@ class Failure:
     def headers(self) -> dict[str, str]:
         if self.status == 401:
             return {"www-authenticate": "Bearer"}
-        return {"retry-after": str(RETRY_SECONDS)} if self.status == 429 else {}
+        return {} if self.retry_after is None else {"retry-after": str(max(1, math.ceil(self.retry_after)))}
 
     def body(self, path: str) -> NativeError | OpenAiError:
         if is_openai(path):

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from typing import Any, Protocol
 from urllib.parse import quote
@@ -39,6 +39,7 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
+_CHUNK_BYTES = 64 << 10
 _VISIBLE_ASCII = "".join(map(chr, range(0x21, 0x7F))).replace("%", "")
 
 
@@ -79,6 +80,7 @@ class Reply:
         self.streaming = False
         self.fails_in_stream = False  # for a client that sees an error only as an event
         self._send = send
+        self._started = False
         self._silent_since = 0.0
         self._unsent: list[str] = []
 
@@ -86,8 +88,22 @@ class Reply:
         await self.text(_to_json(document), status, "application/json")
 
     async def long_json(self, document: object) -> None:
-        """For one whose lists may hold megabytes: written in one go, they would stall every stream."""
-        await self.text(await _to_json_in_turns(document), 200, "application/json")
+        """Send a document that may have megabytes, in chunks that are made only as the client reads them.
+
+        An iterator in it stands for a list. Written in one go, the document would stall every stream.
+        """
+        pieces, size = [], 0
+        async for piece in in_turns(_json_pieces(document)):
+            pieces.append(piece)
+            if (size := size + len(piece)) >= _CHUNK_BYTES:
+                if not self._started:
+                    await self._start(200, {"content-type": "application/json"})
+                chunk, pieces, size = "".join(pieces).encode(), [], 0
+                await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+        if self._started:
+            await self._send({"type": "http.response.body", "body": "".join(pieces).encode()})
+        else:
+            await self.text("".join(pieces), 200, "application/json")
 
     async def text(self, text: str, status: int = 200, media_type: str = "text/plain;charset=utf-8") -> None:
         body = text.encode()
@@ -118,6 +134,8 @@ class Reply:
         await self._send({"type": "http.response.body", "body": last_words})
 
     async def fail(self, failure: Failure, path: str) -> None:
+        if self._started and not self.streaming:
+            return  # the connection is then closed, so that the client can't take half a document for all
         if self.streaming or self._unsent or self.fails_in_stream:
             self.add_event(failure.body(path))
             await self.end_stream()
@@ -140,6 +158,7 @@ class Reply:
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def _start(self, status: int, content_headers: Headers) -> None:
+        self._started = True
         headers = [
             (name.encode(), header_value(value).encode())
             for name, value in {**self.headers, **content_headers}.items()
@@ -147,13 +166,20 @@ class Reply:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
 
-async def _to_json_in_turns(document: object) -> str:
-    if isinstance(document, dict):
-        fields = [f"{_to_json(name)}:{await _to_json_in_turns(value)}" for name, value in document.items()]
-        return "{" + ",".join(fields) + "}"
-    if isinstance(document, list):
-        return "[" + ",".join([_to_json(item) async for item in in_turns(document)]) + "]"
-    return _to_json(document)
+def _json_pieces(document: object) -> Iterator[str]:
+    """The document as JSON, with a piece for each item of its outermost lists."""
+    if isinstance(document, dict) and document:
+        for at, (name, value) in enumerate(document.items()):
+            yield f"{',' if at else '{'}{_to_json(name)}:"
+            yield from _json_pieces(value)
+        yield "}"
+    elif isinstance(document, list | Iterator):
+        yield "["
+        for at, item in enumerate(document):
+            yield f"{',' if at else ''}{_to_json(item)}"
+        yield "]"
+    else:
+        yield _to_json(document)
 
 
 Handler = Callable[[dict[str, Any], Reply], Awaitable[None]]
@@ -197,7 +223,7 @@ class Exchange(Response):
         if self._takes_a_place:
             admission.require_room(caller)  # so that a full server doesn't even read the body
         with ExitStack() as held:
-            has_grown = held.enter_context(admission.body())
+            has_grown = held.enter_context(admission.request(caller))
             body = await read_json(http, self._desk.config.payload_limit, has_grown)
             adopt_bearer(body, caller)
             if http.scope["query_string"]:

@@ -30,6 +30,7 @@ from lorikeet_router.errors import (
     RequestError,
     UnauthorizedError,
 )
+from lorikeet_router.fair_share import current_tenant
 from lorikeet_router.monitoring.record import ID_HEADER, Record
 from lorikeet_router.rpc.call import Call, Context
 from lorikeet_router.rpc.translation import body_of, info_message, result_message
@@ -92,7 +93,7 @@ class Inference(InferenceServicer):
         admission = self._desk.admission
         async with self._serving(request, context, watched=True) as record:
             admission.require_room(record.caller)
-            with admission.body() as has_grown:
+            with admission.request(record.caller) as has_grown:
                 has_grown(request.ByteSize())
                 call, body = Call(context, record), body_of(request)
                 adopt_bearer(body, record.caller)
@@ -113,6 +114,7 @@ class Inference(InferenceServicer):
             try:
                 if caller is None:
                     raise UnauthorizedError(NO_KEY)
+                current_tenant.set(caller.tenant_name)
                 yield record
                 record.succeeded()
                 return
