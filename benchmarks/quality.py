@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lorikeet_kernels.interface import Chunk
 from lorikeet_proto.shard_pb2 import Settings
-from lorikeet_server.loading import Model, load_model
+from lorikeet_server.startup.loading import Model, load_model
 
 WINDOW = 512  # tokens that are scored together, with nothing before them
 

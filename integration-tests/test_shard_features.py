@@ -9,7 +9,7 @@ from lorikeet_router.engine.shard import Shards
 from lorikeet_router.jobs import AdapterRef, Job, Sampling
 from tests.server.local_engine import Cycle, answer, running
 from tests.server.rig import FLOAT32_TOLERANCE, settings
-from tests.server.test_readout import hidden_states, score_error, scoring
+from tests.server.runner.test_scoring_and_pooling import hidden_states, score_error, scoring
 from tests.tiny_models import Judge, class_logits, prompt, write_adapter, write_classifier, write_model
 
 TOKENS = prompt(30)

@@ -17,7 +17,7 @@ from lorikeet_router.sizes import format_size
 
 @dataclass(frozen=True)
 class Needs:
-    """The answer of lorikeet_server.inspection. Bytes are one shard's."""
+    """The answer of lorikeet_server.startup.inspection. Bytes are one shard's."""
 
     model_type: str
     parameters: int
@@ -38,7 +38,7 @@ def inspect_model(settings: Settings, folder: Path, *, with_weights: bool) -> Ne
 
 def ask_shard_package(settings: Settings, folder: Path, *options: str) -> dict[str, Any]:
     """Only the shard's package understands a model, and it brings torch, so it gets a process."""
-    command = server_command("lorikeet_server.inspection", shard_settings(settings, folder))
+    command = server_command("lorikeet_server.startup.inspection", shard_settings(settings, folder))
     with shard_log(settings) as log:
         done = subprocess.run([*command, *options], stdout=subprocess.PIPE, stderr=log)
     if done.returncode:

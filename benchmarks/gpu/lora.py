@@ -14,10 +14,10 @@ from benchmarks.checkpoints import LORA_RANK, RANDOM_MODELS
 from benchmarks.gpu.sizes import Sizes
 from benchmarks.workloads import Config
 from lorikeet_kernels.gpu.backend import GpuBackend
+from lorikeet_kernels.gpu.batch import Plan, Room
 from lorikeet_kernels.gpu.device import Cuda, Device, Interpreter
+from lorikeet_kernels.gpu.graphs import RANK_PER_ROW, TABLE_LENGTH
 from lorikeet_kernels.gpu.kernels.lora import add_updates
-from lorikeet_kernels.gpu.steps import RANK_PER_ROW, TABLE_LENGTH
-from lorikeet_kernels.gpu.tables import Plan, Room
 from lorikeet_kernels.interface import Chunk, LowRank, Update
 
 DTYPE = torch.bfloat16

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from lorikeet_server.model.checkpoint import open_checkpoint
+from lorikeet_server.checkpoint.precision import choose_precision
+from lorikeet_server.checkpoint.reader import open_checkpoint
+from lorikeet_server.distributed.partition import ALL, Share
 from lorikeet_server.model.config import read_spec
-from lorikeet_server.model.precision import choose_precision
-from lorikeet_server.model.share import ALL, Share
 
 from .formats import FORMATS
 

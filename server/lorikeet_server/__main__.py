@@ -59,8 +59,8 @@ def _serve(settings: Settings) -> object:
     import grpc
 
     from lorikeet_proto.shard_pb2_grpc import add_ShardServicer_to_server
-    from lorikeet_server.loading import load_model
     from lorikeet_server.service import ShardService
+    from lorikeet_server.startup.loading import load_model
 
     service = ShardService(load_model(settings), give_up=lambda: os._exit(1))
     gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a step

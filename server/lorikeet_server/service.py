@@ -15,8 +15,8 @@ from lorikeet_server.adapters.host_tier import HostTier
 from lorikeet_server.adapters.loader import AdapterLoader, LoadedAdapter
 from lorikeet_server.back_to_back import back_to_back
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.loading import Model
-from lorikeet_server.stepper import Stepper
+from lorikeet_server.runner.model_runner import Stepper
+from lorikeet_server.startup.loading import Model
 
 logger = logging.getLogger(__name__)
 

@@ -25,14 +25,14 @@ from lorikeet_kernels.gpu.device import Interpreter
 from lorikeet_kernels.gpu.kernels.quantized import Codes, product
 from lorikeet_kernels.interface import CacheShape, Chunk, LowRank, Update
 from lorikeet_kernels.quantized import Quantized
-from lorikeet_server import warm_up as warming
-from lorikeet_server.model.checkpoint import Checkpoint
+from lorikeet_server.checkpoint.precision import choose_precision
+from lorikeet_server.checkpoint.reader import Checkpoint
+from lorikeet_server.distributed.partition import Share
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
-from lorikeet_server.model.precision import choose_precision
-from lorikeet_server.model.readout import Readout
-from lorikeet_server.model.share import Share
 from lorikeet_server.model.weights import load_weights
+from lorikeet_server.runner import warm_up as warming
+from lorikeet_server.runner.compiled_model import Readout
 
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.int64: "*i64"}
 POINTERS |= {torch.int32: "*i32", torch.int8: "*i8", torch.uint8: "*u8"}

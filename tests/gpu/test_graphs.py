@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lorikeet_kernels.gpu import steps
+from lorikeet_kernels.gpu import graphs
 from lorikeet_proto.shard_pb2 import StepRequest
 from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
 from tests.tiny_models import Judge, prompt, write_adapter
@@ -23,14 +23,14 @@ def adapters(phi3, tmp_path_factory):
 @pytest.fixture
 def replays(monkeypatch):
     """For each decode step, whether a graph ran it."""
-    replay, seen = steps.Graphs.replay, []
+    replay, seen = graphs.Graphs.replay, []
 
-    def watched(graphs, plan):
-        logits = replay(graphs, plan)
+    def watched(self, plan):
+        logits = replay(self, plan)
         seen.append(logits is not None)
         return logits
 
-    monkeypatch.setattr(steps.Graphs, "replay", watched)
+    monkeypatch.setattr(graphs.Graphs, "replay", watched)
     return seen
 
 
@@ -64,7 +64,7 @@ def test_a_step_that_outgrows_the_buffers_runs_eagerly_and_is_counted(
     phi3, adapters, replays, monkeypatch, limit, value, rows
 ):
     if limit:
-        monkeypatch.setattr(steps, limit, value)
+        monkeypatch.setattr(graphs, limit, value)
     shard = Shard(phi3, "gpu", graph_sizes=[2])
     check(shard, phi3, adapters[:rows], new_tokens=2)
     assert replays == [False]

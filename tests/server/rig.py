@@ -13,9 +13,9 @@ from lorikeet_proto.shard_pb2 import Sampling, Settings, Start, StepRequest, Wor
 from lorikeet_router import jobs
 from lorikeet_router.engine.messages import limits_of, outcomes_of, step_message
 from lorikeet_router.scheduling.scheduler import Scheduler
-from lorikeet_server import loading
 from lorikeet_server.adapters.loader import AdapterLoader
-from lorikeet_server.stepper import Stepper
+from lorikeet_server.runner.model_runner import Stepper
+from lorikeet_server.startup import loading
 
 KERNELS = ["reference", "cpu", *["gpu"] * bool(find_spec("triton"))]  # Triton is for Linux only
 EVERY_TOKEN = 10**6

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.gpu.adapters import Adapter, Layout
+from lorikeet_kernels.gpu.batch import BLOCK_SIZE, Tables
 from lorikeet_kernels.gpu.device import Device
 from lorikeet_kernels.gpu.flash import FlashAttention
+from lorikeet_kernels.gpu.graphs import GpuStep
 from lorikeet_kernels.gpu.kernels.quantized import Codes
 from lorikeet_kernels.gpu.ops import GpuOps, Matrix
 from lorikeet_kernels.gpu.sampler import sample
-from lorikeet_kernels.gpu.steps import GpuStep
-from lorikeet_kernels.gpu.tables import BLOCK_SIZE, Tables
 from lorikeet_kernels.interface import CacheShape, Choice, Chosen, Forward, Step, SumShards, Update
 from lorikeet_kernels.quantized import Quantized
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lorikeet_kernels.gpu.batch import Tables
 from lorikeet_kernels.gpu.kernels.attention import Context
-from lorikeet_kernels.gpu.tables import Tables
 
 _LARGEST_HEAD = 256
 

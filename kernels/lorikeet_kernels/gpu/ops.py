@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lorikeet_kernels.gpu.batch import Segments, Tables
 from lorikeet_kernels.gpu.flash import FlashAttention
 from lorikeet_kernels.gpu.kernels import lora, quantized, rowwise
 from lorikeet_kernels.gpu.kernels.attention import Context, attend_prompts, attend_singles
-from lorikeet_kernels.gpu.tables import Segments, Tables
 from lorikeet_kernels.interface import NO_SITE, Activation, Attention, Norm, Projection, Rotary, SumShards
 from lorikeet_kernels.reference import angles_of
 

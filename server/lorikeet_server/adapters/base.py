@@ -9,9 +9,9 @@ from typing import Literal, Protocol
 from torch import Tensor
 
 from lorikeet_server.adapters.modules import Module
+from lorikeet_server.checkpoint.reader import Checkpoint, open_checkpoint, stamp_of
+from lorikeet_server.distributed.partition import ALL, Share
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.checkpoint import Checkpoint, open_checkpoint, stamp_of
-from lorikeet_server.model.share import ALL, Share
 from lorikeet_server.model.spec import ModelSpec
 
 

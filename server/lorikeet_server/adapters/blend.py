@@ -15,9 +15,9 @@ from lorikeet_server.adapters.modules import Module
 from lorikeet_server.adapters.placement import Placed, Placement
 from lorikeet_server.adapters.saved import SavedAdapter
 from lorikeet_server.adapters.updates import Read
+from lorikeet_server.checkpoint.files import brief
+from lorikeet_server.checkpoint.weight_files import raw_bytes
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import brief
-from lorikeet_server.tensor_file import raw_bytes
 
 
 def blended(blend: Blend, adapters: Sequence[SavedAdapter]) -> list[tuple[Placement, Read]]:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lorikeet_server.adapters.placement import Placed
 from lorikeet_server.adapters.updates import Read
+from lorikeet_server.checkpoint.fields import NULL, TEXT, Schema, map_to, parse_fields, whole
+from lorikeet_server.checkpoint.files import read_json
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.fields import NULL, TEXT, Schema, map_to, parse_fields, whole
-from lorikeet_server.files import read_json
 from lorikeet_server.model.spec import ModelSpec
 
 _CONFIG = "config.json"

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from lorikeet_server.adapters.patterns import Patterns
-from lorikeet_server.errors import RefusalError
-from lorikeet_server.fields import (
+from lorikeet_server.checkpoint.fields import (
     COUNT,
     FLAG,
     NULL,
@@ -20,7 +19,8 @@ from lorikeet_server.fields import (
     parse_fields,
     whole,
 )
-from lorikeet_server.files import brief, read_json
+from lorikeet_server.checkpoint.files import brief, read_json
+from lorikeet_server.errors import RefusalError
 
 CONFIG = "adapter_config.json"
 MERGE = "merge it into its base with PEFT's merge_and_unload, and serve that as the model"

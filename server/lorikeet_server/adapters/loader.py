@@ -12,12 +12,12 @@ from lorikeet_proto.shard_pb2 import Blend, CheckAdapterResponse
 from lorikeet_server.adapters.base import BaseWeights
 from lorikeet_server.adapters.blend import blended
 from lorikeet_server.adapters.classifier import Classifier, read_classifier
-from lorikeet_server.adapters.layouts import Layouts
+from lorikeet_server.adapters.fast_load import Layouts
 from lorikeet_server.adapters.saved import CHANGED, SavedAdapter, open_adapter
 from lorikeet_server.adapters.updates import Updates
+from lorikeet_server.checkpoint.files import brief
+from lorikeet_server.distributed.partition import Share
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import brief
-from lorikeet_server.model.share import Share
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from lorikeet_server.model.naming import Linear
 from lorikeet_server.model.spec import ModelSpec
+from lorikeet_server.model.weight_names import Linear
 
 _IN_BLOCK = re.compile(r"(?P<blocks>[a-z.]+)\.(?P<number>0|[1-9][0-9]{0,8})\.(?P<name>.+)")
 

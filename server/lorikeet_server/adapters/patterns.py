@@ -4,8 +4,8 @@ import time
 
 import regex
 
+from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.files import brief
 
 _SECONDS = 5.0  # of this thread's processor time, for all the patterns of one adapter
 _MAX_LENGTH = 20_000  # characters, with the repeats written out

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from lorikeet_server.adapters.config import LoraConfig, endings
-from lorikeet_server.adapters.names import is_unused
 from lorikeet_server.adapters.placement import place
+from lorikeet_server.adapters.tensor_names import is_unused
+from lorikeet_server.checkpoint.pickle_file import PickleFile
+from lorikeet_server.checkpoint.reader import WeightsFile
+from lorikeet_server.checkpoint.weight_files import TensorFile, raw_bytes
+from lorikeet_server.distributed.partition import ALL
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.checkpoint import WeightsFile
-from lorikeet_server.model.share import ALL
 from lorikeet_server.model.spec import ModelSpec
-from lorikeet_server.pickle_file import PickleFile
-from lorikeet_server.tensor_file import TensorFile, raw_bytes
 
 WEIGHTS, PICKLED_WEIGHTS, MLX_WEIGHTS = (
     "adapter_model.safetensors",

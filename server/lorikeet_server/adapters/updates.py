@@ -13,10 +13,10 @@ from torch.nn.functional import pad
 
 from lorikeet_kernels.interface import LowRank, Update
 from lorikeet_server.adapters.base import ReadBase
-from lorikeet_server.adapters.names import Role
 from lorikeet_server.adapters.placement import Placed, Placement
+from lorikeet_server.adapters.tensor_names import Role
+from lorikeet_server.distributed.partition import Share
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.share import Share
 
 # Returns a tensor by its name. Unless its values are `needed`, it may be on the meta device.
 Read = Callable[[str, bool], Tensor]

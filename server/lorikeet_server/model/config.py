@@ -5,8 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal
 
-from lorikeet_server.errors import RefusalError
-from lorikeet_server.fields import (
+from lorikeet_server.checkpoint.fields import (
     COUNT,
     FLAG,
     FRACTION,
@@ -19,11 +18,12 @@ from lorikeet_server.fields import (
     parse_fields,
     whole,
 )
-from lorikeet_server.files import brief, read_json
+from lorikeet_server.checkpoint.files import brief, read_json
+from lorikeet_server.checkpoint.quantization.config import read_scheme
+from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.families import FAMILIES, Family
 from lorikeet_server.model.rotary import RopeOverride, RotarySpec, read_rotary
 from lorikeet_server.model.spec import AttentionSpec, ModelSpec
-from lorikeet_server.model.stored.scheme import read_scheme
 
 logger = logging.getLogger(__name__)
 

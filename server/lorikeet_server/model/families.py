@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from lorikeet_server.model import naming
-from lorikeet_server.model.naming import Naming
+from lorikeet_server.model import weight_names
+from lorikeet_server.model.weight_names import Naming
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,10 @@ class Family:
     spellings: Mapping[str, tuple[str, ...]] = field(
         default_factory=dict
     )  # of fields; the first found counts
-    kin: tuple[Naming, ...] = (naming.LLAMA, naming.PHI_3)  # other namings, whose adapters apply exactly
+    kin: tuple[Naming, ...] = (
+        weight_names.LLAMA,
+        weight_names.PHI_3,
+    )  # other namings, whose adapters apply exactly
     biased: tuple[str, ...] = ()  # parts, or "head"
     pad_id: int | None = None  # unless the config has a `pad_token_id`
     layer_norm: bool = False  # in place of the RMS norm
@@ -57,7 +60,7 @@ _GEMMA = _sizes(256000, 2304, 9216, 26, 8, 8192) | {
     "layer_types": None,
 }
 _GEMMA_2 = Family(
-    (naming.GEMMA_2,),
+    (weight_names.GEMMA_2,),
     _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     fixed={"sliding_window_pattern": 2},
     spellings={"hidden_act": ("hidden_activation",)},
@@ -77,7 +80,7 @@ _GPT_2_SPELLINGS = {
 _GPT_2_LIKE = {"hidden_act": "gelu_new", "rms_norm_eps": 1e-5}
 _BLOCK = ("q", "k", "v", "o", "up", "down")
 _PHI = Family(
-    naming.PHI,
+    weight_names.PHI,
     _sizes(51200, 2048, 8192, 24, 32, 2048)
     | _GROUPED
     | _GPT_2_LIKE
@@ -98,7 +101,7 @@ _OLD_PHI = replace(
 
 FAMILIES = {
     "phi3": Family(
-        (naming.PHI_3,),
+        (weight_names.PHI_3,),
         _sizes(32064, 3072, 8192, 32, 32, 4096)
         | _GROUPED
         | {
@@ -113,21 +116,21 @@ FAMILIES = {
     "phi-msft": _OLD_PHI,
     "mixformer-sequential": _OLD_PHI,
     "llama": Family(
-        (naming.LLAMA,),
+        (weight_names.LLAMA,),
         _sizes(32000, 4096, 11008, 32, 32, 2048) | _GROUPED | {"attention_bias": False, "mlp_bias": False},
     ),
     "mistral": Family(
-        (naming.LLAMA,),
+        (weight_names.LLAMA,),
         _sizes(32000, 4096, 14336, 32, 32, 131072)
         | _GROUPED
         | {"num_key_value_heads": 8, "sliding_window": 4096, "layer_types": None},
     ),
-    "qwen2": Family((naming.LLAMA,), _QWEN, biased=("q", "k", "v")),
-    "qwen3": Family((naming.QWEN_3,), _QWEN | {"head_dim": 128, "attention_bias": False}),
+    "qwen2": Family((weight_names.LLAMA,), _QWEN, biased=("q", "k", "v")),
+    "qwen3": Family((weight_names.QWEN_3,), _QWEN | {"head_dim": 128, "attention_bias": False}),
     "gemma2": _GEMMA_2,
     "gemma3_text": replace(
         _GEMMA_2,
-        namings=(naming.GEMMA_3,),
+        namings=(weight_names.GEMMA_3,),
         defaults=_GEMMA
         | _sizes(262208, 2304, 9216, 26, 8, 131072)
         | {
@@ -139,7 +142,7 @@ FAMILIES = {
         fixed={},
     ),
     "gpt2": Family(
-        naming.GPT_2,
+        weight_names.GPT_2,
         _sizes(50257, 768, None, 12, 12, 1024)
         | _GPT_2_LIKE
         | {

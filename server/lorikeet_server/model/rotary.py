@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from lorikeet_server.errors import RefusalError
-from lorikeet_server.fields import (
+from lorikeet_server.checkpoint.fields import (
     FLAG,
     FRACTION,
     NULL,
@@ -16,7 +15,8 @@ from lorikeet_server.fields import (
     parse_fields,
     whole,
 )
-from lorikeet_server.files import brief
+from lorikeet_server.checkpoint.files import brief
+from lorikeet_server.errors import RefusalError
 
 _LONGEST_DYNAMIC = 1 << 20  # each length has its own row of frequencies
 

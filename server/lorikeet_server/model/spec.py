@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from lorikeet_server.checkpoint.quantization.config import Scheme
 from lorikeet_server.model.families import Family
-from lorikeet_server.model.naming import Naming
 from lorikeet_server.model.rotary import RotarySpec
-from lorikeet_server.model.stored.scheme import Scheme
+from lorikeet_server.model.weight_names import Naming
 
 
 @dataclass(frozen=True)

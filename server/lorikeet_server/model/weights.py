@@ -9,11 +9,11 @@ from torch import Tensor
 
 from lorikeet_kernels.interface import Backend, Norm, Projection, Rotary
 from lorikeet_kernels.quantized import Bits, quantize_parts
-from lorikeet_server.model.checkpoint import Checkpoint
+from lorikeet_server.checkpoint.precision import Precision
+from lorikeet_server.checkpoint.reader import Checkpoint
+from lorikeet_server.distributed.partition import ALL
 from lorikeet_server.model.frequencies import frequencies_of
-from lorikeet_server.model.precision import Precision
 from lorikeet_server.model.rotary import RotarySpec
-from lorikeet_server.model.share import ALL
 
 
 @dataclass(frozen=True)

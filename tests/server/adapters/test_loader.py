@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from lorikeet_server.adapters.config import CONFIG
 from lorikeet_server.adapters.saved import WEIGHTS
-from lorikeet_server.tensor_file import TensorFile
+from lorikeet_server.checkpoint.weight_files import TensorFile
 from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
 from tests.tiny_models import Judge, edit_json, edit_tensors, prompt, write_adapter
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.adapter_variants import ON_A_BIASED_BASE, ON_A_TIED_BASE, ON_ANY_BASE, prompt_for
-from tests.server.model.test_share import Exchange, start
+from tests.server.distributed.test_partition import Exchange, start
 from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
 from tests.tiny_models import Judge, prompt, write_adapter, write_model
 

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lorikeet_kernels.gpu.batch import BLOCK_SIZE, PIECE_FIELDS, PIECE_TOKENS
 from lorikeet_kernels.gpu.kernels.numerics import capped, dot, rounded
-from lorikeet_kernels.gpu.tables import BLOCK_SIZE, PIECE_FIELDS, PIECE_TOKENS
 
 _BLOCK_SIZE, _PIECE_FIELDS = tl.constexpr(BLOCK_SIZE), tl.constexpr(PIECE_FIELDS)
 _MIN_SPLIT_KEYS = tl.constexpr(256)

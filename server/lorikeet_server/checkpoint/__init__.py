@@ -1,0 +1,1 @@
+"""Reads the files of models and adapters: JSON configs, safetensors and PyTorch pickles."""

@@ -1,0 +1,1 @@
+"""Runs the steps that the router plans: the forward pass, sampling, scoring and pooling."""

@@ -1,0 +1,260 @@
+"""Runs the router's steps, and keeps what they say of each sequence."""
+
+import itertools
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lorikeet_kernels.interface import Choice, Chosen, Chunk
+from lorikeet_proto.shard_pb2 import Outcome, PromptToken, Start, StepRequest, StepResponse, Work
+from lorikeet_server.adapters.loader import LoadedAdapter
+from lorikeet_server.runner.compiled_model import Piece
+from lorikeet_server.runner.pooling import Pool, pool_for
+from lorikeet_server.runner.sampling import NONE_ALLOWED, NOT_FINITE, SCORED_AT_ONCE, Chooser, sample, score
+from lorikeet_server.startup.loading import Model
+
+logger = logging.getLogger(__name__)
+
+_LOST = "the shard has lost the request; try again"
+_REASONS = {
+    NOT_FINITE: "the model's output is NaN or infinite; check the adapter's weights and `lora_alpha`",
+    NONE_ALLOWED: "the grammar allows none of the model's tokens here; loosen it",
+}
+
+
+@dataclass(slots=True)
+class _Sequence:
+    tokens: list[int]
+    chooser: Chooser
+    adapter: object
+    adapter_number: int  # the same on every shard, which must all order their rows alike
+    adapter_from: int
+    rotary_length: int
+    vocab_size: int
+    pool: Pool | None
+    read: range  # the positions that are pooled, or whose logits score the prompt
+    blocks: list[int] = field(default_factory=list)
+
+
+_Row = tuple[Work, _Sequence]
+
+
+class Stepper:
+    def __init__(self, model: Model, adapters: Mapping[int, LoadedAdapter]) -> None:
+        self._model = model
+        self._block_size, self._block_count = model.info.block_size, model.info.block_count
+        self._context_length = model.info.context_length
+        self._adapters = adapters
+        self._sequences: dict[int, _Sequence] = {}
+
+    def step(self, request: StepRequest) -> StepResponse:
+        for number in request.releases:
+            self._sequences.pop(number, None)
+        refusals = {start.sequence: reason for start in request.starts if (reason := self._start(start))}
+        batch, outcomes = [], []
+        for work in request.work:
+            # The step after a sequence's failure may have been on its way already.
+            if (sequence := self._sequences.get(work.sequence)) and self._take(work, sequence):
+                batch.append(work)
+            else:
+                outcomes.append(self._fail(work, refusals.get(work.sequence, _LOST)))
+        try:
+            outcomes += self._run(batch) if batch else []
+        except Exception:
+            # Other shards would wait in a sum that this one has left, and a GPU's fault is for good.
+            if self._model.share.count > 1:
+                raise
+            self._model.backend.wait()
+            logger.exception("A step failed; its sequences now run one by one")
+            outcomes += [outcome for work in batch for outcome in self._run_alone(work)]
+        return StepResponse(outcomes=outcomes, outgrown_steps=self._model.backend.outgrown_steps)
+
+    def _take(self, work: Work, sequence: _Sequence) -> bool:
+        """Whether the work fits the sequence. GPU kernels trust every index that they are given."""
+        sequence.blocks += work.new_blocks
+        end, known = work.position + work.count, len(sequence.tokens)
+        room = min(len(sequence.blocks) * self._block_size, self._context_length)
+        if (
+            work.position < end <= min(known, room - len(work.drafts))
+            and (not work.drafts or (work.sample and max(work.drafts) < sequence.vocab_size))
+            and not work.position < sequence.adapter_from < end
+            and (end == known or not work.sample)
+            and max(work.new_blocks, default=0) < self._block_count
+        ):
+            return True
+        logger.error(
+            "Sequence %d has %d tokens, and can't take work that ends at %d", work.sequence, known, end
+        )
+        return False
+
+    def _run_alone(self, work: Work) -> list[Outcome]:
+        """A step that failed has sampled nothing, and what it wrote to the cache is written again."""
+        try:
+            return self._run([work])
+        except Exception as error:
+            reason = f"the model's step failed ({type(error).__name__}); the server's log has the cause"
+            return [self._fail(work, reason)]
+
+    def _start(self, start: Start) -> str | None:
+        """Return the reason if it can't be started."""
+        adapter = None
+        if start.HasField("adapter") and (adapter := self._adapters.get(start.adapter)) is None:
+            logger.error("Sequence %d needs adapter %d, which isn't loaded", start.sequence, start.adapter)
+            return _LOST
+        vocab_size = adapter.vocab_size if adapter else self._model.info.vocab_size
+        if max((*start.tokens, *start.sampling.biased_ids), default=0) >= vocab_size:
+            return f"a token's id is outside the vocabulary; use ids below {vocab_size}"
+        classifier = adapter.classifier if adapter else None
+        if classifier and not start.pooling:
+            return "the adapter is a classifier, and generates nothing; send it to /classify"
+        if start.pooling == "classify" and not classifier:
+            return "classifying needs an adapter with a classification head (SEQ_CLS); name one"
+        pool = pool_for(start.pooling, start.tokens, classifier) if start.pooling else None
+        scored = (
+            range(start.score_from, start.prompt_length - 1) if start.HasField("score_from") else range(0)
+        )
+        self._sequences[start.sequence] = _Sequence(
+            tokens=list(start.tokens),
+            chooser=Chooser(start.sampling, start.prompt_length, vocab_size),
+            adapter=adapter.packed if adapter else None,
+            adapter_number=start.adapter if adapter else -1,
+            adapter_from=start.adapter_from,
+            rotary_length=start.rotary_length,
+            vocab_size=vocab_size,
+            pool=pool,
+            read=pool.positions if pool else scored,
+        )
+        return None
+
+    def _run(self, batch: list[Work]) -> list[Outcome]:
+        rows = [(work, self._sequences[work.sequence]) for work in batch]
+        rows.sort(key=lambda row: row[1].adapter_number)  # neighbours under one adapter are one segment
+        if any(sequence.pool or (sequence.read and _read_in(work, sequence)) for work, sequence in rows):
+            return self._run_in_halves(rows)
+        logits = self._model.run([_chunk(work, sequence, _draws(work)) for work, sequence in rows])
+        sampling = [(work, sequence) for work, sequence in rows if work.sample]
+        return self._append(sampling, self._sample(logits, sampling))
+
+    def _run_in_halves(self, rows: list[_Row]) -> list[Outcome]:
+        """For a step that also scores or pools a prompt."""
+        chunks = []
+        for work, sequence in rows:
+            read = _read_in(work, sequence)
+            outputs = work.position + work.count - read.start if read else _draws(work)
+            chunks.append(_chunk(work, sequence, outputs))
+        residuals = torch.split(self._model.readout.body(chunks), [chunk.outputs for chunk in chunks])
+
+        sampling, pieces, scores, pools = [], [], {}, {}
+        for (work, sequence), chunk, residual in zip(rows, chunks, residuals, strict=True):
+            read = _read_in(work, sequence)
+            piece = residual[: len(read)], chunk.adapter
+            if read and sequence.pool:
+                pools[work.sequence] = sequence.pool.added(self._model.readout.hidden_states(piece))
+            elif read:
+                scores[work.sequence] = self._score(sequence, read, piece)
+            if work.sample and not sequence.pool:
+                sampling.append((work, sequence))
+                pieces.append((residual[-_draws(work) :], chunk.adapter))
+        chosen = self._sample(self._model.readout.logits(pieces), sampling) if pieces else []
+        self._model.backend.wait()  # an answered step is a finished one, whose adapters may be freed
+
+        # No sequence changes before here, since a step that fails is run again.
+        sampled, outcomes = self._append(sampling, chosen), []
+        for work, sequence in rows:
+            sequence.pool = pools.get(work.sequence, sequence.pool)
+            if sequence.pool and work.sample:
+                outcomes.append(self._pooled(work, sequence.pool))
+            elif any(each.token < 0 for each in scores.get(work.sequence, ())):
+                outcomes.append(self._fail(work, _REASONS[NOT_FINITE]))
+                sampled = [each for each in sampled if each.sequence != work.sequence]
+            elif work.sequence in scores:
+                scored = [PromptToken(**each._asdict()) for each in scores[work.sequence]]
+                outcomes.append(Outcome(sequence=work.sequence, scored=scored))
+        return outcomes + sampled
+
+    def _score(self, sequence: _Sequence, positions: range, piece: Piece) -> list[Chosen]:
+        (residual, adapter), scores = piece, []
+        following = sequence.tokens[positions.start + 1 : positions.stop + 1]
+        for first in range(0, len(positions), SCORED_AT_ONCE):
+            some = slice(first, first + SCORED_AT_ONCE)
+            logits = self._model.readout.logits([(residual[some], adapter)])[:, : sequence.vocab_size]
+            scores += score(self._model.backend, logits, following[some], sequence.chooser.top_n)
+        return scores
+
+    def _sample(self, logits: Tensor, rows: list[_Row]) -> list[Chosen]:
+        """A draft's row is sampled as if the drafts up to it were right."""
+        choices: list[Choice] = []
+        sizes, edits = [], {}
+        for work, sequence in rows:
+            for drafts in range(_draws(work)):
+                if edit := sequence.chooser.edit(work.masks[drafts] if work.masks else None):
+                    edits[len(choices)] = edit
+                tokens = sequence.tokens + work.drafts[:drafts] if drafts else sequence.tokens
+                choices.append(sequence.chooser.choice(tokens))
+                sizes.append(sequence.vocab_size)
+        return sample(self._model.backend, _within_vocabularies(logits, sizes), choices, edits)
+
+    def _append(self, rows: list[_Row], chosen: list[Chosen]) -> list[Outcome]:
+        outcomes, first = [], 0
+        for work, sequence in rows:
+            drafts = work.drafts
+            for at, (token, logprob, top_ids, top_logprobs) in enumerate(
+                chosen[first : first + 1 + len(drafts)]
+            ):
+                if token < 0:
+                    outcomes.append(self._fail(work, _REASONS[token]))
+                    break
+                sequence.tokens.append(token)
+                outcomes.append(
+                    Outcome(
+                        sequence=work.sequence,
+                        token=token,
+                        logprob=logprob,
+                        top_ids=top_ids,
+                        top_logprobs=top_logprobs,
+                    )
+                )
+                if at < len(drafts) and token != drafts[at]:
+                    break
+            first += 1 + len(drafts)
+        return outcomes
+
+    def _pooled(self, work: Work, pool: Pool) -> Outcome:
+        if not (vector := pool.vector()).isfinite().all():
+            return self._fail(work, _REASONS[NOT_FINITE])
+        return Outcome(sequence=work.sequence, pooled=vector.tolist())
+
+    def _fail(self, work: Work, reason: str) -> Outcome:
+        self._sequences.pop(work.sequence, None)
+        return Outcome(sequence=work.sequence, error=reason)
+
+
+def _chunk(work: Work, sequence: _Sequence, outputs: int) -> Chunk:
+    tokens = sequence.tokens[work.position : work.position + work.count]
+    tokens += work.drafts
+    adapter = sequence.adapter if work.position >= sequence.adapter_from else None
+    return Chunk(tokens, work.position, sequence.blocks, adapter, outputs, sequence.rotary_length)
+
+
+def _draws(work: Work) -> int:
+    """The rows of logits that are sampled: the last token's, and each draft's."""
+    return work.sample + len(work.drafts)
+
+
+def _read_in(work: Work, sequence: _Sequence) -> range:
+    return range(max(work.position, sequence.read.start), min(work.position + work.count, sequence.read.stop))
+
+
+def _within_vocabularies(logits: Tensor, sizes: list[int]) -> Tensor:
+    """The head has spare columns, and an adapter may have more tokens than the base, or fewer."""
+    logits, first = logits[:, : max(sizes, default=None)], 0
+    for size, rows in itertools.groupby(sizes):
+        end = first + len(list(rows))
+        if size < logits.shape[1]:
+            logits[first:end, size:] = -math.inf
+        first = end
+    return logits

@@ -1,0 +1,1 @@
+"""What a shard does before it serves: choose the hardware, plan the memory, and load the model."""
