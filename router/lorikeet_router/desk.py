@@ -19,6 +19,7 @@ class Desk:
         store = AdapterStore(names, engine, tokenizer)
         self.config = config
         self.engine = engine
+        self.tokenizer = tokenizer
         self.keys = Keys(config)
         self.admission = Admission(config)
         self.catalog = Catalog(names, store, engine)

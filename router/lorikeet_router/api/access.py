@@ -58,18 +58,23 @@ class _KeyCheck:
         if scope["type"] == "http" and needs_key(scope["method"], scope["path"]):
             headers = Headers(scope=scope)
             if (caller := self._keys.caller(headers.get("authorization", ""))) is None:
-                await self._refusal(scope["method"], scope["path"], headers)(scope, receive, send)
+                error = UnauthorizedError(NO_KEY)
+                refusal = logged_refusal(self._monitor, scope, Failure.of(error, scope["path"]), error)
+                await refusal(scope, receive, send)
                 return
             scope[_CALLER] = caller
             current_tenant.set(caller.tenant_name)
         await self._app(scope, receive, send)
 
-    def _refusal(self, method: str, path: str, headers: Headers) -> JSONResponse:
-        record = Record.of(f"{method} {quote(path[:100], errors='replace')}", None, headers)
-        failure = Failure.of(error := UnauthorizedError(NO_KEY), path)
-        with self._monitor.watching(record):
-            record.failed(failure.status, error)
-        return JSONResponse(failure.body(path), failure.status, failure.headers | {ID_HEADER: record.id})
+
+def logged_refusal(monitor: Monitor, scope: Scope, failure: Failure, error: Exception) -> JSONResponse:
+    """The reply to a request that fails outside a POST's handler. It gets its line in the log too."""
+    path = scope["path"]
+    route = f"{scope['method']} {quote(path[:100], errors='replace')}"
+    record = Record.of(route, scope.get(_CALLER), Headers(scope=scope))
+    with monitor.watching(record):
+        record.failed(failure.status, error)
+    return JSONResponse(failure.body(path), failure.status, failure.headers | {ID_HEADER: record.id})
 
 
 def adopt_bearer(body: dict[str, Any], caller: Caller) -> None:

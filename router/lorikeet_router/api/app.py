@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.routing import Match
 
-from lorikeet_router.api.access import caller_of, guard
+from lorikeet_router.api.access import caller_of, guard, logged_refusal
 from lorikeet_router.api.adapters import AdapterRoutes
 from lorikeet_router.api.chat import ChatRoute
 from lorikeet_router.api.completions import CompletionsRoute
@@ -81,7 +81,7 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
         return JSONResponse(await adapters.listing(caller_of(http.scope)))
 
     app.include_router(health_routes(engine))
-    app.include_router(status_routes(config, engine))
+    app.include_router(status_routes(config, engine, tokenizer))
     app.include_router(metrics_routes(desk.monitor.metrics))
     app.include_router(model_routes(config, catalog))
     app.include_router(playground_routes())
@@ -92,7 +92,7 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
 async def _request_failed(http: HttpRequest, error: RequestError) -> Response:
     """For the GET routes; an `Exchange` answers for its own failures."""
     failure = Failure.of(error, http.scope["path"])
-    return JSONResponse(failure.body(http.scope["path"]), failure.status, failure.headers)
+    return logged_refusal(http.app.state.desk.monitor, http.scope, failure, error)
 
 
 async def _no_such_route(http: HttpRequest, error: HTTPException) -> Response:
@@ -100,8 +100,10 @@ async def _no_such_route(http: HttpRequest, error: HTTPException) -> Response:
     path = http.scope["path"]
     kind = "not_found" if error.status_code == 404 else "method_not_allowed"
     failure = Failure(error.status_code, kind, f"{error.detail}: {http.method} {path[:200]}")
-    headers = {"allow": ", ".join(_methods_at(http))} if error.status_code == 405 else None
-    return JSONResponse(failure.body(path), failure.status, headers)
+    response = logged_refusal(http.app.state.desk.monitor, http.scope, failure, RequestError(error.detail))
+    if error.status_code == 405:
+        response.headers["allow"] = ", ".join(_methods_at(http))
+    return response
 
 
 def _methods_at(http: HttpRequest) -> list[str]:

@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.jobs import TokenEngine
 from lorikeet_router.text.lanes import LANES
+from lorikeet_router.text.tokenizer import Tokenizer
 
 
 class Info(TypedDict):
@@ -19,6 +20,7 @@ class Info(TypedDict):
     model_pipeline_tag: str
     quantize: str | None
     kernels: str
+    has_chat_template: bool
     steps_outgrowing_graphs: int
     max_concurrent_requests: int
     max_best_of: int
@@ -40,17 +42,17 @@ class Info(TypedDict):
     request_logger_url: None
 
 
-def status_routes(config: RouterConfig, engine: TokenEngine) -> APIRouter:
+def status_routes(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/info")
     async def info() -> Response:
-        return JSONResponse(server_info(config, engine))
+        return JSONResponse(server_info(config, engine, tokenizer))
 
     return routes
 
 
-def server_info(config: RouterConfig, engine: TokenEngine) -> Info:
+def server_info(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> Info:
     model = engine.info
     return {
         "model_id": config.model_id,
@@ -60,6 +62,7 @@ def server_info(config: RouterConfig, engine: TokenEngine) -> Info:
         "model_pipeline_tag": "text-generation",
         "quantize": model.quantize or None,
         "kernels": model.kernels,
+        "has_chat_template": tokenizer.chat_template is not None,
         "steps_outgrowing_graphs": engine.outgrown_steps,
         "max_concurrent_requests": config.max_concurrent_requests,
         "max_best_of": config.max_best_of,

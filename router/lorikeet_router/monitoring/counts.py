@@ -58,6 +58,7 @@ class Usage:
     prompt_tokens: int = 0
     generated_tokens: int = 0
     last_at: float = 0.0
+    tenant: str = ""  # whose request brought an adapter's label
 
     def add(self, record: Record, now: float) -> None:
         self.requests += 1
@@ -90,7 +91,7 @@ class RequestCounts:
             self.failed[record.cause] += 1
         if record.prompt_tokens:  # work was done, even if the caller didn't stay for all of it
             self.cached_tokens += record.cached_tokens
-            self._usage_of(record.adapter, now).add(record, now)
+            self._usage_of(record.adapter, record.caller.tenant_name, now).add(record, now)
             if tenant := record.caller.tenant_name:
                 self.by_tenant.setdefault(labels(tenant=tenant), Usage()).add(record, now)
 
@@ -107,17 +108,27 @@ class RequestCounts:
             self.generated_tokens.observe(generation.generated_tokens)
             self.max_new_tokens.observe(generation.max_new_tokens)
 
-    def _usage_of(self, adapter: Adapter | None, now: float) -> Usage:
+    def _usage_of(self, adapter: Adapter | None, tenant: str, now: float) -> Usage:
         usages, labelled = self.by_adapter, labels(adapter=_shown_as(adapter))
-        if labelled not in usages and len(usages.keys() - {_OTHER}) >= MOST_ADAPTER_LABELS:
-            idlest = next(one for one in usages if one != _OTHER)
-            if now - usages[idlest].last_at > _IDLE_SECONDS:
-                del usages[idlest]
-            else:
-                labelled = _OTHER
-        usage = usages.setdefault(labelled, Usage())
+        is_full = len(usages) - (_OTHER in usages) >= MOST_ADAPTER_LABELS
+        if labelled not in usages and is_full and not self._free_a_label(tenant, now):
+            labelled = _OTHER
+        usage = usages.setdefault(labelled, Usage(tenant=tenant))
         usages.move_to_end(labelled)
         return usage
+
+    def _free_a_label(self, tenant: str, now: float) -> bool:
+        """Drop the label that has long been idle, or else one of a tenant that has more than its share."""
+        named = [(labelled, usage) for labelled, usage in self.by_adapter.items() if labelled != _OTHER]
+        dropped, idlest = named[0]
+        if now - idlest.last_at <= _IDLE_SECONDS:
+            counts = Counter(usage.tenant for _, usage in named)
+            ((richest, most),) = counts.most_common(1)
+            if most <= counts[tenant] + 1:
+                return False
+            dropped = next(labelled for labelled, usage in named if usage.tenant == richest)
+        del self.by_adapter[dropped]
+        return True
 
 
 def _shown_as(adapter: Adapter | None) -> str:

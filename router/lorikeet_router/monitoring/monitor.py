@@ -34,8 +34,8 @@ class Monitor:
             if self._tracer is not None:
                 facts["trace_id"] = self._tracer.trace(record, facts, now)
             fields = facts | _milliseconds(record, now)
-            if record.reason and logger.isEnabledFor(logging.DEBUG):
-                fields["reason"] = record.reason
+            if record.reason:
+                fields["reason"] = record.reason if logger.isEnabledFor(logging.DEBUG) else record.summary
             level = logging.WARNING if record.is_our_fault else logging.INFO
             logger.log(level, "%s", record.route, extra={"fields": fields})
 

@@ -25,6 +25,7 @@ from lorikeet_router.request import Timings
 ID_HEADER = "x-request-id"
 _USABLE_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
 
+_LONGEST_SUMMARY = 300  # characters
 _HUNG_UP = 499  # nginx's status for it
 _CAUSES = {  # LoRAX's names where it has one. The first that fits counts.
     TemplateError: "template",
@@ -77,6 +78,13 @@ class Record:
         )
         self.status, self.reason = status, str(error)
         self.cause = next(causes, "validation" if status < 500 else "internal")
+
+    @property
+    def summary(self) -> str:
+        """The reason without a quotation of the conversation, which a template's error can hold."""
+        return (self.reason.partition(": ")[0] if self.cause == "template" else self.reason)[
+            :_LONGEST_SUMMARY
+        ]
 
     @property
     def is_our_fault(self) -> bool:

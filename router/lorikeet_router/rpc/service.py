@@ -78,7 +78,7 @@ class Inference(InferenceServicer):
 
     async def Info(self, request: messages.InfoRequest, context: Context) -> messages.InfoResponse:
         async with self._serving(request, context, watched=False):
-            return info_message(server_info(self._desk.config, self._desk.engine))
+            return info_message(server_info(self._desk.config, self._desk.engine, self._desk.tokenizer))
 
     async def ListAdapters(
         self, request: messages.ListAdaptersRequest, context: Context

@@ -15,6 +15,7 @@ from lorikeet_router.errors import GenerationError
 from lorikeet_router.jobs import Occupancy, StepReport
 from lorikeet_router.monitoring import counts
 from lorikeet_router.tenants import Tenant
+from lorikeet_router.text.tokenizer import Tokenizer
 from tests.router.fake_engine import write_adapter
 
 ODD = 'a"\\é{x}'  # a label's value that needs escapes
@@ -94,9 +95,11 @@ def test_a_gateway_reads_what_is_resident_and_no_private_name(client, engine, hu
 
 
 def test_adapters_labels_are_bounded_and_an_idle_one_gives_way():
-    def add(name, now):
+    def add(name, now, tenant=""):
         adapter = SimpleNamespace(id=name, private=False, members=())
-        requests._usage_of(adapter, now).add(SimpleNamespace(prompt_tokens=1, generated_tokens=1), now)
+        requests._usage_of(adapter, tenant, now).add(
+            SimpleNamespace(prompt_tokens=1, generated_tokens=1), now
+        )
 
     requests = counts.RequestCounts()
     for number in range(1000):
@@ -105,6 +108,12 @@ def test_adapters_labels_are_bounded_and_an_idle_one_gives_way():
     add("0", 4000), add("new", 4000)
     assert len(requests.by_adapter) == 257
     assert [f'adapter="{name}"' in requests.by_adapter for name in ("0", "1", "new")] == [True, False, True]
+    for number in range(1000):
+        add(f"late {number}", 4000, "late")
+    assert sum("late" in label for label in requests.by_adapter) == 255 - 1  # the idle ones gave way
+    for number in range(1000):
+        add(f"newcomer {number}", 4000, "newcomer")
+    assert sum("newcomer" in label for label in requests.by_adapter) == 127
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason=".ci/promtool brings it")
@@ -139,7 +148,7 @@ def test_a_request_gets_one_line_with_its_id_and_no_secret(client_with, pirate, 
             response.headers["x-request-id"]
             for response in (
                 generate(client, key | {"x-request-id": "mine-1"}, adapter_id="pirate", api_token="s3cret"),
-                generate(client, key | {"x-request-id": "not one"}, adapter_s3cret="the fox"),
+                generate(client, key | {"x-request-id": "not one"}, adapter_name="the fox"),
                 client.post("/a%0Ab?key=s3cret", headers={"authorization": "Bearer s3cret?"}),
             )
         ]
@@ -154,10 +163,25 @@ def test_a_request_gets_one_line_with_its_id_and_no_secret(client_with, pirate, 
     assert "s3cret" not in str(lines()) and "fox" not in str(lines())
 
 
-def test_the_reason_is_logged_only_for_debugging(client, lines, caplog):
-    caplog.set_level(logging.DEBUG, "lorikeet_router.requests")
-    generate(client, top_p=2)
-    assert "top_p" in lines()[0]["reason"]
+def test_every_refusal_is_logged_with_its_reason(client, lines):
+    generate(client, top_p=2), generate(client, adapter_id="nobody")
+    client.post("/v1/responses", json={}), client.get("/generate")
+    assert [line["status"] for line in lines()] == [422, 424, 404, 405]
+    for line, words in zip(lines(), ("top_p", "--adapter-root", "Not Found", "Not Allowed"), strict=True):
+        assert words in line["reason"]
+
+
+def test_what_a_template_quotes_is_logged_only_for_debugging(client_with, tokenizer, lines, caplog):
+    quoting = Tokenizer.load(
+        tokenizer.origin.folder, chat_template="{{ raise_exception(messages[0].content) }}"
+    )
+    body = {"messages": [{"role": "user", "content": "my diary"}]}
+    with client_with(quoting) as client:
+        client.post("/v1/chat/completions", json=body)
+        caplog.set_level(logging.DEBUG, "lorikeet_router.requests")
+        client.post("/v1/chat/completions", json=body)
+    assert ["my diary" in line["reason"] for line in lines()] == [False, True]
+    assert "chat template" in lines()[0]["reason"]
 
 
 def test_a_start_without_traces_imports_none_of_their_code():
