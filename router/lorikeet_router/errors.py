@@ -46,7 +46,7 @@ class ContextOverflowError(InvalidRequestError):
 
     def __init__(self, message: str, context_length: int) -> None:
         super().__init__(message)
-        self.context_length = context_length  # the limit that it passed
+        self.context_length = context_length
 
 
 class AdapterError(RequestError):

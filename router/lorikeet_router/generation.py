@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from functools import cached_property
 
 from lorikeet_router.adapters.store import Adapter
 from lorikeet_router.errors import AdapterError, IncompleteError
@@ -29,7 +30,9 @@ class Generation:
         adapter: Adapter | None,
         tokenizer: Tokenizer,
         arrived_at: float,
+        scorer: "Generation | None" = None,
     ) -> None:
+        """`scorer` is another answer to the same prompt, which computes the prompt's logprobs for both."""
         self.prompt = job.prompt
         self.max_new_tokens = job.max_new_tokens
         self.adapter = adapter
@@ -38,6 +41,8 @@ class Generation:
         self.generated_tokens = 0
         self.finish: FinishReason | None = None
         self._stream = stream
+        self._scorer = scorer
+        self._started = asyncio.Event()
         # A chat's answer is a text of its own, which doesn't start with SentencePiece's space.
         self._detokenizer = Detokenizer(tokenizer, () if isinstance(request.prompt, Chat) else job.prompt)
         self._stops = StopMatcher(request.stop, keep=request.keep_stop)
@@ -49,9 +54,11 @@ class Generation:
     def cached_tokens(self) -> int:
         return self._stream.cached_tokens
 
-    @property
+    @cached_property
     def prompt_logprobs(self) -> Sequence[Sampled]:
         """Of each prompt token but the first, from the first generated token on."""
+        if self._scorer is not None:
+            return self._scorer.prompt_logprobs
         return [
             Sampled(each.id, max(_LOWEST_LOGPROB, each.logprob), _finite(each.top))
             for each in self._stream.prompt_logprobs
@@ -100,6 +107,9 @@ class Generation:
         self._last_token_at = time.perf_counter()
         if self.generated_tokens == 0:
             self._first_token_at = self._last_token_at
+            self._started.set()
+            if self._scorer is not None:
+                await self._scorer._started.wait()
         self.generated_tokens += 1
         return self._to_text(sampled)
 

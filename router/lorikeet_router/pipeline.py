@@ -13,7 +13,7 @@ from lorikeet_router.adapters.store import Adapter, AdapterStore
 from lorikeet_router.admission import Admission
 from lorikeet_router.concurrency import in_turns, side_by_side
 from lorikeet_router.config import RouterConfig
-from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError
+from lorikeet_router.errors import AdapterError, ContextOverflowError, GenerationError, InvalidRequestError
 from lorikeet_router.generation import Generation
 from lorikeet_router.grammars.compiler import Compiler
 from lorikeet_router.jobs import Job, TokenEngine
@@ -60,25 +60,38 @@ class Pipeline:
 
     @asynccontextmanager
     async def run(self, requests: Sequence[Request], record: Record) -> AsyncIterator[list[Generation]]:
-        """Start all of the requests or none. Leaving the block, in any way, frees all that they hold."""
+        """Start all of the requests or none. Leaving the block, in any way, frees all that they hold.
+
+        They name the same adapter, and all get the same version of it.
+        """
         for request in requests:
             self._check_parameters(request)
         with self._admit(record, len(requests)), ExitStack() as running:
-            prepared = await self._prepare_all(requests, record, running)
-            generations = record.generations
-            for request, (job, adapter) in zip(requests, prepared, strict=True):
-                stream = self._engine.submit(job)
-                running.callback(stream.close)
-                if request.adapter is not None and adapter is not None:
-                    self._catalog.count_request(request.adapter, adapter)
-                tokenizer = self._tokenizer_of(adapter)
-                generations.append(Generation(request, job, stream, adapter, tokenizer, record.admitted_at))
+            name = requests[0].adapter
+            adapter = await self._fetch(name, record, running)
+            _refuse_classifier(adapter)
+            tokenizer, generations = self._tokenizer_of(adapter), record.generations
+            # The answers to one prompt share its tokens, its grammar and its logprobs.
+            by_prompt = groupby(requests, lambda one: replace(one, sampling=replace(one.sampling, seed=0)))
+            groups = [list(group) for _, group in by_prompt]
+            jobs = [await self._jobs(group, adapter, record, running) async for group in in_turns(groups)]
+            for group, its_jobs in zip(groups, jobs, strict=True):
+                scorer = None
+                for request, job in zip(group, its_jobs, strict=True):
+                    stream = self._engine.submit(job)
+                    running.callback(stream.close)
+                    if name is not None and adapter is not None:
+                        self._catalog.count_request(name, adapter)
+                    generations.append(
+                        Generation(request, job, stream, adapter, tokenizer, record.admitted_at, scorer)
+                    )
+                    if job.prompt_logprobs:
+                        scorer = generations[-1]
             try:
                 yield generations
             except (AdapterError, GenerationError):
-                for _, adapter in prepared:
-                    if adapter is not None:
-                        self._adapters.failed(adapter)
+                if adapter is not None:
+                    self._adapters.failed(adapter)
                 raise
 
     async def pool(self, request: PoolRequest, record: Record) -> Pooled:
@@ -151,13 +164,14 @@ class Pipeline:
         config = self._config
         if len(request.stop) > config.max_stop_sequences:
             raise InvalidRequestError(
-                f"`stop` may hold at most {config.max_stop_sequences} strings, and has {len(request.stop)}"
+                f"`stop` may hold at most {config.max_stop_sequences} strings (--max-stop-sequences), "
+                f"and has {len(request.stop)}"
             )
         if request.sampling.top_n > config.max_top_n_tokens:
             raise InvalidRequestError(
                 f"at most {config.max_top_n_tokens} top tokens can be reported (`top_n_tokens`, "
                 f"`return_k_alternatives`, `logprobs`, `top_logprobs`), "
-                f"and {request.sampling.top_n} were asked for"
+                f"and {request.sampling.top_n} were asked for; ask for fewer, or raise --max-top-n-tokens"
             )
         self._check_truncate(request.truncate)
         if request.grammar is not None or request.callable_tools is not None:
@@ -172,47 +186,44 @@ class Pipeline:
 
     def _check_truncate(self, truncate: int | None) -> None:
         if truncate is not None and truncate > (limit := self._config.max_input_tokens):
-            raise InvalidRequestError(f"`truncate` may be at most {limit}, and is {truncate}")
+            raise InvalidRequestError(
+                f"`truncate` may be at most {limit} (--max-input-tokens), and is {truncate}"
+            )
 
-    async def _prepare_all(
-        self, requests: Sequence[Request], record: Record, held: ExitStack
-    ) -> list[tuple[Job, Adapter | None]]:
-        prepared = []
-        # Several answers to one prompt share its adapter's version, its tokens and its grammar.
-        for _, group in groupby(requests, lambda one: replace(one, sampling=replace(one.sampling, seed=0))):
-            alike = list(group)
-            shared, adapter = await self._prepare(alike[0], record, held)
-            tokenizer, vocab_size = self._tokenizer_of(adapter), self._vocab_size_of(adapter)
-            grammar = await self._grammar_of(alike[0], tokenizer)
-            for request in alike:
-                job = replace(shared, sampling=replace(shared.sampling, seed=request.sampling.seed))
-                if grammar is not None:
-                    opens_text = isinstance(request.prompt, Chat) or not any(
-                        map(tokenizer.bytes_of, job.prompt)
-                    )
-                    constraint = await self._compiler.constrain(
-                        grammar, tokenizer, vocab_size, job.end_ids, opens_text, held
-                    )
-                    job = replace(job, constraint=constraint)
-                prepared.append((job, adapter))
-        return prepared
+    async def _jobs(
+        self, alike: Sequence[Request], adapter: Adapter | None, record: Record, held: ExitStack
+    ) -> list[Job]:
+        """For requests that differ only in their seeds. Only the first scores the prompt."""
+        shared = await self._prepare(alike[0], adapter, record)
+        tokenizer, vocab_size = self._tokenizer_of(adapter), self._vocab_size_of(adapter)
+        grammar = await self._grammar_of(alike[0], tokenizer)
+        jobs: list[Job] = []
+        for request in alike:
+            sampling = replace(shared.sampling, seed=request.sampling.seed)
+            job = replace(shared, sampling=sampling, prompt_logprobs=shared.prompt_logprobs and not jobs)
+            if grammar is not None:
+                opens_text = isinstance(request.prompt, Chat) or not any(map(tokenizer.bytes_of, job.prompt))
+                constraint = await self._compiler.constrain(
+                    grammar, tokenizer, vocab_size, job.end_ids, opens_text, held
+                )
+                job = replace(job, constraint=constraint)
+            jobs.append(job)
+        return jobs
 
     async def _grammar_of(self, request: Request, tokenizer: Tokenizer) -> Grammar | None:
         if (tools := request.callable_tools) is None:
             return request.grammar
         return calls_grammar(tools, await self.call_syntax(tokenizer))
 
-    async def _prepare(self, request: Request, record: Record, held: ExitStack) -> tuple[Job, Adapter | None]:
-        adapter = await self._fetch(request.adapter, record, held)
+    async def _prepare(self, request: Request, adapter: Adapter | None, record: Record) -> Job:
         tokenizer, info = self._tokenizer_of(adapter), self._engine.info
-        _refuse_classifier(adapter)
         vocab_size = self._vocab_size_of(adapter)
         if (biased := max(request.sampling.logit_bias, default=(0, 0))[0]) >= vocab_size:
             raise InvalidRequestError(
                 f"`logit_bias` has the token id {biased}, but the model's ids are 0 to {vocab_size - 1}"
             )
         prompt = await self._prompt_ids(request.prompt, request.truncate, adapter)
-        job = Job(
+        return Job(
             prompt=tuple(prompt),
             max_new_tokens=self._new_tokens(len(prompt), request.max_new_tokens),
             end_ids=frozenset() if request.ignore_eos else tokenizer.end_ids | info.end_ids,
@@ -221,7 +232,6 @@ class Pipeline:
             prompt_logprobs=request.prompt_logprobs,
             tenant=record.caller.tenant_name,
         )
-        return job, adapter
 
     def _tokenizer_of(self, adapter: Adapter | None) -> Tokenizer:
         return self._tokenizer if adapter is None else adapter.tokenizer
@@ -253,9 +263,10 @@ class Pipeline:
         if not prompt:
             raise InvalidRequestError("the prompt has no tokens; send some text")
         if len(prompt) > self._config.max_input_tokens:
-            raise InvalidRequestError(
+            raise ContextOverflowError(
                 f"the prompt may have at most {self._config.max_input_tokens} tokens, "
-                f"and has {len(prompt)}; shorten it"
+                f"and has {len(prompt)}; shorten it (the limit is --max-input-tokens)",
+                self._config.max_total_tokens,
             )
         for token_id in (min(prompt), max(prompt)):
             if not 0 <= token_id < vocab_size:
@@ -268,9 +279,10 @@ class Pipeline:
         room = limit - prompt_length
         count = max(room, 1) if wanted is None else wanted
         if count > room:
-            raise InvalidRequestError(
+            raise ContextOverflowError(
                 f"prompt and answer may have at most {limit} tokens together, and {prompt_length} + {count} "
-                "is more; shorten the prompt or ask for fewer new tokens"
+                "is more; shorten the prompt or ask for fewer new tokens (the limit is --max-total-tokens)",
+                limit,
             )
         return count
 

@@ -46,7 +46,9 @@ async def read_json(
 
 def _check_size(size: int, payload_limit: int) -> None:
     if size > payload_limit:
-        raise UnreadableBodyError(413, f"the body is over the server's limit of {payload_limit} bytes")
+        raise UnreadableBodyError(
+            413, f"the body is over the server's limit of {payload_limit} bytes (--payload-limit)"
+        )
 
 
 def _check_shape(text: str) -> None:

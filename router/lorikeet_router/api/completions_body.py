@@ -63,8 +63,13 @@ class CompletionsBody(OpenAiBody):
             raise StatusError(
                 422,
                 "batch size exceeded",
-                f"`prompt` may hold at most {config.max_client_batch_size} prompts, "
-                f"and has {len(self.prompt)}",
+                f"`prompt` may hold at most {config.max_client_batch_size} prompts "
+                f"(--max-client-batch-size), and has {len(self.prompt)}",
+            )
+        if (answers := len(self.prompt) * self.samples) > config.max_concurrent_requests:
+            raise InvalidRequestError(
+                f"the server runs at most {config.max_concurrent_requests} prompts at once "
+                f"(--max-concurrent-requests), and got {answers}; send fewer prompts, or lower `n`"
             )
         if self.samples > max(self.n, config.max_best_of):
             raise InvalidRequestError(

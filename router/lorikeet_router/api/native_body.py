@@ -114,7 +114,7 @@ class GenerateBody(Fields):
         )
 
     def candidates(self, config: RouterConfig) -> list[Request]:
-        """`best_of` requests. They share the prompt, so only the first asks for its logprobs."""
+        """`best_of` requests. They differ only in their seeds."""
         given, first = self.parameters, self.request(config)
         if given.best_of > config.max_best_of:
             raise InvalidRequestError(
@@ -125,7 +125,7 @@ class GenerateBody(Fields):
         if given.best_of > 1 and given.seed is not None:
             raise InvalidRequestError("`best_of` draws a seed for each answer; leave `seed` out")
         others = [given.sampling(config) for _ in range(given.best_of - 1)]
-        return [first, *(replace(first, sampling=other, prompt_logprobs=False) for other in others)]
+        return [first, *(replace(first, sampling=other) for other in others)]
 
     def streamed_request(self, config: RouterConfig) -> Request:
         if self.parameters.best_of > 1:

@@ -11,7 +11,7 @@ from lorikeet_router.api.exchange import Reply
 from lorikeet_router.api.headers import compute_headers, cost_headers, model_headers
 from lorikeet_router.api.openai_body import OpenAiBody
 from lorikeet_router.api.openai_choice import Choice, Json
-from lorikeet_router.concurrency import in_turns, side_by_side
+from lorikeet_router.concurrency import side_by_side
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.generation import Generation
 from lorikeet_router.pipeline import Pipeline
@@ -66,7 +66,7 @@ class OpenAiRoute(ABC, Generic[Body]):
             if body.samples > body.n:
                 group.sort(key=lambda choice: -choice.mean_logprob)
             kept += group[: body.n]
-        choices = [choice.take(index) async for index, choice in in_turns(enumerate(kept))]
+        choices = (choice.take(index) for index, choice in enumerate(kept))
         await reply.long_json(envelope | {"choices": choices, "usage": _usage(samples, body.samples)})
 
     async def _stream(self, body: Body, envelope: Json, reply: Reply, for_tgis_client: bool) -> None:

@@ -1,7 +1,7 @@
 """The routes that turn a whole text into one vector: an embedding, or a classifier's scores."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -70,15 +70,17 @@ class PoolingRoutes:
     async def embeddings(self, raw: dict[str, Any], reply: Reply) -> None:
         body, config = EmbeddingsBody.parse(raw), self._config
         pooled = await self._pool(body.request(config), reply)
-        data: list[Embedding] = []
-        async for index, vector in in_turns(enumerate(pooled.vectors)):
-            numbers = self._embedding(vector, body)
-            shown = numbers.tolist() if body.encoding_format == "float" else _base64(numbers)
-            data.append({"object": "embedding", "index": index, "embedding": shown})
+        vectors = [self._embedding(vector, body) async for vector in in_turns(pooled.vectors)]
+
+        def data() -> Iterator[Embedding]:
+            for index, numbers in enumerate(vectors):
+                shown = numbers.tolist() if body.encoding_format == "float" else _base64(numbers)
+                yield {"object": "embedding", "index": index, "embedding": shown}
+
         model = pooled.adapter.id if pooled.adapter else body.model or config.listed_names[0]
         usage = EmbeddingUsage(prompt_tokens=pooled.prompt_tokens, total_tokens=pooled.prompt_tokens)
         await reply.long_json(
-            EmbeddingList(object="list", model=model, data=data, embeddings=data, usage=usage)
+            {"object": "list", "model": model, "data": data(), "embeddings": data(), "usage": usage}
         )
 
     async def classify(self, raw: dict[str, Any], reply: Reply) -> None:

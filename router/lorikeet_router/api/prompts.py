@@ -20,7 +20,12 @@ def _prompt(value: object) -> Prompt:
         raise ValueError("must not be empty")
     if isinstance(value, str):
         return whole_characters(value)
-    if isinstance(value, list) and all(type(item) is int and 0 <= item <= MAX_UINT32 for item in value):
+    # Builtins alone, since a body can hold a million ids, and every stream waits while it is checked.
+    if (
+        isinstance(value, list)
+        and {*map(type, value)} == {int}
+        and 0 <= min(value) <= max(value) <= MAX_UINT32
+    ):
         return tuple(value)
     raise ValueError("must be a string, a list of token ids, or a list of either")
 

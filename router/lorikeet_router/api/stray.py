@@ -12,6 +12,8 @@ from lorikeet_router.errors import InvalidRequestError
 
 _ADAPTER_WORD = re.compile(r"adapt[eo]r|(?<![a-z])(q?lora|peft)")
 _ADAPTER_FIELDS = ("adapter", "adapter_id", "adapter_source", "merged_adapters", "model", "model_name")
+# Objects that OpenAI's clients, gateways and tracing tools fill with the caller's own notes.
+_NOTES = ("metadata", "litellm_metadata", "client_metadata", "tags", "labels", "trace")
 _MOST_FIELDS = 128  # comparing spellings takes about a hundred microseconds a name
 
 
@@ -23,8 +25,7 @@ def refuse_stray_adapter(unknown: Mapping[str, object], remedy: str) -> None:
 
 def refuse_stray_parameter(unknown: Mapping[str, object], fields: Iterable[str], place: str) -> None:
     """Foreign parameters that are spelt and placed right are left to `refuse_foreign`."""
-    # OpenAI's `metadata` is the caller's own notes.
-    rest = {name: value for name, value in unknown.items() if name not in FOREIGN and name != "metadata"}
+    rest = {name: value for name, value in unknown.items() if name not in FOREIGN}
     if not rest:
         return
     spellings = {_letters(field): field for field in (*FOREIGN, *fields)}
@@ -37,7 +38,7 @@ def refuse_stray_parameter(unknown: Mapping[str, object], fields: Iterable[str],
 
 def _names(unknown: Mapping[str, object]) -> Iterator[str]:
     """Of the fields that have a value, at any depth."""
-    pending = [unknown]
+    pending = [{name: value for name, value in unknown.items() if name not in _NOTES}]
     seen = 0
     while pending:
         for name, value in pending.pop().items():
