@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError, RequestError
 from lorikeet_router.jobs import AdapterRef, Job, Occupancy, Pooling, Sampled
+from lorikeet_router.scheduling.adapter_pool import Residency
 from lorikeet_router.scheduling.batcher import Batcher
 from lorikeet_router.scheduling.drafts import Drafter
 from lorikeet_router.scheduling.plan import (
@@ -21,7 +22,6 @@ from lorikeet_router.scheduling.plan import (
     Work,
 )
 from lorikeet_router.scheduling.quarantine import GUILTY_AT, Quarantine
-from lorikeet_router.scheduling.residency import Residency
 from lorikeet_router.scheduling.sequence import Sequence
 from lorikeet_router.sizes import format_size
 

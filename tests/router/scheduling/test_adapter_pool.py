@@ -1,8 +1,8 @@
 from pathlib import Path
 
 from lorikeet_router.jobs import AdapterRef
+from lorikeet_router.scheduling.adapter_pool import Residency
 from lorikeet_router.scheduling.plan import Load, Unload
-from lorikeet_router.scheduling.residency import Residency
 
 OLD, OTHER = (AdapterRef(Path(name), "1", 10) for name in ("old", "other"))
 
