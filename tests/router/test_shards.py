@@ -13,9 +13,9 @@ from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_se
 from lorikeet_router.engine.shard import ShardLostError, Shards
 from lorikeet_router.errors import AdapterError, GenerationError
 from lorikeet_router.jobs import AdapterRef, Sampled
-from lorikeet_router.scheduling.plan import Load, Step
+from lorikeet_router.scheduling.plan import AdapterLoad, SchedulerOutput
 
-LOAD = Load(7, AdapterRef(Path("/adapter"), "version", 100))
+LOAD = AdapterLoad(7, AdapterRef(Path("/adapter"), "version", 100))
 
 
 class Scripted(ShardServicer):
@@ -72,7 +72,7 @@ def ask(scripts, question, timeout=60):
 
 
 def first_answer(shards):
-    shards.send(Step([], [], []))
+    shards.send(SchedulerOutput([], [], []))
     return anext(shards.answers())
 
 

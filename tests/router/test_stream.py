@@ -1,6 +1,6 @@
 import asyncio
 
-from lorikeet_router.engine.stream import Stream, Waker
+from lorikeet_router.engine.stream import OutputStream, Waker
 from lorikeet_router.jobs import Sampled
 
 FIRST, LAST = Sampled(1, 0), Sampled(2, 0, finish="length")
@@ -13,7 +13,7 @@ async def waiting_readers(count):
         return [(token.id, stream.has_more) async for token in stream]
 
     waker = Waker()
-    streams = [Stream(waker, cancel=lambda: None) for _ in range(count)]
+    streams = [OutputStream(waker, cancel=lambda: None) for _ in range(count)]
     readers = [asyncio.create_task(read(stream)) for stream in streams]
     await asyncio.sleep(0)
     return streams, readers

@@ -16,8 +16,8 @@ from lorikeet_router.engine.loads import Loads
 from lorikeet_router.engine.masks import fetch_mask, patience
 from lorikeet_router.engine.messages import limits_of
 from lorikeet_router.engine.shard import ShardLostError, Shards
-from lorikeet_router.engine.step_log import StepLog
-from lorikeet_router.engine.stream import Stream, Waker
+from lorikeet_router.engine.step_log import StepStats
+from lorikeet_router.engine.stream import OutputStream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.fair_share import current_tenant
 from lorikeet_router.jobs import (
@@ -32,7 +32,7 @@ from lorikeet_router.jobs import (
     Pooling,
     Sampled,
 )
-from lorikeet_router.scheduling.plan import Outcome, Unload, WantedMask
+from lorikeet_router.scheduling.plan import AdapterUnload, MaskRequest, Outcome
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_router.sizes import format_size
 
@@ -75,12 +75,12 @@ class Engine:
         limits = replace(limits_of(info, batch_size), prefix_caching=prefix_caching, speculate=speculate)
         self._scheduler = Scheduler(limits)
         self._ids = itertools.count()
-        self._streams: dict[int, Stream] = {}
+        self._streams: dict[int, OutputStream] = {}
         self._waker = Waker()
         self._changed = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
         self._mask_tasks: dict[int, asyncio.Task[None]] = {}
-        self._steps = StepLog()
+        self._steps = StepStats()
         self._reloading: set[AdapterRef] = set()  # pinned adapters, after a restart
 
     @property
@@ -106,7 +106,7 @@ class Engine:
                     self._connected = False
                     self._deliver(self._scheduler.shard_lost())
                     await self._shards.close()
-                    self._shards, self._steps = await restart(loss), StepLog()
+                    self._shards, self._steps = await restart(loss), StepStats()
                     self._connected = True
                     self._changed.set()
                     self.observer.shard_restarted()
@@ -153,7 +153,7 @@ class Engine:
         self._changed.set()
 
     async def _load(self, ref: AdapterRef) -> None:
-        """Load an adapter through a minimal job, which queues and is quarantined like any other."""
+        """AdapterLoad an adapter through a minimal job, which queues and is quarantined like any other."""
         while self._scheduler.count_users(ref) is None:
             await self.pool(Job(ref.invocation or (0,), 1, adapter=ref, tenant=current_tenant.get()), "last")
 
@@ -175,7 +175,7 @@ class Engine:
         if self._connected:
             self._tasks.create_task(drop_from_host_tier())
 
-    def submit(self, job: Job) -> Stream:
+    def submit(self, job: Job) -> OutputStream:
         if job.max_new_tokens < 1:
             raise ValueError("a job must generate at least one token")
         return self._add(job, None)
@@ -185,12 +185,12 @@ class Engine:
             await anext(stream, None)
             return stream.pooled
 
-    def _add(self, job: Job, pooling: Pooling | None) -> Stream:
+    def _add(self, job: Job, pooling: Pooling | None) -> OutputStream:
         if not self.healthy:
             raise GenerationError(_STOPPING)
         number = next(self._ids)
         self._scheduler.add(number, job, time.monotonic(), pooling)
-        self._streams[number] = Stream(self._waker, partial(self._cancel, number))
+        self._streams[number] = OutputStream(self._waker, partial(self._cancel, number))
         self._changed.set()
         return self._streams[number]
 
@@ -231,9 +231,9 @@ class Engine:
         So the second time, no other suspect may be at work: neither a sequence, nor another such question.
         """
         with suppress(ShardLostError):
-            return await self._ask_once(question, lambda: not self._scheduler.is_trying_a_suspect)
+            return await self._ask_once(question, lambda: not self._scheduler.is_isolating_suspect)
         async with self._asking_again:
-            return await self._ask_once(question, lambda: not self._scheduler.may_hold_a_killer)
+            return await self._ask_once(question, lambda: not self._scheduler.has_suspects)
 
     async def _ask_once(
         self, question: Callable[[Shards], Awaitable[_Reply]], may_ask: Callable[[], bool]
@@ -266,7 +266,7 @@ class Engine:
     def _plan(self, loads: Loads) -> None:
         for move in self._scheduler.plan_adapters(time.monotonic()):
             loads.start(move)
-            if isinstance(move, Unload):
+            if isinstance(move, AdapterUnload):
                 self.observer.adapter_unloaded()
         for wanted in self._scheduler.plan_masks():
             self._mask_tasks[wanted.sequence] = self._tasks.create_task(self._mask(wanted))
@@ -284,7 +284,7 @@ class Engine:
             self.observer.adapter_loaded(seconds)
         self._changed.set()
 
-    async def _mask(self, wanted: WantedMask) -> None:
+    async def _mask(self, wanted: MaskRequest) -> None:
         number = wanted.sequence
 
         def go_on_without() -> None:

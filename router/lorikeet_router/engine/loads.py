@@ -7,7 +7,7 @@ from collections.abc import Callable
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.errors import AdapterError
 from lorikeet_router.jobs import AdapterRef
-from lorikeet_router.scheduling.plan import Load, Unload
+from lorikeet_router.scheduling.plan import AdapterLoad, AdapterUnload
 
 # Takes the adapter, its digest or why it failed, and the seconds that loading took.
 OnLoad = Callable[[AdapterRef, bytes | AdapterError, float], None]
@@ -20,18 +20,18 @@ class Loads:
         self._on_load = on_load
         self._last_unload: asyncio.Task[None] | None = None
 
-    def start(self, move: Load | Unload) -> None:
-        if isinstance(move, Unload):
+    def start(self, move: AdapterLoad | AdapterUnload) -> None:
+        if isinstance(move, AdapterUnload):
             self._last_unload = self._tasks.create_task(self._unload(move, self._last_unload))
         else:
             self._tasks.create_task(self._load(move, self._last_unload))
 
-    async def _unload(self, unload: Unload, after: asyncio.Task[None] | None) -> None:
+    async def _unload(self, unload: AdapterUnload, after: asyncio.Task[None] | None) -> None:
         if after is not None:
             await after
         await self._shards.unload_adapter(unload)
 
-    async def _load(self, load: Load, after: asyncio.Task[None] | None) -> None:
+    async def _load(self, load: AdapterLoad, after: asyncio.Task[None] | None) -> None:
         began = time.monotonic()
         if after is not None:
             await after

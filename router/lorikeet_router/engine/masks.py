@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from lorikeet_router.errors import GenerationError, RequestError
-from lorikeet_router.scheduling.plan import WantedMask
+from lorikeet_router.scheduling.plan import MaskRequest
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ def patience(step_seconds: float) -> float:
 
 
 async def fetch_mask(
-    wanted: WantedMask, seconds: float, on_overdue: Callable[[], None]
+    wanted: MaskRequest, seconds: float, on_overdue: Callable[[], None]
 ) -> tuple[list[bytes] | RequestError, bool]:
     """The masks or the reason why there are none, and whether they came within the `seconds`."""
     in_time = True

@@ -6,12 +6,20 @@ from dataclasses import asdict, replace
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_router.errors import GenerationError
 from lorikeet_router.jobs import Blend, Sampled, Sampling
-from lorikeet_router.scheduling.plan import Limits, Outcome, Pooled, Result, Scored, Start, Step
+from lorikeet_router.scheduling.plan import (
+    Outcome,
+    Output,
+    PoolingOutput,
+    PromptLogprobs,
+    SchedulerLimits,
+    SchedulerOutput,
+    Start,
+)
 from lorikeet_router.scheduling.rotary import RotaryRule
 
 
-def limits_of(info: messages.InfoResponse, batch_size: int) -> Limits:
-    return Limits(
+def limits_of(info: messages.InfoResponse, batch_size: int) -> SchedulerLimits:
+    return SchedulerLimits(
         block_size=info.block_size,
         block_count=info.block_count,
         adapter_memory=info.adapter_memory,
@@ -33,7 +41,7 @@ def blend_message(blend: Blend | None) -> messages.Blend | None:
     return messages.Blend(**fields)
 
 
-def step_message(step: Step) -> messages.StepRequest:
+def step_message(step: SchedulerOutput) -> messages.StepRequest:
     request = messages.StepRequest(releases=step.releases, starts=map(_start_message, step.starts))
     for work in step.work:
         request.work.add(
@@ -76,16 +84,16 @@ def _sampling_message(sampling: Sampling) -> messages.Sampling:
     )
 
 
-def _results(outcome: messages.Outcome) -> Iterator[Result]:
+def _results(outcome: messages.Outcome) -> Iterator[Output]:
     if outcome.error:
         yield GenerationError(outcome.error)
         return
     if outcome.scored:
-        yield Scored(tuple(map(_sampled, outcome.scored)))
+        yield PromptLogprobs(tuple(map(_sampled, outcome.scored)))
     if outcome.HasField("token"):
         yield _sampled(outcome)
     elif outcome.pooled:
-        yield Pooled(list(outcome.pooled))
+        yield PoolingOutput(list(outcome.pooled))
 
 
 def _sampled(message: messages.Outcome | messages.PromptToken) -> Sampled:

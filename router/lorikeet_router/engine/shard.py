@@ -13,7 +13,7 @@ from lorikeet_proto.shard_pb2_grpc import ShardStub
 from lorikeet_router.engine.messages import blend_message, outcomes_of, step_message
 from lorikeet_router.errors import AdapterError, GenerationError
 from lorikeet_router.jobs import AdapterRef, AdapterTraits, Blend
-from lorikeet_router.scheduling.plan import Load, Outcome, Step, Unload
+from lorikeet_router.scheduling.plan import AdapterLoad, AdapterUnload, Outcome, SchedulerOutput
 
 if TYPE_CHECKING:
     from lorikeet_proto.shard_pb2_grpc import ShardAsyncStub
@@ -117,7 +117,7 @@ class Shards:
             tuple(check.labels),
         )
 
-    async def load_adapter(self, load: Load) -> bytes:
+    async def load_adapter(self, load: AdapterLoad) -> bytes:
         """Return the digest of its content. It ends up on every shard or on none."""
         request = messages.LoadAdapterRequest(
             adapter=load.adapter,
@@ -135,11 +135,11 @@ class Shards:
             if len(digests) > 1:
                 raise AdapterError("its files changed while they were being loaded; try again")
         except AdapterError:
-            await self.unload_adapter(Unload(load.adapter))
+            await self.unload_adapter(AdapterUnload(load.adapter))
             raise
         return digests.pop()
 
-    async def unload_adapter(self, unload: Unload) -> None:
+    async def unload_adapter(self, unload: AdapterUnload) -> None:
         request = messages.UnloadAdapterRequest(adapter=unload.adapter)
         await self._in_time(stub.UnloadAdapter(request) for stub in self._stubs)
 
@@ -154,7 +154,7 @@ class Shards:
         request = messages.AdapterVersion(folder=str(ref.folder), version=ref.version)
         await self._in_time(stub.DropFromHostTier(request) for stub in self._stubs)
 
-    def send(self, step: Step) -> None:
+    def send(self, step: SchedulerOutput) -> None:
         request = step_message(step)
         self._unanswered_steps += 1
         for queue in self._steps:

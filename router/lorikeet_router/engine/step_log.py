@@ -4,16 +4,16 @@ import time
 from collections import Counter, deque
 
 from lorikeet_router.jobs import Observer, Sampled, StepReport
-from lorikeet_router.scheduling.plan import Outcome, Step
+from lorikeet_router.scheduling.plan import Outcome, SchedulerOutput
 
 
-class StepLog:
+class StepStats:
     def __init__(self) -> None:
         self.last_seconds = 0.0
-        self._sent: deque[tuple[Step, float]] = deque()
+        self._sent: deque[tuple[SchedulerOutput, float]] = deque()
         self._answered_at = 0.0
 
-    def sent(self, step: Step) -> None:
+    def sent(self, step: SchedulerOutput) -> None:
         self._sent.append((step, time.monotonic()))
 
     def answered(self, outcomes: list[Outcome], observer: Observer) -> None:

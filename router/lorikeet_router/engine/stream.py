@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from lorikeet_router.errors import RequestError
 from lorikeet_router.jobs import Sampled
-from lorikeet_router.scheduling.plan import Pooled, Result, Scored
+from lorikeet_router.scheduling.plan import Output, PoolingOutput, PromptLogprobs
 
 _READERS_PER_TURN = 4
 
@@ -34,7 +34,7 @@ class Waker:
             asyncio.get_running_loop().call_soon(self._wake_some)
 
 
-class Stream:
+class OutputStream:
     def __init__(self, waker: Waker, cancel: Callable[[], None]) -> None:
         self.cached_tokens = 0
         self.queue_seconds = 0.0
@@ -56,12 +56,12 @@ class Stream:
             self.queue_seconds = time.perf_counter() - self._submitted_at
             self.cached_tokens, self._submitted_at = cached_tokens, None
 
-    def put(self, result: Result) -> bool:
+    def put(self, result: Output) -> bool:
         """Return whether it was the last."""
-        if isinstance(result, Scored):
+        if isinstance(result, PromptLogprobs):
             self.prompt_logprobs += result.tokens
             return False
-        if isinstance(result, Pooled):
+        if isinstance(result, PoolingOutput):
             self.pooled, self._ended = result.vector, True
         else:
             self._results.append(result)
@@ -75,7 +75,7 @@ class Stream:
             self._cancel()
             self._wake_reader()
 
-    def __aiter__(self) -> "Stream":
+    def __aiter__(self) -> "OutputStream":
         return self
 
     async def __anext__(self) -> Sampled:

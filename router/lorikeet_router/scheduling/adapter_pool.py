@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lorikeet_router.jobs import AdapterRef
-from lorikeet_router.scheduling.plan import Load, Unload
+from lorikeet_router.scheduling.plan import AdapterLoad, AdapterUnload
 from lorikeet_router.scheduling.wishes import Wishes
 
 # How long requests for resident adapters may pass one whose adapter finds no room, in seconds. Making room
@@ -16,7 +16,7 @@ _LOOKAHEAD = 32  # wishes that one plan looks at, so that it costs the same howe
 
 
 @dataclass(eq=False, slots=True)
-class Resident:
+class PoolEntry:
     """An adapter with room in the pool. It stays while it has users."""
 
     number: int
@@ -25,19 +25,19 @@ class Resident:
     digest: bytes | None = None  # known once it is loaded
 
 
-class Residency:
+class AdapterPool:
     def __init__(self, budget: int, pins: Counter[AdapterRef] | None = None) -> None:
         self.pins = pins or Counter[AdapterRef]()
         self._budget = self._free = budget
         self._numbers = itertools.count()
-        self._residents: dict[AdapterRef, Resident] = {}
+        self._residents: dict[AdapterRef, PoolEntry] = {}
         self._idle: OrderedDict[AdapterRef, None] = OrderedDict()  # loaded and unused, the longest first
         self._idle_bytes = 0
         self._wishes = Wishes()
         # These take no new users, so that the first adapter in line gets their room.
         self._draining: set[AdapterRef] = set()
         self._drained_for: AdapterRef | None = None
-        self._ready: dict[int, Resident] = {}
+        self._ready: dict[int, PoolEntry] = {}
         self._retired: set[AdapterRef] = set()  # unloaded as soon as they are idle
 
     @property
@@ -79,10 +79,10 @@ class Residency:
     def awaiting_loads(self) -> Iterator[int]:
         return (user for held in self._residents.values() if held.digest is None for user in held.users)
 
-    def loads_for_nobody(self) -> bool:
+    def has_abandoned_load(self) -> bool:
         return any(held.digest is None and not held.users for held in self._residents.values())
 
-    def take_ready(self) -> list[tuple[int, Resident]]:
+    def take_ready(self) -> list[tuple[int, PoolEntry]]:
         ready, self._ready = self._ready, {}
         return sorted(ready.items())
 
@@ -96,8 +96,8 @@ class Residency:
         """Return the sequences that were waiting for the load. They hold nothing any more."""
         return self._remove(ref).users
 
-    def plan(self, now: float) -> list[Load | Unload]:
-        moves: list[Load | Unload] = list(self._unload_retired()) if self._retired else []
+    def plan(self, now: float) -> list[AdapterLoad | AdapterUnload]:
+        moves: list[AdapterLoad | AdapterUnload] = list(self._unload_retired()) if self._retired else []
         while self._wishes or self._draining:
             if self._drained_for not in self._wishes:
                 self._stop_draining()
@@ -107,15 +107,15 @@ class Residency:
                 break
         return moves
 
-    def _unload_retired(self) -> Iterator[Unload]:
+    def _unload_retired(self) -> Iterator[AdapterUnload]:
         for ref in [each for each in self._retired if each not in self._wishes]:
             if ref not in self._residents:
                 self._retired.remove(ref)
             elif ref in self._idle:
                 self._retired.remove(ref)
-                yield Unload(self._remove(ref).number)
+                yield AdapterUnload(self._remove(ref).number)
 
-    def _grant_wishes(self, now: float) -> Iterator[Load | Unload]:
+    def _grant_wishes(self, now: float) -> Iterator[AdapterLoad | AdapterUnload]:
         room, first_in_line = self._free + self._idle_bytes, True
         wishes = (each for each in self._wishes if each.ref not in self._draining)
         for wish in list(itertools.islice(wishes, _LOOKAHEAD)):
@@ -127,11 +127,11 @@ class Residency:
                 continue
             room -= ref.size_bytes
             while self._free < ref.size_bytes:
-                yield Unload(self._remove(next(iter(self._idle))).number)
+                yield AdapterUnload(self._remove(next(iter(self._idle))).number)
             self._free -= ref.size_bytes
-            resident = Resident(next(self._numbers), ref, self._wishes.take(ref))
+            resident = PoolEntry(next(self._numbers), ref, self._wishes.take(ref))
             self._residents[ref] = resident
-            yield Load(resident.number, ref)
+            yield AdapterLoad(resident.number, ref)
 
     def _drain_for(self, ref: AdapterRef, room: int) -> int:
         """Drain enough adapters, and return how much of the present room has to be kept for `ref` too."""
@@ -155,13 +155,13 @@ class Residency:
         self._draining.clear()
         self._drained_for = None
 
-    def _join(self, resident: Resident, sequences: set[int]) -> None:
+    def _join(self, resident: PoolEntry, sequences: set[int]) -> None:
         resident.users |= sequences
         if resident.digest is not None:
             self._ready |= dict.fromkeys(sequences, resident)
         self._note_use(resident)
 
-    def _note_use(self, resident: Resident) -> None:
+    def _note_use(self, resident: PoolEntry) -> None:
         self._end_idleness(resident.ref)
         if not resident.users and resident.digest is not None and resident.ref not in self.pins:
             self._idle[resident.ref] = None
@@ -171,7 +171,7 @@ class Residency:
         if self._idle.pop(ref, True) is None:
             self._idle_bytes -= ref.size_bytes
 
-    def _remove(self, ref: AdapterRef) -> Resident:
+    def _remove(self, ref: AdapterRef) -> PoolEntry:
         self._end_idleness(ref)
         self._draining.discard(ref)
         self._free += ref.size_bytes

@@ -11,13 +11,13 @@ from itertools import islice
 from operator import attrgetter
 
 from lorikeet_router.scheduling.blocks import BlockPool
-from lorikeet_router.scheduling.plan import Limits
-from lorikeet_router.scheduling.queue import BY_TURN, FairQueue
+from lorikeet_router.scheduling.plan import SchedulerLimits
+from lorikeet_router.scheduling.queue import BY_VIRTUAL_FINISH, FairQueue
 from lorikeet_router.scheduling.sequence import Sequence
 
 
 class Batcher:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SchedulerLimits) -> None:
         self.pool = BlockPool(limits.block_count)
         self._limits = limits
         # A step looks at this many that wait, so that planning it costs the same behind any queue.
@@ -50,7 +50,7 @@ class Batcher:
         """Offer the blocks that `count` tokens fill to later sequences, and free those out of sight."""
         size, first = self._limits.block_size, sequence.published_blocks
         if self._limits.prefix_caching and count // size > first:
-            for index, key in enumerate(sequence.keys(first, count // size, size), first):
+            for index, key in enumerate(sequence.block_hashes(first, count // size, size), first):
                 self.pool.publish(sequence.blocks[index], key)
             sequence.published_blocks = count // size
         if (behind := (count + 1 - self._limits.attention_span) // size) > sequence.freed_blocks:
@@ -63,7 +63,7 @@ class Batcher:
     def _add_decodes(self) -> None:
         recomputes = self._limits.rotary.recomputes
         for sequence in list(self._running):
-            if not sequence.blocks or sequence.due != 1 or sequence.lacks_mask:
+            if not sequence.blocks or sequence.uncomputed_tokens != 1 or sequence.lacks_mask:
                 continue
             if recomputes and self._rotary_length(sequence) != sequence.rotary_length:
                 self._preempt(sequence)
@@ -90,20 +90,20 @@ class Batcher:
         # One whose grammar is still compiling takes neither blocks nor a place in the batch.
         able = (each for each in self._queue if each.steps_in_flight == 0 and not each.lacks_mask)
         if waiting := list(islice(able, self._lookahead)):
-            self._displace_flood(waiting)
-        prompts = [each for each in self._running if each not in self._counts and each.can_go_on]
+            self._preempt_dominant_group(waiting)
+        prompts = [each for each in self._running if each not in self._counts and each.is_schedulable]
         if len(self._running) < self._limits.batch_size:
             prompts += [each for each in waiting if not each.blocks]
         if not prompts:
             return
         budget = float(self._limits.step_tokens)
-        first = min(prompts, key=BY_TURN)
+        first = min(prompts, key=BY_VIRTUAL_FINISH)
         prompts.remove(first)
         if first.blocks or self._admit(first) or self._admit_by_force(first):
             budget -= self._add_chunk(first, budget / 2)
 
         admitting = True
-        for sequence in sorted(prompts, key=attrgetter("due")):  # short prompts answer soonest
+        for sequence in sorted(prompts, key=attrgetter("uncomputed_tokens")):  # short prompts answer soonest
             if budget < 1:
                 return
             if not sequence.blocks and admitting and sequence not in self._preempted:
@@ -120,7 +120,7 @@ class Batcher:
         left = (
             sequence.adapter_from - sequence.sent_tokens
             if sequence.sent_tokens < sequence.adapter_from
-            else sequence.due
+            else sequence.uncomputed_tokens
         ) - added
         middle = sequence.sent_tokens + added + min(budget, left) / 2
         price = 1 + min(middle, self._limits.attention_span) / self._limits.keys_per_token
@@ -136,7 +136,7 @@ class Batcher:
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         size = self._limits.block_size
         sequence.set_rotary_length(self._rotary_length(sequence))
-        return self.pool.find(sequence.keys(0, sequence.skippable // size, size))
+        return self.pool.find(sequence.block_hashes(0, sequence.cacheable_tokens // size, size))
 
     def _blocks_short(self, sequence: Sequence, cached: list[int], spare: int) -> int:
         return self._blocks_for(sequence) - self.pool.count_held(cached) + spare - self.pool.free
@@ -153,12 +153,12 @@ class Batcher:
         sequence.blocks = cached + [self.pool.take() for _ in range(self._blocks_for(sequence) - len(cached))]
         sequence.sent_tokens, sequence.published_blocks = len(cached) * self._limits.block_size, len(cached)
         self._queue.take(sequence)
-        insort(self._running, sequence, key=BY_TURN)
+        insort(self._running, sequence, key=BY_VIRTUAL_FINISH)
         return True
 
     def _admit_by_force(self, sequence: Sequence) -> bool:
         """Take the blocks of those that passed the sequence, if they are all that keeps it out."""
-        earlier = [other for other in self._running if other.turn < sequence.turn]
+        earlier = [other for other in self._running if other.virtual_finish < sequence.virtual_finish]
         kept = sum(len(other.blocks) - other.freed_blocks + 1 for other in earlier)
         if kept + self._blocks_for(sequence) > self._limits.block_count:
             return False
@@ -166,24 +166,24 @@ class Batcher:
             self._preempt(self._running[-1])
         return True
 
-    def _displace_flood(self, waiting: list[Sequence]) -> None:
-        """Where one flow has most of a full batch, its last sequences make room for one of a small flow.
+    def _preempt_dominant_group(self, waiting: list[Sequence]) -> None:
+        """Where one flow has most of a full batch, its last sequences make room for one of a small group.
 
         Turns alone would leave the newcomer to wait for an answer of the flood's to end, however long.
         """
         running, full = self._running, len(self._running) == self._limits.batch_size
         if not (full or max(map(self._blocks_for, waiting)) + len(running) > self.pool.free) or not running:
             return
-        places = Counter(each.flow for each in running)
+        places = Counter(each.group for each in running)
         ((flood, most),) = places.most_common(1)
-        newcomer = next((each for each in waiting if 2 * (places[each.flow] + 1) < most), None)
+        newcomer = next((each for each in waiting if 2 * (places[each.group] + 1) < most), None)
         if newcomer is None or 2 * most <= len(running):
             return
         short = self._blocks_short(newcomer, self._cached_blocks(newcomer), len(running))
         if short <= 0 and not full:
             return
         victims = []
-        for victim in islice((each for each in reversed(running) if each.flow is flood), most // 2):
+        for victim in islice((each for each in reversed(running) if each.group is flood), most // 2):
             victims.append(victim)
             short -= self.pool.count_unshared(victim.blocks[victim.freed_blocks :]) + 1
             if short <= 0:

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a block's content. `parent` is the key of the block before, or the sequence's own root."""
     return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
 

@@ -6,7 +6,7 @@ import itertools
 _LEVELS = ((2, 2), (3, 4), (6, 8), (12, 32))
 
 
-class Drafter:
+class NgramProposer:
     def __init__(self) -> None:
         self._text = ""  # a character for each token, since strings are searched in C
         self._level = 0  # the lowest that is worth a try

@@ -9,7 +9,7 @@ from lorikeet_router.scheduling.rotary import RotaryRule
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class SchedulerLimits:
     block_size: int
     block_count: int
     adapter_memory: int  # bytes
@@ -49,7 +49,7 @@ class Work:
 
 
 @dataclass(slots=True)
-class Step:
+class SchedulerOutput:
     releases: list[int]
     starts: list[Start]
     work: list[Work]
@@ -57,20 +57,20 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class AdapterLoad:
     adapter: int
     ref: AdapterRef
 
 
 @dataclass(frozen=True, slots=True)
-class Unload:
-    """Has to finish before any later Load starts, which may be counting on its memory."""
+class AdapterUnload:
+    """Has to finish before any later AdapterLoad starts, which may be counting on its memory."""
 
     adapter: int
 
 
 @dataclass(frozen=True, slots=True)
-class WantedMask:
+class MaskRequest:
     sequence: int
     constraint: Constraint
     taken: tuple[int, ...]
@@ -78,16 +78,16 @@ class WantedMask:
 
 
 @dataclass(frozen=True, slots=True)
-class Scored:
+class PromptLogprobs:
     """The next of a prompt's tokens, with their logprobs."""
 
     tokens: tuple[Sampled, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Pooled:
+class PoolingOutput:
     vector: list[float]
 
 
-Result = Scored | Sampled | Pooled | RequestError  # the last two end a sequence
-Outcome = tuple[int, Result]
+Output = PromptLogprobs | Sampled | PoolingOutput | RequestError  # the last two end a sequence
+Outcome = tuple[int, Output]

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from lorikeet_router.scheduling.sequence import Sequence
 
-_SUSPECT_AT = 2  # strikes; a single death is more likely the machine's fault
-GUILTY_AT = 3
+_STRIKES_TO_ISOLATE = 2  # strikes; a single death is more likely the machine's fault
+STRIKES_TO_FAIL = 3
 
 
 @dataclass(slots=True)
@@ -23,13 +23,15 @@ class Quarantine:
     def __init__(self) -> None:
         self._records: dict[Sequence, _Record] = {}
         self._held: dict[Sequence, None] = {}  # in the order of their release
-        self._on_trial: Sequence | None = None
+        self._isolated: Sequence | None = None
 
     @property
-    def is_trying(self) -> bool:
+    def is_isolating(self) -> bool:
         """Also if the trial is about to begin."""
         first = next(iter(self._held), None)
-        return self._on_trial is not None or (first is not None and self._strikes(first) >= _SUSPECT_AT)
+        return self._isolated is not None or (
+            first is not None and self._strikes(first) >= _STRIKES_TO_ISOLATE
+        )
 
     @property
     def has_strikes(self) -> bool:
@@ -42,14 +44,14 @@ class Quarantine:
             record.strikes += 1
             reach = max(sequence.length + len(sequence.drafts), len(sequence.tokens) + 1)
             record.cleared_at = max(record.cleared_at, reach)
-        if len(involved) == 1 and self._strikes(only := next(iter(involved))) >= GUILTY_AT:
+        if len(involved) == 1 and self._strikes(only := next(iter(involved))) >= STRIKES_TO_FAIL:
             return only
         return None
 
     def hold_all(self, sequences: Iterable[Sequence]) -> None:
-        self._on_trial = None
+        self._isolated = None
         self._held = dict.fromkeys(
-            sorted(sequences, key=lambda each: -max(self._strikes(each), _SUSPECT_AT - 1))
+            sorted(sequences, key=lambda each: -max(self._strikes(each), _STRIKES_TO_ISOLATE - 1))
         )
 
     def hold(self, sequence: Sequence) -> None:
@@ -58,11 +60,11 @@ class Quarantine:
     def release(self) -> list[Sequence]:
         """Those that may go on now."""
         released = []
-        if self._held and self._on_trial is None:
+        if self._held and self._isolated is None:
             for sequence in self._held:
                 released.append(sequence)
-                if self._strikes(sequence) >= _SUSPECT_AT:
-                    self._on_trial = sequence
+                if self._strikes(sequence) >= _STRIKES_TO_ISOLATE:
+                    self._isolated = sequence
                     break
             for sequence in released:
                 del self._held[sequence]
@@ -75,8 +77,8 @@ class Quarantine:
     def forget(self, sequence: Sequence) -> bool:
         """Returns whether it was being held."""
         self._records.pop(sequence, None)
-        if sequence is self._on_trial:
-            self._on_trial = None
+        if sequence is self._isolated:
+            self._isolated = None
         return self._held.pop(sequence, True) is None
 
     def _strikes(self, sequence: Sequence) -> int:

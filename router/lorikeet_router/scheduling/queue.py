@@ -10,9 +10,9 @@ from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator
 from operator import attrgetter
 
-from lorikeet_router.scheduling.sequence import Flow, Sequence
+from lorikeet_router.scheduling.sequence import Sequence, ShareGroup
 
-BY_TURN = attrgetter("turn")
+BY_VIRTUAL_FINISH = attrgetter("virtual_finish")
 # An answer counts as at most this many tokens until its length is known, since many requests set no limit.
 _EXPECTED_ANSWER = 256
 
@@ -20,52 +20,54 @@ _EXPECTED_ANSWER = 256
 class FairQueue:
     def __init__(self) -> None:
         self._waiting: list[Sequence] = []  # by turn
-        self._flows: dict[Hashable, Flow] = {}
-        self._clock = 0
+        self._groups: dict[Hashable, ShareGroup] = {}
+        self._virtual_time = 0
         self._arrivals = itertools.count()
 
     def __iter__(self) -> Iterator[Sequence]:
         return iter(self._waiting)
 
     def join(self, sequence: Sequence) -> None:
-        flow = sequence.flow = self._flows.setdefault(_flow_name(sequence), Flow())
-        flow.members += 1
-        flow.served_until = max(self._clock, flow.served_until) + _expected_tokens(sequence)
-        sequence.turn = flow.served_until, next(self._arrivals)
+        group = sequence.group = self._groups.setdefault(_group_key(sequence), ShareGroup())
+        group.members += 1
+        group.last_finish = max(self._virtual_time, group.last_finish) + _expected_tokens(sequence)
+        sequence.virtual_finish = group.last_finish, next(self._arrivals)
         self.put_back(sequence)
 
     def leave(self, sequence: Sequence) -> None:
         """For good, whether it waits or runs. Its flow is charged for what it really had."""
-        if (flow := sequence.flow) is None:
+        if (group := sequence.group) is None:
             return
         if not sequence.blocks:
             self._remove(sequence)
         had = len(sequence.tokens) if sequence.blocks or sequence.generated else 0
-        flow.served_until += had - _expected_tokens(sequence)
-        flow.members -= 1
-        if not flow.members:
-            del self._flows[_flow_name(sequence)]
+        group.last_finish += had - _expected_tokens(sequence)
+        group.members -= 1
+        if not group.members:
+            del self._groups[_group_key(sequence)]
 
     def take(self, sequence: Sequence) -> None:
-        self._clock = max(self._clock, self._waiting[0].turn[0])
+        self._virtual_time = max(self._virtual_time, self._waiting[0].virtual_finish[0])
         self._remove(sequence)
 
     def move_to_front(self, sequence: Sequence) -> None:
-        turn = self._waiting[0].turn[0] - 1, next(self._arrivals)
+        virtual_finish = self._waiting[0].virtual_finish[0] - 1, next(self._arrivals)
         self._remove(sequence)
-        sequence.turn = turn
+        sequence.virtual_finish = virtual_finish
         self._waiting.insert(0, sequence)
 
     def put_back(self, sequence: Sequence, behind: Sequence | None = None) -> None:
         if behind is not None:
-            sequence.turn = max(sequence.turn, (behind.turn[0], next(self._arrivals)))
-        insort(self._waiting, sequence, key=BY_TURN)
+            sequence.virtual_finish = max(
+                sequence.virtual_finish, (behind.virtual_finish[0], next(self._arrivals))
+            )
+        insort(self._waiting, sequence, key=BY_VIRTUAL_FINISH)
 
     def _remove(self, sequence: Sequence) -> None:
-        del self._waiting[bisect_left(self._waiting, sequence.turn, key=BY_TURN)]
+        del self._waiting[bisect_left(self._waiting, sequence.virtual_finish, key=BY_VIRTUAL_FINISH)]
 
 
-def _flow_name(sequence: Sequence) -> Hashable:
+def _group_key(sequence: Sequence) -> Hashable:
     return sequence.job.tenant or sequence.job.adapter
 
 

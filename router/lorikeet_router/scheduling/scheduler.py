@@ -6,63 +6,63 @@ from dataclasses import dataclass, replace
 
 from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError, RequestError
 from lorikeet_router.jobs import AdapterRef, Job, Occupancy, Pooling, Sampled
-from lorikeet_router.scheduling.adapter_pool import Residency
+from lorikeet_router.scheduling.adapter_pool import AdapterPool
 from lorikeet_router.scheduling.batcher import Batcher
-from lorikeet_router.scheduling.drafts import Drafter
+from lorikeet_router.scheduling.drafts import NgramProposer
 from lorikeet_router.scheduling.plan import (
-    Limits,
-    Load,
+    AdapterLoad,
+    AdapterUnload,
+    MaskRequest,
     Outcome,
-    Result,
-    Scored,
+    Output,
+    PromptLogprobs,
+    SchedulerLimits,
+    SchedulerOutput,
     Start,
-    Step,
-    Unload,
-    WantedMask,
     Work,
 )
-from lorikeet_router.scheduling.quarantine import GUILTY_AT, Quarantine
+from lorikeet_router.scheduling.quarantine import STRIKES_TO_FAIL, Quarantine
 from lorikeet_router.scheduling.sequence import Sequence
 from lorikeet_router.sizes import format_size
 
 # With a second step queued, the shard doesn't wait while the router deals with the first one's tokens.
 STEPS_IN_FLIGHT = 2
-_KILLER = (
-    f"the model's process failed at least {GUILTY_AT} times on this request, the last time with no other; "
-    "change the prompt or the adapter, and see the server's log for the cause"
+_CRASHING_REQUEST = (
+    f"the model's process failed at least {STRIKES_TO_FAIL} times on this request, "
+    "the last time with no other; change the prompt or the adapter, and see the server's log for the cause"
 )
-_KILLER_ADAPTER = (
-    f"the model's process failed or hung at least {GUILTY_AT} times while loading it; "
+_CRASHING_ADAPTER = (
+    f"the model's process failed or hung at least {STRIKES_TO_FAIL} times while loading it; "
     "see the server's log for the cause"
 )
 
 
 @dataclass(slots=True)
-class _Flight:
+class _StepInFlight:
     work: list[tuple[Sequence, Work]]
     ended: list[Sequence]  # the shard is done with these, and their adapters, once it has answered
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: SchedulerLimits) -> None:
         self._limits = limits
         self._batcher = Batcher(limits)
-        self._residency = Residency(limits.adapter_memory)
+        self._adapters = AdapterPool(limits.adapter_memory)
         self._sequences: dict[int, Sequence] = {}
         self._ended: list[Sequence] = []
-        self._flights: deque[_Flight] = deque()
+        self._in_flight: deque[_StepInFlight] = deque()
         self._quarantine = Quarantine()
         self._constrained: set[Sequence] = set()
         self._drafting: set[Sequence] = set()
-        self._wanted_masks: dict[int, WantedMask] = {}
+        self._mask_requests: dict[int, MaskRequest] = {}
 
     @property
-    def is_trying_a_suspect(self) -> bool:
+    def is_isolating_suspect(self) -> bool:
         """Whatever else killed the shard now would be laid on that sequence."""
-        return self._quarantine.is_trying
+        return self._quarantine.is_isolating
 
     @property
-    def may_hold_a_killer(self) -> bool:
+    def has_suspects(self) -> bool:
         """Whether some sequence has yet to get past the point at which a shard died."""
         return self._quarantine.has_strikes
 
@@ -79,7 +79,7 @@ class Scheduler:
         self._sequences[sequence_id] = sequence
         if job.constraint is not None:
             self._constrained.add(sequence)
-            self._wanted_masks[sequence_id] = WantedMask(sequence_id, job.constraint, ())
+            self._mask_requests[sequence_id] = MaskRequest(sequence_id, job.constraint, ())
         self._quarantine.hold(sequence)
         self._enter(now)
 
@@ -96,19 +96,19 @@ class Scheduler:
             used_blocks=self._limits.block_count - self._batcher.pool.free,
             running_adapters=frozenset(filter(None, running)),
             waiting_adapters=frozenset(filter(None, waiting)),
-            resident_adapters=self._residency.refs,
-            adapter_bytes=self._residency.used_bytes,
+            resident_adapters=self._adapters.refs,
+            adapter_bytes=self._adapters.used_bytes,
         )
 
-    def plan_adapters(self, now: float) -> list[Load | Unload]:
+    def plan_adapters(self, now: float) -> list[AdapterLoad | AdapterUnload]:
         self._enter(now)
-        moves = self._residency.plan(now)
+        moves = self._adapters.plan(now)
         self._queue_ready()
         return moves
 
     @property
     def pins(self) -> Counter[AdapterRef]:
-        return self._residency.pins
+        return self._adapters.pins
 
     def check_pin(self, ref: AdapterRef, replaces: AdapterRef | None = None) -> Counter[AdapterRef]:
         """Return the pins as they would be with this one, or raise if they would leave too little room.
@@ -133,48 +133,48 @@ class Scheduler:
 
     def pin(self, ref: AdapterRef, replaces: AdapterRef | None = None) -> None:
         """Keep the adapter in the pool from the moment that it is loaded."""
-        self._residency.set_pins(self.check_pin(ref, replaces))
+        self._adapters.set_pins(self.check_pin(ref, replaces))
 
     def unpin(self, ref: AdapterRef) -> None:
-        self._residency.set_pins(self.pins - Counter([ref]))
+        self._adapters.set_pins(self.pins - Counter([ref]))
 
     def retire_adapter(self, ref: AdapterRef) -> None:
-        self._residency.retire(ref)
+        self._adapters.retire(ref)
 
     def count_users(self, ref: AdapterRef) -> int | None:
-        return self._residency.count_users(ref)
+        return self._adapters.count_users(ref)
 
     def adapter_loaded(self, ref: AdapterRef, digest: bytes) -> None:
-        self._residency.loaded(ref, digest)
+        self._adapters.loaded(ref, digest)
         self._queue_ready()
 
     def adapter_failed(self, ref: AdapterRef, error: RequestError) -> list[Outcome]:
-        numbers = self._residency.failed(ref)
+        numbers = self._adapters.failed(ref)
         for number in numbers:
             self._forget(self._sequences[number])
         return [(number, error) for number in numbers]
 
-    def plan_masks(self) -> list[WantedMask]:
+    def plan_masks(self) -> list[MaskRequest]:
         """Each is to be answered by `mask_ready` or `cancel`, and by `mask_overdue` if that takes long."""
-        wanted, self._wanted_masks = self._wanted_masks, {}
+        wanted, self._mask_requests = self._mask_requests, {}
         return list(wanted.values())
 
     def mask_ready(self, sequence_id: int, masks: list[bytes], in_time: bool) -> None:
         if sequence := self._sequences.get(sequence_id):
-            sequence.masks, sequence.punctual = masks, in_time
+            sequence.masks, sequence.mask_on_time = masks, in_time
             del sequence.drafts[len(masks) - 1 :]  # the grammar forbids the next
 
     def mask_overdue(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
-            sequence.punctual = False
+            sequence.mask_on_time = False
 
-    def plan_step(self) -> Step | None:
+    def plan_step(self) -> SchedulerOutput | None:
         """The next step to send, if there is one to send now."""
         # Drafts follow the last token, and what follows them depends on how many are right.
-        if len(self._flights) >= (1 if self._drafting else STEPS_IN_FLIGHT) or self._expects_mask():
+        if len(self._in_flight) >= (1 if self._drafting else STEPS_IN_FLIGHT) or self._expects_mask():
             return None
         counts, preempted = self._batcher.next_batch()
-        step, flight = Step([], [], [], len(preempted)), _Flight([], self._ended)
+        step, flight = SchedulerOutput([], [], [], len(preempted)), _StepInFlight([], self._ended)
         self._drafting.difference_update(preempted)
         for sequence in (*self._ended, *preempted):
             if sequence.on_shard:
@@ -188,12 +188,12 @@ class Scheduler:
             step.work.append(_send(sequence, count))
             flight.work.append((sequence, step.work[-1]))
         self._ended = []
-        self._flights.append(flight)
+        self._in_flight.append(flight)
         return step
 
     def complete(self, outcomes: Iterable[Outcome]) -> list[Outcome]:
         """Take the shard's answer to the oldest step in flight, and return what the requests get of it."""
-        flight, results = self._flights.popleft(), dict[int, list[Result]]()
+        flight, results = self._in_flight.popleft(), dict[int, list[Output]]()
         for number, outcome in outcomes:
             results.setdefault(number, []).append(outcome)
         for sequence in flight.ended:
@@ -209,26 +209,26 @@ class Scheduler:
 
     def shard_lost(self) -> list[Outcome]:
         """Start over with an empty shard. Sequences keep their tokens, and compute them again."""
-        loading = {self._sequences[number] for number in self._residency.awaiting_loads()}
+        loading = {self._sequences[number] for number in self._adapters.awaiting_loads()}
         involved = set(loading)
-        for flight in self._flights:
+        for flight in self._in_flight:
             for sequence, work in flight.work:
                 involved.add(sequence)
                 sequence.masks = list(work.masks) or sequence.masks  # a grammar gives each only once
         culprit = self._quarantine.blame(involved, lambda each: each.id in self._sequences)
-        if self._residency.loads_for_nobody():  # its request has hung up, and it may be the cause
+        if self._adapters.has_abandoned_load():  # its request has hung up, and it may be the cause
             culprit = None
-        failures: list[Outcome] = [(culprit.id, GenerationError(_KILLER))] if culprit else []
+        failures: list[Outcome] = [(culprit.id, GenerationError(_CRASHING_REQUEST))] if culprit else []
         if culprit and culprit in loading:  # each other user of its adapter would cost another restart
             users = [each for each in self._sequences.values() if each.job.adapter == culprit.job.adapter]
-            failures = [(each.id, AdapterError(_KILLER_ADAPTER)) for each in users]
+            failures = [(each.id, AdapterError(_CRASHING_ADAPTER)) for each in users]
         for number, _ in failures:
             self._forget(self._sequences[number])
         self._batcher = Batcher(self._limits)
-        self._residency = Residency(self._limits.adapter_memory, self.pins)
-        self._ended, self._flights, self._drafting = [], deque(), set()
+        self._adapters = AdapterPool(self._limits.adapter_memory, self.pins)
+        self._ended, self._in_flight, self._drafting = [], deque(), set()
         for sequence in self._sequences.values():
-            sequence.leave_lost_shard()
+            sequence.reset_after_shard_loss()
         self._quarantine.hold_all(self._sequences.values())
         return failures
 
@@ -246,7 +246,7 @@ class Scheduler:
             if sequence.job.adapter is None:
                 self._batcher.add(sequence)
             else:
-                self._residency.acquire(sequence.id, sequence.job.adapter, now, sequence.job.tenant)
+                self._adapters.acquire(sequence.id, sequence.job.adapter, now, sequence.job.tenant)
                 self._queue_ready()
 
     def _expects_mask(self) -> bool:
@@ -255,17 +255,17 @@ class Scheduler:
         With steps planned ahead of both, the row would be in only every third. Nobody waits for a slow mask.
         """
         return bool(self._constrained) and any(
-            each.lacks_mask and each.punctual and each.due for each in self._batcher.running
+            each.lacks_mask and each.mask_on_time and each.uncomputed_tokens for each in self._batcher.running
         )
 
-    def _take(self, sequence: Sequence, work: Work, results: list[Result]) -> list[Result]:
+    def _take(self, sequence: Sequence, work: Work, results: list[Output]) -> list[Output]:
         """Returns the results up to the one that ends the sequence, if one does."""
         known, ended = len(sequence.tokens), False
         for index, result in enumerate(results):
             if isinstance(result, Sampled):
                 results[index] = result = _append(sequence, result)
                 ended = result.finish is not None
-            elif isinstance(result, Scored):
+            elif isinstance(result, PromptLogprobs):
                 sequence.scored += len(result.tokens)
             else:
                 ended = True
@@ -275,20 +275,20 @@ class Scheduler:
         accepted = max(0, len(sequence.tokens) - known - 1)  # drafts
         if ended and isinstance(results[-1], RequestError):
             # A NaN spreads to the earlier tokens of its chunk, which others could have shared.
-            self._batcher.pool.withdraw(sequence.known_keys)
+            self._batcher.pool.withdraw(sequence.known_hashes)
         elif sequence.blocks:
             sequence.sent_tokens += accepted
             self._batcher.computed(sequence, work.position + work.count + accepted)
         if ended:
             self._end(sequence)
         elif work.sample:
-            sequence.unseen -= 1
+            sequence.tokens_in_flight -= 1
             self._quarantine.advanced(sequence)
             if self._limits.speculate:
                 self._draft(sequence, accepted if work.drafts else None)
             if (constraint := sequence.job.constraint) is not None:
                 taken, drafts = tuple(sequence.tokens[known:]), tuple(sequence.drafts)
-                self._wanted_masks[sequence.id] = WantedMask(sequence.id, constraint, taken, drafts)
+                self._mask_requests[sequence.id] = MaskRequest(sequence.id, constraint, taken, drafts)
         return results
 
     def _draft(self, sequence: Sequence, accepted: int | None) -> None:
@@ -296,14 +296,14 @@ class Scheduler:
         limits, left = self._limits, sequence.job.max_new_tokens - sequence.generated
         most = min(limits.speculate, limits.draft_rows // len(self._sequences) - 1, left - 1)
         most = limits.rotary.most_drafts(len(sequence.tokens), most)
-        drafter = sequence.drafter = sequence.drafter or Drafter()
+        proposer = sequence.proposer = sequence.proposer or NgramProposer()
         if accepted is not None:
-            drafter.learn(accepted)
-        sequence.drafts = drafter.propose(sequence.tokens, most) if most > 0 and sequence.blocks else []
+            proposer.learn(accepted)
+        sequence.drafts = proposer.propose(sequence.tokens, most) if most > 0 and sequence.blocks else []
         (self._drafting.add if sequence.drafts else self._drafting.discard)(sequence)
 
     def _queue_ready(self) -> None:
-        for number, resident in self._residency.take_ready():
+        for number, resident in self._adapters.take_ready():
             assert resident.digest is not None
             sequence = self._sequences[number]
             sequence.adapter, sequence.digest = resident.number, resident.digest
@@ -314,7 +314,7 @@ class Scheduler:
         del self._sequences[sequence.id]
         self._constrained.discard(sequence)
         self._drafting.discard(sequence)
-        self._wanted_masks.pop(sequence.id, None)
+        self._mask_requests.pop(sequence.id, None)
         return self._quarantine.forget(sequence)
 
     def _end(self, sequence: Sequence) -> None:
@@ -329,7 +329,7 @@ class Scheduler:
 
     def _release_adapter(self, sequence: Sequence) -> None:
         if sequence.job.adapter is not None:
-            self._residency.release(sequence.id, sequence.job.adapter)
+            self._adapters.release(sequence.id, sequence.job.adapter)
 
 
 def _last_occurrence(invocation: tuple[int, ...], prompt: tuple[int, ...]) -> int | None:
@@ -365,13 +365,15 @@ def _start(sequence: Sequence) -> Start:
 
 def _send(sequence: Sequence, count: int) -> Work:
     new_blocks = sequence.blocks[sequence.sent_blocks :]
-    work = Work(sequence.id, sequence.sent_tokens, count, new_blocks, sample=count == sequence.due)
+    work = Work(
+        sequence.id, sequence.sent_tokens, count, new_blocks, sample=count == sequence.uncomputed_tokens
+    )
     if work.sample:
         work.drafts = sequence.drafts
         if sequence.masks:
             work.masks, sequence.masks = sequence.masks[: 1 + len(work.drafts)], []
     sequence.sent_tokens += count
     sequence.sent_blocks = len(sequence.blocks)
-    sequence.unseen += work.sample
+    sequence.tokens_in_flight += work.sample
     sequence.steps_in_flight += 1
     return work

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lorikeet_router.jobs import Job, Pooling
-from lorikeet_router.scheduling.blocks import block_key
-from lorikeet_router.scheduling.drafts import Drafter
+from lorikeet_router.scheduling.blocks import block_hash
+from lorikeet_router.scheduling.drafts import NgramProposer
 
 
 @dataclass(eq=False, slots=True)
-class Flow:
+class ShareGroup:
     """The sequences that share one fair part of the batch; see queue.py."""
 
     members: int = 0
-    served_until: int = 0
+    last_finish: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -24,21 +24,21 @@ class Sequence:
     tokens: list[int]  # the prompt, then what the shard has reported
     adapter_from: int = 0  # the first position that its adapter acts on
     pooling: Pooling | None = None  # it then yields a vector in place of a token
-    flow: Flow | None = None  # once its adapter is loaded
-    turn: tuple[int, int] = (0, 0)  # its place in the queue; lower comes first
+    group: ShareGroup | None = None  # once its adapter is loaded
+    virtual_finish: tuple[int, int] = (0, 0)  # its place in the queue; lower comes first
     adapter: int | None = None
     digest: bytes = b""
     rotary_length: int = 0
 
     scored: int = 0  # the prompt logprobs reported so far
-    drafter: Drafter | None = None
+    proposer: NgramProposer | None = None
     drafts: list[int] = field(default_factory=list)  # guesses of its next tokens
     masks: list[bytes] = field(
         default_factory=list
     )  # under a constraint: for its next token, and each draft's
-    punctual: bool = True  # its last mask came in time, so the next is worth waiting for
+    mask_on_time: bool = True  # its last mask came in time, so the next is worth waiting for
 
-    unseen: int = 0  # tokens that steps in flight will sample
+    tokens_in_flight: int = 0  # tokens that steps in flight will sample
     steps_in_flight: int = 0
     on_shard: bool = False
 
@@ -47,18 +47,18 @@ class Sequence:
     sent_blocks: int = 0
     published_blocks: int = 0
     freed_blocks: int = 0  # its first, which a sliding window has left behind; others may have them now
-    _keys: list[bytes] = field(default_factory=list)
+    _hashes: list[bytes] = field(default_factory=list)
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.unseen
+        return len(self.tokens) + self.tokens_in_flight
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
 
     @property
-    def due(self) -> int:
+    def uncomputed_tokens(self) -> int:
         """The tokens to compute before its next one can be sampled; 0 if the last is being sampled."""
         generated = self.length - len(self.job.prompt)
         return self.length - self.sent_tokens if generated < self.job.max_new_tokens else 0
@@ -68,8 +68,8 @@ class Sequence:
         return self.job.constraint is not None and not self.masks
 
     @property
-    def can_go_on(self) -> bool:
-        return self.due > 0 and not self.lacks_mask
+    def is_schedulable(self) -> bool:
+        return self.uncomputed_tokens > 0 and not self.lacks_mask
 
     @property
     def score_from(self) -> int | None:
@@ -77,42 +77,42 @@ class Sequence:
         return self.scored if self.job.prompt_logprobs and self.scored < len(self.job.prompt) - 1 else None
 
     @property
-    def skippable(self) -> int:
+    def cacheable_tokens(self) -> int:
         """How many of its first tokens may come from the cache, which holds no position's output."""
         if self.pooling:
             return 0
         return len(self.tokens) - 1 if self.score_from is None else self.score_from
 
     @property
-    def known_keys(self) -> list[bytes]:
-        return self._keys
+    def known_hashes(self) -> list[bytes]:
+        return self._hashes
 
     def drop_blocks(self) -> None:
         self.blocks, self.drafts = [], []
         self.sent_tokens = self.sent_blocks = self.freed_blocks = 0
 
-    def leave_lost_shard(self) -> None:
+    def reset_after_shard_loss(self) -> None:
         self.drop_blocks()
-        self.flow, self.adapter, self.on_shard = None, None, False
-        self.unseen = self.steps_in_flight = 0
+        self.group, self.adapter, self.on_shard = None, None, False
+        self.tokens_in_flight = self.steps_in_flight = 0
 
     def set_rotary_length(self, length: int) -> None:
         if length != self.rotary_length:
-            self.rotary_length, self._keys = length, []
+            self.rotary_length, self._hashes = length, []
 
-    def keys(self, first: int, end: int, block_size: int) -> Iterator[bytes]:
+    def block_hashes(self, first: int, end: int, block_size: int) -> Iterator[bytes]:
         """The keys of these full blocks. Those before `first` must have been asked for already."""
         for index in range(first, end):
-            if index == len(self._keys):
-                parent = self._keys[-1] if self._keys else self._root_key()
+            if index == len(self._hashes):
+                parent = self._hashes[-1] if self._hashes else self._root_hash()
                 # Earlier blocks are the base model's, and are shared with it.
                 if self.digest and index == self.adapter_from // block_size:
-                    parent = block_key(parent + self.digest, [self.adapter_from])
-                self._keys.append(
-                    block_key(parent, self.tokens[index * block_size : (index + 1) * block_size])
+                    parent = block_hash(parent + self.digest, [self.adapter_from])
+                self._hashes.append(
+                    block_hash(parent, self.tokens[index * block_size : (index + 1) * block_size])
                 )
-            yield self._keys[index]
+            yield self._hashes[index]
 
-    def _root_key(self) -> bytes:
+    def _root_hash(self) -> bytes:
         salt = hashlib.sha256(b"tenant " + self.job.tenant.encode(errors="surrogatepass")).digest()
-        return block_key(salt, [self.rotary_length])
+        return block_hash(salt, [self.rotary_length])

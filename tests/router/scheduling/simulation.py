@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.jobs import AdapterRef, Sampled
-from lorikeet_router.scheduling.plan import Limits, Load, Pooled, Scored
+from lorikeet_router.scheduling.plan import AdapterLoad, PoolingOutput, PromptLogprobs, SchedulerLimits
 from lorikeet_router.scheduling.rotary import RotaryRule
 from lorikeet_router.scheduling.scheduler import Scheduler
 
@@ -30,7 +30,7 @@ def limits(**changes):
         "attention_span": 10**6,
         "rotary": RotaryRule(),
     }
-    return Limits(**defaults | changes)
+    return SchedulerLimits(**defaults | changes)
 
 
 def adapter(name, content=None, size=10, invocation=()):
@@ -165,7 +165,7 @@ class FakeShard:
             for at in range(work.position, end)
             if at in sequence.scored
         ]
-        results = [Scored(tuple(scored))] if scored else []
+        results = [PromptLogprobs(tuple(scored))] if scored else []
         if sequence.pooled is not None:
             sequence.pooled += cache[work.position :]
         if not work.sample:
@@ -174,7 +174,7 @@ class FakeShard:
             del self.sequences[work.sequence]
             return [GenerationError("NaN")]
         if sequence.pooled is not None:
-            return [Pooled(sequence.pooled)]
+            return [PoolingOutput(sequence.pooled)]
         for drafts, draft in enumerate([*work.drafts, None]):
             mask, seen = work.masks and work.masks[drafts], cache[end + drafts - 1 : end + drafts]
             sequence.tokens.append(next_token(sequence.tokens, seen, sequence.seed, mask))
@@ -194,7 +194,7 @@ class Simulation:
         self.starts, self.loads, self.steps = Counter(), Counter(), []
         self.outputs = []  # for each job, those of its prompt's positions that were scored or pooled
         self.logprobs = []  # of its answer; they are the cache's entries, which show any wrong block
-        self._masks = []  # (the tick at which it was asked for, the WantedMask)
+        self._masks = []  # (the tick at which it was asked for, the MaskRequest)
         self.stalled = set()  # refs whose loads don't finish for now
         self._sent, self._answered, self._loading = deque(), deque(), []
 
@@ -282,10 +282,10 @@ class Simulation:
         assert not self.shard.sequences
         assert self.scheduler._batcher.pool.free == self.shard.limits.block_count
         assert not (self.scheduler._sequences or self.scheduler._constrained or self.scheduler._drafting)
-        assert not (self.scheduler._batcher._queue._flows or self.scheduler._quarantine._records)
+        assert not (self.scheduler._batcher._queue._groups or self.scheduler._quarantine._records)
         # Only if no adapter is still held can one that takes the whole pool be loaded at once.
-        self.scheduler._residency.acquire(-1, adapter("whole", size=self.shard.limits.adapter_memory), 0)
-        assert isinstance(self.scheduler.plan_adapters(0)[-1], Load)
+        self.scheduler._adapters.acquire(-1, adapter("whole", size=self.shard.limits.adapter_memory), 0)
+        assert isinstance(self.scheduler.plan_adapters(0)[-1], AdapterLoad)
 
     def _happens(self, chance):
         return self.rng is None or self.rng.random() < chance
@@ -314,7 +314,7 @@ class Simulation:
     def _plan(self):
         self._masks += [(self.ticks, wanted) for wanted in self.scheduler.plan_masks()]
         for move in self.scheduler.plan_adapters(self.ticks * TICK_SECONDS):
-            if isinstance(move, Load):
+            if isinstance(move, AdapterLoad):
                 self.shard.begin_load(move)
                 self._loading.append(move)
                 self.loads[move.ref] += 1
@@ -332,9 +332,9 @@ class Simulation:
             assert number not in self.endings
             if isinstance(result, RequestError):
                 self.endings[number] = result
-            elif isinstance(result, Pooled):
+            elif isinstance(result, PoolingOutput):
                 self.outputs[number], self.endings[number] = result.vector, "pooled"
-            elif isinstance(result, Scored):
+            elif isinstance(result, PromptLogprobs):
                 assert not self.answers[number]
                 self.outputs[number] += [each.logprob for each in result.tokens]
             else:

@@ -1,7 +1,7 @@
 import pytest
 
 from lorikeet_router.jobs import Job
-from lorikeet_router.scheduling.drafts import Drafter
+from lorikeet_router.scheduling.drafts import NgramProposer
 from tests.router.scheduling.simulation import Simulation, limits
 
 
@@ -16,15 +16,15 @@ from tests.router.scheduling.simulation import Simulation, limits
     ],
 )
 def test_drafts_are_what_followed_before(tokens, drafts):
-    assert Drafter().propose(tokens, 5) == drafts
+    assert NgramProposer().propose(tokens, 5) == drafts
 
 
 def test_a_wrong_guess_calls_for_a_longer_match_until_one_is_right():
-    drafter, tokens = Drafter(), [1, 2, 3, 4, 5, 1, 2]
-    drafter.learn(accepted=0)
-    assert drafter.propose(tokens, 5) == []
-    drafter.learn(accepted=1)
-    assert drafter.propose(tokens, 5) == [3, 4]
+    proposer, tokens = NgramProposer(), [1, 2, 3, 4, 5, 1, 2]
+    proposer.learn(accepted=0)
+    assert proposer.propose(tokens, 5) == []
+    proposer.learn(accepted=1)
+    assert proposer.propose(tokens, 5) == [3, 4]
 
 
 def steps_for(streams, speculate):

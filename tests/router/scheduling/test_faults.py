@@ -46,9 +46,9 @@ def test_nobody_is_blamed_beside_a_load_whose_request_has_hung_up():
     for death in range(3):
         simulation.tick()
         if death == 2:  # as if the request had come, and gone, before the trial began
-            simulation.scheduler._residency.acquire(-1, abandoned := adapter("abandoned"), 0)
+            simulation.scheduler._adapters.acquire(-1, abandoned := adapter("abandoned"), 0)
             simulation.tick()
-            simulation.scheduler._residency.release(-1, abandoned)
+            simulation.scheduler._adapters.release(-1, abandoned)
         simulation.kill_shard()
     simulation.stalled.clear()
     simulation.finish()
