@@ -3,6 +3,8 @@
 import itertools
 import os
 import shutil
+import signal
+import sys
 
 import pytest
 
@@ -51,3 +53,46 @@ def test_a_hung_shard_is_replaced_unless_the_model_has_changed(toy, tmp_path):
         assert last["error_type"] == "generation"
         assert server.wait_for_exit() == 1
         assert server.log.splitlines()[-1].startswith("lorikeet: the model's files have changed")
+
+
+# A server whose default pool is stuck for good, and which on SIGUSR1 opens files until none is left.
+STARVED = """
+import asyncio, contextlib, os, resource, signal, threading
+from lorikeet import cli, serving
+
+def take_all(*_):
+    with contextlib.suppress(OSError):
+        while True:
+            os.dup(0)
+    print("all taken", flush=True)
+
+async def answer(*arguments, answer=serving._answer):
+    for _ in range(64):
+        asyncio.get_running_loop().run_in_executor(None, threading.Event().wait)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, take_all)
+    await answer(*arguments)
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (1200, 1200))
+serving._answer = answer
+cli.main()
+"""
+
+
+def test_a_restart_and_a_stop_need_no_free_descriptor_pool_thread_or_temporary_folder(toy):
+    command = sys.executable, "-c", STARVED, "serve"
+    with serve("--model-id", toy, "--weights-cache-override", toy, command=command) as server:
+        expected = server.complete(body := BODY | {"model": None, "max_tokens": 1000})
+        (shard,), (folder,) = server.children(), server.socket_folders
+        with server.stream(body) as events:
+            shard.suspend()
+            shutil.rmtree(folder)
+            server.process.send_signal(signal.SIGUSR1)
+            server.wait_for("all taken")
+            shard.kill()
+            server.wait_for("Restarting the shard")
+            server.process.send_signal(signal.SIGUSR1)  # for those that the old shard has left
+            server.wait_for("The shard is back")
+            assert Answer.of([event["choices"][0] for event in events]) == expected
+        server.children()
+        server.process.terminate()
+        assert server.wait_for_exit() == 0

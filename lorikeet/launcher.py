@@ -1,6 +1,8 @@
 """The commands. `launch` brings up the port, the model's files, the shards, and then the router."""
 
 import logging
+import os
+import threading
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -11,7 +13,7 @@ from lorikeet.adapter_base import on_its_base
 from lorikeet.download_log import adopt_hub_log
 from lorikeet.errors import LaunchError
 from lorikeet.inspection import Needs, adapter_memory, describe, inspect_model, longest_request
-from lorikeet.listener import allow_many_connections, listen
+from lorikeet.listener import listen
 from lorikeet.logs import shard_log
 from lorikeet.model_files import has_all_weights, has_any_weights, holds_adapter
 from lorikeet.model_name import HubModel, parse_model_name
@@ -19,11 +21,14 @@ from lorikeet.model_source import ModelSource, find_model
 from lorikeet.named_adapters import default_adapter, named_adapters
 from lorikeet.settings import Settings
 from lorikeet.shard_process import start_shards
-from lorikeet.shard_settings import shard_folder, shard_settings
+from lorikeet.shard_settings import model_links, shard_folder, shard_settings
 from lorikeet.tokenizer import load_tokenizer
+from lorikeet_router.descriptors import raise_open_file_limit
 from lorikeet_router.s3_address import S3Address
 
 logger = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 3
 
 
 def launch(settings: Settings) -> None:
@@ -33,7 +38,7 @@ def launch(settings: Settings) -> None:
         with listen(settings.hostname, settings.port):
             if settings.prometheus_port is not None:
                 listen(settings.hostname, settings.prometheus_port, "--prometheus-port").close()
-    allow_many_connections()
+    raise_open_file_limit()
     adopt_hub_log()
     named_adapters(settings)  # so is a mistake in these flags
     settings, model, source = _find(settings, with_weights=not settings.weights_cache_override)
@@ -46,14 +51,26 @@ def launch(settings: Settings) -> None:
     if settings.download_only:
         return
 
-    with shard_folder(settings, source.folder) as folder, shard_log(settings) as log:
-        if settings.adapter_memory_fraction is not None:
+    if settings.adapter_memory_fraction is not None:
+        with shard_folder(settings, source.folder) as folder:
             needs = inspect_model(settings, folder, with_weights=False)
-            settings = replace(settings, adapter_memory=adapter_memory(settings, needs))
-        with start_shards(shard_settings(settings, folder), log) as shards:
+        settings = replace(settings, adapter_memory=adapter_memory(settings, needs))
+    links = model_links(settings, source.folder)
+    status = 1
+    try:
+        with (
+            shard_log(settings) as log,
+            start_shards(shard_settings(settings, source.folder), log, links) as shards,
+        ):
             from lorikeet.serving import serve  # its imports take a second, which the shard can use too
 
             serve(settings, source, shards)
+        status = 0
+    finally:
+        # Python's own exit waits for every thread, and one may be stuck on a disk.
+        deadline = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+        deadline.daemon = True
+        deadline.start()
 
 
 def inspect(settings: Settings, *, verifying: bool = False) -> None:

@@ -1,14 +1,11 @@
 """The socket that the HTTP server listens on."""
 
 import errno
-import resource
 import socket
-from contextlib import suppress
 
 from lorikeet.errors import LaunchError
 
 _BACKLOG = 2048
-_MACOS_OPEN_FILES = 10240  # its hard limit is infinite, but it may refuse more than this
 
 
 def listen(hostname: str, port: int, flag: str = "--port") -> socket.socket:
@@ -30,16 +27,6 @@ def listen(hostname: str, port: int, flag: str = "--port") -> socket.socket:
         raise LaunchError(
             f"{hostname!r} is not an address of this machine; give --hostname one, such as 127.0.0.1"
         ) from error
-
-
-def allow_many_connections() -> None:
-    """Each takes a file, and shells allow 256 or 1,024 of them unless a program asks for more."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (hard, _MACOS_OPEN_FILES):
-        if wanted > soft:
-            with suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-                return
 
 
 def url_of(listener: socket.socket) -> str:

@@ -24,6 +24,7 @@ from lorikeet_router.adapters.catalog import Catalog
 from lorikeet_router.api.app import create_app
 from lorikeet_router.api.health import Door
 from lorikeet_router.config import Collector, Cors, RouterConfig
+from lorikeet_router.descriptors import max_http_connections
 from lorikeet_router.engine.engine import Engine, Restart
 from lorikeet_router.engine.shard import Shards
 from lorikeet_router.errors import AdapterError, GenerationError
@@ -46,10 +47,15 @@ def serve(settings: Settings, source: ModelSource, processes: ShardProcesses) ->
             processes.wait_until_ready()  # it is no model at all, which the shard explains better
         raise
     processes.wait_until_ready()
+    # uvloop.run would wait for every task and thread at the end, and some may be stuck on a disk.
+    loop = uvloop.new_event_loop()
     try:
-        uvloop.run(_serve(settings, source, processes, tokenizer))
+        loop.run_until_complete(_serve(settings, source, processes, tokenizer))
     except GenerationError as error:
         raise LaunchError(processes.explain_exit()) from error
+    finally:
+        if left := [task for task in asyncio.all_tasks(loop) if task.cancel()]:
+            loop.run_until_complete(asyncio.wait(left, timeout=_FAREWELL_SECONDS))
 
 
 async def _serve(
@@ -164,7 +170,7 @@ def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) ->
         sources=source_config(settings),
         max_input_tokens=prompt,
         max_total_tokens=total,
-        max_concurrent_requests=settings.max_concurrent_requests,
+        max_concurrent_requests=_request_limit(settings),
         max_stop_sequences=settings.max_stop_sequences,
         max_top_n_tokens=settings.max_top_n_tokens,
         max_client_batch_size=settings.max_client_batch_size,
@@ -184,6 +190,19 @@ def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) ->
         cors=cors if cors.origins else None,
         collector=Collector(url, settings.otlp_service_name) if (url := settings.otlp_endpoint) else None,
     )
+
+
+def _request_limit(settings: Settings) -> int:
+    """Keep requests below the limit on connections, so that probes and refusals still get through."""
+    possible = max_http_connections() * 15 // 16
+    if possible < settings.max_concurrent_requests:
+        logger.warning(
+            "The limit on open files allows %d requests at once, not the %d of --max-concurrent-requests; "
+            "raise it with 'ulimit -n'",
+            possible,
+            settings.max_concurrent_requests,
+        )
+    return min(possible, settings.max_concurrent_requests)
 
 
 def _log_limits(config: RouterConfig, model: ModelInfo) -> None:

@@ -38,20 +38,26 @@ def shard_settings(settings: Settings, folder: Path) -> shard_pb2.Settings:
     )
 
 
-@contextmanager
-def shard_folder(settings: Settings, model: Path) -> Iterator[Path]:
-    """A shard reads one folder. With weights from elsewhere, that is a temporary one of links."""
+def model_links(settings: Settings, model: Path) -> dict[str, Path] | None:
+    """The model's files by name, if they lie in two folders. A shard reads one, so it gets links."""
     weights = settings.weights_cache_override
     if weights is None:
-        yield model
-        return
+        return None
     if not has_all_weights(weights):
         raise LaunchError(
             f"--weights-cache-override {weights} lacks the model's weights, or a part of them; "
             "put them there, or give a cache for downloads as --huggingface-hub-cache"
         )
-    targets = {path.name: path for path in (*weights.iterdir(), model / CONFIG)}
-    with tempfile.TemporaryDirectory(prefix="lorikeet-weights-") as links:
-        for name, target in targets.items():
-            Path(links, name).symlink_to(target)
-        yield Path(links)
+    return {path.name: path for path in (*weights.iterdir(), model / CONFIG)}
+
+
+@contextmanager
+def shard_folder(settings: Settings, model: Path) -> Iterator[Path]:
+    """One folder with the model's config and weights, for a short check."""
+    if (links := model_links(settings, model)) is None:
+        yield model
+        return
+    with tempfile.TemporaryDirectory(prefix="lorikeet-weights-") as folder:
+        for name, target in links.items():
+            Path(folder, name).symlink_to(target)
+        yield Path(folder)

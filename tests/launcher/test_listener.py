@@ -1,11 +1,10 @@
 import errno
-import resource
 import socket
 
 import pytest
 
 from lorikeet.errors import LaunchError
-from lorikeet.listener import allow_many_connections, listen, url_of
+from lorikeet.listener import listen, url_of
 
 
 @pytest.mark.parametrize("hostname", ["127.0.0.1", "localhost"])
@@ -49,17 +48,3 @@ def test_other_failures_name_the_remedy(monkeypatch, call, error, reason):
     monkeypatch.setattr(socket, call, fail)
     with pytest.raises(LaunchError, match=reason):
         listen("127.0.0.1", 80)
-
-
-def test_where_the_hard_limit_on_files_is_refused_a_lower_one_is_taken(monkeypatch):
-    taken = []
-
-    def set_as_macos_does(kind, limits):
-        if limits[0] > 10240:
-            raise ValueError("current limit exceeds maximum limit")
-        taken.append(limits)
-
-    monkeypatch.setattr(resource, "getrlimit", lambda kind: (256, 2**63 - 1))
-    monkeypatch.setattr(resource, "setrlimit", set_as_macos_does)
-    allow_many_connections()
-    assert taken == [(10240, 2**63 - 1)]
