@@ -118,7 +118,7 @@ steering:
   enabled: false
   replicas: 2
   image:
-    repository: haproxy
+    repository: docker.io/library/haproxy # in full, since CRI-O refuses short names
     tag: "3.0" # older ones work, but then only a single HAProxy keeps an adapter to one replica
     pullPolicy: IfNotPresent
   lightLoad: 16 # requests in flight, through one HAProxy, that go to their adapter's replica however busy it is

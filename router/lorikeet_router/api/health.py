@@ -13,6 +13,7 @@ from lorikeet_router.jobs import Job, TokenEngine
 
 _UNHEALTHY = Failure(503, "healthcheck", "unhealthy")
 _DRAINING = Failure(503, "overloaded", "the server is stopping; send the request again")
+_STARTUP_SECONDS = 25  # far above one step, and below the timeout of the chart's probe
 _OPEN_WHILE_DRAINING = ("/live", "/startup", "/metrics")
 # A tenant of its own, so that no flood of the base model's requests keeps it waiting.
 _FIRST_TOKEN = Job((0,), max_new_tokens=1, tenant="\0startup")
@@ -38,7 +39,9 @@ def health_routes(engine: TokenEngine) -> APIRouter:
         try:
             if not engine.has_generated:
                 with closing(engine.submit(_FIRST_TOKEN)) as stream:
-                    await anext(stream)
+                    await asyncio.wait_for(anext(stream), _STARTUP_SECONDS)
+        except TimeoutError:
+            return _refusal(_UNHEALTHY, "/startup")
         except RequestError as error:
             return _refusal(
                 Failure(500, "generation", f"Request failed during generation: {error}"), "/startup"
