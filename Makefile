@@ -105,6 +105,7 @@ stubs:
 .venv/dev: .venv/tools pyproject.toml | .venv/built
 	@echo "Installing the test and lint tools."
 	@$(INSTALL) --no-build-isolation --editable '.[dev]'
+	@$(INSTALL) --no-deps trl  # only its chat templates are read
 	@touch $@
 
 .venv/browser: .venv/tools
