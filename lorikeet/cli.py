@@ -1,12 +1,14 @@
 """The `lorikeet` command."""
 
 import argparse
+import difflib
 import logging
 import os
 import re
 import signal
 import sys
 from importlib.metadata import version
+from typing import Any
 
 from lorikeet.bench.flags import add_bench_flags
 from lorikeet.environment import configure_hub, log_environment
@@ -23,7 +25,7 @@ _EPILOG = (
 
 
 def main() -> None:
-    arguments = vars(_parser().parse_args([_with_hyphens(word) for word in sys.argv[1:]]))
+    arguments = vars(build_parser().parse_args([_with_hyphens(word) for word in sys.argv[1:]]))
     command = arguments.pop("command")
     if command == "bench":
         from lorikeet.bench.command import bench
@@ -35,7 +37,7 @@ def main() -> None:
         arguments["--adapter-id"] = [adapter]
     verifying = arguments.pop("verify", False)
     try:
-        settings, notices = read_settings(arguments, os.environ)
+        settings, notices = read_settings(arguments, os.environ, serving=command == "serve")
     except LaunchError as error:
         print(_last_words(error), file=sys.stderr)
         sys.exit(2)  # as for argparse's own complaints
@@ -68,12 +70,33 @@ def _with_hyphens(word: str) -> str:
     return re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word)
 
 
-def _parser() -> argparse.ArgumentParser:
+class _CommandParser(argparse.ArgumentParser):
+    """A command's parser, which answers an unknown flag with the nearest known one."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = super().parse_known_args(args, namespace)
+        # The values are left out, since they may be keys.
+        if names := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+            self.error("; ".join(map(self._explain, names)))
+        return parsed, unknown
+
+    def _explain(self, name: str) -> str:
+        known = list(self._option_string_actions)
+        near = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8)
+        near = near or [flag for flag in known if len(name) > 4 and name.lstrip("-").lower() in flag][:3]
+        near = near or difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)
+        advice = f"did you mean {' or '.join(near)}?" if near else "see --help"
+        return f"unknown flag {name} ({advice})"
+
+
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "lorikeet", description="One base model, and any LoRA adapter per request."
     )
     parser.add_argument("--version", action="version", version=f"lorikeet {version('lorikeet')}")
-    commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
+    commands = parser.add_subparsers(
+        required=True, dest="command", metavar="COMMAND", parser_class=_CommandParser
+    )
 
     def add_command(name: str, operands: str, purpose: str) -> argparse.ArgumentParser:
         # An abbreviation that works today could become ambiguous with the next flag.

@@ -10,6 +10,7 @@ from typing import cast
 import uvloop
 
 from lorikeet.errors import LaunchError
+from lorikeet.flags.rules import gpu_only_flags
 from lorikeet.http_server import HttpServer, monitored
 from lorikeet.limits import token_limits
 from lorikeet.listener import listen, url_of
@@ -69,6 +70,9 @@ async def _serve(
             logger.warning(
                 "--speculate is ignored, since a step has no row for a guess; raise --max-batch-size"
             )
+        if not info.kernels.startswith("gpu"):
+            for flag in gpu_only_flags(settings):
+                logger.warning("%s has no effect: the model runs on the CPU", flag)
         restart = Supervisor(processes, info, settings.shard_timeout).restart
         config = _router_config(settings, source, engine.info)
         _log_limits(config, engine.info)

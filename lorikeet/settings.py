@@ -28,7 +28,10 @@ class Model:
     ] = None
     revision: Annotated[str | None, Flag(values.TEXT, "A branch, tag or commit", "main")] = None
     dtype: Annotated[
-        str, Flag(values.one_of("float32", "bfloat16", "float16"), "Of the weights, adapters and KV cache")
+        str,
+        Flag(
+            values.one_of("float32", "bfloat16", "float16"), "The type of the weights, adapters and KV cache"
+        ),
     ] = "bfloat16"
     quantize: Annotated[
         str | None,
@@ -36,7 +39,11 @@ class Model:
     ] = None
     rope_scaling: Annotated[
         str | None,
-        Flag(values.one_of("linear", "dynamic"), "For a model without its own", "linear, given a factor"),
+        Flag(
+            values.one_of("linear", "dynamic"),
+            "Rotary scaling, for a model that has none",
+            "linear, given a factor",
+        ),
     ] = None
     rope_factor: Annotated[float, Flag(values.FACTOR, "How far that scaling stretches the context")] = 1.0
     tokenizer_config_path: Annotated[
@@ -47,10 +54,16 @@ class Model:
     ] = None
     huggingface_hub_cache: Annotated[
         Path | None,
-        Flag(values.NEW_FOLDER, "For downloaded models and adapters", "the hub client's", variable=False),
+        Flag(
+            values.NEW_FOLDER,
+            "The folder for downloaded models and adapters",
+            "the hub client's",
+            variable=False,
+        ),
     ] = None
     weights_cache_override: Annotated[
-        Path | None, Flag(values.FOLDER, "Has the weights; only the other files come from --model-id")
+        Path | None,
+        Flag(values.FOLDER, "A folder with the weights; only the other files come from --model-id"),
     ] = None
     download_only: Annotated[bool, Flag(values.SWITCH, "Download the model and named adapters, and exit")] = (
         False
@@ -60,16 +73,20 @@ class Model:
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
     device: Annotated[
-        str, Flag(values.one_of("auto", "cpu", "cuda"), "With auto, a GPU if torch has one")
+        str,
+        Flag(values.one_of("auto", "cpu", "cuda"), "Where the model runs; auto takes a GPU if there is one"),
     ] = "auto"
     kernels: Annotated[
-        str, Flag(values.one_of("auto", "reference", "cpu", "gpu"), "With auto, the device's own")
+        str,
+        Flag(values.one_of("auto", "reference", "cpu", "gpu"), "The back end; auto takes the device's own"),
     ] = "auto"
     num_shard: Annotated[
-        int, Flag(values.SHARDS, "Processes, each with a slice of the model and, on GPUs, one of its own")
+        int, Flag(values.SHARDS, "The tensor-parallel size: processes, each with its own GPU")
     ] = 1
     sharded: Annotated[bool, Flag(values.BOOL, "Without --num-shard, a shard for each visible GPU")] = False
-    cuda_memory_fraction: Annotated[float, Flag(values.FRACTION, "Of each GPU's memory")] = 1.0
+    cuda_memory_fraction: Annotated[float, Flag(values.FRACTION, "The share of each GPU's memory to use")] = (
+        1.0
+    )
     cuda_graphs: Annotated[
         tuple[int, ...],
         Flag(values.GRAPH_SIZES, "Batch sizes to capture, or 0 for none", "13 sizes from 1 to 256"),
@@ -91,16 +108,17 @@ class Sources:
         tuple[Path | S3Address, ...], Flag(values.ROOTS, 'The adapter_id "x" means DIR/x')
     ] = ()
     default_adapter_source: Annotated[
-        AdapterSource | None, Flag(values.SOURCE, "For requests that name none", "the roots, then the hub")
+        AdapterSource | None,
+        Flag(values.SOURCE, "The source for requests that name none", "the roots, then the hub"),
     ] = None
     adapter_source: Annotated[
-        AdapterSource | None, Flag(values.SOURCE, "Of --adapter-id; stands in for --default-adapter-source")
+        AdapterSource | None, Flag(values.SOURCE, "The source of --adapter-id, and the default for requests")
     ] = None
     allowed_adapter_sources: Annotated[
         tuple[AdapterSource, ...], Flag(values.SOURCES, "Where adapters may come from")
     ] = ("local", "hub", "s3")
     allowed_s3_buckets: Annotated[
-        tuple[S3Address, ...], Flag(values.BUCKETS, "What requests may name in S3, beside the roots")
+        tuple[S3Address, ...], Flag(values.BUCKETS, "S3 buckets that requests may load adapters from")
     ] = ()
     use_global_hf_token: Annotated[
         bool,
@@ -114,28 +132,31 @@ class Sources:
         int, Flag(values.SECONDS, "Seconds within which a moved branch or S3 object takes effect")
     ] = 60
     adapter_cache: Annotated[
-        Path | None, Flag(values.NEW_FOLDER, "For copies of adapters", "lorikeet/adapters in the hub's cache")
+        Path | None,
+        Flag(values.NEW_FOLDER, "The disk cache for adapters", "lorikeet/adapters in the hub's cache"),
     ] = None
-    adapter_cache_size: Annotated[int, Flag(values.SIZE, "That folder's budget", "20GiB")] = 20 << 30
-    max_adapter_size: Annotated[int, Flag(values.SIZE, "Of one adapter's files", "8GiB")] = 8 << 30
-    max_concurrent_downloads: Annotated[int, Flag(values.COUNT, "Of adapters; others wait")] = 8
+    adapter_cache_size: Annotated[int, Flag(values.SIZE, "The disk cache's budget", "20GiB")] = 20 << 30
+    max_adapter_size: Annotated[int, Flag(values.SIZE, "The limit on one adapter's files", "8GiB")] = 8 << 30
+    max_concurrent_downloads: Annotated[int, Flag(values.COUNT, "Adapters that download at once")] = 8
     adapter_download_timeout: Annotated[int, Flag(values.COUNT, "Seconds for one adapter to arrive")] = 300
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adapters:
     adapter_id: Annotated[
-        str | None, Flag(values.TEXT, "Loaded at the start, for the requests that name no adapter")
+        str | None, Flag(values.TEXT, "An adapter for the requests that name none, loaded at the start")
     ] = None
-    preloaded_adapter_ids: Annotated[tuple[Alias, ...], Flag(aliases.IDS, "Loaded at the start")] = ()
+    preloaded_adapter_ids: Annotated[
+        tuple[Alias, ...], Flag(aliases.IDS, "Adapters to load at the start")
+    ] = ()
     preloaded_adapter_source: Annotated[
-        AdapterSource | None, Flag(values.SOURCE, "Where those are", "as for requests")
+        AdapterSource | None, Flag(values.SOURCE, "The source of --preloaded-adapter-ids", "as for requests")
     ] = None
     lora_adapters: Annotated[
-        tuple[Alias, ...], Flag(aliases.IDS_OR_PAIRS, "Loaded at the start, as TGI spells it")
+        tuple[Alias, ...], Flag(aliases.IDS_OR_PAIRS, "Adapters to load at the start, as TGI spells it")
     ] = ()
     lora_modules: Annotated[
-        tuple[Alias, ...], Flag(aliases.MODULES, "Loaded at the start, as vLLM spells it")
+        tuple[Alias, ...], Flag(aliases.MODULES, "Adapters to load at the start, as vLLM spells it")
     ] = ()
     max_added_tokens: Annotated[
         int, Flag(values.ROWS, "How far an adapter may grow the model's vocabulary")
@@ -145,28 +166,39 @@ class Adapters:
         Flag(values.SIZE, "Each shard's pool of loaded adapters, as in 64MiB", "a fifth of what is left"),
     ] = None
     adapter_memory_fraction: Annotated[
-        float | None, Flag(values.SHARE, "That pool, as a share of the memory that is free at the start")
+        float | None,
+        Flag(values.SHARE, "The adapter pool, as a share of the memory that is free at the start"),
     ] = None
     adapter_host_memory: Annotated[
         int | None,
-        Flag(values.SIZE, "Pinned, for adapters that have left a GPU", "a fifth of the host's free memory"),
+        Flag(
+            values.SIZE,
+            "Pinned host memory for adapters evicted from a GPU",
+            "a fifth of the host's free memory",
+        ),
     ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     max_input_tokens: Annotated[
-        int | None, Flag(values.TOKENS, "Of a prompt", "one less than the total", also="--max-input-length")
+        int | None,
+        Flag(values.TOKENS, "The longest prompt", "one less than the total", also="--max-input-length"),
     ] = None
     max_total_tokens: Annotated[
         int | None,
-        Flag(values.TOKENS, "Of a prompt and its answer", "the model's, if it fits", also="--max-model-len"),
+        Flag(
+            values.TOKENS,
+            "The limit on prompt plus answer",
+            "the model's, if it fits",
+            also="--max-model-len",
+        ),
     ] = None
     max_batch_prefill_tokens: Annotated[
         int | None, Flag(values.TOKENS, "A ceiling on the prompt tokens of one step")
     ] = None
     max_batch_total_tokens: Annotated[
-        int | None, Flag(values.TOKENS, "In the KV cache", "sized from the free memory")
+        int | None, Flag(values.TOKENS, "Tokens in the KV cache", "sized from the free memory")
     ] = None
     prefix_caching: Annotated[
         bool, Flag(values.BOOL, "Whether requests reuse the KV cache of earlier ones")
@@ -175,10 +207,10 @@ class Limits:
     max_concurrent_requests: Annotated[
         int, Flag(values.COUNT, "Requests that run or wait; others get 429")
     ] = 1024
-    max_best_of: Annotated[int, Flag(values.COUNT, "Answers that one request may sample to pick from")] = 2
-    max_stop_sequences: Annotated[int, Flag(values.COUNT, "In one request")] = 4
-    max_top_n_tokens: Annotated[int, Flag(values.COUNT, "Likeliest tokens reported for each position")] = 5
-    max_client_batch_size: Annotated[int, Flag(values.COUNT, "Prompts in one /v1/completions request")] = 4
+    max_best_of: Annotated[int, Flag(values.COUNT, "Answers that one request may sample to pick from")] = 20
+    max_stop_sequences: Annotated[int, Flag(values.COUNT, "Stop strings in one request")] = 64
+    max_top_n_tokens: Annotated[int, Flag(values.COUNT, "Likeliest tokens reported for each position")] = 20
+    max_client_batch_size: Annotated[int, Flag(values.COUNT, "Prompts in one /v1/completions request")] = 1024
     payload_limit: Annotated[int, Flag(values.COUNT, "Bytes of one request's body")] = 2_000_000
 
 
@@ -187,7 +219,7 @@ class Answers:
     watermark_gamma: Annotated[
         float, Flag(values.PART, "The share of the vocabulary that a watermark favours")
     ] = DEFAULT_WATERMARK.gamma
-    watermark_delta: Annotated[float, Flag(values.BIAS, "What it adds to their logits")] = (
+    watermark_delta: Annotated[float, Flag(values.BIAS, "The bias on the logits of favoured tokens")] = (
         DEFAULT_WATERMARK.delta
     )
     return_full_text: Annotated[
@@ -207,7 +239,7 @@ class Access:
     hostname: Annotated[
         str, Flag(values.TEXT, "The address to listen on, or 0.0.0.0 for all", variable=False)
     ] = "127.0.0.1"
-    port: Annotated[int, Flag(values.PORT, "0 picks a free one", also="-p")] = 3000
+    port: Annotated[int, Flag(values.PORT, "The HTTP port; 0 picks a free one", also="-p")] = 3000
     grpc_port: Annotated[
         int | None, Flag(values.PORT, "Also serve gRPC, on this port of --hostname; 0 picks a free one")
     ] = None
@@ -227,17 +259,24 @@ class Access:
     cors_allow_origin: Annotated[
         tuple[str, ...], Flag(values.ORIGINS, "Sites whose pages may call the server, or * for all")
     ] = ()
-    cors_allow_method: Annotated[tuple[str, ...], Flag(values.WORDS, "That they may use")] = ("GET", "POST")
+    cors_allow_method: Annotated[
+        tuple[str, ...], Flag(values.WORDS, "HTTP methods that those sites may use")
+    ] = ("GET", "POST")
     cors_allow_header: Annotated[
-        tuple[str, ...], Flag(values.WORDS, "That they may send, beside Content-Type and Authorization")
+        tuple[str, ...],
+        Flag(values.WORDS, "Headers that those sites may send, beside Content-Type and Authorization"),
     ] = ()
-    cors_expose_header: Annotated[tuple[str, ...], Flag(values.WORDS, "That they may read")] = ()
-    cors_allow_credentials: Annotated[bool, Flag(values.BOOL, "Whether they may send cookies")] = False
+    cors_expose_header: Annotated[
+        tuple[str, ...], Flag(values.WORDS, "Reply headers that those sites may read")
+    ] = ()
+    cors_allow_credentials: Annotated[bool, Flag(values.BOOL, "Whether those sites may send cookies")] = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Operation:
-    log_level: Annotated[int, Flag(values.LOG_LEVEL, "The least that is logged", "info")] = logging.INFO
+    log_level: Annotated[int, Flag(values.LOG_LEVEL, "The lowest level that is logged", "info")] = (
+        logging.INFO
+    )
     json_output: Annotated[bool, Flag(values.SWITCH, "Log a JSON object a line")] = False
     prometheus_port: Annotated[
         int | None, Flag(values.PORT, "Also serve /metrics, without a key, on this port of --hostname")
@@ -245,7 +284,7 @@ class Operation:
     otlp_endpoint: Annotated[
         str | None, Flag(values.COLLECTOR, "Send a trace of each request to this OTLP/gRPC collector")
     ] = None
-    otlp_service_name: Annotated[str, Flag(values.TEXT, "The service's name in those traces")] = "lorikeet"
+    otlp_service_name: Annotated[str, Flag(values.TEXT, "The service name on exported traces")] = "lorikeet"
     env: Annotated[
         bool, Flag(values.SWITCH, "First log the versions, GPUs and settings", also="-e", variable=False)
     ] = False

@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 from lorikeet.flags.values import Kind
 
+_SGLANG_KEYS = {"lora_name": "name", "lora_path": "path"}
+
 
 class Alias(NamedTuple):
     name: str | None  # None: it goes by its id
     path: str  # a folder or an id
+    pinned: bool = False
+    base_model_name: str | None = None  # vLLM only lists it
 
 
 def _items(text: str) -> list[str]:
@@ -26,11 +30,23 @@ def _module(text: str) -> tuple[Alias, ...]:
     if not text.lstrip().startswith("{"):
         return (_pair(text),) if text else ()
     try:
-        match json.loads(text):
-            case {"name": str(name), "path": str(path)} if name and path:
-                return (Alias(name, path),)
+        fields = {_SGLANG_KEYS.get(key, key): value for key, value in json.loads(text).items()}
     except ValueError:
-        pass
+        fields = {}
+    match {"pinned": False, "base_model_name": None, "is_3d_lora_weight": False} | fields:
+        case {"is_3d_lora_weight": True}:
+            raise ValueError("is_3d_lora_weight is for fused experts, which no supported model has")
+        case {
+            "name": str(name),
+            "path": str(path),
+            "pinned": bool(pinned),
+            "base_model_name": str() | None as base,
+            "is_3d_lora_weight": False,
+            **others,
+        } if name and path:
+            if others:
+                raise ValueError(f"{min(others)!r} is unknown; the keys are name, path and pinned")
+            return (Alias(name, path, pinned, base),)
     raise ValueError(f'{text!r} is not JSON of the form {{"name": "sql", "path": "/adapters/sql"}}')
 
 

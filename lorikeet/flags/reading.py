@@ -12,7 +12,7 @@ from lorikeet.flags.flag import Flag, flags_of, variable_of
 from lorikeet.flags.foreign import FOREIGN, REFUSED, Foreign
 from lorikeet.flags.rules import Notice, reconcile
 from lorikeet.flags.values import SWITCH, Kind
-from lorikeet.settings import Settings
+from lorikeet.settings import Access, Answers, Settings
 
 # For a Service named x, Kubernetes gives every pod X_PORT=tcp://10.0.0.1:80.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.*")
@@ -53,7 +53,7 @@ def _options(spelling: str, kind: Kind, meaning: str) -> dict[str, Any]:
 
 
 def read_settings(
-    arguments: Mapping[str, list[str]], environment: Mapping[str, str]
+    arguments: Mapping[str, list[str]], environment: Mapping[str, str], *, serving: bool = True
 ) -> tuple[Settings, list[Notice]]:
     """`arguments` are argparse's. The notices wait for the log, whose form is a setting too."""
     notices = []
@@ -80,6 +80,20 @@ def read_settings(
             notices.append((logging.INFO, f"{vllm.KEY_VARIABLE} is the server's key"))
         if names:
             values[flag.field], origins[flag.field] = _agreed_value(flag, names, texts), names[0]
+            if not flag.kind.repeats and len(set(texts[names[0]])) > 1:
+                notices.append(
+                    (logging.INFO, f"{names[0]} is given more than once, and only the last counts")
+                )
+    if not serving or values.get("download_only"):
+        unused = [
+            origins[flag.field]
+            for section in (Answers, Access)
+            for flag in flags_of(section)
+            if origins.get(flag.field, "").startswith("-")
+        ]
+        if not serving and values.pop("download_only", False):
+            unused.append(origins["download_only"])
+        notices += [(logging.INFO, f"{name} is ignored: no server is started") for name in unused]
     settings, remarks = reconcile(Settings(**values), origins, environment)
     return settings, notices + remarks
 

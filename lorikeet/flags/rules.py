@@ -46,6 +46,12 @@ def reconcile(
             f"{settings.default_adapter_source}; add it, or choose another default"
         )
     notices = [*_surprises(settings, origins, environment), *_open_doors(settings, environment)]
+    notices += [
+        (logging.WARNING, f"{origins[field]} has no effect: {reason}")
+        for fields, is_idle, reason in _without_effect(settings)
+        for field in fields.split()
+        if is_idle and field in origins
+    ]
     if settings.quantize != given.quantize:
         instead = f"{settings.quantize} is used instead, which has as many bits and rounds in its own way"
         notices.append((logging.WARNING, f"{origins['quantize']} {given.quantize}: {instead}"))
@@ -139,13 +145,65 @@ def _surprises(settings: Settings, origins: Origins, environment: Mapping[str, s
         yield logging.INFO, f"Only the first of {gpus} visible GPUs is used; --sharded true uses all"
     if "sharded" in origins and not settings.sharded and settings.num_shard > 1:
         yield logging.INFO, f"{origins['sharded']} is ignored: {origins['num_shard']} sets the shards"
-    if settings.rope_scaling and "rope_factor" not in origins:
-        yield logging.WARNING, f"{origins['rope_scaling']} stretches nothing without --rope-factor"
+    if environment.get("PREDIBASE_MODEL_FOLDER") and not environment.get("PREDIBASE_MODEL_BUCKET"):
+        yield logging.WARNING, "PREDIBASE_MODEL_FOLDER has no effect without PREDIBASE_MODEL_BUCKET"
+    for root in settings.adapter_root:
+        if (
+            source := "s3" if isinstance(root, S3Address) else "local"
+        ) not in settings.allowed_adapter_sources:
+            yield logging.WARNING, f"The root {root} has no effect: --allowed-adapter-sources lacks {source}"
+    if any(alias.base_model_name for alias in settings.lora_modules):
+        yield logging.INFO, "base_model_name in --lora-modules is ignored: the base is always --model-id"
+    if settings.source in ("hub", "local"):
+        yield logging.INFO, f"{origins['source']} is ignored: --model-id is a folder if one has that name"
     if settings.default_adapter_source == "local" and not settings.adapter_root:
         yield logging.WARNING, "Local adapters are read only under an --adapter-root, and none is given"
     in_s3 = settings.allowed_s3_buckets or any(isinstance(root, S3Address) for root in settings.adapter_root)
     if settings.default_adapter_source == "s3" and not in_s3:
         yield logging.WARNING, "S3 is off until --allowed-s3-buckets or --adapter-root names a bucket"
-    for field, name in origins.items():
-        if field.startswith("cors_") and not settings.cors_allow_origin:
-            yield logging.WARNING, f"{name} is ignored: no site is allowed until --cors-allow-origin names it"
+
+
+def _without_effect(settings: Settings) -> list[tuple[str, bool, str]]:
+    """Rows of fields, whether the other settings leave them without effect, and why."""
+    allowed, requests = settings.allowed_adapter_sources, settings.max_concurrent_requests
+    capped = f"--max-concurrent-requests is only {requests}"
+    return [
+        ("rope_scaling", settings.rope_factor == 1, "nothing is stretched without --rope-factor above 1"),
+        (
+            "cors_allow_method cors_allow_header cors_expose_header cors_allow_credentials",
+            not settings.cors_allow_origin,
+            "no site is allowed until --cors-allow-origin names it",
+        ),
+        ("otlp_service_name", not settings.otlp_endpoint, "no traces are sent without --otlp-endpoint"),
+        (
+            "preloaded_adapter_source",
+            not settings.preloaded_adapter_ids,
+            "it is the source of --preloaded-adapter-ids, and there are none",
+        ),
+        (
+            "adapter_source",
+            not settings.adapter_id and settings.default_adapter_source != settings.adapter_source,
+            "there is no --adapter-id, and requests follow --default-adapter-source",
+        ),
+        ("allowed_s3_buckets", "s3" not in allowed, "--allowed-adapter-sources lacks s3"),
+        ("use_global_hf_token", "hub" not in allowed, "--allowed-adapter-sources lacks hub"),
+        (
+            "adapter_refresh_interval",
+            not {"hub", "s3"} & set(allowed),
+            "it is for the hub and S3, which --allowed-adapter-sources lacks",
+        ),
+        ("max_batch_size", settings.max_batch_size > requests, capped),
+        ("max_client_batch_size", settings.max_client_batch_size > requests, capped),
+        ("max_best_of", settings.max_best_of > requests, capped),
+        ("env", settings.log_level > logging.INFO, "--log-level hides its lines"),
+    ]
+
+
+def gpu_only_flags(settings: Settings) -> list[str]:
+    """The flags that were changed from their defaults, and that only the GPU kernels read."""
+    graphs = "eager" if settings.eager else "cuda_graphs"
+    return [
+        "--" + field.replace("_", "-")
+        for field in ("cuda_memory_fraction", graphs, "adapter_host_memory")
+        if getattr(settings, field) != getattr(Settings, field)
+    ]

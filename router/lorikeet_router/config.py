@@ -22,7 +22,7 @@ class Cors:
 
 @dataclass(frozen=True, slots=True)
 class Collector:
-    """Of traces."""
+    """The OTLP collector that traces are sent to."""
 
     url: str
     service_name: str
@@ -55,6 +55,7 @@ class NamedAdapter:
     folder: Path | S3Address | None = None  # the operator's own, which no root or bucket need open
     published: bool = False  # whether that token opens it for every caller, or only for the first load
     private: bool = False  # its callers need tokens of their own, so no list shows the name
+    pinned: bool = False  # it stays in the adapter pool
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,11 @@ from pathlib import Path
 import pytest
 
 from lorikeet import gpus
+from lorikeet.cli import build_parser
 from lorikeet.errors import LaunchError
 from lorikeet.flags.flag import variable_of
 from lorikeet.flags.reference import reference
+from lorikeet.flags.rules import gpu_only_flags
 from lorikeet.settings import Settings
 from lorikeet.shard_settings import shard_settings
 
@@ -150,11 +152,60 @@ def test_a_prompt_may_be_longer_than_a_step(parse):
         ("--rope-scaling dynamic", {}, "without --rope-factor"),
         ("--adapter-source local", {}, "under an --adapter-root"),
         ("--cors-allow-header x-a", {}, "until --cors-allow-origin"),
+        ("--rope-scaling dynamic --rope-factor 1", {}, "--rope-scaling has no effect"),
+        ("", {"OTLP_SERVICE_NAME": "s"}, "OTLP_SERVICE_NAME has no effect"),
+        ("", {"PREDIBASE_MODEL_FOLDER": "f"}, "PREDIBASE_MODEL_FOLDER has no effect"),
+        ("--preloaded-adapter-source hub --lora-adapters a/b", {}, "--preloaded-adapter-source has no"),
+        ("--adapter-source s3 --default-adapter-source hub", {}, "--adapter-source has no effect"),
+        ("--allowed-adapter-sources hub --allowed-s3-buckets b", {}, "--allowed-s3-buckets has no effect"),
+        ("--allowed-adapter-sources hub --adapter-root /", {}, "The root / has no effect"),
+        ("--allowed-adapter-sources s3 --use-global-hf-token", {}, "--use-global-hf-token has no effect"),
+        ("--allowed-adapter-sources local --adapter-refresh-interval 1", {}, "interval has no effect"),
+        ("--max-num-seqs 9 --max-concurrent-requests 8", {}, "--max-num-seqs has no effect"),
+        ("--env --log-level warning", {}, "--env has no effect"),
+        ("--source hub", {}, "--source is ignored"),
+        ("--api-key a --api-key b", {}, "only the last counts"),
+        ("--download-only --port 80", {}, "--port is ignored"),
+        ('--lora-modules {"name":"a","path":"b","base_model_name":"c"}', {}, "base_model_name in"),
     ],
 )
 def test_what_would_surprise_gets_a_line(read, flags, variables, line):
     (notice,) = read(*flags.split(), **variables)[1]
     assert line in notice
+
+
+def test_the_flags_that_a_cpu_would_ignore(parse):
+    assert gpu_only_flags(parse("--num-shard=2")) == []
+    given = parse("--gpu-memory-utilization=0.5", "--eager", "--adapter-host-memory=0")
+    assert gpu_only_flags(given) == ["--cuda-memory-fraction", "--eager", "--adapter-host-memory"]
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("serve --max-totl-tokens 5", "did you mean --max-total-tokens?"),
+        ("serve org/m --apikey=sesame", "did you mean --api-key?"),
+        ("serve --tensor-parallel 2", "did you mean --tensor-parallel-size?"),
+        ("serve -model-id m", "did you mean --model-id?"),
+        ("serve --Hostname sesame", "did you mean --hostname?"),
+        ("inspect org/m --verfy", "did you mean --verify?"),
+        ("bench localhost --selcet model", "did you mean --select?"),
+        ("serve --zzz", "see --help"),
+    ],
+)
+def test_a_mistyped_flag_gets_a_suggestion(line, advice, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        build_parser().parse_args(line.split())
+    said = capsys.readouterr().err
+    assert advice in said and "sesame" not in said
+
+
+def test_the_keys_of_a_lora_module(parse):
+    (alias,) = parse('--lora-modules={"lora_name": "a", "lora_path": "b", "pinned": true}').lora_modules
+    assert (alias.name, alias.path, alias.pinned) == ("a", "b", True)
+    for extra, reason in [('"rank": 8', "'rank' is unknown"), ('"is_3d_lora_weight": true', "experts")]:
+        with pytest.raises(LaunchError, match=reason):
+            parse(f'--lora-modules={{"name": "a", "path": "b", {extra}}}')
 
 
 def test_sharded_takes_every_visible_gpu(parse, monkeypatch):
