@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from lorikeet_proto import inference_pb2, inference_pb2_grpc
 from lorikeet_router.api.errors import NO_KEY
+from lorikeet_router.descriptors import max_grpc_connections
 from lorikeet_router.keys import Keys
 from lorikeet_router.rpc.call import Context
 from lorikeet_router.rpc.service import Inference
@@ -42,6 +43,8 @@ class RpcServer:
         self._grace_seconds = grace_seconds
         options = [
             ("grpc.max_receive_message_length", payload_limit),
+            ("grpc.max_allowed_incoming_connections", max_grpc_connections()),
+            ("grpc.max_connection_idle_ms", 620_000),  # as for HTTP, above load balancers' own limits
             ("grpc.so_reuseport", 0),  # or a second server would share the port, and take half of the calls
         ]
         self._server = grpc.aio.server(options=options)
