@@ -11,6 +11,7 @@ from pathlib import Path
 from lorikeet.errors import LaunchError
 from lorikeet.model_files import (
     ADAPTER_CONFIG,
+    BESIDE_THE_VOCABULARY,
     WEIGHTS,
     has_all_weights,
     is_adapter,
@@ -32,8 +33,8 @@ def download_model(address: S3Address, approve: Callable[[Path], None] | None) -
     """The folder is named by the files' version. Without `approve`, the weights aren't wanted."""
     buckets = Buckets()
     with _explained(address):
-        listed = asyncio.run(retried(lambda: in_time(buckets.list(address))))
-        files = {file.name: file for file in listed}
+        listed = asyncio.run(retried(lambda: in_time(buckets.list(address, BESIDE_THE_VOCABULARY))))
+        files = {file.name: file for file in listed.files}
         if not files:
             raise LaunchError(f"{address} has no objects; give --model-id the prefix that holds config.json")
         if is_adapter(files):
@@ -66,6 +67,7 @@ def _download(
                 logger.info("Downloading %s", name)
                 draft = folder.with_suffix(".partial")
                 asyncio.run(save(partial(buckets.read, address, files[name]), files[name], draft))
+                (folder / name).parent.mkdir(exist_ok=True)
                 draft.rename(folder / name)
 
 

@@ -18,8 +18,9 @@ WEIGHTS = (
 _WEIGHT_SUFFIXES = (".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".pt", ".pth", ".safetensors")
 _VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 _BESIDE_THE_CONFIG = ("quantize_config.json", "quant_config.json")  # of GPTQ and AWQ
-_BESIDE_THE_VOCABULARY = (
+BESIDE_THE_VOCABULARY = (
     "added_tokens.json",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
@@ -32,7 +33,7 @@ def small_files(names: Collection[str]) -> list[str]:
     """All that is needed of `names`, but for the weights themselves."""
     vocabulary = next((files for files in _VOCABULARIES if all(name in names for name in files)), ())
     index = [name for name in WEIGHTS if name in names][:1]
-    wanted = [CONFIG, *_BESIDE_THE_CONFIG, *vocabulary, *_BESIDE_THE_VOCABULARY, *filter(_is_index, index)]
+    wanted = [CONFIG, *_BESIDE_THE_CONFIG, *vocabulary, *BESIDE_THE_VOCABULARY, *filter(_is_index, index)]
     return [name for name in wanted if name in names]
 
 

@@ -26,3 +26,10 @@ class S3Address:
 
     def contains(self, other: "S3Address") -> bool:
         return other.bucket == self.bucket and other.parts[: len(self.parts)] == self.parts
+
+    def __truediv__(self, name: str) -> "S3Address":
+        return S3Address(self.bucket, (*self.parts, name))
+
+    @property
+    def parent(self) -> "S3Address":
+        return S3Address(self.bucket, self.parts[:-1])

@@ -4,14 +4,15 @@ import logging
 import os
 import threading
 from contextlib import contextmanager
+from urllib.parse import quote
 
 from moto.s3.models import s3_backends
 from moto.server import create_backend_app
-from obstore.store import S3Store
 from werkzeug.serving import make_server
 from werkzeug.test import Client
 
 BUCKETS = ("adapters", "secrets")
+_UPLOADER = {"Authorization": "AWS4-HMAC-SHA256 Credential=uploader/20260101/us-east-1/s3/aws4_request"}
 
 
 class MockS3:
@@ -21,14 +22,14 @@ class MockS3:
         self.url = f"http://127.0.0.1:{self.server.port}"
         self.requests = []  # (method, path, Authorization header)
         self.status = None  # of every answer, as in "503 Slow Down"
+        self.slow_downs = []  # the Retry-After of a 503 for each of the next requests
         self.faults = []  # for the next downloads of weights: "cut", or a function to call first
 
     def put(self, address, files):
-        bucket, _, prefix = address.partition("/")
-        keys = {"access_key_id": "uploader", "secret_access_key": "dummy", "metadata_endpoint": self.url}
-        store = S3Store(bucket, endpoint=self.url, client_options={"allow_http": True}, **keys)
         for name, content in files.items():
-            store.put(f"{prefix}/{name}", content)
+            path = quote(f"/{address}/{name}")
+            reply = Client(self.moto).put(path, base_url=self.url, data=content, headers=_UPLOADER)
+            assert reply.status_code == 200
 
     @property
     def downloads(self):
@@ -39,6 +40,9 @@ class MockS3:
     def _answer(self, environ, start):
         method, path = environ["REQUEST_METHOD"], environ["PATH_INFO"]
         self.requests.append((method, path, environ.get("HTTP_AUTHORIZATION")))
+        if self.slow_downs:
+            start("503 Slow Down", [("Content-Length", "0"), ("Retry-After", self.slow_downs.pop(0))])
+            return []
         if self.status:
             start(self.status, [("Content-Length", "0")])
             return []
@@ -53,7 +57,7 @@ class MockS3:
 
 @contextmanager
 def serve_mock_s3(monkeypatch):
-    """obstore opens its own sockets, so only the endpoint and the keys keep it on loopback."""
+    """Point the environment at a new mock, so that nothing is asked beyond loopback."""
     s3 = MockS3()
     for name in [name for name in os.environ if name.startswith(("AWS_", "R2_", "S3_"))]:
         monkeypatch.delenv(name)

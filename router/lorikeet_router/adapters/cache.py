@@ -15,58 +15,104 @@ import json
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from io import FileIO
 from pathlib import Path
+from typing import TypeVar
 
+from lorikeet_router.adapters.disk import DiskError
 from lorikeet_router.adapters.place import File, Listing, digest
-from lorikeet_router.errors import AdapterError
 from lorikeet_router.sizes import format_size
+
+T = TypeVar("T")
 
 FORMAT = "v1"  # another layout takes another folder, so that old and new servers can share a volume
 _SPARE_EVERY = 50
+_NOTED_FIELDS = ("source", "version", "files", "within", "private", "written_at")  # fixed by the format
+
+
+class Lock:
+    """A `flock` that threads take and close. Closing waits for work in progress, and prevents later work."""
+
+    def __init__(self, path: Path, how: int) -> None:
+        self._path = path
+        self._how = how
+        self._file: FileIO | None = None
+        self.closed = False
+        self._mutex = threading.Lock()
+
+    def take(self) -> bool:
+        """Take the lock without waiting, or confirm it. Return False while another process has it."""
+        with self._mutex:
+            if self._file is not None and not _is_linked(self._file, self._path):
+                self._file.close()
+                self._file = None
+            if self._file is None and not self.closed:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._file = _lock(self._path, self._how)
+            if self._file is not None:
+                os.utime(self._file.fileno())  # eviction reads a lease's time as the last use
+            return self._file is not None
+
+    def guard(self, call: Callable[[], T]) -> T:
+        """Make a call that needs the lock. One that was given up on must not run after the lock has gone."""
+        with self._mutex:
+            if self.closed:
+                raise ValueError("the lock is closed")
+            return call()
+
+    def close(self, first: Callable[[], None] | None = None) -> None:
+        with self._mutex:
+            self.closed = True
+            if self._file is not None:
+                with self._file:
+                    if first is not None:
+                        first()
+                self._file = None
 
 
 class DiskCache:
-    """Every method blocks. A lock lasts until the file that is returned for it is closed."""
+    """The files of the cache. Methods that touch the disk block, but none waits for another process."""
 
-    def __init__(self, folder: Path, budget: int) -> None:
+    def __init__(self, folder: Path, budget: int, in_use: Callable[[Path], bool]) -> None:
         self._root = folder / FORMAT
         self._budget = budget
+        self._in_use = in_use  # by this process, whether or not its lease could be locked
         self._has_counted = False
 
     def folder(self, listing: Listing) -> Path:
         return self._root / f"{digest((listing.source, listing.within, listing.version), 32)}-{listing.size}"
 
     def has(self, listing: Listing) -> bool:
-        """File by file, since cleaners of temporary folders leave the folders."""
+        """Check file by file, since cleaners of temporary folders leave the folders."""
         folder = self.folder(listing)
         return all((folder / file.name).exists() for file in listing.files)
 
-    def lease(self, listing: Listing) -> FileIO:
-        """Keep the entry from being removed, even before it is filled, and mark it as just used."""
-        self._root.mkdir(parents=True, exist_ok=True)
-        while (lease := _lock(self.folder(listing).with_suffix(".lease"), fcntl.LOCK_SH)) is None:
-            pass  # it was removed while we waited
-        os.utime(lease.fileno())
-        return lease
+    def claim(self, listing: Listing) -> Lock:
+        """Return the lock, not yet taken, that gives the right to fill a leased entry."""
+        return Lock(self.folder(listing).with_suffix(".writer"), fcntl.LOCK_EX)
 
-    def claim(self, listing: Listing) -> FileIO | None:
-        """The right to fill a leased entry. None while another has it."""
-        return _lock(self.folder(listing).with_suffix(".writer"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    def begin(self, listing: Listing) -> Path | None:
+        """Make room for a claimed entry, and return the folder to fill. It counts in full from now on.
 
-    def begin(self, listing: Listing) -> Path:
-        """Make room for a claimed entry, and return the folder to fill. It counts in full from now on."""
-        if listing.size > self._budget:
-            raise AdapterError(
-                f"it has {format_size(listing.size)}, and the disk cache {format_size(self._budget)}; "
-                "start the server with a larger --adapter-cache-size"
-            )
+        Returns None while another process holds the cache's lock.
+        """
         folder = self.folder(listing)
-        with (self._root / "lock").open("a+b") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        if (lock := _lock(self._root / "lock", fcntl.LOCK_EX)) is None:
+            return None
+        with lock:
             _clear(folder)
+            disk = shutil.disk_usage(self._root)
+            if 0 < disk.total < listing.size:  # some network volumes report no size
+                raise DiskError(
+                    f"the disk of the server's cache has only {format_size(disk.total)}; "
+                    "the operator should give another --adapter-cache"
+                )
+            if disk.total and disk.free < listing.size:
+                self.evict(listing.size - disk.free)
             # Counting takes as long as there are entries, so it is done only when room may be short.
             lock.seek(0)
             known = noted if self._has_counted and (noted := lock.read()).isdigit() else None
@@ -79,10 +125,23 @@ class DiskCache:
 
     def finish(self, listing: Listing) -> None:
         folder = self.folder(listing)
+        for file in listing.files:
+            (folder.with_suffix(".partial") / file.name).stat()  # a cleaner may have been at the draft
         folder.with_suffix(".partial").rename(folder)
 
     def abandon(self, listing: Listing) -> None:
         shutil.rmtree(self.folder(listing).with_suffix(".partial"), ignore_errors=True)
+
+    def evict(self, size: int) -> int:
+        """Remove the longest unused idle entries until `size` bytes are freed. Return the bytes freed."""
+        freed = 0
+        for key in sorted(_keys(os.listdir(self._root)), key=self._last_use):  # noqa: PTH208
+            if freed >= size:
+                break
+            folder = self._root / key
+            exists = folder.exists() or folder.with_suffix(".partial").exists()
+            freed += size_of(folder) if self._remove(key) and exists else 0
+        return freed
 
     def note(self, address: str, listing: Listing | None) -> None:
         """Keep what the address stood for, for when its source can't be asked. None forgets it."""
@@ -91,16 +150,18 @@ class DiskCache:
             path.unlink(missing_ok=True)
             return
         path.parent.mkdir(exist_ok=True)
+        fields = asdict(listing)
         with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
             draft = Path(drafts, path.name)
-            draft.write_text(json.dumps(asdict(listing)))
+            draft.write_text(json.dumps({name: fields[name] for name in _NOTED_FIELDS}))
             draft.replace(path)
 
     def recall(self, address: str) -> Listing | None:
-        """What was noted, if its files are still here."""
+        """Return what was noted, if its files are still here."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             fields = json.loads(self._note_path(address).read_bytes())
-            listing = Listing(**fields | {"files": tuple(File(**file) for file in fields["files"])})
+            fields["files"] = tuple(File(**file) for file in fields["files"])
+            listing = Listing(**fields, target=address, location=address)
             if self.has(listing):
                 return listing
         return None
@@ -109,23 +170,20 @@ class DiskCache:
         return self._root / "names" / digest([address], 32)
 
     def _make_room(self, size: int) -> int:
-        """Returns the bytes that are then taken, `size` included."""
+        """Evict until `size` more bytes fit the budget. Return the bytes then taken, `size` included."""
         names = set(os.listdir(self._root))  # noqa: PTH208
-        keys = {key for name in names if (key := name.partition(".")[0]).partition("-")[2].isdecimal()}
+        keys = _keys(names)
         # What isn't whole, and nobody leases, was left by a failure or a kill.
-        unfinished = {key for key in keys - names if not _remove(self._root / key)}
+        unfinished = {key for key in keys - names if not self._remove(key)}
         whole = keys & names
         counted = whole | {key for key in unfinished if f"{key}.partial" in names}
-        total = size + sum(map(_size, counted))
+        total = size + sum(size_of(self._root / key) for key in counted)
         if total > self._budget:
-            spare = len(whole) // _SPARE_EVERY  # so that the next ones find room without counting
-            for key in sorted(whole, key=self._last_use):
-                if total <= self._budget and (spare := spare - 1) < 0:
-                    break
-                total -= _size(key) if _remove(self._root / key) else 0
+            spare = total // _SPARE_EVERY if len(whole) >= _SPARE_EVERY else 0  # saves the next ones a count
+            total -= self.evict(total - self._budget + spare)
         if total <= self._budget:
             return total
-        raise AdapterError(
+        raise DiskError(
             f"the disk cache's {format_size(self._budget)} are taken by adapters in use; try again, "
             "or start the server with a larger --adapter-cache-size"
         )
@@ -135,31 +193,46 @@ class DiskCache:
             return (self._root / f"{key}.lease").stat().st_mtime_ns
         return 0
 
+    def _remove(self, key: str) -> bool:
+        """Remove an entry unless someone leases it."""
+        folder = self._root / key
+        if self._in_use(folder) or (lease := _lock(folder.with_suffix(".lease"), fcntl.LOCK_EX)) is None:
+            return False
+        with lease:
+            _clear(folder)
+            for suffix in (".writer", ".lease"):
+                folder.with_suffix(suffix).unlink(missing_ok=True)
+        return True
 
-def _size(key: str) -> int:
-    return int(key.partition("-")[2])
+
+def lease_of(folder: Path) -> Lock:
+    """Return the lock, not yet taken, that keeps an entry from being removed, even before it is filled."""
+    return Lock(folder.with_suffix(".lease"), fcntl.LOCK_SH)
+
+
+def size_of(folder: Path) -> int:
+    return int(folder.name.partition("-")[2])
+
+
+def _keys(names: Iterable[str]) -> set[str]:
+    return {key for name in names if (key := name.partition(".")[0]).partition("-")[2].isdecimal()}
 
 
 def _lock(path: Path, how: int) -> FileIO | None:
-    """None if it is taken, or if its last holder has unlinked the file, which then guards nothing."""
-    file = FileIO(path, "a+")
-    with suppress(BlockingIOError, FileNotFoundError):
-        fcntl.flock(file, how)
-        if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+    """Lock without waiting. None if it is taken, or if its last holder has unlinked the file."""
+    with ExitStack() as on_failure, suppress(BlockingIOError):
+        file = on_failure.enter_context(FileIO(path, "a+"))
+        fcntl.flock(file, how | fcntl.LOCK_NB)
+        if _is_linked(file, path):
+            on_failure.pop_all()
             return file
-    file.close()
     return None
 
 
-def _remove(folder: Path) -> bool:
-    """Unless someone leases it."""
-    if (lease := _lock(folder.with_suffix(".lease"), fcntl.LOCK_EX | fcntl.LOCK_NB)) is None:
-        return False
-    with lease:
-        _clear(folder)
-        for suffix in (".writer", ".lease"):
-            folder.with_suffix(suffix).unlink(missing_ok=True)
-    return True
+def _is_linked(file: FileIO, path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    return False
 
 
 def _clear(folder: Path) -> None:

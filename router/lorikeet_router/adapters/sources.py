@@ -1,87 +1,133 @@
-"""From an adapter's name to its files on disk: where to look, in which order, and with whose token."""
+"""From an adapter's name to its files on disk: where to look, and in which order."""
 
-import re
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from lorikeet_router.adapters import checkpoints
 from lorikeet_router.adapters.buckets import Buckets
+from lorikeet_router.adapters.disk import Disk
+from lorikeet_router.adapters.downloads import Downloads
 from lorikeet_router.adapters.files import AdapterFiles
-from lorikeet_router.adapters.hub import DeniedError, HubFolder
+from lorikeet_router.adapters.hub import HubFolder
+from lorikeet_router.adapters.hub_access import HubAccess
 from lorikeet_router.adapters.local import LocalFolder
-from lorikeet_router.adapters.place import Place
+from lorikeet_router.adapters.place import MissingError, OutageError, Place
 from lorikeet_router.adapters.s3 import S3Folder
-from lorikeet_router.adapters.versions import Question, Versions
+from lorikeet_router.adapters.versions import Versions
 from lorikeet_router.config import SourceConfig
 from lorikeet_router.errors import AdapterNotFoundError
 from lorikeet_router.request import AdapterName, AdapterSource
 from lorikeet_router.s3_address import SCHEME, S3Address
 
-_VERDICT_SECONDS = 30.0  # the longest that a token is trusted without asking the hub again
-_TOKEN = re.compile(r"[!-~]{1,4096}")  # anything else can't be a header's value, so it opens nothing
 _NO_ROOT = "no adapter root (--adapter-root) has it"
 _NO_HUB_ID = "it is not a hub id of the form org/name[/subfolder][@revision]"
+_NO_OBJECTS = "S3 has no objects right under that prefix; name the folder that the trainer saved"
+_PRUNED = f"if its trainer has pruned that checkpoint, name the run's /{checkpoints.LATEST}"
 
 
 class Sources:
-    def __init__(self, config: SourceConfig) -> None:
+    def __init__(self, config: SourceConfig, is_resident: Callable[[Path], bool] = lambda _: False) -> None:
+        """`is_resident` says whether the pool holds the adapter of a folder in the disk cache."""
+        self.buckets = Buckets()
         self._config = config
-        self._versions = Versions(config)
-        self._buckets = Buckets()
-        self._real_roots = {root: root.resolve() for root in config.roots if isinstance(root, Path)}
+        self._downloads = Downloads(config, is_resident)
+        self._versions = Versions(self._downloads, config.quiet_seconds)
+        self._hub = HubAccess(self._versions, config.hub_token)
+        self._disks: defaultdict[Path, Disk] = defaultdict(lambda: Disk(_stalled))
         self._open_prefixes = (*config.buckets, *(r for r in config.roots if isinstance(r, S3Address)))
 
-    async def find(self, name: AdapterName, held: ExitStack | None = None) -> AdapterFiles:
+    async def find(
+        self, name: AdapterName, held: ExitStack | None = None, fresh: bool = False
+    ) -> AdapterFiles:
         """Return the current version, if this caller may have it. Every request must ask.
 
         The files stay on disk until `held` is closed: a request passes the stack that ends with it, as its
         adapter may be loaded at any time until then. Raises AdapterError, which doesn't repeat the name.
+
+        `fresh` is for an explicit load. It gets what the source holds at this moment or fails, and no later
+        request gets an older version.
         """
         source = name.source or ("s3" if name.id.startswith(SCHEME) else self._config.default_source)
-        with ExitStack() as briefly:
-            try:
-                return await self._search(name, source, held or briefly)
-            except AdapterNotFoundError:
-                self.doubt(name.id)  # so that it is found as soon as it is uploaded
-                raise
+        with self._finding(name.id) as briefly:
+            return await self._search(name, source, held or briefly, fresh)
+
+    async def find_folder(
+        self, folder: Path | S3Address, held: ExitStack | None = None, fresh: bool = False
+    ) -> AdapterFiles:
+        """Like `find`, for a folder that the operator has named. No root or bucket need open it."""
+        is_local = isinstance(folder, Path)
+        place = LocalFolder(folder, self.disk(folder)) if isinstance(folder, Path) else self._in_s3(folder)
+        with self._finding(str(folder)) as briefly:
+            if files := await self._versions.current(str(folder), place, held or briefly, fresh):
+                return files
+            raise MissingError("its folder is gone; put it back" if is_local else _NO_OBJECTS)
+
+    def keep(self, files: AdapterFiles) -> Callable[[], None]:
+        """Keep a version that is still held in the disk cache, and return the function that ends that."""
+        return self._downloads.leases.keep(files.folder)
+
+    def disk(self, root: Path) -> Disk:
+        """Return the threads for blocking calls under a root, so that a stalled root holds up no other."""
+        return self._disks[root]
 
     def doubt(self, adapter_id: str) -> None:
         """Ask its source again the next time, as after a refusal that its owner may have repaired."""
         self._versions.forget(adapter_id)
 
-    async def _search(self, name: AdapterName, source: AdapterSource | None, held: ExitStack) -> AdapterFiles:
+    @contextmanager
+    def _finding(self, adapter_id: str) -> Iterator[ExitStack]:
+        with ExitStack() as briefly:
+            try:
+                yield briefly
+            except AdapterNotFoundError:
+                self.doubt(adapter_id)  # so that it is found as soon as it is uploaded
+                raise
+
+    async def _search(
+        self, name: AdapterName, source: AdapterSource | None, held: ExitStack, fresh: bool
+    ) -> AdapterFiles:
         allowed = self._config.allowed
         if source is not None and source not in allowed:
             raise AdapterNotFoundError(
                 f"the source {source!r} is turned off (--allowed-adapter-sources); use {' or '.join(allowed)}"
             )
         for place in self._places(name.id, source):
-            if files := await self._versions.current(Question(name.id, place), held):
+            if files := await self._versions.current(name.id, place, held, fresh):
                 return files
         if source == "s3":
-            raise AdapterNotFoundError(self._not_in_s3(name.id))
+            raise MissingError(self._not_in_s3(name.id))
+        pruned = f"; {_PRUNED}" if checkpoints.is_checkpoint(Path(name.id).name) else ""
         if source == "local" or "hub" not in allowed:
-            raise AdapterNotFoundError(_NO_ROOT)
+            raise MissingError(_NO_ROOT + pruned)
         if (folder := HubFolder.parse(name.id, self._config.refresh_seconds)) is None:
-            raise AdapterNotFoundError(_NO_HUB_ID if source else f"{_NO_ROOT}, and {_NO_HUB_ID}")
-        return await self._from_hub(name, folder, held)
+            raise MissingError(_NO_HUB_ID if source else f"{_NO_ROOT}, and {_NO_HUB_ID}{pruned}")
+        try:
+            return await self._hub.find(name, folder, held, fresh)
+        except AdapterNotFoundError as error:
+            if source or not self._config.roots:
+                raise
+            # An id such as run/checkpoint-2 only looks like a hub id, so the roots are named first.
+            reason = f"{str(error).partition(';')[0]}{pruned}" if pruned else error
+            raise AdapterNotFoundError(f"{_NO_ROOT}, and {reason}") from error
 
     def _places(self, adapter_id: str, source: AdapterSource | None) -> Iterator[Place]:
-        """All but the hub, which is asked last."""
+        """Yield all but the hub, which is asked last."""
         if source == "hub":
             return
         allowed = self._config.allowed
         for root in () if adapter_id.startswith(SCHEME) else self._config.roots:
             if isinstance(root, S3Address):
                 if "s3" in allowed and (prefix := self._open_prefix(f"{root}/{adapter_id}")):
-                    yield S3Folder(prefix, self._config.refresh_seconds, self._buckets)
+                    yield self._in_s3(prefix)
             elif source != "s3" and "local" in allowed:
-                real_root = self._real_roots[root]
-                if folder := LocalFolder.under(root, adapter_id) or LocalFolder.under(real_root, adapter_id):
-                    yield folder
+                yield from filter(None, [LocalFolder.under(root, adapter_id, self.disk(root))])
         if source == "s3" and (prefix := self._open_prefix(adapter_id)):
-            yield S3Folder(prefix, self._config.refresh_seconds, self._buckets)
+            yield self._in_s3(prefix)
+
+    def _in_s3(self, prefix: S3Address) -> S3Folder:
+        return S3Folder(prefix, self._config.refresh_seconds, self.buckets)
 
     def _open_prefix(self, text: str) -> S3Address | None:
         with suppress(ValueError):
@@ -94,24 +140,11 @@ class Sources:
         if not self._open_prefixes:
             return "S3 is off until the operator names a bucket with --allowed-s3-buckets or --adapter-root"
         if self._open_prefix(adapter_id):
-            return "S3 has no objects right under that prefix; name the folder that the trainer saved"
+            return _NO_OBJECTS
         return f"{_NO_ROOT}, and it is not an {SCHEME}bucket/prefix that --allowed-s3-buckets opens"
 
-    async def _from_hub(self, name: AdapterName, public: HubFolder, held: ExitStack) -> AdapterFiles:
-        """First without a token: that tells what is public, and a junk token then does no harm."""
-        seconds = min(public.trusted_seconds, _VERDICT_SECONDS)
-        tokens = [
-            token for token in (name.token, self._config.hub_token) if token and _TOKEN.fullmatch(token)
-        ]
-        folders = [public, *(replace(public, token=token, trusted_seconds=seconds) for token in tokens)]
-        questions = [Question(name.id, folder) for folder in folders]
-        *first, last = sorted(questions, key=lambda question: not self._versions.knows(question))
-        for question in first:
-            with suppress(DeniedError):
-                return await self._in_repository(question, held)
-        return await self._in_repository(last, held)
 
-    async def _in_repository(self, question: Question, held: ExitStack) -> AdapterFiles:
-        files = await self._versions.current(question, held)
-        assert files is not None  # the hub refuses instead
-        return files
+def _stalled() -> OutageError:
+    return OutageError(
+        "the disk of its folder doesn't answer; try again, or have the operator check the volume"
+    )

@@ -1,139 +1,234 @@
 """Which version a place serves right now: after a change, during a rewrite, and in an outage."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections import OrderedDict
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Hashable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
-from lorikeet_router.adapters.cache import DiskCache
 from lorikeet_router.adapters.downloads import Downloads
 from lorikeet_router.adapters.files import AdapterFiles
 from lorikeet_router.adapters.once import Once
-from lorikeet_router.adapters.place import Listing, OutageError, Place, RewrittenError
+from lorikeet_router.adapters.place import Listing, OutageError, Place, RateLimitError, RewrittenError
 from lorikeet_router.adapters.transfer import in_time, retried
-from lorikeet_router.config import SourceConfig
-from lorikeet_router.errors import AdapterError, AdapterNotFoundError
+from lorikeet_router.errors import AdapterNotFoundError
+from lorikeet_router.fair_share import FairSemaphore
 
 logger = logging.getLogger(__name__)
 
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+PATIENCE_WITH_A_COPY = 3.0  # seconds that a look may take when there is a copy to serve instead
 _REMEMBERED = 16384  # about a kilobyte each; a forgotten one is only looked up again
-_PATIENCE_WITH_A_COPY = 3.0  # seconds that a look may take when there is a copy to serve instead
+_LOOKS_AT_ONCE = 32  # at the hub and S3
 _TRIES = 4  # to find the files at rest
-
-
-@dataclass(frozen=True, slots=True)
-class Question:
-    adapter_id: str
-    place: Place
 
 
 class _Answer(NamedTuple):
     listing: Listing | None
-    expires_at: float  # by the monotonic clock
+    order: int  # a look that started later has a higher one
+
+
+@dataclass(slots=True, eq=False)
+class _State:
+    """What is known about one place."""
+
+    place: Place
+    adapter_id: str
+    seen: _Answer | None = None  # the version to serve
+    expires_at: float = 0.0  # of `seen`, by the monotonic clock
+    served: _Answer | None = None  # the last one whose files reached the cache
 
 
 class Versions:
-    def __init__(self, config: SourceConfig) -> None:
-        self._quiet_seconds = config.quiet_seconds
-        self._cache = DiskCache(config.cache_folder, config.cache_bytes)
-        self._downloads = Downloads(config, self._cache)
-        self._answers: OrderedDict[Question, _Answer] = OrderedDict()
+    def __init__(self, downloads: Downloads, quiet_seconds: float) -> None:
+        self._downloads = downloads
+        self._quiet_seconds = quiet_seconds
+        self._states: OrderedDict[tuple[str, Place], _State] = OrderedDict()
+        self._loaded: OrderedDict[str, _Answer] = OrderedDict()  # by target and by location
+        self._order = itertools.count(1)
+        self._looks = FairSemaphore(_LOOKS_AT_ONCE)
         self._refreshing = Once(self._refresh, capacity=0)
 
-    async def current(self, question: Question, held: ExitStack) -> AdapterFiles | None:
-        for _ in range(_TRIES):
-            try:
-                answer = self._fresh(question) or await self._refreshing.get(question)
-                if (listing := answer.listing) is None:
-                    return None
-                folder = await self._downloads.fetch(question.place, listing, held)
-                return AdapterFiles(listing.source, folder, listing.version, listing.private)
-            except RewrittenError:
-                # The last version goes on while the new one is written, unless it has left the cache.
-                last = self._answers.get(question)
-                if last and last.listing and not await asyncio.to_thread(self._cache.has, last.listing):
-                    self._answers.pop(question, None)
-        raise RewrittenError
+    async def current(
+        self, adapter_id: str, place: Place, held: ExitStack, fresh: bool = False
+    ) -> AdapterFiles | None:
+        """Return the place's version, in the disk cache. None if there is nothing at the place."""
+        state = self._states.get((adapter_id, place)) or _State(place, adapter_id)
+        remember(self._states, (adapter_id, place), state)
+        try:
+            return await (self._load(state, held) if fresh else self._request(state, held))
+        except AdapterNotFoundError as error:
+            if not isinstance(error, OutageError):
+                await self._close(state)
+            raise
 
-    def knows(self, question: Question) -> bool:
-        return self._fresh(question) is not None
+    def knows(self, adapter_id: str, place: Place) -> bool:
+        """Whether the place's last answer is still trusted."""
+        state = self._states.get((adapter_id, place))
+        return state is not None and state.seen is not None and time.monotonic() < state.expires_at
 
     def forget(self, adapter_id: str) -> None:
-        for question in [question for question in self._answers if question.adapter_id == adapter_id]:
-            del self._answers[question]
+        for key in [key for key in self._states if key[0] == adapter_id]:
+            del self._states[key]
 
-    def _fresh(self, question: Question) -> _Answer | None:
-        answer = self._answers.get(question)
-        return answer if answer and time.monotonic() < answer.expires_at else None
+    async def _load(self, state: _State, held: ExitStack) -> AdapterFiles | None:
+        """Serve what the place holds at this moment, or fail."""
+        order = next(self._order)
+        answer = _Answer(listing := await self._look(state.place), order)
+        if listing is not None:
+            if lack := listing.lack():
+                raise lack
+            if listing.cut_short:
+                raise RewrittenError("its files are only partly written; try again when they are whole")
+            await self._downloads.fetch(state.place, listing, held)
+            if listing.source != "hub" and await self._look(state.place) != listing:  # a commit can't change
+                raise RewrittenError
+            for key in (listing.target, listing.location):
+                if key not in self._loaded or self._loaded[key].order < order:
+                    remember(self._loaded, key, answer)
+        self._trust(state, answer, state.place.trusted_seconds)
+        return await self._serve(state, answer, held)
 
-    async def _refresh(self, question: Question) -> _Answer:
-        address = question.place.address
-        copy = await asyncio.to_thread(self._cache.recall, address) if address else None
-        try:
-            answer = await self._ask(question, has_copy=copy is not None)
-        except OutageError as error:
-            if copy is None:
+    async def _request(self, state: _State, held: ExitStack) -> AdapterFiles | None:
+        for _ in range(_TRIES):
+            with suppress(RewrittenError):
+                try:
+                    if not self._outdated(answer := await self._answer(state)):
+                        return await self._serve(state, self._updated(answer), held)
+                except OutageError as error:
+                    if (copy := await self._copy(state)) is None:
+                        raise
+                    self._fall_back(state, copy, error)
+                    return await self._serve(state, copy, held)
+        raise RewrittenError
+
+    async def _answer(self, state: _State) -> _Answer:
+        if state.seen and time.monotonic() < state.expires_at and not self._outdated(state.seen):
+            return state.seen
+        # A look at a folder isn't shared, as one that began earlier may have missed a moved link.
+        return await (self._refreshing.get(state) if state.place.remote else self._refresh(state))
+
+    async def _serve(self, state: _State, answer: _Answer, held: ExitStack) -> AdapterFiles | None:
+        place, listing, files = state.place, answer.listing, None
+        if listing is not None:
+            try:
+                with ExitStack() as attempt:
+                    folder = await self._downloads.fetch(place, listing, attempt)
+                    held.push(attempt.pop_all())
+            except RewrittenError:
+                state.expires_at = 0.0
+                if state.served is not None and self._updated(state.served).listing == listing:
+                    state.served = None  # it has left both the cache and its source
                 raise
-            logger.warning(
-                "The adapter %r is served from the cache, at version %s, as its source can't be asked: %s",
-                question.adapter_id,
-                copy.version,
-                str(error).partition(";")[0],
-            )
-            answer = _Answer(copy, time.monotonic() + max(question.place.trusted_seconds, error.retry_after))
-        except RewrittenError:
-            raise
-        except AdapterError as error:
-            self._answers.pop(question, None)
-            if copy is not None and isinstance(error, AdapterNotFoundError):
-                await self._note(address, None)  # an outage must not reopen what its owner has closed
-            raise
-        if answer.listing != copy:
-            await self._note(address, answer.listing)
-        self._answers[question] = answer
-        self._answers.move_to_end(question)
-        if len(self._answers) > _REMEMBERED:
-            self._answers.popitem(last=False)
-        return answer
+            files = AdapterFiles(listing.source, folder, listing.version, listing.private)
+        last = state.served
+        if last is None or last.order <= answer.order:
+            state.served = answer
+            if last is None or last.listing != listing:
+                if listing is not None:
+                    logger.info(
+                        "The adapter %r is at version %s (%s)",
+                        state.adapter_id,
+                        listing.version,
+                        listing.source,
+                    )
+                if place.address is not None:
+                    await self._downloads.note(place.address, listing)
+        return files
 
-    async def _ask(self, question: Question, has_copy: bool) -> _Answer:
-        place = question.place
-
-        async def look() -> Listing | None:
-            if has_copy:
-                return await in_time(place.look(), _PATIENCE_WITH_A_COPY)
-            return await retried(lambda: in_time(place.look()))
-
-        last = self._answers[question].listing if question in self._answers else None
-        listing = await look()
-        answer = _Answer(listing, time.monotonic() + place.trusted_seconds)
+    async def _refresh(self, state: _State) -> _Answer:
+        place, order = state.place, next(self._order)
+        has_copy = (copy := await self._copy(state)) is not None and (not place.remote or bool(copy.listing))
+        listing = await self._look(place, has_copy)
+        served = state.served and self._updated(state.served)
+        last = served and served.listing
         if listing is None or listing == last:
-            return answer
+            return self._trust(state, _Answer(listing, order), place.trusted_seconds)
         # Files are written one by one, so a version counts only once they have all been at rest for a while.
-        # An upload can be slow, and with an older version to serve, all of the promised time can go to that.
         age = time.time() - listing.written_at
-        rest = max(self._quiet_seconds, place.trusted_seconds)
-        if last is not None and 0 <= age < rest:
-            return _Answer(last, time.monotonic() + min(rest - age, place.trusted_seconds))
+        if served and last and last.target == listing.target:
+            # An upload over older files can be slow, and all of the promised time can go to that.
+            overwritten = last.location == listing.location
+            rest = max(self._quiet_seconds, place.trusted_seconds if overwritten else 0)
+            if 0 <= age < rest:
+                return self._trust(state, served, min(rest - age, place.trusted_seconds))
         if age < self._quiet_seconds:
             await asyncio.sleep(self._quiet_seconds - max(age, 0))  # the source's clock may be ahead
-            if await look() != listing:
+            if await self._look(place, has_copy) != listing:
                 raise RewrittenError
         if lack := listing.lack():
+            state.served = None
             raise lack
-        with ExitStack() as held:
-            await self._downloads.fetch(place, listing, held)
-        logger.info(
-            "The adapter %r is at version %s (%s)", question.adapter_id, listing.version, listing.source
+        return self._trust(state, _Answer(listing, order), place.trusted_seconds)
+
+    async def _look(self, place: Place, has_copy: bool = False) -> Listing | None:
+        async def look() -> Listing | None:
+            if not place.remote:
+                return await place.look()
+            async with self._looks.slot():
+                return await place.look()
+
+        if has_copy:
+            return await in_time(look(), PATIENCE_WITH_A_COPY)
+        # A rate limit is left to the caller, which may have a token to try first.
+        return await retried(
+            lambda: in_time(look()), lambda error: place.remote and not isinstance(error, RateLimitError)
         )
+
+    async def _copy(self, state: _State) -> _Answer | None:
+        """Return the answer that stands in an outage. What took a token has none."""
+        address = state.place.address
+        if address is None and state.place.remote:
+            return None
+        copy = state.served
+        if copy is None and address and (noted := await self._downloads.recall(address)):
+            copy = _Answer(noted, 0)
+        return None if copy is None or self._outdated(copy) else self._updated(copy)
+
+    def _fall_back(self, state: _State, copy: _Answer, error: OutageError) -> None:
+        if copy.listing is not None:
+            logger.warning(
+                "The adapter %r is served from the cache, at version %s, as its source can't be asked: %s",
+                *(state.adapter_id, copy.listing.version, str(error).partition(";")[0]),
+            )
+        state.seen = copy
+        state.expires_at = time.monotonic() + max(state.place.trusted_seconds, error.retry_after or 0)
+
+    async def _close(self, state: _State) -> None:
+        """Forget a refused place, as an outage must not reopen what its owner has closed."""
+        state.seen = state.served = None
+        if state.place.address is not None:
+            await self._downloads.note(state.place.address, None)
+
+    def _trust(self, state: _State, answer: _Answer, seconds: float) -> _Answer:
+        if state.seen is None or state.seen.order <= answer.order or not state.expires_at:
+            state.seen = answer
+        state.expires_at = time.monotonic() + seconds
         return answer
 
-    async def _note(self, address: str | None, listing: Listing | None) -> None:
-        if address is not None:
-            try:
-                await asyncio.to_thread(self._cache.note, address, listing)
-            except OSError as error:  # the request has what it needs
-                logger.warning("The adapter cache can't note a version for outages: %s", error)
+    def _outdated(self, answer: _Answer) -> bool:
+        """Whether a load has since needed a token for what this answer took to be public."""
+        old, new = answer.listing, self._updated(answer).listing
+        return old is not None and new is not None and new.private and not old.private
+
+    def _updated(self, answer: _Answer) -> _Answer:
+        """Return the answer, or else what an explicit load has since found at the same place."""
+        if (old := answer.listing) is not None:
+            for key in (old.target, old.location):
+                if (loaded := self._loaded.get(key)) and loaded.listing and loaded.order > answer.order:
+                    answer = _Answer(replace(loaded.listing, target=old.target), loaded.order)
+        return answer
+
+
+def remember(recent: OrderedDict[K, V], key: K, value: V) -> None:
+    """Store a value as the newest in a bounded map."""
+    recent[key] = value
+    recent.move_to_end(key)
+    if len(recent) > _REMEMBERED:
+        recent.popitem(last=False)

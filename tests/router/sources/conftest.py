@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorikeet_router.adapters import transfer, versions
+from lorikeet_router.adapters import hub_access, transfer, versions
 from lorikeet_router.adapters.sources import Sources
 from lorikeet_router.request import AdapterName
 from tests.router.http_app import source_config
@@ -17,8 +17,8 @@ class Server:
     def __init__(self, config):
         self.sources = Sources(config)
 
-    def find(self, adapter_id, source=None, token=None, held=None):
-        return asyncio.run(self.sources.find(AdapterName(adapter_id, source, token), held))
+    def find(self, adapter_id, source=None, token=None, held=None, fresh=False):
+        return asyncio.run(self.sources.find(AdapterName(adapter_id, source, token), held, fresh))
 
     def weights(self, *name, **options):
         return (self.find(*name, **options).folder / "adapter_model.safetensors").read_bytes()
@@ -59,4 +59,5 @@ def clock(monkeypatch):
     clock.time = lambda: time.time() + clock.ahead
     clock.monotonic = lambda: time.monotonic() + clock.ahead
     monkeypatch.setattr(versions, "time", clock)
+    monkeypatch.setattr(hub_access, "time", clock)
     return clock

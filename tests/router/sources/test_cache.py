@@ -54,12 +54,14 @@ def test_a_cleaned_cache_is_filled_again(server, hub, tmp_path):
 KILLED_WHILE_WRITING = """
 import asyncio, os, signal, sys
 from pathlib import Path
-from lorikeet_router.adapters.cache import DiskCache
+from lorikeet_router.adapters.cache import DiskCache, lease_of
+from lorikeet_router.adapters.disk import Disk
 from lorikeet_router.adapters.local import LocalFolder
-cache, locks = DiskCache(Path(sys.argv[1]), 1 << 20), []
+cache, locks = DiskCache(Path(sys.argv[1]), 1 << 20, lambda _: False), []
 for folder in sys.argv[2:]:
-    listing = asyncio.run(LocalFolder(Path(folder)).look())
-    locks += [cache.lease(listing), cache.claim(listing)]
+    listing = asyncio.run(LocalFolder(Path(folder), Disk(None)).look())
+    locks += [lease_of(cache.folder(listing)), cache.claim(listing)]
+    assert all(lock.take() for lock in locks)
     draft = cache.begin(listing)
     for file in listing.files:
         (draft / file.name).write_bytes(b"half")

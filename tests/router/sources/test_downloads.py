@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import os
+from contextlib import ExitStack
 
 import pytest
 
@@ -67,8 +68,8 @@ def test_a_full_disk_fails_one_try_and_shows_no_path(server, hub, tmp_path, monk
 
     hub.publish("org/a")
     hub.publish("org/cached")
-    server.find("org/cached")
-    with monkeypatch.context() as patch:
+    with ExitStack() as held, monkeypatch.context() as patch:
+        server.find("org/cached", held=held)
         patch.setattr(os, "fsync", full)
         with pytest.raises(AdapterError, match=r"No space left.*--adapter-cache") as raised:
             server.find("org/a")

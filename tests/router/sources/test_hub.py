@@ -33,7 +33,7 @@ def test_only_the_first_weights_come_with_the_text_files(server, hub):
         commit = hub.publish("org/a", dict.fromkeys(names, b"x"))
         found = {path.name for path in server.find(f"org/a@{commit}").folder.iterdir()}
         assert {name for name in found if name.startswith("adapter")} == {"adapter_config.json", weights}
-        assert len(found) == 10 and "config.json" in found  # which has a classifier's labels
+        assert len(found) == len(ALL_FILES) - 2 and "config.json" in found  # which has a classifier's labels
         names.remove(weights)
 
 
@@ -146,7 +146,7 @@ def test_in_an_outage_only_cached_public_adapters_are_served(start, hub, clock, 
         server.find("org/closed")
 
     hub.refusals = dict.fromkeys(hub.repos, DOWN)
-    for offline, reason in ((False, "the hub answered 503"), (True, "offline")):
+    for offline, reason in ((False, "the hub answered 503"), (True, "HF_HUB_OFFLINE")):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         hub.requests.clear()
         assert server.find("org/public") == start().find("org/public") == files
