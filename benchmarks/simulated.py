@@ -18,7 +18,7 @@ from lorikeet.settings import Settings
 from lorikeet.shard_process import ShardProcesses
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
-from lorikeet_server.back_to_back import back_to_back
+from lorikeet_server.runner.pipelining import pipelined_map
 
 VOCAB = 512  # the toy model's
 WORDS = range(300, VOCAB)  # whole ASCII words, so that every token is streamed as it comes
@@ -44,7 +44,7 @@ class SimulatedShard(ShardServicer):
     def Step(
         self, requests: Iterator[messages.StepRequest], context: grpc.ServicerContext
     ) -> Iterator[messages.StepResponse]:
-        return back_to_back(self._step, requests)  # as the real shard does
+        return pipelined_map(self._step, requests)  # as the real shard does
 
     def _step(self, request: messages.StepRequest) -> messages.StepResponse:
         began, response = time.perf_counter(), messages.StepResponse()

@@ -13,7 +13,7 @@ from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer
 from lorikeet_server.adapters.host_tier import HostTier
 from lorikeet_server.adapters.loader import AdapterLoader, LoadedAdapter
-from lorikeet_server.back_to_back import back_to_back
+from lorikeet_server.runner.pipelining import pipelined_map
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.runner.model_runner import Stepper
 from lorikeet_server.startup.loading import Model
@@ -85,7 +85,7 @@ class ShardService(ShardServicer):
                 self._give_up()
                 raise
 
-        return back_to_back(step, requests)
+        return pipelined_map(step, requests)
 
 
 def _blend(request: messages.CheckAdapterRequest | messages.LoadAdapterRequest) -> messages.Blend | None:

@@ -13,7 +13,7 @@ Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 
-def back_to_back(step: Callable[[Request], Response], requests: Iterator[Request]) -> Iterator[Response]:
+def pipelined_map(step: Callable[[Request], Response], requests: Iterator[Request]) -> Iterator[Response]:
     """Like `map`, but other threads receive and send. gRPC takes about 0.4 ms for the two."""
     responses = SimpleQueue[Future[Response] | None]()
 
