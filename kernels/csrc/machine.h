@@ -7,7 +7,7 @@
 
 #include "ops.h"
 #include "pages.h"
-#include "team.h"
+#include "thread_pool.h"
 
 namespace lorikeet {
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "../ops.h"
-#include "../team.h"
+#include "../thread_pool.h"
 #include "tile.h"
 
 namespace lorikeet::LORIKEET_ISA {

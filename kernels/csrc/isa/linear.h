@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../ops.h"
-#include "../team.h"
+#include "../thread_pool.h"
 #include "rounding.h"
 #include "shrink.h"
 

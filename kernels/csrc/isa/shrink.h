@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../ops.h"
-#include "../team.h"
+#include "../thread_pool.h"
 #include "product.h"
 
 namespace lorikeet::LORIKEET_ISA {
