@@ -14,9 +14,9 @@ from benchmarks.checkpoints import LORA_RANK, RANDOM_MODELS
 from benchmarks.gpu.sizes import Sizes
 from benchmarks.workloads import Config
 from lorikeet_kernels.gpu.backend import GpuBackend
-from lorikeet_kernels.gpu.batch import Plan, Room
+from lorikeet_kernels.gpu.batch import GraphBucket, HostBatch
 from lorikeet_kernels.gpu.device import Cuda, Device, Interpreter
-from lorikeet_kernels.gpu.graphs import RANK_PER_ROW, TABLE_LENGTH
+from lorikeet_kernels.gpu.graphs import METADATA_LENGTH, RANK_PER_ROW
 from lorikeet_kernels.gpu.kernels.lora import add_updates
 from lorikeet_kernels.interface import Chunk, LowRank, Update
 
@@ -42,10 +42,12 @@ class Timing:
 class Weights:
     """One projection of every block, for every adapter: stacked for torch, and packed for the kernels."""
 
-    def __init__(self, device: Device, blocks: int, adapters: int, inputs: int, columns: list[int]) -> None:
-        self.columns = columns
-        self.a = _random(device, blocks, adapters, LORA_RANK, inputs) * inputs**-0.5
-        self.b = _random(device, blocks, adapters, sum(columns), LORA_RANK) * LORA_RANK**-0.5
+    def __init__(
+        self, device: Device, blocks: int, adapters: int, in_features: int, out_features: list[int]
+    ) -> None:
+        self.out_features = out_features
+        self.a = _random(device, blocks, adapters, LORA_RANK, in_features) * in_features**-0.5
+        self.b = _random(device, blocks, adapters, sum(out_features), LORA_RANK) * LORA_RANK**-0.5
         backend = GpuBackend(DTYPE, device)
         self.packed = [
             backend.upload_adapter(backend.pack_adapter(self._updates(index))) for index in range(adapters)
@@ -53,7 +55,7 @@ class Weights:
 
     def _updates(self, adapter: int) -> dict[int, Update]:
         pairs = zip(self.a[:, adapter], self.b[:, adapter], strict=True)
-        terms = [LowRank(a, dict(enumerate(torch.split(b, self.columns))), SCALE) for a, b in pairs]
+        terms = [LowRank(a, dict(enumerate(torch.split(b, self.out_features))), SCALE) for a, b in pairs]
         return {block: Update((term,)) for block, term in enumerate(terms)}
 
 
@@ -66,13 +68,17 @@ class Trial:
     def __init__(self, device: Device, weights: Weights, sequences: int, tokens: int, adapters: int) -> None:
         self._weights, self._adapters = weights, adapters
         owners = [index * adapters // sequences for index in range(sequences)]
-        self._owners = torch.tensor(owners, device=device.place)
+        self._owners = torch.tensor(owners, device=device.torch_device)
         self._x = _random(device, sequences, tokens, weights.a.shape[-1])
-        self._y = self._x.new_zeros(sequences, tokens, sum(weights.columns))
-        plan = Plan([Chunk([0] * tokens, 0, [], weights.packed[owner], 0) for owner in owners])
+        self._y = self._x.new_zeros(sequences, tokens, sum(weights.out_features))
+        batch = HostBatch([Chunk([0] * tokens, 0, [], weights.packed[owner], 0) for owner in owners])
         # A decode step's launches have the sizes of its graph, whatever its adapters.
-        room = Room(sequences, True, sequences * RANK_PER_ROW, TABLE_LENGTH) if plan.is_decode else None
-        self._segments = plan.views(device.send(plan.flatten(room)), room).segments
+        bucket = (
+            GraphBucket(sequences, True, sequences * RANK_PER_ROW, METADATA_LENGTH)
+            if batch.is_decode
+            else None
+        )
+        self._segments = batch.views(device.send(batch.flatten(bucket)), bucket).segments
         methods = (self._segmented, self._loop, self._gathered)
         self.replays = [device.capture(partial(method, self._x, self._y)) for method in methods]
 
@@ -88,7 +94,7 @@ class Trial:
 
     def _segmented(self, x: Tensor, y: Tensor) -> None:
         for block in range(len(self._weights.a)):
-            add_updates(y.flatten(0, 1), x.flatten(0, 1), self._weights.columns, self._segments, block)
+            add_updates(y.flatten(0, 1), x.flatten(0, 1), self._weights.out_features, self._segments, block)
 
     def _loop(self, x: Tensor, y: Tensor) -> None:
         """Two products for each adapter, whose rows lie together."""
@@ -141,7 +147,7 @@ def projections(config: Config) -> dict[str, tuple[int, list[int]]]:
 
 
 def _random(device: Device, *shape: int) -> Tensor:
-    return torch.randn(shape, dtype=DTYPE, device=device.place)
+    return torch.randn(shape, dtype=DTYPE, device=device.torch_device)
 
 
 def device_seconds(replay: Callable[[], None], count: int) -> list[float]:

@@ -13,7 +13,7 @@ from benchmarks.checkpoints import RANDOM_MODELS
 from benchmarks.gpu.lora import DTYPE, Timing, device_seconds, host_seconds, projections
 from benchmarks.gpu.sizes import Sizes
 from lorikeet_kernels.gpu.device import Cuda, Device, Interpreter
-from lorikeet_kernels.gpu.kernels.quantized import Codes, product
+from lorikeet_kernels.gpu.kernels.quantized import PackedCodes, product
 from lorikeet_kernels.quantized import Bits, quantize_parts
 
 METHODS = ("cuBLAS", "int8", "int4")
@@ -24,7 +24,7 @@ _BITS: tuple[Bits | None, ...] = (None, 8, 4)
 class Trial:
     """Multiplies by a copy of the weight for each block, so that they stream from memory as in a step."""
 
-    def __init__(self, device: Device, copies: list[Tensor | Codes], x: Tensor, exact: Tensor) -> None:
+    def __init__(self, device: Device, copies: list[Tensor | PackedCodes], x: Tensor, exact: Tensor) -> None:
         self._copies, self._x, self._exact = copies, x, exact
         self._y = x.new_zeros(exact.shape)
         self.replay = device.capture(self._multiply)
@@ -48,13 +48,13 @@ def time_quantized(sizes: Sizes) -> list[Timing]:
     blocks = config["num_hidden_layers"]
     # All live to the end, since the device's graphs share a pool that can't be used again once it is empty.
     trials: dict[tuple[int, str], list[Trial]] = {}
-    for name, (inputs, columns) in list(projections(config).items())[: 1 if sizes.toy else None]:
-        weight = torch.randn(sum(columns), inputs, dtype=DTYPE, device=device.place)
+    for name, (in_features, out_features) in list(projections(config).items())[: 1 if sizes.toy else None]:
+        weight = torch.randn(sum(out_features), in_features, dtype=DTYPE, device=device.torch_device)
         for bits in _BITS:
             held, exact = _held(weight, bits)
             copies = [copy.deepcopy(held) for _ in range(blocks)]
             for rows in (1, workload.concurrency, workload.concurrency * workload.prompt_tokens):
-                x = torch.randn(rows, inputs, dtype=DTYPE, device=device.place)
+                x = torch.randn(rows, in_features, dtype=DTYPE, device=device.torch_device)
                 trials.setdefault((rows, name), []).append(Trial(device, copies, x, exact(x.float())))
     clock, timings = host_seconds if sizes.toy else device_seconds, []
     for (rows, name), methods in sorted(trials.items()):
@@ -65,9 +65,9 @@ def time_quantized(sizes: Sizes) -> list[Timing]:
     return timings
 
 
-def _held(weight: Tensor, bits: Bits | None) -> tuple[Tensor | Codes, Callable[[Tensor], Tensor]]:
+def _held(weight: Tensor, bits: Bits | None) -> tuple[Tensor | PackedCodes, Callable[[Tensor], Tensor]]:
     """As the back end holds it, and the product with those same values in float32."""
     if bits is None:
         return weight, partial(linear, weight=weight.float())
     (part,) = quantize_parts([weight], bits)
-    return Codes.pack([part], DTYPE, weight.device), lambda x: linear(part.arrange(x), part.floats())
+    return PackedCodes.pack([part], DTYPE, weight.device), lambda x: linear(part.arrange(x), part.floats())

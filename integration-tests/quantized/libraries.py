@@ -112,7 +112,7 @@ def _inside(package, module):
 
 
 def _round(weight, group_of, bits, sym):
-    """In place. Returns the scales and zero points, as [columns, groups]."""
+    """In place. Returns the scales and zero points, as [out_features, groups]."""
     library, grids = _inside("auto_gptq", "quantization.quantizer"), []
     for group in group_of.unique():
         quantizer, members = library.Quantizer(), group_of == group
@@ -125,7 +125,7 @@ def _round(weight, group_of, bits, sym):
 
 
 def _linears(model):
-    """With each weight as [columns, inputs]."""
+    """With each weight as [out_features, in_features]."""
     for name, module in model.named_modules():
         if isinstance(module, (torch.nn.Linear, Conv1D)):
             yield name, module, module.weight.data.T if isinstance(module, Conv1D) else module.weight.data

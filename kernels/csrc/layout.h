@@ -11,8 +11,8 @@
 
 namespace lorikeet {
 
-// A matrix is cut into strips of 16 output columns, and a strip into chunks of 16 inputs. A strip is
-// contiguous, so a product reads it once, front to back. Both sizes are padded with zeros.
+// A matrix is cut into strips of 16 columns (output features), and a strip into chunks of 16 input features.
+// A strip is contiguous, so a matmul reads it once, front to back. Both sizes are padded with zeros.
 constexpr int kStrip = 16;
 
 constexpr int kLine = 64;  // bytes in a cache line
@@ -47,12 +47,12 @@ LORIKEET_INLINE constexpr size_t strip_index(size_t input, size_t column) {
 // A strip is a run of groups. A group is one line of words, then its codes. A column's word is its float32
 // scale with the zero point for the lowest byte. In a line of codes each column has 4 bytes: 4 inputs at
 // 8 bits, and at 4 bits 4 in the low halves and the next 4 in the high ones.
-struct Coding {
-  int bits = 0;    // 0 for a matrix of floats
-  int inputs = 0;  // after ordering and padding
-  int group = 0;   // inputs that share a scale; at 8 bits, all
+struct Quantization {
+  int bits = 0;             // 0 for a matrix of floats
+  int padded_features = 0;  // the input features after ordering and padding
+  int group = 0;            // inputs that share a scale; at 8 bits, all
   bool rotated = false;
-  const int32_t* order = nullptr;  // the input at each place, or -1 for a zero; null if they stay in place
+  const int32_t* order = nullptr;  // the input feature at each index, or -1 for padding; null if unpermuted
 
   LORIKEET_INLINE size_t group_bytes() const { return kLine + size_t(group) * kStrip * bits / 8; }
 };
@@ -62,15 +62,16 @@ constexpr int kCodeBlock = 32;  // groups are made of these; at 4 bits, each has
 
 struct Matrix {
   const char* data = nullptr;
-  Dtype dtype = Dtype::float32;  // if it is quantised, that of its adapters
-  int columns = 0;
-  int inputs = 0;
-  Coding coding = {};
+  Dtype dtype = Dtype::float32;  // for a quantised matrix, the type of the adapters on it
+  int out_features = 0;
+  int in_features = 0;
+  Quantization quantization = {};
 
-  LORIKEET_INLINE int strips() const { return ceil_div(columns, kStrip); }
-  LORIKEET_INLINE int chunks() const { return ceil_div(inputs, kStrip); }
+  LORIKEET_INLINE int strips() const { return ceil_div(out_features, kStrip); }
+  LORIKEET_INLINE int chunks() const { return ceil_div(in_features, kStrip); }
   LORIKEET_INLINE size_t strip_bytes() const {
-    return coding.bits ? coding.inputs / coding.group * coding.group_bytes() : chunks() * chunk_bytes(dtype);
+    return quantization.bits ? quantization.padded_features / quantization.group * quantization.group_bytes()
+                             : chunks() * chunk_bytes(dtype);
   }
   LORIKEET_INLINE size_t bytes() const { return strips() * strip_bytes(); }
   LORIKEET_INLINE const char* at(int strip, int chunk = 0) const {

@@ -53,6 +53,6 @@ static const Kernels& find_kernels(const std::string& variant) {
   throw std::invalid_argument("this processor cannot run the " + variant + " kernels");
 }
 
-Machine::Machine(const std::string& variant, int threads) : kernels(find_kernels(variant)), team(threads) {}
+Machine::Machine(const std::string& variant, int threads) : kernels(find_kernels(variant)), pool(threads) {}
 
 }  // namespace lorikeet

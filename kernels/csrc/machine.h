@@ -18,9 +18,9 @@ struct Machine {
   Machine(const std::string& variant, int threads);
 
   const Kernels& kernels;
-  Team team;
+  ThreadPool pool;
   Scratch scratch;
-  std::mutex busy;  // the team and the scratch serve one call at a time
+  std::mutex busy;  // the pool and the scratch serve one call at a time
 };
 
 }  // namespace lorikeet

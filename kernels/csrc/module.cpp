@@ -33,18 +33,21 @@ Unpacked unpacked(const WeightArray& array) {
 template <class T>
 using Table = nb::ndarray<const T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-PackedMatrix pack_codes(Arena& arena, Dtype dtype, int bits, int inputs, Table<uint8_t> codes,
+PackedMatrix pack_codes(Arena& arena, Dtype dtype, int bits, int in_features, Table<uint8_t> codes,
                         Table<float> scales, Table<uint8_t> zeros, bool rotated,
                         const std::vector<int32_t>& order) {
-  size_t columns = codes.shape(0), places = codes.shape(1), groups = scales.shape(1);
-  if (codes.size() == 0 || groups == 0 || places % groups || scales.shape(0) != columns ||
-      zeros.shape(0) != columns || zeros.shape(1) != groups || (!order.empty() && order.size() != places))
+  size_t out_features = codes.shape(0), padded_features = codes.shape(1), groups = scales.shape(1);
+  if (codes.size() == 0 || groups == 0 || padded_features % groups || scales.shape(0) != out_features ||
+      zeros.shape(0) != out_features || zeros.shape(1) != groups ||
+      (!order.empty() && order.size() != padded_features))
     throw nb::value_error("the codes, their scales and their order don't fit each other");
-  Coding coding{bits, int(places), int(places / groups), rotated, order.empty() ? nullptr : order.data()};
+  Quantization quantization{bits, int(padded_features), int(padded_features / groups), rotated,
+                            order.empty() ? nullptr : order.data()};
   nb::gil_scoped_release release;
-  return {arena,
-          UnpackedCodes{
-              {nullptr, dtype, int(columns), inputs, coding}, codes.data(), scales.data(), zeros.data()}};
+  return {arena, UnpackedCodes{{nullptr, dtype, int(out_features), in_features, quantization},
+                               codes.data(),
+                               scales.data(),
+                               zeros.data()}};
 }
 
 using TermTuple = std::tuple<WeightArray, float, std::vector<std::pair<int, WeightArray>>>;
@@ -80,7 +83,7 @@ void hand_over(Program& program, int buffer, nb::callable change) {
   });
 }
 
-// Not as a list, since dynamic scaling has millions.
+// The rotary frequencies come as an array and not as a list, since dynamic scaling has millions.
 using FrequencyArray = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 
 void rotary_angles(Program& program, FrequencyArray array, int switch_length, float magnitude, int out) {
@@ -104,23 +107,29 @@ auto run(Program& program, std::vector<ChunkTuple> tuples, int result) {
   return array_of(program, result);
 }
 
-using ChoiceTuple =
+// The fields of Python's SamplingMetadata that this sampler reads, in the order of SamplingTuple. Python
+// builds the tuples from these names, and samples a row itself if the row sets any other field.
+const std::vector<std::string> kSamplingFields{
+    "temperature",      "top_k",   "top_p",        "draw", "repetition_penalty", "frequency_penalty",
+    "presence_penalty", "history", "counted_from", "top_n"};
+using SamplingTuple =
     std::tuple<double, int64_t, double, double, double, double, double, std::vector<int32_t>, int, int>;
-using ChosenTuple = std::tuple<int, float, std::vector<int32_t>, std::vector<float>>;
+using OutputTuple = std::tuple<int, float, std::vector<int32_t>, std::vector<float>>;
 
 // A plain cast could turn a setting into 0 or infinity, and a score into NaN.
 float saturated(double value, double lowest = -FLT_MAX) { return std::clamp<double>(value, lowest, FLT_MAX); }
 
-std::vector<ChosenTuple> sample(Machine& machine, LogitArray logits, const std::vector<ChoiceTuple>& tuples) {
+std::vector<OutputTuple> sample(Machine& machine, LogitArray logits,
+                                const std::vector<SamplingTuple>& tuples) {
   int rows = logits.shape(0), vocab = logits.shape(1);
-  if (size_t(rows) != tuples.size()) throw nb::value_error("each row needs a choice");
+  if (size_t(rows) != tuples.size()) throw nb::value_error("each row needs its sampling metadata");
   if (rows == 0) return {};
   if (vocab > 1 && logits.stride(1) != 1) throw nb::value_error("a row of logits must be contiguous");
   nb::gil_scoped_release release;
 
-  std::vector<Choice> choices;
-  std::vector<Chosen> chosen;
-  std::vector<ChosenTuple> results(rows);
+  std::vector<SamplingMetadata> params;
+  std::vector<SamplerOutput> output;
+  std::vector<OutputTuple> results(rows);
   for (int row = 0; row < rows; row++) {
     const auto& [temperature, top_k, top_p, draw, repetition, frequency, presence, history, counted_from,
                  top_n] = tuples[row];
@@ -131,26 +140,26 @@ std::vector<ChosenTuple> sample(Machine& machine, LogitArray logits, const std::
     auto& [token, logprob, top_ids, top_logprobs] = results[row];
     top_ids.resize(std::clamp(top_n, 0, vocab));
     top_logprobs.resize(top_ids.size());
-    choices.push_back({temperature > 0 ? saturated(temperature, FLT_MIN) : 0,
-                       top_k > 0 && top_k < vocab ? int(top_k) : 0,
-                       saturated(top_p),
-                       draw,
-                       saturated(repetition, FLT_MIN),
-                       saturated(frequency),
-                       saturated(presence),
-                       {history.data(), int(history.size())},
-                       counted_from,
-                       int(top_ids.size())});
-    chosen.push_back({-1, 0, top_ids.data(), top_logprobs.data()});
+    params.push_back({temperature > 0 ? saturated(temperature, FLT_MIN) : 0,
+                      top_k > 0 && top_k < vocab ? int(top_k) : 0,
+                      saturated(top_p),
+                      draw,
+                      saturated(repetition, FLT_MIN),
+                      saturated(frequency),
+                      saturated(presence),
+                      {history.data(), int(history.size())},
+                      counted_from,
+                      int(top_ids.size())});
+    output.push_back({-1, 0, top_ids.data(), top_logprobs.data()});
   }
 
   std::lock_guard lock(machine.busy);
-  char* scratch = machine.scratch.reserve(machine.team.size() * sample_scratch_bytes(vocab));
+  char* scratch = machine.scratch.reserve(machine.pool.size() * sample_scratch_bytes(vocab));
   Rows view{const_cast<float*>(logits.data()), rows, vocab, size_t(logits.stride(0))};
-  machine.kernels.sample(machine.team, {view, choices.data(), chosen.data(), scratch});
+  machine.kernels.sample(machine.pool, {view, params.data(), output.data(), scratch});
   for (int row = 0; row < rows; row++) {
-    std::get<0>(results[row]) = chosen[row].token;
-    std::get<1>(results[row]) = chosen[row].logprob;
+    std::get<0>(results[row]) = output[row].token;
+    std::get<1>(results[row]) = output[row].logprob;
   }
   return results;
 }
@@ -162,6 +171,7 @@ NB_MODULE(_native, module) {
   using namespace lorikeet;
   module.attr("STRIP") = kStrip;
   module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.attr("SAMPLING_FIELDS") = nb::cast(kSamplingFields);
   module.def("variants", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);
@@ -183,8 +193,8 @@ NB_MODULE(_native, module) {
   nb::class_<Activation>(module, "Activation").def(nb::init<ActivationKind, float>());
   nb::class_<Machine>(module, "Machine").def(nb::init<const std::string&, int>()).def("sample", sample);
   nb::class_<PackedMatrix>(module, "Matrix")
-      .def_prop_ro("columns", [](const PackedMatrix& packed) { return packed.matrix.columns; })
-      .def_prop_ro("inputs", [](const PackedMatrix& packed) { return packed.matrix.inputs; });
+      .def_prop_ro("out_features", [](const PackedMatrix& packed) { return packed.matrix.out_features; })
+      .def_prop_ro("in_features", [](const PackedMatrix& packed) { return packed.matrix.in_features; });
   nb::class_<Arena>(module, "Arena")
       .def(nb::init<size_t>())
       .def("pack_codes", pack_codes)

@@ -8,7 +8,7 @@
 
 namespace lorikeet {
 
-class Team;
+class ThreadPool;
 
 // One B matrix: it reads the shrunk rows from `first_chunk` on, and adds to one part of the output.
 struct Expansion {
@@ -20,11 +20,11 @@ struct Expansion {
 // One part's gain and shift, each padded to whole strips, or null. See Update in interface.py.
 struct Affine {
   int part;
-  int columns;
+  int out_features;
   const float *gain, *shift;
 };
 
-// What one adapter changes at one site. The A matrices of all its terms stand side by side.
+// What one adapter changes at one site. The A matrices of all its terms are concatenated.
 struct Update {
   Matrix a;
   const float* scales = nullptr;  // one for each strip of `a`
@@ -32,7 +32,7 @@ struct Update {
   Span<Affine> affines;
 };
 
-// Neighbouring rows under one adapter. Longer runs are cut, so that threads can share them.
+// Consecutive rows with one adapter. Longer runs are cut, so that several threads can work on them.
 constexpr int kSegmentRows = 48;
 struct Segment {
   int first_row;
@@ -42,8 +42,8 @@ struct Segment {
 
 struct NormVectors {
   const float* weight = nullptr;  // padded to whole strips; null for no norm
-  const float* bias = nullptr;    // likewise; null for an RMS norm
-  Span<Segment> replaced;         // the rows whose adapter has its own
+  const float* bias = nullptr;    // padded in the same way; null for an RMS norm
+  Span<Segment> replaced;         // the rows whose adapter has its own weight or bias
 
   LORIKEET_INLINE NormVectors of(int row) const {
     for (const Segment& segment : replaced) {
@@ -55,7 +55,7 @@ struct NormVectors {
   }
 };
 
-// A segment's Expansion, spelled out: every panel of a product walks a list of these.
+// One segment's Expansion, flattened for speed: every panel of a matmul walks a list of these.
 struct Addition {
   int first_row, rows;
   int first_chunk, chunks;
@@ -94,7 +94,7 @@ struct LinearArgs {
   Activation activation;
   Finish finish;
   char* scratch;                  // see linear_scratch_bytes
-  Span<Segment> affine_segments;  // those with a gain or a shift
+  Span<Segment> affine_segments;  // the segments with a gain or a shift
   Span<Span<char>> upcoming;      // what the next projection's shrink will read; only prefetched
   // For an embedding: x is one-hot, with this scale at each row's token, and `out` holds W x already.
   const int32_t* tokens = nullptr;
@@ -110,12 +110,12 @@ LORIKEET_INLINE constexpr size_t linear_scratch_bytes(int rows, int width, int r
 
 // Quantised weights need more after that: the rounded rows (see ByteRows), in an odd number of lines each,
 // and a row of floats for each thread.
-LORIKEET_INLINE constexpr size_t rounded_stride(const Coding& coding) {
-  return size_t((ceil_div(3 * coding.inputs, kLine) + 2) | 1) * kLine;
+LORIKEET_INLINE constexpr size_t rounded_stride(const Quantization& quantization) {
+  return size_t((ceil_div(3 * quantization.padded_features, kLine) + 2) | 1) * kLine;
 }
 
-LORIKEET_INLINE constexpr size_t rounding_scratch_bytes(int width, const Coding& coding) {
-  return size_t(padded(width) + coding.inputs) * sizeof(float);
+LORIKEET_INLINE constexpr size_t rounding_scratch_bytes(int width, const Quantization& quantization) {
+  return size_t(padded(width) + quantization.padded_features) * sizeof(float);
 }
 
 // One sequence's rows in a step.
@@ -126,8 +126,8 @@ struct Sequence {
   const int32_t* blocks;
 };
 
-// A piece of a sequence's work: tokens that share a KV block, or query rows that share a task.
-struct Piece {
+// One task of attention: tokens that share a KV block, or query rows that share a task.
+struct WorkItem {
   const Sequence* sequence;
   int first;
   int count;
@@ -160,17 +160,17 @@ struct AttentionArgs {
   float scale;
   int window;  // keys that a token sees, its own included; 0 for all
   float cap;   // for the scaled scores; 0 for none
-  Span<Piece> writes;
-  Span<Piece> queries;  // counted in token * group + head within the group
-  char* scratch;        // attention_scratch_bytes for each thread
+  Span<WorkItem> writes;
+  Span<WorkItem> queries;  // counted in token * group + head within the group
+  char* scratch;           // attention_scratch_bytes for each thread
 };
 
 LORIKEET_INLINE constexpr size_t attention_scratch_bytes(int head_size) {
   return (2 * kQueryRows + 1) * padded(head_size) * sizeof(float);
 }
 
-// How one row's token is chosen; see Choice in interface.py.
-struct Choice {
+// How one row's token is sampled; see SamplingMetadata in interface.py.
+struct SamplingMetadata {
   float temperature;
   int top_k;
   float top_p;
@@ -181,7 +181,7 @@ struct Choice {
   int top_n;
 };
 
-struct Chosen {
+struct SamplerOutput {
   int32_t token;  // -1 if the logits weren't finite
   float logprob;
   int32_t* top_ids;  // room for top_n
@@ -190,19 +190,19 @@ struct Chosen {
 
 struct SampleArgs {
   Rows logits;
-  const Choice* choices;
-  Chosen* chosen;
-  char* scratch;  // sample_scratch_bytes for each thread
+  const SamplingMetadata* params;  // one for each row
+  SamplerOutput* output;           // one for each row
+  char* scratch;                   // sample_scratch_bytes for each thread
 };
 
 LORIKEET_INLINE constexpr size_t sample_scratch_bytes(int vocab) { return 2 * sizeof(float) * padded(vocab); }
 
 struct Kernels {
   const char* name;
-  void (*embed)(Team&, const Matrix& table, const int32_t* tokens, float scale, const Rows& out);
-  void (*linear)(Team&, const LinearArgs&);
-  void (*attention)(Team&, const AttentionArgs&);
-  void (*sample)(Team&, const SampleArgs&);
+  void (*embed)(ThreadPool&, const Matrix& table, const int32_t* tokens, float scale, const Rows& out);
+  void (*linear)(ThreadPool&, const LinearArgs&);
+  void (*attention)(ThreadPool&, const AttentionArgs&);
+  void (*sample)(ThreadPool&, const SampleArgs&);
 };
 
 }  // namespace lorikeet

@@ -25,18 +25,18 @@ bool all_below(const std::vector<int32_t>& values, int limit) {
 void require_fit(const Update& update, const std::vector<Part>& parts) {
   const Matrix& first = parts[0].weight;
   auto fits = [&](size_t part, int columns) {
-    return part < parts.size() && columns == parts[part].weight.columns;
+    return part < parts.size() && columns == parts[part].weight.out_features;
   };
-  require(!update.scales || (update.a.inputs == first.inputs && update.a.dtype == first.dtype),
+  require(!update.scales || (update.a.in_features == first.in_features && update.a.dtype == first.dtype),
           "an adapter's A doesn't fit");
   for (const Expansion& expansion : update.expansions)
-    require(fits(expansion.part, expansion.b.columns), "an adapter's B doesn't fit");
+    require(fits(expansion.part, expansion.b.out_features), "an adapter's B doesn't fit");
   for (const Affine& affine : update.affines)
-    require(fits(affine.part, affine.columns), "an adapter's gain or shift doesn't fit");
+    require(fits(affine.part, affine.out_features), "an adapter's gain or shift doesn't fit");
 }
 
 void require_fit(const Update& update, int norm_width) {
-  require(!update.scales && update.affines.size == 1 && update.affines[0].columns == norm_width,
+  require(!update.scales && update.affines.size == 1 && update.affines[0].out_features == norm_width,
           "an adapter's norm doesn't fit");
 }
 
@@ -81,7 +81,7 @@ void normalize_run(float* x, int width, const NormVectors& norm, float epsilon) 
 
 }  // namespace
 
-Program::Step::Step(const std::vector<Chunk>& chunks) {
+Program::Batch::Batch(const std::vector<Chunk>& chunks) {
   auto extend = [](std::vector<Run>& list, int first_row, int rows, const Adapter* adapter) {
     if (!adapter || rows == 0) return;
     if (!list.empty() && list.back().adapter == adapter &&
@@ -121,9 +121,9 @@ void Program::expect_width(int buffer, int width) const {
 }
 
 template <class Check>
-Program::Changes Program::changes_at(const Step& step, int buffer, int site, const Check& check) const {
+Program::Changes Program::changes_at(const Batch& batch, int buffer, int site, const Check& check) const {
   Changes changes;
-  for (const Run& run : buffers_[buffer].outputs_only ? step.output_runs : step.runs) {
+  for (const Run& run : buffers_[buffer].outputs_only ? batch.output_runs : batch.runs) {
     const Update* update = run.adapter->at(site);
     if (!update) continue;
     check(*update);
@@ -136,10 +136,10 @@ Program::Changes Program::changes_at(const Step& step, int buffer, int site, con
   return changes;
 }
 
-std::vector<Span<char>> Program::a_matrices(const Step& step, int site) {
+std::vector<Span<char>> Program::a_matrices(const Batch& batch, int site) {
   size_t room = 4 << 20;
   std::vector<Span<char>> matrices;
-  for (const Run& run : step.runs) {
+  for (const Run& run : batch.runs) {
     const Update* update = run.adapter->at(site);
     if (!update || !update->scales || update->a.bytes() > room) continue;
     matrices.push_back({update->a.data, int(update->a.bytes())});
@@ -149,19 +149,20 @@ std::vector<Span<char>> Program::a_matrices(const Step& step, int site) {
 }
 
 void Program::embed(PackedMatrix table, float scale, int site, int out) {
-  expect_width(out, table.matrix.inputs);
-  require(!table.matrix.coding.bits, "a table can't be quantised");
-  vocab_ = lesser(vocab_.value_or(table.matrix.columns), table.matrix.columns);
-  ops_.push_back([=, this](const Step& step) {
-    machine_->kernels.embed(machine_->team, table.matrix, step.tokens.data(), scale, buffers_[out].rows);
+  expect_width(out, table.matrix.in_features);
+  require(!table.matrix.quantization.bits, "a table can't be quantised");
+  vocab_ = lesser(vocab_.value_or(table.matrix.out_features), table.matrix.out_features);
+  ops_.push_back([=, this](const Batch& batch) {
+    machine_->kernels.embed(machine_->pool, table.matrix, batch.tokens.data(), scale, buffers_[out].rows);
     Rows rows = buffers_[out].rows;
-    std::vector<Part> parts{{{nullptr, table.matrix.dtype, rows.width, table.matrix.columns}, nullptr, rows}};
-    Changes changes = changes_at(step, out, site, [&](const Update& update) { require_fit(update, parts); });
+    std::vector<Part> parts{
+        {{nullptr, table.matrix.dtype, rows.width, table.matrix.out_features}, nullptr, rows}};
+    Changes changes = changes_at(batch, out, site, [&](const Update& update) { require_fit(update, parts); });
     if (changes.segments.empty()) return;
     std::vector<Addition> additions = list_additions(changes.segments, parts);
     Rows input{nullptr, rows.count, 1, 0};  // nothing is staged
     char* scratch = machine_->scratch.reserve(linear_scratch_bytes(rows.count, 1, changes.rank_strips));
-    machine_->kernels.linear(machine_->team, {input,
+    machine_->kernels.linear(machine_->pool, {input,
                                               {},
                                               0,
                                               span(parts),
@@ -172,28 +173,28 @@ void Program::embed(PackedMatrix table, float scale, int site, int out) {
                                               scratch,
                                               span(changes.affine_segments),
                                               {},
-                                              step.tokens.data(),
+                                              batch.tokens.data(),
                                               scale});
   });
 }
 
 void Program::embed_positions(PackedMatrix table, int out) {
-  expect_width(out, table.matrix.inputs);
-  require(!table.matrix.coding.bits, "a table can't be quantised");
-  positions_ = lesser(positions_.value_or(table.matrix.columns), table.matrix.columns);
-  ops_.push_back([=, this](const Step& step) {
-    machine_->kernels.embed(machine_->team, table.matrix, step.positions.data(), 1, buffers_[out].rows);
+  expect_width(out, table.matrix.in_features);
+  require(!table.matrix.quantization.bits, "a table can't be quantised");
+  positions_ = lesser(positions_.value_or(table.matrix.out_features), table.matrix.out_features);
+  ops_.push_back([=, this](const Batch& batch) {
+    machine_->kernels.embed(machine_->pool, table.matrix, batch.positions.data(), 1, buffers_[out].rows);
   });
 }
 
 void Program::normalize(int x, Norm norm) {
   require_fit(norm, buffers_.at(x).rows.width);
-  ops_.push_back([=, this](const Step& step) {
+  ops_.push_back([=, this](const Batch& batch) {
     Rows rows = buffers_[x].rows;
     int width = norm.weight.size();
     Changes changes =
-        changes_at(step, x, norm.site, [&](const Update& update) { require_fit(update, width); });
-    machine_->team.for_each(rows.count, [&](int row, int) {
+        changes_at(batch, x, norm.site, [&](const Update& update) { require_fit(update, width); });
+    machine_->pool.for_each(rows.count, [&](int row, int) {
       NormVectors vectors = vectors_of(norm, changes.segments).of(row);
       for (int first = 0; first < rows.width; first += width)
         normalize_run(rows[row] + first, width, vectors, norm.epsilon);
@@ -205,10 +206,10 @@ void Program::rotary_angles(std::vector<float> frequencies, int switch_length, f
   int pairs = greater(1, buffers_.at(out).rows.width / 2), tables = frequencies.size() / pairs;
   expect_width(out, 2 * pairs);
   require(tables > 0 && frequencies.size() % pairs == 0 && switch_length >= 0, "the frequencies don't fit");
-  ops_.push_back([=, this](const Step& step) {
+  ops_.push_back([=, this](const Batch& batch) {
     Rows angles = buffers_[out].rows;
-    machine_->team.for_each(angles.count, [&](int row, int) {
-      int position = step.positions[row], length = greater(position + 1, step.rotary_lengths[row]);
+    machine_->pool.for_each(angles.count, [&](int row, int) {
+      int position = batch.positions[row], length = greater(position + 1, batch.rotary_lengths[row]);
       const float* table = &frequencies[size_t(std::clamp(length - switch_length, 0, tables - 1)) * pairs];
       for (int i = 0; i < pairs; i++) {
         float angle = float(position) * table[i];  // rounded to float32, as in training
@@ -227,14 +228,14 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Act
   require(finish != Finish::gate || (part_count == 2 && outs[0] == outs[1]), "a gate joins two parts");
   for (size_t part = 0; part < part_count; part++) {
     const Matrix& weight = projection.weights[part].matrix;
-    expect_width(x, weight.inputs);
-    expect_width(outs[part], weight.columns);
+    expect_width(x, weight.in_features);
+    expect_width(outs[part], weight.out_features);
     require(buffers_[outs[part]].outputs_only == buffers_[x].outputs_only, "the row counts differ");
-    require(projection.weights[part].reads_as(projection.weights[0]), "the parts' types differ");
+    require(projection.weights[part].same_input_layout(projection.weights[0]), "the parts' types differ");
     std::vector<float>& bias = projection.biases[part];
     if (bias.empty()) continue;
-    require(int(bias.size()) == weight.columns, "a bias doesn't fit its part");
-    bias.resize(padded(weight.columns));
+    require(int(bias.size()) == weight.out_features, "a bias doesn't fit its part");
+    bias.resize(padded(weight.out_features));
   }
   if (norm) {
     expect_width(x, norm->weight.size());
@@ -244,7 +245,7 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Act
   }
 
   sites_.push_back(projection.site);
-  ops_.push_back([=, this, next = sites_.size()](const Step& step) {
+  ops_.push_back([=, this, next = sites_.size()](const Batch& batch) {
     std::vector<Part> parts;
     for (size_t part = 0; part < part_count; part++) {
       const std::vector<float>& bias = projection.biases[part];
@@ -253,19 +254,19 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Act
     }
     Rows input = buffers_[x].rows;
     Changes changes =
-        changes_at(step, x, projection.site, [&](const Update& update) { require_fit(update, parts); });
+        changes_at(batch, x, projection.site, [&](const Update& update) { require_fit(update, parts); });
     std::vector<Addition> additions = list_additions(changes.segments, parts);
-    Changes norms = changes_at(step, x, norm ? norm->site : -1,
+    Changes norms = changes_at(batch, x, norm ? norm->site : -1,
                                [&](const Update& update) { require_fit(update, input.width); });
-    std::vector<Span<char>> upcoming = a_matrices(step, next < sites_.size() ? sites_[next] : -1);
+    std::vector<Span<char>> upcoming = a_matrices(batch, next < sites_.size() ? sites_[next] : -1);
     size_t bytes = linear_scratch_bytes(input.count, input.width, changes.rank_strips);
-    if (const Coding& coding = parts[0].weight.coding; coding.bits) {
-      bytes += input.count * rounded_stride(coding) +
-               machine_->team.size() * rounding_scratch_bytes(input.width, coding);
+    if (const Quantization& quantization = parts[0].weight.quantization; quantization.bits) {
+      bytes += input.count * rounded_stride(quantization) +
+               machine_->pool.size() * rounding_scratch_bytes(input.width, quantization);
     }
     char* scratch = machine_->scratch.reserve(bytes);
     machine_->kernels.linear(
-        machine_->team, {input, norm ? vectors_of(*norm, norms.segments) : NormVectors{},
+        machine_->pool, {input, norm ? vectors_of(*norm, norms.segments) : NormVectors{},
                          norm ? norm->epsilon : 0, span(parts), span(changes.segments), changes.rank_strips,
                          activation, finish, scratch, span(changes.affine_segments), span(upcoming)});
   });
@@ -283,35 +284,35 @@ void Program::attention(int q, int k, int v, std::optional<int> angles, std::sha
           "the angles or the window don't fit");
   cache_blocks_ = lesser(cache_blocks_.value_or(cache->blocks()), cache->blocks());
 
-  ops_.push_back([=, this](const Step& step) {
-    std::vector<Piece> queries;
-    for (const Sequence& sequence : step.sequences) {
+  ops_.push_back([=, this](const Batch& batch) {
+    std::vector<WorkItem> queries;
+    for (const Sequence& sequence : batch.sequences) {
       for (int first = 0; first < sequence.rows * group; first += kQueryRows) {
         queries.push_back({&sequence, first, lesser(kQueryRows, sequence.rows * group - first)});
       }
     }
     char* scratch =
-        machine_->scratch.reserve(machine_->team.size() * attention_scratch_bytes(pages.head_size));
+        machine_->scratch.reserve(machine_->pool.size() * attention_scratch_bytes(pages.head_size));
     machine_->kernels.attention(
-        machine_->team, {buffers_[q].rows, buffers_[k].rows, buffers_[v].rows,
+        machine_->pool, {buffers_[q].rows, buffers_[k].rows, buffers_[v].rows,
                          angles ? buffers_[*angles].rows : Rows{}, buffers_[out].rows, cache->layer(layer),
-                         scale, window, cap, span(step.writes), span(queries), scratch});
+                         scale, window, cap, span(batch.writes), span(queries), scratch});
   });
 }
 
 void Program::keep_outputs(int x, int out) {
   expect_width(out, buffers_.at(x).rows.width);
   require(!buffers_[x].outputs_only && buffers_[out].outputs_only, "outputs are kept from all rows");
-  ops_.push_back([=, this](const Step& step) {
+  ops_.push_back([=, this](const Batch& batch) {
     Rows from = buffers_[x].rows, to = buffers_[out].rows;
-    for (int row = 0; row < to.count; row++) std::copy_n(from[step.output_rows[row]], to.width, to[row]);
+    for (int row = 0; row < to.count; row++) std::copy_n(from[batch.output_rows[row]], to.width, to[row]);
   });
 }
 
 void Program::add(int x, int out) {
   expect_width(out, buffers_.at(x).rows.width);
   require(buffers_[x].outputs_only == buffers_[out].outputs_only, "the row counts differ");
-  ops_.push_back([=, this](const Step&) {
+  ops_.push_back([=, this](const Batch&) {
     Rows from = buffers_[x].rows, to = buffers_[out].rows;
     for (int row = 0; row < to.count; row++) {
       for (int i = 0; i < to.width; i++) to[row][i] += from[row][i];
@@ -320,7 +321,7 @@ void Program::add(int x, int out) {
 }
 
 void Program::call(std::function<void()> function) {
-  ops_.push_back([=](const Step&) { function(); });
+  ops_.push_back([=](const Batch&) { function(); });
 }
 
 // The kernels trust their indices, so every one that comes from outside is checked here.
@@ -339,14 +340,14 @@ void Program::check(const std::vector<Chunk>& chunks) const {
 
 void Program::run(const std::vector<Chunk>& chunks) {
   check(chunks);
-  Step step(chunks);
+  Batch batch(chunks);
   std::lock_guard lock(machine_->busy);
   for (Buffer& buffer : buffers_) {
     Rows& rows = buffer.rows;
-    rows.count = buffer.outputs_only ? step.output_rows.size() : step.tokens.size();
+    rows.count = buffer.outputs_only ? batch.output_rows.size() : batch.tokens.size();
     rows.data = reinterpret_cast<float*>(buffer.memory.reserve(rows.count * rows.stride * sizeof(float)));
   }
-  for (const auto& op : ops_) op(step);
+  for (const auto& op : ops_) op(batch);
 }
 
 std::pair<Rows, std::shared_ptr<Pages>> Program::result(int buffer) const {

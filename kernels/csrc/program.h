@@ -11,7 +11,7 @@
 
 namespace lorikeet {
 
-// One sequence's share of a step; see Chunk in interface.py.
+// One sequence's tokens in a step; see Chunk in interface.py.
 struct Chunk {
   std::vector<int32_t> tokens;
   int position;
@@ -53,7 +53,7 @@ class Program {
                  float scale, int window, float cap, int out);
   void keep_outputs(int x, int out);
   void add(int x, int out);
-  // Lets the caller change a buffer between two ops, as a sum over shards does.
+  // Lets the caller change a buffer between two ops, as an all-reduce does.
   void call(std::function<void()> function);
 
   void run(const std::vector<Chunk>& chunks);
@@ -62,18 +62,18 @@ class Program {
   std::pair<Rows, std::shared_ptr<Pages>> result(int buffer) const;
 
  private:
-  // Neighbouring rows under one adapter.
+  // Consecutive rows with one adapter.
   struct Run {
     int first_row, rows;
     const Adapter* adapter;
   };
 
-  struct Step {
-    explicit Step(const std::vector<Chunk>& chunks);
+  struct Batch {
+    explicit Batch(const std::vector<Chunk>& chunks);
 
     std::vector<int32_t> tokens, positions, rotary_lengths, output_rows;
     std::vector<Sequence> sequences;
-    std::vector<Piece> writes;
+    std::vector<WorkItem> writes;
     std::vector<Run> runs, output_runs;
   };
 
@@ -90,15 +90,15 @@ class Program {
   };
 
   template <class Check>
-  Changes changes_at(const Step& step, int buffer, int site, const Check& check) const;
-  // Those of the step's adapters at a site, as many as a cache can be trusted to keep.
-  static std::vector<Span<char>> a_matrices(const Step& step, int site);
+  Changes changes_at(const Batch& batch, int buffer, int site, const Check& check) const;
+  // The batch's A matrices at a site, to be prefetched: only as many as the processor's cache can keep.
+  static std::vector<Span<char>> a_matrices(const Batch& batch, int site);
   void check(const std::vector<Chunk>& chunks) const;
   void expect_width(int buffer, int width) const;
 
   std::shared_ptr<Machine> machine_;
   std::vector<Buffer> buffers_;
-  std::vector<std::function<void(const Step&)>> ops_;
+  std::vector<std::function<void(const Batch&)>> ops_;
   std::vector<int> sites_;  // of the projections, in order
   std::optional<int> vocab_, positions_, cache_blocks_;
 };

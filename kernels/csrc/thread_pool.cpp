@@ -31,7 +31,7 @@ int claim(std::atomic<uint64_t>& bounds, bool from_front) {
 }  // namespace
 
 template <class Ready>
-void Team::Signal::wait(const Ready& ready) {
+void ThreadPool::Signal::wait(const Ready& ready) {
   if (ready()) return;
   auto deadline = std::chrono::steady_clock::now() + kSpin;
   do {
@@ -46,29 +46,29 @@ void Team::Signal::wait(const Ready& ready) {
   sleepers--;
 }
 
-void Team::Signal::wake() {
+void ThreadPool::Signal::wake() {
   if (sleepers == 0) return;
   // Taking the lock waits out a sleeper that has checked its condition but isn't asleep yet.
   std::unique_lock(mutex).unlock();
   condition.notify_all();
 }
 
-Team::Team(int threads) {
-  if (threads < 1) throw std::invalid_argument("a team needs at least one thread");
+ThreadPool::ThreadPool(int threads) {
+  if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
   ranges_ = std::vector<Range>(threads);
-  for (int thread = 1; thread < threads; thread++) workers_.emplace_back(&Team::serve, this, thread);
+  for (int thread = 1; thread < threads; thread++) workers_.emplace_back(&ThreadPool::serve, this, thread);
 }
 
-Team::~Team() {
+ThreadPool::~ThreadPool() {
   stopping_ = true;
   job_++;
   started_.wake();
   for (std::thread& worker : workers_) worker.join();
 }
 
-int Team::size() const { return ranges_.size(); }
+int ThreadPool::size() const { return ranges_.size(); }
 
-void Team::run(int count, const void* context, Function function) {
+void ThreadPool::run(int count, const void* context, Function function) {
   if (count <= 1 || workers_.empty()) {
     for (int task = 0; task < count; task++) function(context, task, 0);
     return;
@@ -87,7 +87,7 @@ void Team::run(int count, const void* context, Function function) {
   finished_.wait([&] { return unfinished_ == 0; });
 }
 
-void Team::serve(int thread) {
+void ThreadPool::serve(int thread) {
   uint64_t seen = 0;
   while (!stopping_) {
     started_.wait([&] { return job_ != seen || stopping_; });
@@ -98,7 +98,7 @@ void Team::serve(int thread) {
 
 // A late thread may claim from a newer job than the one that woke it. That is safe: the function is read
 // after the claim, and no job is replaced while one of its tasks is uncounted.
-void Team::drain(int thread) {
+void ThreadPool::drain(int thread) {
   int done = 0, threads = size();
   for (int offset = 0; offset < threads; offset++) {
     std::atomic<uint64_t>& bounds = ranges_[(thread + offset) % threads].bounds;

@@ -1,4 +1,4 @@
-// The threads that share an op's tasks.
+// The work-stealing thread pool that runs an op's tasks.
 #pragma once
 
 #include <atomic>
@@ -15,10 +15,10 @@ namespace lorikeet {
 // Each thread takes tasks from the front of its own range, so it can prefetch for task + 1, and then
 // from the back of the others'. A job ends when its tasks are done, not when every thread has seen it,
 // so a thread that lost its core to the router holds nobody up unless it is inside a task.
-class Team {
+class ThreadPool {
  public:
-  explicit Team(int threads);
-  ~Team();
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
 
   int size() const;
 

@@ -11,13 +11,13 @@ namespace {
 
 // Either type packs as a transposition of 32-bit words. `target` is zeroed already.
 void pack(const Unpacked& source, char* target) {
-  Matrix shape{nullptr, source.dtype, source.columns, source.inputs};
-  size_t row_bytes = size_t(source.inputs) * (source.dtype == Dtype::float32 ? 4 : 2);
+  Matrix shape{nullptr, source.dtype, source.out_features, source.in_features};
+  size_t row_bytes = size_t(source.in_features) * (source.dtype == Dtype::float32 ? 4 : 2);
   size_t words = row_bytes / 4;
   for (int strip = 0; strip < shape.strips(); strip++) {
     const char* from = static_cast<const char*>(source.data) + strip * kStrip * row_bytes;
     char* to = target + strip * shape.strip_bytes();
-    int columns = lesser(kStrip, source.columns - strip * kStrip);
+    int columns = lesser(kStrip, source.out_features - strip * kStrip);
     auto copy = [&](size_t word, int column, size_t bytes) {
       std::memcpy(to + (word * kStrip + column) * 4, from + column * row_bytes + word * 4, bytes);
     };
@@ -35,19 +35,19 @@ void pack(const Unpacked& source, char* target) {
 
 void pack(const UnpackedCodes& source, char* target) {
   const Matrix& shape = source.shape;
-  const Coding& coding = shape.coding;
-  int groups = coding.inputs / coding.group, per_word = 32 / coding.bits;
-  for (int column = 0; column < shape.columns; column++) {
+  const Quantization& quantization = shape.quantization;
+  int groups = quantization.padded_features / quantization.group, per_word = 32 / quantization.bits;
+  for (int column = 0; column < shape.out_features; column++) {
     auto word = reinterpret_cast<uint32_t*>(target + column / kStrip * shape.strip_bytes()) + column % kStrip;
-    const uint8_t* codes = source.codes + size_t(column) * coding.inputs;
+    const uint8_t* codes = source.codes + size_t(column) * quantization.padded_features;
     for (size_t group = size_t(column) * groups, end = group + groups; group < end; group++) {
       *word = (std::bit_cast<uint32_t>(source.scales[group]) & 0xffffff00) | source.zeros[group];
       word += kStrip;
-      for (int i = 0; i < coding.group; i += per_word, codes += per_word, word += kStrip) {
+      for (int i = 0; i < quantization.group; i += per_word, codes += per_word, word += kStrip) {
         uint32_t quads[2];
         std::memcpy(quads, codes, 4);
         std::memcpy(quads + 1, codes + per_word - 4, 4);
-        *word = coding.bits == 8 ? quads[0] : quads[0] | quads[1] << 4;
+        *word = quantization.bits == 8 ? quads[0] : quads[0] | quads[1] << 4;
       }
     }
   }
@@ -55,15 +55,18 @@ void pack(const UnpackedCodes& source, char* target) {
 
 const Matrix& checked(const Matrix& shape) {
   constexpr int kMostInputs = 1 << 16;  // an 8-bit row's sum must fit in 32 bits
-  const Coding& coding = shape.coding;
-  bool whole = coding.group > 0 && coding.group % kCodeBlock == 0 && coding.inputs % coding.group == 0 &&
-               (!coding.rotated || coding.inputs % kRotation == 0);
-  bool known =
-      coding.bits == 4 || (coding.bits == 8 && coding.group == coding.inputs && coding.inputs <= kMostInputs);
-  auto outside = [&](int32_t input) { return input >= shape.inputs; };
-  bool fits = coding.order ? std::none_of(coding.order, coding.order + coding.inputs, outside)
-                           : shape.inputs <= coding.inputs;
-  if (!whole || !known || !fits || shape.inputs < 1)
+  const Quantization& quantization = shape.quantization;
+  bool whole = quantization.group > 0 && quantization.group % kCodeBlock == 0 &&
+               quantization.padded_features % quantization.group == 0 &&
+               (!quantization.rotated || quantization.padded_features % kRotation == 0);
+  bool known = quantization.bits == 4 ||
+               (quantization.bits == 8 && quantization.group == quantization.padded_features &&
+                quantization.padded_features <= kMostInputs);
+  auto outside = [&](int32_t input) { return input >= shape.in_features; };
+  bool fits = quantization.order ? std::none_of(quantization.order,
+                                                quantization.order + quantization.padded_features, outside)
+                                 : shape.in_features <= quantization.padded_features;
+  if (!whole || !known || !fits || shape.in_features < 1)
     throw std::invalid_argument("the codes don't fit their matrix");
   return shape;
 }
@@ -74,21 +77,23 @@ PackedMatrix::PackedMatrix(Arena& arena, const UnpackedCodes& source)
     : matrix(checked(source.shape)), memory(arena.take(matrix.bytes())) {
   pack(source, memory.get());
   matrix.data = memory.get();
-  if (const int32_t* given = matrix.coding.order) {
-    order = std::make_shared<std::vector<int32_t>>(given, given + matrix.coding.inputs);
-    matrix.coding.order = order->data();
+  if (const int32_t* given = matrix.quantization.order) {
+    order = std::make_shared<std::vector<int32_t>>(given, given + matrix.quantization.padded_features);
+    matrix.quantization.order = order->data();
   }
 }
 
-bool PackedMatrix::reads_as(const PackedMatrix& other) const {
-  const Coding &mine = matrix.coding, &theirs = other.matrix.coding;
-  return matrix.dtype == other.matrix.dtype && mine.bits == theirs.bits && mine.inputs == theirs.inputs &&
-         mine.group == theirs.group && mine.rotated == theirs.rotated &&
+bool PackedMatrix::same_input_layout(const PackedMatrix& other) const {
+  const Quantization &mine = matrix.quantization, &theirs = other.matrix.quantization;
+  return matrix.dtype == other.matrix.dtype && mine.bits == theirs.bits &&
+         mine.padded_features == theirs.padded_features && mine.group == theirs.group &&
+         mine.rotated == theirs.rotated &&
          (order && other.order ? *order == *other.order : order == other.order);
 }
 
 PackedMatrix::PackedMatrix(Arena& arena, const Unpacked& source)
-    : matrix{nullptr, source.dtype, source.columns, source.inputs}, memory(arena.take(matrix.bytes())) {
+    : matrix{nullptr, source.dtype, source.out_features, source.in_features},
+      memory(arena.take(matrix.bytes())) {
   pack(source, memory.get());
   matrix.data = memory.get();
 }
@@ -117,19 +122,20 @@ const float* Adapter::pack_vector(const std::vector<float>& values) {
 }
 
 void Adapter::pack_terms(const std::vector<Term>& terms, Site& site) {
-  Matrix a{nullptr, terms[0].a.dtype, 0, terms[0].a.inputs};
-  for (const Term& term : terms) a.columns += padded(term.a.columns);
+  Matrix a{nullptr, terms[0].a.dtype, 0, terms[0].a.in_features};
+  for (const Term& term : terms) a.out_features += padded(term.a.out_features);
   char* a_memory = memory_.emplace_back(arena_.take(a.bytes())).get();
   a.data = a_memory;
 
   for (const Term& term : terms) {
-    if (term.a.dtype != a.dtype || term.a.inputs != a.inputs)
+    if (term.a.dtype != a.dtype || term.a.in_features != a.in_features)
       throw std::invalid_argument("A matrices differ");
     int first_strip = site.scales.size();
     pack(term.a, a_memory + first_strip * a.strip_bytes());
-    site.scales.resize(first_strip + ceil_div(term.a.columns, kStrip), term.scale);
+    site.scales.resize(first_strip + ceil_div(term.a.out_features, kStrip), term.scale);
     for (const auto& [part, b] : term.b) {
-      if (b.dtype != a.dtype || b.inputs != term.a.columns) throw std::invalid_argument("B doesn't fit A");
+      if (b.dtype != a.dtype || b.in_features != term.a.out_features)
+        throw std::invalid_argument("B doesn't fit A");
       PackedMatrix packed(arena_, b);
       site.expansions.push_back({part, first_strip, packed.matrix});
       memory_.push_back(packed.memory);

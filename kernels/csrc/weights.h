@@ -9,28 +9,28 @@
 
 namespace lorikeet {
 
-// A contiguous [columns, inputs] matrix, as checkpoints store it.
+// A contiguous [out_features, in_features] matrix, as checkpoints store it.
 struct Unpacked {
   const void* data;
   Dtype dtype;
-  int columns;
-  int inputs;
+  int out_features;
+  int in_features;
 };
 
-// See Quantized in quantized.py.
+// A quantised matrix before packing; see Quantized in quantized.py.
 struct UnpackedCodes {
   Matrix shape;
-  const uint8_t* codes;  // [columns, the coding's inputs]
-  const float* scales;   // [columns, groups]
-  const uint8_t* zeros;  // likewise
+  const uint8_t* codes;  // [out_features, padded_features]
+  const float* scales;   // [out_features, groups]
+  const uint8_t* zeros;  // [out_features, groups]
 };
 
 struct PackedMatrix {
   PackedMatrix(Arena& arena, const Unpacked& source);
   PackedMatrix(Arena& arena, const UnpackedCodes& source);
 
-  // Whether both can be multiplied with the same staged inputs.
-  bool reads_as(const PackedMatrix& other) const;
+  // Whether both matrices can be multiplied with the same staged inputs.
+  bool same_input_layout(const PackedMatrix& other) const;
 
   Matrix matrix;
   std::shared_ptr<char> memory;
@@ -59,7 +59,7 @@ class Adapter {
 
   size_t bytes() const { return arena_.taken(); }
 
-  // Null where the adapter leaves the site alone.
+  // The adapter's update at a site, or null if it has none there.
   const Update* at(int site) const {
     return size_t(site) < sites_.size() && sites_[site].changed ? &sites_[site].update : nullptr;
   }

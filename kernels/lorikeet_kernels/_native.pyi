@@ -7,10 +7,11 @@ from numpy.typing import NDArray
 
 from lorikeet_kernels.interface import Chunk
 
-_Weights: TypeAlias = NDArray[Any]  # [columns, inputs]: float32, or bfloat16 viewed as int16
+_Weights: TypeAlias = NDArray[Any]  # [out_features, in_features]: float32, or bfloat16 viewed as int16
 
 STRIP: int
 BLOCK_TOKENS: int
+SAMPLING_FIELDS: list[str]
 
 def variants() -> list[str]: ...
 
@@ -35,14 +36,14 @@ class Activation:
 class Machine:
     def __init__(self, variant: str, threads: int, /) -> None: ...
     def sample(
-        self, logits: NDArray[np.float32], choices: Sequence[tuple[object, ...]], /
+        self, logits: NDArray[np.float32], metadata: Sequence[tuple[object, ...]], /
     ) -> list[tuple[int, float, list[int], list[float]]]: ...
 
 class Matrix:
     @property
-    def columns(self) -> int: ...
+    def out_features(self) -> int: ...
     @property
-    def inputs(self) -> int: ...
+    def in_features(self) -> int: ...
 
 class Arena:
     def __init__(self, run_bytes: int, /) -> None: ...
@@ -51,7 +52,7 @@ class Arena:
         self,
         dtype: Dtype,
         bits: int,
-        inputs: int,
+        in_features: int,
         codes: NDArray[np.uint8],
         scales: NDArray[np.float32],
         zeros: NDArray[np.uint8],

@@ -1,4 +1,4 @@
-"""Quantised weights as every back end takes them, what they mean, and how they are made from floats."""
+"""The form in which back ends take quantised weights, and round-to-nearest quantisation into it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,11 +13,11 @@ from torch.nn.functional import pad
 Bits = Literal[4, 8]
 
 ROTATION = 64  # inputs that one Hadamard matrix mixes
-BLOCK = 32  # groups are made of these
-GROUP = 64  # of the 4-bit weights that are made here, which so take 4.5 bits each
+BLOCK = 32  # a group's size is a multiple of this
+GROUP = 64  # the group size of --quantize int4, which makes 4.5 bits a weight
 
 _PIECE = 1 << 17  # weights that are quantised at once, so that they stay in the processor's cache
-_GPU_PIECE = 1 << 24  # there, launches cost more than memory does
+_GPU_PIECE = 1 << 24  # on a GPU, launches cost more than memory does
 _SCALE_BITS = -256  # the lowest byte of a float32 scale is left free for the zero point
 # Clipping a group's extremes a little gives all its other weights finer steps.
 _INT4_RANGE = 0.94
@@ -25,44 +25,54 @@ _INT4_RANGE = 0.94
 
 @dataclass(frozen=True)
 class Quantized:
-    """The weights `scales * (codes - zeros)`, for inputs that are put in `order` and then rotated.
+    """A quantised weight, `scales * (codes - zeros)`. Its inputs are permuted by `order`, then rotated.
 
-    The parts of one projection must agree in all but their columns, codes, scales and zeros.
+    The parts of one projection must agree in everything but their codes, scales and zeros.
     """
 
     bits: Bits
-    inputs: int
-    codes: Tensor  # uint8 [columns, places]; the places past the inputs, or -1 in the order, meet zeros
-    scales: Tensor  # float32 [columns, groups], with a lowest byte of 0. At 8 bits there is one group
-    zeros: Tensor  # uint8 [columns, groups]
+    in_features: int
+    codes: Tensor  # uint8 [out_features, padded_features]; codes in the padding are multiplied by 0
+    scales: Tensor  # float32 [out_features, groups], with a lowest byte of 0; one group at 8 bits
+    zeros: Tensor  # uint8 [out_features, groups]
     rotated: bool = False
-    order: Tensor | None = None  # int32 [places]: the input at each
+    order: Tensor | None = None  # int32 [padded_features]: the input feature at each index, or -1
 
     @property
-    def places(self) -> int:
+    def padded_features(self) -> int:
         return self.codes.shape[1]
 
-    def reads_as(self, other: "Quantized") -> bool:
+    def same_input_layout(self, other: "Quantized") -> bool:
         def form(weight: Quantized) -> object:
-            return weight.bits, weight.inputs, weight.places, weight.scales.shape[1], weight.rotated
+            return (
+                weight.bits,
+                weight.in_features,
+                weight.padded_features,
+                weight.scales.shape[1],
+                weight.rotated,
+            )
 
         mine, theirs = self.order, other.order
         same_order = mine is theirs or (mine is not None and theirs is not None and torch.equal(mine, theirs))
         return same_order and form(self) == form(other)
 
     def arrange(self, x: Tensor) -> Tensor:
-        """[rows, inputs] to [rows, places]."""
-        x = pad(x, (0, self.places - self.inputs)) if self.order is None else pad(x, (0, 1))[:, self.order]
+        """Permute, pad and rotate inputs, from [rows, in_features] to [rows, padded_features]."""
+        x = (
+            pad(x, (0, self.padded_features - self.in_features))
+            if self.order is None
+            else pad(x, (0, 1))[:, self.order]
+        )
         return rotate(x) if self.rotated else x
 
     def floats(self) -> Tensor:
-        """[columns, places]."""
+        """The dequantised weight, [out_features, padded_features]."""
         groups = self.codes.reshape(*self.scales.shape, -1).float()
         return ((groups - self.zeros[..., None]) * self.scales[..., None]).flatten(1)
 
     def product(self, x: Tensor) -> Tensor:
-        """As the integer kernels have it: x is rounded to 8 bits, by row or, at 4 bits, by block."""
-        runs = torch.unflatten(self.arrange(x), 1, (-1, self.places if self.bits == 8 else BLOCK))
+        """The matmul as the CPU kernels do it: x is rounded to 8 bits, by row or, at 4 bits, by block."""
+        runs = torch.unflatten(self.arrange(x), 1, (-1, self.padded_features if self.bits == 8 else BLOCK))
         largest = runs.abs().amax(2, keepdim=True).clamp(min=1e-30)
         rounded = (runs * (127 / largest)).round() * (largest / 127)
         return rounded.flatten(1) @ self.floats().T
@@ -73,14 +83,14 @@ def bytes_per_weight(bits: Bits, group: int = GROUP) -> float:
 
 
 def rotate(x: Tensor) -> Tensor:
-    """Orthonormal, so it leaves a product as it was if both sides get it. It spreads outliers."""
+    """A Hadamard rotation, which spreads outliers. Rotating weights and inputs alike keeps their product."""
     return (x.reshape(-1, ROTATION) @ _hadamard().to(x)).view(x.shape)
 
 
 def quantize_parts(weights: Sequence[Tensor], bits: Bits) -> list[Quantized]:
-    """At 4 bits, inputs whose weights are alike in size share a group.
+    """Quantise the parts of one projection. At 4 bits, inputs with weights of similar size share a group.
 
-    On SmolLM2 and GPT-2 that takes 13 to 30% off the KL divergence. A search among six scales took off 2%.
+    On SmolLM2 and GPT-2 that lowers the KL divergence by 13 to 30%. A search among six scales gained 2%.
     """
     order = None
     if bits == 4:
@@ -90,22 +100,22 @@ def quantize_parts(weights: Sequence[Tensor], bits: Bits) -> list[Quantized]:
 
 
 def quantize(weight: Tensor, bits: Bits, order: Tensor | None = None) -> Quantized:
-    """To the nearest code, after a rotation. It needs no sample of inputs. An order's padding comes last."""
-    inputs = weight.shape[1]
+    """Rotate and round to the nearest code, with no calibration data. Padding in `order` must come last."""
+    in_features = weight.shape[1]
     encode: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]] = _int8 if bits == 8 else _int4
-    sources = None if order is None else order[:inputs].long()
+    sources = None if order is None else order[:in_features].long()
 
     def arranged(rows: Tensor) -> Tensor:
         rows = rows.float() if sources is None else rows.float().gather(1, sources.expand_as(rows))
-        return rotate(pad(rows, (0, -inputs % ROTATION)))
+        return rotate(pad(rows, (0, -in_features % ROTATION)))
 
     pieces = [encode(arranged(rows)) for rows in _pieces(weight)]
     codes, scales, zeros = (torch.cat(each) for each in zip(*pieces, strict=True))
-    return Quantized(bits, inputs, codes, scales, zeros, rotated=True, order=order)
+    return Quantized(bits, in_features, codes, scales, zeros, rotated=True, order=order)
 
 
 def storable(scales: Tensor) -> Tensor:
-    """Exact for float16 and bfloat16, and within 2^-15 for float32."""
+    """Clear each scale's lowest byte. Exact for float16 and bfloat16, and within 2^-15 for float32."""
     return (scales.float().contiguous().view(torch.int32) & _SCALE_BITS).view(torch.float32)
 
 

@@ -1,4 +1,4 @@
-"""The ops in plain PyTorch: slow, obvious, and the twin against which each fast op is tested.
+"""The reference back end, in plain PyTorch. It is slow and obvious, and each fast op is tested against it.
 
 Weights and the KV cache are stored in the model's type. All arithmetic is float32.
 """
@@ -14,19 +14,19 @@ from torch.nn.functional import linear
 from lorikeet_kernels.interface import (
     NO_SITE,
     Activation,
+    AllReduce,
     Attention,
     CacheShape,
-    Choice,
-    Chosen,
     Chunk,
+    CompiledForward,
     Forward,
     HostBackend,
     LowRank,
     Norm,
     Projection,
     Rotary,
-    Step,
-    SumShards,
+    SamplerOutput,
+    SamplingMetadata,
     Update,
 )
 from lorikeet_kernels.quantized import Quantized
@@ -41,9 +41,9 @@ Matrix = Tensor | Quantized
 
 
 class ReferenceOps:
-    def __init__(self, chunks: Sequence[Chunk], sum_shards: SumShards | None) -> None:
+    def __init__(self, chunks: Sequence[Chunk], all_reduce: AllReduce | None) -> None:
         self._chunks = chunks
-        self._sum_shards = sum_shards
+        self._all_reduce = all_reduce
 
     def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows:
         assert isinstance(table, Tensor)
@@ -52,9 +52,9 @@ class ReferenceOps:
             tokens = list(chunk.tokens)
             return _updated(table[tokens].float(), _update(chunk, site), 0, lambda a: a.T[tokens]) * scale
 
-        return self._summed(list(map(rows, self._chunks)))
+        return self._reduced(list(map(rows, self._chunks)))
 
-    def given(self, width: int, read: Callable[[], Tensor]) -> Rows:
+    def external_input(self, width: int, read: Callable[[], Tensor]) -> Rows:
         return list(torch.split(read(), [len(chunk.tokens) for chunk in self._chunks]))
 
     def add_positions(self, x: Rows, table: Matrix) -> Rows:
@@ -74,19 +74,19 @@ class ReferenceOps:
             angles_of(rotary, _positions(chunk), torch.tensor(chunk.rotary_length)) for chunk in self._chunks
         ]
 
-    def project(self, x: Rows, norm: Norm, projection: Projection[Matrix]) -> Sequence[Rows]:
+    def linear(self, x: Rows, norm: Norm, projection: Projection[Matrix]) -> Sequence[Rows]:
         return list(self._parts(self.normalize(x, norm), projection))
 
-    def project_activated(
+    def linear_activation(
         self, x: Rows, norm: Norm, projection: Projection[Matrix], activation: Activation
     ) -> Rows:
-        parts = zip(*self.project(x, norm, projection), strict=True)
+        parts = zip(*self.linear(x, norm, projection), strict=True)
         return [activate(first, activation) * (others[0] if others else 1) for first, *others in parts]
 
-    def project_onto(
+    def linear_residual(
         self, residual: Rows, x: Rows, projection: Projection[Matrix], post_norm: Norm | None = None
     ) -> Rows:
-        (projected,) = map(self._summed, self._parts(x, projection))
+        (projected,) = map(self._reduced, self._parts(x, projection))
         projected = self.normalize(projected, post_norm) if post_norm else projected
         return [old + new for old, new in zip(residual, projected, strict=True)]
 
@@ -99,10 +99,10 @@ class ReferenceOps:
     def keep_outputs(self, x: Rows) -> Rows:
         return [rows[len(rows) - chunk.outputs :] for rows, chunk in zip(x, self._chunks, strict=True)]
 
-    def _summed(self, x: Rows) -> Rows:
+    def _reduced(self, x: Rows) -> Rows:
         whole = torch.cat(x)
-        if self._sum_shards:
-            self._sum_shards(whole)
+        if self._all_reduce:
+            self._all_reduce(whole)
         return list(torch.split(whole, [len(rows) for rows in x]))
 
     def _parts(self, x: Rows, projection: Projection[Matrix]) -> Iterator[Rows]:
@@ -161,7 +161,7 @@ def _normalize(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
-    """heads: [tokens, heads, size]. Dimension i pairs with i + pairs; those past 2 * pairs stay."""
+    """RoPE on [tokens, heads, size]. Dimension i turns with i + pairs, and those past 2 * pairs stay."""
     if angles is None:
         return heads
     cos, sin = angles[:, None].chunk(2, dim=2)
@@ -194,32 +194,32 @@ def _attend(
 
 
 def saturated(setting: float, lowest: float = _FLOAT32.min) -> float:
-    """A plain cast to float32 could turn a setting into 0 or infinity, and a score into NaN."""
+    """Clamp a setting to float32's range. A plain cast could give 0 or infinity, and then NaN scores."""
     return min(max(setting, lowest), _FLOAT32.max)
 
 
-def _penalize(scores: Tensor, choice: Choice) -> Tensor:
-    history = torch.tensor(choice.history, dtype=torch.long)
+def _penalize(scores: Tensor, params: SamplingMetadata) -> Tensor:
+    history = torch.tensor(params.history, dtype=torch.long)
     present = torch.bincount(history, minlength=len(scores)) > 0
-    counts = torch.bincount(history[choice.counted_from :], minlength=len(scores))
-    penalty = saturated(choice.repetition_penalty, _FLOAT32.tiny)
-    frequency, presence = saturated(choice.frequency_penalty), saturated(choice.presence_penalty)
+    counts = torch.bincount(history[params.counted_from :], minlength=len(scores))
+    penalty = saturated(params.repetition_penalty, _FLOAT32.tiny)
+    frequency, presence = saturated(params.frequency_penalty), saturated(params.presence_penalty)
     penalized = torch.where(scores < 0, scores * penalty, scores / penalty).clamp(-SCORE_LIMIT, SCORE_LIMIT)
     penalized -= counts * frequency + (counts > 0) * presence
     masked = scores == -torch.inf
     return torch.where(present & ~masked, penalized.clamp(-SCORE_LIMIT, SCORE_LIMIT), scores)
 
 
-def _favoured(scores: Tensor, choice: Choice) -> Tensor:
-    if choice.favoured is None:
+def _watermarked(scores: Tensor, params: SamplingMetadata) -> Tensor:
+    if params.green_list is None:
         return scores
     return scores.double().index_put(
-        (choice.favoured,), scores[choice.favoured].double() + saturated(choice.favour)
+        (params.green_list,), scores[params.green_list].double() + saturated(params.green_bias)
     )
 
 
 def _typical(mass: Tensor, wanted: float) -> Tensor:
-    """Keeps the tokens whose surprise is nearest to the entropy, until they hold the `wanted` share."""
+    """Typical sampling: keep the tokens whose surprise is nearest the entropy, up to the `wanted` mass."""
     shares = mass / mass.sum()
     distances = (shares.log() - shares.xlogy(shares).sum()).abs()
     order = torch.from_numpy(np.argsort(distances.numpy()))
@@ -227,31 +227,31 @@ def _typical(mass: Tensor, wanted: float) -> Tensor:
     return mass * (distances <= distances[order[last]])
 
 
-def _draw(scores: Tensor, choice: Choice) -> int:
-    mass = ((scores - scores.max()).double() / saturated(choice.temperature, _FLOAT32.tiny)).exp()
-    if 0 < choice.top_k < len(scores):
-        mass[scores < scores.topk(choice.top_k).values[-1]] = 0
-    if choice.top_p < 1:
+def _draw(scores: Tensor, params: SamplingMetadata) -> int:
+    mass = ((scores - scores.max()).double() / saturated(params.temperature, _FLOAT32.tiny)).exp()
+    if 0 < params.top_k < len(scores):
+        mass[scores < scores.topk(params.top_k).values[-1]] = 0
+    if params.top_p < 1:
         ordered = torch.from_numpy(np.sort(mass.numpy())).flip(0)  # several times as fast as torch's
         cumulative = ordered.cumsum(0)
-        mass[mass < ordered[cumulative >= choice.top_p * cumulative[-1]][0]] = 0
-    if choice.typical_p < 1:
-        mass[mass > 0] = _typical(mass[mass > 0], choice.typical_p)
-    if choice.favoured is not None:
-        favoured = _favoured(mass.log(), choice)
-        mass = (favoured - favoured.max()).exp()
+        mass[mass < ordered[cumulative >= params.top_p * cumulative[-1]][0]] = 0
+    if params.typical_p < 1:
+        mass[mass > 0] = _typical(mass[mass > 0], params.typical_p)
+    if params.green_list is not None:
+        green_list = _watermarked(mass.log(), params)
+        mass = (green_list - green_list.max()).exp()
     cumulative = mass.cumsum(0)
-    return int((cumulative <= choice.draw * cumulative[-1]).sum())
+    return int((cumulative <= params.draw * cumulative[-1]).sum())
 
 
-def choose(logits: Tensor, choice: Choice) -> Chosen:
+def sample_row(logits: Tensor, params: SamplingMetadata) -> SamplerOutput:
     logprobs = logits.log_softmax(dim=0)
     if logprobs.isnan().any():
-        return Chosen(-1, 0.0, (), ())
-    scores = _penalize(logits, choice) if choice.history else logits
-    token = _draw(scores, choice) if choice.temperature > 0 else int(_favoured(scores, choice).argmax())
-    top = logits.argsort(descending=True, stable=True)[: choice.top_n].tolist() if choice.top_n else []
-    return Chosen(token, float(logprobs[token]), top, logprobs[top].tolist())
+        return SamplerOutput(-1, 0.0, (), ())
+    scores = _penalize(logits, params) if params.history else logits
+    token = _draw(scores, params) if params.temperature > 0 else int(_watermarked(scores, params).argmax())
+    top = logits.argsort(descending=True, stable=True)[: params.top_n].tolist() if params.top_n else []
+    return SamplerOutput(token, float(logprobs[token]), top, logprobs[top].tolist())
 
 
 class ReferenceBackend(HostBackend[Matrix]):
@@ -293,9 +293,9 @@ class ReferenceBackend(HostBackend[Matrix]):
         return torch.empty(shape.layers, 2, slots, shape.heads, shape.head_size, dtype=self._dtype)
 
     def compile(
-        self, forward: Forward[Matrix, Tensor], sum_shards: SumShards | None = None, rare: bool = False
-    ) -> Step:
-        return lambda chunks: torch.cat(forward(ReferenceOps(chunks, sum_shards)))
+        self, forward: Forward[Matrix, Tensor], all_reduce: AllReduce | None = None, eager: bool = False
+    ) -> CompiledForward:
+        return lambda chunks: torch.cat(forward(ReferenceOps(chunks, all_reduce)))
 
-    def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
-        return [choose(row, choice) for row, choice in zip(logits, choices, strict=True)]
+    def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
+        return [sample_row(row, params) for row, params in zip(logits, metadata, strict=True)]

@@ -13,9 +13,9 @@ from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer
 from lorikeet_server.adapters.host_tier import HostTier
 from lorikeet_server.adapters.loader import AdapterLoader, LoadedAdapter
-from lorikeet_server.runner.pipelining import pipelined_map
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.runner.model_runner import Stepper
+from lorikeet_server.runner.model_runner import ModelRunner
+from lorikeet_server.runner.pipelining import pipelined_map
 from lorikeet_server.startup.loading import Model
 
 logger = logging.getLogger(__name__)
@@ -75,11 +75,11 @@ class ShardService(ShardServicer):
     def Step(
         self, requests: Iterator[messages.StepRequest], context: grpc.ServicerContext
     ) -> Iterator[messages.StepResponse]:
-        stepper = Stepper(self._model, self._adapters)
+        runner = ModelRunner(self._model, self._adapters)
 
         def step(request: messages.StepRequest) -> messages.StepResponse:
             try:
-                return stepper.step(request)
+                return runner.step(request)
             except Exception:
                 logger.exception("Shard %d can't go on", self._model.share.rank)
                 self._give_up()

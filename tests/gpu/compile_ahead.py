@@ -22,12 +22,12 @@ from triton.compiler import ASTSource
 
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.device import Interpreter
-from lorikeet_kernels.gpu.kernels.quantized import Codes, product
+from lorikeet_kernels.gpu.kernels.quantized import PackedCodes, product
 from lorikeet_kernels.interface import CacheShape, Chunk, LowRank, Update
 from lorikeet_kernels.quantized import Quantized
 from lorikeet_server.checkpoint.precision import choose_precision
 from lorikeet_server.checkpoint.reader import Checkpoint
-from lorikeet_server.distributed.partition import Share
+from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
 from lorikeet_server.model.weights import load_weights
@@ -39,10 +39,10 @@ POINTERS |= {torch.int32: "*i32", torch.int8: "*i8", torch.uint8: "*u8"}
 
 
 class Meta(Interpreter):
-    place = torch.device("meta")
+    torch_device = torch.device("meta")
 
     def send(self, values, into=None):
-        return torch.from_numpy(values).to(self.place)
+        return torch.from_numpy(values).to(self.torch_device)
 
     def capture(self, work):
         work()
@@ -94,10 +94,12 @@ def record_kept_codes():
     """The products with a checkpoint's own groups, in act-order, in the types that the models above lack."""
     launched, width = recorded(), 3072
     for dtype, group in itertools.product([torch.float16, torch.float32], [32, 128]):
-        with Meta.place:
+        with Meta.torch_device:
             codes, scales = torch.empty(width, width).byte(), torch.empty(width, width // group)
             weight = Quantized(4, width, codes, scales, scales.byte(), order=torch.arange(width).int())
-            product(torch.empty(100, width, dtype=dtype), Codes.pack([weight], dtype, Meta.place))
+            product(
+                torch.empty(100, width, dtype=dtype), PackedCodes.pack([weight], dtype, Meta.torch_device)
+            )
     return launched, launched
 
 
@@ -107,14 +109,14 @@ def record_launches(folder, dtype, quantize):
     spec = read_spec(folder)
     backend = GpuBackend(dtype, Meta(), [4])
     backend.sample = warming.sample = warming.score = lambda *_, **__: None
-    shapes = dict(spec.tensors(spec.family.namings[0]))
+    shapes = dict(spec.tensors(spec.family.weight_names[0]))
     del shapes["lm_head.weight"]
     checkpoint = Checkpoint(dict.fromkeys(shapes, EmptyFile(shapes)), replace(spec, tied_head=True))
-    weights = load_weights(checkpoint, choose_precision(Share(spec), quantize, checkpoint), backend, int)
+    weights = load_weights(checkpoint, choose_precision(Partition(spec), quantize, checkpoint), backend, int)
     cache = backend.make_cache(CacheShape(spec.layers, spec.kv_heads, spec.head_size), 100)
     run = backend.compile(partial(forward, spec, weights, cache))
     readout = Readout(spec, weights, cache, backend, None)
-    warming.warm_up(run, backend, Share(spec), batch_size=300, step_tokens=512, readout=readout)
+    warming.warm_up(run, backend, Partition(spec), batch_size=300, step_tokens=512, readout=readout)
     at_start = set(launched)
 
     launched.clear()

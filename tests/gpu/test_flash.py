@@ -52,7 +52,7 @@ def dtype(request):
     [(32, {}, 2), (32, {"window": 1}, 2), (32, {"window": 5, "cap": 1.5}, 2), (12, {}, 0)],
 )
 def test_it_serves_the_steps_whose_prompts_are_whole(native, reference, device, dtype, size, options, calls):
-    real = find_flash_attention(dtype) if device.place.type == "cuda" else None
+    real = find_flash_attention(dtype) if device.torch_device.type == "cuda" else None
     seen = []
 
     def varlen(*args, **options):

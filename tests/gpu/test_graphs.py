@@ -47,7 +47,7 @@ def test_mixed_adapters_match_peft(phi3, adapters, replays, sizes):
     replays.clear()
     check(shard, phi3, [adapters[0], None, adapters[1], adapters[2], adapters[0]])
     assert replays == [True] * 2 * len(sizes)
-    assert shard.model.backend.outgrown_steps == 0
+    assert shard.model.backend.eager_fallbacks == 0
 
 
 def test_one_graph_serves_adapters_that_come_after_its_capture(phi3, adapters, replays):
@@ -58,7 +58,7 @@ def test_one_graph_serves_adapters_that_come_after_its_capture(phi3, adapters, r
 
 
 @pytest.mark.parametrize(
-    ("limit", "value", "rows"), [(None, None, 3), ("RANK_PER_ROW", 16, 2), ("TABLE_LENGTH", 56, 2)]
+    ("limit", "value", "rows"), [(None, None, 3), ("RANK_PER_ROW", 16, 2), ("METADATA_LENGTH", 56, 2)]
 )
 def test_a_step_that_outgrows_the_buffers_runs_eagerly_and_is_counted(
     phi3, adapters, replays, monkeypatch, limit, value, rows

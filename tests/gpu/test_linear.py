@@ -20,28 +20,31 @@ from tests.kernels.test_linear import (  # noqa: F401
 
 
 @pytest.mark.parametrize("rows", [1, 3], ids=["gather", "tiles"])
-def test_ranks_side_by_side(native, reference, rows):
+def test_many_ranks_in_one_batch(native, reference, rows):
     segments = [Segment(rows, lora(rank, 75, (101,))) for rank in (1, 2, 7, 15, 16, 17, 64, 65, 100, 256)]
     Case("onto", 75, (101,), segments).check_adapted(native, reference)
 
 
 @OPS
-def test_ragged_segments_among_base_rows(native, reference, op, columns):
-    columns = tuple(3 * count for count in columns)  # enough for a single row's update to stand out
-    one, two, three = (lora(rank, 40, columns, scale=2) for rank in (3, 20, 33))
+def test_ragged_segments_among_base_rows(native, reference, op, out_features):
+    out_features = tuple(3 * count for count in out_features)  # enough for a single row's update to stand out
+    one, two, three = (lora(rank, 40, out_features, scale=2) for rank in (3, 20, 33))
     lengths = [3, 1, 31, 2, 32, 65, 1, 1, 1]
     adapters = [None, one, two, two, three, one, None, one, two]
-    Case(op, 40, columns, list(map(Segment, lengths, adapters))).check_adapted(native, reference)
+    Case(op, 40, out_features, list(map(Segment, lengths, adapters))).check_adapted(native, reference)
 
 
 @pytest.mark.parametrize(
-    ("op", "inputs", "columns"),
+    ("op", "in_features", "out_features"),
     [("project", 260, (512, 257, 272)), ("onto", 2101, (16,))],
-    ids=["parts", "inputs"],
+    ids=["parts", "in_features"],
 )
-def test_several_programs_share_a_segment(native, reference, op, inputs, columns):
-    segments = [Segment(1, lora(20, inputs, columns)), Segment(4, lora(3, inputs, columns))]
-    Case(op, inputs, columns, segments).check_adapted(native, reference)
+def test_several_programs_share_a_segment(native, reference, op, in_features, out_features):
+    segments = [
+        Segment(1, lora(20, in_features, out_features)),
+        Segment(4, lora(3, in_features, out_features)),
+    ]
+    Case(op, in_features, out_features, segments).check_adapted(native, reference)
 
 
 def test_small_integers_come_out_exact(native, reference):

@@ -23,8 +23,10 @@ def assert_exact(native, dtype, weight, x):
 
 @pytest.mark.parametrize(("bits", "group"), [(8, 0), (4, 32), (4, 64), (4, 128)])
 def test_both_tiles_are_exact(native, dtype, bits, group):
-    for rows, columns, inputs in [(1, 7, 256), (18, 33, 250), (65, 130, 100)]:
-        assert_exact(native, dtype, random_codes(bits, columns, inputs, group), levels(rows, inputs))
+    for rows, out_features, in_features in [(1, 7, 256), (18, 33, 250), (65, 130, 100)]:
+        assert_exact(
+            native, dtype, random_codes(bits, out_features, in_features, group), levels(rows, in_features)
+        )
 
 
 @BITS

@@ -12,4 +12,6 @@ from tests.kernels.test_sampler import *  # noqa: F403
 @pytest.fixture(scope="module")
 def sampler(device):
     backend = GpuBackend(torch.float32, device)
-    return SimpleNamespace(sample=lambda logits, choices: backend.sample(logits.to(device.place), choices))
+    return SimpleNamespace(
+        sample=lambda logits, metadata: backend.sample(logits.to(device.torch_device), metadata)
+    )

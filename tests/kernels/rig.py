@@ -60,14 +60,16 @@ class Rig:
         return DEVIATIONS * (FLOAT32_ROUNDING * math.sqrt(2 * (additions + 16)) + self.activation_rounding)
 
 
-def matrix(columns, inputs):
+def matrix(out_features, in_features):
     """Keeps the size of a vector, roughly."""
-    return torch.randn(columns, inputs) / math.sqrt(inputs)
+    return torch.randn(out_features, in_features) / math.sqrt(in_features)
 
 
-def term(rank, inputs, columns, parts=None, scale=1.0):
-    parts = range(len(columns)) if parts is None else parts
-    return LowRank(matrix(rank, inputs), {part: matrix(columns[part], rank) for part in parts}, scale)
+def term(rank, in_features, out_features, parts=None, scale=1.0):
+    parts = range(len(out_features)) if parts is None else parts
+    return LowRank(
+        matrix(rank, in_features), {part: matrix(out_features[part], rank) for part in parts}, scale
+    )
 
 
 def update(*terms):

@@ -151,13 +151,13 @@ void check_sampler(Machine& machine) {
   for (int token = 0; token < logits.width; token++) {
     float logit = logits.floats[token];
     if (mass(logit) == 0) continue;
-    Choice choice{0.25, 40, 1, (before + mass(logit) / 2) / kept, 1, 0, 0, {}, 0, 0};
-    Chosen chosen{};
-    char* scratch = machine.scratch.reserve(machine.team.size() * sample_scratch_bytes(logits.width));
-    machine.kernels.sample(machine.team,
-                           {{logits.floats.data(), 1, logits.width, 0}, &choice, &chosen, scratch});
-    expect("token", chosen.token, token, 0);
-    expect("logprob", chosen.logprob, logit - std::log(total), 1e-5);
+    SamplingMetadata params{0.25, 40, 1, (before + mass(logit) / 2) / kept, 1, 0, 0, {}, 0, 0};
+    SamplerOutput output{};
+    char* scratch = machine.scratch.reserve(machine.pool.size() * sample_scratch_bytes(logits.width));
+    machine.kernels.sample(machine.pool,
+                           {{logits.floats.data(), 1, logits.width, 0}, &params, &output, scratch});
+    expect("token", output.token, token, 0);
+    expect("logprob", output.logprob, logit - std::log(total), 1e-5);
     before += mass(logit);
   }
 }

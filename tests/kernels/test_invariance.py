@@ -36,16 +36,21 @@ class Model:
         self.norm = Norm(0.5 + torch.rand(WIDTH), 1e-5, site=NORM)
         self.layer_norm = Norm(0.5 + torch.rand(WIDTH), 1e-5, torch.randn(WIDTH) / 4)
         self.sites = [
-            rig.projection([matrix(n, inputs) for n in columns], [torch.randn(n) / 4 for n in columns], site)
-            for site, (inputs, columns) in enumerate(SITES)
+            rig.projection(
+                [matrix(n, in_features) for n in out_features],
+                [torch.randn(n) / 4 for n in out_features],
+                site,
+            )
+            for site, (in_features, out_features) in enumerate(SITES)
         ]
         self.cache = rig.backend.make_cache(CacheShape(len(WINDOWS), 2, HEAD), BLOCKS_EACH * len(LENGTHS))
         self.step = rig.backend.compile(self.forward)
         small = {site: update(term(4, *shape, scale=0.5)) for site, shape in enumerate(SITES)}
         large = {site: update(term(50, *SITES[site]), term(3, *SITES[site], [0])) for site in (0, 3, 6, 8)}
-        for site, (_, columns) in enumerate(SITES):  # as DoRA and saved biases have them
+        for site, (_, out_features) in enumerate(SITES):  # as DoRA and saved biases have them
             gains, shifts = (
-                {part: middle + torch.randn(n) / 9 for part, n in enumerate(columns)} for middle in (1, 0)
+                {part: middle + torch.randn(n) / 9 for part, n in enumerate(out_features)}
+                for middle in (1, 0)
             )
             large[site] = Update(large.get(site, Update()).terms, gains, shifts)
         large[EMBEDDING] = Update((term(50, VOCAB, [WIDTH]),), {0: 0.5 + torch.rand(WIDTH)})
@@ -63,10 +68,10 @@ class Model:
             qkv, out, gated, down = self.sites[4 * layer : 4 * layer + 4]
             attention = Attention(self.cache, layer, HEAD**-0.5, window, cap=[None, 3.0][layer])
             norm, activation = [self.norm, self.layer_norm][layer], Activation(["silu", "gelu"][layer])
-            x = ops.project_onto(x, ops.attend(*ops.project(x, norm, qkv), angles, attention), out)
-            inner = ops.project_activated(x, norm, gated, activation)
-            x = ops.project_onto(x, inner, down, [None, self.norm][layer])
-        return ops.project(ops.keep_outputs(x), self.norm, self.sites[-1])[0]
+            x = ops.linear_residual(x, ops.attend(*ops.linear(x, norm, qkv), angles, attention), out)
+            inner = ops.linear_activation(x, norm, gated, activation)
+            x = ops.linear_residual(x, inner, down, [None, self.norm][layer])
+        return ops.linear(ops.keep_outputs(x), self.norm, self.sites[-1])[0]
 
     def run(self, steps, seed=0):
         """Every sequence's logits. A step is a list of (sequence, how many tokens it adds)."""

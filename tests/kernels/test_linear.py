@@ -1,4 +1,4 @@
-"""project, project_activated and project_onto against the reference, with and without adapters."""
+"""project, linear_activation and linear_residual against the reference, with and without adapters."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -33,15 +33,17 @@ class Segment:
 class Case:
     """One projection of one step. With `kept`, it follows keep_outputs, as a model's head does."""
 
-    def __init__(self, op, inputs, columns, segments, biased=(), kept=False):
+    def __init__(self, op, in_features, out_features, segments, biased=(), kept=False):
         self.op, self.segments, self.kept = op, segments, kept
         ends = list(accumulate(segment.rows for segment in segments))
         self.tokens = [range(end - segment.rows, end) for segment, end in zip(segments, ends, strict=True)]
-        self.x = torch.randn(ends[-1], inputs) * (0.5 + torch.rand(ends[-1], 1))
-        self.residual = torch.randn(ends[-1], columns[0])
-        self.norm = Norm(0.5 + torch.rand(inputs), 0.1)  # an epsilon large enough to be missed
-        self.weights = [matrix(count, inputs) for count in columns]
-        self.biases = [torch.randn(count) if part in biased else None for part, count in enumerate(columns)]
+        self.x = torch.randn(ends[-1], in_features) * (0.5 + torch.rand(ends[-1], 1))
+        self.residual = torch.randn(ends[-1], out_features[0])
+        self.norm = Norm(0.5 + torch.rand(in_features), 0.1)  # an epsilon large enough to be missed
+        self.weights = [matrix(count, in_features) for count in out_features]
+        self.biases = [
+            torch.randn(count) if part in biased else None for part, count in enumerate(out_features)
+        ]
 
     def run(self, rig, op=None, adapted=True):
         op = op or self.op
@@ -58,10 +60,10 @@ class Case:
                 if self.kept:
                     x, residual = ops.keep_outputs(x), ops.keep_outputs(residual)
                 if op == "onto":
-                    return ops.project_onto(residual, x, projection)
+                    return ops.linear_residual(residual, x, projection)
                 if op == "gated":
-                    return ops.project_activated(x, norm, projection, Activation("silu"))
-                return ops.project(x, norm, projection)[part]
+                    return ops.linear_activation(x, norm, projection, Activation("silu"))
+                return ops.linear(x, norm, projection)[part]
 
             return rig.compile(forward, self.x, self.residual)(chunks)
 
@@ -122,19 +124,19 @@ class Case:
         return products + (2 * (len(terms) + 2) * FLOAT32_ROUNDING + 3 * native.output_rounding) * added
 
 
-def lora(rank, inputs, columns, scale=1.5):
-    return {SITE: update(term(rank, inputs, columns, scale=scale))}
+def lora(rank, in_features, out_features, scale=1.5):
+    return {SITE: update(term(rank, in_features, out_features, scale=scale))}
 
 
 OPS = pytest.mark.parametrize(
-    ("op", "columns"),
+    ("op", "out_features"),
     [("project", (70, 17, 33)), ("gated", (53, 53)), ("onto", (101,))],
     ids=["project", "gated", "onto"],
 )
 
 
 @pytest.mark.parametrize(
-    ("op", "inputs", "columns", "biased"),
+    ("op", "in_features", "out_features", "biased"),
     [
         ("project", 1, (1,), ()),
         ("project", 64, (96, 48), (1,)),
@@ -146,8 +148,8 @@ OPS = pytest.mark.parametrize(
         ("onto", 1024, (67,), ()),
     ],
 )
-def test_base(native, reference, op, inputs, columns, biased):
-    Case(op, inputs, columns, [Segment(29)], biased).check(native, reference)
+def test_base(native, reference, op, in_features, out_features, biased):
+    Case(op, in_features, out_features, [Segment(29)], biased).check(native, reference)
 
 
 def test_every_tile_shape(native, reference):
@@ -156,23 +158,23 @@ def test_every_tile_shape(native, reference):
 
 
 @OPS
-def test_ranks_side_by_side(native, reference, op, columns):
+def test_many_ranks_in_one_batch(native, reference, op, out_features):
     ranks = [1, 2, 7, 8, 15, 16, 17, 31, 32, 33, 48, 49, 64, 100, 128, 301]
-    segments = [Segment(1 + index % 3, lora(rank, 75, columns)) for index, rank in enumerate(ranks)]
-    Case(op, 75, columns, segments, biased=(0,)).check_adapted(native, reference)
+    segments = [Segment(1 + index % 3, lora(rank, 75, out_features)) for index, rank in enumerate(ranks)]
+    Case(op, 75, out_features, segments, biased=(0,)).check_adapted(native, reference)
 
 
 @OPS
-def test_many_single_rows_each_with_its_own_adapter(native, reference, op, columns):
+def test_many_single_rows_each_with_its_own_adapter(native, reference, op, out_features):
     """Runs of them are shrunk together, unless a longer segment or another rank is among them."""
-    columns = [5 * count for count in columns]  # so that each single row shows its adapter
+    out_features = [5 * count for count in out_features]  # so that each single row shows its adapter
     ranks = [16, 9, 6, 12] * 2 + [70] * 8 + [16, 16, 17, 16] + [16] * 7
     segments = [
-        Segment(3 if index == 21 else 1, lora(rank, 75, columns, scale=1 + index / 8))
+        Segment(3 if index == 21 else 1, lora(rank, 75, out_features, scale=1 + index / 8))
         for index, rank in enumerate(ranks)
     ]
     segments.insert(2, Segment(1))
-    case = Case(op, 75, columns, segments)
+    case = Case(op, 75, out_features, segments)
     case.check_adapted(native, reference)
     together = case.run(native)
     case.segments, case.tokens = segments[::4], case.tokens[::4]
@@ -180,56 +182,62 @@ def test_many_single_rows_each_with_its_own_adapter(native, reference, op, colum
 
 
 @OPS
-def test_ragged_segments_among_base_rows(native, reference, op, columns):
+def test_ragged_segments_among_base_rows(native, reference, op, out_features):
     """450 rows make three bands, and segments straddle their edges."""
-    one, two, three = (lora(rank, 40, columns) for rank in (8, 20, 64))
+    one, two, three = (lora(rank, 40, out_features) for rank in (8, 20, 64))
     lengths = [3, 1, 47, 2, 49, 97, 1, 1, 200, 48, 1]
     adapters = [None, one, two, two, three, one, None, one, two, None, three]
-    Case(op, 40, columns, list(map(Segment, lengths, adapters))).check_adapted(native, reference)
+    Case(op, 40, out_features, list(map(Segment, lengths, adapters))).check_adapted(native, reference)
 
 
 @OPS
-def test_inputs_and_ranks_wider_than_a_panel(native, reference, op, columns):
+def test_inputs_and_ranks_wider_than_a_panel(native, reference, op, out_features):
     """Rows this wide also make the bands shorter."""
-    segments = [Segment(60, lora(50, 2101, columns)), Segment(5), Segment(70, lora(3, 2101, columns))]
-    Case(op, 2101, columns, segments).check_adapted(native, reference)
-    Case(op, 20, columns, [Segment(3, lora(1030, 20, columns))]).check_adapted(native, reference)
+    segments = [
+        Segment(60, lora(50, 2101, out_features)),
+        Segment(5),
+        Segment(70, lora(3, 2101, out_features)),
+    ]
+    Case(op, 2101, out_features, segments).check_adapted(native, reference)
+    Case(op, 20, out_features, [Segment(3, lora(1030, 20, out_features))]).check_adapted(native, reference)
 
 
 @OPS
-def test_terms_have_their_own_scales_and_parts(native, reference, op, columns):
-    last = len(columns) - 1
+def test_terms_have_their_own_scales_and_parts(native, reference, op, out_features):
+    last = len(out_features) - 1
     blend = update(
-        term(5, 50, columns, scale=2.0),
-        term(40, 50, columns, [last], scale=-0.75),
-        term(16, 50, columns, sorted({0, last}, reverse=True), scale=1.25),
+        term(5, 50, out_features, scale=2.0),
+        term(40, 50, out_features, [last], scale=-0.75),
+        term(16, 50, out_features, sorted({0, last}, reverse=True), scale=1.25),
     )
-    split = update(*(term(4 + part, 50, columns, [part], scale=part + 3) for part in range(len(columns))))
-    last_only = update(term(8, 50, columns, [last], scale=4.0))
+    split = update(
+        *(term(4 + part, 50, out_features, [part], scale=part + 3) for part in range(len(out_features)))
+    )
+    last_only = update(term(8, 50, out_features, [last], scale=4.0))
     segments = [Segment(9, {SITE: each}) for each in (blend, split, last_only)]
-    Case(op, 50, columns, segments).check_adapted(native, reference)
+    Case(op, 50, out_features, segments).check_adapted(native, reference)
 
 
 @OPS
-def test_an_adapter_with_nothing_for_the_site_changes_no_bit(native, reference, op, columns):
-    other = update(term(8, 30, columns))
-    pruned = LowRank(torch.zeros(0, 30), {0: torch.zeros(columns[0], 0)}, 1.0)
+def test_an_adapter_with_nothing_for_the_site_changes_no_bit(native, reference, op, out_features):
+    other = update(term(8, 30, out_features))
+    pruned = LowRank(torch.zeros(0, 30), {0: torch.zeros(out_features[0], 0)}, 1.0)
     adapters = [
         {},
         {SITE - 1: other},
         {SITE + 1: other},
         {SITE: update()},
         {SITE: update(pruned)},
-        {SITE: update(term(8, 30, columns, parts=[]))},
+        {SITE: update(term(8, 30, out_features, parts=[]))},
     ]
-    case = Case(op, 30, columns, [Segment(2, adapter) for adapter in adapters])
+    case = Case(op, 30, out_features, [Segment(2, adapter) for adapter in adapters])
     for rig in (native, reference):
         assert_same_bits(case.run(rig), case.run(rig, adapted=False))
 
 
 @OPS
-def test_adapters_follow_their_rows_through_keep_outputs(native, reference, op, columns):
-    one, two = lora(8, 40, columns), lora(24, 40, columns)
+def test_adapters_follow_their_rows_through_keep_outputs(native, reference, op, out_features):
+    one, two = lora(8, 40, out_features), lora(24, 40, out_features)
     segments = [
         Segment(5, one, outputs=0),
         Segment(7, two, outputs=1),
@@ -239,29 +247,35 @@ def test_adapters_follow_their_rows_through_keep_outputs(native, reference, op, 
         Segment(2, two, outputs=1),
         Segment(70, one, outputs=60),
     ]
-    Case(op, 40, columns, segments, kept=True).check_adapted(native, reference)
+    Case(op, 40, out_features, segments, kept=True).check_adapted(native, reference)
 
 
 @OPS
-def test_a_step_without_outputs(native, reference, op, columns):
-    Case(op, 40, columns, [Segment(5, lora(8, 40, columns)), Segment(1)], kept=True).check(native, reference)
+def test_a_step_without_outputs(native, reference, op, out_features):
+    Case(op, 40, out_features, [Segment(5, lora(8, 40, out_features)), Segment(1)], kept=True).check(
+        native, reference
+    )
 
 
 @settings(max_examples=25)
 @given(st.data())
 def test_any_shapes(native, reference, data):
     torch.manual_seed(0)
-    op, inputs = data.draw(st.sampled_from(["project", "gated", "onto"])), data.draw(st.integers(1, 100))
-    columns = data.draw(st.lists(st.integers(1, 110), min_size=1, max_size=3))
-    columns = {"project": columns, "gated": columns[:1] * 2, "onto": columns[:1]}[op]
-    parts = st.sets(st.integers(0, len(columns) - 1))
+    op, in_features = data.draw(st.sampled_from(["project", "gated", "onto"])), data.draw(st.integers(1, 100))
+    out_features = data.draw(st.lists(st.integers(1, 110), min_size=1, max_size=3))
+    out_features = {"project": out_features, "gated": out_features[:1] * 2, "onto": out_features[:1]}[op]
+    parts = st.sets(st.integers(0, len(out_features) - 1))
     terms = st.lists(st.tuples(st.integers(1, 70), parts), max_size=3)
     segments = []
     for rows, drawn in data.draw(st.lists(st.tuples(st.integers(1, 60), terms), min_size=1, max_size=5)):
-        low_ranks = [term(rank, inputs, columns, touched, scale=8 / rank) for rank, touched in drawn]
+        low_ranks = [
+            term(rank, in_features, out_features, touched, scale=8 / rank) for rank, touched in drawn
+        ]
         adapter = {SITE: update(*low_ranks)} if drawn else None
         segments.append(Segment(rows, adapter, data.draw(st.integers(0, rows))))
-    Case(op, inputs, columns, segments, data.draw(parts), data.draw(st.booleans())).check(native, reference)
+    Case(op, in_features, out_features, segments, data.draw(parts), data.draw(st.booleans())).check(
+        native, reference
+    )
 
 
 def test_small_integers_come_out_exact(native, reference):
@@ -293,8 +307,8 @@ def test_the_gate_saturates(native, reference):
 
 @OPS
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, 1e30])
-def test_a_row_that_overflows_shows_it_and_spoils_no_other(native, reference, op, columns, poison):
-    case = Case(op, 21, columns, [Segment(5, lora(3, 21, columns)), Segment(2)])
+def test_a_row_that_overflows_shows_it_and_spoils_no_other(native, reference, op, out_features, poison):
+    case = Case(op, 21, out_features, [Segment(5, lora(3, 21, out_features)), Segment(2)])
     clean = case.run(native)
     case.x[2, 20] = poison
     poisoned, others = case.run(native), [0, 1, 3, 4, 5, 6]

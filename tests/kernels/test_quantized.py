@@ -12,17 +12,19 @@ from tests.kernels.test_linear import OPS, Case, Segment, lora
 BITS = pytest.mark.parametrize("bits", [8, 4])
 
 
-def random_codes(bits, columns, inputs, group=64, **fields):
+def random_codes(bits, out_features, in_features, group=64, **fields):
     """Scales are powers of two, so that whole inputs give sums that float32 holds exactly."""
-    places = -(-inputs // 64) * 64 if "order" not in fields else len(fields["order"])
-    groups = (columns, 1 if bits == 8 else places // group)
-    codes, zeros = (torch.randint(2**bits, shape).byte() for shape in ((columns, places), groups))
-    return Quantized(bits, inputs, codes, 2.0 ** torch.randint(-1, 2, groups), zeros, **fields)
+    padded_features = -(-in_features // 64) * 64 if "order" not in fields else len(fields["order"])
+    groups = (out_features, 1 if bits == 8 else padded_features // group)
+    codes, zeros = (
+        torch.randint(2**bits, shape).byte() for shape in ((out_features, padded_features), groups)
+    )
+    return Quantized(bits, in_features, codes, 2.0 ** torch.randint(-1, 2, groups), zeros, **fields)
 
 
-def levels(rows, places):
+def levels(rows, padded_features):
     """Rounding leaves these as they are."""
-    values = torch.randint(-127, 128, (rows, places)).float()
+    values = torch.randint(-127, 128, (rows, padded_features)).float()
     values[:, ::BLOCK] = 127
     return values
 
@@ -70,14 +72,14 @@ def test_a_column_of_zeros_stays_zeros(bits):
 
 @pytest.mark.parametrize(("bits", "group"), [(8, 0), (4, 32), (4, 64), (4, 128)])
 def test_every_tile_shape_is_exact(native, bits, group):
-    for rows, columns in [(rows, 112) for rows in range(1, 14)] + [
+    for rows, out_features in [(rows, 112) for rows in range(1, 14)] + [
         (1, 16),
         (1, 20),
         (2, 33),
         (3, 192),
         (230, 7),
     ]:
-        weight, x = random_codes(bits, columns, 250, group), levels(rows, 250)
+        weight, x = random_codes(bits, out_features, 250, group), levels(rows, 250)
         assert torch.equal(product(native, weight, x), x @ weight.floats()[:, :250].T)
 
 
@@ -116,8 +118,10 @@ def test_inputs_are_put_in_order(native, reference):
 
 @BITS
 @OPS
-def test_like_the_reference_but_for_inputs_that_round_the_other_way(native, reference, bits, op, columns):
-    case = quantized_case(bits, op, 150, columns, [Segment(60)], biased=(0,))
+def test_like_the_reference_but_for_inputs_that_round_the_other_way(
+    native, reference, bits, op, out_features
+):
+    case = quantized_case(bits, op, 150, out_features, [Segment(60)], biased=(0,))
     errors = (case.run(native) - case.run(reference)).abs().amax(1)
     assert (errors < 1e-5).sum() >= 58
     assert errors.max() < 0.03  # one level of one input
@@ -136,8 +140,8 @@ def test_adapters_get_unrounded_inputs(native, reference, bits):
 
 @BITS
 @OPS
-def test_the_same_bits_with_any_neighbours_and_threads(native, variant, dtype, bits, op, columns):
-    case = quantized_case(bits, op, 150, columns, [Segment(2, lora(8, 150, columns)), Segment(200)])
+def test_the_same_bits_with_any_neighbours_and_threads(native, variant, dtype, bits, op, out_features):
+    case = quantized_case(bits, op, 150, out_features, [Segment(2, lora(8, 150, out_features)), Segment(200)])
     together = case.run(native)
     assert_same_bits(case.run(Rig.native(variant, dtype, threads=7)), together)
     case.segments, case.tokens = case.segments[:1], case.tokens[:1]
@@ -159,7 +163,7 @@ def test_a_row_that_overflows_shows_it_and_spoils_no_other(native, bits, poison)
     [
         {"bits": 3},
         {"bits": 8},
-        {"inputs": 129},
+        {"in_features": 129},
         {"order": torch.arange(1, 129).int()},
         {"order": torch.arange(5).int()},
         {"zeros": torch.zeros(5, 3).byte()},

@@ -8,11 +8,11 @@ from lorikeet_kernels.interface import (
     Activation,
     Attention,
     CacheShape,
-    Choice,
     LowRank,
     Norm,
     Projection,
     Rotary,
+    SamplingMetadata,
     Update,
 )
 from tests.kernels.rig import Rig, assert_same_bits, chunk, matrix, term, update
@@ -33,7 +33,7 @@ def step(rig):
 
     def forward(ops, x):
         angles = ops.rotary_angles(Rotary(torch.ones(1, 4)))
-        return ops.keep_outputs(ops.attend(*ops.project(x, NORM, projection), angles, attention))
+        return ops.keep_outputs(ops.attend(*ops.linear(x, NORM, projection), angles, attention))
 
     return rig.compile(forward, torch.randn(10, 8))
 
@@ -103,7 +103,7 @@ def test_gains_and_positions_that_do_not_fit(rig):
     norm, projection = Norm(torch.ones(8), 1e-5, site=1), rig.projection([matrix(8, 8)])
     table = rig.backend.pack(matrix(4, 8))
     step = rig.backend.compile(
-        lambda ops: ops.project(ops.add_positions(ops.embed(table, site=2), table), norm, projection)[0]
+        lambda ops: ops.linear(ops.add_positions(ops.embed(table, site=2), table), norm, projection)[0]
     )
     misfits = [{site: Update(gains={0: torch.ones(9)})} for site in range(3)]
     misfits += [
@@ -132,7 +132,7 @@ def test_a_projection_that_does_not_fit(rig):
     ]:
         args = norm, Projection(0, weights, biases), Activation("silu")
         with pytest.raises(ValueError):
-            rig.compile(lambda ops, x, args=args: ops.project_activated(x, *args), torch.ones(1, 8))
+            rig.compile(lambda ops, x, args=args: ops.linear_activation(x, *args), torch.ones(1, 8))
 
 
 @pytest.mark.parametrize(
@@ -154,11 +154,18 @@ def test_attention_that_does_not_fit(rig, widths, layer, window):
 
 
 @pytest.mark.parametrize(
-    "choices", [[Choice(history=[5])], [Choice(history=[-1])], [Choice(counted_from=-1)], [], [Choice()] * 2]
+    "metadata",
+    [
+        [SamplingMetadata(history=[5])],
+        [SamplingMetadata(history=[-1])],
+        [SamplingMetadata(counted_from=-1)],
+        [],
+        [SamplingMetadata()] * 2,
+    ],
 )
-def test_bad_choices(rig, choices):
+def test_bad_choices(rig, metadata):
     with pytest.raises(ValueError):
-        rig.backend.sample(torch.zeros(1, 5), choices)
+        rig.backend.sample(torch.zeros(1, 5), metadata)
 
 
 def test_a_cache_that_cannot_exist(rig):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lorikeet_kernels.cpu.backend import CpuBackend
-from lorikeet_kernels.interface import CacheShape, Choice
+from lorikeet_kernels.interface import CacheShape, SamplingMetadata
 from tests.kernels.rig import assert_same_bits, chunk, term, update
 
 TASKS = Path("/proc/self/task")
@@ -85,7 +85,9 @@ def test_idle_threads_sleep_and_end_with_their_back_end():
     workers = set(TASKS.iterdir()) - before
     assert len(workers) == 3  # the caller is the fourth
     for _ in range(3):
-        assert [row.token for row in backend.sample(torch.eye(20), [Choice()] * 20)] == list(range(20))
+        assert [row.token for row in backend.sample(torch.eye(20), [SamplingMetadata()] * 20)] == list(
+            range(20)
+        )
         # A thread that spins is always runnable, however busy the machine is.
         eventually(lambda: all("State:\tS" in (worker / "status").read_text() for worker in workers))
     del backend

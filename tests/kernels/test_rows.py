@@ -75,7 +75,7 @@ def test_a_layer_norm_and_each_activation(native, reference, activation):
 
     def run(rig):
         arguments = rig.norm(norm), rig.projection([torch.eye(43)]), activation
-        return rig.compile(lambda ops, x: ops.project_activated(x, *arguments), x)([chunk(range(7))])
+        return rig.compile(lambda ops, x: ops.linear_activation(x, *arguments), x)([chunk(range(7))])
 
     normed = layer_norm(x, [43], norm.weight, norm.bias, norm.epsilon)
     steepest, rounding = 1.13, native.activation_rounding + native.output_rounding

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.generation import logits_process as processors
 
-from lorikeet_kernels.interface import Choice
+from lorikeet_kernels.interface import SamplingMetadata
 from lorikeet_kernels.reference import ReferenceBackend
 
 REFERENCE = ReferenceBackend(torch.float32)
@@ -18,36 +18,38 @@ LAST_DRAW = math.nextafter(1, 0)
 EDGE = 256 * 2.0**-24
 
 
-def choose(sampler, logits, **choice):
-    return sampler.sample(torch.as_tensor(logits, dtype=torch.float32)[None], [Choice(**choice)])[0]
+def choose(sampler, logits, **params):
+    return sampler.sample(torch.as_tensor(logits, dtype=torch.float32)[None], [SamplingMetadata(**params)])[0]
 
 
-def tokens_at(sampler, logits, choice, draws):
+def tokens_at(sampler, logits, params, draws):
     rows = torch.as_tensor(logits, dtype=torch.float32).expand(len(draws), -1)
-    return [chosen.token for chosen in sampler.sample(rows, [choice._replace(draw=draw) for draw in draws])]
+    return [output.token for output in sampler.sample(rows, [params._replace(draw=draw) for draw in draws])]
 
 
-def reachable(sampler, logits, **choice):
-    return set(tokens_at(sampler, logits, Choice(**choice), [i / 64 for i in range(64)] + [LAST_DRAW]))
+def reachable(sampler, logits, **params):
+    return set(
+        tokens_at(sampler, logits, SamplingMetadata(**params), [i / 64 for i in range(64)] + [LAST_DRAW])
+    )
 
 
-def assert_draws_as_the_reference(token, logits, choice):
+def assert_draws_as_the_reference(token, logits, params):
     """A draw within rounding of an edge may fall on either side."""
-    draws = [max(choice.draw - EDGE, 0), min(choice.draw + EDGE, LAST_DRAW)]
-    low, high = tokens_at(REFERENCE, logits, choice, draws)
+    draws = [max(params.draw - EDGE, 0), min(params.draw + EDGE, LAST_DRAW)]
+    low, high = tokens_at(REFERENCE, logits, params, draws)
     assert low <= token <= high
 
 
-def transformers_probabilities(logits, choice):
+def transformers_probabilities(logits, params):
     stages = [
-        processors.RepetitionPenaltyLogitsProcessor(choice.repetition_penalty),
-        processors.TemperatureLogitsWarper(choice.temperature),
-        processors.TopKLogitsWarper(choice.top_k or len(logits)),
-        processors.TopPLogitsWarper(choice.top_p),
+        processors.RepetitionPenaltyLogitsProcessor(params.repetition_penalty),
+        processors.TemperatureLogitsWarper(params.temperature),
+        processors.TopKLogitsWarper(params.top_k or len(logits)),
+        processors.TopPLogitsWarper(params.top_p),
     ]
     scores = logits[None].double()
     for stage in stages:
-        scores = stage(torch.tensor([choice.history], dtype=torch.long), scores)
+        scores = stage(torch.tensor([params.history], dtype=torch.long), scores)
     return scores[0].softmax(dim=0)
 
 
@@ -55,35 +57,35 @@ HISTORY = [*range(0, 300, 2), 4, 4, 8]
 
 
 @pytest.mark.parametrize(
-    "choice",
+    "params",
     [
-        Choice(1.0),
-        Choice(0.3),
-        Choice(2.5),
-        Choice(1.0, top_k=1),
-        Choice(1.5, top_k=40),
-        Choice(1.0, top_p=0.05),
-        Choice(1.5, top_p=0.9),
-        Choice(2.0, top_k=20, top_p=0.7),
-        Choice(1.0, repetition_penalty=1.8, history=HISTORY),
-        Choice(0.8, top_k=50, top_p=0.95, repetition_penalty=0.6, history=HISTORY),
+        SamplingMetadata(1.0),
+        SamplingMetadata(0.3),
+        SamplingMetadata(2.5),
+        SamplingMetadata(1.0, top_k=1),
+        SamplingMetadata(1.5, top_k=40),
+        SamplingMetadata(1.0, top_p=0.05),
+        SamplingMetadata(1.5, top_p=0.9),
+        SamplingMetadata(2.0, top_k=20, top_p=0.7),
+        SamplingMetadata(1.0, repetition_penalty=1.8, history=HISTORY),
+        SamplingMetadata(0.8, top_k=50, top_p=0.95, repetition_penalty=0.6, history=HISTORY),
     ],
 )
-def test_each_token_gets_the_share_of_draws_that_transformers_gives_it(sampler, choice):
+def test_each_token_gets_the_share_of_draws_that_transformers_gives_it(sampler, params):
     logits = 2 * torch.randn(301)
-    probabilities = transformers_probabilities(logits, choice)
+    probabilities = transformers_probabilities(logits, params)
     tokens = (probabilities > 4 * EDGE).nonzero().flatten()
     ends = probabilities.cumsum(0)[tokens]
     for draws in (ends - probabilities[tokens] + EDGE, ends - EDGE):
-        assert tokens_at(sampler, logits, choice, draws.tolist()) == tokens.tolist()
-    assert probabilities[tokens_at(sampler, logits, choice, [0, LAST_DRAW])].all()
+        assert tokens_at(sampler, logits, params, draws.tolist()) == tokens.tolist()
+    assert probabilities[tokens_at(sampler, logits, params, [0, LAST_DRAW])].all()
 
 
 def test_even_draws_reproduce_the_distribution(sampler):
-    logits, choice, count = 2 * torch.randn(1000), Choice(0.9, top_k=200, top_p=0.9), 500
-    tokens = tokens_at(sampler, logits, choice, [(i + 0.5) / count for i in range(count)])
+    logits, params, count = 2 * torch.randn(1000), SamplingMetadata(0.9, top_k=200, top_p=0.9), 500
+    tokens = tokens_at(sampler, logits, params, [(i + 0.5) / count for i in range(count)])
     counts = torch.bincount(torch.tensor(tokens), minlength=1000)
-    probabilities = transformers_probabilities(logits, choice)
+    probabilities = transformers_probabilities(logits, params)
     assert (counts - count * probabilities).abs().max() <= 1
     assert not counts[probabilities == 0].any()
 
@@ -112,24 +114,26 @@ def test_ties(sampler):
 def test_logprobs_ignore_the_choice_and_the_logits_stay(sampler):
     logits = torch.randn(50)
     before, expected = logits.clone(), logits.double().log_softmax(0)
-    chosen = choose(
+    output = choose(
         sampler, logits, temperature=0.5, draw=0.4, top_k=3, presence_penalty=2, history=range(25), top_n=99
     )
     assert torch.equal(logits, before)
-    assert list(chosen.top_ids) == expected.argsort(descending=True).tolist()
-    assert chosen.logprob == pytest.approx(float(expected[chosen.token]), abs=EDGE)
-    assert chosen.top_logprobs == pytest.approx(expected[chosen.top_ids].tolist(), abs=EDGE)
+    assert list(output.top_ids) == expected.argsort(descending=True).tolist()
+    assert output.logprob == pytest.approx(float(expected[output.token]), abs=EDGE)
+    assert output.top_logprobs == pytest.approx(expected[output.top_ids].tolist(), abs=EDGE)
 
 
-@pytest.mark.parametrize("choice", [Choice(), Choice(1.0, top_k=5, top_p=0.5, history=[0], top_n=2)])
-def test_logits_that_are_not_finite_fail_their_own_row(sampler, choice):
+@pytest.mark.parametrize(
+    "params", [SamplingMetadata(), SamplingMetadata(1.0, top_k=5, top_p=0.5, history=[0], top_n=2)]
+)
+def test_logits_that_are_not_finite_fail_their_own_row(sampler, params):
     logits = torch.randn(6, 261)
     logits[0, 0] = logits[1, 260] = torch.nan
     logits[2, 100], logits[3], logits[4] = torch.inf, -torch.inf, torch.nan
-    chosen = sampler.sample(logits, [choice] * 6)
-    assert [row.token for row in chosen[:5]] == [-1] * 5
-    assert chosen[5] == sampler.sample(logits[5:], [choice])[0]
-    assert chosen[5].token >= 0
+    output = sampler.sample(logits, [params] * 6)
+    assert [row.token for row in output[:5]] == [-1] * 5
+    assert output[5] == sampler.sample(logits[5:], [params])[0]
+    assert output[5].token >= 0
 
 
 @pytest.mark.parametrize("tiny", [1e-30, 1e-44, 1e-300])
@@ -146,9 +150,11 @@ def test_a_huge_temperature_levels_all_but_masked_tokens(sampler, huge):
 def test_no_penalty_brings_back_a_masked_token(sampler, temperature):
     repetitions, frequencies = [1e-300, 1e-40, 1, 1e38, 1e300], [0, -1e300, 1e300]
     for repetition, frequency, allowed in product(repetitions, frequencies, [-5, 0, 5]):
-        choice = Choice(temperature, 0, 1, 0, repetition, frequency, -frequency, [0, 1, 2, 2], counted_from=1)
+        params = SamplingMetadata(
+            temperature, 0, 1, 0, repetition, frequency, -frequency, [0, 1, 2, 2], counted_from=1
+        )
         logits = [-math.inf, -math.inf, allowed, -math.inf]
-        assert tokens_at(sampler, logits, choice, [0, 0.5, LAST_DRAW]) == [2, 2, 2]
+        assert tokens_at(sampler, logits, params, [0, 0.5, LAST_DRAW]) == [2, 2, 2]
 
 
 def test_extreme_logits_and_counts(sampler):
@@ -170,7 +176,7 @@ def problems(draw):
     if draw(st.booleans()):
         logits[1::2] = -torch.inf
     history = draw(st.lists(st.sampled_from(logits.topk(min(vocab, 8)).indices.tolist()), max_size=12))
-    return logits, Choice(
+    return logits, SamplingMetadata(
         temperature=draw(st.sampled_from([0, 0.01, 0.7, 1, 5])),
         top_k=draw(st.sampled_from([0, 0, 1, 2, 50, vocab - 1, vocab, vocab + 1])),
         top_p=draw(st.sampled_from([1, 1, 0.013, 0.517, 0.951])),
@@ -187,9 +193,9 @@ def problems(draw):
 @settings(max_examples=200)
 @given(problems())
 def test_any_choice_matches_the_reference(sampler, problem):
-    logits, choice = problem
-    (actual,), (expected,) = (backend.sample(logits[None], [choice]) for backend in (sampler, REFERENCE))
-    assert_draws_as_the_reference(actual.token, logits, choice)
+    logits, params = problem
+    (actual,), (expected,) = (backend.sample(logits[None], [params]) for backend in (sampler, REFERENCE))
+    assert_draws_as_the_reference(actual.token, logits, params)
     assert logits[actual.token].isfinite()
     assert actual.logprob == pytest.approx(float(logits.log_softmax(0)[actual.token]), rel=EDGE, abs=EDGE)
     assert actual.top_ids == expected.top_ids

@@ -14,7 +14,7 @@ from lorikeet_router import jobs
 from lorikeet_router.engine.messages import limits_of, outcomes_of, step_message
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_server.adapters.loader import AdapterLoader
-from lorikeet_server.runner.model_runner import Stepper
+from lorikeet_server.runner.model_runner import ModelRunner
 from lorikeet_server.startup import loading
 
 KERNELS = ["reference", "cpu", *["gpu"] * bool(find_spec("triton"))]  # Triton is for Linux only
@@ -96,7 +96,7 @@ class Shard:
         self._adapters = {}
         self._numbers = itertools.count()
         self._scheduler = Scheduler(limits_of(self.model.info, batch_size=8))
-        self.step = Stepper(self.model, self._adapters).step
+        self.step = ModelRunner(self.model, self._adapters).step
 
     def load(self, folder, number=None):
         """The number by which a Start names the adapter."""

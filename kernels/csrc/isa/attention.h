@@ -20,12 +20,12 @@ class Attention {
         width_(padded(size_)),
         group_(args.q.width / args.k.width) {}
 
-  void run(Team& team) const {
+  void run(ThreadPool& pool) const {
     int heads = cache_.heads;
-    team.for_each(args_.writes.size * heads, [&](int task, int thread) {
+    pool.for_each(args_.writes.size * heads, [&](int task, int thread) {
       write(args_.writes[task / heads], task % heads, scratch(thread));
     });
-    team.for_each(args_.queries.size * heads, [&](int task, int thread) { attend(task, scratch(thread)); });
+    pool.for_each(args_.queries.size * heads, [&](int task, int thread) { attend(task, scratch(thread)); });
   }
 
  private:
@@ -71,7 +71,7 @@ class Attention {
     for (int i = 0; i < pairs; i++) out[pairs + i] = head[pairs + i] * cos[i] + head[i] * sin[i];
   }
 
-  void write(const Piece& piece, int head, float* values) const {
+  void write(const WorkItem& piece, int head, float* values) const {
     const Sequence& sequence = *piece.sequence;
     int position = sequence.position + piece.first;
     char* page = cache_.page(sequence.blocks[position / kBlockTokens], head);
@@ -104,7 +104,7 @@ class Attention {
   }
 
   Reach reach_of(int task) const {
-    const Piece& piece = args_.queries[task / cache_.heads];
+    const WorkItem& piece = args_.queries[task / cache_.heads];
     int first = piece.sequence->position + piece.first / group_;
     int last = piece.sequence->position + (piece.first + piece.count - 1) / group_;
     return {piece.sequence->blocks, task % cache_.heads, first_key(first) / kBlockTokens,
@@ -115,15 +115,15 @@ class Attention {
     return lesser(reach.end_block, (block / kTileBlocks + 1) * kTileBlocks);
   }
 
-  void prefetch(Lookahead& lookahead, const Reach& reach, int first_block) const {
+  void prefetch(Prefetcher& prefetcher, const Reach& reach, int first_block) const {
     for (int block = first_block; block < tile_end(reach, first_block); block++) {
-      lookahead.add(cache_.page(reach.blocks[block], reach.head), cache_.page_bytes());
+      prefetcher.add(cache_.page(reach.blocks[block], reach.head), cache_.page_bytes());
     }
   }
 
   // scores = queries times the keys of `count` blocks.
   void score(Staged<Weight> queries, int rows, const size_t* pages, int count, float* scores,
-             Lookahead& lookahead) const {
+             Prefetcher& prefetcher) const {
     int chunks = width_ / kStrip;
     for (int block = 0; block < count; block += kPanelStrips) {
       for (int chunk = 0; chunk < chunks; chunk += kPanelChunks) {
@@ -132,7 +132,7 @@ class Attention {
           panel.strip[s] = cache_.data + pages[block + s] + chunk * kChunkBytes<Weight>;
         }
         multiply(queries.from(0, chunk), rows, panel, {scores + block * kStrip, kKeyTile, chunk > 0},
-                 lookahead);
+                 prefetcher);
       }
     }
   }
@@ -164,19 +164,19 @@ class Attention {
 
   // sums += weights times the values of `count` blocks.
   void gather(Staged<Weight> weights, int rows, const size_t* pages, int count, float* sums,
-              Lookahead& lookahead) const {
+              Prefetcher& prefetcher) const {
     int strips = width_ / kStrip;
     for (int strip = 0; strip < strips; strip += kPanelStrips) {
       Panel panel{{}, lesser(kPanelStrips, strips - strip), pages, count};
       for (int s = 0; s < panel.strips; s++) {
         panel.strip[s] = cache_.data + cache_.keys_bytes() + (strip + s) * kChunkBytes<Weight>;
       }
-      multiply(weights, rows, panel, {sums + strip * kStrip, width_, true}, lookahead);
+      multiply(weights, rows, panel, {sums + strip * kStrip, width_, true}, prefetcher);
     }
   }
 
   void attend(int task, float* memory) const {
-    const Piece& piece = args_.queries[task / cache_.heads];
+    const WorkItem& piece = args_.queries[task / cache_.heads];
     const Sequence& sequence = *piece.sequence;
     Reach reach = reach_of(task);
     int rows = piece.count;
@@ -201,25 +201,25 @@ class Attention {
     alignas(kLine) float scores[kQueryRows][kKeyTile];
     alignas(kLine) Input<Weight> weight_memory[kQueryRows * kKeyTile];
     Staged<Weight> weights{weight_memory, size_t(rows) * kStrip};
-    Lookahead lookahead;
+    Prefetcher prefetcher;
     for (int block = reach.first_block, end; block < reach.end_block; block = end) {
       end = tile_end(reach, block);
       size_t pages[kTileBlocks];
       for (int b = block; b < end; b++)
         pages[b - block] = cache_.page(reach.blocks[b], reach.head) - cache_.data;
-      lookahead.clear();
+      prefetcher.clear();
       if (end < reach.end_block) {
-        prefetch(lookahead, reach, end);
+        prefetch(prefetcher, reach, end);
       } else if (task + 1 < args_.queries.size * cache_.heads) {
         Reach next = reach_of(task + 1);
-        prefetch(lookahead, next, next.first_block);
+        prefetch(prefetcher, next, next.first_block);
       }
-      score(queries, rows, pages, end - block, scores[0], lookahead);
+      score(queries, rows, pages, end - block, scores[0], prefetcher);
       for (int row = 0; row < rows; row++) {
         weigh(softmax[row], scores[row], block * kBlockTokens, (end - block) * kBlockTokens,
               weights.from(row), sums + row * width_);
       }
-      gather(weights, rows, pages, end - block, sums, lookahead);
+      gather(weights, rows, pages, end - block, sums, prefetcher);
     }
 
     for (int row = 0; row < rows; row++) {

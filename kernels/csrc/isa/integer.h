@@ -1,4 +1,4 @@
-// The tiles for quantised weights: integer dot products, scaled in float32. See Coding in layout.h.
+// The tiles for quantised weights: integer dot products, scaled in float32. See Quantization in layout.h.
 #pragma once
 
 #include "tile.h"
@@ -107,7 +107,7 @@ LORIKEET_INLINE Ints zeros_of(Words words) { return Ints(words & 255); }
 
 // The sum over all inputs is an exact integer, whatever its order.
 template <int kRows, int kStrips>
-void multiply_tile(ByteRows x, const Panel& panel, int strip, Sums out, Lookahead& lookahead) {
+void multiply_tile(ByteRows x, const Panel& panel, int strip, Sums out, Prefetcher& prefetcher) {
   constexpr int kLines = kCodeBlock / 4;
   const char* const* strips = panel.strip + strip;
   Ints sums[kRows][kStrips * kPerStrip] = {};
@@ -116,7 +116,7 @@ void multiply_tile(ByteRows x, const Panel& panel, int strip, Sums out, Lookahea
   };
   const char* levels = x.data + kLine;
   for (size_t offset = kLine, end = kLine + size_t(x.inputs) * kStrip; offset < end;) {
-    const char* ahead = lookahead.take(kStrips * kLines * kLine, strips[0] + offset);
+    const char* ahead = prefetcher.take(kStrips * kLines * kLine, strips[0] + offset);
 #pragma GCC unroll 1
     for (int line = 0; line < kLines; line++, offset += kLine, levels += 4) {
       prefetch_lines<kStrips>(ahead + line * kStrips * kLine);
@@ -150,7 +150,7 @@ void multiply_tile(ByteRows x, const Panel& panel, int strip, Sums out, Lookahea
 
 // Blocks are summed in their order. The registers hold one block's integers, so the floats stay in `out`.
 template <int kRows, int kStrips>
-void multiply_tile(NibbleRows x, const Panel& panel, int strip, Sums out, Lookahead& lookahead) {
+void multiply_tile(NibbleRows x, const Panel& panel, int strip, Sums out, Prefetcher& prefetcher) {
   constexpr int kLines = kCodeBlock / 8, kVectors = kStrips * kPerStrip;
   const char* const* strips = panel.strip + strip;
   for (int r = 0; r < kRows; r++) __builtin_memset(out.at(r, 0), 0, kVectors * sizeof(Floats));
@@ -158,7 +158,7 @@ void multiply_tile(NibbleRows x, const Panel& panel, int strip, Sums out, Lookah
   size_t offset = 0;
   for (int first = 0; first < x.inputs; first += x.group) {
     size_t words_at = offset;
-    const char* ahead = lookahead.take(kStrips * (kLine + x.group * kStrip / 2), strips[0] + offset);
+    const char* ahead = prefetcher.take(kStrips * (kLine + x.group * kStrip / 2), strips[0] + offset);
     prefetch_lines<kStrips>(ahead);
     offset += kLine;
     for (int i = 0; i < x.group; i += kCodeBlock, block += sizeof(NibbleBlock)) {

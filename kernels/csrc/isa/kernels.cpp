@@ -13,31 +13,31 @@ namespace {
 template <class Weight>
 void embed_row(const Matrix& table, int token, float scale, float* out) {
   const Weight* strip = reinterpret_cast<const Weight*>(table.at(token / kStrip));
-  for (int i = 0; i < table.inputs; i++)
+  for (int i = 0; i < table.in_features; i++)
     out[i] = widen(strip[strip_index<Weight>(i, token % kStrip)]) * scale;
 }
 
-void embed(Team& team, const Matrix& table, const int32_t* tokens, float scale, const Rows& out) {
+void embed(ThreadPool& pool, const Matrix& table, const int32_t* tokens, float scale, const Rows& out) {
   auto row_of = table.dtype == Dtype::float32 ? embed_row<float> : embed_row<Bf16>;
-  team.for_each(out.count, [&](int row, int) { row_of(table, tokens[row], scale, out[row]); });
+  pool.for_each(out.count, [&](int row, int) { row_of(table, tokens[row], scale, out[row]); });
 }
 
-void linear(Team& team, const LinearArgs& args) {
+void linear(ThreadPool& pool, const LinearArgs& args) {
   if (args.x.count == 0) return;
-  if (args.parts[0].weight.dtype == Dtype::float32) return Linear<float>(args, team.size()).run(team);
-  Linear<Bf16>(args, team.size()).run(team);
+  if (args.parts[0].weight.dtype == Dtype::float32) return Linear<float>(args, pool.size()).run(pool);
+  Linear<Bf16>(args, pool.size()).run(pool);
 }
 
-void attention(Team& team, const AttentionArgs& args) {
-  if (args.cache.dtype == Dtype::float32) return Attention<float>(args).run(team);
-  Attention<Bf16>(args).run(team);
+void attention(ThreadPool& pool, const AttentionArgs& args) {
+  if (args.cache.dtype == Dtype::float32) return Attention<float>(args).run(pool);
+  Attention<Bf16>(args).run(pool);
 }
 
-void sample(Team& team, const SampleArgs& args) {
+void sample(ThreadPool& pool, const SampleArgs& args) {
   int vocab = args.logits.width;
-  team.for_each(args.logits.count, [&](int row, int thread) {
+  pool.for_each(args.logits.count, [&](int row, int thread) {
     Sampler(args.logits[row], vocab, args.scratch + thread * sample_scratch_bytes(vocab))
-        .choose(args.choices[row], args.chosen[row]);
+        .sample(args.params[row], args.output[row]);
   });
 }
 

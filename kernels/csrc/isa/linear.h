@@ -1,4 +1,4 @@
-// Projections with their adapters: stage the input, shrink each segment, then multiply and expand.
+// Linear layers with their adapters: stage the input, shrink each segment, then multiply and expand.
 #pragma once
 
 #include "../ops.h"
@@ -19,24 +19,25 @@ template <class Weight>
 class Linear {
  public:
   Linear(const LinearArgs& args, int threads)
-      : args_(args), coding_(args.parts[0].weight.coding), gated_(args.finish == Finish::gate) {
+      : args_(args), quantization_(args.parts[0].weight.quantization), gated_(args.finish == Finish::gate) {
     int rows = args.x.count, chunks = ceil_div(args.x.width, kStrip);
     x_ = {reinterpret_cast<Input<Weight>*>(args.scratch), staged_stride(rows)};
     shrunk_ = x_.from(0, chunks);
     rounded_ = args.scratch + linear_scratch_bytes(rows, args.x.width, args.rank_strips);
 
-    int row_bytes = coding_.bits ? coding_.inputs : chunks * kStrip * sizeof(Input<Weight>);
+    int row_bytes =
+        quantization_.bits ? quantization_.padded_features : chunks * kStrip * sizeof(Input<Weight>);
     int bands = ceil_div(rows, lesser(kMaxBandRows, greater(kMinBandRows, kBandBytes / row_bytes)));
-    share_out(bands, threads);
+    plan_tasks(bands, threads);
   }
 
-  void run(Team& team) const {
-    int rows = args_.x.count, each = lesser(kStageRows, ceil_div(rows, team.size()));
-    team.for_each(args_.tokens ? 0 : ceil_div(rows, each), [&](int task, int thread) {
+  void run(ThreadPool& pool) const {
+    int rows = args_.x.count, each = lesser(kStageRows, ceil_div(rows, pool.size()));
+    pool.for_each(args_.tokens ? 0 : ceil_div(rows, each), [&](int task, int thread) {
       for (int row = task * each; row < lesser(rows, (task + 1) * each); row++) stage(row, thread);
     });
-    Shrink<Weight>(args_, x_, shrunk_).run(team);
-    team.for_each(tasks_, [&](int task, int) { project(task); });
+    Shrink<Weight>(args_, x_, shrunk_).run(pool);
+    pool.for_each(tasks_, [&](int task, int) { project(task); });
   }
 
  private:
@@ -44,8 +45,8 @@ class Linear {
   // A band of staged rows stays in the L2 cache while the weights stream past it.
   static constexpr int kBandBytes = 512 << 10, kMinBandRows = 48, kMaxBandRows = 192;
 
-  // So few rows only wait for memory. They read one strip after another, and prefetch kLead bytes ahead and
-  // not a panel. That gains up to 8% on x86-64, and is unmeasured elsewhere.
+  // Up to kStreamedRows rows are memory-bound. They read strip after strip, and prefetch kLead bytes ahead
+  // instead of a panel. That gains up to 8% on x86-64, and is unmeasured elsewhere.
 #if defined(__AVX512F__) || defined(LORIKEET_EMULATED)
   static constexpr int kStreamedRows = 2, kLead = 128 * kLine;
 #elif defined(__AVX2__)
@@ -56,13 +57,13 @@ class Linear {
   static constexpr int kOutputLead = 16;  // rows
 
   // One task: a band of rows times one panel's columns.
-  struct Patch {
+  struct OutputTile {
     int first_row, rows, part, strip, strips;
   };
 
-  // Cuts the work into the bands and panels that end soonest. Large tasks are more efficient, and small ones
-  // leave no thread idle. No cut changes a bit of the result.
-  void share_out(int fewest_bands, int threads) {
+  // Chooses the band and panel sizes with the lowest estimated time. Large tasks are more efficient, and
+  // small ones leave no thread idle. No cut changes a bit of the result.
+  void plan_tasks(int fewest_bands, int threads) {
     int rows = args_.x.count, least = __INT_MAX__;
     for (int bands = fewest_bands;; bands *= 2) {
       int band_rows = lesser(kMaxBandRows, ceil_div(ceil_div(rows, bands), kTileRows) * kTileRows);
@@ -80,7 +81,7 @@ class Linear {
   }
 
   int panels_in(int part, int strips) const { return ceil_div(args_.parts[part].weight.strips(), strips); }
-  char* rounded_row(int row) const { return rounded_ + row * rounded_stride(coding_); }
+  char* rounded_row(int row) const { return rounded_ + row * rounded_stride(quantization_); }
 
   // Adapters read the inputs as they are, also under quantised weights.
   void stage(int row, int thread) const {
@@ -88,14 +89,14 @@ class Linear {
       __builtin_prefetch(x.at(row + 2, i / kStrip), 1);  // a row's chunks lie too far apart to be guessed
       x.put(row, i, values);
     };
-    if (!coding_.bits) return normalize(row, put);
-    char* memory = rounded_row(args_.x.count) + thread * rounding_scratch_bytes(args_.x.width, coding_);
+    if (!quantization_.bits) return normalize(row, put);
+    char* memory = rounded_row(args_.x.count) + thread * rounding_scratch_bytes(args_.x.width, quantization_);
     float* floats = reinterpret_cast<float*>(memory);
     normalize(row, [&](int i, Floats values) {
       store(floats + i, values);
       if (args_.rank_strips) put(i, values);
     });
-    round_row(floats, args_.x.width, coding_, rounded_row(row));
+    round_row(floats, args_.x.width, quantization_, rounded_row(row));
   }
 
   template <class Put>
@@ -122,122 +123,123 @@ class Linear {
     }
   }
 
-  void integer_product(const Patch& patch, Sums sums, Lookahead& lookahead) const {
-    const Matrix& matrix = args_.parts[patch.part].weight;
-    Panel panel{{}, patch.strips, nullptr, 0};
-    for (int s = 0; s < panel.strips; s++) panel.strip[s] = matrix.at(patch.strip + s);
-    const char* x = rounded_row(patch.first_row);
-    size_t stride = rounded_stride(coding_);
-    if (coding_.bits == 8)
-      return multiply(ByteRows{x, stride, coding_.inputs}, patch.rows, panel, sums, lookahead);
-    multiply(NibbleRows{x, stride, coding_.inputs, coding_.group}, patch.rows, panel, sums, lookahead);
+  void integer_product(const OutputTile& tile, Sums sums, Prefetcher& prefetcher) const {
+    const Matrix& matrix = args_.parts[tile.part].weight;
+    Panel panel{{}, tile.strips, nullptr, 0};
+    for (int s = 0; s < panel.strips; s++) panel.strip[s] = matrix.at(tile.strip + s);
+    const char* x = rounded_row(tile.first_row);
+    size_t stride = rounded_stride(quantization_);
+    if (quantization_.bits == 8)
+      return multiply(ByteRows{x, stride, quantization_.padded_features}, tile.rows, panel, sums, prefetcher);
+    multiply(NibbleRows{x, stride, quantization_.padded_features, quantization_.group}, tile.rows, panel,
+             sums, prefetcher);
   }
 
-  void streamed_product(const Patch& patch, float* sums, Lookahead& lookahead) const {
-    for (int s = 0; s < patch.strips; s++) {
-      Patch strip{patch.first_row, patch.rows, patch.part, patch.strip + s, 1};
+  void streamed_product(const OutputTile& tile, float* sums, Prefetcher& prefetcher) const {
+    for (int s = 0; s < tile.strips; s++) {
+      OutputTile strip{tile.first_row, tile.rows, tile.part, tile.strip + s, 1};
       Sums out{sums + s * kStrip, kPanelColumns, false};
-      if (coding_.bits) {
-        integer_product(strip, out, lookahead);
+      if (quantization_.bits) {
+        integer_product(strip, out, prefetcher);
       } else {
-        product(x_.from(patch.first_row), patch.rows, place_of(strip), out, lookahead, [](int) {});
+        product(x_.from(tile.first_row), tile.rows, strips_of(strip), out, prefetcher, [](int) {});
       }
     }
   }
 
-  Patch patch_of(int task) const {
+  OutputTile tile_of(int task) const {
     int first_row = task / panels_ * band_rows_, panel = task % panels_, part = 0;
     while (panel >= panels_in(part, strips_)) panel -= panels_in(part++, strips_);
     int strip = panel * strips_, strips = lesser(strips_, args_.parts[part].weight.strips() - strip);
     return {first_row, lesser(band_rows_, args_.x.count - first_row), part, strip, strips};
   }
 
-  Place place_of(const Patch& patch) const {
-    return {&args_.parts[patch.part].weight, patch.strip, patch.strips};
+  StripRange strips_of(const OutputTile& tile) const {
+    return {&args_.parts[tile.part].weight, tile.strip, tile.strips};
   }
 
-  // Calls visit(addition, the patch's strips of its B, first row, rows) for each that reaches the patch.
+  // Calls visit(addition, the tile's strips of its B, first row, rows) for each that reaches the tile.
   template <class Visit>
-  LORIKEET_INLINE void for_each_addition(const Patch& patch, const Visit& visit) const {
-    for (const Addition& addition : args_.parts[patch.part].additions) {
-      int first = greater(addition.first_row, patch.first_row);
-      int end = lesser(addition.first_row + addition.rows, patch.first_row + patch.rows);
-      const char* b = addition.b + size_t(patch.strip) * addition.chunks * kChunkBytes<Weight>;
+  LORIKEET_INLINE void for_each_addition(const OutputTile& tile, const Visit& visit) const {
+    for (const Addition& addition : args_.parts[tile.part].additions) {
+      int first = greater(addition.first_row, tile.first_row);
+      int end = lesser(addition.first_row + addition.rows, tile.first_row + tile.rows);
+      const char* b = addition.b + size_t(tile.strip) * addition.chunks * kChunkBytes<Weight>;
       if (first < end) visit(addition, b, first, end - first);
     }
   }
 
-  void expand(Patch patch, float* sums, Lookahead& lookahead) const {
+  void expand(OutputTile tile, float* sums, Prefetcher& prefetcher) const {
     for_each_addition(
-        patch, [&](const Addition& addition, const char* b, int first, int rows) LORIKEET_LAMBDA {
+        tile, [&](const Addition& addition, const char* b, int first, int rows) LORIKEET_LAMBDA {
           Staged<Weight> x = shrunk_.from(first, addition.first_chunk);
-          Sums out{sums + (first - patch.first_row) * kPanelColumns, kPanelColumns, true};
-          if (rows == 1 && patch.strips == kPanelStrips)
+          Sums out{sums + (first - tile.first_row) * kPanelColumns, kPanelColumns, true};
+          if (rows == 1 && tile.strips == kPanelStrips)
             return add_row_product(x, b, addition.chunks, out.data);
-          Matrix strips{b, args_.parts[0].weight.dtype, patch.strips * kStrip, addition.chunks * kStrip};
-          product(x, rows, {&strips, 0, patch.strips}, out, lookahead, [](int) {});
+          Matrix strips{b, args_.parts[0].weight.dtype, tile.strips * kStrip, addition.chunks * kStrip};
+          product(x, rows, {&strips, 0, tile.strips}, out, prefetcher, [](int) {});
         });
   }
 
   // The adapters' B panels, the following panel and a share of the next op's A matrices arrive from memory
   // while the base weights are multiplied.
-  void compute(const Patch& patch, Place following, int share, float* sums) const {
-    Place place = place_of(patch);
-    Lookahead lookahead;
-    bool is_streamed = patch.rows <= kStreamedRows && !args_.tokens;
-    size_t strip_reads = ceil_div(patch.rows, kTileRows) * patch.strips;
+  void compute(const OutputTile& tile, StripRange following, int share, float* sums) const {
+    StripRange range = strips_of(tile);
+    Prefetcher prefetcher;
+    bool is_streamed = tile.rows <= kStreamedRows && !args_.tokens;
+    size_t strip_reads = ceil_div(tile.rows, kTileRows) * tile.strips;
     auto prefetch_the_rest = [&] {
-      for_each_addition(patch, [&](const Addition& addition, const char* b, int, int) {
-        lookahead.add(b, patch.strips * addition.chunks * kChunkBytes<Weight>);
+      for_each_addition(tile, [&](const Addition& addition, const char* b, int, int) {
+        prefetcher.add(b, tile.strips * addition.chunks * kChunkBytes<Weight>);
       });
-      if (is_streamed) return prefetch_bytes(lookahead, following, 0, kLead);
-      prefetch_panel<Weight>(lookahead, following, 0);
+      if (is_streamed) return prefetch_bytes(prefetcher, following, 0, kLead);
+      prefetch_panel<Weight>(prefetcher, following, 0);
     };
     auto prefetch_upcoming = [&](int piece, int pieces) {
-      lookahead.add_share(args_.upcoming, share * pieces + piece, (tasks_ << gated_) * pieces);
+      prefetcher.add_share(args_.upcoming, share * pieces + piece, (tasks_ << gated_) * pieces);
     };
     if (is_streamed) {
-      prefetch_bytes(lookahead, place, kLead);
+      prefetch_bytes(prefetcher, range, kLead);
       prefetch_the_rest();
-      streamed_product(patch, sums, lookahead);
-    } else if (coding_.bits) {
+      streamed_product(tile, sums, prefetcher);
+    } else if (quantization_.bits) {
       prefetch_the_rest();
       if (!kOutrunsMemory) prefetch_upcoming(0, 1);  // or these products have no time to spare for it
-      lookahead.spread_over(strip_reads * place.matrix->strip_bytes());
-      integer_product(patch, {sums, kPanelColumns, false}, lookahead);
+      prefetcher.spread_over(strip_reads * range.matrix->strip_bytes());
+      integer_product(tile, {sums, kPanelColumns, false}, prefetcher);
     } else if (args_.tokens) {
-      for_each_vector(patch, [&](int row, int i) {
+      for_each_vector(tile, [&](int row, int i) {
         store(sums + row * kPanelColumns + i,
-              load(args_.parts[0].out[patch.first_row + row] + patch.strip * kStrip + i));
+              load(args_.parts[0].out[tile.first_row + row] + tile.strip * kStrip + i));
       });
     } else {
-      product(x_.from(patch.first_row), patch.rows, place, {sums, kPanelColumns, false}, lookahead,
-              [&](int next_chunk) {
-                lookahead.clear();
-                int beyond = place.matrix->chunks() - next_chunk;
-                beyond > 0 ? prefetch_panel<Weight>(lookahead, place, next_chunk) : prefetch_the_rest();
-                prefetch_upcoming(next_chunk / kPanelChunks - 1,
-                                  ceil_div(place.matrix->chunks(), kPanelChunks));
-                lookahead.spread_over(strip_reads * (kPanelChunks + lesser(0, beyond)) * kChunkBytes<Weight>);
-              });
+      product(
+          x_.from(tile.first_row), tile.rows, range, {sums, kPanelColumns, false}, prefetcher,
+          [&](int next_chunk) {
+            prefetcher.clear();
+            int beyond = range.matrix->chunks() - next_chunk;
+            beyond > 0 ? prefetch_panel<Weight>(prefetcher, range, next_chunk) : prefetch_the_rest();
+            prefetch_upcoming(next_chunk / kPanelChunks - 1, ceil_div(range.matrix->chunks(), kPanelChunks));
+            prefetcher.spread_over(strip_reads * (kPanelChunks + lesser(0, beyond)) * kChunkBytes<Weight>);
+          });
     }
-    expand(patch, sums, lookahead);
-    for (const Segment& segment : args_.affine_segments) apply_affines(segment, patch, sums);
-    if (const float* bias = args_.parts[patch.part].bias) {
-      for_each_vector(patch, [&](int row, int i) {
+    expand(tile, sums, prefetcher);
+    for (const Segment& segment : args_.affine_segments) apply_affines(segment, tile, sums);
+    if (const float* bias = args_.parts[tile.part].bias) {
+      for_each_vector(tile, [&](int row, int i) {
         float* sum = sums + row * kPanelColumns + i;
-        store(sum, load(sum) + load(bias + patch.strip * kStrip + i));
+        store(sum, load(sum) + load(bias + tile.strip * kStrip + i));
       });
     }
   }
 
-  void apply_affines(const Segment& segment, const Patch& patch, float* sums) const {
-    int first = greater(segment.first_row, patch.first_row), column = patch.strip * kStrip;
-    int end = lesser(segment.first_row + segment.rows, patch.first_row + patch.rows);
+  void apply_affines(const Segment& segment, const OutputTile& tile, float* sums) const {
+    int first = greater(segment.first_row, tile.first_row), column = tile.strip * kStrip;
+    int end = lesser(segment.first_row + segment.rows, tile.first_row + tile.rows);
     for (const Affine& affine : segment.update->affines) {
-      if (affine.part != patch.part) continue;
-      for_each_vector({first, end - first, patch.part, patch.strip, patch.strips}, [&](int row, int i) {
-        float* sum = sums + (first - patch.first_row + row) * kPanelColumns + i;
+      if (affine.part != tile.part) continue;
+      for_each_vector({first, end - first, tile.part, tile.strip, tile.strips}, [&](int row, int i) {
+        float* sum = sums + (first - tile.first_row + row) * kPanelColumns + i;
         if (affine.gain) store(sum, load(sum) * load(affine.gain + column + i));
         if (affine.shift) store(sum, load(sum) + load(affine.shift + column + i));
       });
@@ -245,32 +247,32 @@ class Linear {
   }
 
   template <class Visit>
-  LORIKEET_INLINE void for_each_vector(const Patch& patch, const Visit& visit) const {
-    int columns = patch.strips * kStrip;
-    for (int row = 0; row < patch.rows; row++) {
+  LORIKEET_INLINE void for_each_vector(const OutputTile& tile, const Visit& visit) const {
+    int columns = tile.strips * kStrip;
+    for (int row = 0; row < tile.rows; row++) {
       for (int i = 0; i < columns; i += kLanes) visit(row, i);
     }
   }
 
   void project(int task) const {
-    Patch patch = patch_of(task);
-    Place following = task + 1 < tasks_ ? place_of(patch_of(task + 1)) : Place{};
+    OutputTile tile = tile_of(task);
+    StripRange following = task + 1 < tasks_ ? strips_of(tile_of(task + 1)) : StripRange{};
     alignas(kLine) float sums[kMaxBandRows][kPanelColumns], ups[kMaxBandRows][kPanelColumns];
-    Rows out = args_.parts[patch.part].out;
-    out.data = out[patch.first_row] + patch.strip * kStrip;
-    for (int row = 0; row < lesser(kOutputLead, patch.rows); row++) {
-      for (int s = 0; s < patch.strips; s++) __builtin_prefetch(out[row] + s * kStrip, 1);
+    Rows out = args_.parts[tile.part].out;
+    out.data = out[tile.first_row] + tile.strip * kStrip;
+    for (int row = 0; row < lesser(kOutputLead, tile.rows); row++) {
+      for (int s = 0; s < tile.strips; s++) __builtin_prefetch(out[row] + s * kStrip, 1);
     }
     if (gated_) {
-      Patch up{patch.first_row, patch.rows, 1, patch.strip, patch.strips};
-      compute(patch, place_of(up), 2 * task, sums[0]);
+      OutputTile up{tile.first_row, tile.rows, 1, tile.strip, tile.strips};
+      compute(tile, strips_of(up), 2 * task, sums[0]);
       compute(up, following, 2 * task + 1, ups[0]);
     } else {
-      compute(patch, following, task, sums[0]);
+      compute(tile, following, task, sums[0]);
     }
     Finish finish = args_.finish;
     Activation activation = args_.activation;
-    for_each_vector(patch, [=, &sums, &ups](int row, int i) {
+    for_each_vector(tile, [=, &sums, &ups](int row, int i) {
       float* target = out[row] + i;
       __builtin_prefetch(target + kOutputLead * out.stride, 1);
       Floats y = activate(load(sums[row] + i), activation);
@@ -281,7 +283,7 @@ class Linear {
   }
 
   const LinearArgs& args_;
-  const Coding& coding_;  // the same in every part
+  const Quantization& quantization_;  // the same in every part
   bool gated_;
   Staged<Weight> x_, shrunk_;
   char* rounded_;

@@ -1,4 +1,4 @@
-// Memory that will be needed next. A tile prefetches up to one line of it for each line that it multiplies,
+// A queue of memory to prefetch. A tile prefetches up to one line of it for each line that it multiplies,
 // which hides the wait for memory behind arithmetic.
 #pragma once
 
@@ -14,7 +14,7 @@ constexpr bool kOutrunsMemory = true;
 constexpr bool kOutrunsMemory = false;
 #endif
 
-class Lookahead {
+class Prefetcher {
  public:
   void add(const char* start, size_t bytes) {
     if (count_ == kCapacity) return;

@@ -86,26 +86,28 @@ LORIKEET_INLINE Rounding round_to_levels(const float* values, int count, int8_t*
   return {most / 127, sum_of(as_floats(total))};
 }
 
-// `values` has the row, and room for the coding's inputs after it.
-LORIKEET_INLINE void round_row(float* values, int width, const Coding& coding, char* out) {
-  if (coding.order) {
+// `values` has the row, and room for the quantization's inputs after it.
+LORIKEET_INLINE void round_row(float* values, int width, const Quantization& quantization, char* out) {
+  if (quantization.order) {
     float* ordered = values + padded(width);
-    for (int i = 0; i < coding.inputs; i++) ordered[i] = coding.order[i] < 0 ? 0 : values[coding.order[i]];
+    for (int i = 0; i < quantization.padded_features; i++)
+      ordered[i] = quantization.order[i] < 0 ? 0 : values[quantization.order[i]];
     values = ordered;
   } else {
-    for (int i = width; i < coding.inputs; i++) values[i] = 0;
+    for (int i = width; i < quantization.padded_features; i++) values[i] = 0;
   }
-  for (int i = 0; coding.rotated && i < coding.inputs; i += kRotation) rotate(values + i);
-  if (coding.bits == 8) {
+  for (int i = 0; quantization.rotated && i < quantization.padded_features; i += kRotation)
+    rotate(values + i);
+  if (quantization.bits == 8) {
     auto levels = reinterpret_cast<int8_t*>(out + kLine);
-    store(out, round_to_levels(values, coding.inputs, levels));
+    store(out, round_to_levels(values, quantization.padded_features, levels));
 #ifdef LORIKEET_SATURATING_PAIRS
-    set_aside_large_pairs(levels, coding.inputs);
+    set_aside_large_pairs(levels, quantization.padded_features);
 #endif
     return;
   }
   auto block = reinterpret_cast<NibbleBlock*>(out);
-  for (int i = 0; i < coding.inputs; i += kCodeBlock, block++)
+  for (int i = 0; i < quantization.padded_features; i += kCodeBlock, block++)
     block->rounding = round_to_levels(values + i, kCodeBlock, block->levels);
 }
 

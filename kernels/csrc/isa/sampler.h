@@ -1,4 +1,4 @@
-// Chooses one row's token: penalties, temperature, top-k, top-p, then one uniform draw.
+// Samples one row's token: penalties, temperature, top-k, top-p, then one uniform draw.
 #pragma once
 
 #include "../ops.h"
@@ -15,26 +15,26 @@ class Sampler {
         scores_(reinterpret_cast<float*>(scratch)),
         counts_(reinterpret_cast<int32_t*>(scores_ + width_)) {}
 
-  void choose(const Choice& choice, Chosen& chosen) {
+  void sample(const SamplingMetadata& params, SamplerOutput& output) {
     __builtin_memcpy(scores_, logits_, vocab_ * sizeof(float));
     for (int i = vocab_; i < width_; i++) scores_[i] = -kInfinity;
     float max = max_score();
     float log_total = __builtin_logf(total([&](Floats scores) { return exp(scores - max); }));
     if (!__builtin_isfinite(max + log_total)) {
-      chosen.token = -1;
+      output.token = -1;
       return;
     }
     auto logprob = [&](int token) { return logits_[token] - max - log_total; };
-    find_top(choice.top_n, chosen.top_ids);
-    for (int i = 0; i < choice.top_n; i++) chosen.top_logprobs[i] = logprob(chosen.top_ids[i]);
+    find_top(params.top_n, output.top_ids);
+    for (int i = 0; i < params.top_n; i++) output.top_logprobs[i] = logprob(output.top_ids[i]);
 
     float best = max;
-    if (choice.history.size > 0) {
-      penalize(choice);
+    if (params.history.size > 0) {
+      penalize(params);
       best = max_score();
     }
-    chosen.token = choice.temperature > 0 ? draw(choice, best) : first_with(best);
-    chosen.logprob = logprob(chosen.token);
+    output.token = params.temperature > 0 ? draw(params, best) : first_with(best);
+    output.logprob = logprob(output.token);
   }
 
  private:
@@ -82,17 +82,17 @@ class Sampler {
     }
   }
 
-  void penalize(const Choice& choice) {
+  void penalize(const SamplingMetadata& params) {
     constexpr int32_t kDone = -1;
     constexpr float kLimit = 1e38f;  // an extreme penalty must not make a score infinite
     auto limited = [](float score) { return score > kLimit ? kLimit : score < -kLimit ? -kLimit : score; };
-    for (int32_t token : choice.history) counts_[token] = 0;
-    for (int i = choice.counted_from; i < choice.history.size; i++) counts_[choice.history[i]]++;
-    for (int32_t token : choice.history) {
+    for (int32_t token : params.history) counts_[token] = 0;
+    for (int i = params.counted_from; i < params.history.size; i++) counts_[params.history[i]]++;
+    for (int32_t token : params.history) {
       float score = scores_[token];
       if (counts_[token] == kDone || score == -kInfinity) continue;  // a masked token stays masked
-      score = limited(score < 0 ? score * choice.repetition_penalty : score / choice.repetition_penalty);
-      if (counts_[token] > 0) score -= choice.frequency_penalty * counts_[token] + choice.presence_penalty;
+      score = limited(score < 0 ? score * params.repetition_penalty : score / params.repetition_penalty);
+      if (counts_[token] > 0) score -= params.frequency_penalty * counts_[token] + params.presence_penalty;
       scores_[token] = limited(score);
       counts_[token] = kDone;
     }
@@ -120,32 +120,32 @@ class Sampler {
   }
 
   // Replaces each score by its mass relative to the best, or by 0 if it isn't among the top k.
-  void weigh(const Choice& choice, float best) {
+  void weigh(const SamplingMetadata& params, float best) {
     float lowest = -__FLT_MAX__;
-    if (choice.top_k > 0) {
+    if (params.top_k > 0) {
       lowest = highest_cutoff(lowest, best, [&](float candidate) {
         return total([&](Floats scores) { return scores >= candidate ? splat(1) : Floats{}; }) >=
-               choice.top_k;
+               params.top_k;
       });
     }
     for (int i = 0; i < width_; i += kLanes) {
       Floats scores = load(scores_ + i);
-      store(scores_ + i, scores >= lowest ? exp((scores - best) / choice.temperature) : Floats{});
+      store(scores_ + i, scores >= lowest ? exp((scores - best) / params.temperature) : Floats{});
     }
   }
 
   // Walks the kept tokens in the order of their ids, until their mass passes the draw.
-  int draw(const Choice& choice, float best) {
+  int draw(const SamplingMetadata& params, float best) {
     int likeliest = first_with(best);
-    weigh(choice, best);
+    weigh(params, best);
     auto kept = [](float cutoff) { return [=](Floats mass) { return mass >= cutoff ? mass : Floats{}; }; };
     float cutoff = __FLT_MIN__;
-    if (choice.top_p < 1) {
-      double wanted = choice.top_p * total(kept(cutoff));
+    if (params.top_p < 1) {
+      double wanted = params.top_p * total(kept(cutoff));
       cutoff = highest_cutoff(cutoff, 1, [&](float candidate) { return total(kept(candidate)) >= wanted; });
     }
 
-    double remaining = choice.draw * total(kept(cutoff));
+    double remaining = params.draw * total(kept(cutoff));
     for (int first = 0; first < width_; first += kRun) {
       float mass = run_total(first, kept(cutoff));
       if (remaining >= mass) {

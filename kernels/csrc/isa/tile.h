@@ -107,7 +107,7 @@ LORIKEET_INLINE void multiply_line(const Input<Weight>* x, const char* (&lines)[
 }
 
 template <int kRows, int kStrips, class Weight>
-void multiply_tile(Staged<Weight> x, const Panel& panel, int strip, Sums out, Lookahead& lookahead) {
+void multiply_tile(Staged<Weight> x, const Panel& panel, int strip, Sums out, Prefetcher& prefetcher) {
   constexpr int kVectors = kStrips * kPerStrip, kLines = kChunkBytes<Weight> / kLine;
   Floats sums[kRows][kVectors];
   for_each_sum(sums, [&](int r, int v)
@@ -115,7 +115,7 @@ void multiply_tile(Staged<Weight> x, const Panel& panel, int strip, Sums out, Lo
   for (int chunk = 0; chunk < panel.chunks; chunk++) {
     const Input<Weight>* inputs = x.at(0, chunk);
     size_t offset = panel.chunk_offsets[chunk];
-    const char* ahead = lookahead.take(kStrips * kChunkBytes<Weight>, panel.strip[strip] + offset);
+    const char* ahead = prefetcher.take(kStrips * kChunkBytes<Weight>, panel.strip[strip] + offset);
 #pragma GCC unroll 1
     for (int line = 0; line < kLines; line++) {
       const char* lines[kVectors];
@@ -130,8 +130,8 @@ void multiply_tile(Staged<Weight> x, const Panel& panel, int strip, Sums out, Lo
   for_each_sum(sums, [&](int r, int v) LORIKEET_LAMBDA { store(out.at(r, v), sums[r][v]); });
 }
 
-// The same sums for one row and a whole panel that is contiguous and prefetched. A decoding step has one
-// such product for each adapter and panel, too small to be worth a tile's set-up.
+// multiply_tile's sums for one row and a whole panel that is contiguous and prefetched. A decoding step has
+// one such product for each adapter and panel, too small to be worth a tile's set-up.
 template <class Weight>
 LORIKEET_INLINE void add_row_product(Staged<Weight> x, const char* panel, int chunks, float* out) {
   constexpr int kVectors = kPanelStrips * kPerStrip, kLines = kChunkBytes<Weight> / kLine;
@@ -154,11 +154,11 @@ LORIKEET_INLINE void add_row_product(Staged<Weight> x, const char* panel, int ch
   for_each_sum(sums, [&](int, int v) LORIKEET_LAMBDA { store(out + v * kLanes, sums[0][v]); });
 }
 
-// The same sums for single rows, each with a contiguous strip of its own. Taken one by one, each addition
-// would wait for the one before it.
+// multiply_tile's sums for several single rows, each with a contiguous strip of its own. Taken one by one,
+// each addition would wait for the one before it.
 template <class Weight, int kRows>
-void multiply_side_by_side(const Staged<Weight> (&x)[kRows], const char* const (&strips)[kRows], int chunks,
-                           float (&out)[kRows][kStrip]) {
+void multiply_interleaved(const Staged<Weight> (&x)[kRows], const char* const (&strips)[kRows], int chunks,
+                          float (&out)[kRows][kStrip]) {
   constexpr int kLines = kChunkBytes<Weight> / kLine;
   Floats sums[kRows][1][kPerStrip] = {};
   for (int chunk = 0; chunk < chunks; chunk++) {
@@ -182,7 +182,7 @@ void multiply_side_by_side(const Staged<Weight> (&x)[kRows], const char* const (
 // multiply_tile for every shape that fits the registers. The type of the inputs says which product it is.
 template <class Inputs>
 struct TileTable {
-  void (*shape[kTileRows][kPanelStrips])(Inputs, const Panel&, int, Sums, Lookahead&) = {};
+  void (*shape[kTileRows][kPanelStrips])(Inputs, const Panel&, int, Sums, Prefetcher&) = {};
 
   constexpr TileTable() { fill<0>(); }
 
@@ -191,7 +191,7 @@ struct TileTable {
     constexpr int kRows = kIndex / kPanelStrips + 1, kStrips = kIndex % kPanelStrips + 1;
     if constexpr (kRows * kStrips <= kTileRows * kTileStrips) {
       shape[kRows - 1][kStrips - 1] = [](Inputs x, const Panel& panel, int strip, Sums out,
-                                         Lookahead& ahead) {
+                                         Prefetcher& ahead) {
         multiply_tile<kRows, kStrips>(x, panel, strip, out, ahead);
       };
     }
@@ -201,17 +201,18 @@ struct TileTable {
 
 // out = x times the panel, for any number of rows.
 template <class Inputs>
-LORIKEET_INLINE void multiply(Inputs x, int rows, const Panel& panel, Sums out, Lookahead& lookahead) {
+LORIKEET_INLINE void multiply(Inputs x, int rows, const Panel& panel, Sums out, Prefetcher& prefetcher) {
   static constexpr TileTable<Inputs> kTiles;
   if (rows <= kTileRows && rows * panel.strips <= kTileRows * kTileStrips)
-    return kTiles.shape[rows - 1][panel.strips - 1](x, panel, 0, out, lookahead);
+    return kTiles.shape[rows - 1][panel.strips - 1](x, panel, 0, out, prefetcher);
   int widest = greater(kTileStrips, kTileRows * kTileStrips / rows);
   for (int strip = 0; strip < panel.strips; strip += widest) {
     // Tiles of even height, since a short last one would run at a fraction of the speed.
     for (int tiles = ceil_div(rows, kTileRows), row = 0; tiles > 0; tiles--) {
       int height = ceil_div(rows - row, tiles);
       kTiles.shape[height - 1][lesser(widest, panel.strips - strip) - 1](
-          x.from(row), panel, strip, {out.at(row, strip * kPerStrip), out.stride, out.accumulate}, lookahead);
+          x.from(row), panel, strip, {out.at(row, strip * kPerStrip), out.stride, out.accumulate},
+          prefetcher);
       row += height;
     }
   }

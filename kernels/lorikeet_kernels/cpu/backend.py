@@ -1,6 +1,7 @@
-"""Packs weights for the native kernels, and calls them."""
+"""The cpu back end, which packs weights for the C++ kernels and calls them."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,20 +11,24 @@ from torch import Tensor
 from lorikeet_kernels import _native
 from lorikeet_kernels.cpu.recorder import Recorder
 from lorikeet_kernels.interface import (
+    AllReduce,
     CacheShape,
-    Choice,
-    Chosen,
+    CompiledForward,
     Forward,
     HostBackend,
-    Step,
-    SumShards,
+    SamplerOutput,
+    SamplingMetadata,
     Update,
 )
 from lorikeet_kernels.quantized import Quantized
-from lorikeet_kernels.reference import choose
+from lorikeet_kernels.reference import sample_row
 
 _ARENA_RUN_BYTES = 256 << 20
-_NATIVE_FIELDS = Choice._fields.index("typical_p")  # the C++ sampler knows those before it
+_native_fields = attrgetter(*_native.SAMPLING_FIELDS)
+_other_fields = attrgetter(
+    *(name for name in SamplingMetadata._fields if name not in _native.SAMPLING_FIELDS)
+)
+_OTHERS_OFF = _other_fields(SamplingMetadata())
 _NONE = torch.empty(0)
 _DTYPES = {torch.float32: _native.Dtype.float32, torch.bfloat16: _native.Dtype.bfloat16}
 
@@ -58,7 +63,14 @@ class CpuBackend(HostBackend[_native.Matrix]):
             )
             order = [] if weight.order is None else weight.order.tolist()
             return self._arena.pack_codes(
-                self._native_dtype, weight.bits, weight.inputs, codes, scales, zeros, weight.rotated, order
+                self._native_dtype,
+                weight.bits,
+                weight.in_features,
+                codes,
+                scales,
+                zeros,
+                weight.rotated,
+                order,
             )
 
         return tuple(map(pack, weights))
@@ -66,7 +78,7 @@ class CpuBackend(HostBackend[_native.Matrix]):
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         terms = [term for update in updates.values() for term in update.terms]
         shapes = [matrix.shape for term in terms for matrix in (term.a, *term.b.values())]
-        matrices = sum(_padded(columns) * _padded(inputs) for columns, inputs in shapes)
+        matrices = sum(_padded(out_features) * _padded(in_features) for out_features, in_features in shapes)
         vectors = sum(_padded(len(vector)) for update in updates.values() for vector in update.vectors)
         return matrices * self._dtype.itemsize + 4 * vectors
 
@@ -96,18 +108,21 @@ class CpuBackend(HostBackend[_native.Matrix]):
     def compile(
         self,
         forward: Forward[_native.Matrix, _native.KvCache],
-        sum_shards: SumShards | None = None,
-        rare: bool = False,
-    ) -> Step:
+        all_reduce: AllReduce | None = None,
+        eager: bool = False,
+    ) -> CompiledForward:
         program = _native.Program(self._machine)
-        result = forward(Recorder(program, sum_shards)).number
+        result = forward(Recorder(program, all_reduce)).number
         return lambda chunks: torch.from_numpy(program.run(chunks, result))
 
-    def sample(self, logits: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
-        native = self._machine.sample(logits.numpy(), [choice[:_NATIVE_FIELDS] for choice in choices])
+    def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
+        """A row that sets a field which the C++ sampler lacks goes to the reference sampler."""
+        native = self._machine.sample(logits.numpy(), list(map(_native_fields, metadata)))
         return [
-            Chosen(*native[row]) if choice.is_common else choose(logits[row], choice)
-            for row, choice in enumerate(choices)
+            SamplerOutput(*native[row])
+            if _other_fields(params) == _OTHERS_OFF
+            else sample_row(logits[row], params)
+            for row, params in enumerate(metadata)
         ]
 
     def _array(self, weight: Tensor) -> NDArray[Any]:

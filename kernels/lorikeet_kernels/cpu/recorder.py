@@ -1,4 +1,4 @@
-"""Ops that compute nothing: they write the forward pass down as a native program."""
+"""Records a forward pass as a C++ program. These ops compute nothing themselves."""
 
 import weakref
 from collections import defaultdict
@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 
 from lorikeet_kernels import _native
-from lorikeet_kernels.interface import NO_SITE, Activation, Attention, Norm, Projection, Rotary, SumShards
+from lorikeet_kernels.interface import NO_SITE, Activation, AllReduce, Attention, Norm, Projection, Rotary
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """Stands for activations while the pass is recorded."""
+    """A placeholder for activations while the pass is recorded."""
 
     number: int
     width: int
@@ -21,24 +21,24 @@ class Buffer:
 
 
 class Recorder:
-    def __init__(self, program: _native.Program, sum_shards: SumShards | None) -> None:
+    def __init__(self, program: _native.Program, all_reduce: AllReduce | None) -> None:
         self._program = program
-        self._sum_shards = sum_shards
+        self._all_reduce = all_reduce
         self._unused: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
 
     def embed(self, table: _native.Matrix, scale: float = 1.0, site: int = NO_SITE) -> Buffer:
-        out = self._buffer(table.inputs, outputs_only=False)
+        out = self._buffer(table.in_features, outputs_only=False)
         self._program.embed(table, scale, site, out.number)
-        self._sum(out)
+        self._reduce(out)
         return out
 
-    def given(self, width: int, read: Callable[[], torch.Tensor]) -> Buffer:
+    def external_input(self, width: int, read: Callable[[], torch.Tensor]) -> Buffer:
         out = self._buffer(width, outputs_only=False)
         self._program.hand_over(out.number, lambda rows: torch.from_numpy(rows).copy_(read()))
         return out
 
     def add_positions(self, x: Buffer, table: _native.Matrix) -> Buffer:
-        rows = self._buffer(table.inputs, outputs_only=False)
+        rows = self._buffer(table.in_features, outputs_only=False)
         self._program.embed_positions(table, rows.number)
         self._program.add(rows.number, x.number)
         return x
@@ -52,32 +52,32 @@ class Recorder:
         self._program.rotary_angles(rotary.frequencies.numpy(), rotary.switch, rotary.magnitude, out.number)
         return out
 
-    def project(self, x: Buffer, norm: Norm, projection: Projection[_native.Matrix]) -> Sequence[Buffer]:
-        outs = [self._buffer(weight.columns, x.outputs_only) for weight in projection.weights]
+    def linear(self, x: Buffer, norm: Norm, projection: Projection[_native.Matrix]) -> Sequence[Buffer]:
+        outs = [self._buffer(weight.out_features, x.outputs_only) for weight in projection.weights]
         self._linear(x, norm, projection, _native.Finish.store, outs)
         return outs
 
-    def project_activated(
+    def linear_activation(
         self, x: Buffer, norm: Norm, projection: Projection[_native.Matrix], activation: Activation
     ) -> Buffer:
-        out = self._buffer(projection.weights[0].columns, x.outputs_only)
+        out = self._buffer(projection.weights[0].out_features, x.outputs_only)
         finish = _native.Finish.store if len(projection.weights) == 1 else _native.Finish.gate
         self._linear(x, norm, projection, finish, [out] * len(projection.weights), activation)
         return out
 
-    def project_onto(
+    def linear_residual(
         self,
         residual: Buffer,
         x: Buffer,
         projection: Projection[_native.Matrix],
         post_norm: Norm | None = None,
     ) -> Buffer:
-        if self._sum_shards is None and post_norm is None:
+        if self._all_reduce is None and post_norm is None:
             self._linear(x, None, projection, _native.Finish.add, [residual])
             return residual
         part = self._buffer(residual.width, residual.outputs_only)
         self._linear(x, None, projection, _native.Finish.store, [part])
-        self._sum(part)
+        self._reduce(part)
         if post_norm:
             self.normalize(part, post_norm)
         self._program.add(part.number, residual.number)
@@ -106,9 +106,9 @@ class Recorder:
         self._program.keep_outputs(x.number, out.number)
         return out
 
-    def _sum(self, part: Buffer) -> None:
-        if sum_shards := self._sum_shards:
-            self._program.hand_over(part.number, lambda rows: sum_shards(torch.from_numpy(rows)))
+    def _reduce(self, part: Buffer) -> None:
+        if all_reduce := self._all_reduce:
+            self._program.hand_over(part.number, lambda rows: all_reduce(torch.from_numpy(rows)))
 
     def _linear(
         self,
@@ -131,7 +131,7 @@ class Recorder:
         )
 
     def _buffer(self, width: int, outputs_only: bool) -> Buffer:
-        """Once the pass has dropped a Buffer, no later op can read it, so its memory is used again."""
+        """A free buffer. Once the pass drops a Buffer no later op can read it, so its memory is reused."""
         unused = self._unused[width, outputs_only]
         number = unused.pop() if unused else self._program.add_buffer(width, outputs_only)
         buffer = Buffer(number, width, outputs_only)

@@ -1,12 +1,12 @@
-"""An adapter as one run of bytes, which means the same at any address and so moves in one copy.
+"""Packs an adapter into one buffer with no absolute addresses, so that it moves to the GPU in one copy.
 
-It starts with a table of int64, with an entry for each site. Offsets are in bytes, from the table's start.
+The buffer starts with an int64 table. Each site has one line for A, and one for each of three parts:
 
-    rank, offset of A, offset of the scales      A is [rank, inputs]: the A of all terms, one below another
-    rank, offset of B, first of A's rows,        for each of three parts; B is [rank, columns]
-        offsets of the gain and of the shift
+    A:      rank, offset of A, offset of the scales
+    a part: rank, offset of B, first of A's rows, offset of the gain, offset of the shift
 
-Each line is padded to the same length. A rank or an offset of 0 means that there is no such thing.
+A is [rank, in_features] and stacks all terms; B is [rank, out_features]. Offsets are in bytes from the
+buffer's start, and lines are padded to one length. A rank or an offset of 0 means that the item is absent.
 """
 
 import itertools
@@ -26,7 +26,7 @@ _ALIGNMENT = 128  # a cache line
 
 
 @dataclass(frozen=True, eq=False)
-class Adapter:
+class PackedAdapter:
     data: Tensor  # bytes, on the host or on the device
     sites: frozenset[int]
     table_length: int
@@ -34,8 +34,8 @@ class Adapter:
     has_vectors: bool  # gains or shifts
 
 
-class Layout:
-    """Where everything goes. Only shapes are read until `write`."""
+class AdapterPacker:
+    """Lays out an adapter's buffer. Only shapes are read until `write`."""
 
     def __init__(self, updates: Mapping[int, Update], dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -53,13 +53,13 @@ class Layout:
                     )
                     self._pieces.append((offset, vector, torch.float32))
 
-    def write(self, allocate: Callable[[int], Tensor]) -> Adapter:
+    def write(self, allocate: Callable[[int], Tensor]) -> PackedAdapter:
         data = allocate(self.size).zero_()
         for offset, tensor, dtype in [(0, torch.tensor(self._table), torch.int64), *self._pieces]:
             place = data[offset : offset + tensor.numel() * dtype.itemsize]
             place.view(dtype).view(tensor.shape).copy_(tensor)
         sites = frozenset(site for site, entry in enumerate(self._table) if any(entry))
-        return Adapter(
+        return PackedAdapter(
             data, sites, len(self._table), max(entry[0] for entry in self._table), self._has_vectors
         )
 

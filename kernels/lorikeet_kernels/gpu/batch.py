@@ -1,10 +1,10 @@
-"""A step as tables of int64, which reach the device in one copy and are all that the kernels know of it.
+"""Batch metadata: all that the kernels know of a step, as int64 tables that reach the device in one copy.
 
-    piece:    first row, tokens, position of the first, where its sequence's blocks start in `blocks`
-    segment:  first row, rows, offset and row stride of its shrunk rows, adapter's address, its table's length
-    owner:    for each row, those last two if its adapter has gains or shifts; norms look there
+    query tile: first row, tokens, position of the first, where its sequence starts in the block table
+    segment:    first row, rows, offset and row stride of its shrunk rows, adapter's address, its site count
+    owner:      for each row, those last two if its adapter has gains or shifts, which norms look up
 
-Entries of zeros are padding.
+An entry of zeros is padding.
 """
 
 from array import array
@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorikeet_kernels.gpu.adapters import Adapter
+from lorikeet_kernels.gpu.adapters import PackedAdapter
 from lorikeet_kernels.interface import NO_SITE, Chunk
 
 BLOCK_SIZE = 16
-PIECE_FIELDS, PIECE_TOKENS = 4, 64
+QUERY_TILE_FIELDS, QUERY_TILE_TOKENS = 4, 64
 SEGMENT_FIELDS, SEGMENT_ROWS = 6, 32
 OWNER_FIELDS = 2
 
@@ -30,38 +30,38 @@ class Segments:
     owners: Tensor
     shrunk_size: int  # the sum of rows times rank
     highest_rank: int
-    sites: frozenset[int] | None  # those that an adapter changes; None if that could be any
+    sites: frozenset[int] | None  # the sites that an adapter changes; None if that could be any
 
     def may_change(self, site: int) -> bool:
         return site != NO_SITE and (self.sites is None or site in self.sites)
 
 
 @dataclass(frozen=True)
-class Tables:
+class BatchMetadata:
     tokens: Tensor
     positions: Tensor
     rotary_lengths: Tensor
     slots: Tensor  # -1 for a row of padding
     output_rows: Tensor
-    singles: Tensor  # pieces of one token
-    prompts: Tensor  # pieces of longer chunks
+    decodes: Tensor  # query tiles of one token
+    prefills: Tensor  # query tiles of longer chunks
     segments: Segments
     output_segments: Segments  # for the rows that keep_outputs keeps
-    blocks: Tensor
-    # If every longer chunk starts its sequence: each chunk's first row and the end, and the longest chunk.
-    whole_prompts: tuple[Tensor, int] | None
+    block_table: Tensor
+    # flash-attn's cu_seqlens and max_seqlen, if every prefill chunk starts its sequence.
+    fresh_prefills: tuple[Tensor, int] | None
 
 
 @dataclass
-class _Runs:
-    """Cuts rows into segments as they come."""
+class _SegmentBuilder:
+    """Builds the segment table, by grouping consecutive rows that have the same adapter."""
 
     entries: "array[int]" = field(default_factory=lambda: array("q"))
-    adapters: set[Adapter] = field(default_factory=set)
+    adapters: set[PackedAdapter] = field(default_factory=set)
     rows: int = 0
     shrunk_size: int = 0
-    _last: Adapter | None = None
-    _owned: list[tuple[int, int, Adapter]] = field(default_factory=list)
+    _last: PackedAdapter | None = None
+    _owned: list[tuple[int, int, PackedAdapter]] = field(default_factory=list)
 
     def owners(self) -> "array[int]":
         owners = array("q", bytes(8 * OWNER_FIELDS * self.rows))
@@ -70,7 +70,7 @@ class _Runs:
             owners[first * OWNER_FIELDS : (first + count) * OWNER_FIELDS] = entries
         return owners
 
-    def add(self, count: int, adapter: Adapter | None) -> None:
+    def add(self, count: int, adapter: PackedAdapter | None) -> None:
         if adapter and adapter.has_vectors:
             self._owned.append((self.rows, count, adapter))
         while count and adapter:
@@ -104,24 +104,24 @@ class _Runs:
 
 
 @dataclass(frozen=True)
-class Room:
-    """The fixed sizes that a graph's tables have, whatever step they hold. Every chunk is one token."""
+class GraphBucket:
+    """The fixed sizes of one CUDA graph's metadata. It holds only decode rows."""
 
     rows: int
     adapters: bool
     shrunk_size: int
-    length: int  # of the buffer; the blocks take what the other tables leave
+    length: int  # of the buffer; the block table takes what the other tables leave
 
 
-class Plan:
-    """The tables on the host. With a `room`, they lie where its graph looks for them."""
+class HostBatch:
+    """A batch's metadata on the host. Given a bucket, it is laid out where that bucket's graph reads it."""
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
-        names = ("tokens", "positions", "slots", "output_rows", "singles", "prompts", "starts", "blocks")
-        tokens, positions, slots, output_rows, singles, prompts, starts, blocks = (array("q") for _ in names)
+        names = ("tokens", "positions", "slots", "output_rows", "decodes", "prefills", "starts", "blocks")
+        tokens, positions, slots, output_rows, decodes, prefills, starts, blocks = (array("q") for _ in names)
         rotary_lengths = array("q")
-        self._runs, self._output_runs = _Runs(), _Runs()
-        self._longest, self._whole_prompts = 1, True
+        self._segments, self._output_segments = _SegmentBuilder(), _SegmentBuilder()
+        self._longest, self._fresh_prefills = 1, True
         for chunk in chunks:
             row, count, first_block = len(tokens), len(chunk.tokens), len(blocks)
             span = range(chunk.position, chunk.position + count)
@@ -133,91 +133,95 @@ class Plan:
                 slots.extend([chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span])
             output_rows.extend(range(row + count - chunk.outputs, row + count))
             starts.append(row)
-            self._runs.add(count, chunk.adapter)
-            self._output_runs.add(chunk.outputs, chunk.adapter)
+            self._segments.add(count, chunk.adapter)
+            self._output_segments.add(chunk.outputs, chunk.adapter)
             if count == 1:
-                singles.extend((row, 1, chunk.position, first_block))
+                decodes.extend((row, 1, chunk.position, first_block))
                 continue
             self._longest = max(self._longest, count)
-            self._whole_prompts &= chunk.position == 0
-            for at in range(0, count, PIECE_TOKENS):
-                prompts.extend((row + at, min(PIECE_TOKENS, count - at), chunk.position + at, first_block))
+            self._fresh_prefills &= chunk.position == 0
+            for at in range(0, count, QUERY_TILE_TOKENS):
+                prefills.extend(
+                    (row + at, min(QUERY_TILE_TOKENS, count - at), chunk.position + at, first_block)
+                )
         starts.append(len(tokens))
 
         self.rows, self.outputs = len(tokens), len(output_rows)
-        self.is_decode, self.has_adapters = not prompts, bool(self._runs.adapters)
-        self._tables = {
+        self.is_decode, self.has_adapters = not prefills, bool(self._segments.adapters)
+        self._arrays = {
             "tokens": tokens,
             "positions": positions,
             "rotary_lengths": rotary_lengths,
             "slots": slots,
             "output_rows": output_rows,
-            "singles": singles,
-            "prompts": prompts,
+            "decodes": decodes,
+            "prefills": prefills,
             "starts": starts,
-            "segments": self._runs.entries,
-            "output_segments": self._output_runs.entries,
-            "owners": self._runs.owners(),
-            "output_owners": self._output_runs.owners(),
+            "segments": self._segments.entries,
+            "output_segments": self._output_segments.entries,
+            "owners": self._segments.owners(),
+            "output_owners": self._output_segments.owners(),
             "blocks": blocks,  # last, since only a graph's other tables have a fixed length
         }
 
-    def fits(self, room: Room) -> bool:
+    def fits(self, bucket: GraphBucket) -> bool:
         return (
             self.is_decode
-            and self.rows <= room.rows
-            and self.has_adapters <= room.adapters
-            and self._runs.shrunk_size <= room.shrunk_size
-            and self._places(room)["blocks"].stop <= room.length
+            and self.rows <= bucket.rows
+            and self.has_adapters <= bucket.adapters
+            and self._segments.shrunk_size <= bucket.shrunk_size
+            and self._offsets(bucket)["blocks"].stop <= bucket.length
         )
 
-    def flatten(self, room: Room | None = None) -> NDArray[np.int64]:
-        places = self._places(room)
-        flat = np.zeros(places["blocks"].stop, np.int64)
-        flat[places["slots"]] = -1
-        for name, table in self._tables.items():
-            flat[places[name].start : places[name].start + len(table)] = np.frombuffer(table, np.int64)
+    def flatten(self, bucket: GraphBucket | None = None) -> NDArray[np.int64]:
+        offsets = self._offsets(bucket)
+        flat = np.zeros(offsets["blocks"].stop, np.int64)
+        flat[offsets["slots"]] = -1
+        for name, table in self._arrays.items():
+            flat[offsets[name].start : offsets[name].start + len(table)] = np.frombuffer(table, np.int64)
         return flat
 
-    def views(self, flat: Tensor, room: Room | None = None) -> Tables:
-        """The tables in the device's copy of `flatten`. With a `room`, they depend on nothing else."""
-        places = self._places(room)
-        view = {name: flat[place] for name, place in places.items()}
+    def views(self, flat: Tensor, bucket: GraphBucket | None = None) -> BatchMetadata:
+        """Views on the device's copy of `flatten`. Given a bucket, they are the same for every batch."""
+        offsets = self._offsets(bucket)
+        view = {name: flat[place] for name, place in offsets.items()}
 
-        def segments(runs: _Runs, table: Tensor, owners: Tensor) -> Segments:
-            if room is None:
-                return runs.describe(table, owners)
-            sites = None if room.adapters else frozenset[int]()
-            return Segments(table.view(-1, SEGMENT_FIELDS), owners, room.shrunk_size, room.shrunk_size, sites)
+        def segments(builder: _SegmentBuilder, table: Tensor, owners: Tensor) -> Segments:
+            if bucket is None:
+                return builder.describe(table, owners)
+            sites = None if bucket.adapters else frozenset[int]()
+            return Segments(
+                table.view(-1, SEGMENT_FIELDS), owners, bucket.shrunk_size, bucket.shrunk_size, sites
+            )
 
-        return Tables(
+        return BatchMetadata(
             tokens=view["tokens"],
             positions=view["positions"],
             rotary_lengths=view["rotary_lengths"],
             slots=view["slots"],
             output_rows=view["output_rows"],
-            singles=view["singles"].view(-1, PIECE_FIELDS),
-            prompts=view["prompts"].view(-1, PIECE_FIELDS),
-            segments=segments(self._runs, view["segments"], view["owners"]),
-            output_segments=segments(self._output_runs, view["output_segments"], view["output_owners"]),
-            blocks=flat[places["blocks"].start :],
-            whole_prompts=(view["starts"], self._longest)
-            if self._whole_prompts and not self.is_decode
+            decodes=view["decodes"].view(-1, QUERY_TILE_FIELDS),
+            prefills=view["prefills"].view(-1, QUERY_TILE_FIELDS),
+            segments=segments(self._segments, view["segments"], view["owners"]),
+            output_segments=segments(self._output_segments, view["output_segments"], view["output_owners"]),
+            block_table=flat[offsets["blocks"].start :],
+            fresh_prefills=(view["starts"], self._longest)
+            if self._fresh_prefills and not self.is_decode
             else None,
         )
 
-    def _places(self, room: Room | None) -> dict[str, slice]:
-        lengths = {name: len(table) for name, table in self._tables.items()}
-        if room is not None:
+    def _offsets(self, bucket: GraphBucket | None) -> dict[str, slice]:
+        lengths = {name: len(table) for name, table in self._arrays.items()}
+        if bucket is not None:
             lengths |= dict.fromkeys(
-                ("tokens", "positions", "rotary_lengths", "slots", "output_rows"), room.rows
+                ("tokens", "positions", "rotary_lengths", "slots", "output_rows"), bucket.rows
             )
-            lengths |= dict.fromkeys(("segments", "output_segments"), room.rows * SEGMENT_FIELDS)
-            lengths |= dict.fromkeys(("owners", "output_owners"), room.rows * OWNER_FIELDS)
-            lengths |= {"singles": room.rows * PIECE_FIELDS, "starts": room.rows + 1}
-        places, start = {}, 0
+            lengths |= dict.fromkeys(("segments", "output_segments"), bucket.rows * SEGMENT_FIELDS)
+            lengths |= dict.fromkeys(("owners", "output_owners"), bucket.rows * OWNER_FIELDS)
+            lengths |= {"decodes": bucket.rows * QUERY_TILE_FIELDS, "starts": bucket.rows + 1}
+        offsets, start = {}, 0
         for name, length in lengths.items():
-            places[name] = slice(start, start + length)
+            offsets[name] = slice(start, start + length)
             # Triton would compile again for a pointer that isn't 16-byte aligned.
             start += length + length % 2
-        return places
+        return offsets

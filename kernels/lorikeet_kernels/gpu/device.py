@@ -1,4 +1,4 @@
-"""All that differs between a GPU and Triton's interpreter, which runs the same kernels on a CPU."""
+"""The device behind the gpu back end: a CUDA GPU, or Triton's interpreter on a CPU."""
 
 import gc
 from collections.abc import Callable
@@ -12,67 +12,67 @@ from torch import Tensor
 
 
 class Device(Protocol):
-    place: torch.device
+    torch_device: torch.device
     name: str
 
     def current(self) -> AbstractContextManager[object]:
-        """Makes it this thread's device."""
+        """A context in which this is the calling thread's current device."""
 
-    def host_bytes(self, size: int) -> Tensor:
-        """Memory that the device can read while the host goes on."""
+    def pinned_bytes(self, size: int) -> Tensor:
+        """Host memory that the device can copy from asynchronously."""
 
     def send(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """Queue a copy behind the work so far, without waiting for either."""
+        """Enqueue a copy to the device behind the work so far, without waiting."""
 
-    def copy_beside_steps(self, data: Tensor) -> Tensor:
-        """Copy from `host_bytes` on a stream of its own, and wait for that alone."""
+    def copy_on_side_stream(self, data: Tensor) -> Tensor:
+        """Copy from `pinned_bytes` on a stream of its own, and wait only for that stream."""
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """A function that launches what `work` launches, on the same addresses."""
+        """Capture `work` in a CUDA graph, and return the function that replays it."""
 
     def wait(self) -> None:
-        """Until the steps so far are done. Raises if the device has failed."""
+        """Wait for the steps so far. Raises if the device has failed."""
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
 
     def peak_memory(self, work: Callable[[], object]) -> int:
-        """The most bytes that `work` held at once."""
+        """Run `work`, and return the most bytes that it held at once."""
 
 
 class Cuda:
     def __init__(self, index: int) -> None:
-        self.place = torch.device("cuda", index)
+        self.torch_device = torch.device("cuda", index)
         self.name = torch.cuda.get_device_name(index)
         torch.cuda.set_device(index)
         # cuBLAS would otherwise be free to add partial sums in 16 bits.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-        self._copies = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
-        self._captures = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+        self._copies = torch.cuda.Stream(self.torch_device)  # type: ignore[no-untyped-call]
+        self._captures = torch.cuda.Stream(self.torch_device)  # type: ignore[no-untyped-call]
         self._graph_pool = torch.cuda.graph_pool_handle()
 
     def current(self) -> AbstractContextManager[object]:
-        return torch.cuda.device(self.place)
+        return torch.cuda.device(self.torch_device)
 
-    def host_bytes(self, size: int) -> Tensor:
+    def pinned_bytes(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     def send(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
         # torch reuses a pinned buffer only once its copy has run.
         pinned = torch.from_numpy(values).pin_memory()
-        target = torch.empty_like(pinned, device=self.place) if into is None else into
+        target = torch.empty_like(pinned, device=self.torch_device) if into is None else into
         return target.copy_(pinned, non_blocking=True)
 
-    def copy_beside_steps(self, data: Tensor) -> Tensor:
+    def copy_on_side_stream(self, data: Tensor) -> Tensor:
         with torch.cuda.stream(self._copies):
-            copy = data.to(self.place, non_blocking=True)
+            copy = data.to(self.torch_device, non_blocking=True)
         self._copies.synchronize()
         return copy
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         # Dropping a graph may free this stream's cuBLAS workspace, so none is dropped while others live.
-        # Once for real and on the same stream, since compiling and cuBLAS's set-up can't be captured.
+        # The work first runs once on the same stream, since compiling and set-up can't be captured.
         self._captures.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._captures):
             work()
@@ -83,38 +83,38 @@ class Cuda:
         return graph.replay
 
     def wait(self) -> None:
-        torch.cuda.current_stream(self.place).synchronize()
+        torch.cuda.current_stream(self.torch_device).synchronize()
 
     def memory(self) -> tuple[int, int]:
         gc.collect()
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.place)
+        return torch.cuda.mem_get_info(self.torch_device)
 
     def peak_memory(self, work: Callable[[], object]) -> int:
         self.memory()
-        torch.cuda.reset_peak_memory_stats(self.place)
-        before = torch.cuda.memory_reserved(self.place)
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+        before = torch.cuda.memory_reserved(self.torch_device)
         work()
         self.wait()
         # A pool can't be used again once its graphs are gone.
         self._graph_pool = torch.cuda.graph_pool_handle()
-        return torch.cuda.max_memory_reserved(self.place) - before
+        return torch.cuda.max_memory_reserved(self.torch_device) - before
 
 
 class Interpreter:
-    place = torch.device("cpu")
+    torch_device = torch.device("cpu")
     name = "Triton's interpreter"
 
     def current(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def host_bytes(self, size: int) -> Tensor:
+    def pinned_bytes(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8)
 
     def send(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
         return torch.tensor(values) if into is None else into.copy_(torch.from_numpy(values))
 
-    def copy_beside_steps(self, data: Tensor) -> Tensor:
+    def copy_on_side_stream(self, data: Tensor) -> Tensor:
         return data.clone()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:

@@ -1,6 +1,6 @@
-"""flash-attn, where it is installed, for the prompts that start in this step.
+"""Uses flash-attn, if it is installed, for prefills that have no earlier tokens in the cache.
 
-It can't serve the rest: its paged form needs pages of 256 tokens, and ours have 16.
+It can't serve other rows: its paged form needs pages of 256 tokens, and ours have 16.
 """
 
 import importlib
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.gpu.batch import Tables
+from lorikeet_kernels.gpu.batch import BatchMetadata
 from lorikeet_kernels.gpu.kernels.attention import Context
 
 _LARGEST_HEAD = 256
@@ -22,19 +22,19 @@ class FlashAttention:
     version: str
     varlen: Callable[..., Tensor]
 
-    def suits(self, q: Tensor, tables: Tables) -> bool:
+    def suits(self, q: Tensor, batch: BatchMetadata) -> bool:
         size = q.shape[2]
-        return tables.whole_prompts is not None and size <= _LARGEST_HEAD and size % 8 == 0
+        return batch.fresh_prefills is not None and size <= _LARGEST_HEAD and size % 8 == 0
 
-    def attend_prompts(self, q: Tensor, context: Context, tables: Tables) -> Tensor:
-        """Each chunk attends to itself alone, so the rows of single tokens are left to be overwritten."""
-        assert tables.whole_prompts is not None
-        starts, longest = tables.whole_prompts
+    def attend_prefill(self, q: Tensor, context: Context, batch: BatchMetadata) -> Tensor:
+        """Attend within each chunk. Decode rows get wrong results, which the caller overwrites."""
+        assert batch.fresh_prefills is not None
+        starts, longest = batch.fresh_prefills
         starts = starts.int()
         return self.varlen(
             q,
-            context.keys.index_select(0, tables.slots),
-            context.values.index_select(0, tables.slots),
+            context.keys.index_select(0, batch.slots),
+            context.values.index_select(0, batch.slots),
             cu_seqlens_q=starts,
             cu_seqlens_k=starts,
             max_seqlen_q=longest,

@@ -1,4 +1,4 @@
-"""Runs a step: by replaying a CUDA graph if it only decodes and fits one, and launch by launch otherwise."""
+"""Runs a batch by replaying a CUDA graph if it only decodes and fits a bucket, and eagerly otherwise."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,53 +6,53 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.gpu.batch import Plan, Room, Tables
+from lorikeet_kernels.gpu.batch import BatchMetadata, GraphBucket, HostBatch
 from lorikeet_kernels.gpu.device import Device
 from lorikeet_kernels.interface import Chunk
 
-TABLE_LENGTH = 1 << 19  # mostly block ids: 8 million tokens of context in one step
+METADATA_LENGTH = 1 << 19  # mostly block ids: 8 million tokens of context in one step
 RANK_PER_ROW = 4096  # on average; a replaced embedding or head has the model's width as its rank
 
 
 class Graphs:
-    """Two graphs for each row count: with adapters, and without their launches. All share their buffers."""
+    """Two CUDA graphs for each batch size, with and without the LoRA kernels. All share their buffers."""
 
-    def __init__(self, device: Device, run: Callable[[Tables], Tensor], sizes: Sequence[int]) -> None:
+    def __init__(self, device: Device, run: Callable[[BatchMetadata], Tensor], sizes: Sequence[int]) -> None:
         self._device = device
-        self._tables = torch.zeros(TABLE_LENGTH, dtype=torch.int64, device=device.place)
+        self._metadata = torch.zeros(METADATA_LENGTH, dtype=torch.int64, device=device.torch_device)
         self._result = _Result(max(sizes))
-        self._replays: dict[Room, Callable[[], None]] = {}
-        nothing = Plan([])
+        self._replays: dict[GraphBucket, Callable[[], None]] = {}
+        nothing = HostBatch([])
         for rows in sorted(set(sizes), reverse=True):  # the smaller ones fit in the memory of the larger
             for adapters in (True, False):
-                room = Room(rows, adapters, rows * RANK_PER_ROW, TABLE_LENGTH)
-                self._send(nothing, room)
-                tables = nothing.views(self._tables, room)
-                self._replays[room] = device.capture(partial(self._result.fill, run, tables))
+                bucket = GraphBucket(rows, adapters, rows * RANK_PER_ROW, METADATA_LENGTH)
+                self._send(nothing, bucket)
+                batch = nothing.views(self._metadata, bucket)
+                self._replays[bucket] = device.capture(partial(self._result.fill, run, batch))
 
-    def replay(self, plan: Plan) -> Tensor | None:
-        """None if the step has outgrown them all."""
-        room = next((room for room in reversed(self._replays) if plan.fits(room)), None)
-        if room is None:
+    def replay(self, host_batch: HostBatch) -> Tensor | None:
+        """The logits from the smallest graph that fits the batch, or None if none does."""
+        bucket = next((bucket for bucket in reversed(self._replays) if host_batch.fits(bucket)), None)
+        if bucket is None:
             return None
-        self._send(plan, room)
-        self._replays[room]()
-        return self._result.first(plan.outputs)
+        self._send(host_batch, bucket)
+        self._replays[bucket]()
+        return self._result.first(host_batch.outputs)
 
-    def _send(self, plan: Plan, room: Room) -> None:
-        flat = plan.flatten(room)
-        self._device.send(flat, self._tables[: len(flat)])
+    def _send(self, host_batch: HostBatch, bucket: GraphBucket) -> None:
+        flat = host_batch.flatten(bucket)
+        self._device.send(flat, self._metadata[: len(flat)])
 
 
 class _Result:
-    """One buffer for every graph's logits, made by the first run, which shows their width."""
+    """The buffer that every graph writes its logits to. It is allocated once a run has shown their width."""
 
     def __init__(self, rows: int) -> None:
         self._rows = rows
         self._buffer: Tensor | None = None
 
-    def fill(self, run: Callable[[Tables], Tensor], tables: Tables) -> None:
-        logits = run(tables)
+    def fill(self, run: Callable[[BatchMetadata], Tensor], batch: BatchMetadata) -> None:
+        logits = run(batch)
         if self._buffer is None:
             self._buffer = logits.new_empty(self._rows, logits.shape[1], dtype=torch.float32)
         self._buffer[: len(logits)] = logits
@@ -62,25 +62,25 @@ class _Result:
         return self._buffer[:count]
 
 
-class GpuStep:
+class GpuForward:
     def __init__(
         self,
         device: Device,
-        run: Callable[[Tables], Tensor],
+        run: Callable[[BatchMetadata], Tensor],
         graph_sizes: Sequence[int],
-        on_outgrown: Callable[[], None],
+        on_fallback: Callable[[], None],
     ) -> None:
         self._device = device
         self._run = run
-        self._on_outgrown = on_outgrown
+        self._on_fallback = on_fallback
         with device.current():
             self._graphs = Graphs(device, run, graph_sizes) if graph_sizes else None
 
     def __call__(self, chunks: Sequence[Chunk]) -> Tensor:
-        plan = Plan(chunks)
+        host_batch = HostBatch(chunks)
         with self._device.current():
-            if self._graphs and plan.is_decode:
-                if (logits := self._graphs.replay(plan)) is not None:
+            if self._graphs and host_batch.is_decode:
+                if (logits := self._graphs.replay(host_batch)) is not None:
                     return logits
-                self._on_outgrown()
-            return self._run(plan.views(self._device.send(plan.flatten()))).float()
+                self._on_fallback()
+            return self._run(host_batch.views(self._device.send(host_batch.flatten()))).float()

@@ -1,6 +1,6 @@
-"""Chooses a batch's tokens on the device. Only the result comes back, in one transfer.
+"""Samples a batch's tokens on the device. Only the result comes back, in one transfer.
 
-Which rows need what is known on the host, so nothing here waits for the device before that transfer.
+The host knows which rows use which parameters, so nothing here waits for the device before that transfer.
 """
 
 import math
@@ -11,63 +11,63 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.gpu.device import Device
-from lorikeet_kernels.interface import Choice, Chosen
+from lorikeet_kernels.interface import SamplerOutput, SamplingMetadata
 from lorikeet_kernels.reference import SCORE_LIMIT, saturated
 
 _TINY = torch.finfo(torch.float32).tiny
 _ROWS_AT_ONCE = 64  # a draw holds several float64 copies of its rows
 
 
-def sample(logits: Tensor, choices: Sequence[Choice], device: Device) -> list[Chosen]:
-    if not choices:
+def sample(logits: Tensor, metadata: Sequence[SamplingMetadata], device: Device) -> list[SamplerOutput]:
+    if not metadata:
         device.wait()  # an answered step is a finished one, whose adapters may be freed
         return []
     logprobs = logits.log_softmax(dim=1)  # all NaN in a row that isn't finite
-    scores = _penalized(logits, choices, device) if any(choice.history for choice in choices) else logits
+    scores = _penalized(logits, metadata, device) if any(params.history for params in metadata) else logits
     tokens = scores.argmax(dim=1)
-    for row, choice in enumerate(choices):
-        if choice.favoured is not None and choice.temperature <= 0:
-            tokens[row] = _favoured(scores[row].double(), choice, device).argmax()
-    drawing = [row for row, choice in enumerate(choices) if choice.temperature > 0]
+    for row, params in enumerate(metadata):
+        if params.green_list is not None and params.temperature <= 0:
+            tokens[row] = _watermarked(scores[row].double(), params, device).argmax()
+    drawing = [row for row, params in enumerate(metadata) if params.temperature > 0]
     for first in range(0, len(drawing), _ROWS_AT_ONCE):
         rows = drawing[first : first + _ROWS_AT_ONCE]
         index = device.send(np.array(rows))
-        tokens[index] = _draw(scores[index], [choices[row] for row in rows], device)
+        tokens[index] = _draw(scores[index], [metadata[row] for row in rows], device)
 
-    top_n = min(max(choice.top_n for choice in choices), logits.shape[1])
-    ids = torch.cat([tokens[:, None], _likeliest(logits, choices, top_n, device)], dim=1)
+    top_n = min(max(params.top_n for params in metadata), logits.shape[1])
+    ids = torch.cat([tokens[:, None], _likeliest(logits, metadata, top_n, device)], dim=1)
     results = torch.cat([ids.double(), logprobs.gather(1, ids).double()], dim=1).tolist()
     return [
-        _chosen(result, min(choice.top_n, top_n)) for result, choice in zip(results, choices, strict=True)
+        _output(result, min(params.top_n, top_n)) for result, params in zip(results, metadata, strict=True)
     ]
 
 
-def _chosen(result: list[float], top_n: int) -> Chosen:
+def _output(result: list[float], top_n: int) -> SamplerOutput:
     ids, logprobs = result[: len(result) // 2], result[len(result) // 2 :]
     if math.isnan(logprobs[0]):
-        return Chosen(-1, 0.0, (), ())
-    return Chosen(int(ids[0]), logprobs[0], [*map(int, ids[1 : 1 + top_n])], logprobs[1 : 1 + top_n])
+        return SamplerOutput(-1, 0.0, (), ())
+    return SamplerOutput(int(ids[0]), logprobs[0], [*map(int, ids[1 : 1 + top_n])], logprobs[1 : 1 + top_n])
 
 
-def _likeliest(logits: Tensor, choices: Sequence[Choice], count: int, device: Device) -> Tensor:
+def _likeliest(logits: Tensor, metadata: Sequence[SamplingMetadata], count: int, device: Device) -> Tensor:
     ids = logits.new_zeros(len(logits), count, dtype=torch.int64)
     if count:
-        index = device.send(np.array([row for row, choice in enumerate(choices) if choice.top_n]))
+        index = device.send(np.array([row for row, params in enumerate(metadata) if params.top_n]))
         # topk would be quicker, but 16-bit logits often tie, and it orders ties as it likes.
         ids[index] = logits[index].argsort(dim=1, descending=True, stable=True)[:, :count]
     return ids
 
 
-def _penalized(logits: Tensor, choices: Sequence[Choice], device: Device) -> Tensor:
-    entries = []  # for each token of each history: its place in the logits, its divisor, what it loses
-    for row, choice in enumerate(choices):
-        if choice.history:
-            tokens, which = np.unique(np.array(choice.history), return_inverse=True)
-            counts = np.bincount(which[choice.counted_from :], minlength=len(tokens))
-            loss = counts * saturated(choice.frequency_penalty) + (counts > 0) * saturated(
-                choice.presence_penalty
+def _penalized(logits: Tensor, metadata: Sequence[SamplingMetadata], device: Device) -> Tensor:
+    entries = []  # for each token of each history: its place in the logits, its divisor, its penalty
+    for row, params in enumerate(metadata):
+        if params.history:
+            tokens, which = np.unique(np.array(params.history), return_inverse=True)
+            counts = np.bincount(which[params.counted_from :], minlength=len(tokens))
+            loss = counts * saturated(params.frequency_penalty) + (counts > 0) * saturated(
+                params.presence_penalty
             )
-            divisor = np.full(len(tokens), saturated(choice.repetition_penalty, _TINY))
+            divisor = np.full(len(tokens), saturated(params.repetition_penalty, _TINY))
             entries.append(np.stack([row * logits.shape[1] + tokens, divisor, loss]))
     places, divisors, losses = device.send(np.concatenate(entries, axis=1))
     scores, index = logits.clone(memory_format=torch.contiguous_format), places.long()
@@ -80,10 +80,10 @@ def _penalized(logits: Tensor, choices: Sequence[Choice], device: Device) -> Ten
     return scores
 
 
-def _favoured(scores: Tensor, choice: Choice, device: Device) -> Tensor:
-    """Overwrites the row of `scores`."""
-    assert choice.favoured is not None
-    scores[device.send(choice.favoured.numpy())] += saturated(choice.favour)
+def _watermarked(scores: Tensor, params: SamplingMetadata, device: Device) -> Tensor:
+    """Add the watermark's bias to one row of scores, in place."""
+    assert params.green_list is not None
+    scores[device.send(params.green_list.numpy())] += saturated(params.green_bias)
     return scores
 
 
@@ -95,27 +95,27 @@ def _typical(mass: Tensor, wanted: Tensor) -> Tensor:
     return mass * ((distances <= ascending.gather(1, last.clamp(max=mass.shape[1] - 1))) | (wanted >= 1))
 
 
-def _draw(scores: Tensor, choices: Sequence[Choice], device: Device) -> Tensor:
+def _draw(scores: Tensor, metadata: Sequence[SamplingMetadata], device: Device) -> Tensor:
     vocab = scores.shape[1]
     settings = [
         (saturated(each.temperature, _TINY), min(each.top_k or vocab, vocab), each.top_p, each.draw)
-        for each in choices
+        for each in metadata
     ]
     temperature, top_k, top_p, draw = device.send(np.array(settings, np.float64)).T[..., None]
     mass = ((scores - scores.amax(dim=1, keepdim=True)).double() / temperature).exp()
-    if any(0 < choice.top_k < vocab or choice.top_p < 1 for choice in choices):
+    if any(0 < params.top_k < vocab or params.top_p < 1 for params in metadata):
         descending, order = scores.sort(dim=1, descending=True)
         mass = mass * (scores >= descending.gather(1, top_k.long() - 1))
         ordered = mass.gather(1, order)
         running = ordered.cumsum(dim=1)
         last = (running < top_p * running[:, -1:]).sum(dim=1, keepdim=True).clamp(max=vocab - 1)
         mass = mass * ((mass >= ordered.gather(1, last)) | (top_p >= 1))
-    if any(choice.typical_p < 1 for choice in choices):
-        mass = _typical(mass, device.send(np.array([[each.typical_p] for each in choices], np.float64)))
-    for row, choice in enumerate(choices):
-        if choice.favoured is not None:
-            favoured = _favoured(mass[row].log(), choice, device)
-            mass[row] = (favoured - favoured.amax()).exp()
-    # A parallel sum can step up by a rounding where the mass is 0, so those tokens are ruled out by name.
+    if any(params.typical_p < 1 for params in metadata):
+        mass = _typical(mass, device.send(np.array([[each.typical_p] for each in metadata], np.float64)))
+    for row, params in enumerate(metadata):
+        if params.green_list is not None:
+            green_list = _watermarked(mass[row].log(), params, device)
+            mass[row] = (green_list - green_list.amax()).exp()
+    # A parallel sum can step up by a rounding where the mass is 0, so those tokens are masked out.
     running = mass.cumsum(dim=1) * (mass > 0)
     return torch.gt(running, draw * running.amax(dim=1, keepdim=True)).byte().argmax(dim=1)

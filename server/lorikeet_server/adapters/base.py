@@ -10,14 +10,14 @@ from torch import Tensor
 
 from lorikeet_server.adapters.modules import Module
 from lorikeet_server.checkpoint.reader import Checkpoint, open_checkpoint, stamp_of
-from lorikeet_server.distributed.partition import ALL, Share
+from lorikeet_server.distributed.partition import ALL, Partition
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.spec import ModelSpec
 
 
 class ReadBase(Protocol):
     def __call__(self, module: Module, part: str, kind: Literal["weight", "bias"]) -> Tensor:
-        """The whole part, and not one shard's. A weight is [columns, inputs]."""
+        """The whole part, and not one shard's. A weight is [out_features, in_features]."""
 
 
 class BaseWeights:
@@ -45,7 +45,7 @@ class BaseWeights:
         if not module.linear:
             return checkpoint.read(f"{checkpoint.norm_name(module.layer, module.norm)}.{kind}", ALL, ALL)
         if module.layer is not None:
-            return checkpoint.read_part(Share(self._spec), module.layer, part, kind)
+            return checkpoint.read_part(Partition(self._spec), module.layer, part, kind)
         if part == "embedding":
             return checkpoint.read(checkpoint.tables[0], ALL, ALL).T
         return checkpoint.read(checkpoint.tables[-1] if kind == "weight" else checkpoint.head_bias, ALL, ALL)

@@ -26,8 +26,8 @@ from lorikeet_server.adapters.placement import Placed
 from lorikeet_server.adapters.saved import CHANGED, WEIGHTS, SavedAdapter, open_adapter
 from lorikeet_server.adapters.updates import Updates
 from lorikeet_server.checkpoint.files import MAX_JSON_BYTES, open_file
-from lorikeet_server.checkpoint.weight_files import FLOAT_TYPES, TensorFile
-from lorikeet_server.distributed.partition import Share
+from lorikeet_server.checkpoint.weight_files import FLOAT_TYPES, SafetensorsFile
+from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 
 _KEPT = 64
@@ -50,7 +50,7 @@ class Layouts:
     """Both methods return None for an adapter that must go the long way, which also explains any fault."""
 
     def __init__(
-        self, share: Share, describe: Callable[[SavedAdapter, Updates], CheckAdapterResponse]
+        self, share: Partition, describe: Callable[[SavedAdapter, Updates], CheckAdapterResponse]
     ) -> None:
         self._share = share
         self._describe = describe
@@ -96,7 +96,7 @@ class Layouts:
     def _work_out(self, adapter: SavedAdapter) -> Layout | None:
         file, modules = adapter.file, adapter.placement.modules
         if (
-            not isinstance(file, TensorFile)
+            not isinstance(file, SafetensorsFile)
             or adapter.placement.classifier
             or not all(map(_is_plain, modules))
         ):

@@ -16,7 +16,7 @@ from lorikeet_server.adapters.fast_load import Layouts
 from lorikeet_server.adapters.saved import CHANGED, SavedAdapter, open_adapter
 from lorikeet_server.adapters.updates import Updates
 from lorikeet_server.checkpoint.files import brief
-from lorikeet_server.distributed.partition import Share
+from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class LoadedAdapter:
 class AdapterLoader:
     """Each shard reads the whole adapter, so that equal digests prove that all have the same version."""
 
-    def __init__(self, share: Share, backend: Backend[Any, Any], model_folder: Path) -> None:
+    def __init__(self, share: Partition, backend: Backend[Any, Any], model_folder: Path) -> None:
         self._share = share
         self._backend = backend
         self._base = BaseWeights(model_folder, share.spec)

@@ -16,7 +16,7 @@ class Module:
     layer: int | None
     linear: Linear | None = None
     norm: str = ""  # its role in a block, or "final"
-    transposed: bool = False  # its weight is [inputs, columns]
+    transposed: bool = False  # its weight is [in_features, out_features]
     number: int | None = None  # of its block, as its path has it
 
     @property
@@ -30,15 +30,15 @@ SCORE = Module(None, Linear(("score",)))  # a classifier has this in place of th
 
 
 class Modules:
-    """A fused pair applies exactly to a split base, and the reverse. So all namings of the network serve."""
+    """A fused pair applies exactly to a split base, and the reverse. So all its names serve."""
 
     def __init__(self, spec: ModelSpec, task: str) -> None:
         # An adapter for features is trained on the model without its head, whose paths are shorter.
         self._prefixes = ("", "model.") if task == "FEATURE_EXTRACTION" else ("",)
         self._outside: dict[str, Module] = {}
         self._inside: dict[tuple[str, str], tuple[int, Linear | None, str, bool]] = {}
-        own = spec.family.namings
-        for naming in own + spec.family.kin:
+        own = spec.family.weight_names
+        for naming in own + spec.family.adapter_names:
             for name, linear in naming.linears.items():
                 if spec.heads == spec.kv_heads or not linear.interleaved:
                     self._inside[naming.blocks, name] = naming.first_block, linear, "", naming.transposed

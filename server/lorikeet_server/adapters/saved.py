@@ -14,7 +14,7 @@ from lorikeet_server.adapters.placement import place
 from lorikeet_server.adapters.tensor_names import is_unused
 from lorikeet_server.checkpoint.pickle_file import PickleFile
 from lorikeet_server.checkpoint.reader import WeightsFile
-from lorikeet_server.checkpoint.weight_files import TensorFile, raw_bytes
+from lorikeet_server.checkpoint.weight_files import SafetensorsFile, raw_bytes
 from lorikeet_server.distributed.partition import ALL
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.spec import ModelSpec
@@ -64,7 +64,9 @@ def open_adapter(folder: Path, spec: ModelSpec, shapes_only: bool) -> Iterator[S
     name = next(
         (name for name in (WEIGHTS, PICKLED_WEIGHTS, MLX_WEIGHTS) if (folder / name).exists()), WEIGHTS
     )
-    file = PickleFile(folder / name, mapped=False) if name == PICKLED_WEIGHTS else TensorFile(folder / name)
+    file = (
+        PickleFile(folder / name, mapped=False) if name == PICKLED_WEIGHTS else SafetensorsFile(folder / name)
+    )
     with closing(file):
         yield SavedAdapter(config, file, spec, shapes_only)
         if file.was_rewritten() or LoraConfig(folder) != config:

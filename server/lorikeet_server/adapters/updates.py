@@ -15,7 +15,7 @@ from lorikeet_kernels.interface import LowRank, Update
 from lorikeet_server.adapters.base import ReadBase
 from lorikeet_server.adapters.placement import Placed, Placement
 from lorikeet_server.adapters.tensor_names import Role
-from lorikeet_server.distributed.partition import Share
+from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 
 # Returns a tensor by its name. Unless its values are `needed`, it may be on the meta device.
@@ -32,7 +32,7 @@ class _Site:
 class Updates:
     """Collects this shard's slice of the updates, and says in words what they are."""
 
-    def __init__(self, share: Share, base: ReadBase) -> None:
+    def __init__(self, share: Partition, base: ReadBase) -> None:
         self.changes: dict[str, dict[str, None]] = {}  # what was done -> the parts, as an ordered set
         self._share, self._spec, self._base = share, share.spec, base
         self._sites: dict[int, _Site] = {}
@@ -87,7 +87,7 @@ class Updates:
     def _part_of(self, placed: Placed, part: str, tensor: Tensor) -> Tensor:
         assert placed.module.linear
         whole = len(placed.module.parts) == 1
-        return tensor if whole else Share(self._spec).take(placed.module.linear, part, tensor.__getitem__)
+        return tensor if whole else Partition(self._spec).take(placed.module.linear, part, tensor.__getitem__)
 
     def _add_all_but_the_pair(
         self, placed: Placed, part: str, own: dict[Role, Tensor], vocab_size: int

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from lorikeet_kernels.quantized import Bits, bytes_per_weight
-from lorikeet_server.checkpoint.quantization.repacking import Placing
+from lorikeet_server.checkpoint.quantization.repacking import RepackPlan
 from lorikeet_server.checkpoint.reader import Checkpoint
-from lorikeet_server.distributed.partition import Share
+from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 
 _BLOCK_BITS: dict[str, Bits] = {"int8": 8, "int4": 4}
@@ -16,10 +16,12 @@ _HEAD_BITS: Bits = 8  # its errors reach the logits undiluted
 class Precision:
     """The embedding is only looked up, so it stays in floats. A tied head may be a second, quantised copy."""
 
-    share: Share
+    share: Partition
     bits: Bits | None  # for the blocks' weights that aren't kept
     source: str  # how the checkpoint is quantised, if it is
-    kept: dict[tuple[int, tuple[str, ...]], Placing]  # by layer and parts: the checkpoint's own 4-bit codes
+    kept: dict[
+        tuple[int, tuple[str, ...]], RepackPlan
+    ]  # by layer and parts: the checkpoint's own 4-bit codes
     kept_weights: int
     kept_bytes: float
 
@@ -43,7 +45,7 @@ class Precision:
         return int((blocks * each + others) / self.share.count - self.kept_weights * each + self.kept_bytes)
 
 
-def choose_precision(share: Share, quantize: str, checkpoint: Checkpoint | None) -> Precision:
+def choose_precision(share: Partition, quantize: str, checkpoint: Checkpoint | None) -> Precision:
     """Without the checkpoint, it takes the config's word that all the blocks' weights are quantised."""
     spec, bits = share.spec, _BLOCK_BITS.get(quantize)
     scheme = spec.scheme if checkpoint is None or checkpoint.is_quantized else None

@@ -15,18 +15,26 @@ from lorikeet_server.checkpoint.files import brief, file_stamp, read_json
 from lorikeet_server.checkpoint.pickle_file import PickleFile
 from lorikeet_server.checkpoint.quantization.formats import find_quantized
 from lorikeet_server.checkpoint.quantization.packed_integers import IntegerWeight
-from lorikeet_server.checkpoint.quantization.repacking import Placing
-from lorikeet_server.checkpoint.weight_files import FLOAT_TYPES, QUANTIZED_TYPES, TensorFile, unsupported_type
-from lorikeet_server.distributed.partition import Share
+from lorikeet_server.checkpoint.quantization.repacking import RepackPlan
+from lorikeet_server.checkpoint.weight_files import (
+    FLOAT_TYPES,
+    QUANTIZED_TYPES,
+    SafetensorsFile,
+    unsupported_type,
+)
+from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.spec import ModelSpec
-from lorikeet_server.model.weight_names import Linear, Naming
+from lorikeet_server.model.weight_names import Linear, WeightNames
 
 logger = logging.getLogger(__name__)
 
-WeightsFile = TensorFile | PickleFile
+WeightsFile = SafetensorsFile | PickleFile
 
-_FORMATS: dict[str, type[WeightsFile]] = {"model.safetensors": TensorFile, "pytorch_model.bin": PickleFile}
+_FORMATS: dict[str, type[WeightsFile]] = {
+    "model.safetensors": SafetensorsFile,
+    "pytorch_model.bin": PickleFile,
+}
 BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # frequencies and masks, which old code saved
 
 
@@ -35,7 +43,7 @@ class Checkpoint:
         # By the tensors, since `model_type` doesn't settle it.
         modules = set(map(_module_of, files))
         self.naming = max(
-            spec.family.namings,
+            spec.family.weight_names,
             key=lambda each: sum(_module_of(name) in modules for name, _ in spec.tensors(each)),
         )
         if spec.kv_heads != spec.heads and any(linear.interleaved for linear in self.naming.linears.values()):
@@ -78,8 +86,8 @@ class Checkpoint:
             return weight.floats(*map(_within, self._shapes[name], (rows, columns)))
         return self._files[name].read(name, rows, columns)
 
-    def read_part(self, share: Share, layer: int, part: str, kind: str) -> Tensor:
-        """A shard's slice of a part's "bias", or of its "weight", as [columns, inputs]."""
+    def read_part(self, share: Partition, layer: int, part: str, kind: str) -> Tensor:
+        """A shard's slice of a part's "bias", or of its "weight", as [out_features, in_features]."""
         (name, linear), inputs = self._find(layer, part, kind), share.of(part)[1]
         if weight := self._quantized.get(name):
             mine = _within(share.spec.shape(part)[1], inputs)
@@ -88,15 +96,15 @@ class Checkpoint:
             return share.take(linear, part, lambda columns: self.read(name, inputs, columns).T)
         return share.take(linear, part, lambda columns: self.read(name, columns, inputs))
 
-    def placing(self, share: Share, layer: int, parts: tuple[str, ...]) -> Placing | None:
+    def placing(self, share: Partition, layer: int, parts: tuple[str, ...]) -> RepackPlan | None:
         """None unless a projection's codes can be kept: all parts have 4 bits, and the same groups."""
         weights = [self._quantized.get(self._find(layer, part, "weight")[0]) for part in parts]
         groups = [each.group_of for each in weights if isinstance(each, IntegerWeight) and each.bits == 4]
         if len(groups) < len(parts) or not all(torch.equal(groups[0], each) for each in groups):
             return None
-        return Placing.of(groups[0][share.of(parts[0])[1]])
+        return RepackPlan.of(groups[0][share.of(parts[0])[1]])
 
-    def read_codes(self, share: Share, layer: int, part: str, placing: Placing) -> Quantized:
+    def read_codes(self, share: Partition, layer: int, part: str, placing: RepackPlan) -> Quantized:
         name, linear = self._find(layer, part, "weight")
         weight, inputs = self._quantized[name], _within(share.spec.shape(part)[1], share.of(part)[1])
         assert isinstance(weight, IntegerWeight)
@@ -145,7 +153,7 @@ def _within(size: int, window: slice) -> range:
     return range(size)[window]
 
 
-def _take(share: Share, linear: Linear, part: str, read: Callable[[range], Tensor]) -> Tensor:
+def _take(share: Partition, linear: Linear, part: str, read: Callable[[range], Tensor]) -> Tensor:
     return share.take(linear, part, lambda columns: read(range(columns.start, columns.stop)))
 
 
@@ -166,7 +174,7 @@ def _find_files(folder: Path) -> tuple[type[WeightsFile], list[str]]:
     )
 
 
-def _check_leftovers(names: list[str], naming: Naming) -> None:
+def _check_leftovers(names: list[str], naming: WeightNames) -> None:
     # Inside the model, a spare tensor means other mathematics. Beside it, it is something like a value head.
     inside = {module.split(".")[0] for module in (naming.blocks, naming.head)}
     for name in names:

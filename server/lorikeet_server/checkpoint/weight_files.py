@@ -48,7 +48,7 @@ class Entry:
         return cls(raw["dtype"], tuple(shape), (start, end))
 
 
-class TensorFile:
+class SafetensorsFile:
     """An open safetensors file."""
 
     def __init__(self, path: Path, types: Mapping[str, torch.dtype] = FLOAT_TYPES) -> None:

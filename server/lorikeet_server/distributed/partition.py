@@ -21,7 +21,7 @@ _TABLE_ROUNDING = 64  # cuBLAS is slower on other widths
 
 
 @dataclass(frozen=True)
-class Share:
+class Partition:
     spec: ModelSpec
     rank: int = 0
     count: int = 1

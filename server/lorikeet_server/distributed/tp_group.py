@@ -9,12 +9,12 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from lorikeet_kernels.interface import Chunk, Step
-from lorikeet_server.distributed.partition import Share
+from lorikeet_kernels.interface import Chunk, CompiledForward
+from lorikeet_server.distributed.partition import Partition
 
 
-class Peers:
-    def __init__(self, share: Share, device: str, meeting_folder: Path) -> None:
+class TpGroup:
+    def __init__(self, share: Partition, device: str, meeting_folder: Path) -> None:
         """Returns once all have come."""
         self._share = share
         # Shards are on one machine, and neither library checks who connects.
@@ -43,7 +43,7 @@ class Peers:
             first += other
         partial.copy_(first)
 
-    def on_own_tokens(self, step: Step) -> Step:
+    def on_own_tokens(self, step: CompiledForward) -> CompiledForward:
         """From a step that reads this shard's part of the vocabulary, one that reads all of it."""
         mine, other = self._share.tokens, self._share.table_rows - 1
         return lambda chunks: step(
@@ -53,7 +53,7 @@ class Peers:
             ]
         )
 
-    def whole(self, step: Step) -> Step:
+    def whole(self, step: CompiledForward) -> CompiledForward:
         """Likewise, and it returns the logits of all."""
         share, step = self._share, self.on_own_tokens(step)
 

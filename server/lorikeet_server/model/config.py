@@ -19,7 +19,7 @@ from lorikeet_server.checkpoint.fields import (
     whole,
 )
 from lorikeet_server.checkpoint.files import brief, read_json
-from lorikeet_server.checkpoint.quantization.config import read_scheme
+from lorikeet_server.checkpoint.quantization.config import read_quantization_config
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.families import FAMILIES, Family
 from lorikeet_server.model.rotary import RopeOverride, RotarySpec, read_rotary
@@ -93,7 +93,7 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
         )
     raw = read_json(folder / "config.json")
     family = _family_of(raw)
-    config, naming = _parse(raw, family), family.namings[0]
+    config, naming = _parse(raw, family), family.weight_names[0]
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads or config.num_attention_heads
     if heads % kv_heads:
         raise RefusalError(
@@ -129,7 +129,7 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
         biased_parts=frozenset(family.biased + biased),
         end_ids=frozenset(token for token in end_ids if token < config.vocab_size),
         pad_id=pad_id if whole(0).holds(pad_id) else None,
-        scheme=read_scheme(folder, raw),
+        scheme=read_quantization_config(folder, raw),
     )
 
 

@@ -3,23 +3,25 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from lorikeet_server.model import weight_names
-from lorikeet_server.model.weight_names import Naming
+from lorikeet_server.model import weight_names as names
+from lorikeet_server.model.weight_names import WeightNames
 
 
 @dataclass(frozen=True)
 class Family:
-    namings: tuple[Naming, ...]  # those of its checkpoints; they also show which norms and parts a block has
+    weight_names: tuple[
+        WeightNames, ...
+    ]  # those of its checkpoints; they also show which norms and parts a block has
     # The fields of config.json that it reads beside those that all do, with transformers' defaults.
     defaults: Mapping[str, object]
     fixed: Mapping[str, object] = field(default_factory=dict)  # fields whose value the config can't change
     spellings: Mapping[str, tuple[str, ...]] = field(
         default_factory=dict
     )  # of fields; the first found counts
-    kin: tuple[Naming, ...] = (
-        weight_names.LLAMA,
-        weight_names.PHI_3,
-    )  # other namings, whose adapters apply exactly
+    adapter_names: tuple[WeightNames, ...] = (
+        names.LLAMA,
+        names.PHI_3,
+    )  # other weight_names, whose adapters apply exactly
     biased: tuple[str, ...] = ()  # parts, or "head"
     pad_id: int | None = None  # unless the config has a `pad_token_id`
     layer_norm: bool = False  # in place of the RMS norm
@@ -60,7 +62,7 @@ _GEMMA = _sizes(256000, 2304, 9216, 26, 8, 8192) | {
     "layer_types": None,
 }
 _GEMMA_2 = Family(
-    (weight_names.GEMMA_2,),
+    (names.GEMMA_2,),
     _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     fixed={"sliding_window_pattern": 2},
     spellings={"hidden_act": ("hidden_activation",)},
@@ -80,13 +82,13 @@ _GPT_2_SPELLINGS = {
 _GPT_2_LIKE = {"hidden_act": "gelu_new", "rms_norm_eps": 1e-5}
 _BLOCK = ("q", "k", "v", "o", "up", "down")
 _PHI = Family(
-    weight_names.PHI,
+    names.PHI,
     _sizes(51200, 2048, 8192, 24, 32, 2048)
     | _GROUPED
     | _GPT_2_LIKE
     | {"partial_rotary_factor": 0.5, "qk_layernorm": False},
     spellings={"rms_norm_eps": ("layer_norm_eps",)},
-    kin=(),
+    adapter_names=(),
     biased=(*_BLOCK, "head"),
     layer_norm=True,
 )
@@ -101,7 +103,7 @@ _OLD_PHI = replace(
 
 FAMILIES = {
     "phi3": Family(
-        (weight_names.PHI_3,),
+        (names.PHI_3,),
         _sizes(32064, 3072, 8192, 32, 32, 4096)
         | _GROUPED
         | {
@@ -116,21 +118,21 @@ FAMILIES = {
     "phi-msft": _OLD_PHI,
     "mixformer-sequential": _OLD_PHI,
     "llama": Family(
-        (weight_names.LLAMA,),
+        (names.LLAMA,),
         _sizes(32000, 4096, 11008, 32, 32, 2048) | _GROUPED | {"attention_bias": False, "mlp_bias": False},
     ),
     "mistral": Family(
-        (weight_names.LLAMA,),
+        (names.LLAMA,),
         _sizes(32000, 4096, 14336, 32, 32, 131072)
         | _GROUPED
         | {"num_key_value_heads": 8, "sliding_window": 4096, "layer_types": None},
     ),
-    "qwen2": Family((weight_names.LLAMA,), _QWEN, biased=("q", "k", "v")),
-    "qwen3": Family((weight_names.QWEN_3,), _QWEN | {"head_dim": 128, "attention_bias": False}),
+    "qwen2": Family((names.LLAMA,), _QWEN, biased=("q", "k", "v")),
+    "qwen3": Family((names.QWEN_3,), _QWEN | {"head_dim": 128, "attention_bias": False}),
     "gemma2": _GEMMA_2,
     "gemma3_text": replace(
         _GEMMA_2,
-        namings=(weight_names.GEMMA_3,),
+        weight_names=(names.GEMMA_3,),
         defaults=_GEMMA
         | _sizes(262208, 2304, 9216, 26, 8, 131072)
         | {
@@ -142,7 +144,7 @@ FAMILIES = {
         fixed={},
     ),
     "gpt2": Family(
-        weight_names.GPT_2,
+        names.GPT_2,
         _sizes(50257, 768, None, 12, 12, 1024)
         | _GPT_2_LIKE
         | {
@@ -151,7 +153,7 @@ FAMILIES = {
             "scale_attn_by_inverse_layer_idx": False,
         },
         spellings=_GPT_2_SPELLINGS,
-        kin=(),
+        adapter_names=(),
         biased=_BLOCK,
         layer_norm=True,
     ),

@@ -23,24 +23,24 @@ def body(spec: ModelSpec, weights: Weights, cache: object, ops: Ops[Rows, Any, A
 
     for layer, (block, kind) in enumerate(zip(weights.blocks, spec.attentions, strict=True)):
         norms, attention = block.norms, Attention(cache, layer, kind.scale, kind.window, spec.score_cap)
-        q, k, v = ops.project(x, norms["attention"], block.qkv)
+        q, k, v = ops.linear(x, norms["attention"], block.qkv)
         if "q" in norms:
             q, k = ops.normalize(q, norms["q"]), ops.normalize(k, norms["k"])
         attended = ops.attend(q, k, v, angles[kind.rotary] if kind.rotary else None, attention)
         if layer == spec.layers - 1:  # the other tokens have left all that they leave in the cache
             x, attended = ops.keep_outputs(x), ops.keep_outputs(attended)
         if "mlp" in norms:
-            x = ops.project_onto(x, attended, block.out, norms.get("after_attention"))
-            inner = ops.project_activated(x, norms["mlp"], block.up, activation)
+            x = ops.linear_residual(x, attended, block.out, norms.get("after_attention"))
+            inner = ops.linear_activation(x, norms["mlp"], block.up, activation)
         else:  # attention and the MLP stand side by side, and read the same input
-            inner = ops.project_activated(x, norms["attention"], block.up, activation)
-            x = ops.project_onto(x, attended, block.out)
-        x = ops.project_onto(x, inner, block.down, norms.get("after_mlp"))
+            inner = ops.linear_activation(x, norms["attention"], block.up, activation)
+            x = ops.linear_residual(x, attended, block.out)
+        x = ops.linear_residual(x, inner, block.down, norms.get("after_mlp"))
     return x
 
 
 def head(spec: ModelSpec, weights: Weights, x: Rows, ops: Ops[Rows, Any, Any]) -> Rows:
     if spec.logit_cap:
-        return ops.project_activated(x, weights.final_norm, weights.head, Activation("cap", spec.logit_cap))
-    (logits,) = ops.project(x, weights.final_norm, weights.head)
+        return ops.linear_activation(x, weights.final_norm, weights.head, Activation("cap", spec.logit_cap))
+    (logits,) = ops.linear(x, weights.final_norm, weights.head)
     return logits

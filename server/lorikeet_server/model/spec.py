@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from lorikeet_server.checkpoint.quantization.config import Scheme
+from lorikeet_server.checkpoint.quantization.config import QuantizationConfig
 from lorikeet_server.model.families import Family
 from lorikeet_server.model.rotary import RotarySpec
-from lorikeet_server.model.weight_names import Naming
+from lorikeet_server.model.weight_names import WeightNames
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ModelSpec:
     kv_heads: int
     head_size: int
     attentions: tuple[AttentionSpec, ...]  # one for each block
-    norms: tuple[str, ...]  # those of a block; see Naming
+    norms: tuple[str, ...]  # those of a block; see WeightNames
     norm_epsilon: float
     activation: Literal["silu", "gelu"]
     score_cap: float | None
@@ -40,7 +40,7 @@ class ModelSpec:
     biased_parts: frozenset[str]
     end_ids: frozenset[int]
     pad_id: int | None = None  # only classifiers heed it
-    scheme: Scheme | None = None  # of a checkpoint that comes quantised
+    scheme: QuantizationConfig | None = None  # of a checkpoint that comes quantised
 
     @property
     def layers(self) -> int:
@@ -53,7 +53,7 @@ class ModelSpec:
     @cached_property
     def projections(self) -> tuple[tuple[str, ...], ...]:
         """A block's, in the order in which they run, and the parts of each."""
-        gated = any("gate" in linear.parts for linear in self.family.namings[0].linears.values())
+        gated = any("gate" in linear.parts for linear in self.family.weight_names[0].linears.values())
         return ("q", "k", "v"), ("o",), ("gate", "up") if gated else ("up",), ("down",)
 
     def site_of(self, layer: int | None, part: str) -> tuple[int, int]:
@@ -88,7 +88,7 @@ class ModelSpec:
     def fused_shape(self, parts: tuple[str, ...]) -> tuple[int, int]:
         return sum(self.shape(part)[0] for part in parts), self.shape(parts[0])[1]
 
-    def tensors(self, naming: Naming) -> Iterator[tuple[str, tuple[int, ...]]]:
+    def tensors(self, naming: WeightNames) -> Iterator[tuple[str, tuple[int, ...]]]:
         """A checkpoint's names and shapes. The embedding and the head come first; a tied one lacks one."""
 
         def norm(module: str, width: int) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -115,7 +115,7 @@ class ModelSpec:
 
     @property
     def parameters(self) -> int:
-        stored = sum(math.prod(shape) for _, shape in self.tensors(self.family.namings[0]))
+        stored = sum(math.prod(shape) for _, shape in self.tensors(self.family.weight_names[0]))
         return stored - self.tied_head * self.vocab_size * self.hidden_size
 
     @property

@@ -13,7 +13,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Naming:
+class WeightNames:
     """Names of modules, without `.weight` or `.bias`. `{end}` is the number after the last block's."""
 
     embedding: str
@@ -25,7 +25,7 @@ class Naming:
     head: str = "lm_head"
     positions: str | None = None  # a table that is added to the embedding, in place of rotary positions
     first_block: int = 0
-    transposed: bool = False  # blocks' weights are [inputs, columns]
+    transposed: bool = False  # blocks' weights are [in_features, out_features]
 
     def in_block(self, layer: int, module: str) -> str:
         return f"{self.blocks}.{self.first_block + layer}.{module}"
@@ -40,7 +40,7 @@ def _modules(pattern: str, *parts: str) -> dict[str, Linear]:
 
 _QKV = Linear(("q", "k", "v"))
 
-LLAMA = Naming(
+LLAMA = WeightNames(
     embedding="model.embed_tokens",
     blocks="model.layers",
     linears=_modules("self_attn.{}_proj", *"qkvo") | _modules("mlp.{}_proj", "gate", "up", "down"),
@@ -70,8 +70,8 @@ GEMMA_2 = replace(
 GEMMA_3 = replace(GEMMA_2, norms={**GEMMA_2.norms, **_HEAD_NORMS})
 
 
-def _gpt_2(prefix: str) -> Naming:
-    return Naming(
+def _gpt_2(prefix: str) -> WeightNames:
+    return WeightNames(
         embedding=f"{prefix}wte",
         positions=f"{prefix}wpe",
         blocks=f"{prefix}h",
@@ -101,7 +101,7 @@ _PHI = replace(
 _PHI_FIRST_PORT = replace(
     _PHI, linears={"self_attn.query_key_value": replace(_QKV, interleaved=True)} | _DENSE | _PHI_MLP
 )
-_PHI_MSFT = Naming(
+_PHI_MSFT = WeightNames(
     embedding="transformer.embd.wte",
     blocks="transformer.h",
     linears=_MIXER | _PHI_MLP,

@@ -18,7 +18,7 @@ from lorikeet_server.model.rotary import RotarySpec
 
 @dataclass(frozen=True)
 class Block:
-    norms: Mapping[str, Norm]  # see Naming
+    norms: Mapping[str, Norm]  # see WeightNames
     qkv: Projection[Any]
     out: Projection[Any]
     up: Projection[Any]  # with the gate, if there is one

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.interface import Backend, Chunk, Ops, Step
-from lorikeet_server.distributed.tp_group import Peers
+from lorikeet_kernels.interface import Backend, Chunk, CompiledForward, Ops
+from lorikeet_server.distributed.tp_group import TpGroup
 from lorikeet_server.model.forward import body, head
 from lorikeet_server.model.spec import ModelSpec
 from lorikeet_server.model.weights import Weights
@@ -28,19 +28,19 @@ class Readout:
         weights: Weights,
         cache: object,
         backend: Backend[Any, Any],
-        peers: Peers | None,
+        peers: TpGroup | None,
     ) -> None:
         rows: list[Tensor] = []
 
         def given(ops: Ops[Any, Any, Any]) -> Any:
-            return ops.given(spec.hidden_size, rows.pop)
+            return ops.external_input(spec.hidden_size, rows.pop)
 
-        sum_shards = peers.sum if peers else None
-        run_body = backend.compile(lambda ops: body(spec, weights, cache, ops), sum_shards, rare=True)
-        run_head = backend.compile(lambda ops: head(spec, weights, given(ops), ops), rare=True)
-        self.body: Step = peers.on_own_tokens(run_body) if peers else run_body
+        all_reduce = peers.sum if peers else None
+        run_body = backend.compile(lambda ops: body(spec, weights, cache, ops), all_reduce, eager=True)
+        run_head = backend.compile(lambda ops: head(spec, weights, given(ops), ops), eager=True)
+        self.body: CompiledForward = peers.on_own_tokens(run_body) if peers else run_body
         self._head = peers.whole(run_head) if peers else run_head
-        self._norm = backend.compile(lambda ops: ops.normalize(given(ops), weights.final_norm), rare=True)
+        self._norm = backend.compile(lambda ops: ops.normalize(given(ops), weights.final_norm), eager=True)
         self._rows = rows
 
     def logits(self, pieces: Sequence[Piece]) -> Tensor:
@@ -49,6 +49,6 @@ class Readout:
     def hidden_states(self, piece: Piece) -> Tensor:
         return self._run(self._norm, [piece])
 
-    def _run(self, step: Step, pieces: Sequence[Piece]) -> Tensor:
+    def _run(self, step: CompiledForward, pieces: Sequence[Piece]) -> Tensor:
         self._rows[:] = [torch.cat([rows for rows, _ in pieces])]  # a copy, which the ops may overwrite
         return step([Chunk([0] * len(rows), 0, (), adapter, 0) for rows, adapter in pieces])

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.interface import Choice, Chosen, Chunk
+from lorikeet_kernels.interface import Chunk, SamplerOutput, SamplingMetadata
 from lorikeet_proto.shard_pb2 import Outcome, PromptToken, Start, StepRequest, StepResponse, Work
 from lorikeet_server.adapters.loader import LoadedAdapter
 from lorikeet_server.runner.compiled_model import Piece
-from lorikeet_server.runner.pooling import Pool, pool_for
-from lorikeet_server.runner.sampling import NONE_ALLOWED, NOT_FINITE, SCORED_AT_ONCE, Chooser, sample, score
+from lorikeet_server.runner.pooling import Pooler, pooler_for
+from lorikeet_server.runner.sampling import NONE_ALLOWED, NOT_FINITE, SCORED_AT_ONCE, Sampler, sample, score
 from lorikeet_server.startup.loading import Model
 
 logger = logging.getLogger(__name__)
@@ -29,13 +29,13 @@ _REASONS = {
 @dataclass(slots=True)
 class _Sequence:
     tokens: list[int]
-    chooser: Chooser
+    sampler: Sampler
     adapter: object
     adapter_number: int  # the same on every shard, which must all order their rows alike
     adapter_from: int
     rotary_length: int
     vocab_size: int
-    pool: Pool | None
+    pool: Pooler | None
     read: range  # the positions that are pooled, or whose logits score the prompt
     blocks: list[int] = field(default_factory=list)
 
@@ -43,7 +43,7 @@ class _Sequence:
 _Row = tuple[Work, _Sequence]
 
 
-class Stepper:
+class ModelRunner:
     def __init__(self, model: Model, adapters: Mapping[int, LoadedAdapter]) -> None:
         self._model = model
         self._block_size, self._block_count = model.info.block_size, model.info.block_count
@@ -71,7 +71,7 @@ class Stepper:
             self._model.backend.wait()
             logger.exception("A step failed; its sequences now run one by one")
             outcomes += [outcome for work in batch for outcome in self._run_alone(work)]
-        return StepResponse(outcomes=outcomes, outgrown_steps=self._model.backend.outgrown_steps)
+        return StepResponse(outcomes=outcomes, outgrown_steps=self._model.backend.eager_fallbacks)
 
     def _take(self, work: Work, sequence: _Sequence) -> bool:
         """Whether the work fits the sequence. GPU kernels trust every index that they are given."""
@@ -113,13 +113,13 @@ class Stepper:
             return "the adapter is a classifier, and generates nothing; send it to /classify"
         if start.pooling == "classify" and not classifier:
             return "classifying needs an adapter with a classification head (SEQ_CLS); name one"
-        pool = pool_for(start.pooling, start.tokens, classifier) if start.pooling else None
+        pool = pooler_for(start.pooling, start.tokens, classifier) if start.pooling else None
         scored = (
             range(start.score_from, start.prompt_length - 1) if start.HasField("score_from") else range(0)
         )
         self._sequences[start.sequence] = _Sequence(
             tokens=list(start.tokens),
-            chooser=Chooser(start.sampling, start.prompt_length, vocab_size),
+            sampler=Sampler(start.sampling, start.prompt_length, vocab_size),
             adapter=adapter.packed if adapter else None,
             adapter_number=start.adapter if adapter else -1,
             adapter_from=start.adapter_from,
@@ -159,11 +159,11 @@ class Stepper:
             if work.sample and not sequence.pool:
                 sampling.append((work, sequence))
                 pieces.append((residual[-_draws(work) :], chunk.adapter))
-        chosen = self._sample(self._model.readout.logits(pieces), sampling) if pieces else []
+        results = self._sample(self._model.readout.logits(pieces), sampling) if pieces else []
         self._model.backend.wait()  # an answered step is a finished one, whose adapters may be freed
 
         # No sequence changes before here, since a step that fails is run again.
-        sampled, outcomes = self._append(sampling, chosen), []
+        sampled, outcomes = self._append(sampling, results), []
         for work, sequence in rows:
             sequence.pool = pools.get(work.sequence, sequence.pool)
             if sequence.pool and work.sample:
@@ -176,34 +176,34 @@ class Stepper:
                 outcomes.append(Outcome(sequence=work.sequence, scored=scored))
         return outcomes + sampled
 
-    def _score(self, sequence: _Sequence, positions: range, piece: Piece) -> list[Chosen]:
+    def _score(self, sequence: _Sequence, positions: range, piece: Piece) -> list[SamplerOutput]:
         (residual, adapter), scores = piece, []
         following = sequence.tokens[positions.start + 1 : positions.stop + 1]
         for first in range(0, len(positions), SCORED_AT_ONCE):
             some = slice(first, first + SCORED_AT_ONCE)
             logits = self._model.readout.logits([(residual[some], adapter)])[:, : sequence.vocab_size]
-            scores += score(self._model.backend, logits, following[some], sequence.chooser.top_n)
+            scores += score(self._model.backend, logits, following[some], sequence.sampler.top_n)
         return scores
 
-    def _sample(self, logits: Tensor, rows: list[_Row]) -> list[Chosen]:
+    def _sample(self, logits: Tensor, rows: list[_Row]) -> list[SamplerOutput]:
         """A draft's row is sampled as if the drafts up to it were right."""
-        choices: list[Choice] = []
+        metadata: list[SamplingMetadata] = []
         sizes, edits = [], {}
         for work, sequence in rows:
             for drafts in range(_draws(work)):
-                if edit := sequence.chooser.edit(work.masks[drafts] if work.masks else None):
-                    edits[len(choices)] = edit
+                if edit := sequence.sampler.edit(work.masks[drafts] if work.masks else None):
+                    edits[len(metadata)] = edit
                 tokens = sequence.tokens + work.drafts[:drafts] if drafts else sequence.tokens
-                choices.append(sequence.chooser.choice(tokens))
+                metadata.append(sequence.sampler.metadata(tokens))
                 sizes.append(sequence.vocab_size)
-        return sample(self._model.backend, _within_vocabularies(logits, sizes), choices, edits)
+        return sample(self._model.backend, _within_vocabularies(logits, sizes), metadata, edits)
 
-    def _append(self, rows: list[_Row], chosen: list[Chosen]) -> list[Outcome]:
+    def _append(self, rows: list[_Row], results: list[SamplerOutput]) -> list[Outcome]:
         outcomes, first = [], 0
         for work, sequence in rows:
             drafts = work.drafts
             for at, (token, logprob, top_ids, top_logprobs) in enumerate(
-                chosen[first : first + 1 + len(drafts)]
+                results[first : first + 1 + len(drafts)]
             ):
                 if token < 0:
                     outcomes.append(self._fail(work, _REASONS[token]))
@@ -223,7 +223,7 @@ class Stepper:
             first += 1 + len(drafts)
         return outcomes
 
-    def _pooled(self, work: Work, pool: Pool) -> Outcome:
+    def _pooled(self, work: Work, pool: Pooler) -> Outcome:
         if not (vector := pool.vector()).isfinite().all():
             return self._fail(work, _REASONS[NOT_FINITE])
         return Outcome(sequence=work.sequence, pooled=vector.tolist())

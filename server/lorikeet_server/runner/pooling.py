@@ -10,12 +10,12 @@ from lorikeet_server.adapters.classifier import Classifier
 
 
 @dataclass(frozen=True)
-class Pool:
+class Pooler:
     positions: range  # whose mean is taken
     classifier: Classifier | None
     total: Tensor | None = None  # of those so far
 
-    def added(self, states: Tensor) -> "Pool":
+    def added(self, states: Tensor) -> "Pooler":
         # Row by row on a CPU, so that the sum doesn't depend on where the chunks end.
         rows = states.sum(0, keepdim=True).cpu() if states.is_cuda else states
         total = torch.zeros(rows.shape[1], dtype=torch.float64) if self.total is None else self.total.clone()
@@ -29,11 +29,11 @@ class Pool:
         return (self.classifier.logits(mean) if self.classifier else mean).float()
 
 
-def pool_for(pooling: str, prompt: Sequence[int], classifier: Classifier | None) -> Pool:
+def pooler_for(pooling: str, prompt: Sequence[int], classifier: Classifier | None) -> Pooler:
     """`classifier` is the adapter's, and must be there for "classify"."""
     last = len(prompt) - 1
     if pooling != "classify":
-        return Pool(range(0 if pooling == "mean" else last, last + 1), None)
+        return Pooler(range(0 if pooling == "mean" else last, last + 1), None)
     assert classifier is not None
     last = next((at for at in range(last, 0, -1) if prompt[at] != classifier.pad_id), 0)
-    return Pool(range(last, last + 1), classifier)
+    return Pooler(range(last, last + 1), classifier)

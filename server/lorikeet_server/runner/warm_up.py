@@ -4,28 +4,38 @@ from typing import Any
 
 import torch
 
-from lorikeet_kernels.interface import Backend, Choice, Chunk, LowRank, Step, Update
-from lorikeet_server.distributed.partition import Share
+from lorikeet_kernels.interface import Backend, Chunk, CompiledForward, LowRank, SamplingMetadata, Update
+from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.runner.compiled_model import Readout
-from lorikeet_server.runner.sampling import SCORED_AT_ONCE, Edit, sample, score
+from lorikeet_server.runner.sampling import SCORED_AT_ONCE, LogitsEdit, sample, score
 
 _RANK = 128  # a larger one's few extra megabytes come out of what the pools leave
 
 
 def warm_up(
-    run: Step, backend: Backend[Any, Any], share: Share, batch_size: int, step_tokens: int, readout: Readout
+    run: CompiledForward,
+    backend: Backend[Any, Any],
+    share: Partition,
+    batch_size: int,
+    step_tokens: int,
+    readout: Readout,
 ) -> None:
     """Writes nonsense to block 0, which does no harm: no sequence reads a slot that it hasn't written."""
     adapter = backend.upload_adapter(backend.pack_adapter(_zero_updates(share)))
     blocks = [0] * (step_tokens // backend.block_size + 2)
     singles = [Chunk([0], 0, blocks[:1], adapter, 1)] * (batch_size - 1)
-    costliest = Choice(
+    costliest = SamplingMetadata(
         temperature=1, top_k=2, top_p=0.5, repetition_penalty=2, history=[0], top_n=1, typical_p=0.5
     )
     for position in (0, 1):  # flash-attn may take the first
         logits = run([*singles, Chunk([0] * (step_tokens + 1), position, blocks, adapter, 1)])
-        sample(backend, logits, [costliest] * batch_size, dict.fromkeys(range(batch_size), Edit(None, b"\1")))
-    backend.sample(run([Chunk([0], 0, blocks, None, 1)]), [Choice()])
+        sample(
+            backend,
+            logits,
+            [costliest] * batch_size,
+            dict.fromkeys(range(batch_size), LogitsEdit(None, b"\1")),
+        )
+    backend.sample(run([Chunk([0], 0, blocks, None, 1)]), [SamplingMetadata()])
 
     rows = readout.body([*singles, Chunk([0] * (step_tokens + 1), 0, blocks, adapter, step_tokens + 1)])
     for each in (adapter, None):
@@ -34,7 +44,7 @@ def warm_up(
         score(backend, logits, [0] * len(logits), top_n=1)
 
 
-def _zero_updates(share: Share) -> dict[int, Update]:
+def _zero_updates(share: Partition) -> dict[int, Update]:
     """For the tables and the first block, which has every shape that the others have."""
     hidden, tokens, updates = share.spec.hidden_size, share.table_rows, {}
     for table, (columns, inputs) in {"head": (tokens, hidden), "embedding": (hidden, tokens)}.items():

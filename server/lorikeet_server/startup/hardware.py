@@ -88,7 +88,7 @@ def _gpu(settings: Settings) -> Hardware:
     from lorikeet_kernels.gpu.flash import find_flash_attention
 
     dtype: torch.dtype = getattr(torch, settings.dtype)
-    on_cuda = device.place.type == "cuda"
+    on_cuda = device.torch_device.type == "cuda"
     try:
         flash = find_flash_attention(dtype) if on_cuda else None
     except ImportError as error:

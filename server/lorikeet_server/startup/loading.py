@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from lorikeet_kernels.interface import Backend, CacheShape, Step
+from lorikeet_kernels.interface import Backend, CacheShape, CompiledForward
 from lorikeet_proto.shard_pb2 import InfoResponse, Settings
 from lorikeet_server.checkpoint.precision import Precision, choose_precision
 from lorikeet_server.checkpoint.reader import open_checkpoint
-from lorikeet_server.distributed.partition import Share
-from lorikeet_server.distributed.tp_group import Peers
+from lorikeet_server.distributed.partition import Partition
+from lorikeet_server.distributed.tp_group import TpGroup
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.forward import forward
@@ -32,18 +32,18 @@ ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leave
 @dataclass(frozen=True)
 class Model:
     folder: Path
-    share: Share
+    share: Partition
     backend: Backend[Any, Any]
-    run: Step
+    run: CompiledForward
     readout: Readout
     info: InfoResponse
     host_tier_bytes: int
 
 
-def read_share(settings: Settings) -> Share:
+def read_share(settings: Settings) -> Partition:
     folder = Path(settings.model_folder)
     override = RopeOverride(settings.rope_scaling, settings.rope_factor) if settings.rope_scaling else None
-    return Share(read_spec(folder, override), settings.rank, settings.shards, settings.added_tokens)
+    return Partition(read_spec(folder, override), settings.rank, settings.shards, settings.added_tokens)
 
 
 def load_model(settings: Settings) -> Model:
@@ -59,14 +59,14 @@ def load_model(settings: Settings) -> Model:
             "the model's weights need", needed, hardware.free_memory(), _less_weight(hardware, precision)
         )
         # Only now: a shard that had begun to load would leave the others less free memory to see.
-        peers = Peers(share, backend.device, Path(settings.socket_path).parent) if share.count > 1 else None
+        peers = TpGroup(share, backend.device, Path(settings.socket_path).parent) if share.count > 1 else None
         with progress("Loading the weights", parameters, shown=share.rank == 0) as advance:
             weights = load_weights(checkpoint, precision, backend, advance)
 
     shape = CacheShape(spec.layers, share.kv_heads, spec.head_size)
     step_tokens = _step_tokens(settings, hardware, share)
 
-    def prepare(blocks: int) -> tuple[Step, Readout]:
+    def prepare(blocks: int) -> tuple[CompiledForward, Readout]:
         cache = backend.make_cache(shape, blocks)
         whole_pass, readout = (
             partial(forward, spec, weights, cache),
@@ -115,13 +115,13 @@ def load_model(settings: Settings) -> Model:
     return Model(folder, share, backend, run, readout, info, hardware.host_tier_bytes)
 
 
-def _step_tokens(settings: Settings, hardware: Hardware, share: Share) -> int:
+def _step_tokens(settings: Settings, hardware: Hardware, share: Partition) -> int:
     operations = 2 * share.spec.layers * share.spec.block_parameters / share.count  # for one token
     fewest, most = hardware.step_tokens
     return min(max(int(hardware.step_operations / operations), fewest), most, settings.prefill_tokens or most)
 
 
-def _keys_per_token(hardware: Hardware, share: Share) -> int:
+def _keys_per_token(hardware: Hardware, share: Partition) -> int:
     spec = share.spec
     # A small model's step is bounded by its rows, and leaves most of its operations to attention.
     allowed = hardware.step_operations / hardware.step_tokens[1] * share.count / spec.layers

@@ -11,7 +11,7 @@ from lorikeet_kernels.reference import ReferenceBackend
 from lorikeet_server.adapters import fast_load
 from lorikeet_server.adapters.loader import AdapterLoader
 from lorikeet_server.adapters.saved import WEIGHTS
-from lorikeet_server.distributed.partition import Share
+from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
 from tests.tiny_models import edit_tensors, write_adapter
@@ -20,7 +20,9 @@ TYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def loader_for(model, rank=0, count=1):
-    return AdapterLoader(Share(read_spec(model, None), rank, count), ReferenceBackend(torch.float32), model)
+    return AdapterLoader(
+        Partition(read_spec(model, None), rank, count), ReferenceBackend(torch.float32), model
+    )
 
 
 def numbers_of(updates):

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from lorikeet_server.adapters.config import CONFIG
 from lorikeet_server.adapters.saved import WEIGHTS
-from lorikeet_server.checkpoint.weight_files import TensorFile
+from lorikeet_server.checkpoint.weight_files import SafetensorsFile
 from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
 from tests.tiny_models import Judge, edit_json, edit_tensors, prompt, write_adapter
 
@@ -57,7 +57,7 @@ def test_a_check_reads_no_weights_and_counts_the_true_rank(llama, tmp_path, monk
     patterns = {"target_modules": ["q_proj", "down_proj"], "rank_pattern": {"1.mlp.down_proj": 50}}
     tensors = load_file(write_adapter(tmp_path, llama, **patterns) / WEIGHTS)
     shard = Shard(llama, "reference", dtype="bfloat16")
-    monkeypatch.delattr(TensorFile, "read")
+    monkeypatch.delattr(SafetensorsFile, "read")
     assert shard.loader.check(tmp_path).size_bytes == sum(map(torch.numel, tensors.values())) * 2
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from lorikeet_server.adapters import fast_load
 from lorikeet_server.adapters.config import CONFIG
 from lorikeet_server.adapters.saved import WEIGHTS
-from lorikeet_server.checkpoint.weight_files import TensorFile
+from lorikeet_server.checkpoint.weight_files import SafetensorsFile
 from lorikeet_server.errors import RefusalError
 from tests.server.rig import Shard
 from tests.tiny_models import edit_json, edit_tensors, write_adapter, write_model
@@ -177,7 +177,7 @@ def test_an_adapter_that_has_outgrown_its_room_is_refused(shard, folder):
 @pytest.mark.parametrize("rewritten", [WEIGHTS, CONFIG])
 @pytest.mark.parametrize("way", ["short", "long"])
 def test_files_that_are_rewritten_during_the_load_are_refused(shard, folder, monkeypatch, rewritten, way):
-    owner, name = (fast_load, "_is_finite") if way == "short" else (TensorFile, "read")
+    owner, name = (fast_load, "_is_finite") if way == "short" else (SafetensorsFile, "read")
     read = getattr(owner, name)
     if way == "long":
         monkeypatch.setattr(fast_load.Layouts, "read", lambda *_: None)

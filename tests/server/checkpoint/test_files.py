@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
 from lorikeet_server.checkpoint.files import brief, read_json
-from lorikeet_server.checkpoint.weight_files import TensorFile
+from lorikeet_server.checkpoint.weight_files import SafetensorsFile
 from lorikeet_server.errors import RefusalError
 
 WHOLE = save({"a": torch.ones(2, 3), "b": torch.ones(4, dtype=torch.bfloat16)})
@@ -24,7 +24,7 @@ def entry(shape=(2,), offsets=(0, 8), dtype="F32"):
 
 
 def read_all(path):
-    with TensorFile(path) as file:
+    with SafetensorsFile(path) as file:
         return {name: file.read(name) for name in file.entries}
 
 
@@ -77,7 +77,7 @@ def test_a_changed_byte_is_refused_or_leaves_every_size_alone(tmp_path_factory, 
 
 def test_a_file_that_is_cut_while_it_is_open_is_refused(tmp_path):
     save_file({"a": torch.ones(100_000)}, tmp_path / "file")
-    with TensorFile(tmp_path / "file") as file:
+    with SafetensorsFile(tmp_path / "file") as file:
         assert not file.was_rewritten()
         os.truncate(tmp_path / "file", 1000)
         assert file.was_rewritten()

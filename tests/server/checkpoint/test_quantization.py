@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from lorikeet_server.checkpoint.precision import choose_precision
-from lorikeet_server.checkpoint.quantization.config import read_scheme
+from lorikeet_server.checkpoint.quantization.config import read_quantization_config
 from lorikeet_server.checkpoint.reader import open_checkpoint
-from lorikeet_server.distributed.partition import Share
+from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
 from tests.tiny_models import edit_json, edit_tensors
@@ -47,7 +47,7 @@ def change(folder, tensors=None, **config):
 
 def read(folder, quantize=""):
     """The first block's q, and how the weights would be held."""
-    share = Share(read_spec(folder))
+    share = Partition(read_spec(folder))
     with open_checkpoint(folder, share.spec) as checkpoint:
         return checkpoint.read_part(share, 0, "q", "weight"), choose_precision(share, quantize, checkpoint)
 
@@ -145,7 +145,7 @@ def test_fp8_weights_are_never_read_without_their_scales(llama, tmp_path, config
 )
 def test_other_schemes_are_refused_by_name(tmp_path, config, named):
     with pytest.raises(RefusalError, match=f"{named}.*use the original checkpoint"):
-        read_scheme(tmp_path, {"quantization_config": config})
+        read_quantization_config(tmp_path, {"quantization_config": config})
 
 
 def test_memory_is_counted_as_the_weights_are_held(folder):

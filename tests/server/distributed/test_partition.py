@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from lorikeet_server.checkpoint.weight_files import TensorFile
+from lorikeet_server.checkpoint.weight_files import SafetensorsFile
 from lorikeet_server.distributed import tp_group
 from lorikeet_server.errors import RefusalError
 from tests.old_phi import LAYOUTS, share_a_among_qkv, write_old_adapter, write_old_phi
@@ -98,14 +98,14 @@ def test_shards_slice_the_old_layouts_of_phi_and_its_adapters(tmp_path, monkeypa
 
 def test_each_shard_reads_only_its_slice(phi3, tmp_path, monkeypatch):
     Exchange(2, monkeypatch)
-    sizes, read = [], TensorFile.read
+    sizes, read = [], SafetensorsFile.read
 
     def counted(*args):
         tensor = read(*args)
         sizes.append(tensor.numel() * (tensor.dim() == 2))
         return tensor
 
-    monkeypatch.setattr(TensorFile, "read", counted)
+    monkeypatch.setattr(SafetensorsFile, "read", counted)
     Shard(phi3, "reference", added_tokens=0)
     whole = sum(sizes)
     sizes.clear()

@@ -32,7 +32,7 @@ def test_a_published_config(corpus, tmp_path, name):
     spec = read_spec(published)
     if (index := published / "model.safetensors.index.json").exists():
         assert (
-            dict(spec.tensors(spec.family.namings[0])).keys()
+            dict(spec.tensors(spec.family.weight_names[0])).keys()
             == json.loads(index.read_text())["weight_map"].keys()
         )
 

@@ -25,7 +25,7 @@ def assert_read_as_transformers_does(folder):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    assert dict(spec.tensors(spec.family.namings[0])) == shapes
+    assert dict(spec.tensors(spec.family.weight_names[0])) == shapes
     assert spec.parameters == model.num_parameters()
     stated = "eos_token_id" in json.loads((folder / "config.json").read_text())
     ends = config.eos_token_id if stated else None

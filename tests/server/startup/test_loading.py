@@ -4,7 +4,7 @@ import weakref
 import pytest
 from safetensors.torch import load_file
 
-from lorikeet_server.checkpoint.weight_files import TensorFile
+from lorikeet_server.checkpoint.weight_files import SafetensorsFile
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.startup import hardware
 from tests.server.rig import Request, Shard
@@ -54,7 +54,7 @@ def test_asking_for_more_than_is_free_is_refused(phi3, monkeypatch, asked):
 def test_weights_that_do_not_fit_are_refused_before_they_are_read(phi3, monkeypatch):
     size = sum(tensor.nbytes for tensor in load_file(phi3 / "model.safetensors").values())
     assert info(phi3, monkeypatch, size - 1, dtype="bfloat16").dtype == "bfloat16"
-    monkeypatch.delattr(TensorFile, "read")
+    monkeypatch.delattr(SafetensorsFile, "read")
     with pytest.raises(RefusalError, match=r"weights need .* --dtype bfloat16"):
         info(phi3, monkeypatch, size - 1)
 
@@ -64,7 +64,7 @@ def test_a_limit_past_the_context_is_refused_before_the_weights_are_read(phi3, m
     Shard(phi3, "reference", **{f"{limit}_tokens": most})
     stretched = {"rope_scaling": "linear", "rope_factor": 2}
     Shard(phi3, "reference", **{f"{limit}_tokens": most + 1}, **stretched)
-    monkeypatch.delattr(TensorFile, "read")
+    monkeypatch.delattr(SafetensorsFile, "read")
     with pytest.raises(RefusalError, match=f"takes 256 tokens; lower --max-{limit}-tokens from {most + 1}"):
         Shard(phi3, "reference", **{f"{limit}_tokens": most + 1})
 

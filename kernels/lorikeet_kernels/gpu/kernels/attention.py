@@ -1,7 +1,7 @@
 """Paged flash attention: an online softmax over tiles of keys, with no score matrix.
 
-One kernel serves both phases. For a prompt, a program's queries are one head of many tokens. For a single
-token they are the heads that share a KV head, and several programs split the keys.
+One kernel serves both phases. In prefill, a program's queries are one head of many tokens. In decode
+they are the heads that split_keys a KV head, and several programs split the keys.
 """
 
 import math
@@ -12,13 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorikeet_kernels.gpu.batch import BLOCK_SIZE, PIECE_FIELDS, PIECE_TOKENS
+from lorikeet_kernels.gpu.batch import BLOCK_SIZE, QUERY_TILE_FIELDS, QUERY_TILE_TOKENS
 from lorikeet_kernels.gpu.kernels.numerics import capped, dot, rounded
 
-_BLOCK_SIZE, _PIECE_FIELDS = tl.constexpr(BLOCK_SIZE), tl.constexpr(PIECE_FIELDS)
+_BLOCK_SIZE, _QUERY_TILE_FIELDS = tl.constexpr(BLOCK_SIZE), tl.constexpr(QUERY_TILE_FIELDS)
 _MIN_SPLIT_KEYS = tl.constexpr(256)
 _MIN_SPLITS, _MAX_SPLITS = 2, 32
-# Several for each multiprocessor. A graph fixes their number, and those without keys return at once.
+# Several programs for each multiprocessor. A graph fixes their number, and those without keys return at once.
 _DECODE_PROGRAMS = 4096
 _MIN_TILE = 16  # tensor cores take nothing narrower
 _KEY_TILE_BYTES = 16 << 10  # two stages of keys and values then fit in every GPU's shared memory
@@ -30,7 +30,7 @@ class Context:
 
     keys: Tensor  # [slots, KV heads, size]
     values: Tensor
-    blocks: Tensor
+    block_table: Tensor
     scale: float
     window: int | None
     cap: float | None
@@ -48,8 +48,8 @@ def _attend(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    pieces: tl.tensor,
-    blocks: tl.tensor,
+    tiles: tl.tensor,
+    block_table: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
     scale: tl.tensor,
@@ -63,12 +63,12 @@ def _attend(
     MEMBERS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    piece = pieces + tl.program_id(0) * _PIECE_FIELDS
-    first_row, tokens = tl.load(piece), tl.load(piece + 1).to(tl.int32)
-    position, pages = tl.load(piece + 2).to(tl.int32), blocks + tl.load(piece + 3)
-    first, end, share = _keys_of(position, tokens, window, tl.num_programs(2))
-    first += tl.program_id(2) * share
-    end = tl.minimum(end, first + share)
+    tile = tiles + tl.program_id(0) * _QUERY_TILE_FIELDS
+    first_row, tokens = tl.load(tile), tl.load(tile + 1).to(tl.int32)
+    position, pages = tl.load(tile + 2).to(tl.int32), block_table + tl.load(tile + 3)
+    first, end, split_keys = _keys_of(position, tokens, window, tl.num_programs(2))
+    first += tl.program_id(2) * split_keys
+    end = tl.minimum(end, first + split_keys)
     if (tokens == 0) | (first >= end):
         return
 
@@ -112,7 +112,7 @@ def _attend(
 def _join_splits(
     parts: tl.tensor,
     log_totals: tl.tensor,
-    pieces: tl.tensor,
+    tiles: tl.tensor,
     out: tl.tensor,
     splits: tl.tensor,
     window: tl.tensor,
@@ -121,16 +121,16 @@ def _join_splits(
     DIMS: tl.constexpr,
     MEMBERS: tl.constexpr,
 ) -> None:
-    piece = pieces + tl.program_id(0) * _PIECE_FIELDS
-    row, tokens, position = tl.load(piece), tl.load(piece + 1).to(tl.int32), tl.load(piece + 2).to(tl.int32)
+    tile = tiles + tl.program_id(0) * _QUERY_TILE_FIELDS
+    row, tokens, position = tl.load(tile), tl.load(tile + 1).to(tl.int32), tl.load(tile + 2).to(tl.int32)
     if tokens == 0:
         return
-    first, end, share = _keys_of(position, tokens, window, splits)
+    first, end, split_keys = _keys_of(position, tokens, window, splits)
     head, dim = (tl.program_id(1) * MEMBERS + tl.arange(0, MEMBERS))[:, None], tl.arange(0, DIMS)[None, :]
     inside = (head < HEADS) & (dim < SIZE)
     highest = tl.full([MEMBERS, 1], -3e38, tl.float32)
     total, sums = tl.zeros([MEMBERS, 1], tl.float32), tl.zeros([MEMBERS, DIMS], tl.float32)
-    for split in range(tl.cdiv(end - first, share)):
+    for split in range(tl.cdiv(end - first, split_keys)):
         vector = (tl.program_id(0) * HEADS + head) * splits + split
         log_total = tl.load(log_totals + vector, head < HEADS, 0.0)
         new_highest = tl.maximum(highest, log_total)
@@ -141,29 +141,29 @@ def _join_splits(
     tl.store(out + (row * HEADS + head) * SIZE + dim, rounded(sums / total, out), inside)
 
 
-def attend_prompts(q: Tensor, context: Context, pieces: Tensor, out: Tensor) -> None:
-    """Fill the pieces' rows of `out`. It and q are [rows, heads, size]."""
-    _launch(q, context, pieces, out, None, tokens=PIECE_TOKENS, members=1)
+def attend_prefill(q: Tensor, context: Context, tiles: Tensor, out: Tensor) -> None:
+    """Attend for the query tiles' rows, into `out`. Both q and `out` are [rows, heads, size]."""
+    _launch(q, context, tiles, out, None, tokens=QUERY_TILE_TOKENS, members=1)
 
 
-def attend_singles(q: Tensor, context: Context, pieces: Tensor, out: Tensor) -> None:
-    """The same, for pieces of one token."""
+def attend_decode(q: Tensor, context: Context, tiles: Tensor, out: Tensor) -> None:
+    """Like attend_prefill, for tiles of one token. Programs split the keys, as in flash-decoding."""
     _, heads, size = q.shape
     slots, kv_heads, _ = context.keys.shape
     useful = triton.cdiv(min(slots, _window(context)), _MIN_SPLIT_KEYS.value)  # for the longest context
-    splits = min(max(_DECODE_PROGRAMS // (len(pieces) * kv_heads), _MIN_SPLITS), _MAX_SPLITS, useful)
-    parts = q.new_empty(len(pieces), heads, splits, size, dtype=torch.float32)
-    log_totals = parts.new_empty(len(pieces), heads, splits)
-    _launch(q, context, pieces, parts, log_totals, tokens=1, members=_MIN_TILE)
-    _join_splits[(len(pieces), triton.cdiv(heads, _MIN_TILE))](
-        parts, log_totals, pieces, out, splits, _window(context), heads, size, _dims(size), _MIN_TILE
+    splits = min(max(_DECODE_PROGRAMS // (len(tiles) * kv_heads), _MIN_SPLITS), _MAX_SPLITS, useful)
+    parts = q.new_empty(len(tiles), heads, splits, size, dtype=torch.float32)
+    log_totals = parts.new_empty(len(tiles), heads, splits)
+    _launch(q, context, tiles, parts, log_totals, tokens=1, members=_MIN_TILE)
+    _join_splits[(len(tiles), triton.cdiv(heads, _MIN_TILE))](
+        parts, log_totals, tiles, out, splits, _window(context), heads, size, _dims(size), _MIN_TILE
     )
 
 
 def _launch(
     q: Tensor,
     context: Context,
-    pieces: Tensor,
+    tiles: Tensor,
     out: Tensor,
     log_totals: Tensor | None,
     tokens: int,
@@ -172,8 +172,8 @@ def _launch(
     _, kv_heads, size = context.keys.shape
     group, splits = q.shape[1] // kv_heads, 1 if log_totals is None else log_totals.shape[2]
     wide = q.dtype == torch.float32
-    _attend[(len(pieces), kv_heads * triton.cdiv(group, members), splits)](
-        *(q, context.keys, context.values, pieces, context.blocks, out, log_totals),
+    _attend[(len(tiles), kv_heads * triton.cdiv(group, members), splits)](
+        *(q, context.keys, context.values, tiles, context.block_table, out, log_totals),
         scale=context.scale * math.log2(math.e),
         window=_window(context),
         cap=context.cap * math.log2(math.e) if context.cap else None,

@@ -1,8 +1,9 @@
-"""Segmented-gather LoRA: shrink (`x A`) and expand (`B`), each one launch for all segments and parts.
+"""LoRA's shrink (`x A`) and expand (`B`), each one launch for all segments and parts.
 
-A program finds its rows and its adapter's address in the step's table, and the matrices and their true
-rank in the adapter's own table (see adapters.py). Many rows go through tensor cores; a single row only
-streams the matrix from memory.
+This is SGMV, the segmented gather matrix-vector multiplication of Punica (Chen et al., arXiv:2310.18547),
+with each adapter at its own rank. A program finds its rows and its adapter's address in the batch's segment
+table, and the matrices and their rank in the adapter's own table (see adapters.py). A segment of several
+rows uses tensor cores; a single row only streams the matrix from memory.
 """
 
 import math
@@ -22,7 +23,7 @@ _SITE_FIELDS, _PART_FIELDS = tl.constexpr(SITE_FIELDS), tl.constexpr(PART_FIELDS
 _GAIN_FIELD, _SHIFT_FIELD = tl.constexpr(GAIN_FIELD), tl.constexpr(SHIFT_FIELD)
 _RANKS, _INPUTS, _COLUMNS = tl.constexpr(16), tl.constexpr(128), tl.constexpr(256)  # a tile's sides
 _RANK_PROGRAMS = 4  # at most; each takes several tiles of a larger rank
-# 32 rows of rank 16 would keep only 32 multiprocessors busy, so programs share the inputs too. The expand
+# 32 rows of rank 16 would keep only 32 multiprocessors busy, so programs split the inputs too. The expand
 # adds their sums up: atomic additions would round differently in every run.
 _MAX_SPLITS = 8
 
@@ -40,7 +41,7 @@ def _segment(segments: tl.tensor, site: tl.tensor, FIELD: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _array_at(address: tl.tensor, like: tl.tensor) -> tl.tensor:
-    # Without the promise, which pack_adapter keeps, weights would be loaded two bytes at a time.
+    # pack_adapter aligns every array. Without this hint, weights would be loaded two bytes at a time.
     return tl.multiple_of(address.to(tl.pointer_type(like.dtype.element_ty)), 16)
 
 
@@ -50,35 +51,35 @@ def _shrink(
     shrunk: tl.tensor,
     segments: tl.tensor,
     site: tl.tensor,
-    WIDTH: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
     SPLITS: tl.constexpr,
-    SHARE: tl.constexpr,
+    SPLIT_WIDTH: tl.constexpr,
 ) -> None:
     first_row, rows, offset, stride, address, entry = _segment(segments, site, 0)
     if rows == 0:
         return
     rank = tl.load(entry).to(tl.int32)
     a, scales = _array_at(address + tl.load(entry + 1), x), _array_at(address + tl.load(entry + 2), shrunk)
-    inputs, first_input = x + first_row * WIDTH, tl.program_id(2) * SHARE
+    inputs, first_input = x + first_row * IN_FEATURES, tl.program_id(2) * SPLIT_WIDTH
     out = shrunk + offset * SPLITS + tl.program_id(2) * stride  # [row, split, rank]
 
     for first_rank in range(tl.program_id(1) * _RANKS, rank, tl.num_programs(1) * _RANKS):
         r = first_rank + tl.arange(0, _RANKS)
-        a_rows, scale = a + r[:, None] * WIDTH, tl.load(scales + r, r < rank, 0.0)
+        a_rows, scale = a + r[:, None] * IN_FEATURES, tl.load(scales + r, r < rank, 0.0)
         if rows == 1:
             products = tl.zeros([_RANKS, _INPUTS], tl.float32)
-            for step in range(0, SHARE, _INPUTS):
+            for step in range(0, SPLIT_WIDTH, _INPUTS):
                 i = (first_input + step + tl.arange(0, _INPUTS))[None, :]
-                tile = tl.load(a_rows + i, (r < rank)[:, None] & (i < WIDTH), 0.0)
-                products += tile.to(tl.float32) * tl.load(inputs + i, i < WIDTH, 0.0).to(tl.float32)
+                tile = tl.load(a_rows + i, (r < rank)[:, None] & (i < IN_FEATURES), 0.0)
+                products += tile.to(tl.float32) * tl.load(inputs + i, i < IN_FEATURES, 0.0).to(tl.float32)
             tl.store(out + r, tl.sum(products, 1) * scale, r < rank)
         else:
             row = tl.arange(0, _ROWS)[:, None]
             sums = tl.zeros([_ROWS, _RANKS], tl.float32)
-            for step in range(0, SHARE, _INPUTS):
+            for step in range(0, SPLIT_WIDTH, _INPUTS):
                 i = (first_input + step + tl.arange(0, _INPUTS))[None, :]
-                tile = tl.load(a_rows + i, (r < rank)[:, None] & (i < WIDTH), 0.0)
-                block = tl.load(inputs + row * WIDTH + i, (row < rows) & (i < WIDTH), 0.0)
+                tile = tl.load(a_rows + i, (r < rank)[:, None] & (i < IN_FEATURES), 0.0)
+                block = tl.load(inputs + row * IN_FEATURES + i, (row < rows) & (i < IN_FEATURES), 0.0)
                 sums = dot(block, tl.trans(tile), sums)
             wanted = (row < rows) & (r < rank)[None, :]
             tl.store(out + row * SPLITS * stride + r[None, :], sums * scale[None, :], wanted)
@@ -91,7 +92,7 @@ def _look_up(
     y: tl.tensor,
     segments: tl.tensor,
     site: tl.tensor,
-    WIDTH: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
 ) -> None:
     """The shrink of an embedding, whose input is one-hot. Of y, only the type is used."""
     first_row, rows, offset, stride, address, entry = _segment(segments, site, 0)
@@ -104,7 +105,7 @@ def _look_up(
     for first_rank in range(tl.program_id(1) * _RANKS, rank, tl.num_programs(1) * _RANKS):
         r = (first_rank + tl.arange(0, _RANKS))[None, :]
         wanted = (row < rows) & (r < rank)
-        values = tl.load(a + r.to(tl.int64) * WIDTH + token, wanted, 0.0).to(tl.float32)
+        values = tl.load(a + r.to(tl.int64) * IN_FEATURES + token, wanted, 0.0).to(tl.float32)
         tl.store(shrunk + offset + row * stride + r, values * tl.load(scales + r, r < rank, 0.0), wanted)
 
 
@@ -117,7 +118,7 @@ def _affine(
     column: tl.tensor,
     columns: tl.tensor,
 ) -> tl.tensor:
-    """`gain` and `shift` are offsets, or 0."""
+    """Apply a gain and a shift, each given as an offset in the adapter, or as 0 for none."""
     if gain != 0:
         sums *= tl.load((address + gain).to(tl.pointer_type(tl.float32)) + column, column < columns, 0.0)
     if shift != 0:
@@ -157,7 +158,7 @@ def _expand(
     gain, shift = tl.load(entry + _GAIN_FIELD), tl.load(entry + _SHIFT_FIELD)
     if rank + gain + shift == 0:
         return
-    b = _array_at(address + tl.load(entry + 1), y)  # [rank, columns]
+    b = _array_at(address + tl.load(entry + 1), y)  # [rank, out_features]
     inputs = shrunk + offset * SPLITS + tl.load(entry + 2)
 
     tile -= tl.where(part == 0, 0, tl.where(part == 1, second_tile, third_tile))
@@ -189,14 +190,16 @@ def _expand(
         tl.store(out + row * width, rounded(_affine(sums, address, gain, shift, column, columns), y), inside)
 
 
-def add_updates(y: Tensor, x: Tensor, columns: Sequence[int], segments: Segments, site: int) -> None:
-    """Add to each row of y its own adapter's update of x. Both are contiguous; `columns` are y's parts."""
+def add_updates(y: Tensor, x: Tensor, out_features: Sequence[int], segments: Segments, site: int) -> None:
+    """Add each row's adapter update of x to y. Both are contiguous, and y's parts have `out_features`."""
     width, count = x.shape[1], len(segments.table)
-    share = triton.cdiv(width, _MAX_SPLITS * _INPUTS.value) * _INPUTS.value
-    splits = triton.cdiv(width, share)
+    split_width = triton.cdiv(width, _MAX_SPLITS * _INPUTS.value) * _INPUTS.value
+    splits = triton.cdiv(width, split_width)
     shrunk = x.new_empty(segments.shrunk_size * splits, dtype=torch.float32)
-    _shrink[(count, _rank_programs(segments), splits)](x, shrunk, segments.table, site, width, splits, share)
-    _launch_expand(y, shrunk, splits, columns, segments, site)
+    _shrink[(count, _rank_programs(segments), splits)](
+        x, shrunk, segments.table, site, width, splits, split_width
+    )
+    _launch_expand(y, shrunk, splits, out_features, segments, site)
 
 
 def add_embedding_updates(y: Tensor, tokens: Tensor, vocab: int, segments: Segments, site: int) -> None:
@@ -210,10 +213,10 @@ def _rank_programs(segments: Segments) -> int:
 
 
 def _launch_expand(
-    y: Tensor, shrunk: Tensor, splits: int, columns: Sequence[int], segments: Segments, site: int
+    y: Tensor, shrunk: Tensor, splits: int, out_features: Sequence[int], segments: Segments, site: int
 ) -> None:
-    tiles = sum(triton.cdiv(part, _COLUMNS.value) for part in columns)
-    parts = [*columns, *[0] * (MAX_PARTS - len(columns))]
+    tiles = sum(triton.cdiv(part, _COLUMNS.value) for part in out_features)
+    parts = [*out_features, *[0] * (MAX_PARTS - len(out_features))]
     _expand[(len(segments.table), tiles)](
-        shrunk, y, segments.table, site, *parts, math.gcd(16, *columns), splits
+        shrunk, y, segments.table, site, *parts, math.gcd(16, *out_features), splits
     )

@@ -1,4 +1,4 @@
-"""Products with quantised weights. One launch prepares the inputs, and one multiplies.
+"""Matmuls with quantised weights. One launch prepares the inputs, and one multiplies.
 
 At 8 bits the inputs are rounded by row, and the product is in integers. At 4 bits they keep the model's
 type, and the weights are widened to it in registers.
@@ -28,25 +28,25 @@ _WIDE_TILES = {8: (128, 128, 8), 4: (128, 64, 4)}  # widening the weights takes 
 
 
 @dataclass(frozen=True)
-class Codes:
-    """All parts of one projection, column after column.
+class PackedCodes:
+    """The quantised weights of all parts of one projection, on the device.
 
-    At 8 bits, `codes` is int8 [columns, places], less 128. At 4 bits it is uint8 [groups, columns, bytes]:
-    the first half of a group is in the low bits.
+    At 8 bits, `codes` is int8 [out_features, padded_features], less 128. At 4 bits it is uint8
+    [groups, out_features, bytes], with the first half of a group in the low bits.
     """
 
     dtype: torch.dtype  # the model's
     bits: Bits
     codes: Tensor
     words: Tensor  # int32 [groups, columns]: a float32 scale, with the zero point for its lowest byte
-    places: int
+    padded_features: int
     rotated: bool
     order: Tensor | None
 
     @classmethod
     def pack(cls, parts: Sequence[Quantized], dtype: torch.dtype, place: torch.device) -> Self:
         first = parts[0]
-        if not all(map(first.reads_as, parts[1:])):
+        if not all(map(first.same_input_layout, parts[1:])):
             raise ValueError("the parts of a projection differ in how they read their inputs")
         codes, scales, zeros = (
             torch.cat([getattr(part, name).to(place) for part in parts])
@@ -59,12 +59,12 @@ class Codes:
             codes = (low | high << 4).transpose(0, 1)
         words = (scales.view(torch.int32) | zeros).T.contiguous()
         order = None if first.order is None else first.order.to(place)
-        return cls(dtype, first.bits, codes.contiguous(), words, first.places, first.rotated, order)
+        return cls(dtype, first.bits, codes.contiguous(), words, first.padded_features, first.rotated, order)
 
 
 @triton.jit
 def _hadamard(like: tl.tensor) -> tl.tensor:
-    """Of ones and minus ones, which every type holds exactly."""
+    """The Hadamard matrix of ones and minus ones, which every type holds exactly."""
     shared = tl.arange(0, _ROTATION)[:, None] & tl.arange(0, _ROTATION)[None, :]
     shared ^= shared >> 4
     shared ^= shared >> 2
@@ -77,15 +77,15 @@ def _arranged(
     row: tl.tensor,
     order: tl.tensor,
     place: tl.tensor,
-    INPUTS: tl.constexpr,
-    PLACES: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
+    PADDED_FEATURES: tl.constexpr,
     ROTATED: tl.constexpr,
 ) -> tl.tensor:
     """As `Quantized.arrange`, in float32."""
     if order is None:
-        values = tl.load(row + place, place < INPUTS, 0.0)
+        values = tl.load(row + place, place < IN_FEATURES, 0.0)
     else:
-        source = tl.load(order + place, place < PLACES, -1)
+        source = tl.load(order + place, place < PADDED_FEATURES, -1)
         values = tl.load(row + source, source >= 0, 0.0)
     if ROTATED:
         values = dot(values, _hadamard(row), tl.zeros([_RUNS, _ROTATION], tl.float32)) * _NORMALIZER
@@ -99,28 +99,28 @@ def _arrange(
     out: tl.tensor,
     steps: tl.tensor,
     sums: tl.tensor,
-    INPUTS: tl.constexpr,
-    PLACES: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
+    PADDED_FEATURES: tl.constexpr,
     ROTATED: tl.constexpr,
 ) -> None:
-    """With `steps`, each row becomes levels of int8, whose size goes there and whose total goes to `sums`."""
+    """Arrange each row of x. Given `steps`, also round it to int8, and store its scale and its sum."""
     row = tl.program_id(0).to(tl.int64)
-    inputs, outputs = x + row * INPUTS, out + row * PLACES
+    inputs, outputs = x + row * IN_FEATURES, out + row * PADDED_FEATURES
     tile = tl.arange(0, _RUNS)[:, None] * _ROTATION + tl.arange(0, _ROTATION)[None, :]
     if steps is None:
-        for first in range(0, PLACES, _RUNS * _ROTATION):
-            values = _arranged(inputs, order, first + tile, INPUTS, PLACES, ROTATED)
-            tl.store(outputs + first + tile, rounded(values, out), first + tile < PLACES)
+        for first in range(0, PADDED_FEATURES, _RUNS * _ROTATION):
+            values = _arranged(inputs, order, first + tile, IN_FEATURES, PADDED_FEATURES, ROTATED)
+            tl.store(outputs + first + tile, rounded(values, out), first + tile < PADDED_FEATURES)
     else:
         sizes = tl.full([_RUNS, _ROTATION], 1e-30, tl.float32)
-        for first in range(0, PLACES, _RUNS * _ROTATION):
-            values = _arranged(inputs, order, first + tile, INPUTS, PLACES, ROTATED)
+        for first in range(0, PADDED_FEATURES, _RUNS * _ROTATION):
+            values = _arranged(inputs, order, first + tile, IN_FEATURES, PADDED_FEATURES, ROTATED)
             sizes = tl.maximum(sizes, tl.where(values == values, tl.abs(values), float("inf")))
         largest, total = tl.max(sizes), tl.zeros([_RUNS, _ROTATION], tl.int32)
-        for first in range(0, PLACES, _RUNS * _ROTATION):
-            values = _arranged(inputs, order, first + tile, INPUTS, PLACES, ROTATED)
+        for first in range(0, PADDED_FEATURES, _RUNS * _ROTATION):
+            values = _arranged(inputs, order, first + tile, IN_FEATURES, PADDED_FEATURES, ROTATED)
             levels = (values * (127 / largest) + _TO_WHOLE - _TO_WHOLE).to(tl.int8)
-            tl.store(outputs + first + tile, levels, first + tile < PLACES)
+            tl.store(outputs + first + tile, levels, first + tile < PADDED_FEATURES)
             total += levels.to(tl.int32)
         # An overflow must end as NaN, which fails the request.
         tl.store(steps + row, tl.where(largest < float("inf"), largest / 127, float("nan")))
@@ -142,7 +142,7 @@ def _multiply_int8(
     words: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
-    PLACES: tl.constexpr,
+    PADDED_FEATURES: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -150,10 +150,16 @@ def _multiply_int8(
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     sums = tl.zeros([ROWS, COLUMNS], tl.int32)
-    for first in range(0, PLACES, _INT8_STEP):
+    for first in range(0, PADDED_FEATURES, _INT8_STEP):
         i = first + tl.arange(0, _INT8_STEP)
-        block = tl.load(levels + row * PLACES + i[None, :], (row < rows) & (i < PLACES)[None, :], 0)
-        weights = tl.load(codes + column * PLACES + i[:, None], (column < WIDTH) & (i < PLACES)[:, None], 0)
+        block = tl.load(
+            levels + row * PADDED_FEATURES + i[None, :], (row < rows) & (i < PADDED_FEATURES)[None, :], 0
+        )
+        weights = tl.load(
+            codes + column * PADDED_FEATURES + i[:, None],
+            (column < WIDTH) & (i < PADDED_FEATURES)[:, None],
+            0,
+        )
         sums = tl.dot(block, weights, sums, out_dtype=tl.int32)
     scales, zeros = _scales_and_zeros(words + column, column < WIDTH)
     sums -= (zeros - 128) * tl.load(level_sums + row, row < rows, 0)
@@ -190,25 +196,41 @@ def _multiply_int4(
     tl.store(y + row * WIDTH + column, rounded(sums, y), (row < rows) & (column < WIDTH))
 
 
-def product(x: Tensor, weight: Codes) -> Tensor:
-    """x is contiguous, and the result has its type."""
-    (rows, inputs), (groups, width), places = x.shape, weight.words.shape, weight.places
+def product(x: Tensor, weight: PackedCodes) -> Tensor:
+    """`x @ weight.T` for a contiguous x, in x's type."""
+    (rows, in_features), (groups, width), padded_features = (
+        x.shape,
+        weight.words.shape,
+        weight.padded_features,
+    )
     y = x.new_empty(rows, width)
     narrow = rows <= _FEW_ROWS or (weight.bits == 4 and x.dtype == torch.float32)
     *tile, warps = _NARROW_TILE if narrow else _WIDE_TILES[weight.bits]
     grid = (triton.cdiv(rows, tile[0]), triton.cdiv(width, tile[1]))
     if weight.bits == 8:
-        levels = x.new_empty(rows, places, dtype=torch.int8)
+        levels = x.new_empty(rows, padded_features, dtype=torch.int8)
         steps, sums = x.new_empty(rows, dtype=torch.float32), x.new_empty(rows, dtype=torch.int32)
-        _arrange[(rows,)](x, weight.order, levels, steps, sums, inputs, places, weight.rotated)
+        _arrange[(rows,)](x, weight.order, levels, steps, sums, in_features, padded_features, weight.rotated)
         _multiply_int8[grid](
-            levels, steps, sums, weight.codes, weight.words, y, rows, places, width, *tile, num_warps=warps
+            levels,
+            steps,
+            sums,
+            weight.codes,
+            weight.words,
+            y,
+            rows,
+            padded_features,
+            width,
+            *tile,
+            num_warps=warps,
         )
         return y
-    if weight.rotated or weight.order is not None or places != inputs:
-        unarranged, x = x, x.new_empty(rows, places)
-        _arrange[(rows,)](unarranged, weight.order, x, None, None, inputs, places, weight.rotated)
-    half = places // groups // 2
+    if weight.rotated or weight.order is not None or padded_features != in_features:
+        unarranged, x = x, x.new_empty(rows, padded_features)
+        _arrange[(rows,)](
+            unarranged, weight.order, x, None, None, in_features, padded_features, weight.rotated
+        )
+    half = padded_features // groups // 2
     sizes = (groups, half, min(half, _INT4_STEP), width, *tile)
     _multiply_int4[grid](x, weight.codes, weight.words, y, rows, *sizes, num_warps=warps)
     return y

@@ -1,4 +1,4 @@
-"""The fused ops between the products: residual with norm, rotary with the KV write, and the activation."""
+"""The fused ops between the matmuls: residual with norm, rotary with the KV write, and the activation."""
 
 import torch
 import triton
@@ -21,7 +21,7 @@ _SITE_FIELDS, _PART_FIELDS, _GAIN_FIELD, _SHIFT_FIELD, _OWNER_FIELDS = map(
 def _own(
     shared: tl.tensor, address: tl.tensor, field: tl.tensor, column: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
-    """For each row the vector whose offset is in that field of its adapter's table, or the shared one."""
+    """Each row's norm vector: its adapter's, if that field of its table has an offset, or else `shared`."""
     offset = tl.load(address.to(tl.pointer_type(tl.int64)) + field, address != 0, 0)
     own = tl.load((address + offset).to(tl.pointer_type(tl.float32)) + column, inside & (offset != 0), 0.0)
     return tl.where(offset != 0, own, shared)
@@ -81,7 +81,7 @@ def add_norm(
 
 
 def normalize(x: Tensor, norm: Norm, owners: Tensor) -> None:
-    """In place, each run of as many columns as the norm has."""
+    """Normalize each group of the norm's width in a row, in place."""
     _launch_norm(x, None, norm, owners, x)
 
 
@@ -198,9 +198,7 @@ def rotate_and_cache(
     _, kv_heads, size = keys.shape
     rows, heads = len(q), q.shape[1] // size
     out = keys.new_empty(rows, heads, size)
-    pairs, angles = (
-        (0, q) if angles is None else (angles.shape[1] // 2, angles)
-    )  # without pairs, none is read
+    pairs, angles = (0, q) if angles is None else (angles.shape[1] // 2, angles)  # q is only a placeholder
     _rotate_and_cache[(triton.cdiv(rows * heads, _HEAD_VECTORS),)](
         *(q, k, v, angles, slots, out, keys, values, rows),
         Q_STRIDE=q.stride(0),

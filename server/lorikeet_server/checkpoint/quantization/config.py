@@ -21,7 +21,7 @@ _COMPRESSIONS = ("pack-quantized", "float-quantized", "int-quantized", "naive-qu
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantizationConfig:
     method: str
     tiles: tuple[tuple[int, int], ...] = ()  # the columns and inputs that may share a scale
     four_bit: bool = False  # the codes are integers of 4 bits, which can be kept
@@ -29,7 +29,7 @@ class Scheme:
     symmetric: bool = False  # GPTQ's: each zero point is the middle code
 
 
-def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
+def read_quantization_config(folder: Path, config: dict[str, Any]) -> QuantizationConfig | None:
     if config.get("quantization"):
         raise _unsupported("MLX's format")
     own = config.get("quantization_config") or config.get("compression_config") or {}
@@ -47,34 +47,34 @@ def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme | None:
     return _READERS[method.lower()](method.lower(), raw)
 
 
-def _gptq(method: str, raw: dict[str, Any]) -> Scheme:
+def _gptq(method: str, raw: dict[str, Any]) -> QuantizationConfig:
     layout = _require(method, raw, ("checkpoint_format", "format"), "gptq", "gptq_v2")
     _require(method, raw, ("pack_dtype",), "int32")
     _forbid(method, raw, "is_marlin_format", "rotation", "adapter")
     bits = _require(method, raw, ("bits",), 4, 8)
     tiles = [tile for each in (raw, *_objects_in(raw, "dynamic")) for tile in _tiles(each, "group_size")]
-    return Scheme(method, tuple(tiles), bits == 4, int(layout == "gptq"), raw.get("sym") is True)
+    return QuantizationConfig(method, tuple(tiles), bits == 4, int(layout == "gptq"), raw.get("sym") is True)
 
 
-def _awq(method: str, raw: dict[str, Any]) -> Scheme:
+def _awq(method: str, raw: dict[str, Any]) -> QuantizationConfig:
     _require(method, raw, ("version", "checkpoint_format", "format"), "gemm")
     _require(method, raw, ("bits", "w_bit"), 4)
     _require(method, raw, ("zero_point",), True)
     if raw.get("backend") == "llm-awq":
         raise _unsupported("awq, in llm-awq's layout")
-    return Scheme(method, _tiles(raw, "group_size") + _tiles(raw, "q_group_size"), four_bit=True)
+    return QuantizationConfig(method, _tiles(raw, "group_size") + _tiles(raw, "q_group_size"), four_bit=True)
 
 
-def _fp8(method: str, raw: dict[str, Any]) -> Scheme:
-    return Scheme(method, _tiles(raw, block="weight_block_size"))
+def _fp8(method: str, raw: dict[str, Any]) -> QuantizationConfig:
+    return QuantizationConfig(method, _tiles(raw, block="weight_block_size"))
 
 
-def _bitsandbytes(method: str, raw: dict[str, Any]) -> Scheme:
+def _bitsandbytes(method: str, raw: dict[str, Any]) -> QuantizationConfig:
     _forbid(method, raw, "load_in_8bit")
-    return Scheme(method)
+    return QuantizationConfig(method)
 
 
-def _compressed_tensors(method: str, raw: dict[str, Any]) -> Scheme:
+def _compressed_tensors(method: str, raw: dict[str, Any]) -> QuantizationConfig:
     _require(method, {"format": "dense"} | raw, ("format",), *_COMPRESSIONS)
     _forbid(method, raw, "transform_config")
     if isinstance(sparsity := raw.get("sparsity_config"), dict):
@@ -86,7 +86,7 @@ def _compressed_tensors(method: str, raw: dict[str, Any]) -> Scheme:
         whole = _require(method, each, ("type",), "int", "float") == "int"
         bits.add(_require(method, each, ("num_bits",), *((8, 4) if whole else (8,))))
         tiles += _tiles(each, "group_size", "block_structure")
-    return Scheme(method, tuple(tiles), bits == {4} and raw["format"] == "pack-quantized")
+    return QuantizationConfig(method, tuple(tiles), bits == {4} and raw["format"] == "pack-quantized")
 
 
 def _tiles(raw: dict[str, Any], group: str = "", block: str = "") -> tuple[tuple[int, int], ...]:
@@ -122,7 +122,7 @@ def _unsupported(how: str) -> RefusalError:
     return RefusalError(f"the checkpoint is quantised in a way that isn't supported ({how}); {REMEDY}")
 
 
-_READERS: dict[str, Callable[[str, dict[str, Any]], Scheme]] = {
+_READERS: dict[str, Callable[[str, dict[str, Any]], QuantizationConfig]] = {
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,

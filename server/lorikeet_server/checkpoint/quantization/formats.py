@@ -7,9 +7,9 @@ from lorikeet_server.checkpoint.quantization.bitsandbytes import STATES, Bitsand
 from lorikeet_server.checkpoint.quantization.fp8 import Scaled
 from lorikeet_server.checkpoint.quantization.module import FLOATS, StoredModule, StoredWeight
 from lorikeet_server.checkpoint.quantization.packed_integers import Awq, Gptq, PackQuantized
-from lorikeet_server.checkpoint.weight_files import TensorFile
+from lorikeet_server.checkpoint.weight_files import SafetensorsFile
 from lorikeet_server.model.spec import ModelSpec
-from lorikeet_server.model.weight_names import Naming
+from lorikeet_server.model.weight_names import WeightNames
 
 # For engines that round activations and the KV cache to 8 bits. Leaving those unrounded only loses less.
 _ACTIVATION_TENSORS = {
@@ -19,12 +19,12 @@ _ACTIVATION_TENSORS = {
 
 
 def find_quantized(
-    files: Mapping[str, TensorFile | PickleFile], spec: ModelSpec, naming: Naming
+    files: Mapping[str, SafetensorsFile | PickleFile], spec: ModelSpec, naming: WeightNames
 ) -> tuple[dict[str, StoredWeight], set[str]]:
     """A reader for each weight, by its ordinary name, and the tensors that are thus accounted for."""
     if spec.scheme is None:
         return {}, set()
-    # Also GPT-2's are quantised as [columns, inputs].
+    # Also GPT-2's are quantised as [out_features, in_features].
     shapes = {
         naming.in_block(layer, module): (spec.fused_shape(linear.parts), linear.parts[0])
         for layer in range(spec.layers)

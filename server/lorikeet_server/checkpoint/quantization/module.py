@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lorikeet_server.checkpoint.pickle_file import PickleFile
-from lorikeet_server.checkpoint.quantization.config import REMEDY, Scheme
-from lorikeet_server.checkpoint.weight_files import TensorFile
+from lorikeet_server.checkpoint.quantization.config import REMEDY, QuantizationConfig
+from lorikeet_server.checkpoint.weight_files import SafetensorsFile
 from lorikeet_server.distributed.partition import ALL
 from lorikeet_server.errors import RefusalError
 
@@ -23,8 +23,8 @@ class StoredWeight(Protocol):
 
 @dataclass(frozen=True)
 class StoredModule:
-    files: Mapping[str, TensorFile | PickleFile]
-    scheme: Scheme
+    files: Mapping[str, SafetensorsFile | PickleFile]
+    scheme: QuantizationConfig
     name: str
     columns: int
     inputs: int

@@ -25,15 +25,15 @@ class IntegerWeight(ABC):
 
     @abstractmethod
     def codes(self, columns: range, inputs: range) -> Tensor:
-        """uint8 [columns, inputs]."""
+        """uint8 [out_features, in_features]."""
 
     @abstractmethod
     def scales(self, columns: range) -> Tensor:
-        """[columns, groups]."""
+        """[out_features, groups]."""
 
     @abstractmethod
     def zeros(self, columns: range) -> Tensor:
-        """uint8 [columns, groups]."""
+        """uint8 [out_features, groups]."""
 
     def floats(self, columns: range, inputs: range) -> Tensor:
         groups = self.group_of[span(inputs)]

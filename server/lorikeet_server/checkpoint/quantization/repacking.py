@@ -14,14 +14,14 @@ from lorikeet_kernels.quantized import BLOCK, Quantized, bytes_per_weight, stora
 
 
 @dataclass(frozen=True)
-class Placing:
+class RepackPlan:
     inputs: int
     places: int
     order: Tensor | None  # as in Quantized
     groups: Tensor  # the stored group of each run
 
     @classmethod
-    def of(cls, group_of: Tensor) -> "Placing":
+    def of(cls, group_of: Tensor) -> "RepackPlan":
         """The one that takes the least memory, given each input's stored group."""
         groups, sizes = torch.unique(group_of, return_counts=True)
 
@@ -46,7 +46,7 @@ class Placing:
         return self.places * bytes_per_weight(4, self.places // len(self.groups))
 
     def repack(self, codes: Tensor, scales: Tensor, zeros: Tensor) -> Quantized:
-        """From [columns, inputs], and [columns, stored groups]. Any code will do for the padding."""
+        """From [out_features, in_features], and [out_features, stored groups]."""
         codes = pad(codes, (0, self.places - self.inputs)) if self.order is None else codes[:, self.order]
         scales, zeros = storable(scales[:, self.groups]), zeros[:, self.groups]
         return Quantized(4, self.inputs, codes, scales, zeros, order=self.order)

@@ -1,0 +1,78 @@
+"""The router, shard.proto, the shard and each back end's sampler agree on the sampling parameters."""
+
+from dataclasses import fields, replace
+
+import pytest
+import torch
+
+from lorikeet_kernels.interface import SamplingMetadata
+from lorikeet_proto import shard_pb2
+from lorikeet_router.engine.messages import _sampling_message
+from lorikeet_router.jobs import Sampling, Watermark
+from lorikeet_server.runner.sampling import Sampler
+from lorikeet_server.startup.hardware import choose_hardware
+from tests.server.rig import settings
+
+REQUESTED = {
+    "temperature": 0.7,
+    "top_k": 3,
+    "top_p": 0.6,
+    "typical_p": 0.4,
+    "logit_bias": ((2, 1.5),),
+    "watermark": Watermark(0.5, 2),
+    "repetition_penalty": 1.3,
+    "frequency_penalty": 0.2,
+    "presence_penalty": 0.1,
+    "penalize_prompt": True,
+    "seed": 9,
+    "top_n": 2,
+}
+BASE = SamplingMetadata(
+    1.0, draw=0.5, presence_penalty=1, history=range(32), green_list=torch.arange(9), green_bias=1
+)
+CHANGED = {
+    "temperature": 3.0,
+    "top_k": 2,
+    "top_p": 0.3,
+    "draw": 0.9,
+    "repetition_penalty": 3.0,
+    "frequency_penalty": 2.0,
+    "presence_penalty": -2.0,
+    "history": range(32, 64),
+    "counted_from": 30,
+    "top_n": 2,
+    "typical_p": 0.1,
+    "green_list": torch.arange(30, 60),
+    "green_bias": 4.0,
+}
+
+
+def test_the_routers_parameters_fill_the_whole_message():
+    assert {field.name for field in fields(Sampling)} == REQUESTED.keys()
+    filled = {field.name for field, _ in _sampling_message(Sampling(**REQUESTED)).ListFields()}
+    assert filled == set(shard_pb2.Sampling.DESCRIPTOR.fields_by_name)
+
+
+@pytest.mark.parametrize("name", REQUESTED)
+def test_each_of_the_routers_parameters_reaches_the_back_end(name):
+    def given_to_the_back_end(sampling):
+        sampler = Sampler(_sampling_message(sampling), prompt_length=2, vocab_size=8)
+        return repr((sampler.metadata([1, 2, 3]), sampler.edit(None)))
+
+    plain = Sampling(temperature=1.0)
+    assert given_to_the_back_end(replace(plain, **{name: REQUESTED[name]})) != given_to_the_back_end(plain)
+
+
+@pytest.mark.parametrize("name", SamplingMetadata._fields)
+def test_each_field_has_the_same_effect_on_every_back_end(kernels, name):
+    backend, reference = (choose_hardware(settings("", each)).backend for each in (kernels, "reference"))
+    logits = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
+    # Without a watermark, the cpu back end's rows stay in C++.
+    base = BASE if name.startswith("green") else BASE._replace(green_list=None, green_bias=0)
+
+    def sampled(sampler, params):
+        outputs = sampler.sample(logits.to(sampler.device), [params] * len(logits))
+        return [(each.token, list(each.top_ids)) for each in outputs]
+
+    changed = base._replace(**{name: CHANGED[name]})
+    assert sampled(backend, changed) == sampled(reference, changed) != sampled(reference, base)
