@@ -1,5 +1,6 @@
-"""/tokenize and /chat_tokenize: the tokens that a body would be generated from, however many they are."""
+"""/tokenize and /chat_tokenize, which return the tokens of a prompt of any length."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from typing_extensions import TypedDict
@@ -7,7 +8,6 @@ from typing_extensions import TypedDict
 from lorikeet_router.api.chat_body import ChatBody
 from lorikeet_router.api.exchange import Answer
 from lorikeet_router.api.native_body import TokenizeBody
-from lorikeet_router.concurrency import in_turns
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.pipeline import Pipeline
 from lorikeet_router.request import Tokenized
@@ -37,18 +37,21 @@ class TokenizeRoutes:
         body = TokenizeBody.parse(raw)
         request = body.request(self._config)
         async with self._pipeline.tokenize(request, reply.record, body.add_special_tokens) as tokenized:
-            await reply.long_json(await _tokens(tokenized))
+            await reply.long_json(_tokens(tokenized))
 
     async def chat_tokenize(self, raw: dict[str, Any], reply: Answer) -> None:
         request, *_ = ChatBody.parse(raw).requests(self._config)
         async with self._pipeline.tokenize(request, reply.record) as tokenized:
-            await reply.long_json(
-                ChatTokens(tokenize_response=await _tokens(tokenized), templated_text=tokenized.text)
-            )
+            await reply.long_json({"tokenize_response": _tokens(tokenized), "templated_text": tokenized.text})
 
 
-async def _tokens(tokenized: Tokenized) -> list[PromptToken]:
-    return [
-        {"id": token_id, "text": tokenized.text[start:stop], "piece": piece, "start": start, "stop": stop}
-        async for token_id, piece, (start, stop) in in_turns(tokenized.spans)
-    ]
+def _tokens(tokenized: Tokenized) -> Iterator[PromptToken]:
+    """Make each token's entry only when it is sent. A list of them could take hundreds of megabytes."""
+    for token_id, piece, (start, stop) in tokenized.spans:
+        yield {
+            "id": token_id,
+            "text": tokenized.text[start:stop],
+            "piece": piece,
+            "start": start,
+            "stop": stop,
+        }

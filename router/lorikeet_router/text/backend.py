@@ -1,7 +1,9 @@
-"""A folder's files to the library's tokenizer, with every added token at the id that they give it."""
+"""Builds the `tokenizers` library's tokenizer from a folder, with each added token at its listed id."""
 
 import json
 import logging
+import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,17 @@ from typing import Any
 import tokenizers
 from tokenizers.processors import TemplateProcessing
 
+from lorikeet_router.text import convert
 from lorikeet_router.text.changes import Changes
-from lorikeet_router.text.config import AddedToken, TokenizerConfig, TokenizerError, checked, read_json
-from lorikeet_router.text.rebuild import REMEDY, from_merges, from_sentencepiece
+from lorikeet_router.text.config import AddedToken, TokenizerConfig, TokenizerError, read_json, validate
 
 logger = logging.getLogger(__name__)
 
-Document = dict[str, Any]  # what tokenizer.json holds
+Document = dict[str, Any]  # the contents of tokenizer.json
+
+_LEGACY_FILES = (("tokenizer.model",), ("vocab.json", "merges.txt"))
+_CONVERSION_SECONDS = 300
+_REMEDY = "copy tokenizer.json into the folder from the model, or from the base that it was trained from."
 
 
 def read_backend(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
@@ -25,7 +31,7 @@ def read_backend(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
         )
     path = folder / "tokenizer.json"
     if not path.exists():
-        return _rebuild(folder, config)
+        return _from_legacy_files(folder, config)
     document = read_json(path)
     try:
         own = own_tokens(document)
@@ -34,14 +40,20 @@ def read_backend(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
         raise
     except Exception as error:  # the library raises nothing narrower
         raise TokenizerError(f"{path} can't be read as a tokenizer ({error}); download it again.") from error
-    # Training leaves these in the file, where they would cut or pad every prompt unasked.
+    # Trainers leave these settings in the file, where they would cut or pad every prompt.
     backend.no_truncation()
     backend.no_padding()
     return backend
 
 
-def changed_backend(base: tokenizers.Tokenizer, changes: Changes) -> tokenizers.Tokenizer:
-    """The vocabulary and the merges, which are nearly all of a tokenizer's memory, stay shared."""
+def changed_backend(
+    base: tokenizers.Tokenizer, changes: Changes
+) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    """Build an adapter's tokenizer. It shares the base's vocabulary and merges, which are most of the memory.
+
+    The library numbers added tokens by that shared vocabulary, so a renamed token can get another id than
+    the adapter gives it. The second result maps such ids to the adapter's.
+    """
     backend = tokenizers.Tokenizer(base.model)
     empty = {"model": {"type": "BPE", "vocab": {}, "merges": []}}
     steps = tokenizers.Tokenizer.from_str(json.dumps(empty | changes.steps))
@@ -54,58 +66,67 @@ def changed_backend(base: tokenizers.Tokenizer, changes: Changes) -> tokenizers.
     own = {at: tokenizers.AddedToken(**token.model_dump()) for at, token in changes.tokens.items()}
     tokens = base.get_added_tokens_decoder() | own
     backend.add_tokens([tokens[at] for at in sorted(tokens)])
-    if misplaced := _misplaced(backend, tokens):
+    given = {token.content: at for at, token in backend.get_added_tokens_decoder().items()}
+    return backend, {given[tokens[at].content]: at for at in _misplaced(backend, tokens)}
+
+
+def _from_legacy_files(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
+    names = next((names for names in _LEGACY_FILES if all((folder / name).exists() for name in names)), None)
+    if names is None:
         raise TokenizerError(
-            f"its added token {tokens[misplaced[0]].content[:40]!r} has the id {misplaced[0]}, which doesn't "
-            "follow on from the base's tokens; add its tokens to the base's tokenizer, and save that"
+            f"{folder} has no tokenizer.json, no tokenizer.model, and no vocab.json and merges.txt; {_REMEDY}"
         )
-    return backend
-
-
-def _rebuild(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
     listed = listed_tokens(folder, config)
-    is_sentencepiece = (folder / "tokenizer.model").exists()
-    if is_sentencepiece:
-        plain = from_sentencepiece(folder / "tokenizer.model", config)
-    elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
-        plain = from_merges(folder, config, [token.content for token in listed.values()])
-    else:
-        raise TokenizerError(
-            f"{folder} has no tokenizer.json, no tokenizer.model, and no vocab.json and merges.txt; {REMEDY}"
-        )
-    vocabulary = plain.get_vocab()
-    plain.add_special_tokens(sorted(config.special_tokens(vocabulary) & vocabulary.keys()))
-    document = json.loads(plain.to_str())
-    tokens = _merged(folder, listed, own_tokens(document), config.added_tokens_decoder)
-    backend = _with_tokens(document, tokens)
-    starts = is_sentencepiece if config.add_bos_token is None else config.add_bos_token
-    _frame(backend, config, ["bos_token"] * starts, ["eos_token"] * bool(config.add_eos_token))
-    source = "tokenizer.model" if is_sentencepiece else "vocab.json and merges.txt"
-    logger.info("The model has no tokenizer.json, so its tokenizer was rebuilt from %s", source)
-    return backend
+    document = _converted([folder / name for name in names], config)
+    pieces = document["model"]["vocab"]
+    vocabulary = pieces if isinstance(pieces, dict) else {piece: at for at, (piece, _) in enumerate(pieces)}
+    # The converter appends its class's default tokens that the vocabulary lacks, and those have no rows.
+    own = {at: token for at, token in own_tokens(document).items() if token.content in vocabulary}
+    for content in config.special_tokens(vocabulary) & vocabulary.keys():
+        own[vocabulary[content]] = AddedToken(content=content, special=True)
+    backend = _with_tokens(document, _merged(folder, listed, own, config.added_tokens_decoder))
 
-
-def _frame(
-    backend: tokenizers.Tokenizer, config: TokenizerConfig, before: list[str], after: list[str]
-) -> None:
-    """Have every prompt start and end with the tokens of these names."""
+    # SentencePiece models are trained with a start token, also those whose config doesn't say so.
+    add_bos = names == ("tokenizer.model",) if config.add_bos_token is None else config.add_bos_token
+    before, after = ["bos_token"] * add_bos, ["eos_token"] * bool(config.add_eos_token)
     vocabulary = backend.get_vocab()
     named = config.named_tokens(vocabulary)
     for name in before + after:
         if named.get(name) not in vocabulary:
-            raise TokenizerError(f"Prompts need a {name}, and the vocabulary has none; {REMEDY}")
+            raise TokenizerError(f"Prompts need a {name}, and the vocabulary has none; {_REMEDY}")
     ids = [(name, vocabulary[named[name]]) for name in before + after]
     backend.post_processor = TemplateProcessing(single=[*before, "$A", *after], special_tokens=ids)
+    logger.info("The model has no tokenizer.json, so transformers converted its %s", " and ".join(names))
+    return backend
+
+
+def _converted(paths: list[Path], config: TokenizerConfig) -> Document:
+    command = [sys.executable, "-P", "-m", convert.__name__, *map(str, paths)]
+    try:
+        settings = config.model_dump_json().encode()
+        done = subprocess.run(command, input=settings, capture_output=True, timeout=_CONVERSION_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        reason = str(error)
+    else:
+        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        if done.returncode == 0:
+            document: Document = json.loads(done.stdout)
+            if document["decoder"] and document["model"]["vocab"]:
+                return document
+            reason = "the files don't say how text is split"
+    raise TokenizerError(f"transformers can't convert {paths[0]} ({reason}); {_REMEDY}")
 
 
 def own_tokens(document: Document) -> dict[int, AddedToken]:
-    return {token["id"]: AddedToken(**token) for token in document.get("added_tokens", ())}
+    """Return the added tokens of a tokenizer.json, by id."""
+    tokens = {token["id"]: token for token in document.get("added_tokens", ())}
+    return validate(Path("tokenizer.json"), dict[int, AddedToken], tokens)
 
 
 def listed_tokens(folder: Path, config: TokenizerConfig) -> dict[int, AddedToken]:
-    """The config's added tokens, and those that only the older added_tokens.json has."""
+    """Return the added tokens of tokenizer_config.json, and those that only added_tokens.json has."""
     path = folder / "added_tokens.json"
-    ids = checked(path, dict[str, int], read_json(path))
+    ids = validate(path, dict[str, int], read_json(path))
     special = config.special_tokens(ids)
     described = {token.content for token in config.added_tokens_decoder.values()}
     older = {
@@ -117,7 +138,7 @@ def listed_tokens(folder: Path, config: TokenizerConfig) -> dict[int, AddedToken
 
 
 def _merged(folder: Path, *sources: dict[int, AddedToken]) -> dict[int, AddedToken]:
-    """Later sources decide how a token is matched, but all must agree on what it is."""
+    """Merge lists of added tokens. A later list's flags win, but all must agree on each id's text."""
     tokens: dict[int, AddedToken] = {}
     for source in sources:
         for token_id, token in source.items():
@@ -135,7 +156,7 @@ def _with_tokens(document: Document, tokens: dict[int, AddedToken]) -> tokenizer
     backend = tokenizers.Tokenizer.from_str(json.dumps(document))
     vocabulary = document["model"]["vocab"]
     if _misplaced(backend, tokens) and isinstance(vocabulary, dict):
-        # The library numbers new tokens itself, and so closes gaps. Those in the vocabulary keep their ids.
+        # The library closes gaps in the ids of added tokens, unless the tokens are in the vocabulary.
         taken = set(vocabulary.values())
         free = {token.content: at for at, token in tokens.items() if at not in taken}
         document["model"]["vocab"] = free | vocabulary
@@ -151,4 +172,5 @@ def _with_tokens(document: Document, tokens: dict[int, AddedToken]) -> tokenizer
 def _misplaced(
     backend: tokenizers.Tokenizer, tokens: Mapping[int, AddedToken | tokenizers.AddedToken]
 ) -> list[int]:
+    """Return the ids whose token has another id in `backend`."""
     return [at for at, token in tokens.items() if backend.token_to_id(token.content) != at]

@@ -1,12 +1,11 @@
-"""Which chat template a model has."""
+"""A chat template, together with the named tokens that it is rendered with."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from jinja2 import TemplateSyntaxError
 
-from lorikeet_router.text.config import TokenizerConfig, TokenizerError, checked, read_json, read_text
+from lorikeet_router.text.config import TokenizerError
 from lorikeet_router.text.sandbox import ENVIRONMENT
 
 
@@ -17,7 +16,7 @@ class ChatTemplate:
 
 
 def check_given_template(source: str) -> str:
-    """The operator's mistake stops the start. A model's only fails chats, since it can serve without them."""
+    """Check the syntax of --chat-template. A model's own broken template fails only its chat requests."""
     try:
         ENVIRONMENT.parse(source)
     except TemplateSyntaxError as error:
@@ -25,16 +24,3 @@ def check_given_template(source: str) -> str:
             f"--chat-template is not valid Jinja (line {error.lineno}: {error.message}); correct it."
         ) from error
     return source
-
-
-def template_in_folder(folder: Path) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
-    path = folder / "chat_template.json"
-    return template_in_config(checked(path, TokenizerConfig, read_json(path)))
-
-
-def template_in_config(config: TokenizerConfig) -> str | None:
-    if isinstance(config.chat_template, list):
-        return next((one.template for one in config.chat_template if one.name == "default"), None)
-    return config.chat_template

@@ -1,17 +1,19 @@
-"""What the small files beside a vocabulary say about it: its special and added tokens, and a few switches."""
+"""Reads the small files beside a vocabulary: special tokens, added tokens, end tokens and chat templates."""
 
 import json
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 T = TypeVar("T")
 
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+
 _END_OF_TEXT = "<|endoftext|>"
 _GPT2_TOKENS = {"bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT}
-# What transformers' classes assume where the files are silent, as GPT-2's are.
+# The special tokens that transformers' classes assume if the files name none, as GPT-2's don't.
 _DEFAULT_TOKENS = {
     "Gemma": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>"},
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
@@ -19,14 +21,16 @@ _DEFAULT_TOKENS = {
     "CodeGen": _GPT2_TOKENS,
     "Qwen2": {"eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT, "pad_token": _END_OF_TEXT},
 }
+# Chat models end their turns with these tokens, and some list them only in their templates.
+_TURN_ENDS = ("<end_of_turn>", "<|end|>", "<|eot_id|>", "<|im_end|>")
 
 
 class TokenizerError(Exception):
-    """The model's tokenizer can't be used. The message gives the cause and the remedy."""
+    """The tokenizer's files can't be used. The message gives the cause and the remedy."""
 
 
 class AddedToken(BaseModel):
-    """A token that is cut out of a text before the rest is split. The fields are tokenizer.json's."""
+    """A token that is matched in the text before the rest is split, with tokenizer.json's fields."""
 
     content: str
     single_word: bool = False
@@ -41,8 +45,15 @@ class NamedTemplate(BaseModel):
     template: str
 
 
+class Templates(NamedTuple):
+    """The sources of the two named chat templates that transformers picks from."""
+
+    default: str | None = None
+    tool_use: str | None = None
+
+
 class TokenizerConfig(BaseModel):
-    """tokenizer_config.json. Named tokens, such as `bos_token`, are among the extra fields."""
+    """The contents of tokenizer_config.json. Named tokens, such as `bos_token`, are extra fields."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
@@ -56,33 +67,49 @@ class TokenizerConfig(BaseModel):
     legacy: bool | None = None
     sanitize_control_tokens: bool | None = None
     split_special_tokens: bool | None = None
-    chat_template: str | list[NamedTemplate] | None = None
+    chat_template: str | list[NamedTemplate] | dict[str, str] | None = None
 
     @classmethod
     def read(cls, folder: Path, replacement: Path | None) -> "TokenizerConfig":
+        """Read the folder's config, or the file `replacement`, together with special_tokens_map.json."""
         if replacement is not None and not replacement.is_file():
             raise TokenizerError(f"{replacement} is not a file; check --tokenizer-config-path.")
-        path = replacement or folder / "tokenizer_config.json"
-        config, older = read_json(path), read_json(folder / "special_tokens_map.json")
-        # As in transformers, the older file has the last word beside a config of its own age.
+        path, legacy_path = (
+            replacement or folder / "tokenizer_config.json",
+            folder / "special_tokens_map.json",
+        )
+        config, legacy = read_json(path), read_json(legacy_path)
+        for source, fields in ((path, config), (legacy_path, legacy)):
+            for name in ("bos_token", "eos_token"):
+                if fields.get(name) and not _content(fields[name]):
+                    raise TokenizerError(f"{source} has {name} {fields[name]!r}; make it one token's text.")
+        # As in transformers, special_tokens_map.json overrides a config that has no `added_tokens_decoder`.
         config_wins = replacement is not None or "added_tokens_decoder" in config
-        return checked(path, cls, older | config if config_wins else config | older)
+        return validate(path, cls, legacy | config if config_wins else config | legacy)
 
     @property
-    def kind(self) -> str | None:
-        """Such as "Llama", for LlamaTokenizer and LlamaTokenizerFast."""
+    def family(self) -> str | None:
+        """The tokenizer class without its suffix: "Llama" for LlamaTokenizer and LlamaTokenizerFast."""
         return self.tokenizer_class and self.tokenizer_class.removesuffix("Fast").removesuffix("Tokenizer")
 
+    @property
+    def templates(self) -> Templates:
+        given = self.chat_template
+        if given is None or isinstance(given, str):
+            return Templates(given)
+        by_name = given if isinstance(given, dict) else {one.name: one.template for one in given}
+        return Templates(*map(by_name.get, Templates._fields))
+
     def named_tokens(self, vocabulary: Container[str]) -> dict[str, str]:
-        """`bos_token`, `eos_token` and the like, which are also a chat template's variables."""
-        fitting = (
+        """Return `bos_token`, `eos_token` and the like, which are also a chat template's variables."""
+        defaults = (
             tokens
-            for kind, tokens in _DEFAULT_TOKENS.items()
-            if self.kind in (kind, None) and all(token in vocabulary for token in tokens.values())
+            for family, tokens in _DEFAULT_TOKENS.items()
+            if self.family in (family, None) and all(token in vocabulary for token in tokens.values())
         )
         given = {name: token for name, token in (self.model_extra or {}).items() if name.endswith("_token")}
-        own = self.extra_special_tokens if isinstance(self.extra_special_tokens, dict) else {}
-        named = {**next(fitting, {}), **given, **own}
+        extra = self.extra_special_tokens if isinstance(self.extra_special_tokens, dict) else {}
+        named = {**next(defaults, {}), **given, **extra}
         return {name: content for name, token in named.items() if (content := _content(token))}
 
     def special_tokens(self, vocabulary: Container[str]) -> set[str]:
@@ -99,11 +126,53 @@ def _content(token: object) -> str:
     return content if isinstance(content, str) else ""
 
 
+def read_templates(folder: Path, config: TokenizerConfig, config_first: bool = False) -> Templates:
+    """Find a folder's chat templates. A `default` template hides those of every later source."""
+    paths = (folder / "chat_template.jinja", folder / TOOL_TEMPLATE_FILE)
+    json_path = folder / "chat_template.json"
+    sources = [
+        Templates(*(read_text(path) if path.exists() else None for path in paths)),
+        validate(json_path, TokenizerConfig, read_json(json_path)).templates,
+    ]
+    tool_use = None
+    for source in [config.templates, *sources] if config_first else [*sources, config.templates]:
+        tool_use = tool_use or source.tool_use or None
+        if source.default:
+            return Templates(source.default, tool_use)
+    return Templates(None, tool_use)
+
+
+def read_eos_token_ids(
+    folder: Path, id_of: Callable[[str], int | None], eos_token: str | None, templates: Iterable[str | None]
+) -> frozenset[int]:
+    """Collect the ids that end an answer, from generation_config.json, `eos_token` and the templates."""
+    if eos_token is not None and id_of(eos_token) is None:
+        raise TokenizerError(
+            f"The tokenizer's config names the end token {eos_token!r}, which its vocabulary lacks; "
+            "take all of the tokenizer's files from the same model."
+        )
+    sources = "".join(filter(None, templates))
+    tokens = filter(None, [eos_token, *(token for token in _TURN_ENDS if token in sources)])
+    path = folder / "generation_config.json"
+    value = read_json(path).get("eos_token_id")
+    listed = [one for one in (value if isinstance(value, list) else [value]) if one is not None]
+    try:
+        # Going through text accepts 2, 2.0 and "2", and refuses `true`.
+        ids = TypeAdapter(list[int]).validate_python(list(map(str, listed)))
+    except ValidationError:
+        raise TokenizerError(
+            f"{path} has eos_token_id {value!r}; make it a token id or a list of them."
+        ) from None
+    return frozenset([*ids, *(token_id for token_id in map(id_of, tokens) if token_id is not None)])
+
+
 def read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
-        raise TokenizerError(f"{path} can't be read as text ({error}); download it again.") from error
+        raise TokenizerError(
+            f"{path} can't be read as text ({error}); save it as UTF-8, or download it again."
+        ) from error
     if text.startswith("version https://git-lfs"):
         raise TokenizerError(
             f"{path} can't be read as a tokenizer's file, as it is a Git LFS pointer; run 'git lfs pull'."
@@ -112,7 +181,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read a JSON object that a checkpoint may leave out."""
+    """Read a JSON object. A missing file counts as an empty one."""
     if not path.exists():
         return {}
     try:
@@ -124,7 +193,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return settings
 
 
-def checked(path: Path, shape: type[T], content: object) -> T:
+def validate(path: Path, shape: type[T], content: object) -> T:
+    """Parse `content` as `shape`. An error names the file `path` and the field."""
     try:
         return TypeAdapter(shape).validate_python(content)
     except ValidationError as error:

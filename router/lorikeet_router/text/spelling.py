@@ -1,7 +1,7 @@
-"""The bytes that each token stands for, read off the decoder that tokenizer.json describes.
+"""The bytes of each token, derived from the decoder in tokenizer.json.
 
-Knowing the bytes makes streaming a table look-up. The alternative, decoding a window of ids twice for
-every token, can't tell an unfinished character from a real U+FFFD, and so has no bound on its window.
+With token bytes, streaming is a table look-up. The usual method decodes a window of ids twice per token.
+It can't tell an unfinished character from a real U+FFFD, so its window has no bound.
 """
 
 import re
@@ -12,10 +12,9 @@ from typing import Any
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 SPACE_MARK = "\u2581"
 
-# SentencePiece decoders are the first three steps, and the fourth if encoding puts a space in front.
+# SentencePiece's decoder, without its optional ByteFallback. `Strip` removes a prefix space.
 _SENTENCEPIECE_STEPS = [
     {"type": "Replace", "pattern": {"String": SPACE_MARK}, "content": " "},
-    {"type": "ByteFallback"},
     {"type": "Fuse"},
     {"type": "Strip", "content": " ", "start": 1, "stop": 0},
 ]
@@ -23,6 +22,8 @@ _SENTENCEPIECE_STEPS = [
 
 @dataclass(frozen=True, slots=True)
 class Spelling:
+    """How a decoder turns a piece of the vocabulary into bytes."""
+
     inside: Callable[[str], bytes]  # a token's bytes
     opening: Callable[[str], bytes]  # the same, for the first token of a text
     marks_each_bad_byte: bool  # else one U+FFFD stands for a whole unfinished character
@@ -33,9 +34,10 @@ def spelling_for(decoder: dict[str, Any] | None) -> Spelling | None:
     if decoder is None:
         return None
     steps = decoder["decoders"] if decoder["type"] == "Sequence" else [decoder]
-    if steps == _SENTENCEPIECE_STEPS:
+    main_steps = [step for step in steps if step != {"type": "ByteFallback"}]
+    if main_steps == _SENTENCEPIECE_STEPS:
         return Spelling(_sentencepiece, lambda token: _sentencepiece(token).removeprefix(b" "), True)
-    if steps == _SENTENCEPIECE_STEPS[:3]:
+    if main_steps in (_SENTENCEPIECE_STEPS[:1], _SENTENCEPIECE_STEPS[:2]):
         return Spelling(_sentencepiece, _sentencepiece, True)
     match steps:
         case [{"type": "ByteLevel"}]:

@@ -1,9 +1,9 @@
-"""A checkpoint's tokenizer: text to ids, the bytes of each id, and the ids that end an answer."""
+"""A model's or an adapter's tokenizer: text to ids, the bytes of each id, end tokens and chat templates."""
 
 import copy
 import json
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,19 +11,17 @@ import tokenizers
 
 from lorikeet_router.text.backend import changed_backend, read_backend
 from lorikeet_router.text.changes import Changes
-from lorikeet_router.text.chat_template import (
-    ChatTemplate,
-    check_given_template,
-    template_in_config,
-    template_in_folder,
+from lorikeet_router.text.chat_template import ChatTemplate, check_given_template
+from lorikeet_router.text.config import (
+    Templates,
+    TokenizerConfig,
+    TokenizerError,
+    read_eos_token_ids,
+    read_templates,
 )
-from lorikeet_router.text.config import TokenizerConfig, TokenizerError
-from lorikeet_router.text.end_tokens import end_ids_of
 from lorikeet_router.text.spelling import SPACE_MARK, Spelling, spelling_for
 
-__all__ = ["Span", "Tokenizer", "TokenizerError"]
-
-Span = tuple[int, str, tuple[int, int]]  # an id, its piece of the vocabulary, and its characters
+__all__ = ["Tokenizer", "TokenizerError"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +30,7 @@ class Origin:
 
     folder: Path
     config_path: Path | None
+    converted: bytes  # the tokenizer.json that was made for a folder without one, or empty
 
 
 class Tokenizer:
@@ -40,21 +39,24 @@ class Tokenizer:
         backend: tokenizers.Tokenizer,
         spelling: Spelling,
         end_ids: frozenset[int],
-        template: str | None,
+        templates: Templates,
         named: dict[str, str],
         origin: Origin,
     ) -> None:
         self.end_ids = end_ids
         self.origin = origin
-        self.changes = Changes()  # an adapter's
+        self.changes = Changes()  # empty for the base model
         self.marks_each_bad_byte = spelling.marks_each_bad_byte
         self.drops_opening_space = spelling.opening(SPACE_MARK) != spelling.inside(SPACE_MARK)
-        self._template = template
+        self._templates = templates
         self._named = named
-        self._backend = backend
+        self._backend = self._base_backend = backend
         self._spelling = spelling
+        self._changed_ids: dict[str, int] = {}  # of the tokens in `changes`
+        self._corrected_ids: dict[int, int] = {}  # see `changed_backend`
         added = backend.get_added_tokens_decoder()
-        self._special = {token_id: token.content for token_id, token in added.items() if token.special}
+        self.added_token_count = len(added)
+        self._special = {token_id for token_id, token in added.items() if token.special}
         self._bytes: MutableMapping[int, bytes] = {
             token_id: spelling.inside(token)
             for token_id in backend.get_vocab().values()
@@ -65,39 +67,40 @@ class Tokenizer:
     def load(
         cls, folder: Path, config_path: Path | None = None, chat_template: str | None = None
     ) -> "Tokenizer":
-        """`config_path` stands in for tokenizer_config.json, and `chat_template` for the model's template."""
+        """Read a model's tokenizer. The options replace its tokenizer_config.json and its chat templates."""
         config = TokenizerConfig.read(folder, config_path)
         backend = read_backend(folder, config)
         decoder = None if backend.decoder is None else json.loads(backend.decoder.__getstate__())
         spelling = spelling_for(decoder)
         if spelling is None:
             raise TokenizerError(
-                f"{folder / 'tokenizer.json'} has a decoder that is neither byte-level nor SentencePiece; "
+                f"The tokenizer in {folder} has a decoder that is neither byte-level nor SentencePiece; "
                 "use the tokenizer.json that was published with the model."
             )
-        if chat_template is not None:
-            source: str | None = check_given_template(chat_template)
-        elif config_path is not None:
-            source = template_in_config(config) or template_in_folder(folder)
+        if chat_template is None:
+            templates = read_templates(folder, config, config_first=config_path is not None)
         else:
-            source = template_in_folder(folder) or template_in_config(config)
+            templates = Templates(check_given_template(chat_template))
         named = config.named_tokens(backend.get_vocab())
-        end_ids = end_ids_of(folder, backend.token_to_id, named.get("eos_token"), source)
-        return cls(backend, spelling, end_ids, source, named, Origin(folder, config_path))
+        end_ids = read_eos_token_ids(folder, backend.token_to_id, named.get("eos_token"), templates)
+        converted = b"" if (folder / "tokenizer.json").exists() else backend.to_str().encode()
+        return cls(backend, spelling, end_ids, templates, named, Origin(folder, config_path, converted))
 
     def changed(self, changes: Changes) -> "Tokenizer":
-        """An adapter's tokenizer, which shares all with this one that it can. It may be this one."""
+        """Return an adapter's tokenizer, which shares memory with this one, or this one if they are equal."""
         changes = changes.model_copy(update={"end_ids": changes.end_ids - self.end_ids})
         if changes == Changes():
             return self
         other = copy.copy(self)
         other.changes, other.end_ids = changes, self.end_ids | changes.end_ids
-        other._template, other._named = changes.template or self._template, self._named | changes.named
+        other._named = self._named | changes.named
+        if changes.template or changes.tool_template:
+            other._templates = Templates(changes.template or self._templates.default, changes.tool_template)
         if changes.tokens or changes.steps or changes.start_ids is not None:
-            other._backend = changed_backend(self._backend, changes)
+            other._backend, other._corrected_ids = changed_backend(self._backend, changes)
         if tokens := changes.tokens:
-            kept = {at: content for at, content in self._special.items() if at not in tokens}
-            other._special = kept | {at: token.content for at, token in tokens.items() if token.special}
+            other._changed_ids = {token.content: at for at, token in tokens.items()}
+            other._special = self._special - tokens.keys() | {at for at in tokens if tokens[at].special}
             own = {
                 at: b"" if one.special else self._spelling.inside(one.content) for at, one in tokens.items()
             }
@@ -106,43 +109,58 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> ChatTemplate | None:
-        return ChatTemplate(self._template, self._named) if self._template else None
+        """The template for a conversation without tools."""
+        return ChatTemplate(self._templates.default, self._named) if self._templates.default else None
+
+    @property
+    def tool_template(self) -> ChatTemplate | None:
+        """The template for a conversation with tools: the one named `tool_use`, or else the default."""
+        source = self._templates.tool_use
+        return ChatTemplate(source, self._named) if source else self.chat_template
 
     def encode(self, text: str, framed: bool = True) -> list[int]:
-        """`framed` adds the tokens that go around a prompt, such as BOS. A chat template writes its own."""
-        # Unlike `encode`, the batch call releases the GIL.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids
-        return ids
+        """Tokenize a short text. `framed` is transformers' `add_special_tokens`, which adds BOS."""
+        # Unlike `encode`, the batch calls release the GIL.
+        return self._ids(self._backend.encode_batch_fast([text], add_special_tokens=framed)[0])
 
-    def spans(self, text: str, framed: bool, last: int | None = None) -> Iterator[Span]:
-        """Of the ids that `encode` gives. Each is made as it is read: a list would hold the GIL too long."""
+    def encode_with_offsets(self, text: str, framed: bool) -> tuple[list[int], tokenizers.Encoding]:
+        """Return the ids of `encode`, and the library's encoding, which has their offsets and words."""
         (encoding,) = self._backend.encode_batch([text], add_special_tokens=framed)
-        ids = encoding.ids
-        return (
-            (ids[at], self._backend.id_to_token(ids[at]) or "", encoding.token_to_chars(at) or (0, 0))
-            for at in range(len(ids))[-(last or 0) :]
-        )
+        return self._ids(encoding), encoding
 
-    def id_of(self, token: str) -> int | None:
-        token_id: int | None = self._backend.token_to_id(token)
-        return token_id
+    def _ids(self, encoding: tokenizers.Encoding) -> list[int]:
+        ids: list[int] = encoding.ids
+        if not (corrected := self._corrected_ids):
+            return ids
+        # The post-processor's tokens, such as BOS, have the right ids already.
+        pairs = zip(ids, encoding.special_tokens_mask, strict=True)
+        return [at if is_inserted else corrected.get(at, at) for at, is_inserted in pairs]
+
+    def id_of(self, piece: str) -> int | None:
+        token_id: int | None = self._base_backend.token_to_id(piece)
+        return self._changed_ids.get(piece, None if token_id in self.changes.tokens else token_id)
+
+    def piece_of(self, token_id: int) -> str:
+        """Return a token as the vocabulary spells it, or "" for an id beyond the vocabulary."""
+        if (changed := self.changes.tokens.get(token_id)) is not None:
+            return changed.content
+        return self._base_backend.id_to_token(token_id) or ""
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self._special
 
     def bytes_of(self, token_id: int) -> bytes:
-        """What a token adds to a text: nothing if it is special, or one of the model's spare rows."""
+        """Return what a token adds to a text. Special tokens and ids beyond the vocabulary add nothing."""
         return self._bytes.get(token_id, b"")
 
     def opening_bytes_of(self, token_id: int) -> bytes:
-        """What a token adds to an empty text, where SentencePiece drops a leading space."""
-        token = self._backend.id_to_token(token_id)
-        return b"" if token is None or token_id in self._special else self._spelling.opening(token)
+        """Return what a token adds to an empty text, where SentencePiece drops a leading space."""
+        return b"" if token_id in self._special else self._spelling.opening(self.piece_of(token_id))
 
     def label(self, token_id: int) -> str:
-        r"""A token shown on its own. Part of a character looks as it does at OpenAI: `bytes:\xe2\x82`."""
+        r"""Show a token on its own. Part of a character is shown as OpenAI does: `bytes:\xe2\x82`."""
         if token_id in self._special:
-            return str(self._special[token_id])
+            return self.piece_of(token_id)
         raw = self.bytes_of(token_id)
         try:
             return raw.decode()

@@ -2,14 +2,21 @@
 
 import asyncio
 import json
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processors
+from transformers import AutoTokenizer
 
+from lorikeet_router.adapters import tokenizers as module
 from lorikeet_router.adapters.tokenizers import Tokenizers
 from lorikeet_router.errors import AdapterError
+from lorikeet_router.fair_share import current_tenant
 from lorikeet_router.text.comparison import compare
+from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
 from tests.router.tiny_tokenizers import END, KINDS, USER, write_tokenizer
 
@@ -146,3 +153,128 @@ def test_a_blend_gets_the_first_tokenizer_that_differs_if_that_has_all_tokens(pa
     assert tokenizers.of_blend([pair.base, grown, templated]) is grown
     with pytest.raises(AdapterError, match=r"adds the token '<tool>'.*name it first"):
         tokenizers.of_blend([templated, grown])
+
+
+def rename(source, folder, names, **config):
+    """Write a tokenizer as Unsloth's chat set-up does: the names change throughout tokenizer.json."""
+    pattern = re.compile("|".join(map(re.escape, names)))
+    text = pattern.sub(lambda match: names[match[0]], (source / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(text)
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("in_vocabulary", [False, True])
+@pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        {END: "<|im_end|>"},
+        {END: USER, USER: END},
+        {END: "<|im_end|>", USER: "<|im_start|>"},
+        {USER: "<think>"},
+    ],
+)
+def test_renamed_and_swapped_tokens_are_read_as_transformers_does(tmp_path, in_vocabulary, kind, names):
+    pair = Pair(tmp_path, kind)
+    folder, end = pair.base.origin.folder, pair.base.id_of(END)
+    pair.backend.post_processor = processors.TemplateProcessing(f"{END} $A", special_tokens=[(END, end)])
+    document = json.loads(pair.backend.to_str())
+    if in_vocabulary:  # as `</s>` and `<eos>` are
+        document["model"]["vocab"] |= {token["content"]: token["id"] for token in document["added_tokens"]}
+    (folder / "tokenizer.json").write_text(json.dumps(document))
+    pair.base = Tokenizer.load(folder)
+    text = f"the{END} he{USER}<|im_start|>hello<|im_end|>\n<think>    the"
+    before = pair.base.encode(text)
+
+    judge = rename(folder, pair.folder, names, eos_token=names.get(END, END), pad_token="<pad>")
+    own, ids = pair.read(), judge.encode(f"{text}<pad>")
+    assert own.encode(f"{text}<pad>") == own.encode_with_offsets(f"{text}<pad>", True)[0] == ids
+    assert own.encode(text) != before == pair.base.encode(text)
+    assert list(map(own.piece_of, ids)) == judge.convert_ids_to_tokens(ids)
+    assert "".join(map(Detokenizer(own, []).add, ids)) == judge.decode(ids, skip_special_tokens=True)
+    assert own.end_ids == {judge.eos_token_id} and own.label(end) == judge.eos_token
+    for name in (*names, *names.values()):
+        assert own.id_of(name) == judge.get_vocab().get(name)
+
+
+@pytest.mark.parametrize(("model", "rows"), [("phi-3-mini-4k-unsloth-adapter", 32064), ("phi-2", 50295)])
+def test_chatml_on_published_tokenizers(corpus, tmp_path, model, rows):
+    """Phi-2's start token was its end token, so transformers adds the old name again, without a row."""
+    source = corpus / "tokenizers" / model
+    config = {"eos_token": "<|im_end|>", "chat_template": "{{ eos_token }}<|im_end|>"}
+    config["bos_token"] = "<|endoftext|>" if model == "phi-2" else "<s>"
+    judge = rename(source, tmp_path, {"<|endoftext|>": "<|im_end|>"}, **config)
+    base = Tokenizer.load(source)
+    own = base.changed(compare(tmp_path, rows, source, None))
+    text = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert own.encode(text) == judge.encode(text)
+    assert base.id_of("<|endoftext|>") == judge.eos_token_id in set(own.encode(text)) & own.end_ids
+    assert own.chat_template.tokens["eos_token"] == "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ({"default": "plain"}, ("plain", "tools")),
+        ({"default": "own"}, ("own", "own")),
+        ({"default": "own", "tool_use": "tools"}, ("own", "tools")),
+        ({"default": "plain", "tool_use": "own"}, ("plain", "own")),
+    ],
+)
+def test_the_bases_tool_template_goes_only_with_its_default(pair, own, expected):
+    folder = pair.base.origin.folder
+    named = {"default": "plain", "tool_use": "tools"}
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": named}))
+    pair.base = Tokenizer.load(folder)
+    pair.write(tokenizer_config={"chat_template": [{"name": k, "template": v} for k, v in own.items()]})
+    tokenizer = pair.read()
+    assert (tokenizer.chat_template.source, tokenizer.tool_template.source) == expected
+
+
+def test_a_tenant_evicts_only_its_own_and_a_rebuild_needs_no_disk(pair, tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "_TOKENIZERS_BYTES", 50_000)
+
+    async def main():
+        tokenizers, found = Tokenizers(pair.base), []
+        for at, (tenant, template) in enumerate([("small", "s"), ("big", "a" * 6000), ("big", "b" * 6000)]):
+            current_tenant.set(tenant)
+            (folder := tmp_path / str(at)).mkdir()
+            (folder / "chat_template.jinja").write_text(template)
+            files = await tokenizers.files_in(folder, 1000)
+            found.append((files, await tokenizers.get(files)))
+            shutil.rmtree(folder)
+        (small_files, small), (evicted_files, evicted), _ = found
+        assert await tokenizers.get(small_files) is small
+        rebuilt = await tokenizers.get(evicted_files)
+        assert rebuilt is not evicted and rebuilt.chat_template.source == "a" * 6000
+
+    asyncio.run(main())
+
+
+def test_a_slow_comparison_holds_up_no_other_tenant_and_ends_with_its_request(pair, tmp_path, monkeypatch):
+    stuck, popen = [], subprocess.Popen
+
+    def start(command, **options):
+        if current_tenant.get() != "slow":
+            return popen(command, **options)
+        stuck.append(popen([sys.executable, "-c", "import time; time.sleep(600)"], **options))
+        return stuck[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", start)
+    monkeypatch.setattr(module, "_LINGER_SECONDS", 0)
+    pair.write(added_tokens={"<tool>": pair.size})
+
+    async def main():
+        tokenizers = Tokenizers(pair.base)
+        files, *others = [await tokenizers.files_in(pair.folder, 1000 + at) for at in range(4)]
+        current_tenant.set("slow")
+        slow = [asyncio.create_task(tokenizers.get(one)) for one in others]
+        current_tenant.set("other")
+        assert (await tokenizers.get(files)).id_of("<tool>") == pair.size
+        for task in slow:
+            task.cancel()
+        assert [await asyncio.to_thread(one.wait, 60) for one in list(stuck)] == [-9]
+
+    asyncio.run(main())

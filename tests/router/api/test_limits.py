@@ -3,7 +3,6 @@
 import asyncio
 import json
 import socket
-import threading
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
@@ -15,7 +14,6 @@ from lorikeet_router.api import body, connection
 from lorikeet_router.api.app import create_app
 from lorikeet_router.api.errors import UnreadableBodyError
 from lorikeet_router.tenants import Tenant
-from lorikeet_router.text.lanes import Lanes
 from tests.router.fake_engine import STALL
 from tests.router.http_app import router_config, wait_until
 from tests.router.live_app import listening
@@ -207,48 +205,3 @@ def test_brackets_in_strings_neither_count_nor_hide_those_outside(texts, encodin
     assert body._parse(nested(128))[: len(texts)] == texts
     with pytest.raises(UnreadableBodyError, match="nested"):
         body._parse(nested(129))
-
-
-class Spy:
-    """A tokenizer that notes the lengths of its texts, and holds those of a million characters."""
-
-    def __init__(self, tokenizer):
-        self.lengths, self.go_on, self._encode = [], threading.Event(), tokenizer.encode
-
-    def encode(self, text, framed):
-        self.lengths.append(len(text))
-        if len(text) >= 10**6:
-            assert self.go_on.wait(60)
-            return [1]
-        return self._encode(text, framed)
-
-
-def test_refusing_a_huge_prompt_costs_no_more_than_a_tenth_of_it(client_with, tokenizer, monkeypatch):
-    spy, client = Spy(tokenizer), client_with(payload_limit=10**6)
-    monkeypatch.setattr(tokenizer, "encode", spy.encode)
-    for words in (20_000, 200_000):
-        response = client.post("/generate", json={"inputs": "fox " * words})
-        assert response.status_code == 422 and "at most 50 tokens" in response.text
-    assert spy.lengths[0] == spy.lengths[1] == max(spy.lengths) < 2000
-
-
-def test_a_long_text_of_few_tokens_and_a_truncated_one_are_tokenised_whole(client, engine, tokenizer):
-    text = "the quick brown fox " * 1000
-    assert client.post("/generate", json={"inputs": text, "parameters": {"truncate": 9}}).status_code == 200
-    assert list(engine.jobs[0].prompt) == tokenizer.encode(text)[-9:]
-    whole = tokenizer.encode(text := "<|user|>" * 20_000)
-    assert asyncio.run(Lanes().encode(tokenizer, text, True, len(whole))) == whole
-
-
-def test_huge_prompts_take_turns_and_others_pass_them(tokenizer):
-    async def main():
-        lanes, spy = Lanes(), Spy(tokenizer)
-        huge = [asyncio.create_task(lanes.encode(spy, "a" * 10**6, True, None)) for _ in range(3)]
-        await asyncio.to_thread(wait_until, lambda: spy.lengths)
-        for length in (2000, 40_000):
-            assert await lanes.encode(spy, "a" * length, True, None)
-        assert spy.lengths == [10**6, 2000, 40_000]
-        spy.go_on.set()
-        await asyncio.gather(*huge)
-
-    asyncio.run(main())

@@ -1,8 +1,10 @@
 import json
+import re
 
 from tokenizers import processors
 
 from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.text.windows import WINDOW
 from tests.router.tiny_tokenizers import USER, write_tokenizer
 
 TEMPLATE = "{% for message in messages %}" + USER + "{{ message.content }}{% endfor %}"
@@ -52,3 +54,11 @@ def test_the_tokens_are_those_that_generation_gets(client_with, engine, tmp_path
     chat = client.post("/chat_tokenize", json={"messages": messages}).json()
     assert chat["templated_text"] == f"{USER}the fox"
     assert ids(chat["tokenize_response"]) == list(engine.jobs[-1].prompt)
+
+
+def test_a_huge_prompt_is_refused_after_its_first_window_or_truncated(client_with, engine, tokenizer):
+    client, text = client_with(payload_limit=10**6), "the quick brown fox " * 5000
+    error = client.post("/generate", json={"inputs": text}).json()["error"]
+    assert int(re.search(r"at most 50 tokens, .* the first (\d+) of its 100000", error)[1]) <= WINDOW
+    assert client.post("/generate", json={"inputs": text, "parameters": {"truncate": 9}}).status_code == 200
+    assert list(engine.jobs[0].prompt) == tokenizer.encode(text)[-9:]

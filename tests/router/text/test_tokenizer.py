@@ -2,6 +2,7 @@ import json
 
 import pytest
 import tokenizers
+from transformers import AutoTokenizer
 
 from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
 from tests.router.older_tokenizers import write_json
@@ -28,7 +29,9 @@ def test_the_files_own_start_token_is_added(tmp_path):
     assert Tokenizer.load(tmp_path).encode("hello")[0] == start
 
 
-@pytest.mark.parametrize(("listed", "expected"), [(7, {7}), ([7, 8], {7, 8}), (None, set())])
+@pytest.mark.parametrize(
+    ("listed", "expected"), [(7, {7}), (7.0, {7}), ([7, 8.0, "9"], {7, 8, 9}), (None, set())]
+)
 @pytest.mark.parametrize("eos_token", [END, {"content": END}])
 @pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json"])
 def test_end_ids_come_from_both_configs(tmp_path, listed, expected, eos_token, name):
@@ -54,7 +57,10 @@ def test_end_ids_come_from_both_configs(tmp_path, listed, expected, eos_token, n
         ("added_tokens.json", '{"<|end|>": 900}', "contradicts the vocabulary"),
         ("generation_config.json", "{", "can't be read as JSON"),
         ("generation_config.json", "[]", "JSON object"),
-        ("generation_config.json", '{"eos_token_id": "2"}', "make it a token id"),
+        ("generation_config.json", '{"eos_token_id": 2.5}', "make it a token id"),
+        ("generation_config.json", '{"eos_token_id": [true]}', "make it a token id"),
+        ("generation_config.json", '{"eos_token_id": "</s>"}', "make it a token id"),
+        ("tokenizer_config.json", '{"eos_token": 2}', "make it one token's text"),
         ("tokenizer_config.json", '{"eos_token": "</s>"}', "which its vocabulary lacks"),
     ],
 )
@@ -122,3 +128,27 @@ def test_phi3_ids_and_end_tokens(corpus):
     tokenizer = Tokenizer.load(corpus / "tokenizers" / "phi-3.5-mini")
     assert tokenizer.encode("<|user|>\nHi<|end|>\n<|assistant|>\n") == [32010, 6324, 32007, 32001]
     assert tokenizer.end_ids == {32000, 32001, 32007}
+
+
+def test_ids_may_be_written_as_floats(tmp_path):
+    backend = write_tokenizer(tmp_path)
+    document, size = json.loads(backend.to_str()), backend.get_vocab_size()
+    for token in document["added_tokens"]:
+        token["id"] = float(token["id"])
+    write_json(tmp_path / "tokenizer.json", document)
+    write_json(tmp_path / "added_tokens.json", {"<a>": float(size)})
+    assert Tokenizer.load(tmp_path).encode(f"{END}<a>") == [backend.token_to_id(END), size]
+
+
+@pytest.mark.parametrize("as_files", [True, False])
+def test_named_templates_are_those_that_transformers_picks(tmp_path, as_files):
+    turn_end = write_tokenizer(tmp_path).get_vocab_size()
+    saved = AutoTokenizer.from_pretrained(tmp_path)
+    saved.add_tokens(["<|im_end|>"])
+    saved.chat_template = {"rag": "documents", "tool_use": "tools<|im_end|>", "default": "plain"}
+    saved.save_pretrained(tmp_path, save_jinja_files=as_files)
+    judge, ours = AutoTokenizer.from_pretrained(tmp_path), Tokenizer.load(tmp_path)
+    assert ours.chat_template.source == judge.get_chat_template() == "plain"
+    assert ours.tool_template.source == judge.get_chat_template(tools=[{}]) == "tools<|im_end|>"
+    assert turn_end in ours.end_ids
+    assert Tokenizer.load(tmp_path, chat_template="flag").tool_template.source == "flag"
