@@ -1,9 +1,10 @@
 """From the preloading flags to the adapters that the router loads at its start."""
 
 # Unlike Path's methods, os.path's don't raise on an unknown user, an overlong name or a closed folder.
-# ruff: noqa: PTH111, PTH112
+# ruff: noqa: PTH111
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import get_token
@@ -11,6 +12,7 @@ from huggingface_hub import get_token
 from lorikeet.errors import LaunchError
 from lorikeet.flags.aliases import Alias
 from lorikeet.settings import Settings
+from lorikeet_router.adapters.checkpoints import is_folder
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.request import AdapterName, AdapterSource
 from lorikeet_router.s3_address import SCHEME, S3Address
@@ -27,7 +29,10 @@ def named_adapters(settings: Settings) -> tuple[NamedAdapter, ...]:
     listed = [(alias, settings.preloaded_adapter_source) for alias in settings.preloaded_adapter_ids]
     listed += [(alias, None) for alias in (*settings.lora_adapters, *settings.lora_modules)]
     # An id still takes each caller's own token. To give it a name is to offer it to all of them.
-    adapters = [_named(alias, source, published=alias.name is not None) for alias, source in listed]
+    adapters = [
+        replace(_named(alias, source, published=alias.name is not None), pinned=alias.pinned)
+        for alias, source in listed
+    ]
     by_name: dict[str, NamedAdapter] = {}
     for adapter in filter(None, [default_adapter(settings), *adapters]):
         first = by_name.setdefault(adapter.name, adapter)
@@ -43,7 +48,7 @@ def named_adapters(settings: Settings) -> tuple[NamedAdapter, ...]:
 
 def _named(alias: Alias, source: AdapterSource | None, *, published: bool) -> NamedAdapter:
     path = os.path.expanduser(alias.path)
-    if source in (None, "local") and os.path.isdir(path):
+    if source in (None, "local") and is_folder(path):
         return NamedAdapter(alias.name or alias.path, AdapterName(alias.path), _absolute(path))
     if path.startswith(SCHEME):
         try:

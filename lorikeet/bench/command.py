@@ -6,6 +6,7 @@ import random
 import sys
 from argparse import Namespace
 from dataclasses import asdict, replace
+from functools import partial
 
 from lorikeet.bench.completions import Target, printable
 from lorikeet.bench.discovery import find_adapters, find_lora_ids, find_model, get
@@ -14,14 +15,11 @@ from lorikeet.bench.exchange import Address
 from lorikeet.bench.load import run_load
 from lorikeet.bench.summary import Spread, Summary, summarize
 from lorikeet.bench.table import markdown_table
-from lorikeet.bench.traffic import LOADS, Load, draw_requests, poisson_arrivals
+from lorikeet.bench.traffic import FIRST_ORDINARY_ID, LOADS, Load, Request, draw_requests, poisson_arrivals
 
 JSON_VERSION = 1  # It rises when a field changes its meaning or goes; new fields may come at any time.
 
-_HOW_TO_NAME = (
-    "name them, as in --adapters a b c (Lorikeet lists a root's adapters only once they are used), "
-    "or start the server with some"
-)
+_HOW_TO_NAME = "name them, as in --adapters a b c, or start the server with some"
 _MOST_FLAWS = 8  # shown for one mix; the JSON has every error
 
 
@@ -38,7 +36,7 @@ def bench(args: Namespace) -> int:
 
 def _bench(args: Namespace) -> int:
     load = _load_of(args)
-    target, adapters = _find_target(args)
+    target, adapters = _find_target(args, load)
     mixes = _mixes_of(args, load, adapters)
     if args.json and not _prints_json(args):
         _write(args, "", mode="a")  # to fail now, and not after the run
@@ -60,13 +58,15 @@ def _bench(args: Namespace) -> int:
     return int(any(summary.flaws() for summary in results.values()))
 
 
-def _find_target(args: Namespace) -> tuple[Target, list[str]]:
+def _find_target(args: Namespace, load: Load) -> tuple[Target, list[str]]:
     address = Address.parse(args.url, args.api_key or os.environ.get("API_KEY"))
     target = Target(address, args.model or find_model(address), wants_text=args.text)
     # llama-server takes any name in `model`, so asking it that way would measure the base model unnoticed.
     ids = None if args.select == "model" else find_lora_ids(address)
     if ids is None and args.select != "lora-id":
-        return target, list(dict.fromkeys(args.adapters or find_adapters(address)))
+        generates = partial(_generates, args, target)
+        wanted = 0 if set(args.mix or ()) == {"base"} else load.adapters
+        return target, list(dict.fromkeys(args.adapters or find_adapters(address, wanted, generates)))
     names = list(dict.fromkeys(args.adapters or ids or []))
     for name in names:
         if not name.isdecimal() or (ids is not None and name not in ids):
@@ -74,6 +74,18 @@ def _find_target(args: Namespace) -> tuple[Target, list[str]]:
                 f"This server takes adapters by number, and has no {name!r}; see its /lora-adapters."
             )
     return replace(target, lora_ids={name: int(name) for name in names}), names
+
+
+def _generates(args: Namespace, target: Target, adapter: str) -> bool:
+    """Try an adapter with one token. --no-warm-up takes it on trust, since a try would load it."""
+    if args.no_warm_up:
+        return True
+    (reply,) = run_load(
+        target, [Request([FIRST_ORDINARY_ID], 1, adapter)], 1, args.timeout, "trying adapters"
+    )
+    if reply.error:
+        _say(f"{printable(adapter)} is left out: {reply.error}")
+    return not reply.error
 
 
 def _load_of(args: Namespace) -> Load:

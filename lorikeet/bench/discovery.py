@@ -1,7 +1,9 @@
 """Asks a server for its base model and its adapters."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from lorikeet.bench.completions import describe_refusal, printable
@@ -10,6 +12,7 @@ from lorikeet.bench.exchange import Address, Exchange
 from lorikeet.bench.load import run_client
 
 _TIMEOUT_SECONDS = 30
+_SPARE_TRIES = 32  # for unread adapters that turn out not to generate
 
 Card = dict[str, Any]
 
@@ -48,15 +51,22 @@ def find_lora_ids(address: Address) -> list[str] | None:
     return [str(card["id"]) for card in _cards({"adapters": listing}, "adapters")]
 
 
-def find_adapters(address: Address) -> list[str]:
-    """Those that /v1/models lists, as vLLM does, and those that Lorikeet has served since its start."""
-    named = [card for card in _cards(get(address, "/v1/models"), "data") if card.get("parent")]
-    served = [card for card in _cards(get(address, "/adapters"), "adapters") if not card.get("blend")]
-    classifiers = {str(card["id"]) for card in served if card.get("labels")}  # they generate nothing
-    served.sort(key=lambda card: str(card["id"]))  # they come by their last use, which each run changes
-    return list(
-        dict.fromkeys(name for card in named + served if (name := str(card["id"])) not in classifiers)
-    )
+def find_adapters(address: Address, wanted: int, generates: Callable[[str], bool]) -> list[str]:
+    """Return those that /v1/models names, as vLLM does, and those that Lorikeet has served since its start.
+
+    Lorikeet also lists its roots' unread folders, any of which may be a classifier or for another model.
+    They are tried with `generates`, and only until there are `wanted` adapters.
+    """
+    listing = get(address, "/adapters")
+    cards = [card for card in _cards(listing, "adapters") if not card.get("blend")]
+    classifiers = {str(card["id"]) for card in cards if card.get("labels")}  # they generate nothing
+    served = {str(card["id"]) for card in cards} - classifiers
+    in_roots = {str(card["id"]) for card in _cards(listing, "available")}
+    listed = [str(card["id"]) for card in _cards(get(address, "/v1/models"), "data") if card.get("parent")]
+    named = [name for name in dict.fromkeys(listed) if name not in classifiers and name not in in_roots]
+    unread = sorted(in_roots - served - classifiers)[: wanted + _SPARE_TRIES]
+    served.update(islice(filter(generates, unread), max(0, wanted - len(served.union(named)))))
+    return named + sorted(served.difference(named))  # the server's order changes with each run
 
 
 def _cards(listing: Any, key: str) -> list[Card]:

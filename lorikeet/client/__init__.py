@@ -24,6 +24,7 @@ from lorikeet.client.options import Blend
 from lorikeet.client.results import (
     AdapterInfo,
     Answer,
+    AvailableAdapters,
     ChatAnswer,
     ChatChunk,
     Chunk,
@@ -41,6 +42,7 @@ __all__ = [
     "Answer",
     "AsyncClient",
     "AsyncStream",
+    "AvailableAdapters",
     "Blend",
     "ChatAnswer",
     "ChatChunk",

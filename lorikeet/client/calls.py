@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, Unpack
+from urllib.parse import urlencode
 
 from lorikeet.client.options import (
     NATIVE_NAMES,
@@ -20,6 +21,7 @@ from lorikeet.client.options import (
 from lorikeet.client.results import (
     AdapterInfo,
     Answer,
+    AvailableAdapters,
     ChatAnswer,
     ChatChunk,
     ChatChunkReader,
@@ -122,12 +124,26 @@ def adapters(*, hub_token: str | None = None) -> Call[list[AdapterInfo]]:
     return Call("adapters", None, lambda reply: read_all(AdapterInfo, reply["adapters"]), bearer=hub_token)
 
 
+def available_adapters(prefix: str = "") -> Call[AvailableAdapters]:
+    """The ids of the adapters that the server's roots hold, whether or not they have been used."""
+
+    def ids(reply: Any) -> AvailableAdapters:
+        return AvailableAdapters([card["id"] for card in reply["available"]], reply["truncated"])
+
+    return Call(f"adapters?{urlencode({'prefix': prefix})}", None, ids)
+
+
 def load_adapter(
-    adapter: str, *, name: str | None = None, replace: bool = False, **options: Unpack[SourceOptions]
+    adapter: str,
+    *,
+    name: str | None = None,
+    replace: bool = False,
+    pinned: bool = False,
+    **options: Unpack[SourceOptions],
 ) -> Call[None]:
     """Load an adapter ahead of its first request, under its own id or another name."""
     name = adapter if name is None else name
-    body = {"lora_name": name, "lora_path": adapter, "load_inplace": replace}
+    body = {"lora_name": name, "lora_path": adapter, "load_inplace": replace, "pinned": pinned}
     fields = spelt(options, SourceOptions, OPENAI_NAMES)
     return Call("v1/load_lora_adapter", body | fields, lambda _: None, name, is_json=False)
 

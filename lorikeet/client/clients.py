@@ -90,6 +90,7 @@ class Client:
     tokenize = _blocking(calls.tokenize)
     info = _blocking(calls.info)
     adapters = _blocking(calls.adapters)
+    available_adapters = _blocking(calls.available_adapters)
     load_adapter = _blocking(calls.load_adapter)
     unload_adapter = _blocking(calls.unload_adapter)
 
@@ -132,6 +133,7 @@ class AsyncClient:
     tokenize = _awaited(calls.tokenize)
     info = _awaited(calls.info)
     adapters = _awaited(calls.adapters)
+    available_adapters = _awaited(calls.available_adapters)
     load_adapter = _awaited(calls.load_adapter)
     unload_adapter = _awaited(calls.unload_adapter)
 

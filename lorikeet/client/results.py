@@ -1,6 +1,6 @@
 """What the client returns, and how each is read from a reply."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
@@ -101,6 +101,14 @@ class AdapterInfo:
     running: int
     requests: int
     last_used: int | None  # Unix time
+    pinned: bool = False
+    merged_adapters: dict[str, Any] | None = None  # a blend's ids, weights and strategy
+
+
+@dataclass(frozen=True, slots=True)
+class AvailableAdapters:
+    ids: list[str]
+    truncated: bool  # whether the roots may hold more
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +131,9 @@ class ServerInfo:
 
 def read(kind: type[T], reply: Any) -> T:
     """For a class whose fields are named as in the reply. A newer server's other fields are left out."""
-    return kind(*(reply[each.name] for each in fields(kind)))  # type: ignore[arg-type]
+    # A field with a default is one that an older server doesn't send.
+    sent = [each.name for each in fields(kind) if each.default is MISSING or each.name in reply]  # type: ignore[arg-type]
+    return kind(**{name: reply[name] for name in sent})
 
 
 def read_all(kind: type[T], replies: Any) -> list[T]:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 AnyChunk = TypeVar("AnyChunk", bound=Chunk | ChatChunk)
 
 _CONNECT_SECONDS = 10.0
-_IDLE_SECONDS = 2.0  # the server drops an idle connection after 5, and a request could cross with that
+_IDLE_SECONDS = 2.0  # older servers drop an idle connection after 5, and a request could cross that
 _VISIBLE_ASCII = "".join(map(chr, range(0x21, 0x7F))).replace("%", "")  # as in the server's `x-adapter-id`
 
 

@@ -773,35 +773,79 @@ class ListAdaptersRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    PREFIX_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    prefix: builtins.str
+    """Lists only the ids that start with this."""
+    limit: builtins.int
+    """The most entries of `available`: by default, and at most, 5000."""
     def __init__(
         self,
+        *,
+        prefix: builtins.str = ...,
+        limit: builtins.int | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_limit", b"_limit", "limit", b"limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_limit", b"_limit", "limit", b"limit", "prefix", b"prefix"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_limit", b"_limit"]) -> typing.Literal["limit"] | None: ...
 
 global___ListAdaptersRequest = ListAdaptersRequest
 
 @typing.final
 class ListAdaptersResponse(google.protobuf.message.Message):
-    """The adapters that were used or loaded last."""
+    """The adapters that were used or loaded last, and those that the roots hold."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ADAPTERS_FIELD_NUMBER: builtins.int
     ADAPTER_MEMORY_FIELD_NUMBER: builtins.int
+    AVAILABLE_FIELD_NUMBER: builtins.int
+    TRUNCATED_FIELD_NUMBER: builtins.int
     adapter_memory: builtins.int
     """The bytes of each shard's pool of loaded adapters."""
+    truncated: builtins.bool
+    """Whether the roots may hold more than `available` shows."""
     @property
     def adapters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]:
         """The longest unused first."""
+
+    @property
+    def available(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AvailableAdapter]:
+        """What the roots hold, sorted by id."""
 
     def __init__(
         self,
         *,
         adapters: collections.abc.Iterable[global___Adapter] | None = ...,
         adapter_memory: builtins.int = ...,
+        available: collections.abc.Iterable[global___AvailableAdapter] | None = ...,
+        truncated: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "adapters", b"adapters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "adapters", b"adapters", "available", b"available", "truncated", b"truncated"]) -> None: ...
 
 global___ListAdaptersResponse = ListAdaptersResponse
+
+@typing.final
+class AvailableAdapter(google.protobuf.message.Message):
+    """An adapter that a root holds. Its files are not read until it is used."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """What requests call it."""
+    source: builtins.str
+    """"local" or "s3"."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        source: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "source", b"source"]) -> None: ...
+
+global___AvailableAdapter = AvailableAdapter
 
 @typing.final
 class Adapter(google.protobuf.message.Message):
@@ -821,6 +865,8 @@ class Adapter(google.protobuf.message.Message):
     RUNNING_FIELD_NUMBER: builtins.int
     REQUESTS_FIELD_NUMBER: builtins.int
     LAST_USED_FIELD_NUMBER: builtins.int
+    PINNED_FIELD_NUMBER: builtins.int
+    MERGED_ADAPTERS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """What requests call it. A blend's ids are joined with commas."""
     source: builtins.str
@@ -841,6 +887,8 @@ class Adapter(google.protobuf.message.Message):
     """The requests that have used it."""
     last_used: builtins.int
     """When the last of them came, in Unix seconds."""
+    pinned: builtins.bool
+    """Whether a load has pinned it in the pool."""
     @property
     def changes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What it changes in the model, in words."""
@@ -848,6 +896,10 @@ class Adapter(google.protobuf.message.Message):
     @property
     def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The labels of its classification head, if it has one. It then generates nothing."""
+
+    @property
+    def merged_adapters(self) -> global___MergedAdapters:
+        """For a blend, what a request sends to use it."""
 
     def __init__(
         self,
@@ -864,9 +916,11 @@ class Adapter(google.protobuf.message.Message):
         running: builtins.int = ...,
         requests: builtins.int = ...,
         last_used: builtins.int | None = ...,
+        pinned: builtins.bool = ...,
+        merged_adapters: global___MergedAdapters | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_blend", b"_blend", "_last_used", b"_last_used", "blend", b"blend", "last_used", b"last_used"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_blend", b"_blend", "_last_used", b"_last_used", "blend", b"blend", "changes", b"changes", "id", b"id", "labels", b"labels", "last_used", b"last_used", "rank", b"rank", "requests", b"requests", "running", b"running", "size_bytes", b"size_bytes", "source", b"source", "tier", b"tier", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_blend", b"_blend", "_last_used", b"_last_used", "blend", b"blend", "last_used", b"last_used", "merged_adapters", b"merged_adapters"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_blend", b"_blend", "_last_used", b"_last_used", "blend", b"blend", "changes", b"changes", "id", b"id", "labels", b"labels", "last_used", b"last_used", "merged_adapters", b"merged_adapters", "pinned", b"pinned", "rank", b"rank", "requests", b"requests", "running", b"running", "size_bytes", b"size_bytes", "source", b"source", "tier", b"tier", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_blend", b"_blend"]) -> typing.Literal["blend"] | None: ...
     @typing.overload

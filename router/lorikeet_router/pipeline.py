@@ -156,8 +156,7 @@ class Pipeline:
         record.adapter_id = (
             name.id if isinstance(name, AdapterName) else ",".join(one.id for one in name.members)
         )
-        record.caller.require_use(name)
-        record.adapter = await self._adapters.fetch(name, held)
+        record.adapter = await self._catalog.fetch(name, record.caller, held)
         return record.adapter
 
     def _check_parameters(self, request: Request) -> None:

@@ -68,6 +68,17 @@ def test_served_adapters_join_in_a_fixed_order_without_blends_and_classifiers(be
     assert [body["model"] for body in server.bodies] == [*"acdeac"]
 
 
+def test_a_roots_unread_adapters_are_tried_only_until_there_are_enough(bench, server):
+    names = ["classifier", *(f"good-{number}" for number in range(9))]
+    server.pages["/v1/models"]["data"][1:] = [{"id": name, "parent": "base"} for name in names]
+    server.pages["/adapters"] = {"adapters": [], "available": [{"id": name} for name in names]}
+    answer = server.answer
+    server.answer = lambda body: (422, {"error": "no"}) if body["model"] == "classifier" else answer(body)
+    status, _, said = bench("--mix", "zipf", "--adapter-count", 2)
+    assert (status, "classifier is left out" in said) == (0, True)
+    assert {body["model"] for body in server.bodies[1:]} == {"good-0", "good-1"}
+
+
 def test_without_adapters_it_says_how_to_name_them(bench, server):
     server.pages["/v1/models"]["data"][1:] = []
     status, table, said = bench()

@@ -151,10 +151,11 @@ def test_info_and_names(app, client):
     assert client.generate("a", adapter="captain").text == ARR
     with pytest.raises(ours.ValidationError, match="taken"):
         client.load_adapter("sql", name="captain")
-    client.load_adapter("sql", name="captain", replace=True)
+    client.load_adapter("sql", name="captain", replace=True, pinned=True)
     assert client.generate("a", adapter="captain").text == "SELECT"
     (listed,) = [one for one in client.adapters() if one.id == "captain"]
     assert (listed.source, listed.tier, listed.rank, listed.requests) == ("local", "device", 8, 1)
+    assert listed.pinned and client.available_adapters("pir") == ours.AvailableAdapters(["pirate"], False)
     client.unload_adapter("captain")
     assert app.adapter_headers[-1] == b"captain"
     with pytest.raises(ours.NotFoundError):

@@ -1,62 +1,173 @@
 """The names that flags and vLLM's routes give to adapters. Any other id goes straight to the sources."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lorikeet_router.adapters.files import AdapterFiles
+from lorikeet_router.adapters.place import MissingError
 from lorikeet_router.adapters.sources import Sources
 from lorikeet_router.config import NamedAdapter, SourceConfig
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
 from lorikeet_router.request import AdapterName, AdapterSource
-from lorikeet_router.s3_address import S3Address
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Kept:
+    """A name's last good version, which stays in the disk cache until `release` is called."""
+
+    files: AdapterFiles
+    release: Callable[[], None]
+    reloading: bool = False
+    refused: set[str] = field(default_factory=set)  # the versions at which a load has failed
+    source_is_broken: bool = False  # the folder has vanished, or a load has failed on it
 
 
 class Names:
-    def __init__(self, config: SourceConfig, named: Sequence[NamedAdapter] = ()) -> None:
+    def __init__(
+        self,
+        config: SourceConfig,
+        named: Sequence[NamedAdapter] = (),
+        is_resident: Callable[[Path], bool] = lambda _: False,
+    ) -> None:
         self.given = {adapter.name: adapter for adapter in named}
-        self._sources = Sources(config)
+        self.sources = Sources(config, is_resident)
+        self._from_flags = dict(self.given)
+        self._kept: dict[str, _Kept] = {}
+        self._roots = config.roots
         self._root_source: AdapterSource = "local" if "local" in config.allowed else "s3"
-        # No request reaches these folders but by their names.
-        roots = tuple(adapter.folder for adapter in named if isinstance(adapter.folder, Path))
-        buckets = tuple(adapter.folder for adapter in named if isinstance(adapter.folder, S3Address))
-        own = replace(config, roots=roots, buckets=buckets, allowed=("local", "s3"), default_source="local")
-        self._own_folders = Sources(own) if roots or buckets else self._sources
 
     async def find(self, name: AdapterName, held: ExitStack | None = None) -> AdapterFiles:
-        if (named := self.given.get(name.id)) is None:
-            return await self._sources.find(name, held)
-        if named.folder is not None:
-            return await self._own_folders.find(AdapterName(str(named.folder)), held)
-        if named.published:
-            return replace(await self._sources.find(named.target, held), private=False)
-        if named.target.id == name.id and name.source:  # an id that was loaded still means what it meant
-            return await self._sources.find(name, held)
-        return await self._sources.find(replace(named.target, token=name.token), held)
+        """Return the files that a request gets for an id or a name."""
+        if (named := self.named(name)) is None:
+            return await self.sources.find(name, held)
+        if (kept := self._kept.get(name.id)) is None:
+            return await self.find_target(named, name.token, held)
+        if held is not None:
+            held.callback(self.sources.keep(kept.files))
+        if (source := kept.files.source) != "hub":
+            # A pruned "run/checkpoint-2" must not become the hub's repository of that name.
+            named = replace(named, target=replace(named.target, source=named.target.source or source))
+        try:
+            files = await self.find_target(named, name.token, held)
+        except AdapterError as error:
+            if source == "hub" or not (kept.source_is_broken or isinstance(error, MissingError)):
+                raise  # on the hub, "not found" is also how an owner closes an adapter
+            if not kept.source_is_broken:
+                logger.warning(
+                    "The folder of %r is gone; it stays at version %s", name.id, kept.files.version
+                )
+            kept.source_is_broken = True
+            return kept.files
+        if kept.reloading or files.version in kept.refused:
+            return replace(kept.files, private=files.private)
+        return files
 
-    def resolve(self, name: AdapterName) -> NamedAdapter:
-        """What an id stands for, whether or not it is a given name."""
-        return self.given.get(name.id) or NamedAdapter(name.id, replace(name, token=None))
+    async def find_target(
+        self, named: NamedAdapter, token: str | None, held: ExitStack | None, *, fresh: bool = False
+    ) -> AdapterFiles:
+        """Ask the source that a name points to. `fresh` takes what it has at this moment."""
+        if named.folder is not None:
+            return await self.sources.find_folder(named.folder, held, fresh=fresh)
+        if named.published:
+            return replace(await self.sources.find(named.target, held, fresh=fresh), private=False)
+        return await self.sources.find(replace(named.target, token=token), held, fresh=fresh)
+
+    def named(self, name: AdapterName) -> NamedAdapter | None:
+        """Return the given name that a request means, if any."""
+        named, kept = self.given.get(name.id), self.kept_files(name.id)
+        is_plain_id = named and named.target.id == name.id and named.folder is None and not named.published
+        # An id that was only loaded keeps its meaning in the other sources.
+        return None if is_plain_id and name.source not in (None, kept and kept.source) else named
+
+    def resolve(self, name: str, path: AdapterName) -> NamedAdapter:
+        """Return what a name would stand for after a load of this `lora_path`."""
+        if self.is_flags_folder(name, path):
+            return self._from_flags[name]
+        return replace(self.named(path) or NamedAdapter(name, replace(path, token=None)), name=name)
+
+    def is_flags_folder(self, name: str, path: AdapterName) -> bool:
+        """Whether a flag gave this folder the name. A load may then name it, though no root holds it."""
+        if (flag := self._from_flags.get(name)) is None or flag.folder is None:
+            return False
+        return path.id.rstrip("/") in (flag.target.id.rstrip("/"), str(flag.folder))
+
+    def keep(self, named: NamedAdapter, files: AdapterFiles) -> None:
+        """Give the name, and keep these files for it. The caller must still hold them."""
+        old, self._kept[named.name] = self._kept.get(named.name), _Kept(files, self.sources.keep(files))
+        self.given[named.name] = named
+        if old:
+            old.release()
+
+    def kept_files(self, name: str) -> AdapterFiles | None:
+        return kept.files if (kept := self._kept.get(name)) else None
+
+    def forget(self, name: str) -> None:
+        self.given.pop(name, None)
+        if kept := self._kept.pop(name, None):
+            kept.release()
+
+    @contextmanager
+    def reloading(self, name: str) -> Iterator[Callable[[AdapterFiles | None], None]]:
+        """Serve the name's kept version meanwhile. Yields a function to call if the load fails."""
+
+        def refuse(files: AdapterFiles | None) -> None:
+            if kept:
+                kept.source_is_broken = True
+                kept.refused.update([files.version] if files else [])
+
+        if kept := self._kept.get(name):
+            kept.reloading = True
+        try:
+            yield refuse
+        finally:
+            if kept:
+                kept.reloading = False
+
+    async def opens(self, names: Iterable[AdapterName], token: str | None) -> bool:
+        """Whether the sources have all of these adapters, for this token."""
+        with suppress(AdapterError):
+            for name in names:
+                await self.find(replace(name, token=token))
+            return True
+        return False
 
     async def is_in_a_root(self, adapter_id: str) -> bool:
-        """Also if it is broken just now, or a root can't be asked."""
+        """Whether a root has the id. That includes one that is broken, or whose root can't be asked."""
         try:
-            await self._sources.find(AdapterName(adapter_id, self._root_source))
+            await self.sources.find(AdapterName(adapter_id, self._root_source))
         except AdapterError as error:
             return not isinstance(error, AdapterNotFoundError)
         return True
 
+    async def is_path_of(self, adapter_id: str, path: AdapterName) -> bool:
+        """Whether the path only spells the id out, as /srv/adapters/sql does for sql."""
+        named = self.given.get(adapter_id)
+        spelt_out = any(path.id.rstrip("/") == f"{root}/{adapter_id}" for root in self._roots)
+        if (
+            not spelt_out
+            or self.is_flags_folder(adapter_id, path)
+            or (named and named.target.id != adapter_id)
+        ):
+            return False
+        return len(self._roots) == 1 or await self._same_files(AdapterName(adapter_id), path)
+
     async def is_default_source(self, name: AdapterName) -> bool:
         """Whether a request that names no source gets the same files."""
-        with suppress(AdapterNotFoundError):
-            usual = await self.find(replace(name, source=None))
-            return usual.folder == (await self.find(name)).folder
-        return False
+        if (named := self.given.get(name.id)) and self.named(name) is named:
+            return True
+        return await self._same_files(replace(name, source=None), name)
 
     def doubt(self, adapter_id: str) -> None:
-        named = self.resolve(AdapterName(adapter_id))
-        if named.folder is not None:
-            self._own_folders.doubt(str(named.folder))
-        else:
-            self._sources.doubt(named.target.id)
+        named = self.given.get(adapter_id)
+        self.sources.doubt(adapter_id if named is None else str(named.folder or named.target.id))
+
+    async def _same_files(self, one: AdapterName, other: AdapterName) -> bool:
+        with suppress(AdapterNotFoundError):
+            first, second = [await self.sources.find(name, fresh=True) for name in (one, other)]
+            return first.folder == second.folder
+        return False

@@ -78,7 +78,7 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
 
     @app.get("/adapters")
     async def listing(http: HttpRequest) -> Response:
-        return JSONResponse(await adapters.listing(caller_of(http.scope)))
+        return JSONResponse(await adapters.listing(caller_of(http.scope), http.query_params))
 
     app.include_router(health_routes(engine))
     app.include_router(status_routes(config, engine, tokenizer))

@@ -16,4 +16,7 @@ def adapter_id_in(model: str, config: RouterConfig) -> str | None:
         return None
     if names_the_base(model, config):
         return ""
-    return model.removeprefix(f"{config.model_id}:") or model  # SGLang's clients write "base:adapter"
+    for base in (config.model_id, *config.served_names):
+        if model.startswith(f"{base}:"):  # SGLang's clients write "base:adapter"
+            return model.removeprefix(f"{base}:") or model
+    return model

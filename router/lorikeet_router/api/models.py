@@ -10,7 +10,9 @@ from starlette.requests import Request as HttpRequest
 
 from lorikeet_router.adapters.catalog import Catalog
 from lorikeet_router.api.access import caller_of
+from lorikeet_router.api.adapters import ListingQuery
 from lorikeet_router.api.errors import Failure
+from lorikeet_router.api.model_field import adapter_id_in
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.keys import Caller
 from lorikeet_router.request import AdapterName
@@ -29,6 +31,7 @@ class ModelCard(BaseModel):
 class ModelList(BaseModel):
     object: Literal["list"] = "list"
     data: list[ModelCard]
+    truncated: bool = Field(description="Whether there may be more adapters than are listed.")
 
 
 def model_routes(config: RouterConfig, catalog: Catalog) -> APIRouter:
@@ -40,13 +43,12 @@ def model_routes(config: RouterConfig, catalog: Catalog) -> APIRouter:
         length = config.max_total_tokens
         return ModelCard(id=name, created=started_at, root=root, parent=parent, max_model_len=length)
 
-    def listed(caller: Caller) -> list[ModelCard]:
+    def named(caller: Caller) -> list[ModelCard]:
         cards = [card(name, config.model_id, None) for name in config.listed_names]
-        for one in catalog.public_names():
-            if caller.may_use(one.name):
-                # A published adapter's repository may be private, so only its name is shown.
-                is_open = not one.published and caller.may_use(one.target.id)
-                cards.append(card(one.name, one.target.id if is_open else one.name, base))
+        for one in catalog.listings.names(caller):
+            # A published adapter's repository may be private, so only its name is shown.
+            is_open = not one.published and caller.may_use(one.target.id)
+            cards.append(card(one.name, one.target.id if is_open else one.name, base))
         return cards
 
     async def opens(name: str, caller: Caller) -> bool:
@@ -54,22 +56,30 @@ def model_routes(config: RouterConfig, catalog: Catalog) -> APIRouter:
 
     @routes.get("/v1/models", response_model=ModelList)
     async def models(http: HttpRequest) -> Response:
-        """The base model, and the public adapters that have been given names."""
-        return JSONResponse(ModelList(data=listed(caller_of(http.scope))).model_dump())
+        """The base model, the public adapters that have been given names, and those under the roots."""
+        caller, (prefix, limit) = caller_of(http.scope), ListingQuery.parse(http.query_params)
+        available, truncated = await catalog.listings.available(caller, prefix, limit)
+        cards = {one.id: one for one in named(caller) if one.id.startswith(prefix)}
+        cards |= {one.id: card(one.id, one.id, base) for one in available if one.id not in cards}
+        listing = ModelList(data=list(cards.values())[:limit], truncated=truncated or len(cards) > limit)
+        return Response(listing.model_dump_json(), media_type="application/json")
 
     @routes.get("/v1/models/{name:path}", response_model=ModelCard)
     async def model(name: str, http: HttpRequest) -> Response:
         """A listed model, or any adapter that the caller could name in a request."""
         caller = caller_of(http.scope)
-        found = next((one for one in listed(caller) if one.id == name), None)
+        found = next((one for one in named(caller) if one.id == name), None)
         if found is None and name == config.model_id:
             found = card(name, name, None)
-        if found is None and name.isprintable() and await opens(name, caller):
-            found = card(name, name, base)
+        adapter_id = adapter_id_in(name, config)
+        if found is None and adapter_id and name.isprintable() and await opens(adapter_id, caller):
+            found = card(name, adapter_id, base)
         if found is not None:
             return JSONResponse(found.model_dump())
         # A private adapter gets the same words as one that doesn't exist.
-        failure = Failure(404, "not_found", f"Model not found: no model or adapter is called {name[:200]!r}")
+        hint = await catalog.listings.hint(AdapterName(name), caller)
+        message = f"Model not found: no model or adapter is called {name[:200]!r}{hint}"
+        failure = Failure(404, "not_found", message)
         return JSONResponse(failure.body(http.scope["path"]), failure.status)
 
     return routes

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from itertools import islice
 
 from lorikeet_router.adapters.catalog import Catalog
 from lorikeet_router.config import RouterConfig
@@ -9,7 +10,7 @@ from lorikeet_router.jobs import AdapterRef, Occupancy, TokenEngine
 from lorikeet_router.monitoring.counts import EngineCounts, RequestCounts, Usage
 from lorikeet_router.monitoring.exposition import Page, labels
 
-_MOST_LISTED = 512  # adapters in one label
+_MOST_LISTED = 512  # names in one label
 
 
 class Metrics:
@@ -89,8 +90,8 @@ class Metrics:
         )
 
     def _listed(self, refs: Iterable[AdapterRef]) -> str:
-        ids = sorted({one for one in map(self._catalog.public_id, refs) if one and "," not in one})
-        return ",".join(ids[:_MOST_LISTED])
+        ids = (one for one in self._catalog.usage.public_ids(refs) if "," not in one)
+        return ",".join(sorted(set(islice(ids, _MOST_LISTED))))
 
     def _of_adapters(self, page: Page, held: Occupancy) -> None:
         work = self._work

@@ -84,7 +84,8 @@ class Inference(InferenceServicer):
         self, request: messages.ListAdaptersRequest, context: Context
     ) -> messages.ListAdaptersResponse:
         async with self._serving(request, context, watched=False) as record:
-            listing: Mapping[str, Any] = await self._adapters.listing(record.caller)
+            query = {field.name: str(value) for field, value in request.ListFields()}
+            listing: Mapping[str, Any] = await self._adapters.listing(record.caller, query)
         return messages.ListAdaptersResponse(**listing)
 
     async def _route(

@@ -137,7 +137,7 @@ def test_the_default_adapter_answers_unless_the_base_is_named(start, engine, tmp
     named = NamedAdapter("mine", AdapterName(str(outside)), outside)
     client = start(named_adapters=(named,), default_adapter="mine")
     assert (weights(engine), listed(client)["mine"]["requests"]) == (b"default", 0)
-    assert models(client) == {"org/base": None, "mine": "org/base"}
+    assert models(client) == {"org/base": None} | dict.fromkeys(["mine", "a", "b"], "org/base")
     for adapter_id, expected in {None: b"default", "__base_model__": None, "a": b"a"}.items():
         generate(client, adapter_id=adapter_id)
         assert weights(engine) == expected
@@ -180,7 +180,7 @@ def test_a_load_stays_within_the_roots_and_takes_nobodys_id(client, engine, tmp_
         assert load(client, name, "a").json()["error"]["type"] == "InvalidUserInput"
     engine.script = [AdapterError("its weights hold NaN")]
     assert load(client, "x", "a").status_code == 500
-    assert models(client) == {"org/base": None}
+    assert "x" not in models(client)
 
 
 def test_loading_an_id_does_not_change_what_it_means(client, engine, hub, tmp_path):

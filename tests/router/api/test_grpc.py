@@ -169,6 +169,10 @@ def test_tokens_info_and_adapters(start):
     listing = server.stub.ListAdapters(messages.ListAdaptersRequest())
     assert_mirrors(listing, server.rest.get("/adapters").json())
     assert [adapter.id for adapter in listing.adapters] == ["pirate"]
+    generate(server.stub, merged_adapters={"ids": ["pirate"], "weights": [2], "merge_strategy": "cat"})
+    narrow = server.stub.ListAdapters(messages.ListAdaptersRequest(prefix="pir", limit=0))
+    assert (len(listing.available) > 0, len(narrow.available), narrow.truncated) == (True, 0, True)
+    assert narrow.adapters[-1].merged_adapters.weights == [2]
     info = server.stub.Info(messages.InfoRequest())
     assert (info.model_id, info.max_total_tokens, info.HasField("model_sha")) == ("org/base", 64, False)
 

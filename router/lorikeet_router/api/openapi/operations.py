@@ -38,7 +38,7 @@ _ON_REQUESTS = {
 }
 _ON_OPENAI_REQUESTS = {404: "`not_found`: no such adapter", **_ON_REQUESTS}
 _ON_NAMES = {
-    400: "`InvalidUserInput`: the name can't be used; or `validation`: the body is not JSON",
+    400: "`InvalidUserInput`: the name or the pin is refused; or `validation`: the body is not JSON",
     404: "`NotFoundError`: no such adapter or name",
     424: "`generation`: the server is stopping",
     500: "`InternalServerError`: the adapter was refused, or couldn't be fetched",
@@ -105,7 +105,10 @@ def _reading() -> Iterator[Operation]:
 def _adapters() -> Iterator[Operation]:
     stopping = {424: _ON_NAMES[424]}
     yield Operation(
-        "/adapters", "List the adapters that were used or loaded", reply=AdapterList, failures=stopping
+        "/adapters",
+        "List the adapters in use, and those under the roots",
+        reply=AdapterList,
+        failures=stopping,
     )
     for prefix, server in (("/v1", "vLLM"), ("", "SGLang")):
         for verb, summary, body, bodies in (

@@ -1,0 +1,120 @@
+"""The adapters and blends that have been used or loaded, with their latest versions and request counts."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
+from typing import NamedTuple, get_args
+
+from lorikeet_router.adapters.store import Adapter
+from lorikeet_router.fair_share import current_tenant
+from lorikeet_router.jobs import AdapterRef, AdapterTraits, Blend, TokenEngine
+from lorikeet_router.request import AdapterName, AdapterSource, BlendName
+
+MAX_ENTRIES = 16384  # under a kilobyte each
+
+
+class _Key(NamedTuple):
+    id: str
+    source: AdapterSource
+    holder: bytes  # the hash of the token for a private one, so that each holder has an entry
+    recipe: Blend | None  # without its folders, which change with its members' versions
+
+
+@dataclass(slots=True)
+class Entry:
+    """An id's latest version. It holds no tokenizer, so that those can be forgotten."""
+
+    id: str
+    source: AdapterSource
+    ref: AdapterRef
+    traits: AdapterTraits
+    members: tuple[AdapterName, ...]  # itself, unless it is a blend; without tokens
+    tenant: str  # the one that used it first, and is charged for it
+    requests: int = 0
+    last_used: int | None = None  # Unix time
+
+
+class UsageTable:
+    """When it is full, the tenant with the most entries loses its longest unused one."""
+
+    def __init__(self, engine: TokenEngine, given_names: Container[str]) -> None:
+        self._engine = engine
+        self._given_names = given_names
+        self._entries: OrderedDict[_Key, Entry] = OrderedDict()  # the longest unused first
+        self._evictable: dict[str, OrderedDict[_Key, None]] = {}  # by tenant, in the same order
+        self._public: dict[AdapterRef, dict[_Key, Entry]] = {}
+
+    def held_by(self, token: str | None) -> list[Entry]:
+        """The private entries that this token has opened or, for None, the public entries."""
+        holder = _hashed(token)
+        return [entry for key, entry in self._entries.items() if key.holder == holder]
+
+    def public_ids(self, refs: Iterable[AdapterRef]) -> Iterator[str]:
+        """Yield every public name of these adapters. Tenants take turns, so that any start is fair."""
+        by_tenant: dict[str, dict[AdapterRef, list[str]]] = {}
+        for ref in refs:
+            for entry in self._public.get(ref, {}).values():
+                by_tenant.setdefault(entry.tenant, {}).setdefault(ref, []).append(entry.id)
+        return _round_robin(_round_robin(by_ref.values()) for by_ref in by_tenant.values())
+
+    def note(self, name: AdapterName | BlendName, adapter: Adapter) -> Entry:
+        """Record the version that a name stands for now, and free the one that it replaces."""
+        asked = name.members[0] if isinstance(name, BlendName) else name  # members share source and token
+        holder, blend = _hashed(asked.token) if adapter.private else b"", adapter.ref.blend
+        key = _Key(adapter.id, adapter.source, holder, blend and replace(blend, folders=()))
+        if (entry := self._entries.get(key)) is None:
+            self._make_room()
+            members = tuple(AdapterName(one.id, asked.source) for one in adapter.members or [adapter])
+            entry = self._entries[key] = Entry(
+                adapter.id, adapter.source, adapter.ref, adapter.traits, members, current_tenant.get()
+            )
+        elif entry.ref != adapter.ref:
+            self._engine.unload_adapter(entry.ref)
+            self._unindex(key, entry)
+            entry.ref, entry.traits = adapter.ref, adapter.traits
+        self._entries.move_to_end(key)
+        if not holder and blend is None:
+            self._public.setdefault(adapter.ref, {})[key] = entry
+        if holder or blend is not None or adapter.id not in self._given_names:
+            (own := self._evictable.setdefault(entry.tenant, OrderedDict()))[key] = None
+            own.move_to_end(key)
+        return entry
+
+    def drop(self, adapter_id: str, but: AdapterRef | None = None) -> None:
+        """Forget an id and its blends, and free their memory."""
+        for key, entry in list(self._entries.items()):
+            if entry.id == adapter_id or any(member.id == adapter_id for member in entry.members):
+                self._remove(key)
+                if entry.ref != but:
+                    self._engine.unload_adapter(entry.ref)
+
+    def drop_missing(self, name: AdapterName) -> None:
+        """Stop listing a public adapter that its source no longer has."""
+        for source in get_args(AdapterSource):
+            entry = self._entries.get(key := _Key(name.id, source, b"", None))
+            if entry and entry.members[0].source == name.source and name.id not in self._given_names:
+                self._remove(key)
+
+    def _make_room(self) -> None:
+        if sum(map(len, self._evictable.values())) >= MAX_ENTRIES:
+            largest = max(self._evictable.values(), key=len)
+            self._remove(next(iter(largest)))
+
+    def _remove(self, key: _Key) -> None:
+        entry = self._entries.pop(key)
+        self._evictable.get(entry.tenant, OrderedDict()).pop(key, None)
+        self._unindex(key, entry)
+
+    def _unindex(self, key: _Key, entry: Entry) -> None:
+        if self._public.get(entry.ref, {}).pop(key, None) and not self._public[entry.ref]:
+            del self._public[entry.ref]
+
+
+def _round_robin(queues: Iterable[Iterable[str]]) -> Iterator[str]:
+    return filter(None, chain.from_iterable(zip_longest(*queues)))
+
+
+def _hashed(token: str | None) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest() if token else b""
