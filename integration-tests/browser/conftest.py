@@ -13,23 +13,27 @@ expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="package")
-def context():
+def browser():
     with chromium() as browser:
-        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-        context.set_default_timeout(PATIENCE_MS)
-        yield context
+        yield browser
+
+
+@pytest.fixture
+def context(browser):
+    """A fresh profile. The test fails if a script throws, breaks the page's policy or asks another host."""
+    faults, context = [], browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    context.set_default_timeout(PATIENCE_MS)
+    context.on("weberror", lambda fault: faults.append(fault.error))
+    context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line))
+    context.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
+    yield context
+    context.close()
+    assert faults == []
 
 
 @pytest.fixture
 def page(context):
-    """Fails the test if a script throws, breaks the page's policy, or asks any other host."""
-    faults, page = [], context.new_page()
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message))
-    page.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
-    yield page
-    page.close()
-    assert faults == []
+    return context.new_page()
 
 
 @pytest.fixture

@@ -1,11 +1,12 @@
 """The playground in headless Chromium, used by its labels as a person would."""
 
-import json
-import os
+import asyncio
 import re
 import subprocess
+from dataclasses import replace
 
 import httpx
+import pytest
 from playwright.sync_api import expect
 
 from lorikeet_router.errors import GenerationError
@@ -13,43 +14,8 @@ from lorikeet_router.jobs import Placement
 from tests.router.fake_engine import STALL
 from tests.router.live_app import under_prefix, wait_until
 
-from ..server import PATIENCE, serve
-
-ADAPTERS = {"pirate": "Arr, héllo 🦜", "sql": "SELECT 1;"}
-
-
-def add(page, *names):
-    for name in names:
-        page.get_by_label("Adapter name").fill(name)
-        page.keyboard.press("Enter")
-
-
-def ask(page, text):
-    page.get_by_label("Message", exact=True).fill(text)
-    button(page, "Send").click()
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
-
-
-def last(page, selector):
-    return page.locator(".turn").last.locator(selector)
-
-
-def card(page, title):
-    return page.locator(".turn").last.get_by_role("article", name=title, exact=True)
-
-
-def expect_answers(page, texts):
-    expect(last(page, "[data-state=done] .text")).to_have_text(texts)
-
-
-def run_curl(command, **variables):
-    env = os.environ | {"no_proxy": "*"} | variables
-    output = subprocess.check_output(["sh", "-c", command], env=env, timeout=PATIENCE, text=True)
-    events = [json.loads(line[6:]) for line in output.splitlines() if line.startswith("data: {")]
-    return "".join(event["choices"][0]["delta"]["content"] for event in events)
+from ..server import serve
+from .controls import ADAPTERS, add, ask, button, card, copy_curl, expect_answers, last, message_box, run_curl
 
 
 def test_a_real_server_gives_the_page_the_answers_of_its_api(page, toy, toy_adapters):
@@ -71,6 +37,12 @@ def test_a_real_server_gives_the_page_the_answers_of_its_api(page, toy, toy_adap
         texts = [server.post("/generate", body).json()["generated_text"] for body in bodies]
         assert last(page, ".text").all_text_contents() == texts
         assert len(set(texts)) == 4
+
+        page.get_by_label("Temperature").fill("1.5")
+        button(page, "Ask again").click()
+        expect(last(page, "[data-state=done]")).to_have_count(4)
+        sampled = card(page, "Blend").locator(".text").text_content()
+        assert run_curl(copy_curl(page, "Blend")) == sampled != texts[-1]
 
 
 def test_each_lane_carries_on_its_own_chat(page, start):
@@ -100,7 +72,9 @@ def test_each_lane_carries_on_its_own_chat(page, start):
     page.get_by_label("Seed").fill("7")
     page.get_by_label("New tokens").fill("1")
     button(page, "Ask again").click()
-    expect(last(page, ".state")).to_have_text(["Cut at the limit of new tokens"] * 2)
+    expect(last(page, ".state")).to_have_text(
+        ["Cut at the limit of new tokens", "", "Cut at the limit of new tokens"]
+    )
     expect(page.locator(".question")).to_have_text(["One", "Two"])
     assert {(job.sampling.temperature, job.sampling.seed) for job in app.engine.jobs[6:]} == {(0.5, 7)}
 
@@ -152,7 +126,7 @@ def test_the_list_shows_where_adapters_are_and_picks_the_first(page, start):
     expect(page.locator("#pool-text")).to_have_text("1.2 KiB of 1 MiB: 1 adapter")
     expect(page.locator("#adapters :checked")).to_have_count(2)
     page.get_by_label("Adapter name").fill("SQ")
-    expect(page.locator("#adapters .name")).to_have_text(["sql"])
+    expect(page.locator("#adapters .name")).to_have_text(["sql", "SQ"])
 
 
 def test_streams_leave_a_connection_free_and_stop_frees_them_all(page, start):
@@ -169,7 +143,7 @@ def test_streams_leave_a_connection_free_and_stop_frees_them_all(page, start):
     page.get_by_role("checkbox", name="a0").uncheck()
     expect(card(page, "a4").locator(".text")).to_have_text("I am 4")
     button(page, "Stop").click()
-    expect(last(page, ".state")).to_have_text(["Stopped"] * 7)
+    expect(last(page, ".state")).to_have_text(["Stopped"] * 8)
     expect(card(page, "a1").locator(".text")).to_have_text("I am 1")
     wait_until(lambda: app.engine.open_streams == 0)
     assert len(app.engine.jobs) == 6
@@ -234,17 +208,19 @@ def test_the_key_and_the_curl_command_behind_a_prefix(page, start):
     question = 'It\'s "$(echo no)" `echo no` \\n !! $HOME\n\x9b世界'
     ask(page, question)
     expect_answers(page, ["hello world", "Quoted"])
-    button(card(page, name), "Copy as curl").click()
-    expect(button(card(page, name), "Copied")).to_be_visible()
-    command = page.evaluate("navigator.clipboard.readText()")
+    command = copy_curl(page, name)
+    expect(card(page, name).get_by_text("Copied")).to_contain_text("Set API_KEY")
     assert key not in command
     assert "\x9b" not in command
     assert run_curl(command, API_KEY=key) == "Quoted"
     assert app.engine.prompts == [f"[user] {question}\n"] * 3
+    keyless = subprocess.run(["sh", "-c", f"unset API_KEY; {command}"], capture_output=True, text=True)
+    assert "API_KEY: set it to your API key" in keyless.stderr
 
     page.evaluate("delete Navigator.prototype.clipboard")  # as over plain HTTP from another machine
-    card(page, name).get_by_role("button").click()
+    button(card(page, name), "Copy as curl").click()
     expect(page.get_by_label("curl command")).to_have_value(command)
+    expect(page.get_by_role("dialog")).to_contain_text("Set API_KEY")
 
 
 def test_the_keyboard_alone_is_enough(page, start):
@@ -259,7 +235,7 @@ def test_the_keyboard_alone_is_enough(page, start):
                 return
         raise AssertionError(f"{key} doesn't reach {target}")
 
-    message = page.get_by_label("Message", exact=True)
+    message = message_box(page)
     expect(message).to_be_focused()
     tab_to(page.get_by_label("Adapter name"), "Shift+Tab")
     page.keyboard.type("sql\n")
@@ -296,3 +272,188 @@ def test_it_fits_wide_and_narrow_screens_in_light_and_dark(page, start):
         page.emulate_media(color_scheme=scheme)
         colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert {int(part) > 128 for part in re.findall(r"\d+", colour)} == {is_bright}
+
+
+def test_a_double_click_counts_once(page, start):
+    app = start(ADAPTERS)
+    app.engine.ending = STALL
+    page.goto(f"{app.url}/ui")
+    message_box(page).fill("One")
+    button(page, "Send").dblclick()
+    expect(last(page, "[data-state=streaming] .text")).to_have_text("hello world")
+    button(page, "Send").click(force=True)  # a double click too slow to count as one
+    message_box(page).fill("A draft")
+    expect(last(page, "[data-state=streaming]")).to_have_count(1)
+    button(page, "Stop").dblclick()
+    button(page, "Stop").click(force=True)
+    page.keyboard.press("Enter")
+    expect(last(page, ".state")).to_have_text("Stopped")
+    expect(message_box(page)).to_have_value("A draft")
+
+    app.engine.ending = None
+    button(page, "Ask again").dblclick(delay=100)
+    expect_answers(page, ["hello world"])
+    page.get_by_label("Prompt").check()
+    button(page, "Send").dblclick(delay=100)  # here the text stays in the box, and could be sent twice
+    expect_answers(page, ["hello world"])
+    assert app.engine.prompts == ["[user] One\n", "[user] One\n", "A draft"]
+
+
+def test_curl_repeats_the_request_of_the_answer_on_show(page, start):
+    app = start({}, max_input_tokens=200_000, max_total_tokens=201_000, payload_limit=1 << 20)
+    page.goto(f"{app.url}/ui")
+    page.get_by_label("Temperature").fill("0.9")
+    ask(page, "One")
+    expect_answers(page, ["hello world"])
+    ask(page, "世" * 45_000)  # more than a shell passes in one argument
+    expect_answers(page, ["hello world"])
+    button(page, "Ask again").click()
+    expect_answers(page, ["hello world"])
+    page.reload()
+    for original in (app.engine.jobs[2], app.engine.jobs[1]):
+        expect(last(page, ".recipe")).to_have_text(f"seed {original.sampling.seed}")
+        assert run_curl(copy_curl(page, "Base model")) == "hello world"
+        repeated = app.engine.jobs[-1]
+        assert (repeated.prompt, repeated.sampling) == (original.prompt, original.sampling)
+        button(card(page, "Base model"), "Earlier answer").click(force=True)
+    assert len({job.sampling.seed for job in app.engine.jobs}) == 3
+
+
+def test_only_an_accepted_key_replaces_the_working_one(page, start):
+    page.goto(f"{start({}, api_key='s3cret').url}/ui")
+    dialog = page.get_by_role("dialog")
+    button(dialog, "Cancel").click()
+    expect(page.locator("#trouble")).to_have_text("This server needs its API key.")
+    ask(page, "Hi")
+    dialog.get_by_label("API key").fill("s3cret")
+    page.keyboard.press("Enter")
+    expect(page.locator("#trouble")).to_be_hidden()
+
+    button(page, "API key").click()
+    dialog.get_by_label("API key").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(dialog.get_by_role("alert")).to_have_text("The server refused that key.")
+    button(dialog, "Cancel").click()
+    button(page, "Send").click()
+    expect_answers(page, ["hello world"])
+    page.reload()
+    expect(page.locator("#model")).to_have_text("org/base")
+    expect(dialog).to_be_hidden()
+
+
+@pytest.mark.parametrize("adapters", [1, 3, 6])
+def test_long_answers_leave_every_card_and_its_speeds_on_the_screen(page, start, adapters):
+    speeches = {f"a{number}": "word " * (170 if number == 0 else 1) for number in range(adapters)}
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(f"{start(speeches).url}/ui")
+    add(page, *speeches)
+    page.get_by_label("Blend the picked adapters").check()
+    page.get_by_label("New tokens").fill("")
+    ask(page, "A long\nquestion\n" * 4)
+    expect(last(page, "[data-state=done]")).to_have_count(adapters + 2)
+    for answer in page.locator(".answer").all():
+        expect(answer.locator(".name")).to_be_in_viewport(ratio=0.99)
+        expect(answer.locator("dl")).to_be_in_viewport(ratio=0.99)
+    page.get_by_label("Show in full").check()
+    assert card(page, "a0").locator(".body").evaluate("body => body.scrollHeight === body.clientHeight")
+
+
+def test_a_lost_frozen_or_stalled_server_gets_a_banner_that_a_phone_shows(page, start):
+    frozen = False
+
+    def freezable(app):
+        async def proxy(scope, receive, send):
+            while frozen:
+                await asyncio.sleep(0.05)
+            await app(scope, receive, send)
+
+        return proxy
+
+    app = start(ADAPTERS, freezable)
+    page.set_viewport_size({"width": 375, "height": 667})
+    page.clock.install()
+    page.goto(f"{app.url}/ui")
+    add(page, *ADAPTERS)
+    ask(page, "Hi")
+    expect(last(page, "[data-state=done]")).to_have_count(3)
+    last(page, "dl").last.scroll_into_view_if_needed()
+    expect(page.locator("h1")).not_to_be_in_viewport()
+    banner = page.locator("#trouble")
+
+    def expect_banner(words):
+        def is_shown():
+            page.clock.run_for(1000)
+            return words in banner.text_content() if words else banner.is_hidden()
+
+        wait_until(is_shown)
+        if words:
+            expect(banner).to_be_in_viewport(ratio=0.99)
+
+    frozen = True
+    expect_banner("isn't responding")
+    frozen = False
+    expect_banner("")
+    app.engine.progressing = False
+    expect_banner("stalled or restarting")
+    app.engine.progressing = True
+    page.route("**/*", lambda route: route.abort())
+    expect_banner("can't be reached")
+    page.unroute("**/*")
+    expect_banner("")
+
+
+def test_a_model_with_no_chat_template_opens_in_prompt_mode(page, start, monkeypatch):
+    monkeypatch.setattr("tests.router.live_app.TEMPLATE", None)
+    page.goto(f"{start({}).url}/ui")
+    expect(page.get_by_label("Prompt")).to_be_checked()
+    button(page, "Once upon a time").click()
+    expect_answers(page, ["hello world"])
+    page.get_by_label("Chat").check()
+    ask(page, "Hi")
+    expect(last(page, ".error")).to_contain_text("no chat template. Choose Prompt")
+    page.reload()
+    expect(page.locator("#no-template")).to_be_visible()
+    expect(page.get_by_label("Chat")).to_be_checked()
+
+
+def test_only_the_strategies_that_the_ranks_allow_are_offered(page, start):
+    app = start(ADAPTERS | {"wide": "Wide"})
+    check = app.engine.check_adapter
+
+    async def check_with_ranks(folder, blend=None):
+        is_wide = blend is None and (folder / "adapter_model.safetensors").read_text() == "Wide"
+        return replace(await check(folder, blend), rank=16 if is_wide else 8)
+
+    app.engine.check_adapter = check_with_ranks
+    page.goto(f"{app.url}/ui")
+    offered = page.locator("#strategy option:enabled")
+    page.get_by_label("Blend the picked adapters").check()
+    add(page, "pirate")
+    expect(offered).to_have_count(1)
+    add(page, "sql", "wide")
+    page.get_by_label("Strategy").select_option("linear")  # no rank is known yet
+    ask(page, "Hi")
+    expect(page.locator("#blend-note")).to_contain_text("need equal ranks, and these have 8, 16")
+    expect(offered).to_have_count(1)
+    expect(card(page, "Blend").locator(".text")).to_contain_text("cat: ")
+    page.get_by_role("slider", name="wide").press("Home")
+    expect(offered).to_have_count(5)
+
+
+def test_an_overflow_names_the_remedy_that_the_page_offers(page, start):
+    page.goto(f"{start({}, max_input_tokens=100, max_total_tokens=128).url}/ui")
+    error = last(page, ".error")
+    ask(page, "x" * 50)
+    expect(error).to_contain_text("New tokens must be below the context length of 128 tokens")
+    page.get_by_label("New tokens").fill("20")
+    ask(page, "x" * 5000)
+    expect(error).to_have_text("The message doesn't fit the limit of 100 tokens. Shorten it.")
+    ask(page, "x" * 50)
+    expect_answers(page, ["hello world"])
+    ask(page, "x" * 50)
+    expect(error).to_have_text(
+        "This chat has outgrown the limit of 100 tokens. Press Clear to start a new chat."
+    )
+    page.get_by_label("New tokens").fill("100")
+    ask(page, "x")
+    expect(error).to_contain_text("128 tokens. Press Clear to start a new chat, or lower New tokens.")

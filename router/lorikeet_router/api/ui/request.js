@@ -1,12 +1,30 @@
 // What is sent for one answer, and the same as a curl command.
 
 import { addressOf, hasKey } from "./server.js";
+import { optional } from "./storage.js";
 
-/**
- * A lane is one column of answers: `{key, title, hue, adapter?, blend?}`.
- * `input` is a list of chat messages, or a prompt.
- */
-export function buildRequest(lane, input, settings) {
+const LONGEST_ARGUMENT = 40_000; // characters of up to 3 bytes; Linux takes 128 KiB in one argument
+
+/** A lane is who answers: the base model, an adapter or the blend. */
+export const LANE = {
+  key: "string",
+  title: "string",
+  hue: "string",
+  adapter: optional("string"),
+  recipe: optional("string"),
+  blend: optional({ ids: ["string"], weights: ["number"] }),
+};
+
+/** The settings with which a question is asked. All but `system` are fields of the request. */
+export const OPTIONS = {
+  system: "string",
+  temperature: "number",
+  max_tokens: optional("number"),
+  seed: optional("number"),
+};
+
+/** `input` is a list of chat messages, or a prompt. */
+export function buildRequest(lane, input, { system, ...settings }) {
   const isChat = Array.isArray(input);
   const ids = lane.blend?.ids.join(",") ?? lane.adapter;
   return {
@@ -28,8 +46,8 @@ export function asCurl({ path, headers, body }) {
   return [
     `curl -N ${quoted(addressOf(path))}`,
     ...Object.entries(headers).map(([name, value]) => `-H ${quoted(`${name}: ${value}`)}`),
-    ...(hasKey() ? ['-H "Authorization: Bearer $API_KEY"'] : []),
-    `-d ${quoted(json)}`,
+    ...(hasKey() ? ['-H "Authorization: Bearer ${API_KEY:?set it to your API key}"'] : []),
+    json.length <= LONGEST_ARGUMENT ? `-d ${quoted(json)}` : `-d @- <<'JSON'\n${json}\nJSON\n`,
   ].join(" \\\n  ");
 }
 

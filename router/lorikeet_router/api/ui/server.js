@@ -1,7 +1,8 @@
 // Talks to the server that served this page.
 
-const ROOT = new URL("..", import.meta.url); // with whatever prefix a proxy has added
+export const ROOT = new URL("..", import.meta.url); // with whatever prefix a proxy has added
 const KEY_ITEM = `lorikeet-key ${ROOT.pathname}`;
+const GET_TIMEOUT_MS = 60_000; // so that a connection that was silently dropped is given up
 
 export class ServerError extends Error {
   constructor(message, status = 0) {
@@ -30,9 +31,17 @@ export function setKey(value) {
 
 export const addressOf = (path) => new URL(path, ROOT).href;
 
-export async function getJson(path) {
-  return (await call(path, { cache: "no-store" })).json();
+const get = (path, bearer) => call(path, { cache: "no-store", signal: AbortSignal.timeout(GET_TIMEOUT_MS) }, bearer);
+
+export async function getJson(path, bearer = key) {
+  const response = await get(path, bearer);
+  return response.json().catch(() => {
+    throw new ServerError("The server's reply was cut off, or came from something else at its address.");
+  });
 }
+
+/** Only a 503 means no: a proxy may keep the probes to itself, and the next call reports any other trouble. */
+export const isReady = () => get("ready").then(() => true, (error) => error.status !== 503);
 
 /** Yields the choice of each chunk of an OpenAI stream: one for each token. */
 export async function* streamChoices({ path, headers, body }, signal) {
@@ -48,8 +57,8 @@ export async function* streamChoices({ path, headers, body }, signal) {
   throw new ServerError("The connection broke before the answer was complete.");
 }
 
-async function call(path, options) {
-  const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+async function call(path, options, bearer = key) {
+  const headers = { ...options.headers, ...(bearer && { Authorization: `Bearer ${bearer}` }) };
   const response = await fetch(addressOf(path), { ...options, headers }).catch(() => {
     throw new ServerError("The server can't be reached. Check that it is running.");
   });

@@ -1,73 +1,105 @@
-// Keeps the page up to date with the server, and asks for the API key when the server wants one.
+// Keeps the page up to date with the server, shows a banner while it is in trouble, and asks for the API key.
 
 import { byId, say } from "./dom.js";
-import { getJson, hasKey, setKey } from "./server.js";
+import { getJson, hasKey, isReady, setKey } from "./server.js";
 
 const POLL_MS = 3000;
+const PATIENCE_MS = 5000;
+const LONG_LIST = 200; // models
+const LONG_LIST_POLLS = 10; // a long list is fetched again only after this many polls
+const SILENT = "The server isn't responding. It may be frozen or overloaded.";
+const UNREADY = "The server isn't ready: its model is stalled or restarting, or it is shutting down.";
 
 export class Status {
+  #onInfo;
   #onListing;
   #timer;
   #current = null;
   #next = null;
-  #hasInfo = false;
+  #polls = 0; // since the server was last unreachable, or the key changed
+  #models;
   #isLocked = false;
+  #keyAttempt = null;
 
-  constructor(onListing) {
+  constructor(onInfo, onListing) {
+    this.#onInfo = onInfo;
     this.#onListing = onListing;
     byId("change-key").addEventListener("click", () => this.askForKey());
-    byId("key-form").addEventListener("submit", async (event) => {
+    byId("key-cancel").addEventListener("click", () => byId("key-dialog").close());
+    byId("key-form").addEventListener("submit", (event) => {
       event.preventDefault();
-      setKey(byId("key").value.trim());
-      await this.refresh();
-      say(byId("key-error"), this.#isLocked ? "The server refused that key." : "");
-      if (this.#isLocked) byId("key").select();
-      else byId("key-dialog").close();
+      this.#tryKey(byId("key").value.trim());
     });
     document.addEventListener("visibilitychange", () => document.hidden || this.refresh());
   }
 
   askForKey() {
     if (byId("key-dialog").open) return;
+    this.#keyAttempt = null;
     byId("key").value = "";
     say(byId("key-error"), "");
     byId("key-dialog").showModal();
   }
 
-  /** Resolves after a look that began after this call. Looks take turns, so they need one connection. */
+  /** Polls the server now, or right after the poll that is running. Polls take turns, to need one connection. */
   refresh() {
     if (this.#current) {
-      return (this.#next ??= this.#current.then(() => {
+      this.#next ??= this.#current.then(() => {
         this.#next = null;
-        return this.refresh();
-      }));
+        this.refresh();
+      });
+      return;
     }
     clearTimeout(this.#timer);
-    return (this.#current = this.#look().finally(() => {
+    this.#current = this.#poll().finally(() => {
       this.#current = null;
       this.#timer = setTimeout(() => document.hidden || this.#isLocked || this.refresh(), POLL_MS);
-    }));
+    });
   }
 
-  async #look() {
+  /** The key in use is replaced only by one that the server has accepted, and not after Cancel. */
+  async #tryKey(key) {
+    const attempt = (this.#keyAttempt = getJson("info", key));
+    const error = await attempt.then(() => null, (error) => error);
+    if (attempt !== this.#keyAttempt || !byId("key-dialog").open) return;
+    if (error) {
+      say(byId("key-error"), error.status === 401 ? "The server refused that key." : error.message);
+      byId("key").select();
+      return;
+    }
+    setKey(key);
+    this.#polls = 0;
+    byId("key-dialog").close();
+    this.refresh();
+  }
+
+  async #poll() {
     const wasLocked = this.#isLocked;
+    // A frozen server accepts connections and says nothing. The poll goes on waiting, as it may only be slow.
+    const alarm = setTimeout(() => say(byId("trouble"), SILENT), PATIENCE_MS);
     try {
-      if (!this.#hasInfo) showInfo(await getJson("info"));
-      this.#hasInfo = true;
-      this.#onListing(await getJson("adapters"), await getJson("v1/models"));
+      if (!(await isReady())) throw new Error(UNREADY);
+      const count = this.#polls++;
+      if (count === 0) this.#showInfo(await getJson("info"));
+      if (count % LONG_LIST_POLLS === 0 || this.#models.data.length < LONG_LIST) {
+        this.#models = await getJson("v1/models");
+      }
+      this.#onListing(await getJson("adapters?limit=1"), this.#models); // the limit spares only the roots' ids
       this.#isLocked = false;
       say(byId("trouble"), "");
     } catch (error) {
       this.#isLocked = error.status === 401;
-      this.#hasInfo = false; // it may come back with another model
+      this.#polls = 0; // it may come back with another model
       say(byId("trouble"), this.#isLocked ? "This server needs its API key." : error.message);
       if (this.#isLocked && !wasLocked) this.askForKey();
     }
+    clearTimeout(alarm);
     byId("change-key").hidden = !this.#isLocked && !hasKey();
   }
-}
 
-function showInfo(info) {
-  byId("model").textContent = info.model_id;
-  byId("hardware").textContent = `${info.model_dtype} on ${info.model_device_type}`;
+  #showInfo(info) {
+    byId("model").textContent = info.model_id;
+    byId("hardware").textContent = `${info.model_dtype} on ${info.model_device_type}`;
+    this.#onInfo(info);
+  }
 }
