@@ -1,9 +1,8 @@
 """The path behind every dialect: admit, fetch the adapter, render and tokenise, check the limits, submit."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from lorikeet_router.grammars.compiler import Compiler
 from lorikeet_router.jobs import Job, TokenEngine
 from lorikeet_router.monitoring.record import Record
 from lorikeet_router.request import AdapterName, BlendName, Chat, Grammar, PoolRequest, Request, Tokenized
-from lorikeet_router.text.lanes import Lanes, is_long
+from lorikeet_router.text.lanes import Lanes
 from lorikeet_router.text.renderer import Renderer
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.tools.grammar import calls_grammar
@@ -54,7 +53,6 @@ class Pipeline:
         self._catalog = catalog
         self._admission = admission
         self._lanes = Lanes()
-        self._long_text = asyncio.Lock()
         self._prompter = Prompter(Renderer())
         self._compiler = Compiler()
 
@@ -124,10 +122,7 @@ class Pipeline:
     async def tokenize(
         self, request: Request, record: Record, framed: bool | None = None
     ) -> AsyncIterator[Tokenized]:
-        """The prompt as `run` would see it, but of any length. `framed` overrules whether it gets BOS.
-
-        Answer within the block: a reply takes a hundred times its text's memory, so long ones take turns.
-        """
+        """The prompt as `run` would see it, but of any length. `framed` overrules whether it gets BOS."""
         self._check_truncate(request.truncate)
         assert not isinstance(request.prompt, tuple)
         with self._admit(record, 1), ExitStack() as held:
@@ -136,8 +131,7 @@ class Pipeline:
             framed = isinstance(text, str) if framed is None else framed
             if isinstance(text, Chat):
                 text = await self._prompter.render(tokenizer, text)
-            async with self._long_text if is_long(text) else nullcontext():
-                yield Tokenized(text, await self._lanes.spans(tokenizer, text, framed, request.truncate))
+            yield Tokenized(text, await self._lanes.spans(tokenizer, text, framed, request.truncate))
 
     async def call_syntax(self, tokenizer: Tokenizer) -> CallSyntax:
         """What the answers of requests with this tokenizer and `callable_tools` are held to."""
@@ -241,22 +235,20 @@ class Pipeline:
     async def _prompt_ids(
         self, prompt: str | tuple[int, ...] | Chat, truncate: int | None, adapter: Adapter | None
     ) -> Sequence[int]:
-        limit = self._config.max_input_tokens if truncate is None else None
-        ids = await self._tokenize(prompt, self._tokenizer_of(adapter), limit)
-        if truncate is not None:
-            ids = ids[-truncate:]
+        ids = await self._tokenize(prompt, self._tokenizer_of(adapter), truncate)
         self._check_prompt(ids, self._vocab_size_of(adapter))
         return ids
 
     async def _tokenize(
-        self, prompt: str | tuple[int, ...] | Chat, tokenizer: Tokenizer, limit: int | None
+        self, prompt: str | tuple[int, ...] | Chat, tokenizer: Tokenizer, truncate: int | None
     ) -> Sequence[int]:
         if isinstance(prompt, tuple):
-            return prompt
+            return prompt[-(truncate or 0) :]
         framed = isinstance(prompt, str)
         if isinstance(prompt, Chat):
             prompt = await self._prompter.render(tokenizer, prompt)
-        return await self._lanes.encode(tokenizer, prompt, framed, limit)
+        limit = self._config.max_input_tokens if truncate is None else None
+        return await self._lanes.encode(tokenizer, prompt, framed, limit, truncate)
 
     def _check_prompt(self, prompt: Sequence[int], vocab_size: int) -> None:
         if not prompt:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, nullcontext
+from itertools import islice
 from typing import Any
 
 from google.protobuf.message import Message
@@ -30,13 +31,15 @@ from lorikeet_router.errors import (
     RequestError,
     UnauthorizedError,
 )
-from lorikeet_router.fair_share import current_tenant
+from lorikeet_router.fair_share import FairSemaphore, current_tenant
 from lorikeet_router.monitoring.record import ID_HEADER, Record
 from lorikeet_router.rpc.call import Call, Context
 from lorikeet_router.rpc.translation import body_of, info_message, result_message
 
 logger = logging.getLogger(__name__)
 
+# A unary reply is built whole. This is about three times what fits a client's default limit of 4 MiB.
+_MAX_REPLY_TOKENS = 600_000
 _STATUSES = (  # the first that fits counts
     (InvalidRequestError, StatusCode.INVALID_ARGUMENT),
     (UnauthorizedError, StatusCode.UNAUTHENTICATED),
@@ -58,6 +61,7 @@ class Inference(InferenceServicer):
         self._desk = desk
         self._native = NativeRoutes(config, engine.info.device, desk.pipeline)
         self._tokenizing = TokenizeRoutes(config, desk.pipeline)
+        self._tokenize_replies = FairSemaphore(2)
         self._adapters = AdapterRoutes(config, engine, desk.catalog)
 
     async def Generate(
@@ -72,8 +76,15 @@ class Inference(InferenceServicer):
         self, request: messages.TokenizeRequest, context: Context
     ) -> messages.TokenizeResponse:
         response = messages.TokenizeResponse()
-        async for token in in_turns(await self._route(self._tokenizing.tokenize, request, context)):
-            response.tokens.add(**token)
+        tokens = await self._route(self._tokenizing.tokenize, request, context)
+        async with self._tokenize_replies.slot():
+            async for token in in_turns(islice(tokens, _MAX_REPLY_TOKENS)):
+                response.tokens.add(**token)
+        if next(tokens, None) is not None:
+            await context.abort(
+                StatusCode.INVALID_ARGUMENT,
+                f"a gRPC reply holds at most {_MAX_REPLY_TOKENS} tokens; split the text, or use /tokenize",
+            )
         return response
 
     async def Info(self, request: messages.InfoRequest, context: Context) -> messages.InfoResponse:

@@ -73,10 +73,6 @@ class Lanes:
             yield tokens, done
 
 
-def is_long(text: str) -> bool:
-    return False
-
-
 def _pack(tokens: Tokens) -> bytes:
     """Compress a window's ids, and its offsets as differences, which are small and repeat."""
     columns = tokens[:, :3].T.copy()
