@@ -1,32 +1,37 @@
-"""A conversation to a prompt's text, in processes of their own.
+"""Renders chat templates in sandbox processes.
 
 A thread wouldn't do: a slow template would hold the GIL against every stream, and couldn't be stopped.
 """
 
 import asyncio
 import json
+import logging
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from queue import Empty, LifoQueue
 
-from lorikeet_router.errors import MissingVariableError, TemplateError
+from lorikeet_router.errors import GenerationError, MissingVariableError, TemplateError
+from lorikeet_router.fair_share import FairSemaphore
 from lorikeet_router.request import Chat
 from lorikeet_router.text import sandbox
 from lorikeet_router.text.chat_template import ChatTemplate
 
+logger = logging.getLogger(__name__)
+
 _PROCESSES = 4  # at most; each is started when the others are busy
+_ATTEMPTS = 2
+_STALL_SECONDS = 30.0  # a process that uses no CPU time would never reach its limit
 
 
 class Renderer:
     def __init__(self, cpu_seconds: float = 2.0) -> None:
         self._cpu_seconds = cpu_seconds
-        # A thread waits for each answer, so a request that is cancelled leaves no pipe half read.
-        self._threads = ThreadPoolExecutor(_PROCESSES, thread_name_prefix="render")
-        self._idle: LifoQueue[_Process] = LifoQueue()
+        self._slots = FairSemaphore(_PROCESSES)
+        self._idle: list[_Process] = []
 
     async def render(self, template: ChatTemplate | None, chat: Chat) -> str:
         if template is None:
@@ -44,23 +49,8 @@ class Renderer:
             "tools": chat.tools and chat.tools.definitions,
             "documents": None,
         }
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, self._render, template.source, variables)
-
-    def _render(self, source: str, variables: dict[str, object]) -> str:
-        question = json.dumps([source, variables]).encode() + b"\n"
-        process = self._take()
-        line = process.ask(question)
-        if not line.endswith(b"\n"):
-            status = process.end()
-            if status != -signal.SIGPROF:
-                raise RuntimeError(f"the process that renders chat templates ended with status {status}")
-            raise TemplateError(
-                f"the chat template was stopped after {self._cpu_seconds:g} s; "
-                "send fewer messages, or correct the template"
-            )
-        self._idle.put(process)
-        answer: dict[str, str] = json.loads(line)
+        async with self._slots.slot():
+            answer = await self._ask(json.dumps([template.source, variables]).encode() + b"\n")
         if "undefined" in answer:
             raise MissingVariableError(
                 f"the chat template failed on these messages: {answer['undefined']}; "
@@ -70,39 +60,63 @@ class Renderer:
             raise TemplateError(f"the chat template failed on these messages: {answer['error']}")
         return answer["text"]
 
-    def _take(self) -> "_Process":
-        with suppress(Empty):
-            while True:
-                if (process := self._idle.get_nowait()).is_alive:
-                    return process
-        return _Process(self._cpu_seconds)
+    async def _ask(self, question: bytes) -> dict[str, str]:
+        """Ask an idle process. If it is lost through no fault of the template, ask a new one."""
+        for attempt in range(_ATTEMPTS):
+            self._idle = [process for process in self._idle if process.is_alive]
+            try:
+                process = self._idle.pop() if self._idle and not attempt else _Process(self._cpu_seconds)
+                async with asyncio.timeout(_STALL_SECONDS):
+                    reply = await process.ask(question)
+            except TimeoutError:
+                cause = f"gave no answer in {_STALL_SECONDS:g} s"
+            except OSError as error:
+                cause = f"could not be started ({error.strerror})"
+            else:
+                if isinstance(reply, dict):
+                    self._idle = [*self._idle, process][-_PROCESSES:]
+                    return reply
+                if reply == -signal.SIGPROF:
+                    raise TemplateError(
+                        f"the chat template was stopped after {self._cpu_seconds:g} s; "
+                        "send fewer messages, or correct the template"
+                    )
+                cause = f"was killed by signal {-reply}" if reply < 0 else f"exited with status {reply}"
+            logger.warning("A process that renders chat templates %s", cause)
+        raise GenerationError(f"the server's process that renders chat templates {cause}; try again")
 
 
 class _Process:
-    """It ends when its input closes, so it can't outlive the server, however that dies."""
+    """A sandbox process. It exits when its socket closes, so it can't outlive the server."""
 
     def __init__(self, cpu_seconds: float) -> None:
         command = [sys.executable, "-P", sandbox.__file__, str(cpu_seconds)]
-        # In its own session, Ctrl-C doesn't reach it.
-        self._child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        )
-        self.end = weakref.finalize(self, _end, self._child)
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        weakref.finalize(self, self._socket.close)
+        with theirs:
+            # In its own session, Ctrl-C doesn't reach it.
+            end = theirs.fileno()
+            self._child = subprocess.Popen(command, stdin=end, stdout=end, start_new_session=True)
+        threading.Thread(target=self._child.wait, name="reap renderer", daemon=True).start()
 
     @property
     def is_alive(self) -> bool:
-        return self._child.poll() is None
+        return self._child.returncode is None
 
-    def ask(self, question: bytes) -> bytes:
-        """The answer's line, which is unfinished if the process has died."""
-        assert self._child.stdin and self._child.stdout
-        with suppress(BrokenPipeError):
-            self._child.stdin.write(question)
-            self._child.stdin.flush()
-        return self._child.stdout.readline()
-
-
-def _end(child: subprocess.Popen[bytes]) -> int:
-    with suppress(BrokenPipeError), child:  # closes the pipes
-        pass
-    return child.wait()
+    async def ask(self, question: bytes) -> dict[str, str] | int:
+        """Return the answer, or the exit status if the process dies. Cancelling kills the process."""
+        loop, line = asyncio.get_running_loop(), bytearray()
+        try:
+            with suppress(ConnectionError):
+                await loop.sock_sendall(self._socket, question)
+                while chunk := await loop.sock_recv(self._socket, 1 << 18):
+                    line += chunk
+                    if chunk.endswith(b"\n"):
+                        return dict(json.loads(line))
+            while self._child.returncode is None:  # the socket closes just before the status is known
+                await asyncio.sleep(0.005)
+            return self._child.returncode
+        except asyncio.CancelledError:
+            self._child.kill()
+            raise

@@ -1,10 +1,12 @@
 import asyncio
 
+import psutil
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from lorikeet_router.api.messages import read_messages
-from lorikeet_router.errors import TemplateError
+from lorikeet_router.errors import GenerationError, TemplateError
+from lorikeet_router.fair_share import current_tenant
 from lorikeet_router.request import Chat
 from lorikeet_router.text.chat_template import ChatTemplate
 from lorikeet_router.text.renderer import Renderer
@@ -32,6 +34,7 @@ TEMPLATES = [
     "{% set ns = namespace(n=0) %}{% for m in messages %}{% set ns.n = ns.n + 1 %}{% endfor %}{{ ns.n }}",
     "{{ dict(a=1) }} {{ dict.fromkeys('ab') }} {{ messages[2].reasoning_content.split('e') }}",
 ]
+ENDLESS = ChatTemplate("{{ 9 ** (9 ** (messages | length + 6)) > 0 }}", {})  # a single step of Python
 
 
 @pytest.fixture(scope="module")
@@ -117,8 +120,7 @@ def test_a_failure_is_explained(renderer, source, message):
 def test_an_endless_template_is_stopped_and_holds_up_nobody(renderer):
     async def both():
         chat = Chat(read_messages(MESSAGES))
-        endless = ChatTemplate("{{ 9 ** (9 ** (messages | length + 6)) > 0 }}", {})  # a single step of Python
-        stuck = asyncio.create_task(renderer.render(endless, chat))
+        stuck = asyncio.create_task(renderer.render(ENDLESS, chat))
         await asyncio.sleep(0)
         assert await renderer.render(ChatTemplate("quick", {}), chat) == "quick"
         assert not stuck.done()
@@ -127,3 +129,40 @@ def test_an_endless_template_is_stopped_and_holds_up_nobody(renderer):
 
     asyncio.run(both())
     assert render(renderer, "still working") == "still working"
+
+
+def test_a_killed_process_is_replaced_and_then_named():
+    before, renderer = set(psutil.Process().children()), Renderer(cpu_seconds=60)
+
+    async def kill_each(template, times):
+        rendering = asyncio.create_task(renderer.render(template, Chat(read_messages(MESSAGES))))
+        await asyncio.sleep(0)
+        for _ in range(times):
+            while not (new := set(psutil.Process().children()) - before):
+                await asyncio.sleep(0.01)
+            before.update(new)
+            new.pop().kill()
+        return await rendering
+
+    assert asyncio.run(kill_each(ChatTemplate("quick", {}), 1)) == "quick"
+    with pytest.raises(GenerationError, match="killed by signal 9"):
+        asyncio.run(kill_each(ENDLESS, 2))
+
+
+def test_a_tenant_leaves_a_process_for_others_and_dropped_requests_end_theirs():
+    before, renderer = set(psutil.Process().children()), Renderer(cpu_seconds=60)
+
+    async def request(tenant, template):
+        current_tenant.set(tenant)
+        return await renderer.render(template, Chat(read_messages(MESSAGES)))
+
+    async def flood():
+        stuck = [asyncio.create_task(request("a", ENDLESS)) for _ in range(8)]
+        await asyncio.sleep(0)
+        assert await request("b", ChatTemplate("quick", {})) == "quick"
+        for one in stuck:
+            one.cancel()
+        while len(set(psutil.Process().children()) - before) > 1:
+            await asyncio.sleep(0.01)
+
+    asyncio.run(asyncio.wait_for(flood(), 50))
