@@ -32,12 +32,25 @@ Message = Mapping[str, object]  # `role` and `content` are strings; any other fi
 
 
 @dataclass(frozen=True, slots=True)
+class Grammar:
+    """What the whole answer has to match. The last three fields are for the Lark grammar of tool calls."""
+
+    kind: Literal["json_schema", "regex", "lark"]
+    text: str
+    schemas: tuple[tuple[str, str, bool], ...] = ()  # each tool's name, JSON schema and `strict`
+    alternative: "Grammar | None" = None  # what the answer may match instead
+    guard: str = ""  # a Lark grammar that has to match together with `alternative`
+
+
+@dataclass(frozen=True, slots=True)
 class Tools:
     definitions: tuple[Mapping[str, Any], ...]  # in OpenAI's shape; the model is shown all of them
     callable: tuple[str, ...]  # the names of those that this answer may call
     required: bool = False  # whether it has to
     parallel: bool = True  # whether it may make several calls
     introduction: str = ""
+    strict: frozenset[str] = frozenset()  # the names of those whose whole schema has to be enforced
+    text_format: Grammar | None = None  # what an answer without a call has to match
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,14 +61,6 @@ class Chat:
     add_generation_prompt: bool = True
     variables: Mapping[str, object] = field(default_factory=dict)  # the template's own switches
     tools: Tools | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Grammar:
-    """What the whole answer has to match."""
-
-    kind: Literal["json_schema", "regex", "lark"]
-    text: str
 
 
 @dataclass(frozen=True, slots=True)

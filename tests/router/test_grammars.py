@@ -4,15 +4,19 @@ import random
 import re
 import select
 import socket
+import tempfile
 from contextlib import ExitStack
+from contextvars import copy_context
 from datetime import date, datetime, time
 
 import jsonschema
 import psutil
 import pytest
 
-from lorikeet_router.errors import InvalidRequestError, OverloadedError
+from lorikeet_router.errors import GenerationError, InvalidRequestError, OverloadedError
+from lorikeet_router.fair_share import current_tenant
 from lorikeet_router.grammars import compiler as compiler_module
+from lorikeet_router.grammars import processes
 from lorikeet_router.grammars.compiler import MOST_CHARACTERS, Compiler
 from lorikeet_router.request import Grammar
 from lorikeet_router.text.changes import Changes
@@ -33,9 +37,20 @@ def regex(text):
     return Grammar("regex", text)
 
 
+def slow(number):
+    """A grammar that takes long to compile, since each pattern is compared with all the others."""
+    return schema({"patternProperties": {f"^a{at}$": {} for at in range(3000 + number)}})
+
+
 def ids_in(mask):
     bits = int.from_bytes(mask, "little")
     return {at for at in range(8 * len(mask)) if bits >> at & 1}
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.01)
 
 
 class Rig:
@@ -150,7 +165,7 @@ def test_a_recursive_schema(run, rig):
         (schema({"uniqueItems": True, "x-guidance": {"lenient": True}}), "uniqueItems"),
         (schema({"$schema": "http://json-schema.org/draft-04/schema#", "contains": {}}), "contains"),
         (schema({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf"),
-        (schema({"type": "string", "format": "colour"}), "colour"),
+        (schema({"type": "string", "pattern": "^(?!a)."}), "look-around"),
         (schema({"type": "integer", "minimum": 3, "maximum": 2}), "minimum"),
         (schema({"properties": {"a": 5}, "required": [[]]}), "can't be enforced"),
         (schema({"const": "\ud800"}), "can't be enforced"),
@@ -182,12 +197,11 @@ def test_a_ref_is_never_followed(run, rig, tmp_path):
 
 
 def test_a_costly_grammar_is_stopped_and_holds_up_no_other(run, tokenizer):
-    patterns = {f"^a{at}$": {} for at in range(3000)}  # each is compared with all the others
     rig = Rig(tokenizer, cpu_seconds=0.3)
 
     async def both():
         await rig.constrain(regex("a"))
-        stuck = asyncio.create_task(rig.constrain(schema({"patternProperties": patterns})))
+        stuck = asyncio.create_task(rig.constrain(slow(0)))
         await asyncio.sleep(0)
         assert await rig.accepts(regex("b"), "b")
         assert not stuck.done()
@@ -203,10 +217,6 @@ def test_processes_are_shared_bounded_and_replaced(run, tokenizer, monkeypatch):
     before = set(psutil.Process().children())
     rig = Rig(tokenizer)
 
-    async def until(condition):
-        while not condition():
-            await asyncio.sleep(0.01)
-
     for letter in "aaabc":
         constraint = run(rig.constrain(regex(letter)))
     (parent,) = set(psutil.Process().children()) - before
@@ -214,15 +224,94 @@ def test_processes_are_shared_bounded_and_replaced(run, tokenizer, monkeypatch):
     with pytest.raises(OverloadedError):
         run(rig.constrain(regex("d")))
     rig.held.close()
-    run(asyncio.wait_for(until(lambda: len(parent.children()) == 1), 60))
+    run(until(lambda: len(parent.children()) == 1))
 
     constraint = run(rig.constrain(regex("c")))
     for process in [*parent.children(), parent]:
         process.kill()
-    run(asyncio.wait_for(until(lambda: not parent.is_running()), 60))
-    with pytest.raises(InvalidRequestError, match="can't go on"):
-        run(constraint.masks([]))
+    run(until(lambda: not parent.is_running()))
+    assert ids_in(run(constraint.masks([]))[0]) == {tokenizer.id_of("c")}
     assert run(rig.accepts(regex("c"), "c")) and not run(rig.accepts(regex("c"), END))
+
+
+@pytest.fixture
+def started(run, tokenizer):
+    """A rig that has compiled `abc`, its constraint, and the process that forks for each grammar."""
+    before, rig = set(psutil.Process().children()), Rig(tokenizer, cpu_seconds=60)
+    constraint = run(rig.constrain(regex("abc")))
+    (parent,) = set(psutil.Process().children()) - before
+    with rig.held:
+        yield rig, constraint, parent
+
+
+@pytest.mark.parametrize("fault", ["kill", "terminate", "suspend"])
+def test_an_answer_goes_on_when_its_process_is_lost(run, started, tokenizer, monkeypatch, fault):
+    _, constraint, parent = started
+    a, b, c = map(tokenizer.id_of, "abc")
+    run(constraint.masks([a]))
+    (fork,) = parent.children()
+    getattr(fork, fault)()
+
+    async def next_masks():
+        with monkeypatch.context() as patch:
+            patch.setattr(processes, "_STALL_SECONDS", 0.05 if fault == "suspend" else 60)
+            asking = asyncio.create_task(constraint.masks([b]))
+            await asyncio.sleep(0)
+        return await asking
+
+    assert ids_in(run(next_masks())[0]) == {c}
+    run(until(lambda: not fork.is_running()))
+
+
+def test_a_process_that_is_killed_again_and_again_is_not_the_grammars_fault(run, started):
+    rig, _, parent = started
+
+    async def kill_each():
+        spared, compiling = parent.children(), asyncio.create_task(rig.constrain(slow(0)))
+        while not compiling.done():
+            for fork in set(parent.children()) - set(spared):
+                fork.kill()
+                spared.append(fork)
+            await asyncio.sleep(0.01)
+        await compiling
+
+    with pytest.raises(GenerationError, match="killed by signal 9"):
+        run(kill_each())
+
+
+def test_tenants_share_the_compilers_and_dropped_requests_free_them(run, started, tokenizer):
+    rig, _, parent = started
+
+    async def request(tenant, grammar):
+        current_tenant.set(tenant)
+        with ExitStack() as held:
+            await rig.compiler.constrain(grammar, tokenizer, SIZE, rig.ends, True, held)
+
+    async def flood():
+        requests = [asyncio.create_task(request("a", slow(number))) for number in range(10)]
+        await until(lambda: len(parent.children()) == 1 + 3)
+        await request("b", regex("b"))
+        assert len(parent.children()) == 2 + 3 and not any(one.done() for one in requests)
+        for one in requests:
+            one.cancel()
+        await until(lambda: len(parent.children()) == 2)
+
+    run(flood())
+
+
+def test_a_tenant_leaves_grammars_for_others(run, tokenizer, monkeypatch):
+    monkeypatch.setattr(compiler_module, "_MOST_IN_USE", 4)
+    monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")  # and none is needed
+    rig = Rig(tokenizer)
+
+    async def constrain(tenant, letters):
+        current_tenant.set(tenant)
+        for letter in letters:
+            await rig.constrain(regex(letter))
+
+    with pytest.raises(OverloadedError):
+        run(constrain("a", "abc"), context=copy_context())
+    run(constrain("b", "c"), context=copy_context())
 
 
 def test_a_schema_without_a_type_means_the_one_that_its_keywords_speak_of(run, rig):

@@ -7,7 +7,7 @@ from lorikeet_router.api.chat_body import ChatBody
 from lorikeet_router.api.openai_choice import Choice, Json
 from lorikeet_router.api.openai_route import OpenAiRoute
 from lorikeet_router.generation import Generation
-from lorikeet_router.request import Request, Token
+from lorikeet_router.request import Request, Token, Tools
 from lorikeet_router.text.stops import StopMatcher
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.tools.reader import CallPart, CallReader
@@ -23,7 +23,8 @@ class ChatRoute(OpenAiRoute[ChatBody]):
     async def _choice(self, body: ChatBody, request: Request, generation: Generation) -> Choice:
         if request.callable_tools is None:
             return _ChatChoice(body, generation)
-        return _CallingChoice(body, generation, await self._pipeline.call_syntax(generation.tokenizer))
+        syntax = await self._pipeline.call_syntax(generation.tokenizer)
+        return _CallingChoice(body, generation, request.callable_tools, syntax)
 
 
 class _ChatChoice(Choice):
@@ -48,10 +49,10 @@ class _ChatChoice(Choice):
 class _CallingChoice(_ChatChoice):
     """An answer that may call tools. Stop strings end its text, but never a call."""
 
-    def __init__(self, body: ChatBody, generation: Generation, syntax: CallSyntax) -> None:
+    def __init__(self, body: ChatBody, generation: Generation, tools: Tools, syntax: CallSyntax) -> None:
         super().__init__(body, generation)
-        self._reader = CallReader(syntax)
-        self._special = dict(syntax.special)
+        self._reader = CallReader(tools, syntax)
+        self._special = dict(syntax.special) | ({} if syntax.lead is None else {syntax.lead: ""})
         self._stops = StopMatcher(body.stop, keep=False)
         self._text: list[str] = []
         self._parts: dict[int, list[CallPart]] = {}
@@ -59,9 +60,11 @@ class _CallingChoice(_ChatChoice):
     def _add(self, token: Token) -> None:
         super()._add(token)
         is_last, was_calling = token.finish is not None, self._reader.calls > 0
-        text, parts = self._reader.add(token.text + self._special.get(token.id, ""), is_last)
+        tokenizer = self.generation.tokenizer
+        interrupts = tokenizer.is_special(token.id) and token.id not in self._special
+        text, parts = self._reader.add(token.text + self._special.get(token.id, ""), is_last or interrupts)
         if not was_calling:
-            self._text.append(self._stops.add(text))
+            self._text.append(self._stops.add(text, tokenizer.label(token.id) if interrupts else ""))
             if self._stops.stopped:
                 self.finish_reason = "stop"
                 self.generation.stop()

@@ -10,7 +10,7 @@ from lorikeet_router.api.messages import MessageShape, read_messages
 from lorikeet_router.api.openai_body import OpenAiBody
 from lorikeet_router.api.tools import ToolFields
 from lorikeet_router.config import RouterConfig
-from lorikeet_router.errors import InvalidRequestError, ToolError
+from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.request import Chat, Message, Request
 
 _EXAMPLE: dict[str, Any] = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}
@@ -46,14 +46,10 @@ class ChatBody(OpenAiBody, ToolFields):
 
     def requests(self, config: RouterConfig) -> list[Request]:
         variables = self.chat_template_kwargs | ({"guideline": self.guideline} if self.guideline else {})
-        chat = Chat(self.messages, self.add_generation_prompt, variables, self.offered_tools())
+        chat = Chat(self.messages, self.add_generation_prompt, variables)
         request = self._request(config, chat, self.top_logprobs)
-        if request.callable_tools is not None:
-            if request.grammar is not None:
-                raise ToolError(
-                    "an answer can't follow both `tools` and a format such as `response_format`; "
-                    'keep one, or send "tool_choice": "none"'
-                )
-            if len(self.stop) <= config.max_stop_sequences:  # more are left for the pipeline to refuse
-                request = replace(request, stop=())  # they would cut calls, so the route matches them
+        request = replace(request, prompt=replace(chat, tools=self.offered_tools(request.grammar)))
+        # Stop strings would cut calls, so the route matches them. The pipeline refuses too many.
+        if request.callable_tools is not None and len(self.stop) <= config.max_stop_sequences:
+            request = replace(request, stop=())
         return self._repeated(request)

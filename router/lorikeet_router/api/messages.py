@@ -12,8 +12,9 @@ from lorikeet_router.request import Message
 
 # Templates skip a role that they don't know, so no other may reach them.
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
-_UNSUPPORTED = ("audio", "function_call", "images")
+_UNSUPPORTED = ("audio", "function_call", "images", "prefix")
 _ROLE_OF_FIELD = {"tool_calls": "assistant", "tool_call_id": "tool"}
+_PART_TYPES = ("text", "input_text", "output_text", "image", "image_url", "input_audio", "file")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -36,7 +37,7 @@ class EarlierCall(TypedDict):
 
 
 class MessageShape(TypedDict):
-    """`content` may be missing only beside `tool_calls`. Any other field goes to the chat template."""
+    """The assistant and tools may leave `content` out. Any other field goes to the chat template."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: NotRequired[str | list[TextPart] | None]
@@ -82,7 +83,10 @@ def _message(value: object, field: str) -> Message:
         if not isinstance(calls, list):
             raise InvalidRequestError(f"`{field}.tool_calls` must be a list")
         message["tool_calls"] = [_call(call, f"{field}.tool_calls.{at}") for at, call in enumerate(calls)]
-        message.setdefault("content", "")
+    if role in ("assistant", "tool"):
+        message.setdefault("content", message.get("refusal", ""))
+    if role == "tool" and not _is_text(message["content"]):  # a function's result, as it returned it
+        message["content"] = json.dumps(message["content"], ensure_ascii=False)
     message |= {"role": _ROLES[role], "content": _text(message.get("content"), f"{field}.content")}
     for name in _REASONING:
         if name in message:  # templates differ in what they call it, so transformers fills in two names
@@ -96,13 +100,21 @@ def _call(call: Any, field: str) -> dict[str, object]:
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise InvalidRequestError(f"`{field}` must have a `function` with its `name` and `arguments`")
     arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
+    with suppress(ValueError, RecursionError):
+        while isinstance(arguments, str):  # some servers encode them twice
+            arguments = json.loads(arguments.strip() or "null")
+    arguments = {} if arguments is None else arguments
     if not isinstance(arguments, dict):
         raise InvalidRequestError(f"`{field}.function.arguments` must hold a whole JSON object; correct it")
     key = {} if call.get("id") is None else {"id": call["id"]}
     return key | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _is_text(content: object) -> bool:
+    """Whether content is a string or a list of typed parts, and no other JSON."""
+    if isinstance(content, list):
+        return any(isinstance(part, dict) and part.get("type") in _PART_TYPES for part in content)
+    return isinstance(content, str)
 
 
 def _text(content: Any, field: str) -> str:
@@ -110,9 +122,15 @@ def _text(content: Any, field: str) -> str:
         return content
     if not isinstance(content, list):
         raise InvalidRequestError(f"`{field}` must be a string or a list of text parts")
+    texts = []
     for at, part in enumerate(content):
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise InvalidRequestError(
-                f'`{field}.{at}` must be {{"type": "text", "text": ...}}; only text is served'
-            )
-    return "\n".join(part["text"] for part in content)
+        match part:
+            case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
+            case _:
+                raise InvalidRequestError(
+                    f'`{field}.{at}` must be {{"type": "text", "text": ...}}; only text is served'
+                )
+    return "\n".join(texts)

@@ -8,10 +8,11 @@ from pydantic import AliasChoices, Field
 from lorikeet_router.api.fields import Fields
 from lorikeet_router.errors import InvalidRequestError, ToolError
 from lorikeet_router.grammars.compiler import MOST_CHARACTERS
-from lorikeet_router.request import Tools
+from lorikeet_router.request import Grammar, Tools
 from lorikeet_router.tools.syntax import NAME
 
-MOST_TOOLS = 128
+MOST_TOOLS = 512
+_NO_ARGUMENTS = ("return", "response", "output_schema", "cache_control")  # objects that describe other things
 _EXAMPLE = {
     "name": "get_weather",
     "description": "The weather in a city.",
@@ -27,19 +28,23 @@ class Function(Fields):
         validation_alias=AliasChoices("parameters", "arguments"),  # the second is TGI's
         description="The JSON schema of the arguments, which are an object.",
     )
-    strict: bool = Field(True, description="The schema is enforced either way.")
+    strict: bool = Field(
+        False,
+        description="Refuse a schema that can't be enforced whole. Otherwise the rest of it is enforced.",
+    )
 
 
 class Tool(Fields):
     type: Literal["function"] = "function"
     function: Function
+    strict: bool = Field(False, description="Another place for the function's `strict`.")
 
 
 class ToolFields(Fields):
     tools: list[Tool] = Field(
         default=[],
         max_length=MOST_TOOLS,
-        description="Functions that the model may call. Their arguments always match their schemas.",
+        description="Functions that the model may call. Their arguments are held to their schemas.",
         examples=[[{"type": "function", "function": _EXAMPLE}]],
     )
     tool_choice: str | dict[str, Any] = Field(
@@ -51,12 +56,12 @@ class ToolFields(Fields):
     tool_prompt: str = Field("", description="Words in front of the tools, in the first user message.")
     parallel_tool_calls: bool = Field(True, description="Whether an answer may make several calls.")
 
-    def offered_tools(self) -> Tools | None:
+    def offered_tools(self, text_format: Grammar | None) -> Tools | None:
         if not self.tools:
             if self.tool_choice not in ("auto", "none"):
                 raise ToolError("`tool_choice` asks for a call, but there are no `tools`; send some")
             return None
-        definitions = tuple(_definition(tool.function, at) for at, tool in enumerate(self.tools))
+        definitions = tuple(_definition(tool, at) for at, tool in enumerate(self.tools))
         names = tuple(tool.function.name for tool in self.tools)
         for name in names:
             if names.count(name) > 1:
@@ -66,18 +71,30 @@ class ToolFields(Fields):
         for name in chosen:
             if name not in names:
                 raise ToolError(f"`tool_choice` names {name[:130]!r}, which isn't in `tools`; add it there")
-        return Tools(definitions, chosen, required, may_repeat and self.parallel_tool_calls, self.tool_prompt)
+        parallel = may_repeat and self.parallel_tool_calls
+        strict = frozenset(tool.function.name for tool in self.tools if tool.strict or tool.function.strict)
+        return Tools(definitions, chosen, required, parallel, self.tool_prompt, strict, text_format)
 
 
-def _definition(function: Function, at: int) -> dict[str, Any]:
-    for name in function.unknown:
-        raise InvalidRequestError(
-            f"`tools.{at}.function` has no field {name[:40]!r}; its schema goes in `parameters`"
-        )
+def _definition(tool: Tool, at: int) -> dict[str, Any]:
+    """Further fields of a function, such as transformers' `return`, are shown to the model."""
+    function = tool.function
+    if "parameters" not in function.model_fields_set:
+        for name, value in (tool.unknown | function.unknown).items():
+            if isinstance(value, dict) and name not in _NO_ARGUMENTS:
+                raise InvalidRequestError(
+                    f"the tool {function.name!r} has {name[:40]!r} but no schema; "
+                    f"put its schema in `tools.{at}.function.parameters`"
+                )
     if function.parameters.get("type", "object") != "object":
-        raise ToolError(f"`tools.{at}.function.parameters` must have the type 'object'")
+        raise ToolError(
+            f"`tools.{at}.function.parameters`, of {function.name!r}, must have the type 'object'"
+        )
     described = {"name": function.name, "description": function.description}
-    return {"type": "function", "function": described | {"parameters": function.parameters}}
+    return {
+        "type": "function",
+        "function": described | {"parameters": function.parameters} | function.unknown,
+    }
 
 
 def _check_size(definitions: tuple[dict[str, Any], ...]) -> None:

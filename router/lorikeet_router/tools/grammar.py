@@ -2,56 +2,78 @@
 
 import json
 import re
+from dataclasses import replace
+from typing import Any
 
-from lorikeet_router.grammars.lark import json_rule
 from lorikeet_router.request import Grammar, Tools
-from lorikeet_router.tools.syntax import CallSyntax
+from lorikeet_router.tools.syntax import ANY_GAP, CallSyntax, literal
 
 _ANYTHING = "/(?s:.*)/"
+_GAP = r"[ \t\r\n]{0,12}"  # bounded, since a weak model could write whitespace without end
 
 
 def calls_grammar(tools: Tools, syntax: CallSyntax) -> Grammar:
-    rules = _start(tools.required, syntax)
-    more = f"({_fixed(syntax.separator, syntax)} call)*" if tools.parallel and syntax.separator else ""
-    rules.append(f"calls: call {more} {_fixed(syntax.closing, syntax)}")
-    schemas = {one["function"]["name"]: one["function"]["parameters"] for one in tools.definitions}
-    options = []
-    for at, name in enumerate(tools.callable):
-        options.append(f"{_fixed(name + syntax.middle, syntax)} arguments_{at}")
-        schema = json.loads(json.dumps(schemas[name])) | {"type": "object"}  # a copy
-        if schema.keys() <= {"type", "properties", "required", "title", "description", "$schema"} and not (
-            schema.get("properties") or schema.get("required")
-        ):
-            schema["additionalProperties"] = False  # a function that takes nothing
-        rules.append(f"arguments_{at}: {json_rule(schema)}")
-    return Grammar("lark", "\n".join([*rules, f"call: {' | '.join(options)}"]))
+    opening, middle, separator, closing = syntax.patterns(_GAP)
+    functions = {one["function"]["name"]: one["function"] for one in tools.definitions}
+    schemas = tuple(
+        (name, _arguments_schema(functions[name]["parameters"]), name in tools.strict)
+        for name in tools.callable
+    )
+    calls = (
+        f"{_terminals(literal(name) + middle, syntax)} schema_{at}" for at, name in enumerate(tools.callable)
+    )
+    more = f"({_terminals(separator, syntax)} call)*" if tools.parallel and separator else ""
+    rules = f"calls: call {more} {_terminals(closing, syntax)}\ncall: {' | '.join(calls)}"
+    lead = "" if syntax.lead is None else f"<[{syntax.lead}]>?"
+    only_calls = Grammar(
+        "lark", f"start: {lead} {_terminals(_GAP + opening, syntax)} calls\n{rules}", schemas
+    )
+    if tools.required:
+        return only_calls
+    no_call = f"NO_CALL: {_ANYTHING} & ~/{first_call_pattern(tools, syntax)}(?s:.*)/"
+    if tools.text_format is not None:
+        return replace(only_calls, alternative=tools.text_format, guard=f"start: NO_CALL\n{no_call}")
+    if syntax.tag is None:
+        # The rule `unused` names the tokens of calls, which keeps them out of `textless`.
+        unused = " ".join([lead, *(f"<[{token}]>" for token, _ in syntax.special)])
+        text = f"start: NO_CALL (textless TEXT)*\n{no_call}\nTEXT: {_ANYTHING}\nunused: TEXT {unused}"
+        return replace(only_calls, alternative=Grammar("lark", text))
+    return Grammar("lark", "\n".join([*_text_then_calls(syntax.tag, opening, syntax), rules]), schemas)
 
 
-def _start(required: bool, syntax: CallSyntax) -> list[str]:
-    """All up to the first call's name. SentencePiece may put a space in front."""
-    opening, tag = _fixed(syntax.opening, syntax), syntax.tag
-    if required:
-        return [f'start: " "? {opening} calls']
-    if tag is None:
-        plain = f"PLAIN: {_ANYTHING} & ~(OPENING {_ANYTHING})"
-        return ["start: PLAIN | OPENING calls", f'OPENING: " "* {opening}', plain]
-    if any(text == tag for _, text in syntax.special):
+def first_call_pattern(tools: Tools, syntax: CallSyntax) -> str:
+    """Return the pattern of an answer's start that makes it a call. Bare JSON has to name a tool for that."""
+    if syntax.tag is not None:
+        return ANY_GAP + literal(syntax.tag)
+    opening, middle, _, _ = syntax.patterns(ANY_GAP)
+    return f"{ANY_GAP}{opening}(?:{'|'.join(map(literal, tools.callable))}){middle}"
+
+
+def _text_then_calls(tag: str, opening: str, syntax: CallSyntax) -> list[str]:
+    """As in an answer without tools, the text may hold special tokens, at which a stop string can end it."""
+    start = "start: (TEXT textless)* (TEXT | {} calls)"
+    if any(label == tag for _, label in syntax.special):
         # Spelt out, the tag would read like the token, and no call would be bound to follow it.
-        plain = f"PLAIN: {_ANYTHING} & ~({_ANYTHING} {_quoted(tag)} {_ANYTHING})"
-        return [f"start: PLAIN | PLAIN {opening} calls", plain]
-    rest = _fixed(syntax.opening.removeprefix(tag), syntax)
+        text = f"TEXT: {_ANYTHING} & ~/(?s:.*){literal(tag)}(?s:.*)/"
+        return [start.format(f"TEXT {_terminals(opening, syntax)}"), text]
     return [
-        f"start: PLAIN | up_to_tag {rest} calls",
-        f"up_to_tag[lazy]: PLAIN {_quoted(tag)}",
-        f"PLAIN: {_ANYTHING}",
+        start.format(f"up_to_tag {_terminals(opening.removeprefix(literal(tag)), syntax)}"),
+        f"up_to_tag[lazy]: TEXT /{literal(tag)}/",
+        f"TEXT: {_ANYTHING}",
     ]
 
 
-def _fixed(text: str, syntax: CallSyntax) -> str:
-    tokens = {label: f"<[{token}]>" for token, label in syntax.special}
-    pieces = re.split(f"({'|'.join(map(re.escape, tokens))})", text) if tokens else [text]
-    return " ".join(tokens.get(piece) or _quoted(piece) for piece in pieces if piece)
+def _arguments_schema(parameters: dict[str, Any]) -> str:
+    schema = parameters | {"type": "object"}
+    if schema.keys() <= {"type", "properties", "required", "title", "description", "$schema"} and not (
+        schema.get("properties") or schema.get("required")
+    ):
+        schema["additionalProperties"] = False  # a function that takes nothing
+    return json.dumps(schema)
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def _terminals(pattern: str, syntax: CallSyntax) -> str:
+    """Write a pattern in Lark, with the ids of special tokens in place of their spelling."""
+    tokens = {literal(label): f"<[{token}]>" for token, label in syntax.special}
+    pieces = re.split(f"({'|'.join(map(re.escape, tokens))})", pattern) if tokens else [pattern]
+    return " ".join(tokens.get(piece) or f"/{piece}/" for piece in pieces if piece)

@@ -1,8 +1,12 @@
-"""An answer that was held to `calls_grammar`, taken apart as it arrives into its text and its calls."""
+"""Splits an answer that follows `calls_grammar` into its text and its calls, as it arrives."""
 
 from typing import NamedTuple
 
-from lorikeet_router.tools.syntax import CallSyntax
+import regex
+
+from lorikeet_router.request import Tools
+from lorikeet_router.tools.grammar import first_call_pattern
+from lorikeet_router.tools.syntax import ANY_GAP, NAME, CallSyntax
 
 
 class CallPart(NamedTuple):
@@ -12,37 +16,47 @@ class CallPart(NamedTuple):
 
 
 class CallReader:
-    def __init__(self, syntax: CallSyntax) -> None:
+    def __init__(self, tools: Tools, syntax: CallSyntax) -> None:
         self.calls = 0  # those that have begun
-        self._syntax = syntax
+        opening, middle, separator, _ = syntax.patterns(ANY_GAP)
+        self._head = regex.compile(f"{ANY_GAP}{opening}({NAME.pattern}){middle}")
+        self._later_head = regex.compile(f"{separator or opening}({NAME.pattern}){middle}")
+        self._first_call = first_call_pattern(tools, syntax)
+        self._tag = syntax.tag or ""
         self._unread = ""
-        self._step = self._read_text  # each takes what it can of `_unread`, and says whether it is done
+        # Each step takes what it can of `_unread`, and says whether the next step should run.
+        self._step = self._read_text if self._tag and tools.text_format is None else self._read_start
         self._text = ""
         self._parts: list[CallPart] = []
         self._depth, self._in_string, self._escaped = 0, False, False
 
-    def add(self, piece: str, is_last: bool = False) -> tuple[str, list[CallPart]]:
-        """The text and the parts of calls that can be sent now; at most one part for each call."""
+    def add(self, piece: str, flush: bool = False) -> tuple[str, list[CallPart]]:
+        """Return the text and the parts of calls that can be sent now; at most one part for each call.
+
+        With `flush`, the answer ends or a special token interrupts it, so held-back text starts no call.
+        """
         self._unread += piece
         self._text, self._parts = "", []
         while self._step():
             pass
-        if is_last and self._step == self._read_text:
-            self._text += self._unread
+        if flush and self._step in (self._read_start, self._read_text):
+            self._text, self._unread = self._text + self._unread, ""
+            if self._step == self._read_start:
+                self._step = self._pass_text
         return self._text, self._parts
 
+    def _read_start(self) -> bool:
+        found = regex.match(self._first_call, self._unread, partial=True)
+        if found and found.partial:
+            return False
+        self._step = self._read_head if found else self._pass_text
+        return True
+
     def _read_text(self) -> bool:
-        unread, tag = self._unread, self._syntax.tag
-        if tag is None:
-            bare, opening = unread.lstrip(" "), self._syntax.opening
-            if opening.startswith(bare) and bare != opening:
-                return False
-            self._unread = bare if bare.startswith(opening) else unread
-            self._step = self._read_opening if bare.startswith(opening) else self._pass_text
-            return True
+        unread, tag = self._unread, self._tag
         # Blanks are held back too: those in front of a call are no part of the text.
         if (at := unread.find(tag)) >= 0:
-            self._text, self._unread, self._step = unread[:at].rstrip(), unread[at:], self._read_opening
+            self._text, self._unread, self._step = unread[:at].rstrip(), unread[at:], self._read_head
             return True
         begun = next((size for size in range(len(tag), 0, -1) if unread.endswith(tag[:size])), 0)
         self._text = unread[: len(unread) - begun].rstrip()
@@ -53,28 +67,19 @@ class CallReader:
         self._text, self._unread = self._unread, ""
         return False
 
-    def _read_opening(self) -> bool:
-        return self._skip_to_name(self._syntax.opening)
-
-    def _read_separator(self) -> bool:
-        return self._syntax.separator is not None and self._skip_to_name(self._syntax.separator)
-
-    def _skip_to_name(self, fixed: str) -> bool:
-        if not self._unread.startswith(fixed):
+    def _read_head(self) -> bool:
+        """Read what comes before a call's arguments."""
+        if (found := self._head.match(self._unread)) is None:
             return False
-        self._unread, self._step = self._unread[len(fixed) :], self._read_name
-        return True
-
-    def _read_name(self) -> bool:
-        name, middle, rest = self._unread.partition(self._syntax.middle)
-        if not middle:
-            return False
-        self._parts.append(CallPart(self.calls, name, ""))
+        self._parts.append(CallPart(self.calls, found[1], ""))
         self.calls += 1
-        self._unread, self._step = rest, self._read_arguments
+        self._unread, self._head = self._unread[found.end() :], self._later_head
+        self._step = self._read_arguments
         return True
 
     def _read_arguments(self) -> bool:
+        if self._depth == 0:
+            self._unread = self._unread.lstrip()
         end = self._end_of_object()
         taken = self._unread[:end]
         self._unread = self._unread[len(taken) :]
@@ -83,7 +88,7 @@ class CallReader:
         elif taken:
             self._parts.append(CallPart(self.calls - 1, None, taken))
         if end is not None:
-            self._step = self._read_separator
+            self._step = self._read_head
         return end is not None
 
     def _end_of_object(self) -> int | None:

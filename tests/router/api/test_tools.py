@@ -7,6 +7,7 @@ from fastapi.testclient import TestClient
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from lorikeet_router.api.app import create_app
+from lorikeet_router.request import Tools
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.tools.reader import CallReader
 from lorikeet_router.tools.syntax import COMMON
@@ -161,6 +162,44 @@ def test_stop_strings_end_text_but_no_call(server):
     assert "at most 4" in server.post(stop=list("abcde")).text
 
 
+@pytest.mark.parametrize(
+    ("model", "says"), [("bare", FIRST), ("tagged", f"<call>{FIRST}</call>"), ("special", f"{USER}[{FIRST}]")]
+)
+def test_with_a_format_the_answer_is_a_call_or_text_in_the_format(server, model, says):
+    person = {"properties": {"name": {"enum": ["Ada", "<call>", "weather"]}}, "required": ["name"]}
+    fields = {"model": model, "response_format": {"type": "json_schema", "json_schema": {"schema": person}}}
+    assert answer(server, says, **fields) == (None, CALLS[:1], "tool_calls")
+    for text in ('{"name": "Ada"}', '{"name": "<call>"}', '{"name":"weather"}'):
+        assert answer(server, text, **fields) == (text, [], "stop")
+    text, calls, _ = answer(server, '{"name": "Ada", "age": 3}', **fields)
+    assert (text, calls) == ('{"name": "Ada"}', [])
+    assert answer(server, "yes", model=model, guided_choice=["yes", "no"]) == ("yes", [], "stop")
+    assert answer(server, '{"name": "Ada"}', **fields, tool_choice="clock")[1] == CALLS[1:]
+
+
+def test_a_format_lets_no_call_escape_its_schema(server):
+    fields = {"model": "bare", "response_format": {"type": "json_object"}}
+    assert answer(server, '{"name": "clock", "args": {"a": 1}}', **fields)[1] == CALLS[1:]
+
+
+def test_further_fields_of_a_function_reach_the_template(server):
+    function = {"name": "clock", "return": {"type": "string", "description": "The hour."}}
+    assert "The hour." in server.prompt(model="tagged", tools=[{"type": "function", "function": function}])
+
+
+def test_histories_as_other_servers_write_them(server):
+    def prompt(arguments, result, said):
+        calls = [{"function": {"name": "clock", "arguments": arguments}}]
+        messages = [ASK, {"role": "assistant", "tool_calls": calls}, {"role": "tool", "content": result}]
+        return server.prompt(
+            model="tagged", messages=[*messages, {"role": "assistant", "content": said}, ASK]
+        )
+
+    assert prompt("null", None, None) == prompt(" ", "", []) == prompt({}, "", "")
+    refusal = [{"type": "refusal", "refusal": "No."}]
+    assert prompt(json.dumps('{"a": 1}'), {"hour": 12}, refusal) == prompt({"a": 1}, '{"hour": 12}', "No.")
+
+
 def test_a_call_that_is_cut_says_so(server):
     _, ((_, arguments),), finish = answer(server, COMMON.write(CALLS), max_tokens=50)
     assert (TRICKY.startswith(arguments), arguments != TRICKY, finish) == (True, True, "length")
@@ -179,6 +218,8 @@ def test_a_template_that_knows_tools_renders_them_as_in_transformers(server):
 @pytest.mark.parametrize("model", [name for name in TEMPLATES if name != "forgetful"])
 def test_nothing_is_dropped_from_the_prompt(server, model):
     history = ["Well?", "weather", "Oslo", "clock", "sleet", "noon", "So?"]
+    if model == "bare":  # it takes one call a turn, so each is followed by its result
+        history[3:5] = "sleet", "clock"
     prompt = server.prompt(model=model, messages=HISTORY, tools=None)
     assert sorted(history, key=prompt.index) == history
     for choice in ("auto", "none"):
@@ -219,11 +260,10 @@ def test_refusals(server):
         ({"tool_choice": {"type": "function"}}, "tool_error", "`tool_choice` must be"),
         ({"tool_choice": "required", "tools": []}, "tool_error", "no `tools`"),
         ({"tools": TOOLS * 2}, "tool_error", "two functions"),
-        ({"response_format": {"type": "json_object"}}, "tool_error", "keep one"),
         (tool(parameters={"type": "string"}), "tool_error", "'object'"),
         (tool(name='a"b'), "validation", "tools.0.function.name"),
         (tool(input_schema=CITY), "validation", "input_schema"),
-        (tool(parameters={"not": {}}), "validation", "can't be enforced"),
+        (tool(parameters={"not": CITY}, strict=True), "validation", "the tool 'f' can't be enforced"),
         ({"ignore_eos": True}, "validation", "ignore_eos"),
         ({"messages": [{"role": "assistant", "tool_calls": [call]}]}, "validation", "0.function.arguments"),
         ({"messages": [ASK | {"tool_calls": [call]}]}, "validation", "messages.0.tool_calls"),
@@ -236,7 +276,7 @@ def test_refusals(server):
 def test_the_reader_does_not_mind_where_tokens_end():
     says = "Hm <t. \n" + COMMON.write(CALLS)
     for size in range(1, len(says) + 1):
-        reader, text, calls = CallReader(COMMON), "", {}
+        reader, text, calls = CallReader(Tools((), ("weather", "clock")), COMMON), "", {}
         for at in range(0, len(says), size):
             piece, parts = reader.add(says[at : at + size], at + size >= len(says))
             text += piece

@@ -1,0 +1,333 @@
+"""Rewrites JSON schemas, as zod, pydantic and transformers write them, into what llguidance enforces."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+from urllib.parse import unquote
+
+from llguidance import LLMatcher
+
+Schema = dict[str, Any]
+
+# One line, with at most a space after a comma or a colon: given free whitespace, a weak model never ends.
+# This replaces a schema's own options, with which it could have keywords ignored.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_OBJECT_KEYWORDS = {"properties", "required", "additionalProperties"}
+_SAYS_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "anyOf", "oneOf", "allOf", "additionalProperties")
+_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_ANNOTATIONS = {"title", "description", "default", "examples"}
+_IMPLIED_TYPES = {"object": {"properties"}, "array": {"items", "prefixItems"}, "string": {"pattern"}}
+_MOST_ARRAYS = 1024  # listed for one `uniqueItems`; llguidance follows up to 2000 alternatives at once
+
+# llguidance's own formats allow the year 0, 29 February of any year and a 61st second, which parsers refuse.
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_CLOCK})"
+_UUID = "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid": _UUID}
+
+_REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+# llguidance can't negate a pattern. These are the opposites of the negative look-aheads in zod's e-mail
+# addresses (two) and pydantic's decimals.
+_OPPOSITES = {r"\.": r"^([^.].*)?$", r".*\.\.": r"^\.?([^.]+\.)*[^.]*$", r"^[-+.]*$": r"[^-+.]"}
+
+
+def json_rule(text: str, strict: bool) -> str:
+    """Return the body of a Lark rule for the values that match a schema.
+
+    Keywords that llguidance can't enforce stay if `strict`, so that compiling the rule refuses them.
+    """
+    for most_arrays in (_MOST_ARRAYS, 0):  # many such lists make a schema too large
+        schema = json.loads(text)
+        _rewrite(schema, most_arrays)
+        if strict or _compiles(_rule(schema)):
+            break
+        for part in _parts(schema):
+            _relax(part, schema)
+        if _compiles(_rule(schema)):
+            break
+    return _rule(schema)
+
+
+def _rewrite(schema: Schema, most_arrays: int) -> None:
+    schema.pop("$schema", None)  # under an old draft's name, newer keywords would be ignored
+    _add_type(schema)
+    _copy_targets(schema)
+    for part in _parts(schema):
+        _rewrite_nullable(part)
+    for part in _parts(schema):
+        _rewrite_property_names(part, schema)
+        _rewrite_unique_items(part, schema, most_arrays)
+        _rewrite_discriminator(part, schema)
+        _rewrite_format(part)
+        if part.get("not") in ({}, True):  # zod's `undefined`
+            part.clear()
+            part["allOf"] = [False]
+    parts = list(_parts(schema))
+    if not any(map(_combines, parts)):
+        for part in parts:
+            _add_type(part)
+            _close_object(part)
+    for part in parts:
+        _rewrite_look_aheads(part)
+
+
+def _rule(schema: Schema) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+
+
+@cache
+def _compiles(rule: str) -> bool:
+    return not LLMatcher.validate_grammar(f"start: {rule}")
+
+
+def _parts(schema: Schema) -> Iterator[Schema]:
+    """Yield the schema and all schemas inside it. The caller may change each before its insides are read."""
+    pending: list[object] = [schema]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, list):
+            pending += part
+        elif isinstance(part, dict):
+            yield part
+            pending += [part.get(key) for key in _HOLD_SCHEMAS]
+            for key in _NAME_SCHEMAS:
+                if isinstance(named := part.get(key), dict):
+                    pending += named.values()
+
+
+def _target(reference: object, root: Schema) -> Any:
+    """Return what a JSON pointer such as `#/$defs/Colour` points to, or None."""
+    start, *steps = unquote(str(reference)).split("/")
+    found: Any = root if start == "#" else None
+    for step in steps:
+        named = {str(at): one for at, one in enumerate(found)} if isinstance(found, list) else found
+        found = named.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(named, dict) else None
+    return found
+
+
+def _copy_targets(root: Schema) -> None:
+    """Give each `$ref` into the schema's body, as zod 3 writes them, a target that no rewrite moves."""
+    targets = {}
+    for part in _parts(root):
+        reference = str(part.get("$ref"))
+        target = _target(reference, root)
+        if isinstance(target, dict) and not re.fullmatch(r"#(/(\$defs|definitions)/[^/]*)?", reference):
+            name = f"copy-{id(target)}"
+            part["$ref"], targets[name] = f"#/$defs/{name}", target
+    if targets and isinstance(root.setdefault("$defs", {}), dict):
+        root["$defs"] |= json.loads(json.dumps(targets))
+
+
+def _resolved(part: object, root: Schema) -> Schema:
+    """Return the keywords that constrain a value, with those behind a `$ref`."""
+    if not isinstance(part, dict):
+        return {} if part is True else {"not": {}}
+    target = _target(part.get("$ref"), root)
+    if isinstance(target, dict) and not (part.keys() & target.keys()) - _ANNOTATIONS:
+        part = {key: value for key, value in part.items() if key != "$ref"} | target
+    return {key: value for key, value in part.items() if key not in _ANNOTATIONS}
+
+
+def _values(part: Schema) -> list[Any] | None:
+    """Return the only values that a schema can allow, if it lists them."""
+    if "const" in part:
+        return [part["const"]]
+    if isinstance(part.get("enum"), list):
+        return list({json.dumps(value): value for value in part["enum"]}.values())
+    return [True, False] if part.get("type") == "boolean" else None
+
+
+def _rewrite_nullable(part: Schema) -> None:
+    """transformers and OpenAPI 3.0 write an optional value as `"nullable": true`."""
+    if part.get("nullable") is True:
+        if isinstance(part.get("type"), str):
+            part["type"] = [part["type"]]
+        for key, null in (("type", "null"), ("enum", None), ("anyOf", {"type": "null"})):
+            if isinstance(part.get(key), list) and null not in part[key]:
+                part[key].append(null)
+
+
+def _rewrite_property_names(part: Schema, root: Schema) -> None:
+    """Turn `propertyNames` into `properties` if it lists the names, or else into `patternProperties`."""
+    if "propertyNames" not in part:
+        return
+    names = _resolved(part["propertyNames"], root)
+    _rewrite_format(names)
+    if names.get("type") == "string":
+        del names["type"]
+    if names.get("pattern") == f"^({_FORMATS.get(str(names.get('format')))})$":
+        del names["format"]
+    if names:
+        listed, value = part.get("properties", {}), part.get("additionalProperties", True)
+        if "patternProperties" in part or not isinstance(listed, dict):
+            return
+        if names.keys() <= {"enum", "const"} and (allowed := _values(names)) is not None:
+            # Copies, since each is rewritten in its turn.
+            part["properties"] = {
+                name: listed.get(name, json.loads(json.dumps(value)))
+                for name in allowed
+                if isinstance(name, str)
+            }
+        elif not listed and names.keys() == {"pattern"}:
+            part["patternProperties"] = {str(names["pattern"]): value}
+        elif not listed and names.keys() <= {"minLength", "maxLength"}:
+            length = f"{names.get('minLength', 0)},{names.get('maxLength', '')}"
+            part["patternProperties"] = {f"^.{{{length}}}$": value}
+        else:
+            return
+        part["additionalProperties"] = False
+    del part["propertyNames"]
+
+
+def _rewrite_unique_items(part: Schema, root: Schema, most_arrays: int) -> None:
+    """List the arrays of distinct items of an enum: in any order if they are few, or else in the enum's."""
+    least, most = part.get("minItems", 0), part.get("maxItems", _MOST_ARRAYS)
+    if not part.get("uniqueItems") or most in (0, 1):
+        part.pop("uniqueItems", None)
+        return
+    items = _resolved(part.get("items"), root)
+    values = _values(items)
+    if values is None or part.keys() & {"prefixItems", "enum"} or not type(least) is type(most) is int:
+        return
+    part["maxItems"] = min(most, len(values))
+    sizes = range(max(least, 0), part["maxItems"] + 1)
+    for count, arrange in ((math.perm, itertools.permutations), (math.comb, itertools.combinations)):
+        totals = itertools.accumulate(count(len(values), size) for size in sizes)
+        if all(total <= most_arrays for total in totals):
+            arrays: list[Any] = [list(array) for size in sizes for array in arrange(values, size)]
+            kind = part.setdefault("type", "array")
+            part["enum"] = arrays + [None] * (isinstance(kind, list) and "null" in kind)
+            del part["uniqueItems"]
+            if items.keys() <= {"type", "enum", "const"}:  # checking each listed array against them is costly
+                del part["items"]
+            return
+
+
+def _rewrite_discriminator(part: Schema, root: Schema) -> None:
+    """Turn `oneOf` into `anyOf` where a tag tells the options apart. pydantic needs even a default tag."""
+    match part:
+        case {"discriminator": {"propertyName": str(tag)}, "oneOf": list(given)} if "anyOf" not in part:
+            options = [_target(one.get("$ref"), root) or one for one in given if isinstance(one, dict)]
+        case _:
+            return
+    tags = []
+    for option in options:
+        match option:
+            case {"properties": dict(listed)} if isinstance(option.get("required", []), list):
+                tags += _values(_resolved(listed.get(tag), root)) or [None, None]
+            case _:
+                return
+    if len(options) == len(given) and len(set(map(json.dumps, tags))) == len(tags):
+        part["anyOf"] = part.pop("oneOf")
+        for option in options:
+            if tag not in option.setdefault("required", []):
+                option["required"].append(tag)
+
+
+def _rewrite_format(part: Schema) -> None:
+    """To JSON Schema, a format that a validator doesn't know is only an annotation."""
+    if pattern := _FORMATS.get(str(part.get("format"))):
+        part.setdefault("pattern", f"^({pattern})$")
+    elif "format" in part and not _compiles(_rule({"type": "string", "format": part["format"]})):
+        del part["format"]
+
+
+def _rewrite_look_aheads(part: Schema) -> None:
+    """Turn each look-ahead at the start of a pattern into a further pattern that the string has to match."""
+    pattern = part.get("pattern")
+    if not (
+        isinstance(pattern, str) and pattern.startswith("^(?") and isinstance(part.get("allOf", []), list)
+    ):
+        return
+    rest = 1
+    for start, end in _look_arounds(pattern):
+        kind, body = pattern[start : start + 3], pattern[start + 3 : end - 1]
+        further = f"^({body})" if kind == "(?=" else _OPPOSITES.get(body) if kind == "(?!" else None
+        if start != rest or further is None or pattern[end : end + 1] in ("?", "*", "+", "{"):
+            break
+        part.setdefault("allOf", []).append({"pattern": _anchored(further)})
+        rest = end
+    part["pattern"] = "^" + pattern[rest:]
+
+
+def _anchored(pattern: str) -> str:
+    """llguidance takes `$` only at the very end of a pattern, and not inside its last group."""
+    return pattern[:-2] + ")$" if pattern.endswith("$)") and not pattern.endswith(r"\$)") else pattern
+
+
+def _look_arounds(pattern: str) -> Iterator[tuple[int, int]]:
+    """Yield the start and the end of each outermost look-ahead or look-behind."""
+    start = depth = 0
+    for token in _REGEX_TOKEN.finditer(pattern):
+        if depth:
+            depth += token[0].startswith("(") - (token[0] == ")")
+            if not depth:
+                yield start, token.end()
+        elif token[0].startswith("(?"):
+            start, depth = token.start(), 1
+
+
+def _relax(part: Schema, root: Schema) -> None:
+    """Drop or weaken each keyword that llguidance refuses, and keep the others."""
+    if "oneOf" in part:
+        part.setdefault("anyOf", part.pop("oneOf"))
+    if isinstance(pattern := part.get("pattern"), str):
+        for start, end in reversed(list(_look_arounds(pattern))):
+            pattern = pattern[:start] + pattern[end:]
+        part["pattern"] = "".join(one for one in _REGEX_TOKEN.findall(pattern) if one not in (r"\b", r"\B"))
+    for key, value in list(part.items()):
+        if key == "$ref":
+            works = isinstance(_target(value, root), dict | bool)
+        else:
+            works = key in _ANNOTATIONS or _compiles(_rule({key: _without_schemas(key, value)}))
+        if not works:
+            del part[key]
+            if key == "patternProperties":  # or else no name would be left
+                part.pop("additionalProperties", None)
+
+
+def _without_schemas(key: str, value: object) -> object:
+    """Return a keyword's value with the schemas in it emptied, so that it can be judged on its own."""
+
+    def emptied(one: object) -> object:
+        return {} if isinstance(one, dict | bool) else one
+
+    if key in _NAME_SCHEMAS and isinstance(value, dict):
+        return {name: emptied(one) for name, one in value.items()}
+    if key in _HOLD_SCHEMAS:
+        return list(map(emptied, value)) if isinstance(value, list) else emptied(value)
+    return value
+
+
+def _combines(part: Schema) -> bool:
+    """Where several schemas speak of one value, narrowing each could shut out what the others ask for."""
+    if "oneOf" in part or (isinstance(every := part.get("allOf"), list) and len(every) > 1):
+        return True
+    others = part.keys() & {"$ref", "anyOf", "allOf"}
+    return len(others) + bool(part.keys() & {*_OBJECT_KEYWORDS, "items", "prefixItems"}) > 1
+
+
+def _add_type(part: Schema) -> None:
+    """To JSON Schema, `properties` without a type allows any number too. Callers mean an object."""
+    if not part.keys() & {"type", "const", "enum"}:
+        for kind, keywords in _IMPLIED_TYPES.items():
+            if part.keys() & keywords:
+                part.setdefault("type", kind)
+
+
+def _close_object(part: Schema) -> None:
+    """An object that lists its properties gets no others, which a weak model would invent without end."""
+    listed, required = part.get("properties"), part.get("required", [])
+    if not (listed and isinstance(listed, dict) and isinstance(required, list)):
+        return
+    if not part.keys() & _SAYS_MORE_KEYS and all(str(name) in listed for name in required):
+        part["additionalProperties"] = False
