@@ -261,6 +261,7 @@ class CheckAdapterResponse(google.protobuf.message.Message):
     INVOCATION_FIELD_NUMBER: builtins.int
     CHANGES_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     size_bytes: builtins.int
     rank: builtins.int
     vocab_size: builtins.int
@@ -270,6 +271,10 @@ class CheckAdapterResponse(google.protobuf.message.Message):
     def changes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """each completes "The adapter ..."; the shard has logged them"""
+
     def __init__(
         self,
         *,
@@ -279,8 +284,9 @@ class CheckAdapterResponse(google.protobuf.message.Message):
         invocation: collections.abc.Iterable[builtins.int] | None = ...,
         changes: collections.abc.Iterable[builtins.str] | None = ...,
         labels: collections.abc.Iterable[builtins.str] | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["changes", b"changes", "invocation", b"invocation", "labels", b"labels", "rank", b"rank", "size_bytes", b"size_bytes", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "invocation", b"invocation", "labels", b"labels", "rank", b"rank", "size_bytes", b"size_bytes", "vocab_size", b"vocab_size", "warnings", b"warnings"]) -> None: ...
 
 global___CheckAdapterResponse = CheckAdapterResponse
 

@@ -19,8 +19,8 @@ from google.protobuf import json_format
 from lorikeet_proto.shard_pb2 import Settings
 from lorikeet_server.errors import RefusalError
 
-# One for the steps, and more than the router ever uses for adapters.
-_WORKER_THREADS = 16
+# For the step stream and the calls that return at once. Checks and loads of adapters have their own.
+_WORKER_THREADS = 4
 # How long a step may wait for the interpreter while an adapter is being read, in seconds.
 _SWITCH_INTERVAL = 0.0005
 

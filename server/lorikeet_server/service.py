@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -13,6 +15,7 @@ from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer
 from lorikeet_server.adapters.host_tier import HostTier
 from lorikeet_server.adapters.loader import AdapterLoader, LoadedAdapter
+from lorikeet_server.checkpoint.files import unreadable
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.runner.model_runner import ModelRunner
 from lorikeet_server.runner.pipelining import pipelined_map
@@ -20,6 +23,7 @@ from lorikeet_server.startup.loading import Model
 
 logger = logging.getLogger(__name__)
 
+_ADAPTER_THREADS = 6  # for checks, and as many for loads: twice what the router sends at once
 _MAX_REASON = 2000  # bytes, each of which may take 3 in the status's header; gRPC drops those over 8 KiB
 
 
@@ -30,6 +34,12 @@ class ShardService(ShardServicer):
         self._loader = AdapterLoader(model.share, model.backend, model.folder)
         self._host_tier = HostTier(model.host_tier_bytes)
         self._adapters: dict[int, LoadedAdapter] = {}
+        # These two read files, and may be slow or stuck. In pools of their own, any number of them leaves
+        # the server's threads to the steps and the probes. gRPC skips a call that is cancelled in the queue.
+        for name in ("CheckAdapter", "LoadAdapter"):
+            method: Any = partial(getattr(self, name))
+            method.experimental_thread_pool = ThreadPoolExecutor(_ADAPTER_THREADS, name)
+            setattr(self, name, method)
 
     def Info(self, request: messages.InfoRequest, context: grpc.ServicerContext) -> messages.InfoResponse:
         return self._model.info
@@ -49,6 +59,8 @@ class ShardService(ShardServicer):
             self._adapters[request.adapter] = replace(
                 loaded, packed=self._model.backend.upload_adapter(loaded.packed)
             )
+        if not context.is_active():  # the router has given up, and its unload may have come already
+            self._adapters.pop(request.adapter, None)
         return messages.LoadAdapterResponse(digest=loaded.digest)
 
     def UnloadAdapter(
@@ -96,10 +108,21 @@ def _blend(request: messages.CheckAdapterRequest | messages.LoadAdapterRequest) 
 def _refusals_as_status(context: grpc.ServicerContext) -> Iterator[None]:
     try:
         yield
-    except RefusalError as error:
-        reason = str(error).encode(errors="replace")[:_MAX_REASON].decode(errors="ignore")
-        context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
     except Exception as error:
-        logger.exception("Reading an adapter failed")
-        reason = f"reading it failed ({type(error).__name__}); the server's log has the cause"
+        reason = _reason_for(error).encode(errors="replace")[:_MAX_REASON].decode(errors="ignore")
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
+
+
+def _reason_for(error: Exception) -> str:
+    cause = error.__cause__ or error
+    if isinstance(cause, FileNotFoundError):  # the router found the files before it called
+        return (
+            f"{cause.filename} is missing from the server's disk, though it was there when the adapter was "
+            "found; try again, and let no other program clean the disk cache"
+        )
+    if isinstance(error, RefusalError):
+        return str(error)
+    logger.error("Reading an adapter failed", exc_info=error)
+    if isinstance(error, OSError):
+        return str(unreadable(error.filename or "its files", error))
+    return f"reading it failed ({type(error).__name__}); the server's log has the cause"

@@ -1,7 +1,10 @@
 """The service, over a real socket."""
 
+import errno
 import gc
+import shutil
 import tempfile
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -95,8 +98,9 @@ def test_an_unload_lets_go_of_the_weights(stub, monkeypatch):
         (RefusalError("the reason"), "the reason"),
         (RefusalError("é" * 10**5), "éé"),
         (MemoryError(), "Memory"),
+        (OSError(errno.EIO, "Input/output error"), "the server's disk failed"),
     ],
-    ids=["refusal", "long refusal", "surprise"],
+    ids=["refusal", "long refusal", "surprise", "disk"],
 )
 def test_a_failed_load_gives_its_reason_and_the_shard_serves_on(stub, monkeypatch, error, reason):
     def fail(*_):
@@ -109,3 +113,33 @@ def test_a_failed_load_gives_its_reason_and_the_shard_serves_on(stub, monkeypatc
         assert failure.value.code() == grpc.StatusCode.INVALID_ARGUMENT
         assert reason in failure.value.details()
     assert not first_outcome(stub, [1], None).error
+
+
+@pytest.mark.parametrize("lost", ["", "adapter_config.json", "adapter_model.safetensors"])
+def test_files_that_vanish_after_the_check_are_laid_on_the_disk(stub, phi3, tmp_path, lost):
+    folder = write_adapter(tmp_path / "adapter", phi3)
+    stub.CheckAdapter(messages.CheckAdapterRequest(folder=str(folder)))
+    (folder / lost).unlink() if lost else shutil.rmtree(folder)
+    with pytest.raises(grpc.RpcError, match="missing from the server's disk"):
+        stub.LoadAdapter(messages.LoadAdapterRequest(folder=str(folder), max_bytes=1 << 20))
+
+
+def test_stuck_checks_and_loads_leave_the_threads_of_steps_and_probes_alone(stub, monkeypatch):
+    entered, freed = threading.Semaphore(0), threading.Event()
+
+    def stick(*_):
+        entered.release()
+        freed.wait(120)
+        raise RefusalError("late")
+
+    monkeypatch.setattr(AdapterLoader, "check", stick)
+    monkeypatch.setattr(AdapterLoader, "load", stick)
+    calls = [stub.CheckAdapter.future(messages.CheckAdapterRequest()) for _ in range(40)]
+    calls += [stub.LoadAdapter.future(messages.LoadAdapterRequest()) for _ in range(40)]
+    try:
+        assert all(entered.acquire(timeout=60) for _ in range(2))  # as many as the server has threads
+        assert stub.Info(messages.InfoRequest(), timeout=60).model_type == "phi3"
+        assert not first_outcome(stub, [1], None).error
+    finally:
+        freed.set()
+    assert {call.code() for call in calls} == {grpc.StatusCode.INVALID_ARGUMENT}

@@ -64,7 +64,7 @@ def _require_plain(number: int, adapter: SavedAdapter, first: SavedAdapter) -> N
         if role not in ("a", "b")
     ]
     others += ["a classification head"] * bool(adapter.placement.classifier)
-    others += ["alora_invocation_tokens"] * bool(adapter.config.invocation)
+    others += ["alora_invocation_tokens"] * bool(adapter.config.alora_invocation_tokens)
     others += ["another vocabulary"] * (adapter.placement.vocab_size != first.placement.vocab_size)
     if others:
         raise RefusalError(

@@ -1,5 +1,6 @@
 """The head of a SEQ_CLS adapter. It reads one row of a request, so it stays on the host, whole."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,12 +9,18 @@ from torch import Tensor
 
 from lorikeet_server.adapters.placement import Placed
 from lorikeet_server.adapters.updates import Read
-from lorikeet_server.checkpoint.fields import NULL, TEXT, Schema, map_to, parse_fields, whole
+from lorikeet_server.checkpoint.fields import parse_fields
 from lorikeet_server.checkpoint.files import read_json
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.spec import ModelSpec
 
 _CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class _HeadConfig:
+    id2label: Mapping[str, str] | None
+    pad_token_id: int | None
 
 
 @dataclass(frozen=True)
@@ -39,17 +46,13 @@ def read_classifier(placed: Placed, read: Read, folder: Path, spec: ModelSpec) -
         weight += placed.scale * tensors["b"] @ tensors["a"]
     bias = torch.zeros(len(weight)) + tensors.get("bias", 0) + placed.scale * tensors.get("b_bias", 0)
 
-    schema: Schema = {
-        "id2label": (map_to(TEXT) | NULL, None),
-        "pad_token_id": (whole(-1) | NULL, spec.pad_id),
-    }
     given = read_json(folder / _CONFIG) if (folder / _CONFIG).exists() else {}
-    fields = parse_fields(schema, given, f"its {_CONFIG}")
+    config = parse_fields(_HeadConfig, {"pad_token_id": spec.pad_id} | given, f"its {_CONFIG}")
     ids = list(map(str, range(len(weight))))
-    names = fields["id2label"] or {each: f"LABEL_{each}" for each in ids}
+    names = config.id2label or {each: f"LABEL_{each}" for each in ids}
     if names.keys() != set(ids):
         raise RefusalError(
             f"its head has {len(ids)} labels, and `id2label` in its {_CONFIG} doesn't name just the ids "
             f"0 to {len(ids) - 1}; take both files from the same run"
         )
-    return Classifier(weight, bias, tuple(names[each] for each in ids), fields["pad_token_id"])
+    return Classifier(weight, bias, tuple(names[each] for each in ids), config.pad_token_id)

@@ -1,24 +1,15 @@
-"""PEFT's or MLX's adapter_config.json. Each field is honoured, known to be harmless, or refused by name."""
+"""Parses PEFT's or MLX's adapter_config.json. A field is honoured, harmless, a tool's note, or refused."""
 
 import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 from lorikeet_server.adapters.patterns import Patterns
-from lorikeet_server.checkpoint.fields import (
-    COUNT,
-    FLAG,
-    NULL,
-    NUMBER,
-    TEXT,
-    Schema,
-    list_of,
-    map_to,
-    one_of,
-    parse_fields,
-    whole,
-)
+from lorikeet_server.checkpoint.fields import Count, Index, parse_fields
 from lorikeet_server.checkpoint.files import brief, read_json
 from lorikeet_server.errors import RefusalError
 
@@ -58,89 +49,59 @@ _PLAIN_VALUES: dict[str, tuple[object, ...]] = {
 _UNSET: tuple[object, ...] = (None, False, "", [], {})
 # PEFT fills an empty one of these with defaults, which turns its method on.
 _ON_WHEN_EMPTY = {"arrow_config", "kasa_config", "use_bdlora"}
+# Fields that turn on other mathematics: PEFT's own, and then those of its forks.
+_SWITCHES = {
+    *_ON_WHEN_EMPTY,
+    *("enable_lora", "layer_replication", "target_parameters", "use_qalora"),
+    *("use_mora", "use_moslora", "lora_use_mixer", "dora_simple", "Wdecompose_target_modules"),
+    *("lora_nums", "moe_type", "pissa", "rslora"),
+}
+_NEWEST_PEFT = (0, 22)  # whose fields are all listed here; a test compares them with the installed PEFT's
 _REMEDIES = {
     "task_type": "use an adapter whose task is CAUSAL_LM, SEQ_CLS or FEATURE_EXTRACTION",
     "init_lora_weights": "it changes the base weights, so save it with "
     "path_initial_model_for_weight_conversion, or merge it into its base",
 }
 
-_TOKENS = list_of(whole(0))
-# The fields that are honoured, with PEFT's defaults.
-_HONOURED: Schema = {
-    "r": (COUNT, 8),
-    "lora_alpha": (NUMBER, 8),
-    "use_rslora": (FLAG, False),  # to PEFT, the string "false" is true
-    "rank_pattern": (map_to(COUNT), {}),
-    "alpha_pattern": (map_to(NUMBER), {}),
-    "target_modules": (TEXT | list_of(TEXT) | NULL, None),
-    "exclude_modules": (TEXT | list_of(TEXT), []),
-    "layers_to_transform": (whole(0) | list_of(whole(0)), []),
-    "layers_pattern": (TEXT | list_of(TEXT), []),  # the served families have one list of blocks
-    "use_dora": (FLAG, False),
-    "lora_bias": (FLAG, False),
-    "modules_to_save": (list_of(TEXT), []),
-    "ensure_weight_tying": (FLAG, False),
-    "trainable_token_indices": (_TOKENS | map_to(_TOKENS), []),
-    "alora_invocation_tokens": (_TOKENS, []),
-}
 
-
+@dataclass(frozen=True)
 class LoraConfig:
-    """Modules are named by their whole path, as in `model.layers.3.mlp.down_proj`."""
+    """The fields that are honoured, with PEFT's defaults.
 
-    def __init__(self, folder: Path) -> None:
-        # Null means unset. But a guess at these two would be a guess at the scale.
-        raw = {
-            name: value
-            for name, value in read_json(folder / CONFIG).items()
-            if value is not None or name in ("r", "lora_alpha")
-        }
-        if "peft_type" not in raw and "lora_parameters" in raw:
-            raw = _from_mlx(raw)
-        if "peft_type" not in raw and not {"r", "lora_alpha"} <= raw.keys():
-            raise RefusalError(
-                f"its {CONFIG} has neither `peft_type` nor `r` and `lora_alpha`, "
-                "so it is in neither PEFT's format nor MLX's; convert it"
-            )
-        _refuse_unsupported(raw)
-        fields = parse_fields(_HONOURED, raw, CONFIG)
-        unordered = ("target_modules", "exclude_modules", "layers_to_transform", "modules_to_save")
-        sets = {name: frozenset(fields[name]) for name in unordered if isinstance(fields[name], list)}
-        self.task: str = raw.get("task_type") or "CAUSAL_LM"
-        self._fields = SimpleNamespace(**fields | sets, task=self.task)
-        self._patterns = Patterns()
-        self.dora: bool = fields["use_dora"]
-        self.lora_bias: bool = fields["lora_bias"]
-        self.ties_tables: bool = fields["ensure_weight_tying"]
-        self.modules_to_save: frozenset[str] = sets["modules_to_save"]
-        self.trains_tokens = bool(fields["trainable_token_indices"])
-        self.invocation: tuple[int, ...] = tuple(fields["alora_invocation_tokens"])
-        if self.invocation and self.task != "CAUSAL_LM":
-            raise RefusalError(
-                f"its {CONFIG} sets `alora_invocation_tokens` for the task {self.task}, where PEFT doesn't "
-                "look for them; train it with plain LoRA"
-            )
-        if self.dora and self.lora_bias:
-            raise RefusalError(
-                f"its {CONFIG} sets both `use_dora` and `lora_bias`, which PEFT refuses; correct it"
-            )
+    The methods take a module's whole path, as in `model.layers.3.mlp.down_proj`.
+    """
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, LoraConfig) and self._fields == other._fields
+    task_type: str = "CAUSAL_LM"
+    r: Count = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: Mapping[str, Count] = field(default_factory=dict)
+    alpha_pattern: Mapping[str, float] = field(default_factory=dict)
+    target_modules: str | frozenset[str] | None = None
+    exclude_modules: str | frozenset[str] = frozenset()
+    layers_to_transform: Index | frozenset[Index] = frozenset()
+    layers_pattern: str | frozenset[str] = frozenset()  # the served families have only one list of layers
+    use_dora: bool = False
+    lora_bias: bool = False
+    modules_to_save: frozenset[str] = frozenset()
+    ensure_weight_tying: bool = False
+    trainable_token_indices: tuple[Index, ...] | Mapping[str, tuple[Index, ...]] = ()
+    alora_invocation_tokens: tuple[Index, ...] = ()
+    ignored_fields: tuple[str, ...] = ()  # not PEFT's: the names of the notes that other tools added
 
     def rank(self, module: str) -> int:
-        key = self._first_key("rank_pattern", module)
-        return int(self._fields.r if key is None else self._fields.rank_pattern[key])
+        key = self._first_key(self.rank_pattern, module, "rank_pattern")
+        return self.r if key is None else self.rank_pattern[key]
 
     def scale(self, module: str) -> float:
-        key, rank = self._first_key("alpha_pattern", module), self.rank(module)
-        alpha = self._fields.lora_alpha if key is None else self._fields.alpha_pattern[key]
-        return float(alpha) / (math.sqrt(rank) if self._fields.use_rslora else rank)
+        key, rank = self._first_key(self.alpha_pattern, module, "alpha_pattern"), self.rank(module)
+        alpha = self.lora_alpha if key is None else self.alpha_pattern[key]
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def field_that_omits(self, module: str, layer: int | None) -> str | None:
         """The field because of which PEFT would leave the module alone, if there is one."""
-        targets, layers = self._fields.target_modules, self._fields.layers_to_transform
-        if self._selects(self._fields.exclude_modules, module, "exclude_modules"):
+        targets, layers = self.target_modules, self.layers_to_transform
+        if self._selects(self.exclude_modules, module, "exclude_modules"):
             return "exclude_modules"
         if targets is None or (isinstance(targets, str) and targets.lower() == "all-linear"):
             pass
@@ -148,71 +109,121 @@ class LoraConfig:
             return "target_modules"
         elif isinstance(targets, str) or module in targets:  # only names matched by their ending are limited
             return None
-        layers = [layers] if isinstance(layers, int) else layers
+        layers = frozenset([layers]) if isinstance(layers, int) else layers
         return "layers_to_transform" if layers and layer not in layers else None
 
     def saves(self, module: str) -> bool:
         return not self.modules_to_save.isdisjoint(endings(module))
 
     def token_ids(self, table: str, is_embedding: bool) -> tuple[int, ...]:
-        """Those whose rows were trained. A plain list means the embedding's."""
-        given = self._fields.trainable_token_indices
-        by_module = given if isinstance(given, dict) else {table: given} if is_embedding else {}
-        ids: list[int] = next((ids for name, ids in by_module.items() if name in endings(table)), [])
+        """The tokens whose rows of an embedding or head were trained. A plain list means the embedding's."""
+        given = self.trainable_token_indices
+        by_module = given if isinstance(given, Mapping) else {table: given} if is_embedding else {}
+        ids = next((ids for name, ids in by_module.items() if name in endings(table)), ())
         if len(set(ids)) < len(ids):
             raise RefusalError(f"`trainable_token_indices` in its {CONFIG} names a token twice; correct it")
-        return tuple(ids)
+        return ids
 
-    @property
-    def named_targets(self) -> frozenset[str]:
-        targets = self._fields.target_modules
-        return targets if isinstance(targets, frozenset) else frozenset()
+    @cached_property
+    def _patterns(self) -> Patterns:
+        return Patterns()
 
-    def _selects(self, selection: str | frozenset[str], module: str, field: str) -> bool:
+    def _selects(self, selection: str | frozenset[str], module: str, name: str) -> bool:
         if isinstance(selection, str):
-            return self._patterns.matches(selection, module, field)
+            return self._patterns.matches(selection, module, name)
         return not selection.isdisjoint(endings(module))
 
-    def _first_key(self, field: str, module: str) -> str | None:
-        keys: dict[str, object] = getattr(self._fields, field)
-        return next((key for key in keys if self._patterns.matches(rf"(.*\.)?({key})", module, field)), None)
+    def _first_key(self, keys: Mapping[str, object], module: str, name: str) -> str | None:
+        return next((key for key in keys if self._patterns.matches(rf"(.*\.)?({key})", module, name)), None)
+
+
+def read_lora_config(folder: Path) -> LoraConfig:
+    # Null means unset. But a guess at `r` or `lora_alpha` would be a guess at the scale.
+    raw = {
+        name: value
+        for name, value in read_json(folder / CONFIG).items()
+        if value is not None or name in ("r", "lora_alpha")
+    }
+    if "peft_type" not in raw and "lora_parameters" in raw:
+        raw = _from_mlx(raw)
+    if "peft_type" not in raw and not {"r", "lora_alpha"} <= raw.keys():
+        raise RefusalError(
+            f"its {CONFIG} has neither `peft_type` nor `r` and `lora_alpha`, "
+            "so it is in neither PEFT's format nor MLX's; convert it"
+        )
+    notes = _notes_in(raw)
+    config = parse_fields(LoraConfig, raw | {"task_type": raw.get("task_type") or "CAUSAL_LM"}, CONFIG)
+    if config.alora_invocation_tokens and config.task_type != "CAUSAL_LM":
+        raise RefusalError(
+            f"its {CONFIG} sets `alora_invocation_tokens` for the task {config.task_type}, where PEFT "
+            "doesn't look for them; train it with plain LoRA"
+        )
+    if config.use_dora and config.lora_bias:
+        raise RefusalError(
+            f"its {CONFIG} sets both `use_dora` and `lora_bias`, which PEFT refuses; correct it"
+        )
+    return replace(config, ignored_fields=notes)
 
 
 def endings(module: str) -> list[str]:
-    """The names by which a config's lists can mean the module."""
+    """The suffixes of a module's path, any of which selects it in a config's list."""
     names = module.split(".")
     return [".".join(names[first:]) for first in range(len(names))]
 
 
+@dataclass(frozen=True)
+class _MlxConfig:
+    rank: Count
+    scale: float  # MLX uses it as it stands, whatever `alpha` says
+    fine_tune_type: Literal["lora", "dora"] = "lora"
+    use_dora: bool = False
+
+
 def _from_mlx(raw: dict[str, Any]) -> dict[str, Any]:
-    """The rest of MLX's config is about training. Its `scale` is used as it stands, whatever `alpha` says."""
-    kinds: Schema = {"fine_tune_type": (one_of("lora", "dora"), "lora"), "use_dora": (FLAG, False)}
-    kind, given = parse_fields(kinds, raw, CONFIG), raw["lora_parameters"]
-    lora = parse_fields(
-        {"rank": (COUNT, None), "scale": (NUMBER, None)}, given if isinstance(given, dict) else {}, CONFIG
-    )
-    dora = kind["use_dora"] or kind["fine_tune_type"] == "dora"
-    return {"r": lora["rank"], "lora_alpha": lora["scale"] * lora["rank"], "use_dora": dora}
+    """PEFT's fields for an MLX config, the rest of which is about training."""
+    given = raw["lora_parameters"] if isinstance(raw["lora_parameters"], dict) else {}
+    mlx = parse_fields(_MlxConfig, raw | {name: given.get(name) for name in ("rank", "scale")}, CONFIG)
+    return {
+        "r": mlx.rank,
+        "lora_alpha": mlx.scale * mlx.rank,
+        "use_dora": mlx.use_dora or mlx.fine_tune_type == "dora",
+    }
 
 
-def _remedy(name: str, value: object) -> str:
-    for plain in _PLAIN_VALUES.get(name, ()):
-        if isinstance(plain, str) and plain.lower() == str(value).lower():
-            return f"PEFT spells it {brief(plain)}"
-    if name in _PLAIN_VALUES or name in _ON_WHEN_EMPTY:
-        return _REMEDIES.get(name, MERGE)
-    return f"remove the field if it is only a note; if it changes what the adapter computes, {MERGE}"
+def _notes_in(raw: dict[str, Any]) -> tuple[str, ...]:
+    """Refuse fields that ask for other mathematics, and return the other unknown fields that are set.
 
-
-def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    # The method first: another one's fields would only mislead.
-    for name in sorted(raw, key=lambda name: (name != "peft_type", name not in _PLAIN_VALUES)):
-        if name in _HONOURED or name in _WITHOUT_EFFECT:
+    Those had no effect in training: the PEFT that wrote the file didn't know them, unless it is newer.
+    """
+    passed, notes = _WITHOUT_EFFECT | {each.name for each in fields(LoraConfig)} - {"task_type"}, []
+    # The method comes first, since another method's fields would only mislead.
+    for name in sorted(
+        raw.keys() - passed, key=lambda name: (name != "peft_type", name not in _PLAIN_VALUES, name)
+    ):
+        value, plain = raw[name], _PLAIN_VALUES.get(name, ())
+        if value in _UNSET + plain and not (name in _ON_WHEN_EMPTY and value == {}):
             continue
-        if raw[name] not in _UNSET + _PLAIN_VALUES.get(name, ()) or (
-            name in _ON_WHEN_EMPTY and raw[name] == {}
-        ):
-            raise RefusalError(
-                f"its {CONFIG} sets {brief(name)} to {brief(raw[name])}, which isn't served; "
-                + _remedy(name, raw[name])
+        if spelled := [
+            each for each in plain if isinstance(each, str) and each.lower() == str(value).lower()
+        ]:
+            remedy = f"PEFT spells it {brief(spelled[0])}"
+        elif plain or name in _SWITCHES:
+            remedy = _REMEDIES.get(name, MERGE)
+        elif _is_newer(raw.get("peft_version")) and not name.startswith("unsloth"):
+            remedy = (
+                f"PEFT {brief(raw['peft_version'])} is newer than this server knows, so remove the field "
+                f"if it is only a note; if it changes what the adapter computes, {MERGE}"
             )
+        else:
+            notes.append(name)
+            continue
+        raise RefusalError(f"its {CONFIG} sets {brief(name)} to {brief(value)}, which isn't served; {remedy}")
+    return tuple(notes)
+
+
+def _is_newer(version: object) -> bool:
+    """Whether that PEFT may have fields that ours lacks. Before 0.18, PEFT wrote no version."""
+    if not (found := re.match(r"v?(\d{1,9})\.(\d{1,9})(\.[1-9]\d*\.dev)?", str(version))):
+        return bool(version)
+    # A patch release adds no field, but PEFT's main branch is called 0.22.1.dev0 after 0.22.0.
+    return (int(found[1]), int(found[2]), bool(found[3])) > (*_NEWEST_PEFT, False)

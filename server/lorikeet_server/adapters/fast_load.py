@@ -40,7 +40,6 @@ _INFINITY_BITS = {torch.float32: 0x7F80_0000, torch.bfloat16: 0x7F80, torch.floa
 @dataclass(frozen=True)
 class Layout:
     traits: CheckAdapterResponse
-    idle_targets: list[str]
     dtype: torch.dtype
     terms: dict[int, list[tuple[_Window, dict[int, _Window], float]]]  # for each site: A, B and the scale
     digest: bytes  # of what the numbers mean
@@ -124,7 +123,7 @@ class Layouts:
             (each.transposed_pair, [file.entries[name] for name in each.tensors.values()]) for each in modules
         ]
         digest = hashlib.sha256(adapter.digest.digest() + repr(places).encode()).digest()
-        return Layout(self._describe(adapter, collected), adapter.idle_targets, dtype, terms, digest)
+        return Layout(self._describe(adapter, collected), dtype, terms, digest)
 
 
 class _NoShortWayError(Exception):

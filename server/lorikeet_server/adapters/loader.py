@@ -2,10 +2,15 @@
 
 import hashlib
 import logging
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from lorikeet_kernels.interface import Backend, Update
 from lorikeet_proto.shard_pb2 import Blend, CheckAdapterResponse
@@ -13,9 +18,8 @@ from lorikeet_server.adapters.base import BaseWeights
 from lorikeet_server.adapters.blend import blended
 from lorikeet_server.adapters.classifier import Classifier, read_classifier
 from lorikeet_server.adapters.fast_load import Layouts
-from lorikeet_server.adapters.saved import CHANGED, SavedAdapter, open_adapter
+from lorikeet_server.adapters.saved import CHANGED, NO_EFFECT, SavedAdapter, open_adapter
 from lorikeet_server.adapters.updates import Updates
-from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 
@@ -41,11 +45,12 @@ class AdapterLoader:
         self._layouts = Layouts(share, lambda adapter, collected: self._describe([adapter], collected))
 
     def check(self, folder: Path, blend: Blend | None = None) -> CheckAdapterResponse:
-        """Of the weights, it reads only those that replace the base's."""
-        if blend is None and (layout := self._layouts.find(folder)):
-            _warn_of_idle_targets(folder, layout.idle_targets)
-            return layout.traits
-        return self._read(folder, blend, shapes_only=True)[1]
+        """Validate and describe an adapter. Of its weights, only those that replace the base's are read."""
+        layout = None if blend else self._layouts.find(folder)
+        traits = layout.traits if layout else self._read(folder, blend, shapes_only=True)[1]
+        for warning in traits.warnings:
+            _warn_once(_name(folder, blend), warning)
+        return traits
 
     def load(self, folder: Path, max_bytes: int, blend: Blend | None = None) -> LoadedAdapter:
         if blend is None and (plain := self._layouts.read(folder)):
@@ -55,6 +60,8 @@ class AdapterLoader:
             updates, traits, digest, classifier = self._read(folder, blend, shapes_only=False)
         if traits.size_bytes > max_bytes:
             raise RefusalError(CHANGED)
+        for warning in _no_effect_warnings(updates, traits):
+            _warn_once(_name(folder, blend), warning)
         return LoadedAdapter(
             self._backend.pack_adapter(updates), traits.size_bytes, digest, traits.vocab_size, classifier
         )
@@ -73,8 +80,6 @@ class AdapterLoader:
                 collected.add(placement, read)
             head = first.placement.classifier
             classifier = read_classifier(head, first.read, folder, self._share.spec) if head else None
-        if shapes_only and not blend:
-            _warn_of_idle_targets(folder, first.idle_targets)
 
         recipe = (list(blend.weights), blend.strategy, blend.density, blend.sign_method) if blend else ()
         digest = hashlib.sha256(repr((recipe, [each.digest.digest() for each in adapters])).encode()).digest()
@@ -91,7 +96,7 @@ class AdapterLoader:
         vocab_size = first.placement.vocab_size
         changes = [f"{change}: {', '.join(parts)}" for change, parts in collected.changes.items()]
         changes += [f"vocabulary: {vocab_size} tokens"] * (vocab_size != self._share.spec.vocab_size)
-        changes += ["aLoRA: only from its invocation tokens on"] * bool(first.config.invocation)
+        changes += ["aLoRA: only from its invocation tokens on"] * bool(first.config.alora_invocation_tokens)
         changes += [f"classification head: {len(classifier.labels)} labels"] if classifier else []
         ranks = [
             max(
@@ -100,14 +105,17 @@ class AdapterLoader:
             )
             for each in adapters
         ]
-        return CheckAdapterResponse(
+        traits = CheckAdapterResponse(
             size_bytes=self._backend.adapter_bytes(updates) + (classifier.size_bytes if classifier else 0),
             rank=sum(ranks) if blend and blend.strategy == "cat" else max(ranks),
             vocab_size=vocab_size,
-            invocation=first.config.invocation,
+            invocation=first.config.alora_invocation_tokens,
             changes=changes,
             labels=classifier.labels if classifier else (),
+            warnings=() if blend else first.warnings(),
         )
+        traits.warnings.extend(_no_effect_warnings(updates, traits))
+        return traits
 
     def _require_room(self, vocab_size: int) -> None:
         if vocab_size > self._share.vocab_room:
@@ -117,6 +125,33 @@ class AdapterLoader:
             )
 
 
-def _warn_of_idle_targets(folder: Path, targets: list[str]) -> None:
-    if targets:
-        logger.warning("The adapter in %r has no tensors for its targets %s", str(folder), brief(targets))
+def _no_effect_warnings(updates: Mapping[int, Update], traits: CheckAdapterResponse) -> list[str]:
+    """A warning if the updates change nothing. A tensor on the meta device is taken to change something."""
+
+    def is_set(tensor: Tensor) -> bool:
+        return tensor.is_meta or bool(tensor.any())
+
+    if traits.labels or any(change.startswith("replaced") for change in traits.changes):
+        return []
+    for update in updates.values():
+        # An untrained DoRA's gains are 1, but for rounding.
+        if any(map(is_set, update.shifts.values())) or any(
+            is_set((gain - 1).abs() > 1e-5) for gain in update.gains.values()
+        ):
+            return []
+    terms = [term for update in updates.values() for term in update.terms]
+    scaled = [term for term in terms if abs(term.scale) >= torch.finfo(torch.float32).tiny]
+    if terms and not scaled:
+        return [f"{NO_EFFECT}: its scale is 0; check `lora_alpha`, `alpha_pattern` and any blend's weights"]
+    if any(is_set(term.a) and any(map(is_set, term.b.values())) for term in scaled):
+        return []
+    return [f"{NO_EFFECT}: its weights change nothing, as if it had been saved before any training"]
+
+
+def _name(folder: Path, blend: Blend | None) -> str:
+    return f"blended from {list(blend.folders)}" if blend else f"in {str(folder)!r}"
+
+
+@lru_cache(4096)
+def _warn_once(name: str, warning: str) -> None:
+    logger.warning("The adapter %s %s", name, warning)

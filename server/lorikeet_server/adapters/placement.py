@@ -36,7 +36,7 @@ class Placement:
 
 
 def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> Placement:
-    known = Modules(spec, config.task)
+    known = Modules(spec, config.task_type)
     modules = _group(shapes, known, spec)
     _check_overlaps(modules)
     _check_promises(modules, config, known)
@@ -49,7 +49,7 @@ def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> Placement:
             placed.token_ids = config.token_ids(placed.path, is_embedding=placed.module == EMBEDDING)
             if spec.tied_head and not placed.token_ids:  # PEFT may save the embedding's rows for the head too
                 placed.token_ids = config.token_ids(embedding, is_embedding=True)
-    classifier = _take_classifier(modules, shapes, config, spec) if config.task == "SEQ_CLS" else None
+    classifier = _take_classifier(modules, shapes, config, spec) if config.task_type == "SEQ_CLS" else None
     vocab_size = _vocab_size(modules, shapes, spec)
     for placed in modules:
         _check_shapes(
@@ -114,12 +114,14 @@ def _check_promises(modules: list[Placed], config: LoraConfig, known: Modules) -
             raise RefusalError(
                 f"`modules_to_save` names {brief(name)}, and its tensors are missing; save it again"
             )
-    if config.trains_tokens and not any("rows" in placed.tensors for placed in modules):
+    if config.trainable_token_indices and not any("rows" in placed.tensors for placed in modules):
         raise RefusalError(
             "`trainable_token_indices` is set, and the trained rows are missing; save it again"
         )
     others = [name for placed in modules for role, name in placed.tensors.items() if role not in ("a", "b")]
-    if config.invocation and (others := others + [each.path for each in modules if each.module == EMBEDDING]):
+    if config.alora_invocation_tokens and (
+        others := others + [each.path for each in modules if each.module == EMBEDDING]
+    ):
         raise RefusalError(
             f"it is an aLoRA (`alora_invocation_tokens`) that also changes {brief(others[0])}, which acts "
             "before its invocation; train it with plain LoRA on linear layers"
@@ -135,7 +137,7 @@ def _check_pair(placed: Placed, config: LoraConfig) -> None:
             f"the tensor {path}.lora_{'B' if 'a' in roles else 'A'}.weight is missing; save it again"
         )
     options = [
-        ("magnitude", "lora_magnitude_vector", "use_dora", config.dora),
+        ("magnitude", "lora_magnitude_vector", "use_dora", config.use_dora),
         ("b_bias", "lora_B.bias", "lora_bias", config.lora_bias),
     ]
     for role, tensor, option, wanted in options:
@@ -144,7 +146,7 @@ def _check_pair(placed: Placed, config: LoraConfig) -> None:
                 f"the tensor {path}.{tensor} is {'missing' if wanted else 'there'}, and `{option}` is "
                 f"{brief(wanted)} in {CONFIG}; take both files from the same run"
             )
-    follows_embedding = placed.module == HEAD and config.ties_tables
+    follows_embedding = placed.module == HEAD and config.ensure_weight_tying
     if not follows_embedding and (omitting := config.field_that_omits(path, placed.module.number)):
         raise RefusalError(
             f"it has tensors for {path}, which `{omitting}` in {CONFIG} omits; make the two agree"
@@ -239,7 +241,7 @@ def _share_between_tables(modules: list[Placed], config: LoraConfig) -> None:
     """In a tied model, what overwrites one table overwrites both. `modules_to_save` makes a copy first."""
     tables = {placed.module: placed for placed in modules if placed.module in (EMBEDDING, HEAD)}
     for source, other in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
-        if source not in tables or (config.saves(tables[source].path) and not config.ties_tables):
+        if source not in tables or (config.saves(tables[source].path) and not config.ensure_weight_tying):
             continue
         if other not in tables:
             modules.append(tables.setdefault(other, Placed(tables[source].path, other)))

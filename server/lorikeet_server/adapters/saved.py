@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lorikeet_server.adapters.config import LoraConfig, endings
+from lorikeet_server.adapters.config import CONFIG, LoraConfig, endings, read_lora_config
 from lorikeet_server.adapters.placement import place
 from lorikeet_server.adapters.tensor_names import is_unused
+from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.checkpoint.pickle_file import PickleFile
 from lorikeet_server.checkpoint.reader import WeightsFile
 from lorikeet_server.checkpoint.weight_files import SafetensorsFile, raw_bytes
@@ -25,6 +26,7 @@ WEIGHTS, PICKLED_WEIGHTS, MLX_WEIGHTS = (
     "adapters.safetensors",
 )
 CHANGED = "its files changed while they were being loaded; try again"
+NO_EFFECT = "gives the base model's answers"
 
 
 class SavedAdapter:
@@ -39,11 +41,21 @@ class SavedAdapter:
         self.digest = hashlib.sha256(repr(places).encode())  # and then of each tensor that is read
         self.file, self._shapes_only = file, shapes_only
 
-    @property
-    def idle_targets(self) -> list[str]:
-        """PEFT saves such a config when it is given names that the base doesn't have."""
+    def warnings(self) -> list[str]:
+        """What the config says that has no effect. Each completes "The adapter ..."."""
+        config, found = self.config, []
         modules = filter(None, [*self.placement.modules, self.placement.classifier])
-        return sorted(self.config.named_targets - {name for each in modules for name in endings(each.path)})
+        targets = config.target_modules if isinstance(config.target_modules, frozenset) else frozenset()
+        # PEFT saves such a config when it is given names that the base doesn't have.
+        if idle := targets - {name for each in modules for name in endings(each.path)}:
+            found.append(f"has no tensors for its targets {brief(sorted(idle))}")
+        if config.ignored_fields:
+            found.append(
+                f"has fields in {CONFIG} that are ignored, as in PEFT: {brief(config.ignored_fields)}"
+            )
+        if max(config.alora_invocation_tokens, default=0) >= self.placement.vocab_size:
+            found.append(f"{NO_EFFECT}: `alora_invocation_tokens` has an id outside the vocabulary")
+        return found
 
     def read(self, name: str, needed: bool) -> Tensor:
         if self._shapes_only and not needed:
@@ -60,7 +72,7 @@ class SavedAdapter:
 @contextmanager
 def open_adapter(folder: Path, spec: ModelSpec, shapes_only: bool) -> Iterator[SavedAdapter]:
     """Also refuses files that were overwritten meanwhile: they could be half of each version."""
-    config = LoraConfig(folder)
+    config = read_lora_config(folder)
     name = next(
         (name for name in (WEIGHTS, PICKLED_WEIGHTS, MLX_WEIGHTS) if (folder / name).exists()), WEIGHTS
     )
@@ -69,5 +81,5 @@ def open_adapter(folder: Path, spec: ModelSpec, shapes_only: bool) -> Iterator[S
     )
     with closing(file):
         yield SavedAdapter(config, file, spec, shapes_only)
-        if file.was_rewritten() or LoraConfig(folder) != config:
+        if file.was_rewritten() or read_lora_config(folder) != config:
             raise RefusalError(CHANGED)

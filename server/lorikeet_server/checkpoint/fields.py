@@ -1,71 +1,114 @@
-"""Typed fields of a JSON file.
+"""Parses JSON objects into frozen dataclasses, by the dataclasses' type hints.
 
-Not pydantic, because the shard must run where only PyTorch's usual companions are installed.
+This is not pydantic because the shard must run where only PyTorch's usual companions are installed.
 """
 
-import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import MISSING, dataclass, fields
+from functools import cache
+from types import NoneType, UnionType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Literal,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.errors import RefusalError
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Parsed = TypeVar("Parsed", bound="DataclassInstance")
+
 
 @dataclass(frozen=True)
-class Kind:
+class Limit:
+    """A condition on a field's value, for use in `Annotated`."""
+
     description: str
     holds: Callable[[Any], bool]
 
-    def __or__(self, other: "Kind") -> "Kind":
-        return Kind(f"{self.description} or {other.description}", lambda v: self.holds(v) or other.holds(v))
+
+Index = Annotated[int, Limit("from 0 up", lambda value: value >= 0)]
+Count = Annotated[int, Limit("from 1 up", lambda value: value >= 1)]
+Length = Annotated[int, Limit("from 2 up", lambda value: value >= 2)]
+Positive = Annotated[float, Limit("above 0", lambda value: value > 0)]
+Fraction = Annotated[float, Limit("above 0 and at most 1", lambda value: 0 < value <= 1)]
+
+_SCALARS = {
+    int: "a whole number",
+    float: "a finite number",
+    bool: "true or false",
+    str: "a string",
+    NoneType: "null",
+}
+_type_hints = cache(get_type_hints)
 
 
-def whole(lowest: int) -> Kind:
-    return Kind(f"a whole number from {lowest} up", lambda v: type(v) is int and lowest <= v < 2**31)
+def parse_fields(
+    kind: type[Parsed], values: Mapping[str, object], source: str, spellings: Mapping[str, str] | None = None
+) -> Parsed:
+    """Build a `kind` from the `values` that it has fields for, or refuse by the name of the bad field.
 
-
-def list_of(kind: Kind) -> Kind:
-    return Kind(
-        f"a list whose items are each {kind.description}",
-        lambda v: isinstance(v, list) and all(map(kind.holds, v)),
-    )
-
-
-def one_of(*names: str) -> Kind:
-    return Kind(f"one of {', '.join(names)}", lambda v: isinstance(v, str) and v in names)
-
-
-def map_to(kind: Kind) -> Kind:
-    description = f"an object whose values are each {kind.description}"
-    return Kind(description, lambda v: isinstance(v, dict) and all(map(kind.holds, v.values())))
-
-
-NULL = Kind("null", lambda v: v is None)
-FLAG = Kind("true or false", lambda v: isinstance(v, bool))
-TEXT = Kind("a string", lambda v: isinstance(v, str))
-COUNT = whole(1)
-NUMBER = Kind("a finite number", lambda v: type(v) in (int, float) and abs(v) < 1e300 and not math.isnan(v))
-POSITIVE = Kind("a number above 0", lambda v: NUMBER.holds(v) and v > 0)
-POSITIVES = list_of(POSITIVE)
-FRACTION = Kind("a number above 0 and at most 1", lambda v: POSITIVE.holds(v) and v <= 1)
-
-# For each field, its kind and the value that it has if it is left out.
-Schema = Mapping[str, tuple[Kind, object]]
-
-
-def parse_fields(schema: Schema, values: Mapping[str, object], filename: str) -> dict[str, Any]:
-    fields = {name: _plain(values.get(name, default)) for name, (_, default) in schema.items()}
-    for name, (kind, _) in schema.items():
-        if not kind.holds(fields[name]):
+    `source` is the file's name, and `spellings` are its names for fields. Both are only for the message.
+    """
+    hints, parsed = _type_hints(kind, include_extras=True), {}
+    for field in fields(kind):
+        if field.name not in values and (field.default, field.default_factory) != (MISSING, MISSING):
+            continue
+        value, hint = values.get(field.name), hints[field.name]
+        try:
+            parsed[field.name] = _convert(hint, value)
+        except ValueError:
+            name = (spellings or {}).get(field.name, field.name)
             raise RefusalError(
-                f"{filename} has {brief(fields[name])} for `{name}`; make it {kind.description}"
-            )
-    return fields
+                f"{source} has {brief(value)} for `{name}`; make it {_describe(hint)}"
+            ) from None
+    return kind(**parsed)
 
 
-def _plain(value: object, depth: int = 0) -> object:
-    """Some writers spell 16 as 16.0."""
-    if isinstance(value, dict) and depth == 0:
-        return {key: _plain(item, 1) for key, item in value.items()}
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**31 else value
+def _convert(hint: Any, value: Any) -> object:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated and arguments[1].holds(converted := _convert(arguments[0], value)):
+        return converted
+    if origin in (Union, UnionType):
+        for choice in arguments:
+            try:
+                return _convert(choice, value)
+            except ValueError:
+                pass
+    if origin in (tuple, frozenset) and isinstance(value, list):
+        return origin(_convert(arguments[0], item) for item in value)
+    if origin is Mapping and isinstance(value, dict):
+        return {key: _convert(arguments[1], item) for key, item in value.items()}
+    # Some writers spell 16 as 16.0, and true as 1. NaN fails each of these comparisons.
+    is_number = type(value) in (int, float)
+    if (
+        (hint is int and is_number and abs(value) < 2**31 and value % 1 == 0)
+        or (hint is float and is_number and abs(value) < 1e300)
+        or (hint is bool and value in (0, 1))
+    ):
+        return hint(value)
+    if (origin is Literal and value in arguments) or (hint in (str, NoneType) and isinstance(value, hint)):
+        return value
+    raise ValueError
+
+
+def _describe(hint: Any) -> str:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return f"{_describe(arguments[0])} {arguments[1].description}"
+    if origin in (Union, UnionType):
+        return " or ".join(map(_describe, arguments))
+    if origin in (tuple, frozenset):
+        return f"a list whose items are each {_describe(arguments[0])}"
+    if origin is Mapping:
+        return f"an object whose values are each {_describe(arguments[1])}"
+    return f"one of {', '.join(map(str, arguments))}" if origin is Literal else _SCALARS[hint]

@@ -16,7 +16,7 @@ _LFS_POINTER = b"version https://git-lfs"
 def read_json(path: Path) -> dict[str, Any]:
     try:
         with open_file(path) as file:
-            # From bytes, it takes a BOM and UTF-16 too.
+            # Given bytes, json.loads accepts a BOM and UTF-16 too.
             content = json.loads(read_opening(file, path) + file.read(MAX_JSON_BYTES))
     except OSError as error:
         raise unreadable(path, error) from error
@@ -28,13 +28,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def brief(value: object) -> str:
-    """A value from a file, short enough for a message."""
+    """A value from a file as JSON, shortened to fit in a message."""
     text = json.dumps(value)
     return text if len(text) <= 120 else text[:117] + "..."
 
 
 def read_opening(file: BufferedReader, path: Path) -> bytes:
-    """The first bytes, unless they show that the file only stands for the real one."""
+    """Read a file's first bytes, and refuse it if they show a Git LFS pointer."""
     opening = file.read(len(_LFS_POINTER))
     if opening == _LFS_POINTER:
         raise RefusalError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
@@ -53,14 +53,27 @@ def open_file(path: Path) -> BufferedReader:
     return file
 
 
-def unreadable(path: Path, error: OSError) -> RefusalError:
+def unreadable(path: object, error: OSError) -> RefusalError:
     if isinstance(error, FileNotFoundError):
         return RefusalError(f"{path} is missing; put it there")
-    return RefusalError(f"{path} can't be read ({error.strerror}); check the file and its permissions")
+    if isinstance(error, PermissionError | IsADirectoryError | NotADirectoryError):
+        return RefusalError(f"{path} can't be read ({error.strerror}); check the file and its permissions")
+    return RefusalError(
+        f"the server's disk failed while it read {path} ({error.strerror}); check the disk, and try again"
+    )
+
+
+def refuse_gguf(folder: Path) -> None:
+    """Explain why a folder lacks transformers' files, if the reason is that it holds GGUF."""
+    if found := min(folder.glob("*.[gG][gG][uU][fF]"), default=None):
+        raise RefusalError(
+            f"{folder} holds GGUF weights ({found.name}), which aren't read; use the original transformers "
+            "checkpoint, with --quantize int8 or int4 to save memory"
+        )
 
 
 def file_stamp(path: Path) -> tuple[int, int] | None:
-    """Changes when the file does."""
+    """A value that changes when the file does."""
     try:
         status = path.stat()
     except OSError:

@@ -1,5 +1,6 @@
 """Reads PyTorch's own files, such as pytorch_model.bin, as weights only: no code in them is run."""
 
+import errno
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lorikeet_server.checkpoint.files import file_stamp, open_file, read_opening
+from lorikeet_server.checkpoint.files import file_stamp, open_file, read_opening, unreadable
 from lorikeet_server.checkpoint.weight_files import FLOAT_TYPES, unsupported_type
 from lorikeet_server.errors import RefusalError
 
@@ -27,7 +28,9 @@ class PickleFile:
                 f"{path} is damaged, or holds objects beside weights, which could run code; "
                 "fetch it again, or convert it to safetensors"
             ) from error
-        except Exception as error:  # a damaged file can raise nearly anything
+        except Exception as error:  # a damaged file can raise nearly anything, even EINVAL
+            if isinstance(error, OSError) and error.errno != errno.EINVAL:
+                raise unreadable(path, error) from error
             raise RefusalError(f"{path} is not a whole PyTorch file; save or fetch it again") from error
         if not isinstance(content, dict) or not all(map(_is_weight, content.items())):
             raise RefusalError(f"{path} holds more than tensors by name; save the model with save_pretrained")

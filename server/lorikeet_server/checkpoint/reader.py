@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.quantized import Quantized
-from lorikeet_server.checkpoint.files import brief, file_stamp, read_json
+from lorikeet_server.checkpoint.files import brief, file_stamp, read_json, refuse_gguf
 from lorikeet_server.checkpoint.pickle_file import PickleFile
 from lorikeet_server.checkpoint.quantization.formats import find_quantized
 from lorikeet_server.checkpoint.quantization.packed_integers import IntegerWeight
@@ -168,6 +168,7 @@ def _find_files(folder: Path) -> tuple[type[WeightsFile], list[str]]:
             ):
                 raise RefusalError(f"{index} has no `weight_map` from tensors to files; fetch it again")
             return kind, sorted(set(weight_map.values()))
+    refuse_gguf(folder)
     raise RefusalError(
         f"{folder} has neither {' nor '.join(_FORMATS)}, nor an index of their shards; "
         "fetch the weights, or write them with transformers' save_pretrained"

@@ -1,81 +1,21 @@
-"""config.json, read as transformers reads it or refused by name. Nothing here imports torch."""
+"""Builds a ModelSpec from config.json, which is read as transformers reads it, or refused by name."""
 
 import logging
+from dataclasses import fields, replace
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
-from lorikeet_server.checkpoint.fields import (
-    COUNT,
-    FLAG,
-    FRACTION,
-    NULL,
-    POSITIVE,
-    Kind,
-    Schema,
-    list_of,
-    one_of,
-    parse_fields,
-    whole,
-)
-from lorikeet_server.checkpoint.files import brief, read_json
+from lorikeet_server.checkpoint.fields import parse_fields
+from lorikeet_server.checkpoint.files import brief, read_json, refuse_gguf
 from lorikeet_server.checkpoint.quantization.config import read_quantization_config
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.families import FAMILIES, Family
+from lorikeet_server.model.families import FAMILIES, CommonConfig, Family, ModelConfig
 from lorikeet_server.model.rotary import RopeOverride, RotarySpec, read_rotary
 from lorikeet_server.model.spec import AttentionSpec, ModelSpec
 
 logger = logging.getLogger(__name__)
 
-_ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_new": "gelu",
-    "gelu_fast": "gelu",
-    "gelu_pytorch_tanh": "gelu",
-}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
-
-# The fields that change the result in every family, and their values unless a family has other defaults.
-_COMMON: Schema = {
-    "vocab_size": (COUNT, None),
-    "hidden_size": (COUNT, None),
-    "intermediate_size": (COUNT | NULL, None),
-    "num_hidden_layers": (
-        Kind("a whole number from 1 to 4096", lambda v: COUNT.holds(v) and v <= 4096),
-        None,
-    ),
-    "num_attention_heads": (COUNT, None),
-    "max_position_embeddings": (whole(2), None),
-    "original_max_position_embeddings": (whole(2) | NULL, None),
-    "hidden_act": (one_of(*_ACTIVATIONS), "silu"),
-    "rms_norm_eps": (POSITIVE, 1e-6),
-    "rope_theta": (POSITIVE, 10000.0),
-    "tie_word_embeddings": (FLAG | NULL, False),
-    # No family has a default: transformers' 2 for Phi and Llama is "#" in Phi-2's and Llama 3's vocabularies.
-    "eos_token_id": (whole(0) | list_of(whole(0)) | NULL, None),
-}
-# Those that only some families read, and the values with which they change nothing.
-_OTHERS: Schema = {
-    "num_key_value_heads": (COUNT | NULL, None),
-    "head_dim": (COUNT | NULL, None),
-    "partial_rotary_factor": (FRACTION | NULL, None),
-    "rotary_dim": (COUNT | NULL, None),
-    "rope_local_base_freq": (POSITIVE | NULL, None),
-    "sliding_window": (COUNT | NULL, None),
-    "use_sliding_window": (FLAG, True),
-    "max_window_layers": (whole(0), 0),
-    "sliding_window_pattern": (COUNT | NULL, None),
-    "layer_types": (list_of(one_of(_SLIDING, _FULL)) | NULL, None),
-    "attention_bias": (FLAG, False),
-    "mlp_bias": (FLAG, False),
-    "qk_layernorm": (FLAG, True),
-    "query_pre_attn_scalar": (POSITIVE | NULL, None),
-    "scale_attn_weights": (FLAG, True),
-    "scale_attn_by_inverse_layer_idx": (FLAG, False),
-    "attn_logit_softcapping": (POSITIVE | NULL, None),
-    "final_logit_softcapping": (POSITIVE | NULL, None),
-}
 _OTHER_NETWORKS = {
     "vision_config": "a vision model",
     "num_local_experts": "a mixture of experts",
@@ -87,10 +27,12 @@ _OTHER_NETWORKS = {
 
 
 def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
-    if not (folder / "config.json").exists() and (folder / "adapter_config.json").exists():
-        raise RefusalError(
-            f"{folder} is an adapter; give its base model as --model-id, and its parent as --adapter-root"
-        )
+    if not (folder / "config.json").exists():
+        if (folder / "adapter_config.json").exists():
+            raise RefusalError(
+                f"{folder} is an adapter; give its base model as --model-id, and its parent as --adapter-root"
+            )
+        refuse_gguf(folder)
     raw = read_json(folder / "config.json")
     family = _family_of(raw)
     config, naming = _parse(raw, family), family.weight_names[0]
@@ -107,8 +49,6 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
     if rotaries and (override or not config.rope_local_base_freq):  # Gemma 3 states the stretched length
         context = max(context, rotaries[_FULL].stretched_length)
     biased = ("q", "k", "v", "o") * config.attention_bias + ("gate", "up", "down") * config.mlp_bias
-    end_ids = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
-    pad_id = raw.get("pad_token_id", family.pad_id)
     return ModelSpec(
         model_type=raw["model_type"],
         family=family,
@@ -120,15 +60,15 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
         head_size=head_size,
         attentions=_attentions(config, head_size, rotaries),
         norms=tuple(role for role in naming.norms if config.qk_layernorm or role not in ("q", "k")),
-        norm_epsilon=float(config.rms_norm_eps),
-        activation=_ACTIVATIONS[config.hidden_act],
+        norm_epsilon=config.rms_norm_eps,
+        activation="gelu" if config.hidden_act.startswith("gelu") else "silu",
         score_cap=config.attn_logit_softcapping,
         logit_cap=config.final_logit_softcapping,
         context_length=context,
         tied_head=bool(config.tie_word_embeddings),
         biased_parts=frozenset(family.biased + biased),
-        end_ids=frozenset(token for token in end_ids if token < config.vocab_size),
-        pad_id=pad_id if whole(0).holds(pad_id) else None,
+        end_ids=_eos_token_ids(config),
+        pad_id=config.pad_token_id,
         scheme=read_quantization_config(folder, raw),
     )
 
@@ -149,20 +89,29 @@ def _family_of(raw: dict[str, Any]) -> Family:
     return FAMILIES["phi-msft" if model_type == "phi" and "n_embd" in raw else model_type]
 
 
-def _parse(raw: dict[str, Any], family: Family) -> SimpleNamespace:
-    fields = {}
-    for name, (kind, neutral) in {**_COMMON, **_OTHERS}.items():
-        fields[name] = family.fixed.get(name, family.defaults.get(name, neutral))
-        if name in _COMMON or name in family.defaults:
-            for spelling in [each for each in family.spellings.get(name, (name,)) if each in raw][:1]:
-                fields[name] = parse_fields({spelling: (kind, None)}, raw, "config.json")[spelling]
-    if "partial_rotary_factor" in family.defaults:  # which tells that its rotary block may set it too
-        fields["partial_rotary_factor"] = fields["partial_rotary_factor"] or 1
-    return SimpleNamespace(**fields)
+def _parse(raw: dict[str, Any], family: Family) -> ModelConfig:
+    spellings = {
+        name: spelling
+        for name in (*(field.name for field in fields(CommonConfig)), *family.defaults)
+        for spelling in reversed(family.spellings.get(name, (name,)))
+        if spelling in raw
+    }
+    given = {name: raw[spelling] for name, spelling in spellings.items()}
+    config = parse_fields(ModelConfig, {**family.defaults, **given, **family.fixed}, "config.json", spellings)
+    if "partial_rotary_factor" in family.defaults:  # a value tells read_rotary that the family heeds it
+        return replace(config, partial_rotary_factor=config.partial_rotary_factor or 1)
+    return config
+
+
+def _eos_token_ids(config: ModelConfig) -> frozenset[int]:
+    given = {config.eos_token_id} if isinstance(config.eos_token_id, int) else set(config.eos_token_id or ())
+    if outside := {token for token in given if token >= config.vocab_size}:
+        logger.warning("config.json's `eos_token_id` has ids outside the vocabulary: %s", sorted(outside))
+    return frozenset(given - outside)
 
 
 def _rotaries(
-    raw: dict[str, Any], config: SimpleNamespace, head_size: int, override: RopeOverride | None
+    raw: dict[str, Any], config: ModelConfig, head_size: int, override: RopeOverride | None
 ) -> dict[str, RotarySpec]:
     """For each type of block. Only Gemma 3's differ."""
     scaling, parameters, local = raw.get("rope_scaling"), raw.get("rope_parameters"), None
@@ -189,7 +138,7 @@ def _rotaries(
 
 
 def _attentions(
-    config: SimpleNamespace, head_size: int, rotaries: dict[str, RotarySpec]
+    config: ModelConfig, head_size: int, rotaries: dict[str, RotarySpec]
 ) -> tuple[AttentionSpec, ...]:
     layers, pattern = config.num_hidden_layers, config.sliding_window_pattern
     types = config.layer_types or [

@@ -2,9 +2,55 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal
 
+from lorikeet_server.checkpoint.fields import Count, Fraction, Index, Length, Limit, Positive
 from lorikeet_server.model import weight_names as names
 from lorikeet_server.model.weight_names import WeightNames
+
+
+@dataclass(frozen=True)
+class CommonConfig:
+    """The fields of config.json that every family reads."""
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count | None
+    num_hidden_layers: Annotated[int, Limit("from 1 to 4096", lambda value: 1 <= value <= 4096)]
+    num_attention_heads: Count
+    max_position_embeddings: Length
+    original_max_position_embeddings: Length | None = None
+    hidden_act: Literal["silu", "swish", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"] = "silu"
+    rms_norm_eps: Positive = 1e-6
+    rope_theta: Positive = 10000.0
+    tie_word_embeddings: bool | None = False
+    # No family has a default: transformers' 2 for Phi and Llama is "#" in Phi-2's and Llama 3's vocabularies.
+    eos_token_id: Index | tuple[Index, ...] | None = None
+    pad_token_id: int | None = None  # some configs have -1
+
+
+@dataclass(frozen=True)
+class ModelConfig(CommonConfig):
+    """Adds the fields that only some families read. With these defaults they change nothing."""
+
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    partial_rotary_factor: Fraction | None = None
+    rotary_dim: Count | None = None
+    rope_local_base_freq: Positive | None = None
+    sliding_window: Count | None = None
+    use_sliding_window: bool = True
+    max_window_layers: Index = 0
+    sliding_window_pattern: Count | None = None
+    layer_types: tuple[Literal["sliding_attention", "full_attention"], ...] | None = None
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    qk_layernorm: bool = True
+    query_pre_attn_scalar: Positive | None = None
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    attn_logit_softcapping: Positive | None = None
+    final_logit_softcapping: Positive | None = None
 
 
 @dataclass(frozen=True)
@@ -23,7 +69,6 @@ class Family:
         names.PHI_3,
     )  # other weight_names, whose adapters apply exactly
     biased: tuple[str, ...] = ()  # parts, or "head"
-    pad_id: int | None = None  # unless the config has a `pad_token_id`
     layer_norm: bool = False  # in place of the RMS norm
     norm_offset: float = 0.0  # added to the stored weights of norms
     scales_embedding: bool = False  # by the root of the hidden size
@@ -54,6 +99,7 @@ _QWEN = _sizes(151936, 4096, 22016, 32, 32, 32768) | {
 _GEMMA = _sizes(256000, 2304, 9216, 26, 8, 8192) | {
     "num_key_value_heads": 4,
     "head_dim": 256,
+    "pad_token_id": 0,
     "hidden_act": "gelu_pytorch_tanh",
     "tie_word_embeddings": True,
     "attention_bias": False,
@@ -66,7 +112,6 @@ _GEMMA_2 = Family(
     _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     fixed={"sliding_window_pattern": 2},
     spellings={"hidden_act": ("hidden_activation",)},
-    pad_id=0,
     norm_offset=1.0,
     scales_embedding=True,
 )
@@ -108,11 +153,11 @@ FAMILIES = {
         | _GROUPED
         | {
             "rms_norm_eps": 1e-5,
+            "pad_token_id": 32000,
             "sliding_window": None,
             "partial_rotary_factor": None,
             "original_max_position_embeddings": 4096,
         },
-        pad_id=32000,
     ),
     "phi": _PHI,
     "phi-msft": _OLD_PHI,

@@ -1,28 +1,31 @@
-"""The rotary fields of config.json, under transformers 4's keys and 5's."""
+"""RoPE: its settings in config.json, under transformers 4's keys and 5's, and the frequencies they give."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lorikeet_server.checkpoint.fields import (
-    FLAG,
-    FRACTION,
-    NULL,
-    NUMBER,
-    POSITIVE,
-    POSITIVES,
-    Schema,
-    parse_fields,
-    whole,
-)
+import torch
+from torch import Tensor
+
+from lorikeet_server.checkpoint.fields import Fraction, Length, Positive, parse_fields
 from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.errors import RefusalError
+from lorikeet_server.model.families import ModelConfig
 
+# The kinds of scaling, and the fields that each must have.
+_KINDS = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (),
+    "longrope": ("short_factor", "long_factor"),
+}
 _LONGEST_DYNAMIC = 1 << 20  # each length has its own row of frequencies
 
 
 class RopeOverride(NamedTuple):
-    """--rope-scaling and --rope-factor."""
+    """The values of --rope-scaling and --rope-factor."""
 
     kind: str
     factor: float
@@ -30,7 +33,7 @@ class RopeOverride(NamedTuple):
 
 @dataclass(frozen=True)
 class RotarySpec:
-    kind: str  # a key of _FIELDS
+    kind: str  # a key of _KINDS
     size: int  # the dimensions of a head that are rotated
     theta: float
     original_length: int  # the context before scaling
@@ -39,7 +42,7 @@ class RotarySpec:
     # llama3 and yarn: a frequency with fewer turns in the original length is scaled, one with more is not.
     turns: tuple[float, float] = (0, 0)
     truncate: bool = True  # yarn
-    divisors: tuple[tuple[float, ...], ...] = ()  # longrope: of the frequencies, when short and when long
+    divisors: tuple[tuple[float, ...], ...] = ()  # longrope: the short factors and the long factors
 
     @property
     def switch(self) -> int:
@@ -48,7 +51,7 @@ class RotarySpec:
 
     @property
     def stretched_length(self) -> int:
-        """The context that the scaling is meant for; 0 if `max_position_embeddings` always says it."""
+        """The context length that the scaling gives, or 0 if that is just `max_position_embeddings`."""
         if self.kind not in ("linear", "dynamic", "yarn"):
             return 0
         longest = _LONGEST_DYNAMIC if self.kind == "dynamic" else 2**31 - 1
@@ -58,53 +61,51 @@ class RotarySpec:
         return _checked(replace(self, kind=override.kind, factor=override.factor))
 
 
-_REQUIRED, _OPTIONAL = (POSITIVE, None), (POSITIVE | NULL, None)
-_FIELDS: dict[str, Schema] = {
-    "default": {},
-    "linear": {"factor": _REQUIRED},
-    "dynamic": {"factor": _REQUIRED},
-    "llama3": dict.fromkeys(("factor", "low_freq_factor", "high_freq_factor"), _REQUIRED),
-    "yarn": {
-        **dict.fromkeys(("factor", "attention_factor", "beta_slow", "beta_fast"), _OPTIONAL),
-        **dict.fromkeys(("mscale", "mscale_all_dim"), (NUMBER | NULL, None)),
-        "truncate": (FLAG, True),
-    },
-    "longrope": {
-        **dict.fromkeys(("factor", "attention_factor"), _OPTIONAL),
-        **dict.fromkeys(("short_factor", "long_factor"), (POSITIVES, None)),
-    },
-}
+@dataclass(frozen=True)
+class _RopeParameters:
+    rope_theta: Positive | None = None
+    partial_rotary_factor: Fraction | None = None
+    original_max_position_embeddings: Length | None = None
+    factor: Positive | None = None
+    attention_factor: Positive | None = None
+    low_freq_factor: Positive | None = None
+    high_freq_factor: Positive | None = None
+    beta_slow: Positive | None = None
+    beta_fast: Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
 
 
-def read_rotary(block: object, config: Any, theta: float, head_size: int) -> RotarySpec:
-    """`block` is `rope_scaling` or `rope_parameters`. `config` has the parsed fields beside it."""
+def read_rotary(block: object, config: ModelConfig, theta: float, head_size: int) -> RotarySpec:
+    """Parse `block`, the value of `rope_scaling` or `rope_parameters`. `theta` is its default base."""
     kind, context = _kind_of(block), config.max_position_embeddings
     assert isinstance(block, dict)
-    shared: Schema = {
-        "rope_theta": (POSITIVE, theta),
-        "partial_rotary_factor": (FRACTION | NULL, config.partial_rotary_factor),
-        "original_max_position_embeddings": (whole(2) | NULL, None),
-    }
-    fields = parse_fields({**shared, **_FIELDS[kind]}, block, "config.json's rotary scaling")
-    share = fields["partial_rotary_factor"] if config.partial_rotary_factor else None
-    size = min(config.rotary_dim or int(head_size * (share or 1)), head_size)
+    rope = parse_fields(_RopeParameters, block, "config.json's rotary scaling")
+    for name in _KINDS[kind]:
+        if not getattr(rope, name):
+            raise RefusalError(f"config.json's rotary scaling is {kind}, and has no `{name}`; add it")
+    rotated = (
+        (rope.partial_rotary_factor or config.partial_rotary_factor) if config.partial_rotary_factor else 1
+    )
+    size = min(config.rotary_dim or int(head_size * rotated), head_size)
     original = context
     if kind in ("llama3", "yarn", "longrope"):  # as in transformers, the field beside the block wins
-        original = (
-            config.original_max_position_embeddings or fields["original_max_position_embeddings"] or context
-        )
-    factor = fields.get("factor") or context / original
-    rotary = RotarySpec(kind, size, float(fields["rope_theta"]), original, factor)
+        original = config.original_max_position_embeddings or rope.original_max_position_embeddings or context
+    factor = rope.factor or context / original
+    rotary = RotarySpec(kind, size, rope.rope_theta or theta, original, factor)
     if kind == "llama3":
-        rotary = replace(rotary, turns=(fields["low_freq_factor"], fields["high_freq_factor"]))
+        assert rope.low_freq_factor and rope.high_freq_factor
+        rotary = replace(rotary, turns=(rope.low_freq_factor, rope.high_freq_factor))
     elif kind == "yarn":
-        turns = fields["beta_slow"] or 1, fields["beta_fast"] or 32
-        magnitude = fields["attention_factor"] or _yarn_magnitude(factor, fields)
-        rotary = replace(rotary, turns=turns, truncate=fields["truncate"], magnitude=magnitude)
+        turns = rope.beta_slow or 1, rope.beta_fast or 32
+        magnitude = rope.attention_factor or _yarn_magnitude(factor, rope)
+        rotary = replace(rotary, turns=turns, truncate=rope.truncate, magnitude=magnitude)
     elif kind == "longrope":
-        divisors = tuple(fields["short_factor"]), tuple(fields["long_factor"])
-        magnitude = fields["attention_factor"] or math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
-        rotary = replace(rotary, divisors=divisors, magnitude=magnitude)
+        magnitude = rope.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+        rotary = replace(rotary, divisors=(rope.short_factor, rope.long_factor), magnitude=magnitude)
     return _checked(rotary)
 
 
@@ -116,18 +117,18 @@ def _kind_of(block: object) -> str:
         # Phi-3's first code had both these names for LongRoPE. Its `yarn` is not that of other models.
         if kind == "su" or (kind == "yarn" and "short_factor" in block):
             return "longrope"
-        if isinstance(kind, str) and kind in _FIELDS:
+        if isinstance(kind, str) and kind in _KINDS:
             return kind
     raise RefusalError(
         f"config.json's rotary scaling is {brief(kind)}, which isn't supported; "
-        f"choose a model whose `rope_type` is one of {', '.join(_FIELDS)}"
+        f"choose a model whose `rope_type` is one of {', '.join(_KINDS)}"
     )
 
 
-def _yarn_magnitude(factor: float, fields: dict[str, Any]) -> float:
+def _yarn_magnitude(factor: float, rope: _RopeParameters) -> float:
     growth = 0.1 * math.log(max(factor, 1))
-    if fields["mscale"] and fields["mscale_all_dim"]:
-        return float((1 + growth * fields["mscale"]) / (1 + growth * fields["mscale_all_dim"]))
+    if rope.mscale and rope.mscale_all_dim:
+        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
     return 1 + growth
 
 
@@ -145,3 +146,45 @@ def _checked(rotary: RotarySpec) -> RotarySpec:
                 "rotated pairs; take the config that belongs to the model"
             )
     return rotary
+
+
+def frequencies_of(rotary: RotarySpec) -> Tensor:
+    """The frequencies as [rows, pairs]; Rotary in interface.py says which row a token uses.
+
+    They are computed in float32, as in training: at position 100,000, their last bit is 0.006 radians.
+    """
+    exponents = torch.arange(0, rotary.size, 2, dtype=torch.float32) / rotary.size
+    periods = (rotary.theta**exponents)[None]  # in positions for one radian
+    match rotary.kind:
+        case "linear":
+            return periods.reciprocal() / rotary.factor
+        case "dynamic":
+            lengths = torch.arange(
+                rotary.original_length, max(rotary.original_length, rotary.stretched_length) + 1
+            )
+            stretch = rotary.factor * lengths[1:, None] / rotary.original_length - (rotary.factor - 1)
+            thetas = rotary.theta * stretch ** (rotary.size / (rotary.size - 2))
+            periods = torch.cat([periods, thetas**exponents])
+        case "longrope":
+            periods = torch.tensor(rotary.divisors, dtype=torch.float32) * periods
+        case "llama3":
+            plain, (few, many) = periods.reciprocal(), rotary.turns
+            turns = rotary.original_length / (math.tau / plain)
+            kept = ((turns - few) / (many - few)).clamp(0, 1)
+            return torch.where(turns > many, plain, (1 - kept) * plain / rotary.factor + kept * plain)
+        case "yarn":
+            kept = 1 - _yarn_ramp(rotary)
+            return (rotary.factor * periods).reciprocal() * (1 - kept) + periods.reciprocal() * kept
+    return periods.reciprocal()
+
+
+def _yarn_ramp(rotary: RotarySpec) -> Tensor:
+    """How far YaRN scales each pair, from 0 to 1."""
+    last, first = (
+        rotary.size / 2 * math.log(rotary.original_length / (turns * math.tau), rotary.theta)
+        for turns in rotary.turns
+    )
+    if rotary.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rotary.size - 1)
+    return ((torch.arange(rotary.size // 2) - first) / (last - first or 0.001)).clamp(0, 1)

@@ -12,8 +12,7 @@ from lorikeet_kernels.quantized import Bits, quantize_parts
 from lorikeet_server.checkpoint.precision import Precision
 from lorikeet_server.checkpoint.reader import Checkpoint
 from lorikeet_server.distributed.partition import ALL
-from lorikeet_server.model.frequencies import frequencies_of
-from lorikeet_server.model.rotary import RotarySpec
+from lorikeet_server.model.rotary import RotarySpec, frequencies_of
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import math
 import peft
 import pytest
 
-from lorikeet_server.adapters.config import CONFIG, LoraConfig
+from lorikeet_server.adapters.config import CONFIG, read_lora_config
 from lorikeet_server.errors import RefusalError
 from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request
 from tests.tiny_models import Judge, edit_json, prompt, write_adapter
@@ -60,7 +60,8 @@ REFUSED = [
         ("init_lora_weights", name)
         for name in ("pissa", "pissa_niter_4", "olora", "OLoRA", "corda", "astra", "loftq", "lora_ga")
     ),
-    ("a_field_of_the_future", True),
+    *((name, True) for name in ("use_mora", "use_moslora", "lora_use_mixer")),
+    ("lora_nums", 4),
     ("r", 0),
     ("r", 2.5),
     ("r", None),
@@ -111,19 +112,19 @@ def test_a_field_that_is_left_out_takes_pefts_default(shard, llama, tmp_path):
 def test_any_other_field_is_refused_by_name(folder, name, value):
     edit_json(folder / CONFIG, **{name: value})
     with pytest.raises(RefusalError, match=f'["`]{name}["`]'):
-        LoraConfig(folder)
+        read_lora_config(folder)
 
 
 @pytest.mark.parametrize("value", [None, False, [], {}])
 def test_an_unknown_field_that_is_off_is_accepted(folder, value):
     edit_json(folder / CONFIG, a_field_of_the_future=value)
-    assert LoraConfig(folder).scale(MODULE) == 2
+    assert read_lora_config(folder).scale(MODULE) == 2
 
 
 def test_another_method_is_named_before_its_fields(tmp_path):
     (tmp_path / CONFIG).write_text('{"beta1": 0.85, "bias": "all", "peft_type": "ADALORA"}')
     with pytest.raises(RefusalError, match="ADALORA"):
-        LoraConfig(tmp_path)
+        read_lora_config(tmp_path)
 
 
 REFUSED_IN_CORPUS = {
@@ -147,12 +148,12 @@ def test_real_configs_are_read_as_peft_reads_them_or_refused_by_name(corpus):
     for folder in folders:
         if folder.name in REFUSED_IN_CORPUS:
             with pytest.raises(RefusalError, match=REFUSED_IN_CORPUS[folder.name]):
-                LoraConfig(folder)
+                read_lora_config(folder)
             continue
         if folder.name in MLX_SCALES:
-            assert LoraConfig(folder).scale(MODULE) == MLX_SCALES[folder.name]
+            assert read_lora_config(folder).scale(MODULE) == MLX_SCALES[folder.name]
             continue
-        ours, theirs = LoraConfig(folder), peft.LoraConfig.from_pretrained(folder)
+        ours, theirs = read_lora_config(folder), peft.LoraConfig.from_pretrained(folder)
         assert ours.rank(MODULE) == theirs.r, folder
         assert ours.scale(MODULE) == theirs.lora_alpha / theirs.r ** (0.5 if theirs.use_rslora else 1), folder
         if json.loads((folder / CONFIG).read_text())["target_modules"] is None:
@@ -160,3 +161,34 @@ def test_real_configs_are_read_as_peft_reads_them_or_refused_by_name(corpus):
         for layer, module in ((layer, f"model.layers.{layer}.{name}") for layer in (0, 12) for name in names):
             targeted = bool(peft.tuners.tuners_utils.check_target_module_exists(theirs, module))
             assert (ours.field_that_omits(module, layer) is None) == targeted, (folder, module)
+
+
+@pytest.mark.parametrize("version", [None, "0.18.1", "0.19.1.dev0@ab12", peft.__version__])
+def test_a_field_that_its_peft_does_not_know_is_a_note_and_is_reported_once(
+    shard, llama, folder, caplog, version
+):
+    edit_json(folder / CONFIG, unsloth_training_method="qlora", run={"id": 7}, peft_version=version)
+    shard.load(folder)
+    with pytest.warns(UserWarning, match="Unexpected keyword"):
+        assert_served_as_peft_does(shard, llama, folder)
+    (warning,) = caplog.messages
+    assert '["run", "unsloth_training_method"]' in warning
+
+
+@pytest.mark.parametrize("version", ["0.23.0", "0.22.1.dev0@ab12", "1.0", "0.100.0rc1", "nightly"])
+def test_an_unknown_field_of_a_newer_peft_is_refused_if_it_is_set(folder, version):
+    edit_json(folder / CONFIG, peft_version=version, use_future=False, unsloth_training_method="qlora")
+    assert read_lora_config(folder).ignored_fields == ("unsloth_training_method",)
+    edit_json(folder / CONFIG, use_future=True)
+    with pytest.raises(RefusalError, match=r'"use_future".*newer'):
+        read_lora_config(folder)
+
+
+def test_whole_numbers_may_be_written_as_floats_at_any_depth(folder):
+    def read(number):
+        lists = {"layers_to_transform": [number], "alora_invocation_tokens": [number]}
+        maps = {"rank_pattern": {"q_proj": number}, "trainable_token_indices": {"lm_head": [number]}}
+        edit_json(folder / CONFIG, r=number, **lists, **maps)
+        return repr(read_lora_config(folder))
+
+    assert read(4.0) == read(4)

@@ -1,14 +1,17 @@
 import shutil
+from functools import partial
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 
+from lorikeet_proto.shard_pb2 import Blend
 from lorikeet_server.adapters.config import CONFIG
 from lorikeet_server.adapters.saved import WEIGHTS
 from lorikeet_server.checkpoint.weight_files import SafetensorsFile
 from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, edit_json, edit_tensors, prompt, write_adapter
+from tests.tiny_models import Judge, edit_json, edit_tensors, load, prompt, write_adapter
 
 
 def digest(shard, folder):
@@ -82,4 +85,55 @@ def test_targets_that_the_base_lacked_in_training_are_reported(phi3, tmp_path, c
 
 def test_an_ordinary_adapter_logs_nothing(shard, folder, caplog):
     shard.load(folder)
+    assert not caplog.records
+
+
+def zero(folder, matrix):
+    tensors = load_file(folder / WEIGHTS)
+    edit_tensors(folder / WEIGHTS, {name: 0 * each for name, each in tensors.items() if matrix in name})
+
+
+def untrained(folder, base, **options):
+    get_peft_model(load(base), LoraConfig(task_type="CAUSAL_LM", **options)).save_pretrained(folder)
+
+
+NO_OPS = {
+    "alpha 0": (lambda folder, _: edit_json(folder / CONFIG, lora_alpha=0), "scale is 0"),
+    "alpha 0 in float32": (lambda folder, _: edit_json(folder / CONFIG, lora_alpha=1e-60), "scale is 0"),
+    "a pattern of 0": (lambda folder, _: edit_json(folder / CONFIG, alpha_pattern={".*": 0}), "scale is 0"),
+    "A is 0": (lambda folder, _: zero(folder, "lora_A"), "before any training"),
+    "untrained": (untrained, "before any training"),
+    "untrained DoRA": (partial(untrained, use_dora=True), "before any training"),
+    "untrained copies": (partial(untrained, modules_to_save=["lm_head", "norm"]), "before any training"),
+    "never invoked": (
+        lambda folder, _: edit_json(folder / CONFIG, alora_invocation_tokens=[96]),
+        "vocabulary",
+    ),
+}
+
+
+@pytest.mark.parametrize(("change", "cause"), NO_OPS.values(), ids=NO_OPS)
+def test_an_adapter_that_changes_nothing_is_served_with_one_warning(
+    shard, llama, folder, caplog, change, cause
+):
+    change(folder, llama)
+    shard.load(folder)
+    (answer,) = shard.route([Request(prompt(9), folder)], 1)
+    assert answer.distance(Judge(llama)) < FLOAT32_TOLERANCE
+    (warning,) = caplog.messages
+    assert "gives the base model's answers" in warning and cause in warning
+
+
+def test_a_blend_with_weights_of_0_is_reported(shard, folder, caplog):
+    shard.blends[folder] = Blend(folders=[str(folder)] * 2, weights=[0, 0], strategy="linear")
+    shard.load(folder)
+    assert "blended from" in caplog.text and "gives the base model's answers" in caplog.text
+
+
+def test_an_adapter_that_is_idle_only_in_part_is_not_reported(shard, llama, folder, tmp_path, caplog):
+    zero(folder, "layers.0")
+    edit_json(folder / CONFIG, alpha_pattern={"q_proj": 0})
+    shard.load(folder)
+    for name, options in {"dora": {"use_dora": True}, "norm": {"modules_to_save": ["norm"]}}.items():
+        shard.load(write_adapter(tmp_path / name, llama, lora_alpha=0, **options))
     assert not caplog.records

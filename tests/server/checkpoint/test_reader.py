@@ -80,8 +80,15 @@ def test_the_config_of_another_model_is_refused(folder, fields, reason):
 
 
 def test_other_formats_are_refused(folder):
-    (folder / "model.safetensors").rename(folder / "model.gguf")
+    (folder / "model.safetensors").rename(folder / "model.onnx")
     with pytest.raises(RefusalError, match=r"neither model\.safetensors nor"):
+        Shard(folder)
+
+
+@pytest.mark.parametrize("removed", ["model.safetensors", "config.json"])
+def test_a_folder_of_gguf_is_recognised(folder, removed):
+    (folder / removed).rename(folder / "phi.Q4_K_M.gguf")
+    with pytest.raises(RefusalError, match=r"GGUF weights \(phi.Q4_K_M.gguf\).*--quantize"):
         Shard(folder)
 
 

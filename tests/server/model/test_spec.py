@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.families import FAMILIES
-from lorikeet_server.model.frequencies import frequencies_of
+from lorikeet_server.model.rotary import frequencies_of
 
 
 def write_config(folder, family, **fields):
@@ -95,8 +95,26 @@ def test_no_end_id_is_made_up_for_a_config_without_one(tmp_path, family):
     assert not read_spec(write_config(tmp_path, family)).end_ids
 
 
-def test_an_end_id_outside_the_vocabulary_is_dropped(tmp_path):
+def test_an_end_id_outside_the_vocabulary_is_dropped_with_a_warning(tmp_path, caplog):
     assert read_spec(write_config(tmp_path, "phi3", vocab_size=10, eos_token_id=[9, 10])).end_ids == {9}
+    assert "outside the vocabulary: [10]" in caplog.text
+
+
+def test_whole_numbers_may_be_written_as_floats(tmp_path):
+    def read(kind):
+        fields = {name: kind(16) for name in ("num_attention_heads", "sliding_window", "pad_token_id")}
+        rope = {"type": "yarn", "factor": kind(2), "original_max_position_embeddings": kind(64)}
+        fp8 = {"quant_method": "fp8", "weight_block_size": [kind(128)] * 2}
+        others = {"eos_token_id": [kind(2), kind(7)], "rope_scaling": rope, "quantization_config": fp8}
+        return read_spec(write_config(tmp_path, "phi3", **fields, **others))
+
+    assert repr(read(float)) == repr(read(int))
+    assert read(float).pad_id == 16
+
+
+@pytest.mark.parametrize("pad", [None, -1])
+def test_a_config_may_say_that_no_token_pads(tmp_path, pad):
+    assert read_spec(write_config(tmp_path, "phi3", pad_token_id=pad)).pad_id == pad
 
 
 @pytest.mark.parametrize(
@@ -127,6 +145,7 @@ def test_an_end_id_outside_the_vocabulary_is_dropped(tmp_path):
         ({"num_key_value_heads": 5}, "5 KV heads"),
         ({"head_dim": 10, "partial_rotary_factor": 0.5}, "rotates 5"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        *(({"pad_token_id": pad}, "pad_token_id") for pad in (1.5, "<pad>", True)),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ({"sliding_window": 0}, "sliding_window"),

@@ -1,4 +1,4 @@
-"""How a config says that its checkpoint is quantised. Nothing here imports torch.
+"""Parses a checkpoint's `quantization_config`.
 
 Only what the tensors can't tell is taken from it. They show which modules are quantised, and to what bits.
 """
@@ -6,24 +6,22 @@ Only what the tensors can't tell is taken from it. They show which modules are q
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from lorikeet_server.checkpoint.fields import COUNT, NULL, Kind, parse_fields
+from lorikeet_server.checkpoint.fields import Count, Limit, parse_fields
 from lorikeet_server.checkpoint.files import brief, read_json
 from lorikeet_server.errors import RefusalError
 
 REMEDY = "use the original checkpoint, with --quantize int8 or int4 to save memory"
 
 _BESIDE_THE_CONFIG = ("quantize_config.json", "quant_config.json")  # AutoGPTQ's and AutoAWQ's
-_GROUP = COUNT | NULL | Kind("-1", lambda v: v == -1)
-_BLOCK = NULL | Kind("two sizes", lambda v: isinstance(v, list) and len(v) == 2 and all(map(COUNT.holds, v)))
 _COMPRESSIONS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision")
 
 
 @dataclass(frozen=True)
 class QuantizationConfig:
     method: str
-    tiles: tuple[tuple[int, int], ...] = ()  # the columns and inputs that may share a scale
+    tiles: tuple[tuple[int, int], ...] = ()  # the shapes, as (outputs, inputs), that may share a scale
     four_bit: bool = False  # the codes are integers of 4 bits, which can be kept
     zero_offset: int = 0  # GPTQ's first format stores each zero point less 1
     symmetric: bool = False  # GPTQ's: each zero point is the middle code
@@ -52,8 +50,10 @@ def _gptq(method: str, raw: dict[str, Any]) -> QuantizationConfig:
     _require(method, raw, ("pack_dtype",), "int32")
     _forbid(method, raw, "is_marlin_format", "rotation", "adapter")
     bits = _require(method, raw, ("bits",), 4, 8)
-    tiles = [tile for each in (raw, *_objects_in(raw, "dynamic")) for tile in _tiles(each, "group_size")]
-    return QuantizationConfig(method, tuple(tiles), bits == 4, int(layout == "gptq"), raw.get("sym") is True)
+    tiles = [
+        tile for each in (raw, *_objects_in(raw, "dynamic")) for tile in _tiles(each, group="group_size")
+    ]
+    return QuantizationConfig(method, tuple(tiles), bits == 4, int(layout == "gptq"), bool(raw.get("sym")))
 
 
 def _awq(method: str, raw: dict[str, Any]) -> QuantizationConfig:
@@ -62,7 +62,9 @@ def _awq(method: str, raw: dict[str, Any]) -> QuantizationConfig:
     _require(method, raw, ("zero_point",), True)
     if raw.get("backend") == "llm-awq":
         raise _unsupported("awq, in llm-awq's layout")
-    return QuantizationConfig(method, _tiles(raw, "group_size") + _tiles(raw, "q_group_size"), four_bit=True)
+    return QuantizationConfig(
+        method, _tiles(raw, group="group_size") + _tiles(raw, group="q_group_size"), four_bit=True
+    )
 
 
 def _fp8(method: str, raw: dict[str, Any]) -> QuantizationConfig:
@@ -85,16 +87,23 @@ def _compressed_tensors(method: str, raw: dict[str, Any]) -> QuantizationConfig:
     for each in (each for each in weights if isinstance(each, dict)):
         whole = _require(method, each, ("type",), "int", "float") == "int"
         bits.add(_require(method, each, ("num_bits",), *((8, 4) if whole else (8,))))
-        tiles += _tiles(each, "group_size", "block_structure")
+        tiles += _tiles(each, group="group_size", block="block_structure")
     return QuantizationConfig(method, tuple(tiles), bits == {4} and raw["format"] == "pack-quantized")
 
 
-def _tiles(raw: dict[str, Any], group: str = "", block: str = "") -> tuple[tuple[int, int], ...]:
-    schema = {name: (kind, None) for name, kind in ((group, _GROUP), (block, _BLOCK)) if name}
-    fields = parse_fields(schema, raw, "the quantisation's config")
-    if sides := fields.get(block):
-        return ((sides[0], sides[1]),)
-    return ((1, size),) if (size := fields.get(group) or 0) > 0 else ()
+@dataclass(frozen=True)
+class _Tiling:
+    group: Annotated[int, Limit("from 1 up, or -1", lambda size: size > 0 or size == -1)] | None
+    block: Annotated[tuple[Count, ...], Limit("(two of them)", lambda sides: len(sides) == 2)] | None
+
+
+def _tiles(raw: dict[str, Any], **spellings: str) -> tuple[tuple[int, int], ...]:
+    """The tile that shares a scale, if `raw` gives one. `spellings` name its `group` and `block` fields."""
+    values = {name: raw.get(spelling) for name, spelling in spellings.items()}
+    tiling = parse_fields(_Tiling, values, "the quantisation's config", spellings)
+    if tiling.block:
+        return ((tiling.block[0], tiling.block[1]),)
+    return ((1, tiling.group),) if tiling.group and tiling.group > 0 else ()
 
 
 def _objects_in(raw: dict[str, Any], name: str) -> list[dict[str, Any]]:
@@ -103,7 +112,7 @@ def _objects_in(raw: dict[str, Any], name: str) -> list[dict[str, Any]]:
 
 
 def _require(method: str, raw: dict[str, Any], spellings: tuple[str, ...], *allowed: object) -> object:
-    """The first that is allowed is the default."""
+    """A field's value, which must be one of `allowed`. The first of those is its default."""
     name = next((name for name in spellings if raw.get(name) is not None), None)
     if name is None:
         return allowed[0]
