@@ -1,4 +1,4 @@
-"""The model's tokenizer, with what the flags replace in it."""
+"""Loads the model's tokenizer, with the config and the chat template that the flags give."""
 
 from pathlib import Path
 

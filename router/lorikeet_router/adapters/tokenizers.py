@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import signal
 import subprocess
 import sys
 from collections import Counter, OrderedDict
@@ -157,6 +158,8 @@ class Tokenizers:
             # Other requests that wait for this result may have named other folders.
             reason = output.decode().replace(f"{files.folder}/", "").replace(str(files.folder), "its folder")
             raise AdapterError(reason.rstrip("."))
+        if process.returncode in (-signal.SIGKILL, -signal.SIGTERM):
+            raise OverloadedError("its process for reading a tokenizer was killed; try again shortly")
         if process.returncode:
             logger.warning("Reading the tokenizer in %s failed: %r", files.folder, errors[-1000:])
             raise AdapterError("its tokenizer's files can't be read; save them again")

@@ -187,7 +187,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         settings = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise TokenizerError(f"{path} can't be read as JSON ({error}); download it again.") from error
+        raise TokenizerError(
+            f"{path} can't be read as JSON ({error}); correct it, or download it again."
+        ) from error
     if not isinstance(settings, dict):
         raise TokenizerError(f"{path} doesn't hold a JSON object; download it again.")
     return settings
@@ -198,8 +200,9 @@ def validate(path: Path, shape: type[T], content: object) -> T:
     try:
         return TypeAdapter(shape).validate_python(content)
     except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))
+        # A union fails once for each of its types, and the deepest failure is that of the intended one.
+        deepest = max(error.errors(), key=lambda one: len(one["loc"]))
+        field = ".".join(str(part) for part in deepest["loc"] if "[" not in str(part))
         raise TokenizerError(
-            f"{path} has a bad {field!r} ({first['msg']}); correct it, or download the file again."
+            f"{path} has a bad {field!r} ({deepest['msg']}); correct it, or download the file again."
         ) from None

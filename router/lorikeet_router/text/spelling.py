@@ -24,9 +24,9 @@ _SENTENCEPIECE_STEPS = [
 class Spelling:
     """How a decoder turns a piece of the vocabulary into bytes."""
 
-    inside: Callable[[str], bytes]  # a token's bytes
-    opening: Callable[[str], bytes]  # the same, for the first token of a text
-    marks_each_bad_byte: bool  # else one U+FFFD stands for a whole unfinished character
+    inside: Callable[[str], bytes]  # a token's bytes in the middle of a text
+    opening: Callable[[str], bytes]  # a token's bytes at the start of a text
+    marks_each_bad_byte: bool  # if false, an unfinished character becomes a single U+FFFD
 
 
 def spelling_for(decoder: dict[str, Any] | None) -> Spelling | None:

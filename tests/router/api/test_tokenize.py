@@ -5,7 +5,7 @@ from tokenizers import processors
 
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.text.windows import WINDOW
-from tests.router.tiny_tokenizers import USER, write_tokenizer
+from tests.router.tiny_tokenizers import END, USER, write_tokenizer
 
 TEMPLATE = "{% for message in messages %}" + USER + "{{ message.content }}{% endfor %}"
 
@@ -62,3 +62,24 @@ def test_a_huge_prompt_is_refused_after_its_first_window_or_truncated(client_wit
     assert int(re.search(r"at most 50 tokens, .* the first (\d+) of its 100000", error)[1]) <= WINDOW
     assert client.post("/generate", json={"inputs": text, "parameters": {"truncate": 9}}).status_code == 200
     assert list(engine.jobs[0].prompt) == tokenizer.encode(text)[-9:]
+
+
+def test_an_adapter_that_renamed_its_tokens_is_served_with_the_new_names(client, engine, tokenizer, pirate):
+    text = (tokenizer.origin.folder / "tokenizer.json").read_text()
+    (pirate / "tokenizer.json").write_text(text.replace(END, "<|im_end|>").replace(USER, "<|im_start|>"))
+    (pirate / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
+    (pirate / "chat_template.jinja").write_text("<|im_start|>{{ messages[0].content }}{{ eos_token }}")
+    start, the, end = map(tokenizer.id_of, (USER, "the", END))
+    body = {"model": "pirate", "messages": [{"role": "user", "content": "the"}], "logprobs": True}
+
+    tokens = client.post("/chat_tokenize", json=body).json()["tokenize_response"]
+    assert [(one["id"], one["piece"]) for one in tokens] == [
+        (start, "<|im_start|>"),
+        (the, "the"),
+        (end, "<|im_end|>"),
+    ]
+    engine.script = [the, start, the, end]
+    for stop, content in [([], "thethe"), ([USER], "thethe"), (["<|im_start|>"], "the")]:
+        (choice,) = client.post("/v1/chat/completions", json=body | {"stop": stop}).json()["choices"]
+        assert (choice["message"]["content"], choice["finish_reason"]) == (content, "stop")
+        assert engine.jobs[-1].prompt == (start, the, end)

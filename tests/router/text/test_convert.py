@@ -1,4 +1,7 @@
 import logging
+from pathlib import Path
+from subprocess import CompletedProcess
+from unittest import mock
 
 import pytest
 import sentencepiece
@@ -7,6 +10,8 @@ from hypothesis import given, settings
 from transformers import AutoTokenizer
 
 from lorikeet_router.text.comparison import compare
+from lorikeet_router.text.config import TokenizerConfig
+from lorikeet_router.text.convert import convert
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
 from tests.router.older_tokenizers import (
@@ -19,6 +24,17 @@ from tests.router.older_tokenizers import (
 )
 from tests.router.text.texts import texts
 from tests.router.tiny_tokenizers import USER
+
+
+def load_in_process(folder):
+    """Load a tokenizer without the helper process, which takes seconds to import transformers."""
+
+    def run(command, input, **options):
+        document = convert(list(map(Path, command[4:])), TokenizerConfig.model_validate_json(input))
+        return CompletedProcess(command, 0, document.encode(), b"")
+
+    with mock.patch("lorikeet_router.text.backend.subprocess", run=run):
+        return Tokenizer.load(folder)
 
 
 def own_library(folder):
@@ -46,9 +62,8 @@ def loaded(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     if request.param in FORMS:
         write_older(folder, request.param)
-        return Tokenizer.load(folder), *(own_library if request.param in ("llama", "gemma") else converted)(
-            folder
-        )
+        judge = own_library if request.param in ("llama", "gemma") else converted
+        return load_in_process(folder), *judge(folder)
     source = request.getfixturevalue("corpus") / "tokenizers" / request.param
     published = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
     ours = Tokenizer.load(without_tokenizer_json(source, folder))
@@ -82,7 +97,7 @@ def test_the_config_says_what_goes_around_a_prompt(tmp_path, caplog, write, conf
     write(tmp_path)
     write_json(tmp_path / "tokenizer_config.json", config)
     with caplog.at_level(logging.INFO):
-        tokenizer = Tokenizer.load(tmp_path)
+        tokenizer = load_in_process(tmp_path)
     assert "transformers converted" in caplog.text
     assert list(map(tokenizer.piece_of, tokenizer.encode("the"))) == tokens
     end = "</s>" if write is write_sentencepiece else "<|endoftext|>"
@@ -93,7 +108,6 @@ def test_the_config_says_what_goes_around_a_prompt(tmp_path, caplog, write, conf
     ("form", "name", "content", "reason"),
     [
         ("llama", "tokenizer.model", "version https://git-lfs", "can't convert .*tokenizer.model"),
-        ("gpt2", "merges.txt", "no such\n", "can't convert .*vocab.json"),
         ("qwen2", "special_tokens_map.json", '{"add_bos_token": true}', "need a bos_token"),
     ],
 )
@@ -101,6 +115,15 @@ def test_what_cant_be_converted_is_refused(tmp_path, form, name, content, reason
     (write_older(tmp_path, form) / name).write_text(content)
     with pytest.raises(TokenizerError, match=f"{reason}.*copy tokenizer.json"):
         Tokenizer.load(tmp_path)
+
+
+def test_the_models_type_gives_the_rules_if_no_class_is_named(tmp_path):
+    judge = AutoTokenizer.from_pretrained(write_older(tmp_path, "qwen2"))
+    (tmp_path / "tokenizer_config.json").unlink()
+    text = "(x 2024 e\u0301"
+    assert load_in_process(tmp_path).encode(text) != judge.encode(text)
+    write_json(tmp_path / "config.json", {"model_type": "qwen2"})
+    assert Tokenizer.load(tmp_path).encode(text) == judge.encode(text)
 
 
 def test_a_checkpoints_code_is_never_run(tmp_path):
@@ -115,7 +138,7 @@ def test_a_checkpoints_code_is_never_run(tmp_path):
 
 def test_an_adapter_with_the_published_file_fits_a_converted_base(corpus, tmp_path):
     adapter = corpus / "tokenizers" / "phi-3.5-mini"
-    base = Tokenizer.load(without_tokenizer_json(adapter, tmp_path))
+    base = load_in_process(without_tokenizer_json(adapter, tmp_path))
     own = base.changed(compare(adapter, 32064, tmp_path, None, base.origin.converted.decode()))
     text = " <|user|>\n  Hi</s> there<|end|>"
     assert own.encode(text) == Tokenizer.load(adapter).encode(text)

@@ -60,6 +60,7 @@ def test_end_ids_come_from_both_configs(tmp_path, listed, expected, eos_token, n
         ("generation_config.json", '{"eos_token_id": 2.5}', "make it a token id"),
         ("generation_config.json", '{"eos_token_id": [true]}', "make it a token id"),
         ("generation_config.json", '{"eos_token_id": "</s>"}', "make it a token id"),
+        ("tokenizer_config.json", '{"chat_template": [{"name": "a"}]}', "bad 'chat_template.0.template'"),
         ("tokenizer_config.json", '{"eos_token": 2}', "make it one token's text"),
         ("tokenizer_config.json", '{"eos_token": "</s>"}', "which its vocabulary lacks"),
     ],
