@@ -7,6 +7,7 @@ helper processes. A few more, above the soft limit, are kept for restarting the 
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 
 _RESERVED = 64
 _MACOS_OPEN_FILES = 10240  # its hard limit is infinite, but it may refuse more than this
@@ -34,6 +35,7 @@ def reserved_descriptors() -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
+@cache  # the reserve must not count while it is open
 def max_http_connections() -> int:
     """The limit for both HTTP ports together."""
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4
