@@ -90,8 +90,9 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
         # They are never started, since the simulated shard takes their socket.
-        processes = ShardProcesses(messages.Settings(shards=1, model_folder=folder), Path(folder))
-        (socket_path,), (ours, theirs) = processes.socket_paths, context.Pipe()
+        processes = ShardProcesses(messages.Settings(shards=1, model_folder=folder))
+        socket_path, (ours, theirs) = Path(folder, "shard"), context.Pipe()
+        processes.socket_paths = [socket_path]
         context.Process(target=run_shard, args=(socket_path, args, theirs), daemon=True).start()
         theirs.close()
         ours.recv()

@@ -192,6 +192,26 @@ def test_pins_leave_room_for_one_more_adapter_and_a_successor_takes_over():
     asyncio.run(run())
 
 
+def test_adapters_are_located_although_the_shard_does_not_answer(monkeypatch):
+    monkeypatch.setattr(engine_module, "_HOST_TIER_SECONDS", 0.01)
+    monkeypatch.setattr(Shards, "host_tier", lambda _: asyncio.Event().wait())
+    assert outcomes(lambda engine: engine.locate_adapters([adapter("a")])) == [[("disk", 0, False)]]
+
+
+def test_a_newcomer_gets_room_although_no_event_wakes_the_planner():
+    class Stuck:
+        async def masks(self, taken, drafts=()):
+            if taken:
+                await asyncio.Event().wait()
+            return [bytes([1])]
+
+    async def newcomer(engine):
+        await anext(engine.submit(Job((1,), 9, adapter=adapter("whole", size=100), constraint=Stuck())))
+        return len([token async for token in engine.submit(Job((1,), 3, adapter=adapter("new")))])
+
+    assert outcomes(newcomer) == [3]
+
+
 def test_it_tells_whether_any_job_has_had_a_token():
     async def run():
         async with running() as engine:

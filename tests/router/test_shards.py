@@ -12,6 +12,7 @@ from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
 from lorikeet_router.engine.shard import ShardLostError, Shards
 from lorikeet_router.errors import AdapterError, GenerationError
+from lorikeet_router.fair_share import current_tenant
 from lorikeet_router.jobs import AdapterRef, Sampled
 from lorikeet_router.scheduling.plan import AdapterLoad, SchedulerOutput
 
@@ -81,6 +82,33 @@ def test_the_tightest_shard_sets_the_pools_and_an_adapters_size():
     info = ask(scripts, Shards.info)
     assert (info.block_count, info.adapter_memory) == (8, 20)
     assert ask(scripts, lambda shards: shards.check_adapter(Path("/adapter"))).size_bytes == 4
+
+
+def test_a_tenants_dropped_checks_keep_their_slots_and_hold_up_no_other_tenant():
+    class Slow(Scripted):
+        async def CheckAdapter(self, request, context):
+            begun.append(request.folder)
+            if request.folder == "/slow":
+                await finish.wait()
+            return messages.CheckAdapterResponse()
+
+    async def check(shards, tenant, folder):
+        current_tenant.set(tenant)
+        await shards.check_adapter(Path(folder))
+
+    async def flood_and_drop(shards):
+        for _ in range(3):
+            flood = [asyncio.create_task(check(shards, "loud", "/slow")) for _ in range(10)]
+            await asyncio.create_task(check(shards, "quiet", "/quick"))
+            for task in flood:
+                task.cancel()
+            await asyncio.wait(flood)
+        finish.set()
+        await check(shards, "loud", "/quick")
+
+    begun, finish = [], asyncio.Event()
+    ask([Slow()], flood_and_drop)
+    assert (begun.count("/slow"), begun.count("/quick")) == (2, 4)
 
 
 def test_an_adapter_is_loaded_on_every_shard():

@@ -19,7 +19,7 @@ from lorikeet_router.engine.shard import ShardLostError, Shards
 from lorikeet_router.engine.step_log import StepStats
 from lorikeet_router.engine.stream import OutputStream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
-from lorikeet_router.fair_share import current_tenant
+from lorikeet_router.fair_share import FairSemaphore, current_tenant
 from lorikeet_router.jobs import (
     AdapterRef,
     AdapterTraits,
@@ -34,12 +34,14 @@ from lorikeet_router.jobs import (
 )
 from lorikeet_router.scheduling.plan import AdapterUnload, MaskRequest, Outcome
 from lorikeet_router.scheduling.scheduler import Scheduler
+from lorikeet_router.scheduling.time_slices import REVIEW_INTERVAL
 from lorikeet_router.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
 _STOPPING = "the server is stopping; send the request again"
 _POLL_SECONDS = 0.05  # only around a restart
+_HOST_TIER_SECONDS = 0.5
 _Reply = TypeVar("_Reply")
 Restart = Callable[[ShardLostError], Awaitable[Shards]]
 
@@ -71,7 +73,7 @@ class Engine:
         self.observer = Observer()
         self._shards = shards
         self._connected = True
-        self._asking_again = asyncio.Lock()
+        self._asking_again = FairSemaphore(1)
         limits = replace(limits_of(info, batch_size), prefix_caching=prefix_caching, speculate=speculate)
         self._scheduler = Scheduler(limits)
         self._ids = itertools.count()
@@ -81,6 +83,7 @@ class Engine:
         self._tasks = asyncio.TaskGroup()
         self._mask_tasks: dict[int, asyncio.Task[None]] = {}
         self._steps = StepStats()
+        self._on_host: set[tuple[Path, str]] = set()  # folders and versions
         self._reloading: set[AdapterRef] = set()  # pinned adapters, after a restart
 
     @property
@@ -103,7 +106,7 @@ class Engine:
                     loss = await asyncio.shield(self._tasks.create_task(self._drive()))
                     if restart is None:
                         raise loss
-                    self._connected = False
+                    self._connected, self._on_host = False, set()
                     self._deliver(self._scheduler.shard_lost())
                     await self._shards.close()
                     self._shards, self._steps = await restart(loss), StepStats()
@@ -130,15 +133,17 @@ class Engine:
         return traits
 
     async def locate_adapters(self, refs: Sequence[AdapterRef]) -> list[Placement]:
-        on_host = set()
-        with suppress(ShardLostError):  # and its tier with it
-            on_host = await self._shards.host_tier() if self.progressing else set()
+        # Only the shard knows its host tier. If it doesn't answer promptly, its last answer has to do.
+        if self.progressing:
+            with suppress(ShardLostError, TimeoutError):
+                async with asyncio.timeout(_HOST_TIER_SECONDS):
+                    self._on_host = await self._shards.host_tier()
 
         def locate(ref: AdapterRef) -> Placement:
             pinned = ref in self._scheduler.pins
             if (users := self._scheduler.count_users(ref)) is not None:
                 return Placement("device", users, pinned)
-            return Placement("host" if (ref.folder, ref.version) in on_host else "disk", 0, pinned)
+            return Placement("host" if (ref.folder, ref.version) in self._on_host else "disk", 0, pinned)
 
         return list(map(locate, refs))
 
@@ -210,6 +215,7 @@ class Engine:
             async with asyncio.TaskGroup() as tasks:
                 loads = Loads(self._shards, tasks, self._on_load)
                 tasks.create_task(self._plan_on_changes(loads))
+                tasks.create_task(self._wake_for_waiters())
                 tasks.create_task(self._shards.watch())
                 async for outcomes in self._shards.answers():
                     events = self._scheduler.complete(outcomes)
@@ -232,7 +238,7 @@ class Engine:
         """
         with suppress(ShardLostError):
             return await self._ask_once(question, lambda: not self._scheduler.is_isolating_suspect)
-        async with self._asking_again:
+        async with self._asking_again.slot():
             return await self._ask_once(question, lambda: not self._scheduler.has_suspects)
 
     async def _ask_once(
@@ -262,6 +268,13 @@ class Engine:
         while await self._changed.wait():
             self._changed.clear()
             self._plan(loads)
+
+    async def _wake_for_waiters(self) -> None:
+        """Plan again when a waiting job may have become overdue, even if nothing else happens."""
+        while True:
+            await asyncio.sleep(REVIEW_INTERVAL)
+            if self._scheduler.has_waiters:
+                self._changed.set()
 
     def _plan(self, loads: Loads) -> None:
         for move in self._scheduler.plan_adapters(time.monotonic()):

@@ -11,7 +11,8 @@ import grpc
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardStub
 from lorikeet_router.engine.messages import blend_message, outcomes_of, step_message
-from lorikeet_router.errors import AdapterError, GenerationError
+from lorikeet_router.errors import AdapterError, GenerationError, OverloadedError
+from lorikeet_router.fair_share import FairSemaphore
 from lorikeet_router.jobs import AdapterRef, AdapterTraits, Blend
 from lorikeet_router.scheduling.plan import AdapterLoad, AdapterUnload, Outcome, SchedulerOutput
 
@@ -23,9 +24,9 @@ _Reply = TypeVar("_Reply")
 DEFAULT_TIMEOUT = 120  # seconds
 _WATCHES_PER_TIMEOUT = 24
 _STALLED_AFTER = 6  # of those
-# Each takes one of the shard's threads, and processor time from its steps. Checks have their own turns, so
-# that a bad adapter is refused promptly however many are loading.
-_LOADS_AT_ONCE = _CHECKS_AT_ONCE = 2
+# Each check takes one of the shard's threads, and processor time from its steps. Loads have a limit of their
+# own, in the scheduler, so that a bad adapter is refused promptly however many are loading.
+_CHECKS_AT_ONCE = 3
 
 
 class ShardLostError(GenerationError):
@@ -47,8 +48,7 @@ class Shards:
         self._channels = [grpc.aio.insecure_channel(f"unix:{path}", options) for path in socket_paths]
         self._stubs = [cast("ShardAsyncStub", ShardStub(channel)) for channel in self._channels]
         self._steps = [asyncio.Queue[messages.StepRequest]() for _ in socket_paths]
-        self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
-        self._checks = asyncio.Semaphore(_CHECKS_AT_ONCE)
+        self._checks = FairSemaphore(_CHECKS_AT_ONCE)
         self._timeout = timeout
         self._unanswered_steps = self._silent_watches = 0
 
@@ -105,8 +105,23 @@ class Shards:
 
     async def check_adapter(self, folder: Path, blend: Blend | None = None) -> AdapterTraits:
         request = messages.CheckAdapterRequest(folder=str(folder), blend=blend_message(blend))
-        async with self._checks:
-            checks = await self._in_time(stub.CheckAdapter(request) for stub in self._stubs)
+        try:
+            async with asyncio.timeout(self._timeout):
+                release = await self._checks.acquire()
+        except TimeoutError:
+            raise OverloadedError(
+                f"other adapters' checks kept this one waiting for {self._timeout:g} s; try again later"
+            ) from None
+
+        def on_done(call: asyncio.Future[list[messages.CheckAdapterResponse]]) -> None:
+            release()
+            if not call.cancelled():
+                call.exception()  # or asyncio would log the refusal of a check that nobody awaits
+
+        # The shard can't stop a check that has begun, so the slot is held until the shard answers.
+        call = asyncio.ensure_future(_all(stub.CheckAdapter(request) for stub in self._stubs))
+        call.add_done_callback(on_done)
+        (checks,) = await self._in_time([asyncio.shield(call)])
         check = max(checks, key=lambda each: each.size_bytes)
         return AdapterTraits(
             check.size_bytes,
@@ -127,11 +142,8 @@ class Shards:
             blend=blend_message(load.ref.blend),
         )
         try:
-            async with self._loads:
-                digests = {
-                    each.digest
-                    for each in await self._in_time(stub.LoadAdapter(request) for stub in self._stubs)
-                }
+            replies = await self._in_time(stub.LoadAdapter(request) for stub in self._stubs)
+            digests = {each.digest for each in replies}
             if len(digests) > 1:
                 raise AdapterError("its files changed while they were being loaded; try again")
         except AdapterError:

@@ -4,16 +4,23 @@ Nobody starves, because turns decide every conflict: the prompt with the first g
 prefill, and blocks are taken from the last. Nobody blocks the queue, because whatever fits may pass.
 """
 
+import math
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, filterfalse, islice
 from operator import attrgetter
 
 from lorikeet_router.scheduling.blocks import BlockPool
 from lorikeet_router.scheduling.plan import SchedulerLimits
 from lorikeet_router.scheduling.queue import BY_VIRTUAL_FINISH, FairQueue
 from lorikeet_router.scheduling.sequence import Sequence
+from lorikeet_router.scheduling.time_slices import (
+    PATIENCE,
+    REVIEW_INTERVAL,
+    PreemptionHistory,
+    slice_end,
+)
 
 
 class Batcher:
@@ -26,10 +33,17 @@ class Batcher:
         self._running: list[Sequence] = []  # by turn
         self._counts: dict[Sequence, int] = {}
         self._preempted: list[Sequence] = []
+        self._prefilling: dict[int, Sequence] = {}  # by prompt hash: the sequence that computes that prompt
+        self._now = self._next_review = 0.0
+        self._history = PreemptionHistory()
 
     @property
     def running(self) -> Iterator[Sequence]:
         return iter(self._running)
+
+    @property
+    def is_contended(self) -> bool:
+        return self._queue.is_contended
 
     def add(self, sequence: Sequence) -> None:
         self._queue.join(sequence)
@@ -39,20 +53,37 @@ class Batcher:
         if sequence.blocks:
             self._stop(sequence)
 
-    def next_batch(self) -> tuple[dict[Sequence, int], list[Sequence]]:
-        """How many tokens of which sequences to compute, and the sequences that lost their blocks for it."""
-        self._counts, self._preempted = {}, []
-        self._add_decodes()
-        self._add_prefills()
-        return self._counts, self._preempted
+    def suspend(self, sequence: Sequence) -> None:
+        """Take a sequence out of the batch or the queue until it is added again."""
+        if sequence.blocks:
+            self._stop(sequence)
+            self._preempted.append(sequence)
+        else:
+            self._queue.discard(sequence)
+        sequence.protected_until = math.inf
 
-    def computed(self, sequence: Sequence, count: int) -> None:
-        """Offer the blocks that `count` tokens fill to later sequences, and free those out of sight."""
+    def next_batch(self, now: float) -> tuple[dict[Sequence, int], list[Sequence]]:
+        """How many tokens of which sequences to compute, and the sequences preempted since the last batch."""
+        self._counts, self._now = {}, now
+        self._add_decodes()
+        if now >= self._next_review and self._queue.is_contended:
+            self._next_review = now + REVIEW_INTERVAL
+            self._preempt_for_overdue_tenant()
+        self._add_prefills()
+        preempted, self._preempted = self._preempted, []
+        return self._counts, preempted
+
+    def computed(self, sequence: Sequence, count: int, now: float) -> None:
+        """Record that `count` tokens are computed: cache full blocks, and free those behind the window."""
+        if sequence.protected_until == math.inf and count > sequence.lost_tokens:
+            sequence.protected_until = slice_end(sequence.admitted_at, now)
         size, first = self._limits.block_size, sequence.published_blocks
         if self._limits.prefix_caching and count // size > first:
             for index, key in enumerate(sequence.block_hashes(first, count // size, size), first):
                 self.pool.publish(sequence.blocks[index], key)
             sequence.published_blocks = count // size
+            if count // size >= self._prompt_blocks(sequence):
+                self._end_prefill(sequence)
         if (behind := (count + 1 - self._limits.attention_span) // size) > sequence.freed_blocks:
             self.pool.release(sequence.blocks[sequence.freed_blocks : behind])
             sequence.freed_blocks = behind
@@ -85,11 +116,29 @@ class Batcher:
             sequence.blocks.append(self.pool.take())
         del sequence.drafts[len(sequence.blocks) * size - sequence.length :]
 
-    def _add_prefills(self) -> None:
-        # One that was preempted waits for its tokens in flight, since it has to compute them again.
+    def _admissible(self, waiting: Iterable[Sequence]) -> Iterator[Sequence]:
+        # A preempted sequence waits for its tokens in flight, since it has to compute them again.
         # One whose grammar is still compiling takes neither blocks nor a place in the batch.
-        able = (each for each in self._queue if each.steps_in_flight == 0 and not each.lacks_mask)
-        if waiting := list(islice(able, self._lookahead)):
+        ready = (each for each in waiting if each.steps_in_flight == 0 and not each.lacks_mask)
+        return filterfalse(self._awaits_twin, ready) if self._prefilling else ready
+
+    def _awaits_twin(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is computing the same prompt, which will then be in the prefix cache."""
+        return sequence.prompt_hash in self._prefilling and sequence.cacheable_tokens > 0
+
+    def _prompt_blocks(self, sequence: Sequence) -> int:
+        """How many blocks of its prompt the cache can supply. The last token is always computed."""
+        return (len(sequence.job.prompt) - 1) // self._limits.block_size
+
+    def _end_prefill(self, sequence: Sequence) -> None:
+        if self._prefilling.get(sequence.prompt_hash) is sequence:
+            del self._prefilling[sequence.prompt_hash]
+
+    def _add_prefills(self) -> None:
+        waiting = []
+        if len(self._running) < self._limits.batch_size or self._queue.is_contended:
+            waiting = list(islice(self._admissible(self._queue), self._lookahead))
+        if waiting:
             self._preempt_dominant_group(waiting)
         prompts = [each for each in self._running if each not in self._counts and each.is_schedulable]
         if len(self._running) < self._limits.batch_size:
@@ -106,7 +155,9 @@ class Batcher:
         for sequence in sorted(prompts, key=attrgetter("uncomputed_tokens")):  # short prompts answer soonest
             if budget < 1:
                 return
-            if not sequence.blocks and admitting and sequence not in self._preempted:
+            if admitting and not (
+                sequence.blocks or sequence in self._preempted or self._awaits_twin(sequence)
+            ):
                 admitting = self._admit(sequence)  # if it doesn't fit, longer ones hardly will
             if sequence.blocks:
                 budget -= self._add_chunk(sequence, budget)
@@ -152,6 +203,9 @@ class Batcher:
         self.pool.share(cached)
         sequence.blocks = cached + [self.pool.take() for _ in range(self._blocks_for(sequence) - len(cached))]
         sequence.sent_tokens, sequence.published_blocks = len(cached) * self._limits.block_size, len(cached)
+        sequence.admitted_at, sequence.protected_until = self._now, math.inf
+        if self._limits.prefix_caching and len(cached) < self._prompt_blocks(sequence):
+            self._prefilling.setdefault(sequence.prompt_hash, sequence)
         self._queue.take(sequence)
         insort(self._running, sequence, key=BY_VIRTUAL_FINISH)
         return True
@@ -167,33 +221,95 @@ class Batcher:
         return True
 
     def _preempt_dominant_group(self, waiting: list[Sequence]) -> None:
-        """Where one flow has most of a full batch, its last sequences make room for one of a small group.
+        """If one group has most of a full batch, preempt its last sequences at once for a small group's.
 
-        Turns alone would leave the newcomer to wait for an answer of the flood's to end, however long.
+        The queue's order alone would make the newcomer wait until one of that group's answers ends.
         """
         running, full = self._running, len(self._running) == self._limits.batch_size
         if not (full or max(map(self._blocks_for, waiting)) + len(running) > self.pool.free) or not running:
             return
         places = Counter(each.group for each in running)
-        ((flood, most),) = places.most_common(1)
+        ((dominant, most),) = places.most_common(1)
         newcomer = next((each for each in waiting if 2 * (places[each.group] + 1) < most), None)
         if newcomer is None or 2 * most <= len(running):
             return
-        short = self._blocks_short(newcomer, self._cached_blocks(newcomer), len(running))
-        if short <= 0 and not full:
-            return
-        victims = []
-        for victim in islice((each for each in reversed(running) if each.group is flood), most // 2):
-            victims.append(victim)
-            short -= self.pool.count_unshared(victim.blocks[victim.freed_blocks :]) + 1
-            if short <= 0:
-                self._queue.move_to_front(newcomer)  # or those before it would take its blocks
+        candidates = islice((each for each in reversed(running) if each.group is dominant), most // 2)
+        if victims := self._victims_for(newcomer, candidates):
+            self._queue.move_to_front(newcomer, newcomer)  # or earlier sequences would take its blocks
+            for each in victims:
+                self._preempt(each, behind=newcomer)
+            self._admit(newcomer)
+
+    def _preempt_for_overdue_tenant(self) -> None:
+        """Preempt tenants that hold much more of the batch for one that has waited too long.
+
+        This shares the batch in time slices when a few long requests fill its places or the KV cache.
+        """
+        overdue: dict[str, Sequence] = {}  # each tenant's first
+        others = (each for each in self._queue if each.job.tenant not in overdue)
+        for each in self._admissible(others):
+            if each.overdue_at <= self._now:
+                overdue[each.job.tenant] = each
+        running: dict[str, list[Sequence]] = {}
+        for each in self._running:
+            running.setdefault(each.job.tenant, []).append(each)
+        shares = {tenant: self._shares(running.get(tenant, []))[-1] for tenant in overdue}
+        for tenant in sorted(overdue, key=lambda each: (shares[each], self._history.last(each))):
+            newcomer = overdue[tenant]
+            # Asking for twice the share keeps busy tenants with similar shares from preempting each other.
+            victims = self._victims_for(newcomer, self._preemptible(newcomer, running, 2 * shares[tenant]))
+            displaced = len({each.job.tenant for each in victims})
+            if victims and self._history.allows(tenant, newcomer.overdue_at, displaced, self._now):
+                self._history.record(tenant, self._now)
+                # The queue's order decides all other preemptions, so it has to favour the newcomer too.
+                self._queue.move_to_front(newcomer, self._running[0])
+                last = self._running[-1]
                 for each in victims:
-                    self._preempt(each, behind=newcomer)
+                    self._preempt(each, behind=last)
                 self._admit(newcomer)
                 return
 
+    def _shares(self, sequences: list[Sequence]) -> list[float]:
+        """For each count of the first sequences, from 0: their share of the places or blocks, if larger."""
+        blocks = accumulate((len(each.blocks) - each.freed_blocks for each in sequences), initial=0)
+        places, total = self._limits.batch_size, self._limits.block_count
+        return [max(count / places, held / total) for count, held in enumerate(blocks)]
+
+    def _preemptible(
+        self, newcomer: Sequence, running: dict[str, list[Sequence]], floor: float
+    ) -> Iterator[Sequence]:
+        """Other tenants' sequences, always from the largest share, for as long as that exceeds `floor`."""
+
+        def is_protected(sequence: Sequence) -> bool:
+            # A sequence that passed the newcomer in the queue has no claim to a time slice.
+            return self._now < sequence.protected_until and sequence.virtual_finish < newcomer.virtual_finish
+
+        ranked: list[tuple[float, Sequence]] = []
+        for tenant, sequences in running.items():
+            if tenant != newcomer.job.tenant:
+                protected, others = (
+                    list(filter(is_protected, sequences)),
+                    list(filterfalse(is_protected, sequences)),
+                )
+                ranked += zip(self._shares(protected + others)[len(protected) + 1 :], others, strict=True)
+        ranked.sort(key=lambda item: (-item[0], item[1].admitted_at))
+        return (sequence for share, sequence in ranked if share > floor)
+
+    def _victims_for(self, newcomer: Sequence, candidates: Iterable[Sequence]) -> list[Sequence]:
+        """The first candidates whose preemption lets the newcomer in. Empty if it fits, or never would."""
+        short = self._blocks_short(newcomer, self._cached_blocks(newcomer), len(self._running))
+        if short <= 0 and len(self._running) < self._limits.batch_size:
+            return []
+        victims, released = [], Counter[int]()
+        for victim in candidates:
+            victims.append(victim)
+            short -= self.pool.count_freed(victim.blocks[victim.freed_blocks :], released) + 1
+            if short <= 0:
+                return victims
+        return []
+
     def _preempt(self, sequence: Sequence, behind: Sequence | None = None) -> None:
+        sequence.overdue_at = self._now + PATIENCE
         self._stop(sequence)
         self._counts.pop(sequence, None)
         self._preempted.append(sequence)
@@ -202,5 +318,6 @@ class Batcher:
     def _stop(self, sequence: Sequence) -> None:
         # Steps in flight may still write to these blocks, but they run before any step that reuses them.
         self._running.remove(sequence)
+        self._end_prefill(sequence)
         self.pool.release(sequence.blocks[sequence.freed_blocks :])
         sequence.drop_blocks()

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 
@@ -37,8 +37,10 @@ class BlockPool:
     def count_held(self, blocks: Iterable[int]) -> int:
         return sum(block in self._holders for block in blocks)
 
-    def count_unshared(self, blocks: Iterable[int]) -> int:
-        return sum(self._holders[block] == 1 for block in blocks)
+    def count_freed(self, blocks: Sequence[int], released: Counter[int]) -> int:
+        """How many blocks releasing these would free, on top of `released`, to which they are added."""
+        released.update(blocks)
+        return sum(self._holders[block] == released[block] for block in blocks)
 
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:

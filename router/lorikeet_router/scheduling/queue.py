@@ -1,8 +1,8 @@
-"""The sequences that wait for a place in the batch, in an order that shares it fairly by tokens.
+"""The queue of sequences that wait for a place in the batch, in an order that shares it fairly by tokens.
 
-This is self-clocked fair queueing. A flow is a tenant or, where there are none, an adapter. A sequence's turn
-is the tokens that its flow will have had once it is served, on a clock that follows the queue's head.
-So a flood's requests line up far into the future, and another flow's first request comes before most of them.
+This is self-clocked fair queueing among groups. A group is a tenant or, without tenants, an adapter. A
+sequence's virtual finish time is the count of tokens that its group will have had once it is served. So a
+busy group's requests line up far into the future, and another group's first request goes before most of them.
 """
 
 import itertools
@@ -19,27 +19,36 @@ _EXPECTED_ANSWER = 256
 
 class FairQueue:
     def __init__(self) -> None:
-        self._waiting: list[Sequence] = []  # by turn
+        self._waiting: list[Sequence] = []  # sorted by virtual finish time
         self._groups: dict[Hashable, ShareGroup] = {}
-        self._virtual_time = 0
-        self._arrivals = itertools.count()
+        self._virtual_time = 0  # follows the head of the queue
+        self._arrivals = itertools.count()  # breaks ties
 
     def __iter__(self) -> Iterator[Sequence]:
         return iter(self._waiting)
 
+    @property
+    def is_contended(self) -> bool:
+        """Whether a sequence waits while more than one group has sequences."""
+        return bool(self._waiting) and len(self._groups) > 1
+
     def join(self, sequence: Sequence) -> None:
-        group = sequence.group = self._groups.setdefault(_group_key(sequence), ShareGroup())
-        group.members += 1
-        group.last_finish = max(self._virtual_time, group.last_finish) + _expected_tokens(sequence)
-        sequence.virtual_finish = group.last_finish, next(self._arrivals)
+        """Queue a new sequence, or one that is back from waiting for its evicted adapter."""
+        if sequence.group is None:
+            group = sequence.group = self._groups.setdefault(_group_key(sequence), ShareGroup())
+            group.members += 1
+            group.last_finish = max(self._virtual_time, group.last_finish) + _expected_tokens(sequence)
+            finish = group.last_finish
+        else:
+            finish = max(self._virtual_time, sequence.virtual_finish[0])
+        sequence.virtual_finish = finish, next(self._arrivals)
         self.put_back(sequence)
 
     def leave(self, sequence: Sequence) -> None:
-        """For good, whether it waits or runs. Its flow is charged for what it really had."""
+        """Remove a sequence that has ended, and charge its group for the tokens that it really had."""
         if (group := sequence.group) is None:
             return
-        if not sequence.blocks:
-            self._remove(sequence)
+        self.discard(sequence)
         had = len(sequence.tokens) if sequence.blocks or sequence.generated else 0
         group.last_finish += had - _expected_tokens(sequence)
         group.members -= 1
@@ -47,24 +56,29 @@ class FairQueue:
             del self._groups[_group_key(sequence)]
 
     def take(self, sequence: Sequence) -> None:
+        """Remove a sequence that starts to run."""
         self._virtual_time = max(self._virtual_time, self._waiting[0].virtual_finish[0])
-        self._remove(sequence)
+        self.discard(sequence)
 
-    def move_to_front(self, sequence: Sequence) -> None:
-        virtual_finish = self._waiting[0].virtual_finish[0] - 1, next(self._arrivals)
-        self._remove(sequence)
-        sequence.virtual_finish = virtual_finish
+    def discard(self, sequence: Sequence) -> None:
+        """Remove a sequence from the queue, if it is there. It stays a member of its group."""
+        index = bisect_left(self._waiting, sequence.virtual_finish, key=BY_VIRTUAL_FINISH)
+        if index < len(self._waiting) and self._waiting[index] is sequence:
+            del self._waiting[index]
+
+    def move_to_front(self, sequence: Sequence, ahead_of: Sequence) -> None:
+        """Give a waiting sequence priority over all that wait, and over `ahead_of`."""
+        first = min(self._waiting[0].virtual_finish, ahead_of.virtual_finish)
+        self.discard(sequence)
+        sequence.virtual_finish = first[0] - 1, next(self._arrivals)
         self._waiting.insert(0, sequence)
 
     def put_back(self, sequence: Sequence, behind: Sequence | None = None) -> None:
+        """Queue a preempted sequence at its old place, or after `behind` if that is later."""
         if behind is not None:
-            sequence.virtual_finish = max(
-                sequence.virtual_finish, (behind.virtual_finish[0], next(self._arrivals))
-            )
+            after = behind.virtual_finish[0], next(self._arrivals)
+            sequence.virtual_finish = max(sequence.virtual_finish, after)
         insort(self._waiting, sequence, key=BY_VIRTUAL_FINISH)
-
-    def _remove(self, sequence: Sequence) -> None:
-        del self._waiting[bisect_left(self._waiting, sequence.virtual_finish, key=BY_VIRTUAL_FINISH)]
 
 
 def _group_key(sequence: Sequence) -> Hashable:

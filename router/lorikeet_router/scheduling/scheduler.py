@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError, RequestError
+from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.jobs import AdapterRef, Job, Occupancy, Pooling, Sampled
 from lorikeet_router.scheduling.adapter_pool import AdapterPool
 from lorikeet_router.scheduling.batcher import Batcher
@@ -23,7 +23,7 @@ from lorikeet_router.scheduling.plan import (
 )
 from lorikeet_router.scheduling.quarantine import STRIKES_TO_FAIL, Quarantine
 from lorikeet_router.scheduling.sequence import Sequence
-from lorikeet_router.sizes import format_size
+from lorikeet_router.scheduling.time_slices import PATIENCE
 
 # With a second step queued, the shard doesn't wait while the router deals with the first one's tokens.
 STEPS_IN_FLIGHT = 2
@@ -40,7 +40,7 @@ _CRASHING_ADAPTER = (
 @dataclass(slots=True)
 class _StepInFlight:
     work: list[tuple[Sequence, Work]]
-    ended: list[Sequence]  # the shard is done with these, and their adapters, once it has answered
+    leaving: list[Sequence]  # once the shard has answered, it is done with these and with their adapters
 
 
 class Scheduler:
@@ -49,12 +49,18 @@ class Scheduler:
         self._batcher = Batcher(limits)
         self._adapters = AdapterPool(limits.adapter_memory)
         self._sequences: dict[int, Sequence] = {}
-        self._ended: list[Sequence] = []
+        self._leaving: list[Sequence] = []  # ended, or losing their adapters; the next step releases them
         self._in_flight: deque[_StepInFlight] = deque()
         self._quarantine = Quarantine()
         self._constrained: set[Sequence] = set()
         self._drafting: set[Sequence] = set()
         self._mask_requests: dict[int, MaskRequest] = {}
+        self._now = 0.0  # as of the last call that told the time
+
+    @property
+    def has_waiters(self) -> bool:
+        """Whether the passing of time alone may change the plan, because a sequence may become overdue."""
+        return self._adapters.has_pending or self._batcher.is_contended
 
     @property
     def is_isolating_suspect(self) -> bool:
@@ -74,14 +80,16 @@ class Scheduler:
         if adapter_from is None:  # an aLoRA that isn't invoked changes nothing
             job, adapter_from = replace(job, adapter=None), 0
         if job.adapter is not None:
-            self._check_room(job.adapter)
+            self._adapters.check_fits(job.adapter)
         sequence = Sequence(sequence_id, job, list(job.prompt), adapter_from, pooling)
+        sequence.prompt_hash = hash((job.tenant, job.adapter, job.prompt))
+        sequence.overdue_at = now + PATIENCE
         self._sequences[sequence_id] = sequence
         if job.constraint is not None:
             self._constrained.add(sequence)
             self._mask_requests[sequence_id] = MaskRequest(sequence_id, job.constraint, ())
         self._quarantine.hold(sequence)
-        self._enter(now)
+        self._leave_quarantine()
 
     def cancel(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
@@ -101,9 +109,17 @@ class Scheduler:
         )
 
     def plan_adapters(self, now: float) -> list[AdapterLoad | AdapterUnload]:
-        self._enter(now)
+        """The loads and unloads to start now. Call it before `plan_step`, which goes by this time."""
+        self._now = now
+        self._leave_quarantine()
         moves = self._adapters.plan(now)
         self._queue_ready()
+        for sequence in self._adapters.plan_preemptions(now, self._batcher.running):
+            if sequence.id in self._sequences and not sequence.losing_adapter:
+                sequence.losing_adapter = True
+                self._batcher.suspend(sequence)
+                self._drafting.discard(sequence)
+                self._leaving.append(sequence)
         return moves
 
     @property
@@ -111,32 +127,20 @@ class Scheduler:
         return self._adapters.pins
 
     def check_pin(self, ref: AdapterRef, replaces: AdapterRef | None = None) -> Counter[AdapterRef]:
-        """Return the pins as they would be with this one, or raise if they would leave too little room.
-
-        They must leave room for one more adapter as large as the largest that is pinned or in use. So no
-        open request loses its room, and a pinned adapter's next version can be loaded beside it.
-        """
+        """Return the pins as they would be with this one, or raise if they would leave too little room."""
         pins = self.pins + Counter([ref]) - Counter([replaces] if replaces else [])
-        in_use = filter(None, (each.job.adapter for each in self._sequences.values()))
-        pinned, largest = (
-            sum(each.size_bytes for each in pins),
-            max(e.size_bytes for e in (ref, *pins, *in_use)),
-        )
-        if pinned + largest > self._limits.adapter_memory:
-            raise InvalidRequestError(
-                f"pinning this adapter would leave no room for others: pinned adapters would take "
-                f"{format_size(pinned)} of the pool's {format_size(self._limits.adapter_memory)}, and "
-                f"{format_size(largest)} must stay free for one more; load it without `pinned`, unload a "
-                "pinned adapter, or start the server with a larger --adapter-memory"
-            )
+        in_use = [each.job.adapter for each in self._sequences.values() if each.job.adapter]
+        self._adapters.check_pins(pins, [ref, *in_use])
         return pins
 
     def pin(self, ref: AdapterRef, replaces: AdapterRef | None = None) -> None:
         """Keep the adapter in the pool from the moment that it is loaded."""
         self._adapters.set_pins(self.check_pin(ref, replaces))
+        self._queue_ready()
 
     def unpin(self, ref: AdapterRef) -> None:
         self._adapters.set_pins(self.pins - Counter([ref]))
+        self._queue_ready()
 
     def retire_adapter(self, ref: AdapterRef) -> None:
         self._adapters.retire(ref)
@@ -145,14 +149,15 @@ class Scheduler:
         return self._adapters.count_users(ref)
 
     def adapter_loaded(self, ref: AdapterRef, digest: bytes) -> None:
-        self._adapters.loaded(ref, digest)
+        self._adapters.loaded(ref, digest, self._now)
         self._queue_ready()
 
     def adapter_failed(self, ref: AdapterRef, error: RequestError) -> list[Outcome]:
-        numbers = self._adapters.failed(ref)
-        for number in numbers:
-            self._forget(self._sequences[number])
-        return [(number, error) for number in numbers]
+        sequences = self._adapters.failed(ref)
+        for sequence in sequences:
+            self._forget(sequence)
+            self._batcher.remove(sequence)
+        return [(sequence.id, error) for sequence in sequences]
 
     def plan_masks(self) -> list[MaskRequest]:
         """Each is to be answered by `mask_ready` or `cancel`, and by `mask_overdue` if that takes long."""
@@ -173,21 +178,21 @@ class Scheduler:
         # Drafts follow the last token, and what follows them depends on how many are right.
         if len(self._in_flight) >= (1 if self._drafting else STEPS_IN_FLIGHT) or self._expects_mask():
             return None
-        counts, preempted = self._batcher.next_batch()
-        step, flight = SchedulerOutput([], [], [], len(preempted)), _StepInFlight([], self._ended)
+        counts, preempted = self._batcher.next_batch(self._now)
+        step, flight = SchedulerOutput([], [], [], len(preempted)), _StepInFlight([], self._leaving)
         self._drafting.difference_update(preempted)
-        for sequence in (*self._ended, *preempted):
+        for sequence in (*self._leaving, *preempted):
             if sequence.on_shard:
                 sequence.on_shard = False
                 step.releases.append(sequence.id)
-        if not (counts or step.releases or self._ended):
+        if not (counts or step.releases or self._leaving):
             return None
         for sequence, count in counts.items():
             if not sequence.on_shard:
                 step.starts.append(_start(sequence))
             step.work.append(_send(sequence, count))
             flight.work.append((sequence, step.work[-1]))
-        self._ended = []
+        self._leaving = []
         self._in_flight.append(flight)
         return step
 
@@ -196,8 +201,11 @@ class Scheduler:
         flight, results = self._in_flight.popleft(), dict[int, list[Output]]()
         for number, outcome in outcomes:
             results.setdefault(number, []).append(outcome)
-        for sequence in flight.ended:
+        for sequence in flight.leaving:
             self._release_adapter(sequence)
+            if sequence.id in self._sequences:
+                sequence.losing_adapter, sequence.adapter = False, None
+                self._enqueue(sequence)
         events: list[Outcome] = []
         for sequence, work in flight.work:
             sequence.steps_in_flight -= 1
@@ -209,7 +217,7 @@ class Scheduler:
 
     def shard_lost(self) -> list[Outcome]:
         """Start over with an empty shard. Sequences keep their tokens, and compute them again."""
-        loading = {self._sequences[number] for number in self._adapters.awaiting_loads()}
+        loading = self._adapters.awaiting_loads()
         involved = set(loading)
         for flight in self._in_flight:
             for sequence, work in flight.work:
@@ -226,28 +234,23 @@ class Scheduler:
             self._forget(self._sequences[number])
         self._batcher = Batcher(self._limits)
         self._adapters = AdapterPool(self._limits.adapter_memory, self.pins)
-        self._ended, self._in_flight, self._drafting = [], deque(), set()
+        self._leaving, self._in_flight, self._drafting = [], deque(), set()
         for sequence in self._sequences.values():
             sequence.reset_after_shard_loss()
         self._quarantine.hold_all(self._sequences.values())
         return failures
 
-    def _check_room(self, ref: AdapterRef) -> None:
-        room = self._limits.adapter_memory - sum(each.size_bytes for each in self.pins)
-        if ref.size_bytes > room and ref not in self.pins:
-            raise AdapterError(
-                f"the adapter takes {format_size(ref.size_bytes)}, and pinned adapters leave only "
-                f"{format_size(room)} of the pool; unload a pinned adapter, or start the server with a "
-                "larger --adapter-memory"
-            )
-
-    def _enter(self, now: float) -> None:
+    def _leave_quarantine(self) -> None:
         for sequence in self._quarantine.release():
-            if sequence.job.adapter is None:
-                self._batcher.add(sequence)
-            else:
-                self._adapters.acquire(sequence.id, sequence.job.adapter, now, sequence.job.tenant)
-                self._queue_ready()
+            self._enqueue(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        """Queue a sequence for its adapter or, if it has none, for the batch."""
+        if sequence.job.adapter is None:
+            self._batcher.add(sequence)
+        else:
+            self._adapters.acquire(sequence, sequence.job.adapter)
+            self._queue_ready()
 
     def _expects_mask(self) -> bool:
         """Whether the next step should wait for a constrained row's result, and briefly for its mask.
@@ -278,7 +281,7 @@ class Scheduler:
             self._batcher.pool.withdraw(sequence.known_hashes)
         elif sequence.blocks:
             sequence.sent_tokens += accepted
-            self._batcher.computed(sequence, work.position + work.count + accepted)
+            self._batcher.computed(sequence, work.position + work.count + accepted, self._now)
         if ended:
             self._end(sequence)
         elif work.sample:
@@ -303,10 +306,9 @@ class Scheduler:
         (self._drafting.add if sequence.drafts else self._drafting.discard)(sequence)
 
     def _queue_ready(self) -> None:
-        for number, resident in self._adapters.take_ready():
-            assert resident.digest is not None
-            sequence = self._sequences[number]
-            sequence.adapter, sequence.digest = resident.number, resident.digest
+        for sequence, entry in self._adapters.take_ready():
+            assert entry.digest is not None
+            sequence.adapter, sequence.digest = entry.number, entry.digest
             self._batcher.add(sequence)
 
     def _forget(self, sequence: Sequence) -> bool:
@@ -321,15 +323,17 @@ class Scheduler:
         if self._forget(sequence):
             return
         self._batcher.remove(sequence)
+        if sequence.losing_adapter:  # its release is already on the way
+            return
         # Even if it is off the shard for us, the step that says so may not have run yet.
         if sequence.on_shard or sequence.adapter is not None:
-            self._ended.append(sequence)
+            self._leaving.append(sequence)
         else:
             self._release_adapter(sequence)
 
     def _release_adapter(self, sequence: Sequence) -> None:
         if sequence.job.adapter is not None:
-            self._adapters.release(sequence.id, sequence.job.adapter)
+            self._adapters.release(sequence, sequence.job.adapter)
 
 
 def _last_occurrence(invocation: tuple[int, ...], prompt: tuple[int, ...]) -> int | None:

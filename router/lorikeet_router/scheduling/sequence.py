@@ -1,6 +1,7 @@
 """One job in the scheduler: a count of tokens known, and a count sent to be computed."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -29,6 +30,13 @@ class Sequence:
     adapter: int | None = None
     digest: bytes = b""
     rotary_length: int = 0
+    prompt_hash: int = 0  # equal for sequences that would compute the same blocks for their prompts
+
+    overdue_at: float = 0.0  # while it waits: from when it may preempt others
+    admitted_at: float = 0.0
+    protected_until: float = math.inf  # the end of its time slice; infinite until the slice has started
+    lost_tokens: int = 0  # the most that a preemption has discarded; up to here it is only recomputing
+    losing_adapter: bool = False  # preempted to free its adapter, and not yet released by the shard
 
     scored: int = 0  # the prompt logprobs reported so far
     proposer: NgramProposer | None = None
@@ -60,8 +68,13 @@ class Sequence:
     @property
     def uncomputed_tokens(self) -> int:
         """The tokens to compute before its next one can be sampled; 0 if the last is being sampled."""
-        generated = self.length - len(self.job.prompt)
-        return self.length - self.sent_tokens if generated < self.job.max_new_tokens else 0
+        length = len(self.tokens) + self.tokens_in_flight
+        return length - self.sent_tokens if length - len(self.job.prompt) < self.job.max_new_tokens else 0
+
+    @property
+    def has_started(self) -> bool:
+        """Whether it is running, or has begun a time slice since it last got its adapter."""
+        return bool(self.blocks) or self.protected_until < math.inf
 
     @property
     def lacks_mask(self) -> bool:
@@ -88,6 +101,7 @@ class Sequence:
         return self._hashes
 
     def drop_blocks(self) -> None:
+        self.lost_tokens = max(self.lost_tokens, self.sent_tokens)
         self.blocks, self.drafts = [], []
         self.sent_tokens = self.sent_blocks = self.freed_blocks = 0
 
@@ -95,6 +109,7 @@ class Sequence:
         self.drop_blocks()
         self.group, self.adapter, self.on_shard = None, None, False
         self.tokens_in_flight = self.steps_in_flight = 0
+        self.losing_adapter, self.protected_until = False, math.inf
 
     def set_rotary_length(self, length: int) -> None:
         if length != self.rotary_length:

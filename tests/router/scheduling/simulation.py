@@ -3,12 +3,13 @@
 import hashlib
 import math
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
-from lorikeet_router.jobs import AdapterRef, Sampled
+from lorikeet_router.jobs import AdapterRef, Job, Sampled
+from lorikeet_router.scheduling.adapter_pool import LOADS_AT_ONCE
 from lorikeet_router.scheduling.plan import AdapterLoad, PoolingOutput, PromptLogprobs, SchedulerLimits
 from lorikeet_router.scheduling.rotary import RotaryRule
 from lorikeet_router.scheduling.scheduler import Scheduler
@@ -16,7 +17,6 @@ from lorikeet_router.scheduling.scheduler import Scheduler
 VOCAB = 50
 POISON = VOCAB  # a prompt token that makes the model's output NaN
 KILLER = VOCAB + 1  # one that kills the shard
-TICK_SECONDS = 0.1
 
 
 def limits(**changes):
@@ -190,6 +190,7 @@ class Simulation:
     def __init__(self, limits, rng=None):
         self.scheduler, self.shard, self.rng = Scheduler(limits), FakeShard(limits), rng
         self.ticks = self.deaths = 0
+        self.tick_seconds = 0.1
         self.jobs, self.answers, self.endings, self.cached = [], [], {}, {}
         self.starts, self.loads, self.steps = Counter(), Counter(), []
         self.outputs = []  # for each job, those of its prompt's positions that were scored or pooled
@@ -203,7 +204,7 @@ class Simulation:
         self.answers.append([])
         self.outputs.append([])
         self.logprobs.append([])
-        self.scheduler.add(len(self.jobs) - 1, job, self.ticks * TICK_SECONDS, pooling)
+        self.scheduler.add(len(self.jobs) - 1, job, self.now, pooling)
         return len(self.jobs) - 1
 
     def cancel(self, number):
@@ -215,6 +216,10 @@ class Simulation:
         self.shard, self.deaths = FakeShard(self.shard.limits), self.deaths + 1
         self._sent, self._answered, self._loading = deque(), deque(), []
         self._deliver(self.scheduler.shard_lost())
+
+    @property
+    def now(self):
+        return self.ticks * self.tick_seconds
 
     @property
     def open(self):
@@ -270,7 +275,8 @@ class Simulation:
                 else:
                     assert POISON in job.prompt or version == "broken"
                 continue
-            expected, outputs, outputs_after = solo_run(job, self.shard.limits)
+            wanted = replace(job, max_new_tokens=len(answer) or 1) if ending == "cancelled" else job
+            expected, outputs, outputs_after = solo_run(wanted, self.shard.limits)
             if ending == "pooled":
                 assert (answer, self.outputs[number]) == ([], outputs), number
                 continue
@@ -284,7 +290,12 @@ class Simulation:
         assert not (self.scheduler._sequences or self.scheduler._constrained or self.scheduler._drafting)
         assert not (self.scheduler._batcher._queue._groups or self.scheduler._quarantine._records)
         # Only if no adapter is still held can one that takes the whole pool be loaded at once.
-        self.scheduler._adapters.acquire(-1, adapter("whole", size=self.shard.limits.adapter_memory), 0)
+        for ref in list(self.scheduler.pins.elements()):
+            self.scheduler.unpin(ref)
+        assert not (self.scheduler.has_waiters or self.scheduler._batcher._prefilling)
+        self.scheduler.add(
+            -1, Job((1,), 1, adapter=adapter("whole", size=self.shard.limits.adapter_memory)), 0
+        )
         assert isinstance(self.scheduler.plan_adapters(0)[-1], AdapterLoad)
 
     def _happens(self, chance):
@@ -313,12 +324,14 @@ class Simulation:
 
     def _plan(self):
         self._masks += [(self.ticks, wanted) for wanted in self.scheduler.plan_masks()]
-        for move in self.scheduler.plan_adapters(self.ticks * TICK_SECONDS):
+        for move in self.scheduler.plan_adapters(self.now):
             if isinstance(move, AdapterLoad):
                 self.shard.begin_load(move)
                 self._loading.append(move)
                 self.loads[move.ref] += 1
+                assert len(self._loading) <= LOADS_AT_ONCE
             else:
+                assert self.shard.adapters[move.adapter] not in self.scheduler.pins
                 self.shard.unload(move.adapter)
         while step := self.scheduler.plan_step():
             self._sent.append(step)

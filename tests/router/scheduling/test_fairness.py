@@ -84,7 +84,7 @@ def test_small_adapters_and_the_base_pass_an_adapter_that_waits_for_room():
     simulation = Simulation(limits(block_count=200))
     holder = simulation.submit(job(new_tokens=300, ref=adapter("holder", size=60)))
     blocked = simulation.submit(job(ref=adapter("blocked", size=60)))
-    simulation.run_until(lambda: simulation.ticks > 100)
+    simulation.run_until(lambda: simulation.ticks > 5)
     for ref in (None, adapter("small")):
         simulation.submit(job(ref=ref))
     simulation.run_until(lambda: simulation.open == [holder, blocked], ticks=20)
@@ -167,7 +167,7 @@ def calls_to_plan_a_step(waiting):
     simulation = Simulation(limits(batch_size=4))
     for number in range(waiting):
         simulation.submit(job(new_tokens=40, ref=adapter(f"n{number}") if number % 2 else None))
-    simulation.run_until(lambda: simulation.ticks > 25)  # the first wish has lost its patience
+    simulation.run_until(lambda: simulation.ticks > 25)  # the first pending load is overdue
     with cProfile.Profile() as profile:
         simulation.tick()
     return pstats.Stats(profile).total_calls

@@ -1,6 +1,7 @@
 """A shard that dies. The simulation's `finish` checks that every answer is still the solo run's."""
 
 from lorikeet_router.jobs import Job
+from lorikeet_router.scheduling.sequence import Sequence
 from tests.router.scheduling.simulation import KILLER, Simulation, Thirds, adapter, limits
 
 
@@ -46,9 +47,10 @@ def test_nobody_is_blamed_beside_a_load_whose_request_has_hung_up():
     for death in range(3):
         simulation.tick()
         if death == 2:  # as if the request had come, and gone, before the trial began
-            simulation.scheduler._adapters.acquire(-1, abandoned := adapter("abandoned"), 0)
+            sequence = Sequence(-1, Job((1,), 1), [1])
+            simulation.scheduler._adapters.acquire(sequence, abandoned := adapter("abandoned"))
             simulation.tick()
-            simulation.scheduler._adapters.release(-1, abandoned)
+            simulation.scheduler._adapters.release(sequence, abandoned)
         simulation.kill_shard()
     simulation.stalled.clear()
     simulation.finish()

@@ -87,3 +87,21 @@ def test_the_adapter_that_was_used_longest_ago_is_evicted():
     for name in "abaca":
         cached_tokens(simulation, PROMPT, adapter(name))
     assert simulation.loads[adapter("a")] == 1
+
+
+@pytest.mark.parametrize("first_is_scored", [False, True])
+def test_requests_that_arrive_together_compute_their_common_prompt_once(first_is_scored):
+    simulation = Simulation(limits(block_count=200, step_tokens=64))
+    for number in range(12):
+        simulation.submit(Job(PROMPT, 3, prompt_logprobs=first_is_scored and number == 0))
+    simulation.finish()
+    assert sorted(simulation.cached.values()) == [0] + [16] * 11
+
+
+def test_a_request_goes_on_when_the_one_that_computes_its_prompt_is_cancelled():
+    simulation = Simulation(limits(step_tokens=4))
+    first, second = (simulation.submit(Job(PROMPT, 3)) for _ in range(2))
+    simulation.tick()
+    simulation.cancel(first)
+    simulation.finish()
+    assert simulation.endings[second] == "length"

@@ -1,8 +1,11 @@
 import os
 import random
+from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
+from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.jobs import Job, Sampling
 from lorikeet_router.scheduling.rotary import RotaryRule
 from tests.router.scheduling.simulation import KILLER, POISON, VOCAB, Simulation, Thirds, adapter, limits
@@ -22,7 +25,7 @@ def random_job(rng, prefixes, adapters, longest):
         adapter=rng.choice(adapters),
         prompt_logprobs=rng.random() < 0.25,
         constraint=constraint if rng.random() < 0.2 else None,
-        tenant=rng.choice(["", "", "other"]),
+        tenant=rng.choice(["", "", "other", "third"]),
     )
 
 
@@ -48,10 +51,19 @@ def simulate(seed, jobs=80):
     for name, tokens in (("early", prefixes[1][2:4]), ("late", prefixes[3][20:21])):
         adapters.append(adapter(name, invocation=tuple(tokens)))
     simulation, load = Simulation(sizes, rng), rng.choice([0.05, 0.3, 1.0])
+    scheduler, simulation.tick_seconds = simulation.scheduler, rng.choice([0.01, 0.1, 1.0])
     while len(simulation.jobs) < jobs:
         if rng.random() < load:
             job = random_job(rng, prefixes, adapters, sizes.block_size * sizes.block_count)
+            if job.adapter and job.adapter.size_bytes > 100 - sum(e.size_bytes for e in scheduler.pins):
+                job = replace(job, adapter=None)
             simulation.submit(job, "mean" if rng.random() < 0.1 else None)
+        if rng.random() < load / 5 and (ref := rng.choice(adapters)):
+            if ref in scheduler.pins:
+                scheduler.unpin(ref)
+            elif scheduler.count_users(ref) is not None:
+                with suppress(InvalidRequestError):
+                    scheduler.pin(ref)
         if simulation.jobs and rng.random() < load / 4:
             simulation.cancel(rng.choice(range(len(simulation.jobs))[-10:]))
         # A sequence that is alone at three deaths, with no token between them, would rightly be blamed.
