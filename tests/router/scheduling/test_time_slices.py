@@ -174,3 +174,12 @@ def test_without_tenants_a_full_batch_is_not_time_sliced():
         simulation.submit(job(100, adapter(name)))
     simulation.finish()
     assert set(simulation.starts.values()) == {1}
+
+
+@pytest.mark.parametrize("pool", [40, 100])
+def test_a_flood_that_fills_the_batch_and_perhaps_the_pool_keeps_no_tenant_waiting(pool):
+    simulation = Simulation(limits(batch_size=64, block_count=9999, adapter_memory=pool, attention_span=8))
+    for number in range(120):
+        simulation.submit(job(2000, adapter(f"n{number % 4}"), "loud"))
+    run_for(simulation, 3)
+    serve_newcomer(simulation, job(4, adapter("new"), "quiet"), within_seconds=5)
