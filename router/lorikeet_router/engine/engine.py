@@ -12,11 +12,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from lorikeet_proto.shard_pb2 import InfoResponse
-from lorikeet_router.engine.loads import Loads
-from lorikeet_router.engine.masks import fetch_mask, patience
 from lorikeet_router.engine.messages import limits_of
-from lorikeet_router.engine.shard import ShardLostError, Shards
-from lorikeet_router.engine.step_log import StepStats
+from lorikeet_router.engine.shard import Loads, ShardLostError, Shards
+from lorikeet_router.engine.step_stats import StepStats
 from lorikeet_router.engine.stream import OutputStream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.fair_share import FairSemaphore, current_tenant
@@ -318,3 +316,35 @@ class Engine:
         for number, result in events:
             if self._streams[number].put(result):
                 self._forget(number)
+
+
+def patience(step_seconds: float) -> float:
+    """How long the next step waits for a mask. Missing it would cost the sequence a whole step."""
+    return min(max(step_seconds / 4, 0.003), 0.02)
+
+
+async def fetch_mask(
+    wanted: MaskRequest, seconds: float, on_overdue: Callable[[], None]
+) -> tuple[list[bytes] | RequestError, bool]:
+    """The masks or the reason why there are none, and whether they came within the `seconds`."""
+    in_time = True
+
+    def overdue() -> None:
+        nonlocal in_time
+        in_time = False
+        on_overdue()
+
+    timer = asyncio.get_running_loop().call_later(seconds, overdue)
+    try:
+        return await wanted.constraint.masks(wanted.taken, wanted.drafts), in_time
+    except RequestError as error:
+        return error, in_time
+    except (Exception, asyncio.CancelledError) as error:
+        # Something that the grammar awaited may be cancelled while this task isn't. The steps need an answer.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        logger.exception("A grammar failed")
+        reason = f"the grammar failed ({type(error).__name__}); the server's log has the cause"
+        return GenerationError(reason), in_time
+    finally:
+        timer.cancel()
