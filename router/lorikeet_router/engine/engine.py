@@ -1,4 +1,4 @@
-"""Feeds the scheduler its events and the time, and sends what it plans to the shard."""
+"""The engine loop: feeds events and the time to the scheduler, and sends its plans to the shards."""
 
 import asyncio
 import itertools
@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from lorikeet_proto.shard_pb2 import InfoResponse
 from lorikeet_router.engine.messages import limits_of
-from lorikeet_router.engine.shard import Loads, ShardLostError, Shards
+from lorikeet_router.engine.shard import AdapterTransfers, ShardLostError, Shards
 from lorikeet_router.engine.step_stats import StepStats
 from lorikeet_router.engine.stream import OutputStream, Waker
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
@@ -38,13 +38,15 @@ from lorikeet_router.sizes import format_size
 logger = logging.getLogger(__name__)
 
 _STOPPING = "the server is stopping; send the request again"
-_POLL_SECONDS = 0.05  # only around a restart
+_POLL_SECONDS = 0.05  # how often a call that waits for a restart looks again
 _HOST_TIER_SECONDS = 0.5
 _Reply = TypeVar("_Reply")
 Restart = Callable[[ShardLostError], Awaitable[Shards]]
 
 
 class Engine:
+    """The TokenEngine that runs jobs on a model's shards, and outlives their restarts."""
+
     def __init__(
         self,
         shards: Shards,
@@ -71,7 +73,7 @@ class Engine:
         self.observer = Observer()
         self._shards = shards
         self._connected = True
-        self._asking_again = FairSemaphore(1)
+        self._check_retries = FairSemaphore(1)
         limits = replace(limits_of(info, batch_size), prefix_caching=prefix_caching, speculate=speculate)
         self._scheduler = Scheduler(limits)
         self._ids = itertools.count()
@@ -101,7 +103,7 @@ class Engine:
             async with self._tasks:
                 while True:
                     # In a task of its own: a task group that is failing would swallow our cancellation.
-                    loss = await asyncio.shield(self._tasks.create_task(self._drive()))
+                    loss = await asyncio.shield(self._tasks.create_task(self._run_until_shard_lost()))
                     if restart is None:
                         raise loss
                     self._connected, self._on_host = False, set()
@@ -122,7 +124,7 @@ class Engine:
             await self._shards.close()
 
     async def check_adapter(self, folder: Path, blend: Blend | None = None) -> AdapterTraits:
-        traits = await self._ask(lambda shards: shards.check_adapter(folder, blend))
+        traits = await self._call_with_retry(lambda shards: shards.check_adapter(folder, blend))
         if (size := traits.size_bytes) > self.info.adapter_memory:
             raise AdapterError(
                 f"it takes {format_size(size)}, and the pool for adapters has "
@@ -156,7 +158,7 @@ class Engine:
         self._changed.set()
 
     async def _load(self, ref: AdapterRef) -> None:
-        """AdapterLoad an adapter through a minimal job, which queues and is quarantined like any other."""
+        """Load an adapter through a minimal job, which queues and is quarantined like any other."""
         while self._scheduler.count_users(ref) is None:
             await self.pool(Job(ref.invocation or (0,), 1, adapter=ref, tenant=current_tenant.get()), "last")
 
@@ -207,17 +209,17 @@ class Engine:
         if task := self._mask_tasks.pop(number, None):
             task.cancel()
 
-    async def _drive(self) -> ShardLostError:
-        """For as long as the shards last."""
+    async def _run_until_shard_lost(self) -> ShardLostError:
+        """Plan steps and deliver their outputs. Return the error once a shard dies or hangs."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                loads = Loads(self._shards, tasks, self._on_load)
-                tasks.create_task(self._plan_on_changes(loads))
+                transfers = AdapterTransfers(self._shards, tasks, self._on_load)
+                tasks.create_task(self._plan_on_changes(transfers))
                 tasks.create_task(self._wake_for_waiters())
                 tasks.create_task(self._shards.watch())
                 async for outcomes in self._shards.answers():
                     events = self._scheduler.complete(outcomes)
-                    self._plan(loads)
+                    self._plan(transfers)
                     self._steps.answered(outcomes, self.observer)
                     self._deliver(events)
                     if not self.has_generated:
@@ -229,43 +231,47 @@ class Engine:
             return losses[0]
         return ShardLostError()
 
-    async def _ask(self, question: Callable[[Shards], Awaitable[_Reply]]) -> _Reply:
-        """If the shard is lost, another is asked, but no third: the question may be what kills them.
+    async def _call_with_retry(self, call: Callable[[Shards], Awaitable[_Reply]]) -> _Reply:
+        """Make a call on the shards, and retry it once if they restart meanwhile.
 
-        So the second time, no other suspect may be at work: neither a sequence, nor another such question.
+        The call itself may be what crashes them. So the retry waits until all suspect sequences have cleared,
+        and runs alone: a second crash then points at this call, and it fails.
         """
         with suppress(ShardLostError):
-            return await self._ask_once(question, lambda: not self._scheduler.is_isolating_suspect)
-        async with self._asking_again.slot():
-            return await self._ask_once(question, lambda: not self._scheduler.has_suspects)
+            return await self._call_once(call, lambda: not self._scheduler.is_isolating_suspect)
+        async with self._check_retries.slot():
+            return await self._call_once(call, lambda: not self._scheduler.has_suspects)
 
-    async def _ask_once(
-        self, question: Callable[[Shards], Awaitable[_Reply]], may_ask: Callable[[], bool]
+    async def _call_once(
+        self, call: Callable[[Shards], Awaitable[_Reply]], may_call: Callable[[], bool]
     ) -> _Reply:
-        """Raises ShardLostError only once other shards have taken over."""
-        await self._connected_and(may_ask)
+        """Make a call once `may_call` allows it. ShardLostError is raised only after the restart."""
+        await self._wait_connected(may_call)
         asked = self._shards
         try:
-            return await question(asked)
+            return await call(asked)
         except ShardLostError as loss:
-            # It has a cause if the time ran out. The shard may then be hung, or slow at this alone.
+            # Only a timeout has a cause. Wait to see whether the shard is hung, or just slow at this call.
             late = loss.cause
-            await self._connected_and(lambda: self._shards is not asked or (bool(late) and not asked.stalled))
+            await self._wait_connected(
+                lambda: self._shards is not asked or (bool(late) and not asked.stalled)
+            )
             if self._shards is asked:
                 raise AdapterError(f"the model's process is too slow at checking it: {late}") from None
             raise
 
-    async def _connected_and(self, condition: Callable[[], bool]) -> None:
+    async def _wait_connected(self, condition: Callable[[], bool]) -> None:
+        """Wait until shards are connected and the condition holds. Raises if the engine stops first."""
         while self.healthy and not (self._connected and condition()):
             await asyncio.sleep(_POLL_SECONDS)
         if not self.healthy:
             raise GenerationError(_STOPPING)
 
-    async def _plan_on_changes(self, loads: Loads) -> None:
-        """Jobs that arrive in one turn of the event loop share a step."""
+    async def _plan_on_changes(self, transfers: AdapterTransfers) -> None:
+        """Plan after each change. Jobs that arrive in one turn of the event loop share a step."""
         while await self._changed.wait():
             self._changed.clear()
-            self._plan(loads)
+            self._plan(transfers)
 
     async def _wake_for_waiters(self) -> None:
         """Plan again when a waiting job may have become overdue, even if nothing else happens."""
@@ -274,13 +280,13 @@ class Engine:
             if self._scheduler.has_waiters:
                 self._changed.set()
 
-    def _plan(self, loads: Loads) -> None:
+    def _plan(self, transfers: AdapterTransfers) -> None:
         for move in self._scheduler.plan_adapters(time.monotonic()):
-            loads.start(move)
+            transfers.start(move)
             if isinstance(move, AdapterUnload):
                 self.observer.adapter_unloaded()
-        for wanted in self._scheduler.plan_masks():
-            self._mask_tasks[wanted.sequence] = self._tasks.create_task(self._mask(wanted))
+        for request in self._scheduler.plan_masks():
+            self._mask_tasks[request.sequence] = self._tasks.create_task(self._mask(request))
         while step := self._scheduler.plan_step():
             self._shards.send(step)
             self._steps.sent(step)
@@ -295,14 +301,15 @@ class Engine:
             self.observer.adapter_loaded(seconds)
         self._changed.set()
 
-    async def _mask(self, wanted: MaskRequest) -> None:
-        number = wanted.sequence
+    async def _mask(self, request: MaskRequest) -> None:
+        """Fetch a constrained sequence's next masks while the steps go on."""
+        number = request.sequence
 
-        def go_on_without() -> None:
+        def on_overdue() -> None:
             self._scheduler.mask_overdue(number)
             self._changed.set()
 
-        masks, in_time = await fetch_mask(wanted, patience(self._steps.last_seconds), go_on_without)
+        masks, in_time = await _fetch_mask(request, _mask_wait_seconds(self._steps.last_seconds), on_overdue)
         if self._mask_tasks.pop(number, None) is None:  # the job has ended meanwhile
             return
         if isinstance(masks, RequestError):
@@ -318,15 +325,15 @@ class Engine:
                 self._forget(number)
 
 
-def patience(step_seconds: float) -> float:
+def _mask_wait_seconds(step_seconds: float) -> float:
     """How long the next step waits for a mask. Missing it would cost the sequence a whole step."""
     return min(max(step_seconds / 4, 0.003), 0.02)
 
 
-async def fetch_mask(
-    wanted: MaskRequest, seconds: float, on_overdue: Callable[[], None]
+async def _fetch_mask(
+    request: MaskRequest, seconds: float, on_overdue: Callable[[], None]
 ) -> tuple[list[bytes] | RequestError, bool]:
-    """The masks or the reason why there are none, and whether they came within the `seconds`."""
+    """Return the grammar masks or the error, and whether they came within `seconds`."""
     in_time = True
 
     def overdue() -> None:
@@ -336,7 +343,7 @@ async def fetch_mask(
 
     timer = asyncio.get_running_loop().call_later(seconds, overdue)
     try:
-        return await wanted.constraint.masks(wanted.taken, wanted.drafts), in_time
+        return await request.constraint.masks(request.taken, request.drafts), in_time
     except RequestError as error:
         return error, in_time
     except (Exception, asyncio.CancelledError) as error:

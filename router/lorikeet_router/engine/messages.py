@@ -1,4 +1,4 @@
-"""Between the scheduler's plans and the messages of shard.proto."""
+"""Converts the scheduler's plans to the messages of shard.proto, and the replies back."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace

@@ -1,4 +1,4 @@
-"""The router's end of shard.proto."""
+"""The router's gRPC client for the shards. shard.proto says what each call means."""
 
 import asyncio
 import time
@@ -23,21 +23,23 @@ if TYPE_CHECKING:
 _Reply = TypeVar("_Reply")
 
 DEFAULT_TIMEOUT = 120  # seconds
-_WATCHES_PER_TIMEOUT = 24
-_STALLED_AFTER = 6  # of those
+_TICKS_PER_TIMEOUT = 24
+_STALLED_AFTER = 6  # ticks of the watchdog
 # Each check takes one of the shard's threads, and processor time from its steps. Loads have a limit of their
 # own, in the scheduler, so that a bad adapter is refused promptly however many are loading.
 _CHECKS_AT_ONCE = 3
 
 
 class ShardLostError(GenerationError):
+    """A shard has died, hung or disagreed with the others, and has to be restarted."""
+
     def __init__(self, cause: str = "") -> None:
         super().__init__("the model's process has stopped; the server's log has the cause")
         self.cause = cause  # for the log; empty if only the process's exit can tell
 
 
 class Shards:
-    """The processes that hold one model between them. Each gets every call."""
+    """A connection to the processes that hold one model in tensor parallel. Each gets every call."""
 
     def __init__(self, socket_paths: Sequence[Path], timeout: float = DEFAULT_TIMEOUT) -> None:
         options = [
@@ -51,55 +53,55 @@ class Shards:
         self._steps = [asyncio.Queue[messages.StepRequest]() for _ in socket_paths]
         self._checks = FairSemaphore(_CHECKS_AT_ONCE)
         self._timeout = timeout
-        self._unanswered_steps = self._silent_watches = 0
+        self._unanswered_steps = self._silent_ticks = 0
 
     @property
     def stalled(self) -> bool:
-        return self._silent_watches >= _STALLED_AFTER
+        return self._silent_ticks >= _STALLED_AFTER
 
     async def watch(self) -> None:
-        """Raises ShardLostError once a step, or a question between steps, has had no answer for too long.
+        """The watchdog: raise ShardLostError once a step, or a probe between steps, is unanswered too long.
 
-        It counts its own wakings and not the time, so that a pause of the router isn't laid on the shard.
+        It counts its own ticks and not the time, so that a pause of the router isn't blamed on the shard.
         """
         probe: asyncio.Future[list[messages.InfoResponse]] | None = None
         try:
-            while self._silent_watches < _WATCHES_PER_TIMEOUT:
-                await asyncio.sleep(self._timeout / _WATCHES_PER_TIMEOUT)
+            while self._silent_ticks < _TICKS_PER_TIMEOUT:
+                await asyncio.sleep(self._timeout / _TICKS_PER_TIMEOUT)
                 if probe is not None and probe.done():
                     probe.result()
                     probe = None
                 if self._unanswered_steps or probe is not None:
-                    self._silent_watches += 1
+                    self._silent_ticks += 1
                 else:
-                    self._silent_watches = 0
+                    self._silent_ticks = 0
                     probe = asyncio.ensure_future(
-                        _all(each.Info(messages.InfoRequest()) for each in self._stubs)
+                        _gather_all(each.Info(messages.InfoRequest()) for each in self._stubs)
                     )
         finally:
             if probe is not None and not probe.cancel():
                 probe.exception()
-        raise self._hung("a step")
+        raise self._timeout_error("a step")
 
-    def _hung(self, on: str) -> ShardLostError:
+    def _timeout_error(self, on: str) -> ShardLostError:
         return ShardLostError(
             f"it gave no answer to {on} in {self._timeout:g} s; if that is too short, raise --shard-timeout"
         )
 
-    async def _in_time(self, calls: Iterable[Awaitable[_Reply]]) -> list[_Reply]:
+    async def _with_timeout(self, calls: Iterable[Awaitable[_Reply]]) -> list[_Reply]:
         try:
             async with asyncio.timeout(self._timeout):
-                return await _all(calls)
+                return await _gather_all(calls)
         except TimeoutError:
-            raise self._hung("a call about an adapter") from None
+            raise self._timeout_error("a call about an adapter") from None
 
     async def close(self) -> None:
         for channel in self._channels:
             await channel.close()
 
     async def info(self) -> messages.InfoResponse:
-        """With the pools of the shard that has the least memory."""
-        infos = await self._in_time(stub.Info(messages.InfoRequest()) for stub in self._stubs)
+        """Return the model's description, with the smallest KV cache and adapter pool of any shard."""
+        infos = await self._with_timeout(stub.Info(messages.InfoRequest()) for stub in self._stubs)
         infos[0].block_count = min(info.block_count for info in infos)
         infos[0].adapter_memory = min(info.adapter_memory for info in infos)
         return infos[0]
@@ -120,9 +122,9 @@ class Shards:
                 call.exception()  # or asyncio would log the refusal of a check that nobody awaits
 
         # The shard can't stop a check that has begun, so the slot is held until the shard answers.
-        call = asyncio.ensure_future(_all(stub.CheckAdapter(request) for stub in self._stubs))
+        call = asyncio.ensure_future(_gather_all(stub.CheckAdapter(request) for stub in self._stubs))
         call.add_done_callback(on_done)
-        (checks,) = await self._in_time([asyncio.shield(call)])
+        (checks,) = await self._with_timeout([asyncio.shield(call)])
         check = max(checks, key=lambda each: each.size_bytes)
         return AdapterTraits(
             check.size_bytes,
@@ -134,7 +136,7 @@ class Shards:
         )
 
     async def load_adapter(self, load: AdapterLoad) -> bytes:
-        """Return the digest of its content. It ends up on every shard or on none."""
+        """Load an adapter on every shard or on none, and return the digest of its content."""
         request = messages.LoadAdapterRequest(
             adapter=load.adapter,
             folder=str(load.ref.folder),
@@ -143,7 +145,7 @@ class Shards:
             blend=blend_message(load.ref.blend),
         )
         try:
-            replies = await self._in_time(stub.LoadAdapter(request) for stub in self._stubs)
+            replies = await self._with_timeout(stub.LoadAdapter(request) for stub in self._stubs)
             digests = {each.digest for each in replies}
             if len(digests) > 1:
                 raise AdapterError("its files changed while they were being loaded; try again")
@@ -154,18 +156,20 @@ class Shards:
 
     async def unload_adapter(self, unload: AdapterUnload) -> None:
         request = messages.UnloadAdapterRequest(adapter=unload.adapter)
-        await self._in_time(stub.UnloadAdapter(request) for stub in self._stubs)
+        await self._with_timeout(stub.UnloadAdapter(request) for stub in self._stubs)
 
     async def host_tier(self) -> set[tuple[Path, str]]:
-        """The folder and the version of each adapter that all shards hold there."""
-        lists = await self._in_time(stub.ListHostTier(messages.ListHostTierRequest()) for stub in self._stubs)
+        """Return the folder and version of each adapter that all shards keep in host memory."""
+        lists = await self._with_timeout(
+            stub.ListHostTier(messages.ListHostTierRequest()) for stub in self._stubs
+        )
         return set.intersection(
             *({(Path(one.folder), one.version) for one in each.adapters} for each in lists)
         )
 
     async def drop_from_host_tier(self, ref: AdapterRef) -> None:
         request = messages.AdapterVersion(folder=str(ref.folder), version=ref.version)
-        await self._in_time(stub.DropFromHostTier(request) for stub in self._stubs)
+        await self._with_timeout(stub.DropFromHostTier(request) for stub in self._stubs)
 
     def send(self, step: SchedulerOutput) -> None:
         request = step_message(step)
@@ -174,17 +178,17 @@ class Shards:
             queue.put_nowait(request)
 
     async def answers(self) -> AsyncIterator[list[Outcome]]:
-        """One for each step sent, in order, until any shard goes away."""
+        """Yield each step's outcomes, in the order sent, until any shard goes away."""
         streams = [
             aiter(stub.Step(_drain(queue))) for stub, queue in zip(self._stubs, self._steps, strict=True)
         ]
         while True:
-            # All at once, since a shard may wait for a dead one without end.
+            # Read all streams at once, since a live shard may wait for ever on a dead one.
             first, *others = await asyncio.gather(*map(_next_response, streams))
             tokens = _tokens(first) if others else None
             if any(_tokens(other) != tokens for other in others):
                 raise ShardLostError("the shards chose different tokens; give them GPUs of one kind")
-            self._unanswered_steps, self._silent_watches = self._unanswered_steps - 1, 0
+            self._unanswered_steps, self._silent_ticks = self._unanswered_steps - 1, 0
             self.outgrown_steps = first.outgrown_steps
             yield outcomes_of(first)
 
@@ -193,7 +197,9 @@ class Shards:
 OnLoad = Callable[[AdapterRef, bytes | AdapterError, float], None]
 
 
-class Loads:
+class AdapterTransfers:
+    """Runs loads and unloads beside the steps. A load waits for earlier unloads, which free its room."""
+
     def __init__(self, shards: Shards, tasks: asyncio.TaskGroup, on_load: OnLoad) -> None:
         self._shards = shards
         self._tasks = tasks
@@ -223,12 +229,12 @@ class Loads:
         self._on_load(load.ref, result, time.monotonic() - began)
 
 
-async def _all(calls: Iterable[Awaitable[_Reply]]) -> list[_Reply]:
-    """Raises only once all have ended, so that no late call undoes what follows."""
+async def _gather_all(calls: Iterable[Awaitable[_Reply]]) -> list[_Reply]:
+    """Await all calls. An error is raised only after all have ended, so no call outlives its cleanup."""
     with _as_request_errors():
         results = await asyncio.gather(*calls, return_exceptions=True)
         for result in results:
-            if isinstance(result, asyncio.CancelledError):  # by `close`
+            if isinstance(result, asyncio.CancelledError):  # `close` cancelled the call
                 raise ShardLostError
             if isinstance(result, BaseException):
                 raise result
@@ -259,5 +265,5 @@ def _as_request_errors() -> Iterator[None]:
         if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
             raise AdapterError(error.details()) from None
         raise ShardLostError from error
-    except grpc.aio.UsageError as error:  # after `close`
+    except grpc.aio.UsageError as error:  # the channel is closed
         raise ShardLostError from error

@@ -35,6 +35,8 @@ class Waker:
 
 
 class OutputStream:
+    """The engine's TokenStream: an unbounded queue of one job's outputs."""
+
     def __init__(self, waker: Waker, cancel: Callable[[], None]) -> None:
         self.cached_tokens = 0
         self.queue_seconds = 0.0
@@ -57,7 +59,7 @@ class OutputStream:
             self.cached_tokens, self._submitted_at = cached_tokens, None
 
     def put(self, result: Output) -> bool:
-        """Return whether it was the last."""
+        """Add an output, and return whether it was the job's last."""
         if isinstance(result, PromptLogprobs):
             self.prompt_logprobs += result.tokens
             return False

@@ -1,7 +1,8 @@
-"""Shares the KV blocks and each step's work among the sequences whose adapters are loaded.
+"""Continuous batching: shares the KV blocks and each step's tokens among the sequences that can run.
 
-Nobody starves, because turns decide every conflict: the prompt with the first gets half of each step's
-prefill, and blocks are taken from the last. Nobody blocks the queue, because whatever fits may pass.
+The fair queue gives each sequence a priority. The prompt with the highest gets half of each step's prefill,
+and the sequence with the lowest is preempted first, so none starves. A sequence of lower priority may run
+first if it fits, so none blocks the queue.
 """
 
 import math
@@ -27,10 +28,10 @@ class Batcher:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.pool = BlockPool(limits.block_count)
         self._limits = limits
-        # A step looks at this many that wait, so that planning it costs the same behind any queue.
+        # A step looks at this many waiting sequences, so planning costs the same behind any queue.
         self._lookahead = max(32, limits.step_tokens // 16)
         self._queue = FairQueue()
-        self._running: list[Sequence] = []  # by turn
+        self._running: list[Sequence] = []  # sorted by virtual finish time
         self._counts: dict[Sequence, int] = {}
         self._preempted: list[Sequence] = []
         self._prefilling: dict[int, Sequence] = {}  # by prompt hash: the sequence that computes that prompt
@@ -92,6 +93,7 @@ class Batcher:
         return self._limits.rotary.rotary_length(len(sequence.job.prompt), sequence.length)
 
     def _add_decodes(self) -> None:
+        """Schedule a token for each decoding sequence, and preempt the last ones if blocks run out."""
         recomputes = self._limits.rotary.recomputes
         for sequence in list(self._running):
             if not sequence.blocks or sequence.uncomputed_tokens != 1 or sequence.lacks_mask:
@@ -110,7 +112,7 @@ class Batcher:
             self._counts[sequence] = 1
 
     def _fit_drafts(self, sequence: Sequence) -> None:
-        """Guesses get only blocks that nobody is about to need."""
+        """Allocate blocks for draft tokens, but none that a running sequence is about to need."""
         size, wanted = self._limits.block_size, sequence.length + len(sequence.drafts)
         while len(sequence.blocks) * size < wanted and self.pool.free > len(self._running):
             sequence.blocks.append(self.pool.take())
@@ -120,9 +122,9 @@ class Batcher:
         # A preempted sequence waits for its tokens in flight, since it has to compute them again.
         # One whose grammar is still compiling takes neither blocks nor a place in the batch.
         ready = (each for each in waiting if each.steps_in_flight == 0 and not each.lacks_mask)
-        return filterfalse(self._awaits_twin, ready) if self._prefilling else ready
+        return filterfalse(self._awaits_same_prompt, ready) if self._prefilling else ready
 
-    def _awaits_twin(self, sequence: Sequence) -> bool:
+    def _awaits_same_prompt(self, sequence: Sequence) -> bool:
         """Whether a running sequence is computing the same prompt, which will then be in the prefix cache."""
         return sequence.prompt_hash in self._prefilling and sequence.cacheable_tokens > 0
 
@@ -135,6 +137,7 @@ class Batcher:
             del self._prefilling[sequence.prompt_hash]
 
     def _add_prefills(self) -> None:
+        """Admit waiting sequences, and share the step's token budget among the unfinished prompts."""
         waiting = []
         if len(self._running) < self._limits.batch_size or self._queue.is_contended:
             waiting = list(islice(self._admissible(self._queue), self._lookahead))
@@ -148,7 +151,7 @@ class Batcher:
         budget = float(self._limits.step_tokens)
         first = min(prompts, key=BY_VIRTUAL_FINISH)
         prompts.remove(first)
-        if first.blocks or self._admit(first) or self._admit_by_force(first):
+        if first.blocks or self._admit(first) or self._admit_by_preempting(first):
             budget -= self._add_chunk(first, budget / 2)
 
         admitting = True
@@ -156,7 +159,7 @@ class Batcher:
             if budget < 1:
                 return
             if admitting and not (
-                sequence.blocks or sequence in self._preempted or self._awaits_twin(sequence)
+                sequence.blocks or sequence in self._preempted or self._awaits_same_prompt(sequence)
             ):
                 admitting = self._admit(sequence)  # if it doesn't fit, longer ones hardly will
             if sequence.blocks:
@@ -165,7 +168,7 @@ class Batcher:
             self._add_chunk(first, budget)
 
     def _add_chunk(self, sequence: Sequence, budget: float) -> float:
-        """Add what the budget pays for, and at least one token. Return the cost."""
+        """Schedule as much of a prompt as the budget pays for, at least one token, and return the cost."""
         added = self._counts.get(sequence, 0)
         # A chunk has one adapter, so it ends where an aLoRA starts to act.
         left = (
@@ -174,6 +177,7 @@ class Batcher:
             else sequence.uncomputed_tokens
         ) - added
         middle = sequence.sent_tokens + added + min(budget, left) / 2
+        # A token costs more the more keys it attends to, and more again if its logprob is wanted.
         price = 1 + min(middle, self._limits.attention_span) / self._limits.keys_per_token
         if sequence.score_from is not None:
             price += self._limits.head_cost
@@ -190,6 +194,7 @@ class Batcher:
         return self.pool.find(sequence.block_hashes(0, sequence.cacheable_tokens // size, size))
 
     def _blocks_short(self, sequence: Sequence, cached: list[int], spare: int) -> int:
+        """How many free blocks are missing to admit the sequence and leave `spare` free."""
         return self._blocks_for(sequence) - self.pool.count_held(cached) + spare - self.pool.free
 
     def _admit(self, sequence: Sequence, spare: int | None = None) -> bool:
@@ -210,8 +215,8 @@ class Batcher:
         insort(self._running, sequence, key=BY_VIRTUAL_FINISH)
         return True
 
-    def _admit_by_force(self, sequence: Sequence) -> bool:
-        """Take the blocks of those that passed the sequence, if they are all that keeps it out."""
+    def _admit_by_preempting(self, sequence: Sequence) -> bool:
+        """Admit a sequence by preempting those of lower priority, if they are all that keeps it out."""
         earlier = [other for other in self._running if other.virtual_finish < sequence.virtual_finish]
         kept = sum(len(other.blocks) - other.freed_blocks + 1 for other in earlier)
         if kept + self._blocks_for(sequence) > self._limits.block_count:
@@ -270,7 +275,7 @@ class Batcher:
                 return
 
     def _shares(self, sequences: list[Sequence]) -> list[float]:
-        """For each count of the first sequences, from 0: their share of the places or blocks, if larger."""
+        """The share that the first 0, 1, 2... sequences hold, of the places or the blocks if larger."""
         blocks = accumulate((len(each.blocks) - each.freed_blocks for each in sequences), initial=0)
         places, total = self._limits.batch_size, self._limits.block_count
         return [max(count / places, held / total) for count, held in enumerate(blocks)]

@@ -1,4 +1,4 @@
-"""The KV cache's blocks: who holds them, and which free ones still hold a prefix worth finding."""
+"""The KV cache's block allocator, with reference counts and a prefix cache in LRU order."""
 
 import hashlib
 from array import array
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 
 def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a block's content. `parent` is the key of the block before, or the sequence's own root."""
+    """Hash a full block. `parent` is the hash of the block before it, or the sequence's root hash."""
     return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
 
 
@@ -15,37 +15,37 @@ class BlockPool:
     def __init__(self, count: int) -> None:
         self._count = count
         self._touched = 0  # blocks from here on have never been used, and cost no memory yet
-        self._holders: dict[int, int] = {}
+        self._ref_counts: dict[int, int] = {}
         self._empty: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, longest unused first
-        self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and free, least recently used first
+        self._block_by_hash: dict[bytes, int] = {}
+        self._hash_by_block: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return self._count - len(self._holders)
+        return self._count - len(self._ref_counts)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The cached blocks for the longest run of keys from the first on."""
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """Return the cached blocks for the longest prefix of `hashes`."""
         found = []
-        for key in keys:
-            if (block := self._block_of.get(key)) is None:
+        for content_hash in hashes:
+            if (block := self._block_by_hash.get(content_hash)) is None:
                 break
             found.append(block)
         return found
 
     def count_held(self, blocks: Iterable[int]) -> int:
-        return sum(block in self._holders for block in blocks)
+        return sum(block in self._ref_counts for block in blocks)
 
     def count_freed(self, blocks: Sequence[int], released: Counter[int]) -> int:
         """How many blocks releasing these would free, on top of `released`, to which they are added."""
         released.update(blocks)
-        return sum(self._holders[block] == released[block] for block in blocks)
+        return sum(self._ref_counts[block] == released[block] for block in blocks)
 
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._idle.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
     def take(self) -> int:
         if self._empty:
@@ -54,33 +54,33 @@ class BlockPool:
             block, self._touched = self._touched, self._touched + 1
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
-        self._holders[block] = 1
+            del self._block_by_hash[self._hash_by_block.pop(block)]
+        self._ref_counts[block] = 1
         return block
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Last first, so that a prefix loses its end before its beginning.
+        # In reverse, so that the end of a cached prefix is evicted before its beginning.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block] > 0:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] > 0:
                 continue
-            del self._holders[block]
-            if block in self._key_of:
+            del self._ref_counts[block]
+            if block in self._hash_by_block:
                 self._idle[block] = None
             else:
                 self._empty.append(block)
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Let others find a held block that is full and computed, unless they can find its twin."""
-        if key not in self._block_of:
-            self._block_of[key] = block
-            self._key_of[block] = key
+    def publish(self, block: int, content_hash: bytes) -> None:
+        """Add a full, computed block to the prefix cache, unless a block with that hash is there."""
+        if content_hash not in self._block_by_hash:
+            self._block_by_hash[content_hash] = block
+            self._hash_by_block[block] = content_hash
 
-    def withdraw(self, keys: Iterable[bytes]) -> None:
-        """Let nobody else find the blocks of these keys."""
-        for key in keys:
-            if (block := self._block_of.pop(key, None)) is not None:
-                del self._key_of[block]
+    def withdraw(self, hashes: Iterable[bytes]) -> None:
+        """Remove the blocks with these hashes from the prefix cache."""
+        for content_hash in hashes:
+            if (block := self._block_by_hash.pop(content_hash, None)) is not None:
+                del self._hash_by_block[block]
                 if block in self._idle:
                     del self._idle[block]
                     self._empty.append(block)

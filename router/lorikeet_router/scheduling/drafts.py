@@ -1,15 +1,15 @@
-"""Guesses a sequence's next tokens from its own text: what followed the last time that it ended this way."""
+"""N-gram speculation (prompt lookup): proposes the tokens that followed the sequence's suffix before."""
 
 import itertools
 
-# The tokens that must match, and how many may then be guessed. A longer match is likelier to go on.
+# (n-gram length, draft tokens that it allows). A longer match is likelier to continue.
 _LEVELS = ((2, 2), (3, 4), (6, 8), (12, 32))
 
 
 class NgramProposer:
     def __init__(self) -> None:
         self._text = ""  # a character for each token, since strings are searched in C
-        self._level = 0  # the lowest that is worth a try
+        self._level = 0  # the index of the shortest n-gram in _LEVELS that is tried
 
     def propose(self, tokens: list[int], most: int) -> list[int]:
         text = self._text = self._text + "".join(map(chr, tokens[len(self._text) :]))
@@ -25,5 +25,5 @@ class NgramProposer:
         return list(itertools.islice(itertools.cycle(tokens[first : first + count]), count))
 
     def learn(self, accepted: int) -> None:
-        """Wrong guesses cost rows of a step, so after one a longer match is needed."""
+        """Require a longer match after a rejected draft, and a shorter one after an accepted draft."""
         self._level = max(self._level - 1, 0) if accepted else min(self._level + 1, len(_LEVELS) - 1)

@@ -26,6 +26,8 @@ class SchedulerLimits:
 
 @dataclass(slots=True)
 class Start:
+    """A sequence that is new to the shard, or resumes after a preemption."""
+
     sequence: int
     job: Job
     tokens: tuple[int, ...]  # the prompt and, after a preemption, what was generated before it
@@ -39,6 +41,8 @@ class Start:
 
 @dataclass(slots=True)
 class Work:
+    """One sequence's part of a step: `count` tokens from `position` on."""
+
     sequence: int
     position: int
     count: int
@@ -50,6 +54,8 @@ class Work:
 
 @dataclass(slots=True)
 class SchedulerOutput:
+    """One step, as the changes since the step before. `releases` are sequences for the shard to forget."""
+
     releases: list[int]
     starts: list[Start]
     work: list[Work]
@@ -64,13 +70,15 @@ class AdapterLoad:
 
 @dataclass(frozen=True, slots=True)
 class AdapterUnload:
-    """Has to finish before any later AdapterLoad starts, which may be counting on its memory."""
+    """Frees an adapter. It must finish before any later load starts, which may need its memory."""
 
     adapter: int
 
 
 @dataclass(frozen=True, slots=True)
 class MaskRequest:
+    """Asks a grammar to advance past the tokens `taken`, and for the masks of the next token and drafts."""
+
     sequence: int
     constraint: Constraint
     taken: tuple[int, ...]
@@ -79,7 +87,7 @@ class MaskRequest:
 
 @dataclass(frozen=True, slots=True)
 class PromptLogprobs:
-    """The next of a prompt's tokens, with their logprobs."""
+    """The next chunk of a prompt's tokens, with their logprobs."""
 
     tokens: tuple[Sampled, ...]
 

@@ -1,7 +1,8 @@
-"""Finds the sequence that keeps killing the shard, so that it fails alone.
+"""Finds the sequence that keeps crashing the shard, so that only that sequence fails.
 
-Every sequence that the shard was working on gets a strike, and loses its strikes once it is past that point.
-Those with several resume one at a time, before all others. Only one that the shard had alone is blamed.
+At a crash, every sequence that the shard was working on gets a strike. It loses its strikes once it is past
+that point. Sequences with several strikes resume one at a time, while all others are held back. A sequence is
+blamed only if the shard crashed with no other.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -9,14 +10,14 @@ from dataclasses import dataclass
 
 from lorikeet_router.scheduling.sequence import Sequence
 
-_STRIKES_TO_ISOLATE = 2  # strikes; a single death is more likely the machine's fault
+_STRIKES_TO_ISOLATE = 2  # a single crash is more likely the machine's fault
 STRIKES_TO_FAIL = 3
 
 
 @dataclass(slots=True)
 class _Record:
     strikes: int
-    cleared_at: int  # a length of the sequence
+    cleared_at: int  # the strikes are dropped once the sequence has this many tokens
 
 
 class Quarantine:
@@ -27,7 +28,7 @@ class Quarantine:
 
     @property
     def is_isolating(self) -> bool:
-        """Also if the trial is about to begin."""
+        """Whether a suspect runs alone now, or is about to."""
         first = next(iter(self._held), None)
         return self._isolated is not None or (
             first is not None and self._strikes(first) >= _STRIKES_TO_ISOLATE
@@ -38,7 +39,7 @@ class Quarantine:
         return bool(self._records)
 
     def blame(self, involved: Collection[Sequence], is_open: Callable[[Sequence], bool]) -> Sequence | None:
-        """After a death. Returns the culprit, if it is known now."""
+        """Give the involved sequences a strike after a crash, and return the culprit if it is known."""
         for sequence in filter(is_open, involved):
             record = self._records.setdefault(sequence, _Record(0, 0))
             record.strikes += 1
@@ -58,7 +59,7 @@ class Quarantine:
         self._held[sequence] = None
 
     def release(self) -> list[Sequence]:
-        """Those that may go on now."""
+        """Return the held sequences that may go on now: all of them, or one suspect."""
         released = []
         if self._held and self._isolated is None:
             for sequence in self._held:
@@ -75,7 +76,7 @@ class Quarantine:
             self.forget(sequence)
 
     def forget(self, sequence: Sequence) -> bool:
-        """Returns whether it was being held."""
+        """Drop the record of a sequence, and return whether it was being held back."""
         self._records.pop(sequence, None)
         if sequence is self._isolated:
             self._isolated = None

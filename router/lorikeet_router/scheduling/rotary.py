@@ -16,13 +16,13 @@ class RotaryRule:
     recomputes: bool = False
 
     def rotary_length(self, prompt_length: int, length: int) -> int:
-        """See Start in shard.proto. Sequences share cached blocks only if this is the same."""
+        """The length that selects its frequencies. Sequences share cached blocks only if it is equal."""
         if self.recomputes:
             return self.switch + 1 if length > self.switch else 0
         return prompt_length if 0 < self.switch < prompt_length else 0
 
     def most_drafts(self, length: int, wanted: int) -> int:
-        """Drafts end at a switch that has everything computed again."""
+        """Limit the draft tokens so that they stop at the switch, where everything is recomputed."""
         return (
             max(0, min(wanted, self.switch - length))
             if self.recomputes and length <= self.switch + 1

@@ -1,4 +1,8 @@
-"""Follows each job from its arrival to its end: waiting for its adapter, in the batch, and released."""
+"""The scheduler: turns events and the time into steps, adapter loads and requests for grammar masks.
+
+A job becomes a Sequence, which passes through the Quarantine (at once, unless a shard has crashed), waits in
+the AdapterPool for its adapter, and then waits and runs in the Batcher.
+"""
 
 from collections import Counter, deque
 from collections.abc import Iterable
@@ -64,16 +68,16 @@ class Scheduler:
 
     @property
     def is_isolating_suspect(self) -> bool:
-        """Whatever else killed the shard now would be laid on that sequence."""
+        """Whether a suspect sequence runs alone now, and so would be blamed for any crash."""
         return self._quarantine.is_isolating
 
     @property
     def has_suspects(self) -> bool:
-        """Whether some sequence has yet to get past the point at which a shard died."""
+        """Whether some sequence has yet to get past the token at which a shard crashed."""
         return self._quarantine.has_strikes
 
     def add(self, sequence_id: int, job: Job, now: float, pooling: Pooling | None = None) -> None:
-        """The job's tokens must fit in the cache. Raises AdapterError if its adapter can never fit."""
+        """Add a job whose tokens fit in the KV cache. Raises AdapterError if its adapter can never fit."""
         if pooling:
             job = Job(job.prompt, 1, adapter=job.adapter, tenant=job.tenant)
         adapter_from = _last_occurrence(job.adapter.invocation, job.prompt) if job.adapter else 0
@@ -160,14 +164,17 @@ class Scheduler:
         return [(sequence.id, error) for sequence in sequences]
 
     def plan_masks(self) -> list[MaskRequest]:
-        """Each is to be answered by `mask_ready` or `cancel`, and by `mask_overdue` if that takes long."""
+        """The grammar masks to compute now.
+
+        Answer each with `mask_ready` or `cancel`, and before that with `mask_overdue` if it takes long.
+        """
         wanted, self._mask_requests = self._mask_requests, {}
         return list(wanted.values())
 
     def mask_ready(self, sequence_id: int, masks: list[bytes], in_time: bool) -> None:
         if sequence := self._sequences.get(sequence_id):
             sequence.masks, sequence.mask_on_time = masks, in_time
-            del sequence.drafts[len(masks) - 1 :]  # the grammar forbids the next
+            del sequence.drafts[len(masks) - 1 :]  # the grammar forbids the rest
 
     def mask_overdue(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
@@ -175,8 +182,8 @@ class Scheduler:
 
     def plan_step(self) -> SchedulerOutput | None:
         """The next step to send, if there is one to send now."""
-        # Drafts follow the last token, and what follows them depends on how many are right.
-        if len(self._in_flight) >= (1 if self._drafting else STEPS_IN_FLIGHT) or self._expects_mask():
+        # Speculation allows only one step in flight: the next depends on how many drafts are accepted.
+        if len(self._in_flight) >= (1 if self._drafting else STEPS_IN_FLIGHT) or self._waits_for_mask():
             return None
         counts, preempted = self._batcher.next_batch(self._now)
         step, flight = SchedulerOutput([], [], [], len(preempted)), _StepInFlight([], self._leaving)
@@ -189,15 +196,15 @@ class Scheduler:
             return None
         for sequence, count in counts.items():
             if not sequence.on_shard:
-                step.starts.append(_start(sequence))
-            step.work.append(_send(sequence, count))
+                step.starts.append(_make_start(sequence))
+            step.work.append(_make_work(sequence, count))
             flight.work.append((sequence, step.work[-1]))
         self._leaving = []
         self._in_flight.append(flight)
         return step
 
     def complete(self, outcomes: Iterable[Outcome]) -> list[Outcome]:
-        """Take the shard's answer to the oldest step in flight, and return what the requests get of it."""
+        """Process the shard's answer to the oldest step in flight, and return the outputs for requests."""
         flight, results = self._in_flight.popleft(), dict[int, list[Output]]()
         for number, outcome in outcomes:
             results.setdefault(number, []).append(outcome)
@@ -209,22 +216,26 @@ class Scheduler:
         events: list[Outcome] = []
         for sequence, work in flight.work:
             sequence.steps_in_flight -= 1
-            if sequence.id in self._sequences:  # or the step overran its end
+            if sequence.id in self._sequences:  # otherwise it ended while this step was in flight
                 events += [
-                    (sequence.id, each) for each in self._take(sequence, work, results.get(sequence.id, []))
+                    (sequence.id, each)
+                    for each in self._process_outputs(sequence, work, results.get(sequence.id, []))
                 ]
         return events
 
     def shard_lost(self) -> list[Outcome]:
-        """Start over with an empty shard. Sequences keep their tokens, and compute them again."""
+        """Start over with an empty shard, and return the errors of the sequences blamed for the crash.
+
+        All other sequences keep their tokens, and recompute them.
+        """
         loading = self._adapters.awaiting_loads()
         involved = set(loading)
         for flight in self._in_flight:
             for sequence, work in flight.work:
                 involved.add(sequence)
-                sequence.masks = list(work.masks) or sequence.masks  # a grammar gives each only once
+                sequence.masks = list(work.masks) or sequence.masks  # a grammar gives each mask once
         culprit = self._quarantine.blame(involved, lambda each: each.id in self._sequences)
-        if self._adapters.has_abandoned_load():  # its request has hung up, and it may be the cause
+        if self._adapters.has_abandoned_load():  # that load may be the cause, and has nobody to blame
             culprit = None
         failures: list[Outcome] = [(culprit.id, GenerationError(_CRASHING_REQUEST))] if culprit else []
         if culprit and culprit in loading:  # each other user of its adapter would cost another restart
@@ -252,21 +263,22 @@ class Scheduler:
             self._adapters.acquire(sequence, sequence.job.adapter)
             self._queue_ready()
 
-    def _expects_mask(self) -> bool:
-        """Whether the next step should wait for a constrained row's result, and briefly for its mask.
+    def _waits_for_mask(self) -> bool:
+        """Whether the next step should wait for a constrained sequence's token, and briefly for its mask.
 
-        With steps planned ahead of both, the row would be in only every third. Nobody waits for a slow mask.
+        With two steps in flight, a sequence under a grammar would decode only in every third step. No step
+        waits for a sequence whose last mask was late.
         """
         return bool(self._constrained) and any(
             each.lacks_mask and each.mask_on_time and each.uncomputed_tokens for each in self._batcher.running
         )
 
-    def _take(self, sequence: Sequence, work: Work, results: list[Output]) -> list[Output]:
-        """Returns the results up to the one that ends the sequence, if one does."""
+    def _process_outputs(self, sequence: Sequence, work: Work, results: list[Output]) -> list[Output]:
+        """Apply one step's outputs to a sequence, and return them up to the one that ends it."""
         known, ended = len(sequence.tokens), False
         for index, result in enumerate(results):
             if isinstance(result, Sampled):
-                results[index] = result = _append(sequence, result)
+                results[index] = result = _append_token(sequence, result)
                 ended = result.finish is not None
             elif isinstance(result, PromptLogprobs):
                 sequence.scored += len(result.tokens)
@@ -275,7 +287,7 @@ class Scheduler:
             if ended:
                 del results[index + 1 :]
                 break
-        accepted = max(0, len(sequence.tokens) - known - 1)  # drafts
+        accepted = max(0, len(sequence.tokens) - known - 1)  # draft tokens
         if ended and isinstance(results[-1], RequestError):
             # A NaN spreads to the earlier tokens of its chunk, which others could have shared.
             self._batcher.pool.withdraw(sequence.known_hashes)
@@ -288,14 +300,17 @@ class Scheduler:
             sequence.tokens_in_flight -= 1
             self._quarantine.advanced(sequence)
             if self._limits.speculate:
-                self._draft(sequence, accepted if work.drafts else None)
+                self._propose_drafts(sequence, accepted if work.drafts else None)
             if (constraint := sequence.job.constraint) is not None:
                 taken, drafts = tuple(sequence.tokens[known:]), tuple(sequence.drafts)
                 self._mask_requests[sequence.id] = MaskRequest(sequence.id, constraint, taken, drafts)
         return results
 
-    def _draft(self, sequence: Sequence, accepted: int | None) -> None:
-        """With a token still in flight, the drafts only hold the next step back. They are then made anew."""
+    def _propose_drafts(self, sequence: Sequence, accepted: int | None) -> None:
+        """Propose the sequence's next draft tokens.
+
+        If a token is still in flight, the drafts only hold the next step back, and are then proposed anew.
+        """
         limits, left = self._limits, sequence.job.max_new_tokens - sequence.generated
         most = min(limits.speculate, limits.draft_rows // len(self._sequences) - 1, left - 1)
         most = limits.rotary.most_drafts(len(sequence.tokens), most)
@@ -312,7 +327,7 @@ class Scheduler:
             self._batcher.add(sequence)
 
     def _forget(self, sequence: Sequence) -> bool:
-        """Returns whether it was in quarantine, where it holds nothing."""
+        """Drop an ended sequence, and return whether the quarantine held it back."""
         del self._sequences[sequence.id]
         self._constrained.discard(sequence)
         self._drafting.discard(sequence)
@@ -325,7 +340,7 @@ class Scheduler:
         self._batcher.remove(sequence)
         if sequence.losing_adapter:  # its release is already on the way
             return
-        # Even if it is off the shard for us, the step that says so may not have run yet.
+        # Its adapter is released only after the next step, since a step in flight may still use it.
         if sequence.on_shard or sequence.adapter is not None:
             self._leaving.append(sequence)
         else:
@@ -337,7 +352,7 @@ class Scheduler:
 
 
 def _last_occurrence(invocation: tuple[int, ...], prompt: tuple[int, ...]) -> int | None:
-    """Where an adapter starts to act. One without invocation tokens always does."""
+    """The position from which an aLoRA acts: 0 for other adapters, and None if it is not invoked."""
     if not invocation:
         return 0
     # As text with separators, so that the search takes linear time and matches only whole tokens.
@@ -345,14 +360,14 @@ def _last_occurrence(invocation: tuple[int, ...], prompt: tuple[int, ...]) -> in
     return None if (at := text.rfind(needle)) < 0 else text.count(",", 0, at)
 
 
-def _append(sequence: Sequence, sampled: Sampled) -> Sampled:
+def _append_token(sequence: Sequence, sampled: Sampled) -> Sampled:
     sequence.tokens.append(sampled.id)
     if sampled.id in sequence.job.end_ids:
         return sampled._replace(finish="eos_token")
     return sampled._replace(finish="length") if sequence.generated == sequence.job.max_new_tokens else sampled
 
 
-def _start(sequence: Sequence) -> Start:
+def _make_start(sequence: Sequence) -> Start:
     sequence.on_shard = True
     return Start(
         sequence.id,
@@ -367,7 +382,7 @@ def _start(sequence: Sequence) -> Start:
     )
 
 
-def _send(sequence: Sequence, count: int) -> Work:
+def _make_work(sequence: Sequence, count: int) -> Work:
     new_blocks = sequence.blocks[sequence.sent_blocks :]
     work = Work(
         sequence.id, sequence.sent_tokens, count, new_blocks, sample=count == sequence.uncomputed_tokens

@@ -12,7 +12,7 @@ from lorikeet_router.scheduling.drafts import NgramProposer
 
 @dataclass(eq=False, slots=True)
 class ShareGroup:
-    """The sequences that share one fair part of the batch; see queue.py."""
+    """The fair-queueing state of a tenant or, without tenants, of an adapter. See queue.py."""
 
     members: int = 0
     last_finish: int = 0
@@ -27,8 +27,8 @@ class Sequence:
     pooling: Pooling | None = None  # it then yields a vector in place of a token
     group: ShareGroup | None = None  # once its adapter is loaded
     virtual_finish: tuple[int, int] = (0, 0)  # its place in the queue; lower comes first
-    adapter: int | None = None
-    digest: bytes = b""
+    adapter: int | None = None  # the shard's id for its adapter, while that is loaded
+    digest: bytes = b""  # of its adapter's weights
     rotary_length: int = 0
     prompt_hash: int = 0  # equal for sequences that would compute the same blocks for their prompts
 
@@ -41,9 +41,7 @@ class Sequence:
     scored: int = 0  # the prompt logprobs reported so far
     proposer: NgramProposer | None = None
     drafts: list[int] = field(default_factory=list)  # guesses of its next tokens
-    masks: list[bytes] = field(
-        default_factory=list
-    )  # under a constraint: for its next token, and each draft's
+    masks: list[bytes] = field(default_factory=list)  # the grammar's, for its next token and each draft
     mask_on_time: bool = True  # its last mask came in time, so the next is worth waiting for
 
     tokens_in_flight: int = 0  # tokens that steps in flight will sample
@@ -51,10 +49,10 @@ class Sequence:
     on_shard: bool = False
 
     blocks: list[int] = field(default_factory=list)  # empty unless it is running
-    sent_tokens: int = 0
-    sent_blocks: int = 0
-    published_blocks: int = 0
-    freed_blocks: int = 0  # its first, which a sliding window has left behind; others may have them now
+    sent_tokens: int = 0  # cached, computed or in flight
+    sent_blocks: int = 0  # how much of its block table the shard has
+    published_blocks: int = 0  # how many have been offered to the prefix cache
+    freed_blocks: int = 0  # the first blocks, which a sliding window has passed; others may own them now
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -91,7 +89,7 @@ class Sequence:
 
     @property
     def cacheable_tokens(self) -> int:
-        """How many of its first tokens may come from the cache, which holds no position's output."""
+        """How many of its first tokens may come from the prefix cache, which holds no outputs."""
         if self.pooling:
             return 0
         return len(self.tokens) - 1 if self.score_from is None else self.score_from
@@ -116,7 +114,7 @@ class Sequence:
             self.rotary_length, self._hashes = length, []
 
     def block_hashes(self, first: int, end: int, block_size: int) -> Iterator[bytes]:
-        """The keys of these full blocks. Those before `first` must have been asked for already."""
+        """Yield the hashes of these full blocks. Earlier blocks must have been hashed already."""
         for index in range(first, end):
             if index == len(self._hashes):
                 parent = self._hashes[-1] if self._hashes else self._root_hash()
