@@ -12,7 +12,7 @@ WEIGHTS = {"json": "0.8", "pirate": "0.8", "sql": "0"}
 
 
 def photograph(browser, url, path):
-    page = browser.new_page(viewport={"width": 1200, "height": 604}, color_scheme="light")
+    page = browser.new_page(viewport={"width": 1200, "height": 650}, color_scheme="light")
     page.goto(f"{url}/ui")
     page.get_by_role("heading", name="Settings").click()
     page.get_by_label("Blend the picked adapters").check()

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from lorikeet_router.errors import GenerationError
 from lorikeet_router.jobs import Placement
-from tests.router.fake_engine import STALL
+from tests.router.fake_engine import STALL, write_adapter
 from tests.router.live_app import under_prefix, wait_until
 
 from ..server import serve
@@ -27,7 +27,7 @@ def test_a_real_server_gives_the_page_the_answers_of_its_api(page, toy, toy_adap
         page.get_by_label("New tokens").fill("12")
         ask(page, "Once upon a time")
         expect(last(page, "[data-state=done]")).to_have_count(4)
-        expect(page.locator("#adapters .tier")).to_have_text(["resident"] * 2)
+        expect(page.locator("#adapters .tier")).to_have_text(["resident", "resident", "not loaded"])
 
         blend = {"ids": ["a", "b"], "weights": [0.5, 0.5], "merge_strategy": "cat"}
         choices = [{}, {"adapter_id": "a"}, {"adapter_id": "b"}, {"merged_adapters": blend}]
@@ -297,6 +297,42 @@ def test_a_double_click_counts_once(page, start):
     button(page, "Send").dblclick(delay=100)  # here the text stays in the box, and could be sent twice
     expect_answers(page, ["hello world"])
     assert app.engine.prompts == ["[user] One\n", "[user] One\n", "A draft"]
+
+
+def test_enter_picks_the_best_match_and_any_other_id_can_be_added_and_removed(page, start):
+    page.goto(f"{start(dict.fromkeys(['a-json', 'json', 'json-2', 'sql'], 'Hi')).url}/ui")
+    names, picked = page.locator("#adapters .name"), page.locator("#adapters li:has(:checked) .name")
+    expect(names).to_have_text(["a-json", "json", "json-2", "sql"])
+    expect(picked).to_have_count(0)
+    add(page, "jso", " SQL ")
+    expect(picked).to_have_text(["json", "sql"])
+
+    page.get_by_label("Adapter name").fill("jso")
+    expect(names).to_have_text(["json", "json-2", "a-json", "jso"])
+    for key in [*["ArrowDown"] * 5, "Enter"]:
+        page.keyboard.press(key)
+    expect(picked).to_have_text(["jso", "json", "sql"])
+    ask(page, "Hi")
+    expect(card(page, "jso").get_by_role("alert")).to_contain_text("not found")
+    button(page, "Remove jso").click()
+    expect(names).to_have_text(["a-json", "json", "json-2", "sql"])
+    expect(last(page, ".name")).to_have_text(["Base model", "json", "sql"])
+
+
+def test_a_search_finds_adapters_beyond_the_end_of_a_truncated_listing(page, start, tmp_path):
+    for number in range(300):
+        write_adapter(tmp_path / "adapters" / "team" / f"run-{number}", b"Run %d" % number)
+    app = start({"zebra": "Stripes"})
+    page.route("**/v1/models", lambda route: route.continue_(url=f"{route.request.url}?limit=250"))
+    page.goto(f"{app.url}/ui")
+    expect(page.locator("#adapters li")).to_have_count(40)
+    expect(page.locator("#adapters-note")).to_contain_text("may have more")
+    add(page, "zeb")
+    expect(page.locator("#picked-count")).to_have_text("1 picked")
+    add(page, "run-12")
+    expect(page.locator("#picked-count")).to_have_text("2 picked")
+    ask(page, "Hi")
+    expect_answers(page, ["hello world", "Stripes", "Run 12"])
 
 
 def test_curl_repeats_the_request_of_the_answer_on_show(page, start):
