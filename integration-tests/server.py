@@ -1,5 +1,6 @@
 """Starts `lorikeet serve` as a user would, and talks to it over HTTP."""
 
+import copy
 import json
 import os
 import re
@@ -82,6 +83,13 @@ class Server:
         wait_until(lambda: not self.children() and self.process.poll() is not None)
         assert self.socket_folders == []
         return self.process.returncode
+
+    def with_key(self, key):
+        """The same server, as the caller with that key sees it."""
+        caller = copy.copy(self)
+        headers = {"Connection": "close", "Authorization": f"Bearer {key}"}
+        caller._http = httpx.Client(timeout=PATIENCE, trust_env=False, headers=headers)
+        return caller
 
     def get(self, path):
         return self._http.get(self.url + path)
