@@ -8,10 +8,10 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from lorikeet_server.adapters.modules import Module
 from lorikeet_server.checkpoint.reader import Checkpoint, open_checkpoint, stamp_of
 from lorikeet_server.distributed.partition import ALL, Partition
 from lorikeet_server.errors import RefusalError
+from lorikeet_server.model.modules import Module
 from lorikeet_server.model.spec import ModelSpec
 
 

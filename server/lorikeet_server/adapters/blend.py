@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from lorikeet_proto.shard_pb2 import Blend
-from lorikeet_server.adapters.modules import Module
 from lorikeet_server.adapters.placement import Placed, Placement
 from lorikeet_server.adapters.saved import SavedAdapter
 from lorikeet_server.adapters.updates import Read
 from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.checkpoint.weight_files import raw_bytes
 from lorikeet_server.errors import RefusalError
+from lorikeet_server.model.modules import Module
 
 
 def blended(blend: Blend, adapters: Sequence[SavedAdapter]) -> list[tuple[Placement, Read]]:

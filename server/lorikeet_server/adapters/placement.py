@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lorikeet_server.adapters.config import CONFIG, MERGE, LoraConfig
-from lorikeet_server.adapters.modules import EMBEDDING, HEAD, SCORE, Module, Modules
 from lorikeet_server.adapters.tensor_names import Role, is_saved_copy, is_unused, meaning_of
 from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.errors import RefusalError
+from lorikeet_server.model.modules import EMBEDDING, HEAD, SCORE, Module, Modules
 from lorikeet_server.model.spec import ModelSpec
 
 Shapes = Mapping[str, tuple[int, ...]]
