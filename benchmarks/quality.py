@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lorikeet_kernels.interface import Chunk
 from lorikeet_proto.shard_pb2 import Settings
-from lorikeet_server.startup.loading import Model, load_model
+from lorikeet_server.runner.compiled_model import LoadedModel
+from lorikeet_server.startup.loading import load_model
 
 WINDOW = 512  # tokens that are scored together, with nothing before them
 
@@ -25,15 +26,15 @@ def folder_of(model: str) -> str:
     return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=wanted)
 
 
-def load(folder: str, quantize: str) -> Model:
+def load(folder: str, quantize: str) -> LoadedModel:
     settings = Settings(model_folder=folder, dtype="bfloat16", device="cpu", kernels="cpu", shards=1)
     settings.MergeFrom(Settings(cache_tokens=WINDOW, batch_size=1, quantize=quantize))
     return load_model(settings)
 
 
-def logprobs_of(model: Model, tokens: list[int]) -> Tensor:
+def logprobs_of(model: LoadedModel, tokens: list[int]) -> Tensor:
     chunk = Chunk(tokens, 0, range(model.info.block_count), None, len(tokens))
-    return model.run([chunk])[:, : model.info.vocab_size].log_softmax(1)
+    return model.compiled.forward([chunk])[:, : model.info.vocab_size].log_softmax(1)
 
 
 def main() -> None:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from lorikeet.adapter_base import is_quantised, named_base
 from lorikeet.errors import LaunchError
-from lorikeet.inspection import Needs, adapter_pool, ask_shard_package, table
+from lorikeet.inspection import inspect_model, table
 from lorikeet.settings import Settings
 from lorikeet.source_config import source_config
+from lorikeet_proto.shard_pb2 import Inspection
 from lorikeet_router.adapters.names import Names
 from lorikeet_router.adapters.tokenizers import Tokenizers
 from lorikeet_router.config import NamedAdapter
@@ -26,6 +27,7 @@ class InspectedAdapter:
     folder: Path
     traits: AdapterTraits
     tokenizer: Tokenizer
+    warnings: tuple[str, ...]
 
 
 def inspect_adapter(
@@ -35,12 +37,12 @@ def inspect_adapter(
 
     async def check() -> InspectedAdapter:
         files = await Names(source_config(settings), [named]).find(AdapterName(named.name), held)
-        found = ask_shard_package(settings, model, "--adapter", str(files.folder))
-        found |= {name: tuple(value) for name, value in found.items() if isinstance(value, list)}
-        traits = AdapterTraits(**found)
+        found = inspect_model(settings, model, adapter=files.folder).adapter
+        lists = {name: tuple(getattr(found, name)) for name in ("invocation", "changes", "labels")}
+        traits = AdapterTraits(found.size_bytes, found.rank, found.vocab_size, **lists)
         tokenizers = Tokenizers(base)
         tokenizer = await tokenizers.get(await tokenizers.files_in(files.folder, traits.vocab_size))
-        return InspectedAdapter(named.name, files.folder, traits, tokenizer)
+        return InspectedAdapter(named.name, files.folder, traits, tokenizer, tuple(found.warnings))
 
     try:
         return asyncio.run(check())
@@ -48,8 +50,8 @@ def inspect_adapter(
         raise LaunchError(f"adapter {named.name!r}: {error}") from error
 
 
-def describe_adapter(settings: Settings, needs: Needs, adapter: InspectedAdapter) -> str:
-    traits, pool = adapter.traits, adapter_pool(settings, needs)
+def describe_adapter(settings: Settings, model: Inspection, adapter: InspectedAdapter) -> str:
+    traits, pool = adapter.traits, model.memory.adapter_memory
     if traits.size_bytes > pool:
         raise LaunchError(
             f"adapter {adapter.id!r} takes {format_size(traits.size_bytes)}, and the pool for adapters has "
@@ -66,6 +68,8 @@ def describe_adapter(settings: Settings, needs: Needs, adapter: InspectedAdapter
     if base := named_base(adapter.folder)[0]:
         caveat = ", a quantised copy (QLoRA), so answers can differ a little from training"
         rows["Trained"] = f"on {base}{caveat if is_quantised(base) else ''}"
+    if adapter.warnings:
+        rows["Warning"] = "; ".join(f"it {each}" for each in adapter.warnings)
     return table(rows)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from lorikeet.adapter_base import on_its_base
 from lorikeet.download_log import adopt_hub_log
 from lorikeet.errors import LaunchError
-from lorikeet.inspection import Needs, adapter_memory, describe, inspect_model, longest_request
+from lorikeet.inspection import describe, inspect_model, longest_request
 from lorikeet.listener import listen
 from lorikeet.logs import shard_log
 from lorikeet.model_files import has_all_weights, has_any_weights, holds_adapter
@@ -23,6 +23,7 @@ from lorikeet.settings import Settings
 from lorikeet.shard_process import start_shards
 from lorikeet.shard_settings import model_links, shard_folder, shard_settings
 from lorikeet.tokenizer import load_tokenizer
+from lorikeet_proto.shard_pb2 import Inspection
 from lorikeet_router.descriptors import raise_open_file_limit
 from lorikeet_router.s3_address import S3Address
 
@@ -51,10 +52,6 @@ def launch(settings: Settings) -> None:
     if settings.download_only:
         return
 
-    if settings.adapter_memory_fraction is not None:
-        with shard_folder(settings, source.folder) as folder:
-            needs = inspect_model(settings, folder, with_weights=False)
-        settings = replace(settings, adapter_memory=adapter_memory(settings, needs))
     links = model_links(settings, source.folder)
     status = 1
     try:
@@ -92,7 +89,7 @@ def inspect(settings: Settings, *, verifying: bool = False) -> None:
                 verify(settings, folder, adapter)
 
 
-def _inspect_base(settings: Settings, source: ModelSource, folder: Path) -> Needs:
+def _inspect_base(settings: Settings, source: ModelSource, folder: Path) -> Inspection:
     # What the hub's cache lacks would be downloaded, but what a folder lacks is a fault.
     with_weights = has_all_weights(folder) if source.commit else has_any_weights(folder)
     needs = inspect_model(settings, folder, with_weights=with_weights)

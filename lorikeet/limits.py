@@ -1,4 +1,4 @@
-"""The lengths that requests may have, from the flags, the model and the memory."""
+"""Works out how long requests may be, from the flags, the model's context and the KV cache."""
 
 from lorikeet.errors import LaunchError
 from lorikeet.settings import Settings

@@ -1,4 +1,4 @@
-"""What a shard is told at its start."""
+"""Builds the Settings message that a shard is started with."""
 
 import tempfile
 from collections.abc import Iterator
@@ -26,6 +26,7 @@ def shard_settings(settings: Settings, folder: Path) -> shard_pb2.Settings:
         total_tokens=settings.max_total_tokens or 0,
         input_tokens=settings.max_input_tokens or 0,
         adapter_memory=settings.adapter_memory,
+        adapter_memory_fraction=settings.adapter_memory_fraction,
         adapter_host_memory=settings.adapter_host_memory,
         added_tokens=settings.max_added_tokens,
         shards=settings.num_shard,

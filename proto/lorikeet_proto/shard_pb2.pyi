@@ -41,6 +41,7 @@ class Settings(google.protobuf.message.Message):
     ADDED_TOKENS_FIELD_NUMBER: builtins.int
     TOTAL_TOKENS_FIELD_NUMBER: builtins.int
     INPUT_TOKENS_FIELD_NUMBER: builtins.int
+    ADAPTER_MEMORY_FRACTION_FIELD_NUMBER: builtins.int
     QUANTIZE_FIELD_NUMBER: builtins.int
     model_folder: builtins.str
     socket_path: builtins.str
@@ -51,9 +52,9 @@ class Settings(google.protobuf.message.Message):
     cache_tokens: builtins.int
     """sized from the free memory if unset"""
     adapter_memory: builtins.int
-    """in bytes; likewise"""
+    """in bytes; sized from the free memory if unset"""
     adapter_host_memory: builtins.int
-    """likewise"""
+    """in bytes; sized from the host's free memory if unset"""
     rank: builtins.int
     shards: builtins.int
     batch_size: builtins.int
@@ -68,6 +69,8 @@ class Settings(google.protobuf.message.Message):
     total_tokens: builtins.int
     """The limits of a request, or 0. The router enforces them; a shard only refuses a model too short for them."""
     input_tokens: builtins.int
+    adapter_memory_fraction: builtins.float
+    """of the free memory; used if adapter_memory is unset"""
     quantize: builtins.str
     """"int8", "int4", the format that the checkpoint must have, or empty"""
     @property
@@ -94,20 +97,112 @@ class Settings(google.protobuf.message.Message):
         added_tokens: builtins.int = ...,
         total_tokens: builtins.int = ...,
         input_tokens: builtins.int = ...,
+        adapter_memory_fraction: builtins.float | None = ...,
         quantize: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "cache_tokens", b"cache_tokens", "prefill_tokens", b"prefill_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "shards", b"shards", "socket_path", b"socket_path", "total_tokens", b"total_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "cache_tokens", b"cache_tokens", "prefill_tokens", b"prefill_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "shards", b"shards", "socket_path", b"socket_path", "total_tokens", b"total_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_host_memory", b"_adapter_host_memory"]) -> typing.Literal["adapter_host_memory"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_memory", b"_adapter_memory"]) -> typing.Literal["adapter_memory"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_adapter_memory_fraction", b"_adapter_memory_fraction"]) -> typing.Literal["adapter_memory_fraction"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_tokens", b"_cache_tokens"]) -> typing.Literal["cache_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prefill_tokens", b"_prefill_tokens"]) -> typing.Literal["prefill_tokens"] | None: ...
 
 global___Settings = Settings
+
+@typing.final
+class MemoryPlan(google.protobuf.message.Message):
+    """How one shard divides its memory."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FREE_BYTES_FIELD_NUMBER: builtins.int
+    WEIGHT_BYTES_FIELD_NUMBER: builtins.int
+    TOKEN_BYTES_FIELD_NUMBER: builtins.int
+    BLOCK_COUNT_FIELD_NUMBER: builtins.int
+    ADAPTER_MEMORY_FIELD_NUMBER: builtins.int
+    SHORTFALL_FIELD_NUMBER: builtins.int
+    free_bytes: builtins.int
+    """before the weights are loaded"""
+    weight_bytes: builtins.int
+    token_bytes: builtins.int
+    """of KV cache"""
+    block_count: builtins.int
+    adapter_memory: builtins.int
+    shortfall: builtins.str
+    """if set, the reason why the plan doesn't fit; the two pools are then 0"""
+    def __init__(
+        self,
+        *,
+        free_bytes: builtins.int = ...,
+        weight_bytes: builtins.int = ...,
+        token_bytes: builtins.int = ...,
+        block_count: builtins.int = ...,
+        adapter_memory: builtins.int = ...,
+        shortfall: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "block_count", b"block_count", "free_bytes", b"free_bytes", "shortfall", b"shortfall", "token_bytes", b"token_bytes", "weight_bytes", b"weight_bytes"]) -> None: ...
+
+global___MemoryPlan = MemoryPlan
+
+@typing.final
+class InspectRequest(google.protobuf.message.Message):
+    """For the process lorikeet_server.startup.inspection, which loads no weights."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WITH_WEIGHTS_FIELD_NUMBER: builtins.int
+    ADAPTER_FOLDER_FIELD_NUMBER: builtins.int
+    with_weights: builtins.bool
+    """check the checkpoint's files too"""
+    adapter_folder: builtins.bytes
+    """an adapter to check, if any"""
+    def __init__(
+        self,
+        *,
+        with_weights: builtins.bool = ...,
+        adapter_folder: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_folder", b"adapter_folder", "with_weights", b"with_weights"]) -> None: ...
+
+global___InspectRequest = InspectRequest
+
+@typing.final
+class Inspection(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REFUSAL_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
+    refusal: builtins.str
+    """if set, the other fields mean nothing"""
+    parameters: builtins.int
+    @property
+    def model(self) -> global___InfoResponse: ...
+    @property
+    def memory(self) -> global___MemoryPlan: ...
+    @property
+    def adapter(self) -> global___CheckAdapterResponse: ...
+    def __init__(
+        self,
+        *,
+        refusal: builtins.str = ...,
+        model: global___InfoResponse | None = ...,
+        parameters: builtins.int = ...,
+        memory: global___MemoryPlan | None = ...,
+        adapter: global___CheckAdapterResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["adapter", b"adapter", "memory", b"memory", "model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "memory", b"memory", "model", b"model", "parameters", b"parameters", "refusal", b"refusal"]) -> None: ...
+
+global___Inspection = Inspection
 
 @typing.final
 class InfoRequest(google.protobuf.message.Message):

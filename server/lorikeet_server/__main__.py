@@ -1,7 +1,7 @@
 """The shard's process. The launcher starts it, with a `Settings` message as JSON.
 
 It answers on standard output with one line: `ready`, or the reason why not. It exits when standard input
-closes, which the system sees to however the launcher ends.
+closes, which happens however the launcher ends.
 """
 
 import gc

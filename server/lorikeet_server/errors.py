@@ -1,4 +1,4 @@
-"""The shard's one expected failure."""
+"""The error by which the shard refuses an input."""
 
 
 class RefusalError(Exception):

@@ -17,9 +17,9 @@ from lorikeet_server.adapters.host_tier import HostTier
 from lorikeet_server.adapters.loader import AdapterLoader, LoadedAdapter
 from lorikeet_server.checkpoint.files import unreadable
 from lorikeet_server.errors import RefusalError
+from lorikeet_server.runner.compiled_model import LoadedModel
 from lorikeet_server.runner.model_runner import ModelRunner
 from lorikeet_server.runner.pipelining import pipelined_map
-from lorikeet_server.startup.loading import Model
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +28,10 @@ _MAX_REASON = 2000  # bytes, each of which may take 3 in the status's header; gR
 
 
 class ShardService(ShardServicer):
-    def __init__(self, model: Model, give_up: Callable[[], object]) -> None:
+    def __init__(self, model: LoadedModel, give_up: Callable[[], object]) -> None:
         self._model = model
         self._give_up = give_up
-        self._loader = AdapterLoader(model.share, model.backend, model.folder)
+        self._loader = AdapterLoader(model.partition, model.backend, model.folder)
         self._host_tier = HostTier(model.host_tier_bytes)
         self._adapters: dict[int, LoadedAdapter] = {}
         # These two read files, and may be slow or stuck. In pools of their own, any number of them leaves
@@ -93,7 +93,7 @@ class ShardService(ShardServicer):
             try:
                 return runner.step(request)
             except Exception:
-                logger.exception("Shard %d can't go on", self._model.share.rank)
+                logger.exception("Shard %d can't go on", self._model.partition.rank)
                 self._give_up()
                 raise
 

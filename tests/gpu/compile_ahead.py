@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,16 +22,16 @@ from triton.compiler import ASTSource
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.device import Interpreter
 from lorikeet_kernels.gpu.kernels.quantized import PackedCodes, product
-from lorikeet_kernels.interface import CacheShape, Chunk, LowRank, Update
+from lorikeet_kernels.interface import Chunk, LowRank, Update
 from lorikeet_kernels.quantized import Quantized
 from lorikeet_server.checkpoint.precision import choose_precision
 from lorikeet_server.checkpoint.reader import Checkpoint
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.model.config import read_spec
-from lorikeet_server.model.forward import forward
+from lorikeet_server.model.modules import checkpoint_shapes
 from lorikeet_server.model.weights import load_weights
 from lorikeet_server.runner import warm_up as warming
-from lorikeet_server.runner.compiled_model import Readout
+from lorikeet_server.runner.compiled_model import CompiledModel
 
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.int64: "*i64"}
 POINTERS |= {torch.int32: "*i32", torch.int8: "*i8", torch.uint8: "*u8"}
@@ -109,22 +108,20 @@ def record_launches(folder, dtype, quantize):
     spec = read_spec(folder)
     backend = GpuBackend(dtype, Meta(), [4])
     backend.sample = warming.sample = warming.score = lambda *_, **__: None
-    shapes = dict(spec.tensors(spec.family.weight_names[0]))
+    shapes = checkpoint_shapes(spec, spec.family.weight_names[0])
     del shapes["lm_head.weight"]
     checkpoint = Checkpoint(dict.fromkeys(shapes, EmptyFile(shapes)), replace(spec, tied_head=True))
     weights = load_weights(checkpoint, choose_precision(Partition(spec), quantize, checkpoint), backend, int)
-    cache = backend.make_cache(CacheShape(spec.layers, spec.kv_heads, spec.head_size), 100)
-    run = backend.compile(partial(forward, spec, weights, cache))
-    readout = Readout(spec, weights, cache, backend, None)
-    warming.warm_up(run, backend, Partition(spec), batch_size=300, step_tokens=512, readout=readout)
+    model = CompiledModel(Partition(spec), weights, backend, 100, None)
+    warming.warm_up(model, backend, Partition(spec), batch_size=300, step_tokens=512)
     at_start = set(launched)
 
     launched.clear()
     hidden = spec.hidden_size
     for rank, lengths in [(1, [1] * 5), (3, [1, 2, 1]), (16, [16]), (200, [33, 700]), (2, [1] * 300)]:
         term = LowRank(torch.zeros(rank, hidden), {0: torch.zeros(hidden, rank)}, 1.0)
-        adapter = backend.pack_adapter({site: Update((term,)) for site in range(4 * spec.layers)})
-        run([Chunk([0] * count, 7, [0] * 45, adapter, count % 2) for count in lengths])
+        adapter = backend.pack_adapter({site: Update((term,)) for site in range(len(spec.projections))})
+        model.forward([Chunk([0] * count, 7, [0] * 45, adapter, count % 2) for count in lengths])
     return at_start, launched
 
 

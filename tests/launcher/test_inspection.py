@@ -1,54 +1,40 @@
-from dataclasses import replace
-
 import pytest
 
 from lorikeet.errors import LaunchError
-from lorikeet.inspection import Needs, longest_request
+from lorikeet.inspection import longest_request
 from lorikeet.model_files import has_any_weights
+from lorikeet_proto.shard_pb2 import Inspection
 
-MIB = 2**20
-NEEDS = Needs(
-    model_type="phi3",
-    parameters=300 * MIB,
-    context_length=4096,
-    dtype="bfloat16",
-    device="cpu",
-    weight_bytes=600 * MIB,
-    token_bytes=MIB,
-    free_bytes=1600 * MIB,
-    cache_share=0.4,
-    adapter_share=0.2,
-)
+
+def found(blocks, shortfall=""):
+    model = {"context_length": 4096, "block_size": 16, "block_count": blocks}
+    return Inspection(model=model, memory={"shortfall": shortfall})
 
 
 @pytest.mark.parametrize(
-    ("flags", "tokens"),
+    ("flags", "blocks", "tokens"),
     [
-        ("", 400),
-        ("--max-total-tokens 300", 300),
-        ("--max-batch-total-tokens 1000", 1000),
-        ("--adapter-memory 500MiB", 200),
-        ("--adapter-memory-fraction 0.5", 80),
+        ("", 25, 400),
+        ("", 1000, 4096),
+        ("--max-total-tokens 300", 25, 300),
+        ("--max-batch-total-tokens 1000", 63, 1000),
     ],
 )
-def test_the_longest_request_follows_the_memory_that_is_left(parse, flags, tokens):
-    assert longest_request(parse(*flags.split()), NEEDS) == tokens
+def test_the_longest_request_follows_the_memory_plan(parse, flags, blocks, tokens):
+    assert longest_request(parse(*flags.split()), found(blocks)) == tokens
 
 
 @pytest.mark.parametrize(
-    ("flags", "changes", "reason"),
+    ("flags", "inspection", "reason"),
     [
-        ("", {"free_bytes": 500 * MIB}, "need 600.0 MiB, and 500.0 MiB are free.*a smaller model"),
-        ("", {"free_bytes": 0, "device": "cuda"}, "--num-shard"),
-        ("", {"free_bytes": 0, "dtype": "float32"}, "--dtype bfloat16"),
-        ("--max-batch-total-tokens 1001", {}, "1001.0 MiB.*leave 1000.0 MiB; lower --max-batch-total-tokens"),
-        ("--max-total-tokens 401", {}, "raise --max-batch-total-tokens"),
-        ("--max-total-tokens 4097", {"token_bytes": 1}, "the model takes 4096 tokens"),
+        ("", found(0, "the weights need more"), "the weights need more"),
+        ("--max-total-tokens 401", found(25), "raise --max-batch-total-tokens"),
+        ("--max-total-tokens 4097", found(1000), "the model takes 4096 tokens"),
     ],
 )
-def test_what_does_not_fit_is_refused(parse, flags, changes, reason):
+def test_what_does_not_fit_is_refused(parse, flags, inspection, reason):
     with pytest.raises(LaunchError, match=reason):
-        longest_request(parse(*flags.split()), replace(NEEDS, **changes))
+        longest_request(parse(*flags.split()), inspection)
 
 
 @pytest.mark.parametrize("name", ["phi-2.Q4_K_M.gguf", "model-00001-of-00002.safetensors"])

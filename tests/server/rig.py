@@ -91,7 +91,7 @@ class Shard:
         with nullcontext() if warm_up else mock.patch.object(loading, "warm_up"):
             self.model = loading.load_model(settings(folder, kernels, **overrides))
         torch.set_num_threads(1)  # more only slow down products this small
-        self.loader = AdapterLoader(self.model.share, self.model.backend, folder)
+        self.loader = AdapterLoader(self.model.partition, self.model.backend, folder)
         self.blends = {}  # names that requests may give in place of a folder
         self._adapters = {}
         self._numbers = itertools.count()

@@ -1,1 +1,1 @@
-"""From an adapter's files to low-rank terms, or to the reason why it can't be applied exactly."""
+"""Turns an adapter's files into low-rank updates, or refuses it if it can't be applied exactly."""

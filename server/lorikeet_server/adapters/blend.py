@@ -1,4 +1,4 @@
-"""`merged_adapters`: LoRAX's four strategies with LoRAX's results, and `cat`, the exact weighted sum.
+"""Blends adapters for `merged_adapters`, by LoRAX's four strategies or by `cat`, the exact weighted sum.
 
 LoRAX merges the A matrices and the B matrices separately, and gives the result the first adapter's scale.
 """
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lorikeet_proto.shard_pb2 import Blend
-from lorikeet_server.adapters.placement import Placed, Placement
+from lorikeet_server.adapters.placement import AdaptedModule, AdapterPlacement
 from lorikeet_server.adapters.saved import SavedAdapter
 from lorikeet_server.adapters.updates import Read
 from lorikeet_server.checkpoint.files import brief
@@ -20,8 +20,8 @@ from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.modules import Module
 
 
-def blended(blend: Blend, adapters: Sequence[SavedAdapter]) -> list[tuple[Placement, Read]]:
-    """Adapters whose updates add up to the blend's."""
+def blended(blend: Blend, adapters: Sequence[SavedAdapter]) -> list[tuple[AdapterPlacement, Read]]:
+    """One or more adapters, each with its reader, whose updates add up to the blend's."""
     for number, adapter in enumerate(adapters, start=1):
         _require_plain(number, adapter, adapters[0])
     if blend.strategy == "cat":
@@ -32,15 +32,15 @@ def blended(blend: Blend, adapters: Sequence[SavedAdapter]) -> list[tuple[Placem
     if len(adapters) == 1:  # LoRAX leaves it as it is, whatever its weight
         return [(adapters[0].placement, adapters[0].read)]
 
-    groups: dict[Module, list[tuple[float, SavedAdapter, Placed]]] = {}
+    groups: dict[Module, list[tuple[float, SavedAdapter, AdaptedModule]]] = {}
     for weight, adapter in zip(blend.weights, adapters, strict=True):
         for placed in adapter.placement.modules:
-            groups.setdefault(replace(placed.module, number=None), []).append((weight, adapter, placed))
+            groups.setdefault(placed.module, []).append((weight, adapter, placed))
     merged, modules = dict[str, Tensor](), []
     for module, members in groups.items():
         path, weights = members[0][2].path, [weight for weight, _, _ in members]
         modules.append(
-            Placed(path, module, {"a": f"{path}.a", "b": f"{path}.b"}, adapters[0].config.scale(path))
+            AdaptedModule(path, module, {"a": f"{path}.a", "b": f"{path}.b"}, adapters[0].config.scale(path))
         )
         for role, name in modules[-1].tensors.items():
             tensors = [adapter.read(placed.tensors[role], False) for _, adapter, placed in members]
@@ -53,7 +53,7 @@ def blended(blend: Blend, adapters: Sequence[SavedAdapter]) -> list[tuple[Placem
                     f"their ranks differ in {path}; use the merge_strategy cat, which takes any ranks"
                 )
             merged[name] = tensors[0] if tensors[0].is_meta else _merge(blend, weights, tensors)
-    return [(Placement(modules, adapters[0].placement.vocab_size), lambda name, _: merged[name])]
+    return [(AdapterPlacement(modules, adapters[0].placement.vocab_size), lambda name, _: merged[name])]
 
 
 def _require_plain(number: int, adapter: SavedAdapter, first: SavedAdapter) -> None:
@@ -73,7 +73,7 @@ def _require_plain(number: int, adapter: SavedAdapter, first: SavedAdapter) -> N
         )
 
 
-def _scaled(placement: Placement, weight: float) -> Placement:
+def _scaled(placement: AdapterPlacement, weight: float) -> AdapterPlacement:
     return replace(
         placement, modules=[replace(each, scale=weight * each.scale) for each in placement.modules]
     )

@@ -1,4 +1,4 @@
-"""The head of a SEQ_CLS adapter. It reads one row of a request, so it stays on the host, whole."""
+"""The head of a SEQ_CLS adapter. It reads only one row of a request, so it stays on the host, unsplit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lorikeet_server.adapters.placement import Placed
+from lorikeet_server.adapters.placement import AdaptedModule
 from lorikeet_server.adapters.updates import Read
 from lorikeet_server.checkpoint.fields import parse_fields
 from lorikeet_server.checkpoint.files import read_json
@@ -28,7 +28,7 @@ class Classifier:
     weight: Tensor  # [labels, hidden]
     bias: Tensor
     labels: tuple[str, ...]
-    pad_id: int | None  # as in transformers, the last other token is classified
+    pad_id: int | None  # as in transformers, the last token that isn't padding is classified
 
     @property
     def size_bytes(self) -> int:
@@ -39,15 +39,15 @@ class Classifier:
         return (self.weight * state).sum(1) + self.bias
 
 
-def read_classifier(placed: Placed, read: Read, folder: Path, spec: ModelSpec) -> Classifier:
+def read_classifier(placed: AdaptedModule, read: Read, folder: Path, spec: ModelSpec) -> Classifier:
     tensors = {role: read(name, True).float() for role, name in placed.tensors.items()}
-    weight = tensors["weight"].clone()  # of its own, so that it keeps no file's tensors alive
+    weight = tensors["weight"].clone()  # a copy keeps none of the file's tensors alive
     if "a" in tensors:
         weight += placed.scale * tensors["b"] @ tensors["a"]
     bias = torch.zeros(len(weight)) + tensors.get("bias", 0) + placed.scale * tensors.get("b_bias", 0)
 
     given = read_json(folder / _CONFIG) if (folder / _CONFIG).exists() else {}
-    config = parse_fields(_HeadConfig, {"pad_token_id": spec.pad_id} | given, f"its {_CONFIG}")
+    config = parse_fields(_HeadConfig, {"pad_token_id": spec.pad_token_id} | given, f"its {_CONFIG}")
     ids = list(map(str, range(len(weight))))
     names = config.id2label or {each: f"LABEL_{each}" for each in ids}
     if names.keys() != set(ids):

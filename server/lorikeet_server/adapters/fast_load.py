@@ -1,18 +1,20 @@
-"""A short way to load plain LoRA, whose updates are all windows on its file.
+"""The fast path for plain LoRA, whose A and B matrices are all just views of its file.
 
-A fleet's adapters mostly come from a few training recipes, and differ only in their numbers. Where those
-belong follows from the config and the file's header, so it is worked out once for each such layout.
+A fleet's adapters mostly come from a few training recipes, and differ only in their values. Where each value
+belongs follows from the config and the file's header, so it is worked out once for each such layout.
+
+To check and load a rank-16 bfloat16 adapter on all layers, this takes 81 ms of CPU time instead of 192 for
+Phi-3-mini, and 26 ms instead of 148 for SmolLM2-135M.
 """
 
 import hashlib
 import os
-import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from io import BufferedReader
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,9 +24,9 @@ from torch import Tensor
 from lorikeet_kernels.interface import LowRank, Update
 from lorikeet_proto.shard_pb2 import CheckAdapterResponse
 from lorikeet_server.adapters.config import CONFIG
-from lorikeet_server.adapters.placement import Placed
+from lorikeet_server.adapters.placement import AdaptedModule
 from lorikeet_server.adapters.saved import CHANGED, WEIGHTS, SavedAdapter, open_adapter
-from lorikeet_server.adapters.updates import Updates
+from lorikeet_server.adapters.updates import UpdateBuilder
 from lorikeet_server.checkpoint.files import MAX_JSON_BYTES, open_file
 from lorikeet_server.checkpoint.weight_files import FLOAT_TYPES, SafetensorsFile
 from lorikeet_server.distributed.partition import Partition
@@ -32,42 +34,41 @@ from lorikeet_server.errors import RefusalError
 
 _KEPT = 64
 _LARGEST_CONFIG = 1 << 16  # bytes
-_Window = tuple[tuple[int, ...], tuple[int, ...], int]  # sizes, strides and offset, in numbers
+_Window = tuple[tuple[int, ...], tuple[int, ...], int]  # sizes, strides and offset, in elements
 # A float is finite if its bits, without the sign, are below these.
 _INFINITY_BITS = {torch.float32: 0x7F80_0000, torch.bfloat16: 0x7F80, torch.float16: 0x7C00}
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     traits: CheckAdapterResponse
     dtype: torch.dtype
     terms: dict[int, list[tuple[_Window, dict[int, _Window], float]]]  # for each site: A, B and the scale
-    digest: bytes  # of what the numbers mean
+    digest: bytes  # of the places and scales, without the values
 
 
-class Layouts:
-    """Both methods return None for an adapter that must go the long way, which also explains any fault."""
+class FastLoader:
+    """Both methods return None for an adapter that needs the general path, which also explains any fault."""
 
     def __init__(
-        self, share: Partition, describe: Callable[[SavedAdapter, Updates], CheckAdapterResponse]
+        self, partition: Partition, describe: Callable[[SavedAdapter, UpdateBuilder], CheckAdapterResponse]
     ) -> None:
-        self._share = share
+        self._partition = partition
         self._describe = describe
-        self._known = dict[bytes, Layout | None]()  # oldest first
-        self._lock = threading.Lock()
+        self._cached_layout = lru_cache(_KEPT)(self._read_layout)
 
-    def find(self, folder: Path) -> Layout | None:
-        with suppress(OSError, _NoShortWayError), _open_weights(folder) as file:
-            return self._find(folder, _stamp(folder, file))
+    def find(self, folder: Path) -> FileLayout | None:
+        with suppress(OSError, _NotPlainError), _open_weights(folder) as file:
+            return self._find(_stamp(folder, file))
         return None
 
-    def read(self, folder: Path) -> tuple[Layout, dict[int, Update], bytes] | None:
-        """With its updates, and the digest of its content."""
-        with suppress(OSError, _NoShortWayError), _open_weights(folder) as file:
-            layout = self._find(folder, stamp := _stamp(folder, file))
+    def read(self, folder: Path) -> tuple[FileLayout, dict[int, Update], bytes] | None:
+        """The adapter's layout, its updates, and the digest of its content."""
+        with suppress(OSError, _NotPlainError), _open_weights(folder) as file:
+            layout = self._find(stamp := _stamp(folder, file))
             data = np.empty(stamp.data_bytes, np.uint8)  # NumPy asks for huge pages, and torch doesn't
             is_finite = file.readinto(data.data) == len(data) and _is_finite(data, layout.dtype)
-            if _stamp(folder, file) != stamp:
+            if not stamp.is_current(file):
                 raise RefusalError(CHANGED)
             if is_finite:
                 digest = hashlib.sha256(layout.digest)
@@ -75,24 +76,20 @@ class Layouts:
                 return layout, _updates(layout, torch.from_numpy(data).view(layout.dtype)), digest.digest()
         return None
 
-    def _find(self, folder: Path, stamp: "_Stamp") -> Layout:
-        with self._lock:
-            is_known, layout = stamp.key in self._known, self._known.get(stamp.key)
-        if not is_known:
-            with open_adapter(folder, self._share.spec, shapes_only=True) as adapter:
-                layout = self._work_out(adapter)
-            with _open_weights(folder) as again:
-                if _stamp(folder, again) != stamp:
-                    raise _NoShortWayError
-            with self._lock:
-                self._known[stamp.key] = layout
-                if len(self._known) > _KEPT:
-                    del self._known[next(iter(self._known))]
-        if layout is None:
-            raise _NoShortWayError
+    def _find(self, stamp: "_Stamp") -> FileLayout:
+        if (layout := self._cached_layout(stamp)) is None:
+            raise _NotPlainError
         return layout
 
-    def _work_out(self, adapter: SavedAdapter) -> Layout | None:
+    def _read_layout(self, stamp: "_Stamp") -> FileLayout | None:
+        with open_adapter(stamp.folder, self._partition.spec, shapes_only=True) as adapter:
+            layout = self._work_out(adapter)
+        with _open_weights(stamp.folder) as again:
+            if not stamp.is_current(again):  # the layout may be another file's, and must not be cached
+                raise _NotPlainError
+        return layout
+
+    def _work_out(self, adapter: SavedAdapter) -> FileLayout | None:
         file, modules = adapter.file, adapter.placement.modules
         if (
             not isinstance(file, SafetensorsFile)
@@ -110,7 +107,7 @@ class Layouts:
             first, end = (offset // dtype.itemsize for offset in file.entries[name].data_offsets)
             return numbers[first:end].view(file.entries[name].shape)
 
-        collected = Updates(self._share, _no_base)
+        collected = UpdateBuilder(self._partition, _no_base)
         collected.add(adapter.placement, window_on)
         terms = {
             site: [
@@ -123,27 +120,35 @@ class Layouts:
             (each.transposed_pair, [file.entries[name] for name in each.tensors.values()]) for each in modules
         ]
         digest = hashlib.sha256(adapter.digest.digest() + repr(places).encode()).digest()
-        return Layout(self._describe(adapter, collected), dtype, terms, digest)
+        return FileLayout(self._describe(adapter, collected), dtype, terms, digest)
 
 
-class _NoShortWayError(Exception):
+class _NotPlainError(Exception):
     pass
 
 
-class _Stamp(NamedTuple):
-    key: bytes  # of all but the numbers
-    data_bytes: int
-    modified: int
+@dataclass(frozen=True)
+class _Stamp:
+    """The state of an adapter's files. Stamps are equal if their layouts are."""
+
+    key: bytes  # a hash of the config, the header and the file's size
+    folder: Path = field(compare=False)
+    data_bytes: int = field(compare=False)
+    modified: int = field(compare=False)
+
+    def is_current(self, weights: BufferedReader) -> bool:
+        now = _stamp(self.folder, weights)
+        return now == self and now.modified == self.modified
 
 
 def _open_weights(folder: Path) -> BufferedReader:
     if not ((folder / WEIGHTS).is_file() and (folder / CONFIG).is_file()):
-        raise _NoShortWayError
+        raise _NotPlainError
     return open_file(folder / WEIGHTS)
 
 
 def _stamp(folder: Path, weights: BufferedReader) -> _Stamp:
-    """Leaves the file at the end of its header."""
+    """Stamp the adapter's files, and leave `weights` at the end of its header."""
     status = os.fstat(weights.fileno())
     weights.seek(0)
     header = weights.read(min(int.from_bytes(weights.read(8), "little"), MAX_JSON_BYTES))
@@ -152,21 +157,20 @@ def _stamp(folder: Path, weights: BufferedReader) -> _Stamp:
             b"%d %d " % (status.st_size, len(header)) + header + config.read(_LARGEST_CONFIG)
         )
         if config.peek(1):
-            raise _NoShortWayError
-    return _Stamp(key.digest(), status.st_size - weights.tell(), status.st_mtime_ns)
+            raise _NotPlainError
+    return _Stamp(key.digest(), folder, status.st_size - weights.tell(), status.st_mtime_ns)
 
 
-def _is_plain(placed: Placed) -> bool:
-    """A table's pair is padded and an interleaved one regrouped, so neither is a window."""
-    linear, in_block = placed.module.linear, placed.module.layer is not None
-    return placed.tensors.keys() == {"a", "b"} and in_block and linear is not None and not linear.interleaved
+def _is_plain(placed: AdaptedModule) -> bool:
+    """A table's A or B is padded and an interleaved B is regrouped, so neither is a view of the file."""
+    return placed.tensors.keys() == {"a", "b"} and not (placed.module.table or placed.module.interleaved)
 
 
 def _no_base(*_: object, **__: object) -> Tensor:
     raise AssertionError("plain LoRA needs none of the base's weights")
 
 
-def _updates(layout: Layout, numbers: Tensor) -> dict[int, Update]:
+def _updates(layout: FileLayout, numbers: Tensor) -> dict[int, Update]:
     def term(a: _Window, bs: dict[int, _Window], scale: float) -> LowRank:
         return LowRank(
             numbers.as_strided(*a), {part: numbers.as_strided(*b) for part, b in bs.items()}, scale
@@ -180,7 +184,7 @@ def _window(tensor: Tensor) -> _Window:
 
 
 def _is_finite(data: NDArray[np.uint8], dtype: torch.dtype) -> bool:
-    """As signed integers the positive floats come last, and as unsigned ones the negative."""
+    """Compare bits: the largest signed integer is the most positive float, and unsigned the most negative."""
     size, limit = dtype.itemsize, _INFINITY_BITS[dtype]
     sign = 1 << (8 * size - 1)
     return int(data.view(f"<i{size}").max()) < limit and int(data.view(f"<u{size}").max()) < sign + limit

@@ -1,4 +1,7 @@
-"""Packed adapters in the host's memory, so that one which left the device comes back in a single copy."""
+"""An LRU cache of packed adapters in host memory, from which one returns to the GPU in a single copy.
+
+Its budget is in bytes, which functools' cache can't count, and the shard depends on no package for it.
+"""
 
 import threading
 from collections import OrderedDict
@@ -13,7 +16,7 @@ class HostTier:
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self._used = 0
-        self._held: OrderedDict[Key, LoadedAdapter] = OrderedDict()  # longest unused first
+        self._held: OrderedDict[Key, LoadedAdapter] = OrderedDict()  # least recently used first
         self._lock = threading.Lock()
 
     def fetch(self, key: Key, from_disk: Callable[[], LoadedAdapter]) -> LoadedAdapter:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,12 @@ from torch import Tensor
 
 from lorikeet_kernels.interface import Backend, Update
 from lorikeet_proto.shard_pb2 import Blend, CheckAdapterResponse
-from lorikeet_server.adapters.base import BaseWeights
 from lorikeet_server.adapters.blend import blended
 from lorikeet_server.adapters.classifier import Classifier, read_classifier
-from lorikeet_server.adapters.fast_load import Layouts
+from lorikeet_server.adapters.fast_load import FastLoader
 from lorikeet_server.adapters.saved import CHANGED, NO_EFFECT, SavedAdapter, open_adapter
-from lorikeet_server.adapters.updates import Updates
+from lorikeet_server.adapters.updates import ReadBase, UpdateBuilder
+from lorikeet_server.checkpoint.reader import Checkpoint, open_checkpoint, stamp_of
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 
@@ -36,24 +36,24 @@ class LoadedAdapter:
 
 
 class AdapterLoader:
-    """Each shard reads the whole adapter, so that equal digests prove that all have the same version."""
+    """Checks and loads adapters. Each rank reads all of one, so that equal digests prove equal versions."""
 
-    def __init__(self, share: Partition, backend: Backend[Any, Any], model_folder: Path) -> None:
-        self._share = share
+    def __init__(self, partition: Partition, backend: Backend[Any, Any], model_folder: Path) -> None:
+        self._partition = partition
         self._backend = backend
-        self._base = BaseWeights(model_folder, share.spec)
-        self._layouts = Layouts(share, lambda adapter, collected: self._describe([adapter], collected))
+        self._model_folder, self._model_stamp = model_folder, stamp_of(model_folder)
+        self._fast = FastLoader(partition, lambda adapter, collected: self._describe([adapter], collected))
 
     def check(self, folder: Path, blend: Blend | None = None) -> CheckAdapterResponse:
         """Validate and describe an adapter. Of its weights, only those that replace the base's are read."""
-        layout = None if blend else self._layouts.find(folder)
+        layout = None if blend else self._fast.find(folder)
         traits = layout.traits if layout else self._read(folder, blend, shapes_only=True)[1]
         for warning in traits.warnings:
             _warn_once(_name(folder, blend), warning)
         return traits
 
     def load(self, folder: Path, max_bytes: int, blend: Blend | None = None) -> LoadedAdapter:
-        if blend is None and (plain := self._layouts.read(folder)):
+        if blend is None and (plain := self._fast.read(folder)):
             (layout, updates, digest), classifier = plain, None
             traits = layout.traits
         else:
@@ -72,30 +72,45 @@ class AdapterLoader:
         folders = [Path(each) for each in blend.folders] if blend else [folder]
         with ExitStack() as stack:
             adapters = [
-                stack.enter_context(open_adapter(each, self._share.spec, shapes_only)) for each in folders
+                stack.enter_context(open_adapter(each, self._partition.spec, shapes_only)) for each in folders
             ]
-            first, collected = adapters[0], Updates(self._share, stack.enter_context(self._base.reader()))
+            first, collected = adapters[0], UpdateBuilder(self._partition, self._base_reader(stack))
             self._require_room(first.placement.vocab_size)
             for placement, read in blended(blend, adapters) if blend else [(first.placement, first.read)]:
                 collected.add(placement, read)
             head = first.placement.classifier
-            classifier = read_classifier(head, first.read, folder, self._share.spec) if head else None
+            classifier = read_classifier(head, first.read, folder, self._partition.spec) if head else None
 
         recipe = (list(blend.weights), blend.strategy, blend.density, blend.sign_method) if blend else ()
         digest = hashlib.sha256(repr((recipe, [each.digest.digest() for each in adapters])).encode()).digest()
         return collected.result(), self._describe(adapters, collected, blend, classifier), digest, classifier
 
+    def _base_reader(self, stack: ExitStack) -> ReadBase:
+        """A reader of the base's weights, for DoRA and replaced modules. It opens them on first use."""
+        whole = Partition(self._partition.spec)
+
+        @cache
+        def checkpoint() -> Checkpoint:
+            if stamp_of(self._model_folder) != self._model_stamp:
+                raise RefusalError(
+                    "it needs the base model's weight files, which have changed since the server started; "
+                    "start the server again"
+                )
+            return stack.enter_context(open_checkpoint(self._model_folder, whole.spec))
+
+        return lambda member, kind: checkpoint().read(member, kind, whole)
+
     def _describe(
         self,
         adapters: list[SavedAdapter],
-        collected: Updates,
+        collected: UpdateBuilder,
         blend: Blend | None = None,
         classifier: Classifier | None = None,
     ) -> CheckAdapterResponse:
         first, updates = adapters[0], collected.result()
         vocab_size = first.placement.vocab_size
         changes = [f"{change}: {', '.join(parts)}" for change, parts in collected.changes.items()]
-        changes += [f"vocabulary: {vocab_size} tokens"] * (vocab_size != self._share.spec.vocab_size)
+        changes += [f"vocabulary: {vocab_size} tokens"] * (vocab_size != self._partition.spec.vocab_size)
         changes += ["aLoRA: only from its invocation tokens on"] * bool(first.config.alora_invocation_tokens)
         changes += [f"classification head: {len(classifier.labels)} labels"] if classifier else []
         ranks = [
@@ -118,8 +133,8 @@ class AdapterLoader:
         return traits
 
     def _require_room(self, vocab_size: int) -> None:
-        if vocab_size > self._share.vocab_room:
-            added = vocab_size - self._share.spec.vocab_size
+        if vocab_size > self._partition.max_vocab_size:
+            added = vocab_size - self._partition.spec.vocab_size
             raise RefusalError(
                 f"it adds {added} tokens to the vocabulary; start the server with --max-added-tokens {added}"
             )

@@ -1,90 +1,97 @@
-"""Finds the place of every tensor of an adapter in the model, or refuses the adapter."""
+"""Matches every tensor of an adapter to a module of the model, or refuses the adapter."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lorikeet_server.adapters.config import CONFIG, MERGE, LoraConfig
-from lorikeet_server.adapters.tensor_names import Role, is_saved_copy, is_unused, meaning_of
+from lorikeet_server.adapters.tensor_names import Role, is_saved_copy, is_unused, parse_name
 from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.modules import EMBEDDING, HEAD, SCORE, Module, Modules
-from lorikeet_server.model.spec import ModelSpec
+from lorikeet_server.model.modules import Module, modules_of
+from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 _OTHER_BASE = "serve it on the model that it was trained on"
-_OF_A_PAIR: set[Role] = {"a", "b", "b_bias", "magnitude"}
+_LORA_ROLES: set[Role] = {"a", "b", "b_bias", "magnitude"}
+_SCORE = Module()  # a classifier's head, which the base model lacks
+_LAYER_NUMBER = re.compile(r"\.(0|[1-9][0-9]*)\.")
 
 
 @dataclass
-class Placed:
-    """One module's tensors, by their names in the file."""
+class AdaptedModule:
+    """An adapter's tensors for one module, by their names in the file."""
 
     path: str
     module: Module
     tensors: dict[Role, str] = field(default_factory=dict)
     scale: float = 0.0
-    transposed_pair: bool = False
-    token_ids: tuple[int, ...] = ()  # of its "rows"
+    transposed_pair: bool = False  # A and B are stored transposed
+    token_ids: tuple[int, ...] = ()  # the tokens that its "rows" replace
 
 
 @dataclass(frozen=True)
-class Placement:
-    modules: list[Placed]
+class AdapterPlacement:
+    modules: list[AdaptedModule]
     vocab_size: int
-    classifier: Placed | None = None
+    classifier: AdaptedModule | None = None
 
 
-def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> Placement:
-    known = Modules(spec, config.task_type)
+def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> AdapterPlacement:
+    known = _adaptable_modules(spec, config.task_type)
     modules = _group(shapes, known, spec)
     _check_overlaps(modules)
     _check_promises(modules, config, known)
-    embedding = next((each.path for each in modules if each.module == EMBEDDING), "")
+    embedding = next((each.path for each in modules if each.module.table == "embedding"), "")
     for placed in modules:
-        if placed.tensors.keys() & _OF_A_PAIR:
+        if placed.tensors.keys() & _LORA_ROLES:
             _check_pair(placed, config)
             placed.scale = config.scale(placed.path)
         if "rows" in placed.tensors:
-            placed.token_ids = config.token_ids(placed.path, is_embedding=placed.module == EMBEDDING)
+            placed.token_ids = config.token_ids(placed.path, is_embedding=placed.module.table == "embedding")
             if spec.tied_head and not placed.token_ids:  # PEFT may save the embedding's rows for the head too
                 placed.token_ids = config.token_ids(embedding, is_embedding=True)
     classifier = _take_classifier(modules, shapes, config, spec) if config.task_type == "SEQ_CLS" else None
     vocab_size = _vocab_size(modules, shapes, spec)
     for placed in modules:
-        _check_shapes(
-            placed, shapes, config.rank(placed.path) if "a" in placed.tensors else 0, spec, vocab_size
-        )
+        _check_shapes(placed, shapes, config.rank(placed.path) if "a" in placed.tensors else 0, vocab_size)
+    tables = {module.table: module for module in known.values() if module.table}
     if spec.tied_head and not classifier:
-        _share_between_tables(modules, config)
-    _check_new_tokens(modules, (EMBEDDING,) if classifier else (EMBEDDING, HEAD), spec, vocab_size)
-    return Placement(modules, vocab_size, classifier)
+        _share_between_tables(modules, tables, config)
+    for table in tables.values():
+        _check_new_tokens(modules, table, spec, vocab_size)
+    return AdapterPlacement(modules, vocab_size, classifier)
 
 
-def _group(shapes: Shapes, known: Modules, spec: ModelSpec) -> list[Placed]:
-    modules: dict[str, Placed] = {}
+def _adaptable_modules(spec: ModelSpec, task: str) -> dict[str, Module]:
+    """The modules under all the family's names. A LoRA on a fused module fits split ones, and back."""
+    known: dict[str, Module] = {}
+    for names in spec.family.adapter_names:
+        known |= {
+            path: each for path, each in modules_of(spec, names).items() if not (each.norm or each.table)
+        }
+    for names in spec.family.weight_names:
+        known |= {path: each for path, each in modules_of(spec, names).items() if each.is_possible}
+    if task == "SEQ_CLS":
+        return {path: each for path, each in known.items() if each.table != "head"} | {"score": _SCORE}
+    if task == "FEATURE_EXTRACTION":  # trained on the model without its head, whose paths are shorter
+        return {path.removeprefix("model."): each for path, each in known.items()} | known
+    return known
+
+
+def _group(shapes: Shapes, known: Mapping[str, Module], spec: ModelSpec) -> list[AdaptedModule]:
+    modules: dict[str, AdaptedModule] = {}
     for name in sorted(name for name in shapes if not is_unused(name)):
-        meaning = meaning_of(name)
-        module = known.at(meaning.module) if meaning else None
-        if meaning and module is None and meaning.module == "score":
-            raise RefusalError(
-                f"it has a head of its own in {brief(name)}, and its `task_type` isn't SEQ_CLS; "
-                f"if it classifies whole texts, set that in {CONFIG}"
-            )
-        if meaning is None or module is None or (meaning.transposed and module == EMBEDDING):
-            raise RefusalError(
-                f"the tensor {brief(name)} has no place in a {spec.model_type} model's linear layers, "
-                f"embedding or norms; {_OTHER_BASE}, or {MERGE}"
-            )
-        if not 0 <= (module.layer or 0) < spec.layers:
-            raise RefusalError(
-                f"it adapts {meaning.module}, and the model has {spec.layers} blocks; {_OTHER_BASE}"
-            )
-        placed = modules.setdefault(meaning.module, Placed(meaning.module, module))
-        placed.transposed_pair |= meaning.transposed
-        first = placed.tensors.setdefault(meaning.role, name)
+        parsed = parse_name(name)
+        module = known.get(parsed.module) if parsed else None
+        if parsed is None or module is None or (parsed.transposed and module.table == "embedding"):
+            raise _no_place(name, parsed.module if parsed else "", known, spec)
+        placed = modules.setdefault(parsed.module, AdaptedModule(parsed.module, module))
+        placed.transposed_pair |= parsed.transposed
+        first = placed.tensors.setdefault(parsed.role, name)
         if is_saved_copy(name) != is_saved_copy(first):  # PEFT writes both for a table that was resized
-            placed.tensors[meaning.role] = max(name, first, key=is_saved_copy)
+            placed.tensors[parsed.role] = max(name, first, key=is_saved_copy)
         elif first != name:
             raise RefusalError(f"one tensor is there twice, as {brief(first)} and {brief(name)}; keep one")
     if not modules:
@@ -95,22 +102,36 @@ def _group(shapes: Shapes, known: Modules, spec: ModelSpec) -> list[Placed]:
     return [modules[path] for path in sorted(modules)]
 
 
-def _check_overlaps(modules: list[Placed]) -> None:
-    owners: dict[tuple[int | None, str], str] = {}
+def _no_place(name: str, path: str, known: Mapping[str, Module], spec: ModelSpec) -> RefusalError:
+    if path == "score":
+        return RefusalError(
+            f"it has a head of its own in {brief(name)}, and its `task_type` isn't SEQ_CLS; "
+            f"if it classifies whole texts, set that in {CONFIG}"
+        )
+    if path not in known and any(_LAYER_NUMBER.sub(first, path) in known for first in (".0.", ".1.")):
+        return RefusalError(f"it adapts {path}, and the model has {len(spec.layers)} blocks; {_OTHER_BASE}")
+    return RefusalError(
+        f"the tensor {brief(name)} has no place in a {spec.model_type} model's linear layers, "
+        f"embedding or norms; {_OTHER_BASE}, or {MERGE}"
+    )
+
+
+def _check_overlaps(modules: list[AdaptedModule]) -> None:
+    owners: dict[LinearSpec | NormSpec, str] = {}
     for placed in modules:
-        for part in placed.module.parts:
-            if (owner := owners.setdefault((placed.module.layer, part), placed.path)) != placed.path:
+        for member in placed.module.members:
+            if (owner := owners.setdefault(member, placed.path)) != placed.path:
                 raise RefusalError(
                     f"it adapts both {owner} and {placed.path}, and no model has the two; "
                     "keep the tensors of one layout"
                 )
 
 
-def _check_promises(modules: list[Placed], config: LoraConfig, known: Modules) -> None:
-    """What the config says was trained must be there."""
+def _check_promises(modules: list[AdaptedModule], config: LoraConfig, known: Mapping[str, Module]) -> None:
+    """Refuse an adapter that lacks tensors which its config says were trained."""
     saved = [placed.path for placed in modules if "weight" in placed.tensors]
     for name in sorted(config.modules_to_save):
-        if known.exists(name) and not any(f".{name}." in f".{path}." for path in saved):
+        if _occurs(name, known) and not _occurs(name, saved):
             raise RefusalError(
                 f"`modules_to_save` names {brief(name)}, and its tensors are missing; save it again"
             )
@@ -120,7 +141,7 @@ def _check_promises(modules: list[Placed], config: LoraConfig, known: Modules) -
         )
     others = [name for placed in modules for role, name in placed.tensors.items() if role not in ("a", "b")]
     if config.alora_invocation_tokens and (
-        others := others + [each.path for each in modules if each.module == EMBEDDING]
+        others := others + [each.path for each in modules if each.module.table == "embedding"]
     ):
         raise RefusalError(
             f"it is an aLoRA (`alora_invocation_tokens`) that also changes {brief(others[0])}, which acts "
@@ -128,9 +149,13 @@ def _check_promises(modules: list[Placed], config: LoraConfig, known: Modules) -
         )
 
 
-def _check_pair(placed: Placed, config: LoraConfig) -> None:
+def _occurs(name: str, paths: Iterable[str]) -> bool:
+    return any(f".{name}." in f".{path}." for path in paths)
+
+
+def _check_pair(placed: AdaptedModule, config: LoraConfig) -> None:
     path, roles = placed.path, placed.tensors.keys()
-    if not placed.module.linear:
+    if placed.module.norm:
         raise RefusalError(f"it has LoRA tensors for the norm {path}; {_OTHER_BASE}")
     if not {"a", "b"} <= roles:
         raise RefusalError(
@@ -146,15 +171,17 @@ def _check_pair(placed: Placed, config: LoraConfig) -> None:
                 f"the tensor {path}.{tensor} is {'missing' if wanted else 'there'}, and `{option}` is "
                 f"{brief(wanted)} in {CONFIG}; take both files from the same run"
             )
-    follows_embedding = placed.module == HEAD and config.ensure_weight_tying
+    follows_embedding = placed.module.table == "head" and config.ensure_weight_tying
     if not follows_embedding and (omitting := config.field_that_omits(path, placed.module.number)):
         raise RefusalError(
             f"it has tensors for {path}, which `{omitting}` in {CONFIG} omits; make the two agree"
         )
 
 
-def _take_classifier(modules: list[Placed], shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> Placed:
-    head = next((placed for placed in modules if placed.module == SCORE), None)
+def _take_classifier(
+    modules: list[AdaptedModule], shapes: Shapes, config: LoraConfig, spec: ModelSpec
+) -> AdaptedModule:
+    head = next((placed for placed in modules if placed.module is _SCORE), None)
     if head is None or "weight" not in head.tensors:
         raise RefusalError(
             "its task is SEQ_CLS, and the head's `score.weight` is missing, which the base doesn't have "
@@ -178,11 +205,13 @@ def _take_classifier(modules: list[Placed], shapes: Shapes, config: LoraConfig, 
     return head
 
 
-def _vocab_size(modules: list[Placed], shapes: Shapes, spec: ModelSpec) -> int:
-    """The first that a table's tensors show. The others are checked against it."""
-    tables = [placed for placed in modules if placed.module in (EMBEDDING, HEAD)]
+def _vocab_size(modules: list[AdaptedModule], shapes: Shapes, spec: ModelSpec) -> int:
+    """The adapter's vocabulary size, from the first of its tables' tensors that shows one."""
+    tables = [placed for placed in modules if placed.module.table]
     for placed in tables:
-        pair: tuple[Role, int] = ("a", -1) if placed.module == EMBEDDING else ("b", -placed.transposed_pair)
+        pair: tuple[Role, int] = (
+            ("a", -1) if placed.module.table == "embedding" else ("b", -placed.transposed_pair)
+        )
         axes: list[tuple[Role, int]] = [("weight", 0), pair]
         for role, axis in axes:
             if role in placed.tensors and len(shape := shapes[placed.tensors[role]]) == 2 and shape[axis]:
@@ -190,37 +219,25 @@ def _vocab_size(modules: list[Placed], shapes: Shapes, spec: ModelSpec) -> int:
     return max([spec.vocab_size, *(token + 1 for placed in tables for token in placed.token_ids)])
 
 
-def _check_shapes(placed: Placed, shapes: Shapes, rank: int, spec: ModelSpec, vocab_size: int) -> None:
-    module, tensors, wanted = placed.module, placed.tensors, dict[Role, tuple[int, ...]]()
-    if module.linear:
-        tables = {EMBEDDING: (spec.hidden_size, vocab_size), HEAD: (vocab_size, spec.hidden_size)}
-        columns, inputs = tables.get(module) or spec.fused_shape(module.parts)
+def _check_shapes(placed: AdaptedModule, shapes: Shapes, rank: int, vocab_size: int) -> None:
+    module, tensors = placed.module, placed.tensors
+    wanted = module.shapes()
+    if module.table:  # the adapter's own vocabulary counts
+        hidden = wanted["weight"][1]
+        wanted = {kind: (vocab_size, *shape[1:]) for kind, shape in wanted.items()}
+        if max(placed.token_ids, default=0) < vocab_size:
+            wanted["rows"] = (len(placed.token_ids), hidden)
+    if module.linears:
+        outputs, inputs = wanted["weight"][:: -1 if module.transposed else 1]
         order = -1 if placed.transposed_pair else 1
-        wanted = {
-            "a": (rank, inputs)[::order],
-            "b": (columns, rank)[::order],
-            "b_bias": (columns,),
-            "magnitude": (columns,),
-        }
-        wanted["weight"] = (inputs, columns) if module.transposed else (columns, inputs)
-        if module.parts[0] in spec.biased_parts:
-            wanted["bias"] = (columns,)
-        if module in tables and max(placed.token_ids, default=0) < vocab_size:
-            wanted["rows"] = (len(placed.token_ids), spec.hidden_size)
-        if (
-            "a" in tensors
-            and len(a := shapes[tensors["a"]][::order]) == 2
-            and a[0] != rank
-            and a[1] == inputs
-        ):
+        wanted |= {"a": (rank, inputs)[::order], "b": (outputs, rank)[::order]}
+        wanted |= {"b_bias": (outputs,), "magnitude": (outputs,)}
+        a = shapes[tensors["a"]][::order] if "a" in tensors else ()
+        if a[1:] == (inputs,) and a[0] != rank:
             raise RefusalError(
                 f"the tensor {tensors['a']} has rank {a[0]}, and its {CONFIG} says {rank} "
                 "(`r`, `rank_pattern`), so its scale is in doubt; take both files from the same run"
             )
-    else:
-        wanted["weight"] = (spec.norm_width(module.norm),)
-        if spec.family.layer_norm:
-            wanted["bias"] = wanted["weight"]
     for role, name in tensors.items():
         if role not in wanted:
             raise RefusalError(
@@ -237,39 +254,35 @@ def _check_shape(name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> 
         )
 
 
-def _share_between_tables(modules: list[Placed], config: LoraConfig) -> None:
+def _share_between_tables(
+    modules: list[AdaptedModule], known: Mapping[str, Module], config: LoraConfig
+) -> None:
     """In a tied model, what overwrites one table overwrites both. `modules_to_save` makes a copy first."""
-    tables = {placed.module: placed for placed in modules if placed.module in (EMBEDDING, HEAD)}
-    for source, other in ((EMBEDDING, HEAD), (HEAD, EMBEDDING)):
+    tables = {placed.module.table: placed for placed in modules if placed.module.table}
+    for source, other in (("embedding", "head"), ("head", "embedding")):
         if source not in tables or (config.saves(tables[source].path) and not config.ensure_weight_tying):
             continue
         if other not in tables:
-            modules.append(tables.setdefault(other, Placed(tables[source].path, other)))
+            modules.append(tables.setdefault(other, AdaptedModule(tables[source].path, known[other])))
         giver, taker = tables[source], tables[other]
         if "weight" in giver.tensors:
             taker.tensors.setdefault("weight", giver.tensors["weight"])
         if (
-            source == EMBEDDING
-            and "rows" in giver.tensors
-            and "rows" not in taker.tensors
+            source == "embedding"
+            and "rows" in giver.tensors.keys() - taker.tensors
             and not config.saves(taker.path)
         ):
             taker.tensors["rows"], taker.token_ids = giver.tensors["rows"], giver.token_ids
 
 
-def _check_new_tokens(
-    modules: list[Placed], tables: tuple[Module, ...], spec: ModelSpec, vocab_size: int
-) -> None:
+def _check_new_tokens(modules: list[AdaptedModule], table: Module, spec: ModelSpec, vocab_size: int) -> None:
     added = max(0, vocab_size - spec.vocab_size)
-    for table in tables:
-        placed = next((each for each in modules if each.module == table), Placed("", table))
-        rows = (
-            added
-            if "weight" in placed.tensors
-            else sum(token >= spec.vocab_size for token in placed.token_ids)
+    placed = next((each for each in modules if each.module == table), AdaptedModule("", table))
+    rows = (
+        added if "weight" in placed.tensors else sum(token >= spec.vocab_size for token in placed.token_ids)
+    )
+    if rows < added or (added and table.linears[0].bias and "bias" not in placed.tensors):
+        raise RefusalError(
+            f"it has {vocab_size} tokens and the model {spec.vocab_size}, but the new ones' rows of the "
+            f"{table.table} are missing; save it with save_embedding_layers=True, or {_OTHER_BASE}"
         )
-        if rows < added or (added and table.parts[0] in spec.biased_parts and "bias" not in placed.tensors):
-            raise RefusalError(
-                f"it has {vocab_size} tokens and the model {spec.vocab_size}, but the new ones' rows of the "
-                f"{table.parts[0]} are missing; save it with save_embedding_layers=True, or {_OTHER_BASE}"
-            )

@@ -1,4 +1,4 @@
-"""An adapter's folder, open and placed in the model."""
+"""Opens an adapter's folder, and matches its tensors to the model."""
 
 import hashlib
 import math
@@ -13,18 +13,12 @@ from lorikeet_server.adapters.config import CONFIG, LoraConfig, endings, read_lo
 from lorikeet_server.adapters.placement import place
 from lorikeet_server.adapters.tensor_names import is_unused
 from lorikeet_server.checkpoint.files import brief
-from lorikeet_server.checkpoint.pickle_file import PickleFile
-from lorikeet_server.checkpoint.reader import WeightsFile
-from lorikeet_server.checkpoint.weight_files import SafetensorsFile, raw_bytes
-from lorikeet_server.distributed.partition import ALL
+from lorikeet_server.checkpoint.weight_files import PickleFile, SafetensorsFile, WeightsFile, raw_bytes
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.spec import ModelSpec
 
-WEIGHTS, PICKLED_WEIGHTS, MLX_WEIGHTS = (
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-    "adapters.safetensors",
-)
+WEIGHTS, PICKLED_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
+MLX_WEIGHTS = "adapters.safetensors"
 CHANGED = "its files changed while they were being loaded; try again"
 NO_EFFECT = "gives the base model's answers"
 
@@ -35,10 +29,10 @@ class SavedAdapter:
         shapes = {name: tuple(entry.shape) for name, entry in file.entries.items() if not is_unused(name)}
         self.placement = place(shapes, config, spec)
         places = [
-            (each.path, each.module, list(each.tensors), each.scale, each.token_ids)
+            (each.path, each.module.table, list(each.tensors), each.scale, each.token_ids)
             for each in self.placement.modules
         ]
-        self.digest = hashlib.sha256(repr(places).encode())  # and then of each tensor that is read
+        self.digest = hashlib.sha256(repr(places).encode())  # each tensor that is read is added
         self.file, self._shapes_only = file, shapes_only
 
     def warnings(self) -> list[str]:
@@ -60,7 +54,7 @@ class SavedAdapter:
     def read(self, name: str, needed: bool) -> Tensor:
         if self._shapes_only and not needed:
             return self.file.describe(name)
-        tensor = self.file.read(name, ALL, ALL)
+        tensor = self.file.read(name)
         tensor = tensor.float() if tensor.itemsize == 1 else tensor  # few ops take float8
         if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor))):
             raise RefusalError(f"the tensor {name} holds NaN or infinity; use an earlier checkpoint")
@@ -71,7 +65,7 @@ class SavedAdapter:
 
 @contextmanager
 def open_adapter(folder: Path, spec: ModelSpec, shapes_only: bool) -> Iterator[SavedAdapter]:
-    """Also refuses files that were overwritten meanwhile: they could be half of each version."""
+    """Open an adapter. On exit, refuse it if its files were overwritten, as the reads may mix versions."""
     config = read_lora_config(folder)
     name = next(
         (name for name in (WEIGHTS, PICKLED_WEIGHTS, MLX_WEIGHTS) if (folder / name).exists()), WEIGHTS

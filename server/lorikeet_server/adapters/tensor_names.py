@@ -1,4 +1,4 @@
-"""What a tensor's name says: which module it belongs to, and what it is to that module."""
+"""Parses the name of an adapter's tensor into a module's path and the tensor's role in that module."""
 
 import re
 from typing import Literal, NamedTuple
@@ -12,7 +12,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wr
 _PREFIX = re.compile(r"^(module\.)?(base_model\.model\.)?")
 _NAME = r"(?:\.(?!weight$|bias$)[^.]+)?"  # a raw state dict has the adapter's name here
 _SAVED_COPY = re.compile(rf"\.modules_to_save{_NAME}(?=\.)")
-# The untrained twins in a raw state dict, and what VeLoRA and MonteCLoRA read only in training.
+# The untrained originals in a raw state dict, and what VeLoRA and MonteCLoRA read only in training.
 _UNUSED = re.compile(
     r"\.(original_module|trainable_tokens_original|lora_velora_embed|lora_monteclora_sampler)\b"
 )
@@ -29,10 +29,10 @@ _PATTERNS = [(role, re.compile(rf"(.+?)\.(?:{ending})")) for role, ending in _EN
 _LONGEST_NAME = 500  # the patterns take quadratic time
 
 
-class Meaning(NamedTuple):
+class TensorName(NamedTuple):
     module: str  # its path in the base, as in model.layers.3.mlp.down_proj
     role: Role
-    transposed: bool  # MLX keeps A and B so
+    transposed: bool  # MLX stores A and B transposed
 
 
 def is_unused(name: str) -> bool:
@@ -43,12 +43,12 @@ def is_saved_copy(name: str) -> bool:
     return ".modules_to_save." in name
 
 
-def meaning_of(name: str) -> Meaning | None:
+def parse_name(name: str) -> TensorName | None:
     if len(name) > _LONGEST_NAME:
         return None
     plain = _SAVED_COPY.sub("", _PREFIX.sub("", _WRAPPERS.sub("", name)))
     for role, pattern in _PATTERNS:
         if found := pattern.fullmatch(plain):
             module = "lm_head" if found[1] == "model.unembed_tokens" else found[1]  # Tinker's name
-            return Meaning(module, role, plain.endswith((".lora_a", ".lora_b")))
+            return TensorName(module, role, plain.endswith((".lora_a", ".lora_b")))
     return None

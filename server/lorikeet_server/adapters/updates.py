@@ -5,21 +5,22 @@ A replaced matrix becomes a term too: its difference from the base's. So the ker
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from lorikeet_kernels.interface import LowRank, Update
-from lorikeet_server.adapters.base import ReadBase
-from lorikeet_server.adapters.placement import Placed, Placement
+from lorikeet_server.adapters.placement import AdaptedModule, AdapterPlacement
 from lorikeet_server.adapters.tensor_names import Role
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
+from lorikeet_server.model.spec import LinearSpec, NormSpec
 
-# Returns a tensor by its name. Unless its values are `needed`, it may be on the meta device.
+# Returns an adapter's tensor by name. Unless the flag asks for its values, it may be on the meta device.
 Read = Callable[[str, bool], Tensor]
+# Returns the base model's whole "weight" or "bias", as Checkpoint.read does.
+ReadBase = Callable[[LinearSpec | NormSpec, str], Tensor]
 
 
 @dataclass
@@ -29,12 +30,14 @@ class _Site:
     shifts: dict[int, Tensor] = field(default_factory=dict)
 
 
-class Updates:
-    """Collects this shard's slice of the updates, and says in words what they are."""
+class UpdateBuilder:
+    """Collects this rank's slice of an adapter's updates, and a description of them."""
 
-    def __init__(self, share: Partition, base: ReadBase) -> None:
-        self.changes: dict[str, dict[str, None]] = {}  # what was done -> the parts, as an ordered set
-        self._share, self._spec, self._base = share, share.spec, base
+    def __init__(self, partition: Partition, base: ReadBase) -> None:
+        self.changes: dict[
+            str, dict[str, None]
+        ] = {}  # a kind of change -> the layers' names, as an ordered set
+        self._partition, self._base = partition, base
         self._sites: dict[int, _Site] = {}
 
     def result(self) -> dict[int, Update]:
@@ -42,115 +45,110 @@ class Updates:
             number: Update(tuple(site.terms), site.gains, site.shifts) for number, site in self._sites.items()
         }
 
-    def add(self, placement: Placement, read: Read) -> None:
+    def add(self, placement: AdapterPlacement, read: Read) -> None:
         for placed in placement.modules:
-            needed = {"weight", "bias", "rows"}  # equal copies of the base's take no room
+            needed = {
+                "weight",
+                "bias",
+                "rows",
+            }  # their values decide the size: a copy of the base's takes none
             tensors = {role: read(name, role in needed) for role, name in placed.tensors.items()}
-            if placed.module.linear:
-                self._add_linear(placed, tensors, placement.vocab_size)
+            if placed.module.norm:
+                self._add_norm(placed.module.norm, tensors)
             else:
-                self._add_norm(placed, tensors)
+                self._add_linears(placed, tensors, placement.vocab_size)
 
-    def _add_norm(self, placed: Placed, tensors: dict[Role, Tensor]) -> None:
-        module, (part,) = placed.module, placed.module.parts
-        kind: Literal["weight", "bias"]
-        for kind in ("weight", "bias"):
-            if kind in tensors and not torch.equal(
-                new := tensors[kind].float(), self._base(module, part, kind).float()
-            ):
-                site = self._site(self._spec.norm_site(module.layer, module.norm), "replaced", part)
+    def _add_norm(self, norm: NormSpec, tensors: dict[Role, Tensor]) -> None:
+        for kind, tensor in tensors.items():
+            if not torch.equal(new := tensor.float(), self._base(norm, kind).float()):
+                site = self._site(norm.site, "replaced", f"{norm.name} norm")
                 if kind == "weight":
-                    site.gains[0] = new + self._spec.family.norm_offset
+                    site.gains[0] = new + self._partition.spec.family.norm_offset
                 else:
                     site.shifts[0] = new
 
-    def _add_linear(self, placed: Placed, tensors: dict[Role, Tensor], vocab_size: int) -> None:
+    def _add_linears(self, placed: AdaptedModule, tensors: dict[Role, Tensor], vocab_size: int) -> None:
         module = placed.module
         if placed.transposed_pair:
             tensors["a"], tensors["b"] = tensors["a"].T, tensors["b"].T
         if module.transposed and "weight" in tensors:
             tensors["weight"] = tensors["weight"].T
         bs = {}
-        for part in module.parts:
-            own = {
-                role: tensor if role in ("a", "rows") else self._part_of(placed, part, tensor)
-                for role, tensor in tensors.items()
-            }
-            self._add_all_but_the_pair(placed, part, own, vocab_size)
+        for linear in module.linears:
+            own, outputs = dict(tensors), slice(0, linear.out_features)
+            if len(module.linears) > 1:
+                for role in own.keys() - {"a"}:
+                    own[role] = module.select(linear, outputs, own[role].__getitem__)
+            self._add_all_but_lora(placed, linear, own, vocab_size)
             if "b" in own:
-                bs[part] = own["b"]
+                bs[linear] = own["b"]
         if bs:
-            self._add_term(
-                placed, "DoRA" if "magnitude" in tensors else "LoRA", tensors["a"], bs, placed.scale
-            )
+            self._add_term("DoRA" if "magnitude" in tensors else "LoRA", tensors["a"], bs, placed.scale)
 
-    def _part_of(self, placed: Placed, part: str, tensor: Tensor) -> Tensor:
-        assert placed.module.linear
-        whole = len(placed.module.parts) == 1
-        return tensor if whole else Partition(self._spec).take(placed.module.linear, part, tensor.__getitem__)
-
-    def _add_all_but_the_pair(
-        self, placed: Placed, part: str, own: dict[Role, Tensor], vocab_size: int
+    def _add_all_but_lora(
+        self, placed: AdaptedModule, linear: LinearSpec, own: dict[Role, Tensor], vocab_size: int
     ) -> None:
-        def base(kind: Literal["weight", "bias"]) -> Tensor:
-            tensor = self._base(placed.module, part, kind).float()
-            if placed.module.layer is None:
-                tensor = _resized(tensor, 1 if part == "embedding" else 0, vocab_size)
-            return tensor
+        """Add one linear layer's replaced weight or rows, its DoRA magnitudes and its biases."""
+        partition, table = self._partition, placed.module.table
 
-        number, index = self._spec.site_of(placed.module.layer, part)
+        def base(kind: str) -> Tensor:
+            tensor = self._base(linear, kind).float()
+            return _resized(tensor, 1 if table == "embedding" else 0, vocab_size) if table else tensor
+
         weight = None
         if "weight" in own or "rows" in own:
             old = base("weight")
             weight = own.get("weight", old).to(torch.float32, copy="rows" in own)
             if "rows" in own:
-                (weight.T if part == "embedding" else weight)[list(placed.token_ids)] = own["rows"].float()
+                (weight.T if table == "embedding" else weight)[list(placed.token_ids)] = own["rows"].float()
             if factors := _factors(weight - old):
-                self._add_term(placed, "replaced", factors[0], {part: factors[1]}, 1.0)
+                self._add_term("replaced", factors[0], {linear: factors[1]}, 1.0)
         if "magnitude" in own:
             gain = own["magnitude"].float()
             if not gain.is_meta:
                 weight = base("weight") if weight is None else weight
-                gain = gain / torch.addmm(
-                    weight, own["b"].float(), own["a"].float(), alpha=placed.scale
-                ).norm(dim=1)
+                merged = torch.addmm(weight, own["b"].float(), own["a"].float(), alpha=placed.scale)
+                gain = gain / merged.norm(dim=1)
                 if not gain.isfinite().all():
                     raise RefusalError(f"DoRA divides by zero in {placed.path}; use an earlier checkpoint")
-            self._site(number, "DoRA", part).gains[index] = self._share.columns_of(part, gain)
+            self._site(linear.site, "DoRA", linear.name).gains[linear.part] = partition.slice_outputs(
+                linear, gain
+            )
         shifts = [placed.scale * own["b_bias"].float()] if "b_bias" in own else []
         if "bias" in own and (moved := own["bias"].float() - base("bias")).any():
             shifts.append(moved.to(shifts[0].device) if shifts else moved)
         if shifts:
-            site = self._site(number, "bias", part)
-            if self._share.adds_bias(part):
-                site.shifts[index] = self._share.columns_of(part, torch.stack(shifts).sum(0))
+            site = self._site(linear.site, "bias", linear.name)
+            if partition.adds_bias(linear):
+                site.shifts[linear.part] = partition.slice_outputs(linear, torch.stack(shifts).sum(0))
 
-    def _add_term(self, placed: Placed, change: str, a: Tensor, bs: dict[str, Tensor], scale: float) -> None:
-        mine = {}
-        for part, b in bs.items():
-            number, index = self._spec.site_of(placed.module.layer, part)
-            site, mine[index] = self._site(number, change, part), self._share.columns_of(part, b)
-        site.terms.append(LowRank(self._share.inputs_of(part, a), mine, scale))
+    def _add_term(self, change: str, a: Tensor, bs: dict[LinearSpec, Tensor], scale: float) -> None:
+        """The linear layers in `bs` share `a`, and are parts of one projection."""
+        sliced = {}
+        for linear, b in bs.items():
+            site = self._site(linear.site, change, linear.name)
+            sliced[linear.part] = self._partition.slice_outputs(linear, b)
+        site.terms.append(LowRank(self._partition.slice_inputs(linear, a), sliced, scale))
 
-    def _site(self, number: int, change: str, part: str) -> _Site:
-        self.changes.setdefault(change, {})[part] = None
+    def _site(self, number: int, change: str, name: str) -> _Site:
+        self.changes.setdefault(change, {})[name] = None
         return self._sites.setdefault(number, _Site())
 
 
 def _resized(tensor: Tensor, axis: int, size: int) -> Tensor:
-    """Cut, or filled with zeros."""
+    """Cut an axis to `size`, or pad it with zeros."""
     return pad(tensor.movedim(axis, -1), (0, size - tensor.shape[axis])).movedim(-1, axis)
 
 
 def _factors(difference: Tensor) -> tuple[Tensor, Tensor] | None:
-    """A and B whose product is the difference: its changed rows or columns, and ones that place them."""
-    columns, inputs = (difference.any(dim=axis).nonzero().flatten() for axis in (1, 0))
-    if not len(columns):
+    """An A and a B whose product is exactly `difference`: its nonzero rows or columns, and a 0/1 matrix."""
+    outputs, inputs = (difference.any(dim=axis).nonzero().flatten() for axis in (1, 0))
+    if not len(outputs):
         return None
-    if len(columns) <= len(inputs):
-        return difference[columns], _ones_at(columns, len(difference)).T
+    if len(outputs) <= len(inputs):
+        return difference[outputs], _ones_at(outputs, len(difference)).T
     return _ones_at(inputs, difference.shape[1]), difference[:, inputs]
 
 
-def _ones_at(places: Tensor, width: int) -> Tensor:
-    return torch.zeros(len(places), width).scatter_(1, places[:, None], 1.0)
+def _ones_at(indices: Tensor, width: int) -> Tensor:
+    return torch.zeros(len(indices), width).scatter_(1, indices[:, None], 1.0)

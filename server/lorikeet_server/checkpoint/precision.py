@@ -1,29 +1,31 @@
-"""In what form each of a model's weights is held, given its checkpoint and `--quantize`."""
+"""Chooses the precision of each of a model's weights, from its checkpoint and `--quantize`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from lorikeet_kernels.quantized import Bits, bytes_per_weight
 from lorikeet_server.checkpoint.quantization.repacking import RepackPlan
 from lorikeet_server.checkpoint.reader import Checkpoint
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
+from lorikeet_server.model.spec import ProjectionSpec
 
-_BLOCK_BITS: dict[str, Bits] = {"int8": 8, "int4": 4}
+_LAYER_BITS: dict[str, Bits] = {"int8": 8, "int4": 4}
 _HEAD_BITS: Bits = 8  # its errors reach the logits undiluted
 
 
 @dataclass(frozen=True)
 class Precision:
-    """The embedding is only looked up, so it stays in floats. A tied head may be a second, quantised copy."""
+    """How the weights are held. The embedding stays in floats, so a tied head may be a second copy."""
 
-    share: Partition
-    bits: Bits | None  # for the blocks' weights that aren't kept
-    source: str  # how the checkpoint is quantised, if it is
-    kept: dict[
-        tuple[int, tuple[str, ...]], RepackPlan
-    ]  # by layer and parts: the checkpoint's own 4-bit codes
-    kept_weights: int
-    kept_bytes: float
+    partition: Partition
+    bits: Bits | None  # what the layers' weights are quantised to, unless they are kept
+    source: str  # the checkpoint's quantisation method, if it has one
+    kept: Mapping[ProjectionSpec, RepackPlan] = field(
+        default_factory=dict
+    )  # with the checkpoint's 4-bit codes
+    kept_weights: int = 0  # on this rank
+    kept_bytes: float = 0
 
     @property
     def head_bits(self) -> Bits | None:
@@ -35,37 +37,37 @@ class Precision:
         return f"{held or dtype} from {self.source}" if self.source else held
 
     def weight_bytes(self, float_bytes: int) -> int:
-        """One shard's, roughly."""
-        spec = self.share.spec
-        blocks, table = spec.layers * spec.block_parameters, spec.vocab_size * spec.hidden_size
+        """An estimate of the memory that one rank's weights take."""
+        spec = self.partition.spec
+        each, others = float(float_bytes), float(spec.parameters - spec.layer_parameters) * float_bytes
         if self.bits:
-            each, others = bytes_per_weight(self.bits), table * (float_bytes + bytes_per_weight(_HEAD_BITS))
-        else:
-            each, others = float_bytes, (spec.parameters - blocks) * float_bytes
-        return int((blocks * each + others) / self.share.count - self.kept_weights * each + self.kept_bytes)
+            each, others = (
+                bytes_per_weight(self.bits),
+                spec.head.size * (float_bytes + bytes_per_weight(_HEAD_BITS)),
+            )
+        whole = (spec.layer_parameters * each + others) / self.partition.world_size
+        return int(whole - self.kept_weights * each + self.kept_bytes)
 
 
-def choose_precision(share: Partition, quantize: str, checkpoint: Checkpoint | None) -> Precision:
-    """Without the checkpoint, it takes the config's word that all the blocks' weights are quantised."""
-    spec, bits = share.spec, _BLOCK_BITS.get(quantize)
-    scheme = spec.scheme if checkpoint is None or checkpoint.is_quantized else None
-    source = scheme.method if scheme else ""
+def choose_precision(partition: Partition, quantize: str, checkpoint: Checkpoint | None) -> Precision:
+    """Without a checkpoint to look at, a quantisation config is taken to cover all the layers' weights."""
+    spec, bits = partition.spec, _LAYER_BITS.get(quantize)
+    stored = spec.quantization if checkpoint is None or checkpoint.is_quantized else None
+    source = stored.method if stored else ""
     if quantize and not bits and quantize != source:
         raise RefusalError(
             f"--quantize {quantize} needs a checkpoint in that format, and this one is "
             + (f"in {source}; leave the flag out" if source else "not quantised; use --quantize int8 or int4")
         )
-    if scheme is None or bits == 8:
-        return Precision(share, bits, source, {}, 0, 0)
+    if stored is None or bits == 8:
+        return Precision(partition, bits, source)
     if checkpoint is None:
-        weights = spec.layers * spec.block_parameters // share.count * scheme.four_bit
-        group = min([128, *(inputs for _, inputs in scheme.tiles)])
-        return Precision(share, bits, source, {}, weights, weights * bytes_per_weight(4, group))
+        weights = spec.layer_parameters // partition.world_size * stored.four_bit
+        group = min([128, *(inputs for _, inputs in stored.tiles)])
+        return Precision(partition, bits, source, {}, weights, weights * bytes_per_weight(4, group))
     kept, weights, size = {}, 0, 0.0
-    for layer in range(spec.layers):
-        for parts in spec.projections:
-            if placing := checkpoint.placing(share, layer, parts):
-                columns = sum(len(range(spec.shape(part)[0])[share.of(part)[0]]) for part in parts)
-                kept[layer, parts] = placing
-                weights, size = weights + columns * placing.inputs, size + columns * placing.column_bytes
-    return Precision(share, bits, source, kept, weights, size)
+    for parts in spec.projections.values():
+        if plan := checkpoint.repack_plan(parts, partition):
+            kept[parts], outputs = plan, sum(partition.shape(part)[0] for part in parts)
+            weights, size = weights + outputs * plan.in_features, size + outputs * plan.bytes_per_output
+    return Precision(partition, bits, source, kept, weights, size)

@@ -1,13 +1,15 @@
-"""Reads the safetensors files of models and adapters.
+"""Reads the weight files of models and adapters: safetensors, and PyTorch's pickles.
 
-Tensors are read, not mapped as the safetensors library does. A mapped file that someone truncates, as `cp`
-does when it replaces an adapter, kills the process with SIGBUS; and a mapped checkpoint would count twice
-in the resident memory while it is packed.
+The safetensors library isn't used. Even with `backend="pread"`, version 0.8 maps a file while it opens it, so
+a file that is truncated just then, as `cp` does to replace an adapter, kills the process with SIGBUS. It also
+holds the GIL while it reads, which stalls the steps, and reads a whole tensor for any slice of it.
 """
 
+import errno
 import json
 import math
 import os
+import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +18,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lorikeet_server.checkpoint.files import MAX_JSON_BYTES, brief, open_file, read_opening, unreadable
+from lorikeet_server.checkpoint.files import (
+    MAX_JSON_BYTES,
+    brief,
+    file_stamp,
+    open_file,
+    read_opening,
+    unreadable,
+)
 from lorikeet_server.errors import RefusalError
 
-_ALL = slice(None)
+ALL = slice(None)
 FLOAT_TYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -71,19 +80,19 @@ class SafetensorsFile:
         self._file.close()
 
     def describe(self, name: str) -> Tensor:
-        """The tensor's shape and type, on the meta device."""
+        """The tensor on the meta device, which has only its shape and type."""
         entry = self.entries[name]
         if entry.dtype not in self._types:
             raise unsupported_type(name, entry.dtype)
         start, end = entry.data_offsets
         if end - start != math.prod(entry.shape) * self._types[entry.dtype].itemsize:
             raise self._damaged(f"the size of {brief(name)} doesn't fit its shape")
-        if math.prod(filter(None, entry.shape)) >= 2**60:  # beside a 0, any size would fit the data
+        if math.prod(filter(None, entry.shape)) >= 2**60:  # with one size of 0, any others fit the data
             raise self._damaged(f"the shape of {brief(name)} is impossible")
         return torch.empty(entry.shape, dtype=self._types[entry.dtype], device="meta")
 
-    def read(self, name: str, rows: slice = _ALL, columns: slice = _ALL) -> Tensor:
-        """A vector or a matrix, or only a window of it."""
+    def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        """Read a tensor, or only a window of its first two dimensions."""
         whole = self.describe(name)
         window = whole[(rows, columns)[: whole.dim()]]
         tensor = torch.empty(window.shape, dtype=window.dtype)
@@ -144,3 +153,55 @@ def unsupported_type(name: str, dtype: str) -> RefusalError:
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+class PickleFile:
+    """A file such as pytorch_model.bin, loaded as weights only, so that no code in it is run."""
+
+    def __init__(
+        self, path: Path, mapped: bool = True, types: Mapping[str, torch.dtype] = FLOAT_TYPES
+    ) -> None:
+        """A file that may be overwritten must not be `mapped`, or that would kill the process."""
+        with open_file(path) as file:
+            self._path, self._stamp, self._types = path, file_stamp(path), types
+            is_zip = read_opening(file, path).startswith(b"PK")  # the format before 2020 can't be mapped
+        try:
+            content = torch.load(path, "cpu", weights_only=True, mmap=mapped and is_zip)
+        except pickle.UnpicklingError as error:
+            raise RefusalError(
+                f"{path} is damaged, or holds objects beside weights, which could run code; "
+                "fetch it again, or convert it to safetensors"
+            ) from error
+        except Exception as error:  # a damaged file can raise nearly anything, even EINVAL
+            if isinstance(error, OSError) and error.errno != errno.EINVAL:
+                raise unreadable(path, error) from error
+            raise RefusalError(f"{path} is not a whole PyTorch file; save or fetch it again") from error
+        if not isinstance(content, dict) or not all(map(_is_weight, content.items())):
+            raise RefusalError(f"{path} holds more than tensors by name; save the model with save_pretrained")
+        self.entries: dict[str, Tensor] = content
+
+    def close(self) -> None:
+        self.entries = {}
+
+    def was_rewritten(self) -> bool:
+        return file_stamp(self._path) != self._stamp
+
+    def describe(self, name: str) -> Tensor:
+        if self.entries[name].dtype not in self._types.values():
+            raise unsupported_type(name, str(self.entries[name].dtype))
+        return self.entries[name].to("meta")
+
+    def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        self.describe(name)
+        whole = self.entries[name].detach()
+        return whole[(rows, columns)[: whole.dim()]].clone(memory_format=torch.contiguous_format)
+
+
+def _is_weight(item: tuple[object, object]) -> bool:
+    name, value = item
+    return (
+        isinstance(name, str) and isinstance(value, Tensor) and value.layout == torch.strided and value.is_cpu
+    )
+
+
+WeightsFile = SafetensorsFile | PickleFile

@@ -1,114 +1,114 @@
-"""Which slice of the model one shard of several holds.
+"""The tensor-parallel partition: which slice of each linear layer one rank holds.
 
-Heads and the MLP's inner columns are shared out, so a block needs two sums over the shards: after `o` and
-after `down`. The embedding and the head are shared out by token.
+As in Megatron, attention is split by head and the MLP by inner feature, so a layer needs two all-reduces:
+after `o` and after `down`. The embedding and the head are split by token.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from torch import Tensor
+
+from lorikeet_kernels.interface import CacheShape
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.spec import ModelSpec
-from lorikeet_server.model.weight_names import Linear
+from lorikeet_server.model.spec import KvSpec, LinearSpec, ModelSpec
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-ALL = slice(None)
-_SUMMED_PARTS = ("o", "down")
-_TABLE_ROUNDING = 64  # cuBLAS is slower on other widths
+_VOCAB_ROUNDING = 64  # cuBLAS is slower on other widths
 
 
 @dataclass(frozen=True)
 class Partition:
     spec: ModelSpec
     rank: int = 0
-    count: int = 1
+    world_size: int = 1
     added_tokens: int = 0  # spare rows of the embedding and the head, for adapters that grow the vocabulary
 
     def __post_init__(self) -> None:
-        heads, kv_heads = self.spec.heads, self.spec.kv_heads
+        counts = dict.fromkeys((layer.mixer.heads, layer.mixer.kv_heads) for layer in self.spec.layers)
 
-        def fits(count: int) -> bool:
-            return heads % count == 0 and (kv_heads % count == 0 or count % kv_heads == 0)
+        def fits(size: int) -> bool:
+            return all(heads % size == 0 and (kv % size == 0 or size % kv == 0) for heads, kv in counts)
 
-        if not fits(self.count):
-            counts = ", ".join(map(str, filter(fits, range(1, min(heads, 1024) + 1))))
+        if not fits(self.world_size):
+            (heads, kv_heads), sizes = min(counts), ", ".join(map(str, filter(fits, range(1, 1025))))
             raise RefusalError(
-                f"{self.count} shards can't share the model's {heads} heads and {kv_heads} key-value heads; "
-                f"give --num-shard one of {counts}"
+                f"{self.world_size} shards can't share the model's {heads} heads and {kv_heads} key-value "
+                f"heads; give --num-shard one of {sizes}"
             )
 
-    @property
-    def kv_heads(self) -> int:
-        """If there are fewer than shards, several shards hold the same one."""
-        return max(1, self.spec.kv_heads // self.count)
+    def window(self, linear: LinearSpec) -> tuple[slice, slice]:
+        """This rank's outputs and inputs of a linear layer. For a LoRA, they slice B and A."""
+        if linear.layer is None:
+            own = slice(self.tokens.start, self.tokens.stop)
+        elif linear.heads:
+            heads, size = self._heads(linear.heads), linear.out_features // linear.heads
+            own = slice(heads.start * size, heads.stop * size)
+        else:
+            size = linear.out_features if linear.split == "column" else linear.in_features
+            own = slice(size * self.rank // self.world_size, size * (self.rank + 1) // self.world_size)
+        return (own, slice(None)) if linear.split == "column" else (slice(0, linear.out_features), own)
 
-    def of(self, part: str) -> tuple[slice, slice]:
-        """This shard's columns and inputs of a part. Of an adapter, they are the slices of B and of A."""
-        columns, inputs = self.spec.shape(part)
-        if part in ("k", "v"):
-            first = self.rank * self.spec.kv_heads // self.count
-            return slice(first * self.spec.head_size, (first + self.kv_heads) * self.spec.head_size), ALL
-        return (
-            (slice(0, columns), self._slice(inputs)) if part in _SUMMED_PARTS else (self._slice(columns), ALL)
-        )
+    def shape(self, linear: LinearSpec) -> tuple[int, int]:
+        """This rank's out_features and in_features of a linear layer, as the back end holds it."""
+        if linear.layer is None:
+            hidden = self.spec.hidden_size
+            return (self.padded_vocab, hidden) if linear.split == "column" else (hidden, self.padded_vocab)
+        outputs, inputs = self.window(linear)
+        return len(range(linear.out_features)[outputs]), len(range(linear.in_features)[inputs])
 
-    def take(self, linear: Linear, part: str, read: "Callable[[slice], Tensor]") -> "Tensor":
-        """This shard's columns of a part. `read` gives rows of the module's weight, its bias or its B."""
-        mine, index, count = self.of(part)[0], linear.parts.index(part), len(linear.parts)
-        if linear.interleaved:
-            heads = read(slice(count * mine.start, count * mine.stop))
-            return heads.reshape(-1, count, self.spec.head_size, *heads.shape[1:])[:, index].flatten(0, 1)
-        first = sum(self.spec.shape(earlier)[0] for earlier in linear.parts[:index])
-        return read(slice(first + mine.start, first + mine.stop))
+    def slice_outputs(self, linear: LinearSpec, tensor: Tensor) -> Tensor:
+        """This rank's rows of an adapter's B, gain or shift."""
+        rows = tensor[self.window(linear)[0]]
+        return self.pad_vocab(rows) if linear is self.spec.head else rows
 
-    def columns_of(self, part: str, tensor: "Tensor") -> "Tensor":
-        """This shard's rows of an adapter's B, gain or shift for one part."""
-        if part == "head":
-            return self.table_of(tensor[self.tokens.start : self.tokens.stop])
-        return tensor if part == "embedding" else tensor[self.of(part)[0]]
+    def slice_inputs(self, linear: LinearSpec, a: Tensor) -> Tensor:
+        """This rank's columns of an adapter's A."""
+        columns = a[:, self.window(linear)[1]]
+        return self.pad_vocab(columns.T).T if linear is self.spec.embedding else columns
 
-    def inputs_of(self, part: str, a: "Tensor") -> "Tensor":
-        """This shard's columns of an adapter's A."""
-        if part == "embedding":
-            return self.columns_of("head", a.T).T
-        return a if part == "head" else a[:, self.of(part)[1]]
+    def adds_bias(self, linear: LinearSpec) -> bool:
+        """An all-reduce would count a bias once for each rank, so before one only rank 0 adds it."""
+        return self.rank == 0 or linear.split == "column"
 
-    def table_of(self, rows: "Tensor") -> "Tensor":
-        """From the rows of as many of this shard's tokens as there are."""
-        if len(rows) == self.table_rows:
-            return rows
-        table = rows.new_zeros(self.table_rows, *rows.shape[1:])
-        table[: len(rows)] = rows
-        return table
-
-    def adds_bias(self, part: str) -> bool:
-        return self.rank == 0 or part not in _SUMMED_PARTS
+    def cache_groups(self) -> list[tuple[CacheShape, list[int]]]:
+        """This rank's KV caches, each with its layers. Layers with the same heads share one allocation."""
+        groups: dict[KvSpec, list[int]] = {}
+        for index, layer in enumerate(self.spec.layers):
+            groups.setdefault(layer.cache, []).append(index)
+        return [
+            (CacheShape(len(layers), len(self._heads(kv.heads)), kv.head_size), layers)
+            for kv, layers in groups.items()
+        ]
 
     @property
-    def vocab_room(self) -> int:
+    def max_vocab_size(self) -> int:
         return self.spec.vocab_size + self.added_tokens
 
     @property
-    def tokens_each(self) -> int:
-        return -(-self.vocab_room // self.count)
+    def tokens_per_rank(self) -> int:
+        return -(-self.max_vocab_size // self.world_size)
 
     @property
     def tokens(self) -> range:
-        return range(self.vocab_room)[self.rank * self.tokens_each : (self.rank + 1) * self.tokens_each]
+        """The ids whose rows of the embedding and the head this rank holds."""
+        return range(self.max_vocab_size)[self.rank * self.tokens_per_rank :][: self.tokens_per_rank]
 
     @property
-    def table_rows(self) -> int:
-        """The same on every shard. Rows past its tokens are zeros, and the last stands for all others."""
-        if self.count == 1:
-            return (
-                -(-self.vocab_room // _TABLE_ROUNDING) * _TABLE_ROUNDING
-                if self.added_tokens
-                else self.vocab_room
-            )
-        return (self.tokens_each // _TABLE_ROUNDING + 1) * _TABLE_ROUNDING
+    def padded_vocab(self) -> int:
+        """The rows in a rank's tables. Spare rows are 0, and the last stands for other ranks' tokens."""
+        if self.world_size > 1:
+            return (self.tokens_per_rank // _VOCAB_ROUNDING + 1) * _VOCAB_ROUNDING
+        rounding = _VOCAB_ROUNDING if self.added_tokens else 1
+        return -(-self.max_vocab_size // rounding) * rounding
 
-    def _slice(self, size: int) -> slice:
-        return slice(size * self.rank // self.count, size * (self.rank + 1) // self.count)
+    def pad_vocab(self, rows: Tensor) -> Tensor:
+        """Pad this rank's rows of a table with zeros, to `padded_vocab`."""
+        if len(rows) == self.padded_vocab:
+            return rows
+        table = rows.new_zeros(self.padded_vocab, *rows.shape[1:])
+        table[: len(rows)] = rows
+        return table
+
+    def _heads(self, count: int) -> range:
+        """This rank's heads. If there are fewer heads than ranks, several ranks hold the same one."""
+        first = self.rank * count // self.world_size
+        return range(first, first + max(1, count // self.world_size))

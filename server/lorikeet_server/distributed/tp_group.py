@@ -1,4 +1,4 @@
-"""The other shards of a model, through torch.distributed: NCCL between GPUs, gloo between CPU processes."""
+"""The tensor-parallel group, through torch.distributed: NCCL between GPUs, gloo between CPU processes."""
 
 import os
 import sys
@@ -14,9 +14,9 @@ from lorikeet_server.distributed.partition import Partition
 
 
 class TpGroup:
-    def __init__(self, share: Partition, device: str, meeting_folder: Path) -> None:
-        """Returns once all have come."""
-        self._share = share
+    def __init__(self, partition: Partition, device: str, rendezvous_folder: Path) -> None:
+        """Join the group. Returns once every rank has joined."""
+        self._partition = partition
         # Shards are on one machine, and neither library checks who connects.
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
@@ -24,48 +24,48 @@ class TpGroup:
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         distributed.init_process_group(
             "nccl" if device == "cuda" else "gloo",
-            store=distributed.FileStore(str(meeting_folder / "peers"), share.count),  # type: ignore[attr-defined]
-            rank=share.rank,
-            world_size=share.count,
-            device_id=torch.device("cuda", share.rank) if device == "cuda" else None,
+            store=distributed.FileStore(str(rendezvous_folder / "peers"), partition.world_size),  # type: ignore[attr-defined]
+            rank=partition.rank,
+            world_size=partition.world_size,
+            device_id=torch.device("cuda", partition.rank) if device == "cuda" else None,
         )
 
-    def sum(self, partial: Tensor) -> None:
-        """Replace this shard's part by the sum of all."""
+    def all_reduce(self, partial: Tensor) -> None:
+        """Sum a tensor over all ranks, in place."""
         if len(partial) == 0:
             return
         if partial.is_cuda:
             distributed.all_reduce(partial)
             return
         # gloo's all_reduce adds in an order that depends on the size, and so on the batch.
-        first, *others = self._gather(partial).float()
+        first, *others = self._all_gather(partial).float()
         for other in others:
             first += other
         partial.copy_(first)
 
-    def on_own_tokens(self, step: CompiledForward) -> CompiledForward:
-        """From a step that reads this shard's part of the vocabulary, one that reads all of it."""
-        mine, other = self._share.tokens, self._share.table_rows - 1
-        return lambda chunks: step(
+    def with_local_tokens(self, forward: CompiledForward) -> CompiledForward:
+        """Wrap a forward pass so that token ids become rows of this rank's slice of the embedding."""
+        mine, other = self._partition.tokens, self._partition.padded_vocab - 1
+        return lambda chunks: forward(
             [
                 chunk._replace(tokens=[at - mine.start if at in mine else other for at in chunk.tokens])
                 for chunk in chunks
             ]
         )
 
-    def whole(self, step: CompiledForward) -> CompiledForward:
-        """Likewise, and it returns the logits of all."""
-        share, step = self._share, self.on_own_tokens(step)
+    def with_gathered_logits(self, forward: CompiledForward) -> CompiledForward:
+        """Like with_local_tokens, and also all-gather the logits from every rank."""
+        partition, forward = self._partition, self.with_local_tokens(forward)
 
         def run(chunks: Sequence[Chunk]) -> Tensor:
-            parts = self._gather(step(chunks)[:, : share.tokens_each])
-            return parts.transpose(0, 1).flatten(1)[:, : share.vocab_room].contiguous()
+            parts = self._all_gather(forward(chunks)[:, : partition.tokens_per_rank])
+            return parts.transpose(0, 1).flatten(1)[:, : partition.max_vocab_size].contiguous()
 
         return run
 
-    def _gather(self, part: Tensor) -> Tensor:
-        """[shards, *part.shape]"""
-        parts = part.new_empty(self._share.count, *part.shape)
+    def _all_gather(self, part: Tensor) -> Tensor:
+        """Every rank's `part`, as [ranks, *part.shape]."""
+        parts = part.new_empty(self._partition.world_size, *part.shape)
         if len(part):
             distributed.all_gather(list(parts), part.contiguous())
         return parts

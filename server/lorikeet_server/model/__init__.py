@@ -1,1 +1,1 @@
-"""From a checkpoint's files to a forward pass."""
+"""What a model is: families, the spec that a config gives, packed weights, and the forward pass."""

@@ -45,7 +45,7 @@ class ModelConfig(CommonConfig):
     layer_types: tuple[Literal["sliding_attention", "full_attention"], ...] | None = None
     attention_bias: bool = False
     mlp_bias: bool = False
-    qk_layernorm: bool = True
+    qk_layernorm: bool = False
     query_pre_attn_scalar: Positive | None = None
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
@@ -55,23 +55,22 @@ class ModelConfig(CommonConfig):
 
 @dataclass(frozen=True)
 class Family:
-    weight_names: tuple[
-        WeightNames, ...
-    ]  # those of its checkpoints; they also show which norms and parts a block has
-    # The fields of config.json that it reads beside those that all do, with transformers' defaults.
+    weight_names: tuple[WeightNames, ...]  # those that its checkpoints use
+    # transformers' defaults for config.json. Of ModelConfig's own fields, only those listed here are read.
     defaults: Mapping[str, object]
-    fixed: Mapping[str, object] = field(default_factory=dict)  # fields whose value the config can't change
-    spellings: Mapping[str, tuple[str, ...]] = field(
-        default_factory=dict
-    )  # of fields; the first found counts
-    adapter_names: tuple[WeightNames, ...] = (
-        names.LLAMA,
-        names.PHI_3,
-    )  # other weight_names, whose adapters apply exactly
-    biased: tuple[str, ...] = ()  # parts, or "head"
-    layer_norm: bool = False  # in place of the RMS norm
-    norm_offset: float = 0.0  # added to the stored weights of norms
-    scales_embedding: bool = False  # by the root of the hidden size
+    fixed: Mapping[str, object] = field(default_factory=dict)  # fields that config.json can't change
+    # A field's names in config.json, if it has others. The first that is present counts.
+    spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    adapter_names: tuple[WeightNames, ...] = (names.LLAMA, names.PHI_3)  # of other families whose LoRAs fit
+    # A layer's norms: "attention" and "mlp" before those parts, "after_attention" and "after_mlp" after them.
+    norms: tuple[str, ...] = ("attention", "mlp")
+    parallel: bool = False  # see LayerSpec
+    gated_mlp: bool = True
+    biased: tuple[str, ...] = ()  # the linear layers that have a bias, whatever config.json says
+    learned_positions: bool = False  # a table that is added to the embedding, in place of RoPE
+    layer_norm: bool = False  # in place of RMSNorm
+    norm_offset: float = 0.0  # added to the norms' stored weights
+    scales_embedding: bool = False  # by the square root of the hidden size
 
 
 def _sizes(
@@ -108,10 +107,11 @@ _GEMMA = _sizes(256000, 2304, 9216, 26, 8, 8192) | {
     "layer_types": None,
 }
 _GEMMA_2 = Family(
-    (names.GEMMA_2,),
+    (names.GEMMA,),
     _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     fixed={"sliding_window_pattern": 2},
     spellings={"hidden_act": ("hidden_activation",)},
+    norms=("attention", "after_attention", "mlp", "after_mlp"),
     norm_offset=1.0,
     scales_embedding=True,
 )
@@ -125,7 +125,7 @@ _GPT_2_SPELLINGS = {
     "hidden_act": ("activation_function",),
 }
 _GPT_2_LIKE = {"hidden_act": "gelu_new", "rms_norm_eps": 1e-5}
-_BLOCK = ("q", "k", "v", "o", "up", "down")
+_LAYER = ("q", "k", "v", "o", "up", "down")
 _PHI = Family(
     names.PHI,
     _sizes(51200, 2048, 8192, 24, 32, 2048)
@@ -134,7 +134,10 @@ _PHI = Family(
     | {"partial_rotary_factor": 0.5, "qk_layernorm": False},
     spellings={"rms_norm_eps": ("layer_norm_eps",)},
     adapter_names=(),
-    biased=(*_BLOCK, "head"),
+    norms=("attention",),
+    parallel=True,
+    gated_mlp=False,
+    biased=(*_LAYER, "head"),
     layer_norm=True,
 )
 _OLD_PHI = replace(
@@ -142,7 +145,6 @@ _OLD_PHI = replace(
     defaults=_sizes(50304, 1024, None, 20, 16, 2048)
     | _GPT_2_LIKE
     | {"num_key_value_heads": None, "rotary_dim": 32},
-    fixed={"qk_layernorm": False},
     spellings=_GPT_2_SPELLINGS | {"num_key_value_heads": ("n_head_kv",)},
 )
 
@@ -173,11 +175,12 @@ FAMILIES = {
         | {"num_key_value_heads": 8, "sliding_window": 4096, "layer_types": None},
     ),
     "qwen2": Family((names.LLAMA,), _QWEN, biased=("q", "k", "v")),
-    "qwen3": Family((names.QWEN_3,), _QWEN | {"head_dim": 128, "attention_bias": False}),
+    "qwen3": Family(
+        (names.LLAMA,), _QWEN | {"head_dim": 128, "attention_bias": False}, fixed={"qk_layernorm": True}
+    ),
     "gemma2": _GEMMA_2,
     "gemma3_text": replace(
         _GEMMA_2,
-        weight_names=(names.GEMMA_3,),
         defaults=_GEMMA
         | _sizes(262208, 2304, 9216, 26, 8, 131072)
         | {
@@ -186,7 +189,7 @@ FAMILIES = {
             "rope_theta": 1e6,
             "rope_local_base_freq": 1e4,
         },
-        fixed={},
+        fixed={"qk_layernorm": True},
     ),
     "gpt2": Family(
         names.GPT_2,
@@ -199,7 +202,9 @@ FAMILIES = {
         },
         spellings=_GPT_2_SPELLINGS,
         adapter_names=(),
-        biased=_BLOCK,
+        gated_mlp=False,
+        biased=_LAYER,
+        learned_positions=True,
         layer_norm=True,
     ),
 }

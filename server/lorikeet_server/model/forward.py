@@ -1,46 +1,62 @@
 """The one forward pass, for every family and every back end."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from lorikeet_kernels.interface import Activation, Attention, Ops, Rows
-from lorikeet_server.model.spec import ModelSpec
-from lorikeet_server.model.weights import Weights
+from lorikeet_server.model.rotary import RotarySpec
+from lorikeet_server.model.spec import AttentionSpec, ModelSpec
+from lorikeet_server.model.weights import LayerWeights, Weights
+
+LayerCache = tuple[object, int]  # a back end's KV cache, and a layer's index in it
 
 
-def forward(spec: ModelSpec, weights: Weights, cache: object, ops: Ops[Rows, Any, Any]) -> Rows:
-    """The logits of the tokens that the step's chunks ask for, with any spare columns of the head."""
-    return head(spec, weights, body(spec, weights, cache, ops), ops)
-
-
-def body(spec: ModelSpec, weights: Weights, cache: object, ops: Ops[Rows, Any, Any]) -> Rows:
-    """Those tokens' residual stream, before the final norm."""
+def body(
+    spec: ModelSpec, weights: Weights, caches: Mapping[int, LayerCache], ops: Ops[Rows, Any, Any]
+) -> Rows:
+    """The residual stream before the final norm, for the tokens whose outputs the step's chunks ask for."""
     scale = spec.hidden_size**0.5 if spec.family.scales_embedding else 1.0
-    x = ops.embed(weights.embedding, scale, spec.site_of(None, "embedding")[0])
+    x = ops.embed(weights.embedding, scale, spec.embedding.site)
     if weights.positions is not None:
         x = ops.add_positions(x, weights.positions)
     angles = {key: ops.rotary_angles(rotary) for key, rotary in weights.rotaries.items()}
-    activation = Activation(spec.activation)
 
-    for layer, (block, kind) in enumerate(zip(weights.blocks, spec.attentions, strict=True)):
-        norms, attention = block.norms, Attention(cache, layer, kind.scale, kind.window, spec.score_cap)
-        q, k, v = ops.linear(x, norms["attention"], block.qkv)
-        if "q" in norms:
-            q, k = ops.normalize(q, norms["q"]), ops.normalize(k, norms["k"])
-        attended = ops.attend(q, k, v, angles[kind.rotary] if kind.rotary else None, attention)
-        if layer == spec.layers - 1:  # the other tokens have left all that they leave in the cache
-            x, attended = ops.keep_outputs(x), ops.keep_outputs(attended)
-        if "mlp" in norms:
-            x = ops.linear_residual(x, attended, block.out, norms.get("after_attention"))
-            inner = ops.linear_activation(x, norms["mlp"], block.up, activation)
-        else:  # attention and the MLP stand side by side, and read the same input
-            inner = ops.linear_activation(x, norms["attention"], block.up, activation)
-            x = ops.linear_residual(x, attended, block.out)
-        x = ops.linear_residual(x, inner, block.down, norms.get("after_mlp"))
+    for index, (layer, own) in enumerate(zip(spec.layers, weights.layers, strict=True)):
+        norms, projections, activation = own.norms, own.projections, Activation(layer.feed_forward.activation)
+        mixed = _attention(layer.mixer, own, caches[index], x, angles, ops)
+        if index == len(spec.layers) - 1:  # Last layer: keep only the rows that need logits.
+            x, mixed = ops.keep_outputs(x), ops.keep_outputs(mixed)
+        if layer.parallel:
+            inner = ops.linear_activation(x, norms["attention"], projections["up"], activation)
+            x = ops.linear_residual(x, mixed, projections["o"])
+        else:
+            x = ops.linear_residual(x, mixed, projections["o"], norms.get("after_attention"))
+            inner = ops.linear_activation(x, norms["mlp"], projections["up"], activation)
+        x = ops.linear_residual(x, inner, projections["down"], norms.get("after_mlp"))
     return x
 
 
 def head(spec: ModelSpec, weights: Weights, x: Rows, ops: Ops[Rows, Any, Any]) -> Rows:
-    if spec.logit_cap:
-        return ops.linear_activation(x, weights.final_norm, weights.head, Activation("cap", spec.logit_cap))
+    """The logits for rows from `body`. They include the columns that pad the vocabulary."""
+    if spec.logit_softcap:
+        return ops.linear_activation(
+            x, weights.final_norm, weights.head, Activation("cap", spec.logit_softcap)
+        )
     (logits,) = ops.linear(x, weights.final_norm, weights.head)
     return logits
+
+
+def _attention(
+    spec: AttentionSpec,
+    weights: LayerWeights,
+    cache: LayerCache,
+    x: Rows,
+    angles: Mapping[RotarySpec, Rows],
+    ops: Ops[Rows, Any, Any],
+) -> Rows:
+    """Attention's output before its `o` projection."""
+    q, k, v = ops.linear(x, weights.norms["attention"], weights.projections["qkv"])
+    if spec.qk_norm:
+        q, k = ops.normalize(q, weights.norms["q"]), ops.normalize(k, weights.norms["k"])
+    attention = Attention(*cache, spec.scale, spec.window, spec.softcap)
+    return ops.attend(q, k, v, angles[spec.rotary] if spec.rotary else None, attention)

@@ -1,71 +1,86 @@
-"""The base's modules that an adapter may change, by their paths."""
+"""Joins a spec with a weight-name map: the modules that transformers' model has, by their paths.
 
-import re
-from dataclasses import dataclass
+Checkpoints and adapters are both keyed by these paths.
+"""
 
-from lorikeet_server.model.spec import ModelSpec
-from lorikeet_server.model.weight_names import Linear
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-_IN_BLOCK = re.compile(r"(?P<blocks>[a-z.]+)\.(?P<number>0|[1-9][0-9]{0,8})\.(?P<name>.+)")
+from torch import Tensor
+
+from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec
+from lorikeet_server.model.weight_names import WeightNames
 
 
 @dataclass(frozen=True)
 class Module:
-    """A linear layer or a norm. The embedding and the head are linear layers of one part, in no block."""
+    """A norm, or one or more linear layers that are stacked in one weight."""
 
-    layer: int | None
-    linear: Linear | None = None
-    norm: str = ""  # its role in a block, or "final"
-    transposed: bool = False  # its weight is [in_features, out_features]
-    number: int | None = None  # of its block, as its path has it
+    linears: tuple[LinearSpec, ...] = ()
+    norm: NormSpec | None = None
+    transposed: bool = False  # its weight is stored as [in_features, out_features]
+    interleaved: bool = False  # its linear layers alternate head by head
+    number: int | None = field(default=None, compare=False)  # its layer's, as its path has it
 
     @property
-    def parts(self) -> tuple[str, ...]:
-        return self.linear.parts if self.linear else (f"{self.norm} norm",)
+    def members(self) -> tuple[LinearSpec | NormSpec, ...]:
+        return (self.norm,) if self.norm else self.linears
+
+    @property
+    def table(self) -> str:
+        """Its name if it is the "embedding" or the "head", with a row for each token. Otherwise empty."""
+        return next((linear.name for linear in self.linears if linear.layer is None), "")
+
+    @property
+    def features(self) -> tuple[int, int]:
+        return sum(linear.out_features for linear in self.linears), self.linears[0].in_features
+
+    @property
+    def is_possible(self) -> bool:
+        """Interleaved q, k and v can't have grouped queries."""
+        return not self.interleaved or len({linear.heads for linear in self.linears}) == 1
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The stored shapes of its "weight" and, if it has one, its "bias"."""
+        shape: tuple[int, ...] = (self.norm.width,) if self.norm else self.features
+        bias = {"bias": shape[:1]} if self.members[0].bias else {}
+        return {"weight": shape[::-1] if self.transposed else shape, **bias}
+
+    def select(self, linear: LinearSpec, outputs: slice, read: Callable[[slice], Tensor]) -> Tensor:
+        """Some outputs of one of its linear layers. `read` slices the whole weight, bias or LoRA B."""
+        index, count = self.linears.index(linear), len(self.linears)
+        if self.interleaved:
+            heads = read(slice(count * outputs.start, count * outputs.stop))
+            head_size = linear.out_features // linear.heads
+            return heads.reshape(-1, count, head_size, *heads.shape[1:])[:, index].flatten(0, 1)
+        first = sum(earlier.out_features for earlier in self.linears[:index])
+        return read(slice(first + outputs.start, first + outputs.stop))
 
 
-EMBEDDING = Module(None, Linear(("embedding",)), transposed=True)
-HEAD = Module(None, Linear(("head",)))
-SCORE = Module(None, Linear(("score",)))  # a classifier has this in place of the head
+def modules_of(spec: ModelSpec, names: WeightNames) -> dict[str, Module]:
+    end = names.first_layer + len(spec.layers)
+    modules = {
+        names.embedding: Module((spec.embedding,), transposed=True),
+        names.head.format(end=end): Module((spec.head,)),
+        names.final_norm.format(end=end): Module(norm=spec.norms[None, "final"]),
+    }
+    for layer, number in enumerate(range(names.first_layer, end)):
+        prefix = f"{names.layers}.{number}."
+        for role, name in names.norms.items():
+            if norm := spec.norms.get((layer, role)):
+                modules[prefix + name] = Module(norm=norm, number=number)
+        for name, stacked in names.linears.items():
+            if all((layer, each) in spec.linears for each in stacked):
+                linears = tuple(spec.linears[layer, each] for each in stacked)
+                interleaved = names.interleaved and len(linears) > 1
+                modules[prefix + name] = Module(linears, None, names.transposed, interleaved, number)
+    return modules
 
 
-class Modules:
-    """A fused pair applies exactly to a split base, and the reverse. So all its names serve."""
-
-    def __init__(self, spec: ModelSpec, task: str) -> None:
-        # An adapter for features is trained on the model without its head, whose paths are shorter.
-        self._prefixes = ("", "model.") if task == "FEATURE_EXTRACTION" else ("",)
-        self._outside: dict[str, Module] = {}
-        self._inside: dict[tuple[str, str], tuple[int, Linear | None, str, bool]] = {}
-        own = spec.family.weight_names
-        for naming in own + spec.family.adapter_names:
-            for name, linear in naming.linears.items():
-                if spec.heads == spec.kv_heads or not linear.interleaved:
-                    self._inside[naming.blocks, name] = naming.first_block, linear, "", naming.transposed
-        for naming in own:
-            self._inside |= {
-                (naming.blocks, naming.norms[role]): (naming.first_block, None, role, False)
-                for role in spec.norms
-            }
-            self._outside[naming.embedding] = EMBEDDING
-            self._outside[naming.after_blocks(spec.layers, naming.head)] = HEAD
-            self._outside[naming.after_blocks(spec.layers, naming.final_norm)] = Module(None, norm="final")
-        if task == "SEQ_CLS":
-            self._outside = {path: each for path, each in self._outside.items() if each != HEAD}
-            self._outside["score"] = SCORE
-
-    def at(self, path: str) -> Module | None:
-        """Its layer may be one that the model lacks."""
-        return next((found for prefix in self._prefixes if (found := self._at(prefix + path))), None)
-
-    def _at(self, path: str) -> Module | None:
-        found = _IN_BLOCK.fullmatch(path)
-        if not found or (found["blocks"], found["name"]) not in self._inside:
-            return self._outside.get(path)
-        first_block, linear, norm, transposed = self._inside[found["blocks"], found["name"]]
-        return Module(int(found["number"]) - first_block, linear, norm, transposed, int(found["number"]))
-
-    def exists(self, name: str) -> bool:
-        """Whether a config's name for a module means something in the model."""
-        paths = [*self._outside, *(inside for _, inside in self._inside)]
-        return any(f".{name}." in f".{path}." for path in paths)
+def checkpoint_shapes(spec: ModelSpec, names: WeightNames) -> dict[str, tuple[int, ...]]:
+    """The tensors of an unquantised checkpoint. It lists the embedding and the head even if tied."""
+    modules = modules_of(spec, names)
+    shapes = {f"{path}.{kind}": shape for path in modules for kind, shape in modules[path].shapes().items()}
+    if spec.family.learned_positions:
+        shapes[f"{names.positions}.weight"] = spec.context_length, spec.hidden_size
+    return shapes

@@ -1,22 +1,107 @@
-"""All that the forward pass needs to know of a model."""
+"""A model as a list of layer specs, and the table of its linear layers.
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+Loading, tensor parallelism, adapter placement, memory sizing and the cost of a step follow from that table.
+"""
+
+import itertools
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lorikeet_server.checkpoint.quantization.config import QuantizationConfig
 from lorikeet_server.model.families import Family
 from lorikeet_server.model.rotary import RotarySpec
-from lorikeet_server.model.weight_names import WeightNames
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    """One row of the table of linear layers. The embedding is one too, whose input is a one-hot token."""
+
+    name: str  # as in "q", "down", "embedding" or "head"
+    out_features: int
+    in_features: int
+    # Megatron's terms: "column" splits the outputs between ranks, and "row" the inputs, with an all-reduce.
+    split: Literal["column", "row"]
+    heads: int = 0  # if the outputs are attention heads, which no split may cut
+    # ModelSpec fills these in.
+    bias: bool = False
+    layer: int | None = None  # None for the embedding and the head, which are split by token
+    site: int = 0  # of the projection that it is fused into; see interface.py
+    part: int = 0  # its index in that projection
+
+    @property
+    def size(self) -> int:
+        return self.out_features * self.in_features
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    name: str  # its role in a layer, or "final"
+    width: int
+    bias: bool  # LayerNorm has one, and RMSNorm has none
+    layer: int | None
+    site: int
+
+
+ProjectionSpec = tuple[LinearSpec, ...]  # linear layers that read the same input, and run as one matmul
+
+
+class KvSpec(NamedTuple):
+    """The keys, and as many values, that a layer caches for each token."""
+
+    heads: int
+    head_size: int
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_size: int
     scale: float
-    window: int | None  # the keys that a token sees, its own included
+    window: int | None  # the sliding window: how many keys a token sees, its own included
+    softcap: float | None
     rotary: RotarySpec | None
+    qk_norm: bool
+
+    def projections(self, hidden: int) -> dict[str, ProjectionSpec]:
+        heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        return {
+            "qkv": tuple(
+                LinearSpec(name, n * self.head_size, hidden, "column", n) for name, n in heads.items()
+            ),
+            "o": (LinearSpec("o", hidden, self.heads * self.head_size, "row"),),
+        }
+
+    @property
+    def norm_widths(self) -> dict[str, int]:
+        return dict.fromkeys(("q", "k") if self.qk_norm else (), self.head_size)
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    intermediate_size: int
+    activation: Literal["silu", "gelu"]
+    gated: bool
+
+    def projections(self, hidden: int) -> dict[str, ProjectionSpec]:
+        names = ("gate", "up") if self.gated else ("up",)
+        return {
+            "up": tuple(LinearSpec(name, self.intermediate_size, hidden, "column") for name in names),
+            "down": (LinearSpec("down", hidden, self.intermediate_size, "row"),),
+        }
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: AttentionSpec  # the part that mixes tokens
+    feed_forward: MlpSpec
+    norms: tuple[str, ...]  # on the residual stream; see Family.norms
+    parallel: bool  # the mixer and the feed-forward part read the same normalised input
+
+    @property
+    def cache(self) -> KvSpec:
+        return KvSpec(self.mixer.kv_heads, self.mixer.head_size)
 
 
 @dataclass(frozen=True)
@@ -25,99 +110,72 @@ class ModelSpec:
     family: Family
     vocab_size: int
     hidden_size: int
-    inner_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    attentions: tuple[AttentionSpec, ...]  # one for each block
-    norms: tuple[str, ...]  # those of a block; see WeightNames
-    norm_epsilon: float
-    activation: Literal["silu", "gelu"]
-    score_cap: float | None
-    logit_cap: float | None
-    context_length: int
+    layers: tuple[LayerSpec, ...]
+    biased: frozenset[str]  # the names of the linear layers that have a bias
     tied_head: bool
-    biased_parts: frozenset[str]
-    end_ids: frozenset[int]
-    pad_id: int | None = None  # only classifiers heed it
-    scheme: QuantizationConfig | None = None  # of a checkpoint that comes quantised
+    norm_epsilon: float
+    logit_softcap: float | None
+    context_length: int
+    eos_token_ids: frozenset[int]
+    pad_token_id: int | None  # only classifiers use it
+    quantization: QuantizationConfig | None  # of a checkpoint that comes quantised
 
-    @property
-    def layers(self) -> int:
-        return len(self.attentions)
+    @cached_property
+    def projections(self) -> dict[tuple[int, str], ProjectionSpec]:
+        """The layers' projections, by layer and name. Sites are numbered in the order in which they run."""
+        table: dict[tuple[int, str], ProjectionSpec] = {}
+        for index, layer in enumerate(self.layers):
+            for block in (layer.mixer, layer.feed_forward):
+                for name, parts in block.projections(self.hidden_size).items():
+                    table[index, name] = tuple(
+                        replace(
+                            linear, bias=linear.name in self.biased, layer=index, site=len(table), part=part
+                        )
+                        for part, linear in enumerate(parts)
+                    )
+        return table
+
+    @cached_property
+    def head(self) -> LinearSpec:
+        bias = "head" in self.biased
+        return LinearSpec(
+            "head", self.vocab_size, self.hidden_size, "column", bias=bias, site=len(self.projections)
+        )
+
+    @cached_property
+    def embedding(self) -> LinearSpec:
+        return LinearSpec("embedding", self.hidden_size, self.vocab_size, "row", site=self.head.site + 1)
+
+    @cached_property
+    def linears(self) -> dict[tuple[int | None, str], LinearSpec]:
+        """Every linear layer, by layer and name."""
+        linears = itertools.chain(*self.projections.values(), (self.head, self.embedding))
+        return {(linear.layer, linear.name): linear for linear in linears}
+
+    @cached_property
+    def norms(self) -> dict[tuple[int | None, str], NormSpec]:
+        """Every norm, by layer and role. Their sites come last, to keep most adapters' tables short."""
+        widths: dict[tuple[int | None, str], int] = {(None, "final"): self.hidden_size}
+        for index, layer in enumerate(self.layers):
+            own = dict.fromkeys(layer.norms, self.hidden_size) | layer.mixer.norm_widths
+            widths |= {(index, role): width for role, width in own.items()}
+        return {
+            (index, role): NormSpec(role, width, self.family.layer_norm, index, site)
+            for site, ((index, role), width) in enumerate(widths.items(), self.embedding.site + 1)
+        }
 
     @property
     def rotaries(self) -> list[RotarySpec]:
-        return list(dict.fromkeys(each.rotary for each in self.attentions if each.rotary))
+        return list(dict.fromkeys(layer.mixer.rotary for layer in self.layers if layer.mixer.rotary))
 
-    @cached_property
-    def projections(self) -> tuple[tuple[str, ...], ...]:
-        """A block's, in the order in which they run, and the parts of each."""
-        gated = any("gate" in linear.parts for linear in self.family.weight_names[0].linears.values())
-        return ("q", "k", "v"), ("o",), ("gate", "up") if gated else ("up",), ("down",)
-
-    def site_of(self, layer: int | None, part: str) -> tuple[int, int]:
-        """The number by which the back end knows a part's projection, and the part's index in it."""
-        if layer is None:
-            return self.layers * len(self.projections) + ("head", "embedding").index(part), 0
-        number = next(number for number, parts in enumerate(self.projections) if part in parts)
-        return layer * len(self.projections) + number, self.projections[number].index(part)
-
-    def norm_site(self, layer: int | None, role: str) -> int:
-        """They come last, so that the table of an adapter without norms stays short."""
-        final = self.site_of(None, "embedding")[0] + 1
-        return final if layer is None else final + 1 + layer * len(self.norms) + self.norms.index(role)
-
-    def norm_width(self, role: str) -> int:
-        return self.head_size if role in ("q", "k") else self.hidden_size
-
-    def shape(self, part: str) -> tuple[int, int]:
-        """The columns and inputs of one part of a block's projections."""
-        hidden, inner = self.hidden_size, self.inner_size
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        return {
-            "q": (queries, hidden),
-            "k": (keys, hidden),
-            "v": (keys, hidden),
-            "o": (hidden, queries),
-            "gate": (inner, hidden),
-            "up": (inner, hidden),
-            "down": (hidden, inner),
-        }[part]
-
-    def fused_shape(self, parts: tuple[str, ...]) -> tuple[int, int]:
-        return sum(self.shape(part)[0] for part in parts), self.shape(parts[0])[1]
-
-    def tensors(self, naming: WeightNames) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """A checkpoint's names and shapes. The embedding and the head come first; a tied one lacks one."""
-
-        def norm(module: str, width: int) -> Iterator[tuple[str, tuple[int, ...]]]:
-            yield f"{module}.weight", (width,)
-            if self.family.layer_norm:
-                yield f"{module}.bias", (width,)
-
-        head = naming.after_blocks(self.layers, naming.head)
-        for table in (naming.embedding, head):
-            yield f"{table}.weight", (self.vocab_size, self.hidden_size)
-        if "head" in self.biased_parts:
-            yield f"{head}.bias", (self.vocab_size,)
-        if naming.positions:
-            yield f"{naming.positions}.weight", (self.context_length, self.hidden_size)
-        yield from norm(naming.after_blocks(self.layers, naming.final_norm), self.hidden_size)
-        for layer in range(self.layers):
-            for role in self.norms:
-                yield from norm(naming.in_block(layer, naming.norms[role]), self.norm_width(role))
-            for module, linear in naming.linears.items():
-                name, shape = naming.in_block(layer, module), self.fused_shape(linear.parts)
-                yield f"{name}.weight", shape[::-1] if naming.transposed else shape
-                if linear.parts[0] in self.biased_parts:
-                    yield f"{name}.bias", shape[:1]
+    @property
+    def layer_parameters(self) -> int:
+        """The number of weights in all layers' projections."""
+        return sum(linear.size for parts in self.projections.values() for linear in parts)
 
     @property
     def parameters(self) -> int:
-        stored = sum(math.prod(shape) for _, shape in self.tensors(self.family.weight_names[0]))
-        return stored - self.tied_head * self.vocab_size * self.hidden_size
-
-    @property
-    def block_parameters(self) -> int:
-        return sum(math.prod(self.fused_shape(parts)) for parts in self.projections)
+        linears = sum(each.size + each.bias * each.out_features for each in self.linears.values())
+        norms = sum(each.width * (1 + each.bias) for each in self.norms.values())
+        positions = self.family.learned_positions * self.context_length * self.hidden_size
+        return linears + norms + positions - self.tied_head * self.head.size

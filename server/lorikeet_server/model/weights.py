@@ -1,7 +1,7 @@
-"""Reads a checkpoint one tensor at a time, and has the back end pack it."""
+"""Loads one rank's weights from a checkpoint, a tensor at a time, and has the back end pack them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,17 +11,16 @@ from lorikeet_kernels.interface import Backend, Norm, Projection, Rotary
 from lorikeet_kernels.quantized import Bits, quantize_parts
 from lorikeet_server.checkpoint.precision import Precision
 from lorikeet_server.checkpoint.reader import Checkpoint
-from lorikeet_server.distributed.partition import ALL
 from lorikeet_server.model.rotary import RotarySpec, frequencies_of
+from lorikeet_server.model.spec import LinearSpec, NormSpec, ProjectionSpec
 
 
 @dataclass(frozen=True)
-class Block:
-    norms: Mapping[str, Norm]  # see WeightNames
-    qkv: Projection[Any]
-    out: Projection[Any]
-    up: Projection[Any]  # with the gate, if there is one
-    down: Projection[Any]
+class LayerWeights:
+    """One layer's weights, under the names that its spec gives them."""
+
+    norms: dict[str, Norm] = field(default_factory=dict)
+    projections: dict[str, Projection[Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -29,77 +28,69 @@ class Weights:
     embedding: Any
     positions: Any | None
     rotaries: Mapping[RotarySpec, Rotary]
-    blocks: tuple[Block, ...]
+    layers: Sequence[LayerWeights]
     final_norm: Norm
     head: Projection[Any]
 
 
 def load_weights(
-    checkpoint: Checkpoint,
-    precision: Precision,
-    backend: Backend[Any, Any],
-    advance: Callable[[int], object],
+    checkpoint: Checkpoint, precision: Precision, backend: Backend[Any, Any], advance: Callable[[int], object]
 ) -> Weights:
-    """Reads only this shard's slices. `advance` is told how many parameters each read brought."""
-    share, spec, naming = precision.share, precision.share.spec, checkpoint.naming
+    """Read only this rank's slices. `advance` is told how many parameters each read brought."""
+    partition, spec = precision.partition, precision.partition.spec
 
-    def counted(tensor: Tensor) -> Tensor:
+    def read(member: LinearSpec | NormSpec, kind: str) -> Tensor:
+        tensor = checkpoint.read(member, kind, partition)
         advance(tensor.numel())
         return tensor
-
-    def read(name: str, rows: slice = ALL) -> Tensor:
-        return counted(checkpoint.read(name, rows, ALL))
 
     def pack(weights: Sequence[Tensor], bits: Bits | None) -> tuple[Any, ...]:
         if bits is None:
             return backend.pack_parts(weights)
         return backend.pack_quantized(quantize_parts([weight.to(backend.device) for weight in weights], bits))
 
-    def norm(layer: int | None, role: str) -> Norm:
-        module = checkpoint.norm_name(layer, role)
-        weight = backend.pack_vector(read(f"{module}.weight").float() + spec.family.norm_offset)
-        bias = backend.pack_vector(read(f"{module}.bias")) if spec.family.layer_norm else None
-        return Norm(weight, spec.norm_epsilon, bias, spec.norm_site(layer, role))
+    def load_norm(norm: NormSpec) -> Norm:
+        weight = backend.pack_vector(read(norm, "weight").float() + spec.family.norm_offset)
+        bias = backend.pack_vector(read(norm, "bias")) if norm.bias else None
+        return Norm(weight, spec.norm_epsilon, bias, norm.site)
 
-    def matrices(layer: int, parts: tuple[str, ...]) -> tuple[Any, ...]:
-        if placing := precision.kept.get((layer, parts)):
-            kept = [checkpoint.read_codes(share, layer, part, placing) for part in parts]
-            advance(placing.inputs * sum(len(each.codes) for each in kept))
-            return backend.pack_quantized(kept)
-        weights = [counted(checkpoint.read_part(share, layer, part, "weight")) for part in parts]
-        return pack(weights, precision.bits)
-
-    def projection(layer: int, parts: tuple[str, ...]) -> Projection[Any]:
+    def load_projection(parts: ProjectionSpec) -> Projection[Any]:
         biases = tuple(
-            backend.pack_vector(counted(checkpoint.read_part(share, layer, part, "bias")))
-            if part in spec.biased_parts and share.adds_bias(part)
-            else None
+            backend.pack_vector(read(part, "bias")) if part.bias and partition.adds_bias(part) else None
             for part in parts
         )
-        return Projection(spec.site_of(layer, parts[0])[0], matrices(layer, parts), biases)
-
-    def block(layer: int) -> Block:
-        norms = {role: norm(layer, role) for role in spec.norms}
-        return Block(norms, *(projection(layer, parts) for parts in spec.projections))
-
-    def table(name: str) -> Tensor:
-        return share.table_of(read(name, slice(share.tokens.start, share.tokens.stop)))
+        if plan := precision.kept.get(parts):
+            kept = [checkpoint.read_codes(part, partition, plan) for part in parts]
+            advance(plan.in_features * sum(len(each.codes) for each in kept))
+            return Projection(parts[0].site, backend.pack_quantized(kept), biases)
+        return Projection(
+            parts[0].site, pack([read(part, "weight") for part in parts], precision.bits), biases
+        )
 
     # A tied checkpoint may hold either table or both. As in transformers, two that differ are both used.
-    tables = [table(name) for name in checkpoint.tables]
-    embedding = backend.pack(tables[0])
-    tied = not precision.head_bits and (len(tables) == 1 or torch.equal(*tables))
-    (head,) = (embedding,) if tied else pack(tables[-1:], precision.head_bits)
-    del tables
-    head_bias = backend.pack_vector(table(checkpoint.head_bias)) if "head" in spec.biased_parts else None
+    table = partition.pad_vocab(read(spec.embedding, "weight").T)
+    head_table = table if checkpoint.has_one_table else partition.pad_vocab(read(spec.head, "weight"))
+    embedding = backend.pack(table)
+    tied = not precision.head_bits and (head_table is table or torch.equal(table, head_table))
+    head = (embedding,) if tied else pack([head_table], precision.head_bits)
+    del table, head_table
+    head_bias = backend.pack_vector(partition.pad_vocab(read(spec.head, "bias"))) if spec.head.bias else None
+    positions = backend.pack(checkpoint.read_positions()) if spec.family.learned_positions else None
+
+    layers = [LayerWeights() for _ in spec.layers]
+    for (index, name), parts in spec.projections.items():
+        layers[index].projections[name] = load_projection(parts)
+    for norm in spec.norms.values():
+        if norm.layer is not None:
+            layers[norm.layer].norms[norm.name] = load_norm(norm)
     return Weights(
         embedding=embedding,
-        positions=backend.pack(read(f"{naming.positions}.weight")) if naming.positions else None,
+        positions=positions,
         rotaries={
             each: Rotary(backend.pack_vector(frequencies_of(each)), each.switch, each.magnitude)
             for each in spec.rotaries
         },
-        blocks=tuple(map(block, range(spec.layers))),
-        final_norm=norm(None, "final"),
-        head=Projection(spec.site_of(None, "head")[0], (head,), (head_bias,)),
+        layers=layers,
+        final_norm=load_norm(spec.norms[None, "final"]),
+        head=Projection(spec.head.site, head, (head_bias,)),
     )

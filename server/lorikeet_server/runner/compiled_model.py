@@ -1,54 +1,76 @@
-"""The forward pass in two halves, for the steps that read more than each sequence's next logits.
-
-The body runs once for the whole batch. The head then takes a few of its rows at a time, or none, so a long
-prompt's logits never exist at once. The arithmetic is that of the whole pass.
-"""
+"""A model's forward passes, compiled for its back end, with their KV cache."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lorikeet_kernels.interface import Backend, Chunk, CompiledForward, Ops
+from lorikeet_proto.shard_pb2 import InfoResponse
+from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.distributed.tp_group import TpGroup
-from lorikeet_server.model.forward import body, head
-from lorikeet_server.model.spec import ModelSpec
+from lorikeet_server.model.forward import LayerCache, body, head
 from lorikeet_server.model.weights import Weights
 
-Piece = tuple[Tensor, object]  # rows that the body returned, and the adapter that they ran under
+Residuals = tuple[Tensor, object]  # rows that `body` returned, and the adapter that they ran under
 
 
-class Readout:
-    """Each result is valid until its method's next call."""
+class CompiledModel:
+    """`forward` gives a step's logits. Each result is valid until the same method's next call.
+
+    A step that scores or pools a prompt runs in two halves instead, with the same arithmetic. `body` runs
+    once for the batch, and `logits` takes a few of its rows at a time, which bounds their memory.
+    """
 
     def __init__(
         self,
-        spec: ModelSpec,
+        partition: Partition,
         weights: Weights,
-        cache: object,
         backend: Backend[Any, Any],
-        peers: TpGroup | None,
+        blocks: int,
+        group: TpGroup | None,
     ) -> None:
-        rows: list[Tensor] = []
+        spec, caches = partition.spec, dict[int, LayerCache]()
+        for shape, layers in partition.cache_groups():
+            cache = backend.make_cache(shape, blocks)
+            caches |= {layer: (cache, index) for index, layer in enumerate(layers)}
+        run_body, run_head = partial(body, spec, weights, caches), partial(head, spec, weights)
+        rows = self._rows = list[Tensor]()
 
         def given(ops: Ops[Any, Any, Any]) -> Any:
             return ops.external_input(spec.hidden_size, rows.pop)
 
-        all_reduce = peers.sum if peers else None
-        run_body = backend.compile(lambda ops: body(spec, weights, cache, ops), all_reduce, eager=True)
-        run_head = backend.compile(lambda ops: head(spec, weights, given(ops), ops), eager=True)
-        self.body: CompiledForward = peers.on_own_tokens(run_body) if peers else run_body
-        self._head = peers.whole(run_head) if peers else run_head
+        all_reduce = group.all_reduce if group else None
+        self.forward = backend.compile(lambda ops: run_head(run_body(ops), ops), all_reduce)
+        self.body = backend.compile(run_body, all_reduce, eager=True)
+        self._head = backend.compile(lambda ops: run_head(given(ops), ops), eager=True)
         self._norm = backend.compile(lambda ops: ops.normalize(given(ops), weights.final_norm), eager=True)
-        self._rows = rows
+        if group:
+            self.forward, self._head = map(group.with_gathered_logits, (self.forward, self._head))
+            self.body = group.with_local_tokens(self.body)
 
-    def logits(self, pieces: Sequence[Piece]) -> Tensor:
-        return self._run(self._head, pieces)
+    def logits(self, residuals: Sequence[Residuals]) -> Tensor:
+        return self._run(self._head, residuals)
 
-    def hidden_states(self, piece: Piece) -> Tensor:
-        return self._run(self._norm, [piece])
+    def hidden_states(self, residuals: Residuals) -> Tensor:
+        return self._run(self._norm, [residuals])
 
-    def _run(self, step: CompiledForward, pieces: Sequence[Piece]) -> Tensor:
-        self._rows[:] = [torch.cat([rows for rows, _ in pieces])]  # a copy, which the ops may overwrite
-        return step([Chunk([0] * len(rows), 0, (), adapter, 0) for rows, adapter in pieces])
+    def _run(self, forward: CompiledForward, residuals: Sequence[Residuals]) -> Tensor:
+        self._rows[:] = [torch.cat([rows for rows, _ in residuals])]  # a copy, which the ops may overwrite
+        return forward([Chunk([0] * len(rows), 0, (), adapter, 0) for rows, adapter in residuals])
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """All that a shard holds of its model once it has started."""
+
+    folder: Path
+    partition: Partition
+    backend: Backend[Any, Any]
+    compiled: CompiledModel
+    info: InfoResponse
+    host_tier_bytes: int

@@ -1,4 +1,4 @@
-"""Runs the router's steps, and keeps what they say of each sequence."""
+"""The model runner: it executes the router's steps, and keeps each sequence's tokens and block table."""
 
 import itertools
 import logging
@@ -12,10 +12,9 @@ from torch import Tensor
 from lorikeet_kernels.interface import Chunk, SamplerOutput, SamplingMetadata
 from lorikeet_proto.shard_pb2 import Outcome, PromptToken, Start, StepRequest, StepResponse, Work
 from lorikeet_server.adapters.loader import LoadedAdapter
-from lorikeet_server.runner.compiled_model import Piece
+from lorikeet_server.runner.compiled_model import LoadedModel, Residuals
 from lorikeet_server.runner.pooling import Pooler, pooler_for
 from lorikeet_server.runner.sampling import NONE_ALLOWED, NOT_FINITE, SCORED_AT_ONCE, Sampler, sample, score
-from lorikeet_server.startup.loading import Model
 
 logger = logging.getLogger(__name__)
 
@@ -35,16 +34,16 @@ class _Sequence:
     adapter_from: int
     rotary_length: int
     vocab_size: int
-    pool: Pooler | None
-    read: range  # the positions that are pooled, or whose logits score the prompt
-    blocks: list[int] = field(default_factory=list)
+    pooler: Pooler | None
+    readout: range  # the positions that are pooled, or whose logits score the prompt
+    block_table: list[int] = field(default_factory=list)
 
 
 _Row = tuple[Work, _Sequence]
 
 
 class ModelRunner:
-    def __init__(self, model: Model, adapters: Mapping[int, LoadedAdapter]) -> None:
+    def __init__(self, model: LoadedModel, adapters: Mapping[int, LoadedAdapter]) -> None:
         self._model = model
         self._block_size, self._block_count = model.info.block_size, model.info.block_count
         self._context_length = model.info.context_length
@@ -58,26 +57,26 @@ class ModelRunner:
         batch, outcomes = [], []
         for work in request.work:
             # The step after a sequence's failure may have been on its way already.
-            if (sequence := self._sequences.get(work.sequence)) and self._take(work, sequence):
+            if (sequence := self._sequences.get(work.sequence)) and self._accept(work, sequence):
                 batch.append(work)
             else:
                 outcomes.append(self._fail(work, refusals.get(work.sequence, _LOST)))
         try:
             outcomes += self._run(batch) if batch else []
         except Exception:
-            # Other shards would wait in a sum that this one has left, and a GPU's fault is for good.
-            if self._model.share.count > 1:
+            # Other shards would wait in an all-reduce that this one has left, so it can't retry.
+            if self._model.partition.world_size > 1:
                 raise
-            self._model.backend.wait()
+            self._model.backend.wait()  # raises if a GPU has failed for good
             logger.exception("A step failed; its sequences now run one by one")
             outcomes += [outcome for work in batch for outcome in self._run_alone(work)]
         return StepResponse(outcomes=outcomes, outgrown_steps=self._model.backend.eager_fallbacks)
 
-    def _take(self, work: Work, sequence: _Sequence) -> bool:
-        """Whether the work fits the sequence. GPU kernels trust every index that they are given."""
-        sequence.blocks += work.new_blocks
+    def _accept(self, work: Work, sequence: _Sequence) -> bool:
+        """Add the work's blocks, and check that it fits the sequence. GPU kernels trust every index."""
+        sequence.block_table += work.new_blocks
         end, known = work.position + work.count, len(sequence.tokens)
-        room = min(len(sequence.blocks) * self._block_size, self._context_length)
+        room = min(len(sequence.block_table) * self._block_size, self._context_length)
         if (
             work.position < end <= min(known, room - len(work.drafts))
             and (not work.drafts or (work.sample and max(work.drafts) < sequence.vocab_size))
@@ -92,7 +91,7 @@ class ModelRunner:
         return False
 
     def _run_alone(self, work: Work) -> list[Outcome]:
-        """A step that failed has sampled nothing, and what it wrote to the cache is written again."""
+        """Retry one sequence of a failed step. That step sampled nothing, and its KV writes are repeated."""
         try:
             return self._run([work])
         except Exception as error:
@@ -100,7 +99,7 @@ class ModelRunner:
             return [self._fail(work, reason)]
 
     def _start(self, start: Start) -> str | None:
-        """Return the reason if it can't be started."""
+        """Register a sequence, or return the reason why it can't start."""
         adapter = None
         if start.HasField("adapter") and (adapter := self._adapters.get(start.adapter)) is None:
             logger.error("Sequence %d needs adapter %d, which isn't loaded", start.sequence, start.adapter)
@@ -113,7 +112,7 @@ class ModelRunner:
             return "the adapter is a classifier, and generates nothing; send it to /classify"
         if start.pooling == "classify" and not classifier:
             return "classifying needs an adapter with a classification head (SEQ_CLS); name one"
-        pool = pooler_for(start.pooling, start.tokens, classifier) if start.pooling else None
+        pooler = pooler_for(start.pooling, start.tokens, classifier) if start.pooling else None
         scored = (
             range(start.score_from, start.prompt_length - 1) if start.HasField("score_from") else range(0)
         )
@@ -125,49 +124,53 @@ class ModelRunner:
             adapter_from=start.adapter_from,
             rotary_length=start.rotary_length,
             vocab_size=vocab_size,
-            pool=pool,
-            read=pool.positions if pool else scored,
+            pooler=pooler,
+            readout=pooler.positions if pooler else scored,
         )
         return None
 
     def _run(self, batch: list[Work]) -> list[Outcome]:
         rows = [(work, self._sequences[work.sequence]) for work in batch]
         rows.sort(key=lambda row: row[1].adapter_number)  # neighbours under one adapter are one segment
-        if any(sequence.pool or (sequence.read and _read_in(work, sequence)) for work, sequence in rows):
+        if any(
+            sequence.pooler or (sequence.readout and _readout_in(work, sequence)) for work, sequence in rows
+        ):
             return self._run_in_halves(rows)
-        logits = self._model.run([_chunk(work, sequence, _draws(work)) for work, sequence in rows])
+        logits = self._model.compiled.forward(
+            [_chunk(work, sequence, _sampled_rows(work)) for work, sequence in rows]
+        )
         sampling = [(work, sequence) for work, sequence in rows if work.sample]
         return self._append(sampling, self._sample(logits, sampling))
 
     def _run_in_halves(self, rows: list[_Row]) -> list[Outcome]:
-        """For a step that also scores or pools a prompt."""
+        """Run a step that also scores or pools a prompt; see CompiledModel."""
         chunks = []
         for work, sequence in rows:
-            read = _read_in(work, sequence)
-            outputs = work.position + work.count - read.start if read else _draws(work)
+            readout = _readout_in(work, sequence)
+            outputs = work.position + work.count - readout.start if readout else _sampled_rows(work)
             chunks.append(_chunk(work, sequence, outputs))
-        residuals = torch.split(self._model.readout.body(chunks), [chunk.outputs for chunk in chunks])
+        residuals = torch.split(self._model.compiled.body(chunks), [chunk.outputs for chunk in chunks])
 
-        sampling, pieces, scores, pools = [], [], {}, {}
+        sampling, pieces, scores, poolers = [], [], {}, {}
         for (work, sequence), chunk, residual in zip(rows, chunks, residuals, strict=True):
-            read = _read_in(work, sequence)
-            piece = residual[: len(read)], chunk.adapter
-            if read and sequence.pool:
-                pools[work.sequence] = sequence.pool.added(self._model.readout.hidden_states(piece))
-            elif read:
-                scores[work.sequence] = self._score(sequence, read, piece)
-            if work.sample and not sequence.pool:
+            readout = _readout_in(work, sequence)
+            piece = residual[: len(readout)], chunk.adapter
+            if readout and sequence.pooler:
+                poolers[work.sequence] = sequence.pooler.added(self._model.compiled.hidden_states(piece))
+            elif readout:
+                scores[work.sequence] = self._score(sequence, readout, piece)
+            if work.sample and not sequence.pooler:
                 sampling.append((work, sequence))
-                pieces.append((residual[-_draws(work) :], chunk.adapter))
-        results = self._sample(self._model.readout.logits(pieces), sampling) if pieces else []
+                pieces.append((residual[-_sampled_rows(work) :], chunk.adapter))
+        results = self._sample(self._model.compiled.logits(pieces), sampling) if pieces else []
         self._model.backend.wait()  # an answered step is a finished one, whose adapters may be freed
 
         # No sequence changes before here, since a step that fails is run again.
         sampled, outcomes = self._append(sampling, results), []
         for work, sequence in rows:
-            sequence.pool = pools.get(work.sequence, sequence.pool)
-            if sequence.pool and work.sample:
-                outcomes.append(self._pooled(work, sequence.pool))
+            sequence.pooler = poolers.get(work.sequence, sequence.pooler)
+            if sequence.pooler and work.sample:
+                outcomes.append(self._pooled(work, sequence.pooler))
             elif any(each.token < 0 for each in scores.get(work.sequence, ())):
                 outcomes.append(self._fail(work, _REASONS[NOT_FINITE]))
                 sampled = [each for each in sampled if each.sequence != work.sequence]
@@ -176,21 +179,21 @@ class ModelRunner:
                 outcomes.append(Outcome(sequence=work.sequence, scored=scored))
         return outcomes + sampled
 
-    def _score(self, sequence: _Sequence, positions: range, piece: Piece) -> list[SamplerOutput]:
+    def _score(self, sequence: _Sequence, positions: range, piece: Residuals) -> list[SamplerOutput]:
         (residual, adapter), scores = piece, []
         following = sequence.tokens[positions.start + 1 : positions.stop + 1]
         for first in range(0, len(positions), SCORED_AT_ONCE):
             some = slice(first, first + SCORED_AT_ONCE)
-            logits = self._model.readout.logits([(residual[some], adapter)])[:, : sequence.vocab_size]
+            logits = self._model.compiled.logits([(residual[some], adapter)])[:, : sequence.vocab_size]
             scores += score(self._model.backend, logits, following[some], sequence.sampler.top_n)
         return scores
 
     def _sample(self, logits: Tensor, rows: list[_Row]) -> list[SamplerOutput]:
-        """A draft's row is sampled as if the drafts up to it were right."""
+        """Sample every row of logits. A draft's row is sampled as if the drafts up to it were accepted."""
         metadata: list[SamplingMetadata] = []
         sizes, edits = [], {}
         for work, sequence in rows:
-            for drafts in range(_draws(work)):
+            for drafts in range(_sampled_rows(work)):
                 if edit := sequence.sampler.edit(work.masks[drafts] if work.masks else None):
                     edits[len(metadata)] = edit
                 tokens = sequence.tokens + work.drafts[:drafts] if drafts else sequence.tokens
@@ -202,9 +205,8 @@ class ModelRunner:
         outcomes, first = [], 0
         for work, sequence in rows:
             drafts = work.drafts
-            for at, (token, logprob, top_ids, top_logprobs) in enumerate(
-                results[first : first + 1 + len(drafts)]
-            ):
+            for at, output in enumerate(results[first : first + 1 + len(drafts)]):
+                token, logprob, ids, logprobs = output
                 if token < 0:
                     outcomes.append(self._fail(work, _REASONS[token]))
                     break
@@ -214,8 +216,8 @@ class ModelRunner:
                         sequence=work.sequence,
                         token=token,
                         logprob=logprob,
-                        top_ids=top_ids,
-                        top_logprobs=top_logprobs,
+                        top_ids=ids,
+                        top_logprobs=logprobs,
                     )
                 )
                 if at < len(drafts) and token != drafts[at]:
@@ -223,8 +225,8 @@ class ModelRunner:
             first += 1 + len(drafts)
         return outcomes
 
-    def _pooled(self, work: Work, pool: Pooler) -> Outcome:
-        if not (vector := pool.vector()).isfinite().all():
+    def _pooled(self, work: Work, pooler: Pooler) -> Outcome:
+        if not (vector := pooler.vector()).isfinite().all():
             return self._fail(work, _REASONS[NOT_FINITE])
         return Outcome(sequence=work.sequence, pooled=vector.tolist())
 
@@ -237,20 +239,22 @@ def _chunk(work: Work, sequence: _Sequence, outputs: int) -> Chunk:
     tokens = sequence.tokens[work.position : work.position + work.count]
     tokens += work.drafts
     adapter = sequence.adapter if work.position >= sequence.adapter_from else None
-    return Chunk(tokens, work.position, sequence.blocks, adapter, outputs, sequence.rotary_length)
+    return Chunk(tokens, work.position, sequence.block_table, adapter, outputs, sequence.rotary_length)
 
 
-def _draws(work: Work) -> int:
-    """The rows of logits that are sampled: the last token's, and each draft's."""
+def _sampled_rows(work: Work) -> int:
+    """How many rows of logits are sampled: the last token's, and each draft's."""
     return work.sample + len(work.drafts)
 
 
-def _read_in(work: Work, sequence: _Sequence) -> range:
-    return range(max(work.position, sequence.read.start), min(work.position + work.count, sequence.read.stop))
+def _readout_in(work: Work, sequence: _Sequence) -> range:
+    return range(
+        max(work.position, sequence.readout.start), min(work.position + work.count, sequence.readout.stop)
+    )
 
 
 def _within_vocabularies(logits: Tensor, sizes: list[int]) -> Tensor:
-    """The head has spare columns, and an adapter may have more tokens than the base, or fewer."""
+    """Mask each row past its own vocabulary. The head is padded, and adapters add or drop tokens."""
     logits, first = logits[:, : max(sizes, default=None)], 0
     for size, rows in itertools.groupby(sizes):
         end = first + len(list(rows))

@@ -1,4 +1,4 @@
-"""Runs a stream's steps with no pause between them."""
+"""Overlaps receiving and sending with the steps, so that there is no pause between two steps."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""One vector from a prompt's final hidden states, which arrive chunk by chunk."""
+"""Pools a prompt's final hidden states, which arrive chunk by chunk, into one vector."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,9 +11,9 @@ from lorikeet_server.adapters.classifier import Classifier
 
 @dataclass(frozen=True)
 class Pooler:
-    positions: range  # whose mean is taken
+    positions: range  # the mean of their states is taken
     classifier: Classifier | None
-    total: Tensor | None = None  # of those so far
+    total: Tensor | None = None  # the sum of the states so far
 
     def added(self, states: Tensor) -> "Pooler":
         # Row by row on a CPU, so that the sum doesn't depend on where the chunks end.
@@ -30,7 +30,7 @@ class Pooler:
 
 
 def pooler_for(pooling: str, prompt: Sequence[int], classifier: Classifier | None) -> Pooler:
-    """`classifier` is the adapter's, and must be there for "classify"."""
+    """The pooler for "mean", "last" or "classify". The last needs the adapter's `classifier`."""
     last = len(prompt) - 1
     if pooling != "classify":
         return Pooler(range(0 if pooling == "mean" else last, last + 1), None)

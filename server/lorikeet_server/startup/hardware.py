@@ -1,4 +1,4 @@
-"""Chooses the back end, once, and says what its hardware allows."""
+"""Chooses the back end, once, and describes the limits of its hardware."""
 
 import logging
 from collections.abc import Callable
@@ -28,12 +28,12 @@ class Hardware:
     backend: Backend[Any, Any]
     dtype: torch.dtype
     free_memory: Callable[[], int]  # the bytes that this shard may still take
-    cache_share: float  # of those, once the weights are loaded
-    # Running streams wait for a step's prefill, so it is bounded by its operations. But with few rows the
-    # products wait for memory, and with many they gain nothing.
+    cache_share: float  # the KV cache's default share of what the weights leave
+    # Decoding requests wait for a step's prefill, so its FLOPs are capped. `step_tokens` bounds the
+    # result: with fewer the matmuls are memory-bound, and with more they gain nothing.
     step_operations: float
     step_tokens: tuple[int, int]
-    draft_rows: int  # up to about here a step's time is that of reading the weights
+    draft_rows: int  # up to about this many rows, a step takes only as long as reading the weights
     # Runs the warm-up and returns its peak bytes. None where a step needs too little to matter.
     measure: Callable[[Callable[[], object]], int] | None = None
     host_tier_bytes: int = 0
@@ -57,7 +57,7 @@ def choose_hardware(settings: Settings) -> Hardware:
 
 
 def _threads(settings: Settings) -> int:
-    # Every thread waits for one that loses its core, so a large machine leaves one to the router.
+    # If one thread loses its core all must wait, so a large machine leaves one to the router.
     cores = thread_count()
     return max(1, (cores - (cores >= 16)) // settings.shards)
 
@@ -154,6 +154,6 @@ def _gpu_device(settings: Settings) -> "Device":
 
 
 def _graph_sizes(settings: Settings) -> list[int]:
-    """Those that a step can need: none beyond the first that holds a full batch."""
+    """The CUDA graphs' batch sizes, up to the first that holds a full batch."""
     sizes = sorted(set(settings.graph_sizes))
     return sizes[: sum(size < settings.batch_size for size in sizes) + 1]

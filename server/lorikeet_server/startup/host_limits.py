@@ -18,13 +18,13 @@ def thread_count(root: Path = Path("/")) -> int:
     for group in _cgroups(root, "cpu"):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if len(words) == 2 and all(word.isdigit() for word in words):
-            # Rounded down, since a team that overruns its quota is stopped in the middle of a step.
+            # Rounded down, since a thread pool that overruns its quota is stopped in the middle of a step.
             count = min(count, int(words[0]) // int(words[1]))
     return max(1, count)
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    """In bytes, counting the page cache as free."""
+    """The bytes that this process may still take. The page cache counts as free."""
     free = psutil.virtual_memory().available
     for group in _cgroups(root, "memory"):
         for limit_file, usage_file, reclaimable in _MEMORY_FILES:

@@ -1,155 +1,117 @@
-"""Start-up: load the weights, warm up, and share out the memory that is left."""
+"""Loads a shard's model: plan the memory, read the weights, warm up, and allocate the KV cache."""
 
 import logging
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from lorikeet_kernels.interface import Backend, CacheShape, CompiledForward
-from lorikeet_proto.shard_pb2 import InfoResponse, Settings
+from lorikeet_proto.shard_pb2 import InfoResponse, MemoryPlan, Settings
 from lorikeet_server.checkpoint.precision import Precision, choose_precision
 from lorikeet_server.checkpoint.reader import open_checkpoint
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.distributed.tp_group import TpGroup
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
-from lorikeet_server.model.forward import forward
 from lorikeet_server.model.rotary import RopeOverride
 from lorikeet_server.model.weights import load_weights
-from lorikeet_server.runner.compiled_model import Readout
+from lorikeet_server.runner.compiled_model import CompiledModel, LoadedModel
 from lorikeet_server.runner.warm_up import warm_up
 from lorikeet_server.startup.hardware import Hardware, choose_hardware
+from lorikeet_server.startup.memory import plan_memory
 from lorikeet_server.startup.progress import progress
 
 logger = logging.getLogger(__name__)
 
-ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leave
 
-
-@dataclass(frozen=True)
-class Model:
-    folder: Path
-    share: Partition
-    backend: Backend[Any, Any]
-    run: CompiledForward
-    readout: Readout
-    info: InfoResponse
-    host_tier_bytes: int
-
-
-def read_share(settings: Settings) -> Partition:
-    folder = Path(settings.model_folder)
+def read_partition(settings: Settings) -> Partition:
     override = RopeOverride(settings.rope_scaling, settings.rope_factor) if settings.rope_scaling else None
-    return Partition(read_spec(folder, override), settings.rank, settings.shards, settings.added_tokens)
+    spec = read_spec(Path(settings.model_folder), override)
+    return Partition(spec, settings.rank, settings.shards, settings.added_tokens)
 
 
-def load_model(settings: Settings) -> Model:
-    folder, share = Path(settings.model_folder), read_share(settings)
-    _require_context(settings, share.spec.context_length)
+def load_model(settings: Settings) -> LoadedModel:
+    folder, partition = Path(settings.model_folder), read_partition(settings)
+    _require_context(settings, partition.spec.context_length)
     hardware = choose_hardware(settings)
-    spec, backend = share.spec, hardware.backend
-    with open_checkpoint(folder, spec) as checkpoint:
-        parameters = checkpoint.parameters // share.count
-        precision = choose_precision(share, settings.quantize, checkpoint)
-        needed = precision.weight_bytes(hardware.dtype.itemsize)
-        _require_memory(
-            "the model's weights need", needed, hardware.free_memory(), _less_weight(hardware, precision)
-        )
-        # Only now: a shard that had begun to load would leave the others less free memory to see.
-        peers = TpGroup(share, backend.device, Path(settings.socket_path).parent) if share.count > 1 else None
-        with progress("Loading the weights", parameters, shown=share.rank == 0) as advance:
+    backend, ranks = hardware.backend, partition.world_size
+    with open_checkpoint(folder, partition.spec) as checkpoint:
+        precision = choose_precision(partition, settings.quantize, checkpoint)
+        plan_with = partial(plan_memory, settings, hardware, precision, hardware.free_memory())
+        _require_fit(plan_with())
+        # Ranks meet only now: one that had begun to load would leave the others less free memory to see.
+        group = TpGroup(partition, backend.device, Path(settings.socket_path).parent) if ranks > 1 else None
+        with progress("Loading the weights", checkpoint.parameters // ranks, partition.rank == 0) as advance:
             weights = load_weights(checkpoint, precision, backend, advance)
 
-    shape = CacheShape(spec.layers, share.kv_heads, spec.head_size)
-    step_tokens = _step_tokens(settings, hardware, share)
-
-    def prepare(blocks: int) -> tuple[CompiledForward, Readout]:
-        cache = backend.make_cache(shape, blocks)
-        whole_pass, readout = (
-            partial(forward, spec, weights, cache),
-            Readout(spec, weights, cache, backend, peers),
-        )
-        run = peers.whole(backend.compile(whole_pass, peers.sum)) if peers else backend.compile(whole_pass)
+    def compile_with(blocks: int) -> CompiledModel:
+        compiled = CompiledModel(partition, weights, backend, blocks, group)
         if hardware.measure:
-            warm_up(run, backend, share, settings.batch_size, step_tokens, readout)
-        return run, readout
+            warm_up(
+                compiled, backend, partition, settings.batch_size, _step_tokens(settings, hardware, partition)
+            )
+        return compiled
 
     try:
-        working = 0
+        step_bytes = 0
         if hardware.measure:
             logger.info("Warming up; the first start also compiles the kernels")
-            working = hardware.measure(partial(prepare, 1))
-        blocks, adapter_memory = _share_memory(settings, hardware, backend.block_bytes(shape), working)
-        run, readout = prepare(blocks)
+            step_bytes = hardware.measure(partial(compile_with, 1))
+        _require_fit(plan := plan_with(hardware.free_memory() - step_bytes))
+        compiled = compile_with(plan.block_count)
     except torch.OutOfMemoryError as error:
         raise RefusalError(
             "the largest step doesn't fit in the GPU's memory; "
             "lower --max-batch-prefill-tokens, --max-batch-size or --cuda-memory-fraction"
         ) from error
-    dtype = str(hardware.dtype).removeprefix("torch.")
-    info = InfoResponse(
+    info = model_info(settings, hardware, precision, plan)
+    return LoadedModel(folder, partition, backend, compiled, info, hardware.host_tier_bytes)
+
+
+def model_info(
+    settings: Settings, hardware: Hardware, precision: Precision, plan: MemoryPlan
+) -> InfoResponse:
+    """What the router needs to know of the model, its pools and the cost of its steps."""
+    partition, backend = precision.partition, hardware.backend
+    spec, ranks, dtype = partition.spec, partition.world_size, str(hardware.dtype).removeprefix("torch.")
+    widest_window = max(layer.mixer.window or spec.context_length for layer in spec.layers)
+    return InfoResponse(
         model_type=spec.model_type,
         dtype=dtype,
         quantize=precision.describe(dtype),
         device=backend.device,
-        kernels=backend.description + (f" on each of {share.count} shards" if peers else ""),
+        kernels=backend.description + (f" on each of {ranks} shards" if ranks > 1 else ""),
         vocab_size=spec.vocab_size,
-        end_ids=sorted(spec.end_ids),
+        end_ids=sorted(spec.eos_token_ids),
         context_length=spec.context_length,
         block_size=backend.block_size,
-        block_count=blocks,
-        adapter_memory=adapter_memory,
-        step_tokens=step_tokens,
+        block_count=plan.block_count,
+        adapter_memory=plan.adapter_memory,
+        step_tokens=_step_tokens(settings, hardware, partition),
         draft_rows=hardware.draft_rows,
-        keys_per_token=_keys_per_token(hardware, share),
-        attention_span=min(
-            max(each.window or spec.context_length for each in spec.attentions), spec.context_length
-        ),
+        keys_per_token=_keys_per_token(hardware, partition),
+        attention_span=min(widest_window, spec.context_length),
         rotary_switch=max((each.switch for each in spec.rotaries), default=0),
         recomputes_at_switch=any(each.kind == "longrope" for each in spec.rotaries),
-        head_cost=spec.vocab_size * spec.hidden_size / (spec.layers * spec.block_parameters),
+        head_cost=spec.head.size / spec.layer_parameters,
     )
-    return Model(folder, share, backend, run, readout, info, hardware.host_tier_bytes)
 
 
-def _step_tokens(settings: Settings, hardware: Hardware, share: Partition) -> int:
-    operations = 2 * share.spec.layers * share.spec.block_parameters / share.count  # for one token
+def _step_tokens(settings: Settings, hardware: Hardware, partition: Partition) -> int:
+    """How many prompt tokens a step may prefill."""
+    operations = 2 * partition.spec.layer_parameters / partition.world_size  # for one token
     fewest, most = hardware.step_tokens
     return min(max(int(hardware.step_operations / operations), fewest), most, settings.prefill_tokens or most)
 
 
-def _keys_per_token(hardware: Hardware, share: Partition) -> int:
-    spec = share.spec
+def _keys_per_token(hardware: Hardware, partition: Partition) -> int:
+    """How many keys a token must attend to for that to double its cost."""
+    spec = partition.spec
     # A small model's step is bounded by its rows, and leaves most of its operations to attention.
-    allowed = hardware.step_operations / hardware.step_tokens[1] * share.count / spec.layers
-    # A key takes two multiply-adds for each query dimension, at about half the products' speed.
-    keys = max(2 * spec.block_parameters, allowed) / (8 * spec.heads * spec.head_size)
-    return min(max(1, int(keys)), 2**31)
-
-
-def _share_memory(settings: Settings, hardware: Hardware, block_bytes: int, working: int) -> tuple[int, int]:
-    """The KV cache's blocks and the adapter pool's bytes."""
-    free, block_size = max(0, hardware.free_memory() - working), hardware.backend.block_size
-    asked_blocks = -(-settings.cache_tokens // block_size)
-    remedy = "lower --max-batch-total-tokens or --adapter-memory"
-    needed = max(1, asked_blocks) * block_bytes + settings.adapter_memory
-    _require_memory("the KV cache and the adapter pool need", needed, free, remedy)
-    free -= asked_blocks * block_bytes + settings.adapter_memory
-    fitting = min(max(1, int(hardware.cache_share * free / block_bytes)), 2**31 // block_size - 1)
-    pool = settings.adapter_memory if settings.HasField("adapter_memory") else int(ADAPTER_SHARE * free)
-    return asked_blocks or fitting, pool
-
-
-def _less_weight(hardware: Hardware, precision: Precision) -> str:
-    if hardware.dtype == torch.float32 and not precision.bits:
-        return "use --dtype bfloat16"
-    other = (
-        "use more GPUs with --num-shard" if hardware.backend.device == "cuda" else "choose a smaller model"
-    )
-    return other if precision.bits == 4 else f"{other}, or fewer bits with --quantize"
+    allowed = hardware.step_operations / hardware.step_tokens[1] * partition.world_size
+    # A key takes two multiply-adds for each query dimension, at about half the matmuls' speed.
+    per_key = 8 * sum(layer.mixer.heads * layer.mixer.head_size for layer in spec.layers)
+    return min(max(1, int(max(2 * spec.layer_parameters, allowed) / per_key)), 2**31)
 
 
 def _require_context(settings: Settings, context: int) -> None:
@@ -162,9 +124,6 @@ def _require_context(settings: Settings, context: int) -> None:
             raise RefusalError(f"the model takes {context} tokens; lower {flag} from {asked} to {most}")
 
 
-def _require_memory(subject: str, needed: int, free: int, remedy: str) -> None:
-    if needed > free:
-        raise RefusalError(
-            f"{subject} {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free; "
-            f"free some memory or {remedy}"
-        )
+def _require_fit(plan: MemoryPlan) -> None:
+    if plan.shortfall:
+        raise RefusalError(plan.shortfall)

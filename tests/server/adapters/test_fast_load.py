@@ -1,4 +1,4 @@
-"""The short way for plain LoRA. PEFT judges its answers in the other files; here it meets the long way."""
+"""The fast path for plain LoRA, against the general path. PEFT judges its answers in the other files."""
 
 import math
 import shutil
@@ -38,7 +38,7 @@ def test_a_second_adapter_of_a_layout_gets_its_own_numbers_on_each_shard(phi3, t
         digest = loader.load(first, 1 << 30).digest
         with monkeypatch.context() as patch:
             patch.setattr(fast_load, "open_adapter", None)  # nothing is placed again
-            _, updates, other_digest = loader._layouts.read(second)
+            _, updates, other_digest = loader._fast.read(second)
             traits = loader.check(second)
         expected, expected_traits, *_ = loader._read(second, None, shapes_only=False)
         assert (numbers_of(updates), traits) == (numbers_of(expected), expected_traits)
@@ -53,7 +53,7 @@ def test_every_number_that_is_not_finite_is_found(phi3, tmp_path, dtype):
         folder = shutil.copytree(good, tmp_path / "other", dirs_exist_ok=True)
         edit_tensors(folder / WEIGHTS, {name: tensor.clone().index_fill_(0, torch.tensor(1), value)})
         if math.isfinite(value):
-            assert loader._layouts.read(folder)
+            assert loader._fast.read(folder)
             continue
         with pytest.raises(RefusalError, match=f"{name} holds NaN or infinity"):
             loader.load(folder, 1 << 30)

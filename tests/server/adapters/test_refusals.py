@@ -180,7 +180,7 @@ def test_files_that_are_rewritten_during_the_load_are_refused(shard, folder, mon
     owner, name = (fast_load, "_is_finite") if way == "short" else (SafetensorsFile, "read")
     read = getattr(owner, name)
     if way == "long":
-        monkeypatch.setattr(fast_load.Layouts, "read", lambda *_: None)
+        monkeypatch.setattr(fast_load.FastLoader, "read", lambda *_: None)
 
     def read_and_rewrite(file, *window):
         if rewritten == CONFIG:

@@ -31,11 +31,11 @@ def folder(llama, tmp_path):
     changes = {}
     for name, weight in load_file(llama / "model.safetensors").items():
         if name.endswith("_proj.weight"):
-            module, (columns, inputs) = name.removesuffix("weight"), weight.shape
+            module, (out_features, in_features) = name.removesuffix("weight"), weight.shape
             changes[name] = None
-            changes[module + "qweight"] = words((inputs // 8, columns), 0x99999999)
-            changes[module + "qzeros"] = words((inputs // 16, columns // 8), 0x77777777)
-            changes[module + "scales"] = torch.full((inputs // 16, columns), 0.5).half()
+            changes[module + "qweight"] = words((in_features // 8, out_features), 0x99999999)
+            changes[module + "qzeros"] = words((in_features // 16, out_features // 8), 0x77777777)
+            changes[module + "scales"] = torch.full((in_features // 16, out_features), 0.5).half()
     change(tmp_path, changes)
     return tmp_path
 
@@ -47,9 +47,11 @@ def change(folder, tensors=None, **config):
 
 def read(folder, quantize=""):
     """The first block's q, and how the weights would be held."""
-    share = Partition(read_spec(folder))
-    with open_checkpoint(folder, share.spec) as checkpoint:
-        return checkpoint.read_part(share, 0, "q", "weight"), choose_precision(share, quantize, checkpoint)
+    partition = Partition(read_spec(folder))
+    with open_checkpoint(folder, partition.spec) as checkpoint:
+        return checkpoint.read(partition.spec.linears[0, "q"], "weight", partition), choose_precision(
+            partition, quantize, checkpoint
+        )
 
 
 @pytest.mark.parametrize(("layout", "word"), [("gptq", 0x88888808 - 0x11111111), ("gptq_v2", 0x88888808)])
@@ -76,7 +78,7 @@ def test_a_pickle_with_its_config_beside_it(folder):
 def test_parts_whose_groups_differ_are_dequantised(folder):
     change(folder, {f"{K}.g_idx": torch.arange(32).int() % 2})
     kept = read(folder)[1].kept
-    assert (0, ("q", "k", "v")) not in kept and len(kept) == 7
+    assert read_spec(folder).projections[0, "qkv"] not in kept and len(kept) == 7
 
 
 def test_a_config_that_outlived_its_quantised_weights(llama, tmp_path):
@@ -150,7 +152,7 @@ def test_other_schemes_are_refused_by_name(tmp_path, config, named):
 
 def test_memory_is_counted_as_the_weights_are_held(folder):
     spec = read_spec(folder)
-    blocks, table = spec.layers * spec.block_parameters, spec.vocab_size * spec.hidden_size
+    blocks, table = spec.layer_parameters, spec.vocab_size * spec.hidden_size
     # Groups of 16 are padded to 32 places, which take 16 bytes and a word.
     assert read(folder)[1].weight_bytes(2) == blocks * 20 / 16 + (spec.parameters - blocks) * 2
     assert read(folder, "int8")[1].weight_bytes(2) == blocks + table * 3

@@ -6,6 +6,7 @@ import pytest
 
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
+from lorikeet_server.model.modules import checkpoint_shapes
 from tests.server.rig import CLEARLY_WRONG, Request, Shard
 from tests.shrunk import write_shrunk
 from tests.tiny_models import Judge, prompt, write_adapter
@@ -32,7 +33,7 @@ def test_a_published_config(corpus, tmp_path, name):
     spec = read_spec(published)
     if (index := published / "model.safetensors.index.json").exists():
         assert (
-            dict(spec.tensors(spec.family.weight_names[0])).keys()
+            checkpoint_shapes(spec, spec.family.weight_names[0]).keys()
             == json.loads(index.read_text())["weight_map"].keys()
         )
 
@@ -40,7 +41,7 @@ def test_a_published_config(corpus, tmp_path, name):
     adapter, switch, window = (
         write_adapter(tmp_path / "adapter", judged),
         spec.rotaries[0].switch,
-        spec.attentions[0].window,
+        spec.layers[0].mixer.window,
     )
     length = switch - 1 if switch else window + 200 if window and window <= LONGEST else 200
     requests = [Request(prompt(length), adapter), Request(prompt(20), adapter)]

@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.families import FAMILIES
+from lorikeet_server.model.modules import checkpoint_shapes
 from lorikeet_server.model.rotary import frequencies_of
 
 
@@ -25,19 +26,19 @@ def assert_read_as_transformers_does(folder):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    assert dict(spec.tensors(spec.family.weight_names[0])) == shapes
+    assert checkpoint_shapes(spec, spec.family.weight_names[0]) == shapes
     assert spec.parameters == model.num_parameters()
     stated = "eos_token_id" in json.loads((folder / "config.json").read_text())
     ends = config.eos_token_id if stated else None
-    assert spec.end_ids == set(ends if isinstance(ends, list) else [ends]) - {None}
+    assert spec.eos_token_ids == set(ends if isinstance(ends, list) else [ends]) - {None}
     assert spec.context_length == config.max_position_embeddings
 
     norm = model.transformer.ln_f if spec.model_type == "gpt2" else model.model.layers[0].input_layernorm
     assert spec.norm_epsilon == (getattr(norm, "eps", None) or norm.variance_epsilon)
-    assert spec.logit_cap == getattr(config, "final_logit_softcapping", None)
-    assert spec.score_cap == getattr(config, "attn_logit_softcapping", None)
+    assert spec.logit_softcap == getattr(config, "final_logit_softcapping", None)
     modules = [each for each in model.modules() if type(each).__name__.endswith("Attention")]
-    for layer, (ours, theirs) in enumerate(zip(spec.attentions, modules, strict=True)):
+    for layer, (ours, theirs) in enumerate(zip((each.mixer for each in spec.layers), modules, strict=True)):
+        assert ours.softcap == getattr(config, "attn_logit_softcapping", None)
         shared_window = config.sliding_window if spec.model_type in ("phi3", "mistral") else None
         assert (ours.scale, ours.window) == (theirs.scaling, getattr(theirs, "sliding_window", shared_window))
         if spec.model_type != "gpt2":
@@ -92,11 +93,11 @@ def test_fields_are_read_as_transformers_reads_them(tmp_path, family, fields):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_end_id_is_made_up_for_a_config_without_one(tmp_path, family):
-    assert not read_spec(write_config(tmp_path, family)).end_ids
+    assert not read_spec(write_config(tmp_path, family)).eos_token_ids
 
 
 def test_an_end_id_outside_the_vocabulary_is_dropped_with_a_warning(tmp_path, caplog):
-    assert read_spec(write_config(tmp_path, "phi3", vocab_size=10, eos_token_id=[9, 10])).end_ids == {9}
+    assert read_spec(write_config(tmp_path, "phi3", vocab_size=10, eos_token_id=[9, 10])).eos_token_ids == {9}
     assert "outside the vocabulary: [10]" in caplog.text
 
 
@@ -109,12 +110,12 @@ def test_whole_numbers_may_be_written_as_floats(tmp_path):
         return read_spec(write_config(tmp_path, "phi3", **fields, **others))
 
     assert repr(read(float)) == repr(read(int))
-    assert read(float).pad_id == 16
+    assert read(float).pad_token_id == 16
 
 
 @pytest.mark.parametrize("pad", [None, -1])
 def test_a_config_may_say_that_no_token_pads(tmp_path, pad):
-    assert read_spec(write_config(tmp_path, "phi3", pad_token_id=pad)).pad_id == pad
+    assert read_spec(write_config(tmp_path, "phi3", pad_token_id=pad)).pad_token_id == pad
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 
 from lorikeet_router.errors import GenerationError
 from lorikeet_router.jobs import Job, Sampling, Watermark
-from lorikeet_server.runner.compiled_model import Readout
+from lorikeet_server.runner.compiled_model import CompiledModel
 from lorikeet_server.runner.sampling import SCORED_AT_ONCE
 from tests.server.local_engine import Cycle, ref, together
 from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Shard
@@ -61,8 +61,10 @@ def test_scoring_pooling_and_generating_share_chunked_steps(phi3, adapter, kerne
 
 @pytest.mark.parametrize("family", ["gemma2", "phi"])  # a cap on the logits; a layer norm and a head's bias
 def test_a_long_prompt_is_scored_a_few_rows_at_a_time(tmp_path, monkeypatch, family):
-    rows, logits = [], Readout.logits
-    monkeypatch.setattr(Readout, "logits", lambda *args: rows.append(len(args[1][0][0])) or logits(*args))
+    rows, logits = [], CompiledModel.logits
+    monkeypatch.setattr(
+        CompiledModel, "logits", lambda *args: rows.append(len(args[1][0][0])) or logits(*args)
+    )
     tokens = prompt(200)
     ((scored, _),), _ = together(Shard(write_model(tmp_path, family)), scoring(tokens))
     assert max(rows) == SCORED_AT_ONCE

@@ -118,8 +118,10 @@ def test_the_pools_share_what_the_fraction_and_the_largest_step_leave(
 def test_the_warm_up_runs_the_largest_step(phi3, monkeypatch):
     steps, warm_up = [], loading.warm_up
 
-    def watched(run, *others):
-        warm_up(lambda chunks: steps.append(chunks) or run(chunks), *others)
+    def watched(model, *others):
+        forward = model.forward
+        model.forward = lambda chunks: steps.append(chunks) or forward(chunks)
+        warm_up(model, *others)
 
     monkeypatch.setattr(loading, "warm_up", watched)
     info = Shard(phi3, "gpu", warm_up=True, batch_size=2, prefill_tokens=9, graph_sizes=[]).model.info

@@ -1,13 +1,17 @@
 import gc
+import re
 import weakref
 
 import pytest
 from safetensors.torch import load_file
 
+from lorikeet_proto.shard_pb2 import InspectRequest
 from lorikeet_server.checkpoint.weight_files import SafetensorsFile
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.startup import hardware
-from tests.server.rig import Request, Shard
+from lorikeet_server.startup.inspection import inspect
+from lorikeet_server.startup.loading import load_model
+from tests.server.rig import Request, Shard, settings
 from tests.tiny_models import write_model
 
 MIB = 1 << 20
@@ -90,3 +94,43 @@ def test_a_dropped_model_frees_its_back_end(phi3, kernels):
     del shard
     gc.collect()
     assert backend() is None
+
+
+def test_a_fraction_is_of_the_memory_before_the_weights_and_yields_to_a_size(phi3, monkeypatch):
+    assert info(phi3, monkeypatch, 10 * MIB, adapter_memory_fraction=0.5).adapter_memory == 5 * MIB
+    # A restarted shard is given the size that the first one had.
+    assert (
+        info(phi3, monkeypatch, 10 * MIB, adapter_memory_fraction=0.5, adapter_memory=MIB).adapter_memory
+        == MIB
+    )
+
+
+def test_an_inspection_plans_what_a_start_then_allocates(phi3, monkeypatch):
+    free = 10 * MIB
+    monkeypatch.setattr(hardware, "free_memory", lambda: free)
+    asked = settings(phi3, "reference", cache_tokens=None, adapter_memory=None)
+    planned = inspect(asked, InspectRequest(with_weights=True))
+    size = sum(tensor.nbytes for tensor in load_file(phi3 / "model.safetensors").values())
+    assert (planned.memory.weight_bytes, planned.memory.token_bytes) == (size, BLOCK_BYTES // 16)
+    monkeypatch.setattr(hardware, "free_memory", iter([free, free - size]).__next__)
+    assert load_model(asked).info == planned.model
+
+
+@pytest.mark.parametrize(
+    ("free", "asked", "reason"),
+    [
+        (0, {"dtype": "bfloat16"}, "0.0 MiB are free.*a smaller model, or fewer bits"),
+        (0, {"quantize": "int4"}, "a smaller model$"),
+        (
+            MIB,
+            {"total_tokens": 4096},
+            "4096 tokens .* need 1.0 MiB.* leave 0.9 MiB.*lower --max-total-tokens",
+        ),
+    ],
+)
+def test_an_inspection_describes_a_model_that_does_not_fit(phi3, monkeypatch, free, asked, reason):
+    monkeypatch.setattr(hardware, "free_memory", lambda: free)
+    found = inspect(
+        settings(phi3, "reference", cache_tokens=None, adapter_memory=None, **asked), InspectRequest()
+    )
+    assert re.search(reason, found.memory.shortfall) and found.model.model_type == "phi3"

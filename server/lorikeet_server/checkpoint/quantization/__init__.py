@@ -1,1 +1,1 @@
-"""Checkpoints that come quantised: what their configs say, and a reader for each way to store a weight."""
+"""Quantisation formats: the configs of quantised checkpoints, and a reader for each format."""

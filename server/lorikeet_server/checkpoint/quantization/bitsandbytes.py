@@ -30,7 +30,7 @@ class _QuantState:
 class Bitsandbytes:
     def __init__(self, module: StoredModule) -> None:
         self._module, self._state = module, _read_state(module)
-        count = module.columns * module.inputs
+        count = module.out_features * module.in_features
         module.check("weight", (*_BYTES, *FLOATS))  # for FSDP, the bytes may pose as floats
         if module.describe("weight").nbytes != ceil_div(count, 2):
             raise module.refusal("weight", f"doesn't hold {count} codes")
@@ -41,9 +41,9 @@ class Bitsandbytes:
             module.check("weight.nested_quant_map", FLOATS, (256,))
             module.check("weight.nested_absmax", FLOATS, (ceil_div(runs, nested),))
 
-    def floats(self, columns: range, inputs: range) -> Tensor:
+    def floats(self, outputs: range, inputs: range) -> Tensor:
         module, run = self._module, self._state.blocksize
-        start, count = columns.start * module.inputs, len(columns) * module.inputs
+        start, count = outputs.start * module.in_features, len(outputs) * module.in_features
         pairs = module.read("weight").view(-1).view(torch.uint8)[start // 2 : ceil_div(start + count, 2)]
         values = module.read("weight.quant_map").float()
         by_byte = torch.cartesian_prod(values, values)  # the high half of a byte comes first
@@ -51,7 +51,7 @@ class Bitsandbytes:
         scales = self._scales()[start // run : ceil_div(start + count, run)]
         weight *= scales.repeat_interleave(run)[start % run :][:count]
         # The library rounds to the original's type, and so did the model that adapters were trained on.
-        return weight.view(-1, module.inputs)[:, span(inputs)].to(getattr(torch, self._state.dtype))
+        return weight.view(-1, module.in_features)[:, span(inputs)].to(getattr(torch, self._state.dtype))
 
     def _scales(self) -> Tensor:
         stored = self._module.read("weight.absmax")
@@ -72,6 +72,8 @@ def _read_state(module: StoredModule) -> _QuantState:
         raise module.refusal(key, "doesn't hold a JSON object") from None
     defaults = {} if raw.get("nested_blocksize") else {"nested_offset": 0}
     state = parse_fields(_QuantState, defaults | raw, f"the tensor {module.name}.{key}")
-    if state.shape != (module.columns, module.inputs):
-        raise module.refusal(key, f"is for a weight of another shape than {[module.columns, module.inputs]}")
+    if state.shape != (module.out_features, module.in_features):
+        raise module.refusal(
+            key, f"is for a weight of another shape than {[module.out_features, module.in_features]}"
+        )
     return state

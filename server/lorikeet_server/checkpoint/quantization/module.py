@@ -1,4 +1,4 @@
-"""The tensors in which one linear module is stored, and what every reader makes of them."""
+"""Access to the tensors of one quantised module, for the readers of all formats."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -7,27 +7,25 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lorikeet_server.checkpoint.pickle_file import PickleFile
 from lorikeet_server.checkpoint.quantization.config import REMEDY, QuantizationConfig
-from lorikeet_server.checkpoint.weight_files import SafetensorsFile
-from lorikeet_server.distributed.partition import ALL
+from lorikeet_server.checkpoint.weight_files import ALL, WeightsFile
 from lorikeet_server.errors import RefusalError
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class StoredWeight(Protocol):
-    def floats(self, columns: range, inputs: range) -> Tensor:
-        """That window of the weight, dequantised."""
+    def floats(self, outputs: range, inputs: range) -> Tensor:
+        """A window of the weight, dequantised."""
 
 
 @dataclass(frozen=True)
 class StoredModule:
-    files: Mapping[str, SafetensorsFile | PickleFile]
-    scheme: QuantizationConfig
+    files: Mapping[str, WeightsFile]
+    config: QuantizationConfig
     name: str
-    columns: int
-    inputs: int
+    out_features: int
+    in_features: int
     used: set[str] = field(default_factory=set)  # the checkpoint refuses tensors that no reader has checked
 
     def has(self, key: str) -> bool:
@@ -39,7 +37,7 @@ class StoredModule:
         return self.files[f"{self.name}.{key}"].describe(f"{self.name}.{key}")
 
     def check(self, key: str, types: Collection[torch.dtype], *shapes: tuple[int, ...]) -> tuple[int, ...]:
-        """The tensor's shape, which is one of `shapes` if any are given."""
+        """Require one of `types` and, if any are given, of `shapes`. Returns the tensor's shape."""
         found = self.describe(key)
         if found.dtype not in types:
             raise self.refusal(key, f"has the type {str(found.dtype).removeprefix('torch.')}")
@@ -52,15 +50,19 @@ class StoredModule:
         return self.files[f"{self.name}.{key}"].read(f"{self.name}.{key}", rows, columns)
 
     def tile(self, key: str, grid: tuple[int, ...]) -> tuple[int, int]:
-        """The columns and inputs that share each of a `grid` of scales. The last tiles may be cut short."""
-        for columns, inputs in (*self.scheme.tiles, (1, self.inputs), (self.columns, self.inputs)):
-            if grid == (ceil_div(self.columns, columns), ceil_div(self.inputs, inputs)):
-                return columns, inputs
+        """The outputs and inputs that share each scale of a `grid`. The last tiles may be cut short."""
+        for outputs, inputs in (
+            *self.config.tiles,
+            (1, self.in_features),
+            (self.out_features, self.in_features),
+        ):
+            if grid == (ceil_div(self.out_features, outputs), ceil_div(self.in_features, inputs)):
+                return outputs, inputs
         raise self.refusal(key, "has a shape that fits none of the config's group sizes")
 
     def refusal(self, key: str, fault: str) -> RefusalError:
         return RefusalError(
-            f"the tensor {self.name}.{key} {fault}, so it can't be read as {self.scheme.method}; "
+            f"the tensor {self.name}.{key} {fault}, so it can't be read as {self.config.method}; "
             f"take the config and the weights from the same model, or {REMEDY}"
         )
 

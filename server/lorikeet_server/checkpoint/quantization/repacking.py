@@ -1,7 +1,7 @@
 """Moves a checkpoint's 4-bit codes, scales and zero points into the back ends' form, unchanged.
 
-There, a group is a run of 32, 64 or 128 places. A stored group may have any size, be scattered by act-order,
-or be cut by a shard's slice. So the inputs are sorted by group, and each group is padded to whole runs.
+There, a group is a run of 32, 64 or 128 inputs. A stored group may have any size, be scattered by act-order,
+or be cut by a rank's slice. So the inputs are sorted by group, and each group is padded to whole runs.
 """
 
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ from lorikeet_kernels.quantized import BLOCK, Quantized, bytes_per_weight, stora
 
 @dataclass(frozen=True)
 class RepackPlan:
-    inputs: int
-    places: int
+    in_features: int
+    padded_features: int
     order: Tensor | None  # as in Quantized
     groups: Tensor  # the stored group of each run
 
     @classmethod
     def of(cls, group_of: Tensor) -> "RepackPlan":
-        """The one that takes the least memory, given each input's stored group."""
+        """The plan that takes the least memory, given each input's stored group."""
         groups, sizes = torch.unique(group_of, return_counts=True)
 
         def runs(run: int) -> Tensor:
@@ -42,11 +42,15 @@ class RepackPlan:
         )
 
     @property
-    def column_bytes(self) -> float:
-        return self.places * bytes_per_weight(4, self.places // len(self.groups))
+    def bytes_per_output(self) -> float:
+        return self.padded_features * bytes_per_weight(4, self.padded_features // len(self.groups))
 
     def repack(self, codes: Tensor, scales: Tensor, zeros: Tensor) -> Quantized:
-        """From [out_features, in_features], and [out_features, stored groups]."""
-        codes = pad(codes, (0, self.places - self.inputs)) if self.order is None else codes[:, self.order]
+        """`codes` is [out_features, in_features], and the others are [out_features, stored groups]."""
+        codes = (
+            pad(codes, (0, self.padded_features - self.in_features))
+            if self.order is None
+            else codes[:, self.order]
+        )
         scales, zeros = storable(scales[:, self.groups]), zeros[:, self.groups]
-        return Quantized(4, self.inputs, codes, scales, zeros, order=self.order)
+        return Quantized(4, self.in_features, codes, scales, zeros, order=self.order)

@@ -1,0 +1,71 @@
+"""The memory plan: how one shard divides its memory between weights, KV cache and adapter pool.
+
+A start and `lorikeet inspect` both use it, so they agree.
+"""
+
+import torch
+
+from lorikeet_proto.shard_pb2 import MemoryPlan, Settings
+from lorikeet_server.checkpoint.precision import Precision
+from lorikeet_server.startup.hardware import Hardware
+
+_ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leave
+
+
+def plan_memory(
+    settings: Settings, hardware: Hardware, precision: Precision, free: int, left: int | None = None
+) -> MemoryPlan:
+    """Plan with the bytes that are `free` before the weights are loaded.
+
+    `left` is what the weights and the largest step were measured to leave. Without it the weights' size is
+    estimated, and a step's memory isn't counted.
+    """
+    backend, size = hardware.backend, hardware.backend.block_size
+    block_bytes = sum(backend.block_bytes(shape) for shape, _ in precision.partition.cache_groups())
+    weights = precision.weight_bytes(hardware.dtype.itemsize)
+    plan = MemoryPlan(free_bytes=free, weight_bytes=weights, token_bytes=block_bytes // size)
+    if weights > free:
+        plan.shortfall = (
+            f"the model's weights need {_size(weights)}, and {_size(free)} are free; "
+            f"free some memory or {_smaller_weights(hardware, precision)}"
+        )
+        return plan
+
+    left = max(0, free - weights if left is None else left)
+    pool = settings.adapter_memory if settings.HasField("adapter_memory") else None
+    if pool is None and settings.HasField("adapter_memory_fraction"):
+        pool = int(settings.adapter_memory_fraction * free)
+    tokens = settings.cache_tokens or settings.total_tokens or 1
+    if (needed := -(-tokens // size) * block_bytes + (pool or 0)) > left:
+        flag = (
+            "--max-total-tokens"
+            if settings.total_tokens and not settings.cache_tokens
+            else "--max-batch-total-tokens"
+        )
+        plan.shortfall = (
+            f"a KV cache of {tokens} tokens and the adapter pool need {_size(needed)}, and the weights leave "
+            f"{_size(left)}; free some memory, or lower {flag} or --adapter-memory"
+        )
+        return plan
+
+    asked_blocks = -(-settings.cache_tokens // size)
+    spare = left - asked_blocks * block_bytes - (pool or 0)
+    fitting_blocks = min(max(1, int(hardware.cache_share * spare / block_bytes)), 2**31 // size - 1)
+    plan.block_count = asked_blocks or fitting_blocks
+    plan.adapter_memory = int(_ADAPTER_SHARE * spare) if pool is None else pool
+    return plan
+
+
+def _smaller_weights(hardware: Hardware, precision: Precision) -> str:
+    if hardware.dtype == torch.float32 and not (precision.bits or precision.kept_weights):
+        return "use --dtype bfloat16"
+    other = (
+        "use more GPUs with --num-shard" if hardware.backend.device == "cuda" else "choose a smaller model"
+    )
+    return (
+        other if precision.bits == 4 or precision.kept_weights else f"{other}, or fewer bits with --quantize"
+    )
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
