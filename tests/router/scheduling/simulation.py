@@ -189,7 +189,7 @@ class Simulation:
 
     def __init__(self, limits, rng=None):
         self.scheduler, self.shard, self.rng = Scheduler(limits), FakeShard(limits), rng
-        self.ticks = self.deaths = 0
+        self.ticks = self.deaths = self.evicted_users = 0
         self.tick_seconds = 0.1
         self.jobs, self.answers, self.endings, self.cached = [], [], {}, {}
         self.starts, self.loads, self.steps = Counter(), Counter(), []
@@ -333,6 +333,7 @@ class Simulation:
             else:
                 assert self.shard.adapters[move.adapter] not in self.scheduler.pins
                 self.shard.unload(move.adapter)
+        self.evicted_users += any(each.losing_adapter for each in self.scheduler._leaving)
         while step := self.scheduler.plan_step():
             self._sent.append(step)
             self.steps.append(step)

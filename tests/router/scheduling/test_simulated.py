@@ -81,6 +81,8 @@ def test_every_answer_equals_the_solo_run_and_nothing_leaks(first_seed):
     assert sum(count > 1 for run in runs for count in run.starts.values()) > 50, "preemptions"
     assert sum(count > 0 for run in runs for count in run.cached.values()) > 50, "prefix hits"
     assert sum(count > 1 for run in runs for count in run.loads.values()) > 50, "evictions"
+    assert sum(run.evicted_users > 0 for run in runs) > 10, "evictions of adapters in use"
+    assert sum(bool(run.scheduler._batcher._history._last) for run in runs) > 1, "time slices of the batch"
     starts = [(run, start) for run in runs for step in run.steps for start in step.starts]
     again = [start for run, start in starts if run.starts[start.sequence] > 1]
     assert any(start.score_from for start in again), "preempted while scoring"
