@@ -41,7 +41,8 @@ def on_its_base(settings: Settings, adapter: Path | HubModel | S3Address, folder
     """The settings that serve the base, with `adapter`, the parsed --model-id, as the default adapter."""
     adapter_id, on_hub = settings.model_id, isinstance(adapter, HubModel)
     if isinstance(adapter, HubModel):
-        adapter_id = adapter.repo + ("" if adapter.revision == "main" else f"@{adapter.revision}")
+        adapter_id = f"{adapter.repo}/{adapter.checkpoint}".rstrip("/")
+        adapter_id += "" if adapter.revision == "main" else f"@{adapter.revision}"
     if settings.adapter_id:
         raise LaunchError(
             f"{adapter_id} is an adapter, and so is {settings.adapter_id}; give their base as the model"

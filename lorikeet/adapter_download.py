@@ -8,6 +8,7 @@ from lorikeet.named_adapters import named_adapters
 from lorikeet.settings import Settings
 from lorikeet.source_config import source_config
 from lorikeet_router.adapters.names import Names
+from lorikeet_router.adapters.transfer import waiting_out_rate_limits
 from lorikeet_router.errors import AdapterError
 
 
@@ -22,4 +23,5 @@ def download_adapters(settings: Settings) -> None:
             except AdapterError as error:
                 raise LaunchError(f"can't download adapter {named.name!r}: {error}") from error
 
-    asyncio.run(download())
+    with waiting_out_rate_limits():
+        asyncio.run(download())

@@ -3,8 +3,9 @@
 import asyncio
 import fcntl
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,26 +16,32 @@ from lorikeet.model_files import (
     WEIGHTS,
     has_all_weights,
     is_adapter,
+    is_complete,
+    refuse_a_run,
     refuse_other_kinds,
     small_files,
     weight_files,
 )
 from lorikeet.source_config import own_cache
-from lorikeet_router.adapters.buckets import Buckets, endpoint
+from lorikeet_router.adapters import checkpoints
+from lorikeet_router.adapters.buckets import Buckets, Page, endpoint
 from lorikeet_router.adapters.place import File, digest, version_of
-from lorikeet_router.adapters.transfer import in_time, retried, save
+from lorikeet_router.adapters.transfer import retried, save, waiting_out_rate_limits
 from lorikeet_router.errors import AdapterError
 from lorikeet_router.s3_address import S3Address
 
 logger = logging.getLogger(__name__)
 
+LOCK_SECONDS = 360.0  # longer than the pause that the holder of the lock may be waiting out
+
 
 def download_model(address: S3Address, approve: Callable[[Path], None] | None) -> Path:
     """The folder is named by the files' version. Without `approve`, the weights aren't wanted."""
     buckets = Buckets()
-    with _explained(address):
-        listed = asyncio.run(retried(lambda: in_time(buckets.list(address, BESIDE_THE_VOCABULARY))))
-        files = {file.name: file for file in listed.files}
+    with _explained(address), waiting_out_rate_limits():
+        address, page = asyncio.run(_list(buckets, address))
+        files = {file.name: file for file in page.files}
+        refuse_a_run(str(address), [*files, *page.folders])
         if not files:
             raise LaunchError(f"{address} has no objects; give --model-id the prefix that holds config.json")
         if is_adapter(files):
@@ -55,20 +62,57 @@ def download_model(address: S3Address, approve: Callable[[Path], None] | None) -
     return folder
 
 
+async def _list(buckets: Buckets, address: S3Address) -> tuple[S3Address, Page]:
+    """List the prefix, or the highest complete checkpoint if it is a run's `latest`."""
+
+    async def listed(prefix: S3Address) -> Page:
+        return await retried(partial(buckets.list, prefix, BESIDE_THE_VOCABULARY))
+
+    page = await listed(address)
+    if not page.files and address.parts[-1:] == (checkpoints.LATEST,):
+        for name in checkpoints.among((await listed(address.parent)).folders):
+            found = await listed(address.parent / name)
+            if is_complete({file.name for file in found.files}):
+                return address.parent / name, found
+    return address, page
+
+
 def _download(
     buckets: Buckets, address: S3Address, files: Mapping[str, File], folder: Path, names: Iterable[str]
 ) -> None:
-    with folder.with_suffix(".lock").open("ab") as lock:  # servers that start together share the work
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for name in names:
+    if not (missing := [name for name in names if not (folder / name).exists()]):
+        return
+    draft = folder.with_suffix(".partial")
+    with _locked(folder.with_suffix(".lock"), draft):  # servers that start together share the work
+        for name in missing:
             if name not in files:
                 raise LaunchError(f"{address} lacks {name}, which its index names; upload it")
             if not (folder / name).exists():
                 logger.info("Downloading %s", name)
-                draft = folder.with_suffix(".partial")
                 asyncio.run(save(partial(buckets.read, address, files[name]), files[name], draft))
                 (folder / name).parent.mkdir(exist_ok=True)
                 draft.rename(folder / name)
+
+
+@contextmanager
+def _locked(path: Path, draft: Path) -> Iterator[None]:
+    """Take the lock. Its holder is waited for as long as its download into `draft` goes on."""
+    progress, deadline = None, time.monotonic() + LOCK_SECONDS
+    with path.open("ab") as lock:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            with suppress(FileNotFoundError):
+                if (written_at := draft.stat().st_mtime_ns) != progress:
+                    progress, deadline = written_at, time.monotonic() + LOCK_SECONDS
+            if time.monotonic() > deadline:
+                raise LaunchError(
+                    f"another process has held {path} for {LOCK_SECONDS:g} seconds and downloaded nothing; "
+                    "end it, or give another --huggingface-hub-cache"
+                )
+            time.sleep(0.1)
+        yield
 
 
 @contextmanager

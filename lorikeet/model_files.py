@@ -5,6 +5,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from lorikeet.errors import LaunchError
+from lorikeet_router.adapters import checkpoints
+from lorikeet_router.adapters.files import WEIGHTS as ADAPTER_WEIGHTS
+from lorikeet_router.adapters.files import is_gguf
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -50,7 +53,29 @@ def weight_files(names: Collection[str], folder: Path) -> list[str]:
         ) from error
 
 
+def gguf_refusal(model: str) -> LaunchError:
+    return LaunchError(
+        f"{model} holds GGUF weights, which can't be served; use the original transformers checkpoint, "
+        "with --quantize int8 or int4 to save memory"
+    )
+
+
+def refuse_a_run(model: str, names: Collection[str]) -> None:
+    """Refuse a folder that holds checkpoints, and no model or adapter of its own."""
+    if not any(name in names for name in (ADAPTER_CONFIG, *WEIGHTS)) and (found := checkpoints.among(names)):
+        raise LaunchError(f"{model} is no model or adapter, as {checkpoints.advice(found)}")
+
+
+def is_complete(names: Collection[str]) -> bool:
+    """Whether a checkpoint has a config and weights, of a model or of an adapter."""
+    kinds = ((CONFIG, WEIGHTS), (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
+    return any(config in names and any(name in names for name in weights) for config, weights in kinds)
+
+
 def refuse_other_kinds(repo: str, names: Collection[str]) -> None:
+    refuse_a_run(repo, names)
+    if any(map(is_gguf, names)) and not is_complete(names):
+        raise gguf_refusal(repo)
     if CONFIG not in names:
         raise LaunchError(f"{repo} is not a transformers model, as it has no {CONFIG}; choose another")
     if not any(name in names for name in WEIGHTS):

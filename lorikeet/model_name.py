@@ -12,6 +12,9 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from lorikeet.errors import LaunchError
+from lorikeet.model_files import gguf_refusal
+from lorikeet_router.adapters import checkpoints
+from lorikeet_router.adapters.files import is_gguf
 from lorikeet_router.s3_address import SCHEME, S3Address
 
 logger = logging.getLogger(__name__)
@@ -21,6 +24,7 @@ logger = logging.getLogger(__name__)
 class HubModel:
     repo: str
     revision: str = "main"
+    checkpoint: str = ""  # the subfolder `checkpoint-N`, or `latest`
 
 
 def parse_model_name(model_id: str, revision: str | None) -> Path | HubModel | S3Address:
@@ -30,23 +34,33 @@ def parse_model_name(model_id: str, revision: str | None) -> Path | HubModel | S
     # A folder's name may have an @ in it, or end with a space.
     for text, pinned in ((model_id, revision), (model_id.strip(), revision), (name, revision or attached)):
         path = os.path.expanduser(text)
-        if os.path.isfile(path):
-            raise LaunchError(f"{text} is a file; give --model-id the folder that holds config.json")
-        if os.path.isdir(path):
+        if checkpoints.is_folder(path):
             if pinned:
                 remedy = "--revision" if revision else f"@{attached}"
                 raise LaunchError(f"{text} is a folder, which has no revisions; leave out {remedy}")
             return Path(path).absolute()
+        if os.path.isfile(path) and not is_gguf(path):
+            raise LaunchError(f"{text} is a file; give --model-id the folder that holds config.json")
+    if is_gguf(name) and (os.path.isfile(os.path.expanduser(name)) or name.count("/") > 1):
+        raise gguf_refusal(name)
     if attached and revision:
         raise LaunchError(f"{model_id} names a revision, and so does --revision {revision}; leave one out")
-    return HubModel(
-        _repo(name.removeprefix("https://huggingface.co/")), attached.strip("/") or revision or "main"
-    )
+    name, checkpoint = name.removeprefix("https://huggingface.co/"), ""
+    repo, _, last = name.rstrip("/").rpartition("/")
+    if (
+        repo.count("/") == 1
+        and repo[0] != "/"
+        and (last == checkpoints.LATEST or checkpoints.is_checkpoint(last))
+    ):
+        name, checkpoint = repo, last
+    return HubModel(_repo(name), attached.strip("/") or revision or "main", checkpoint)
 
 
 def _in_s3(name: str, revision: str | None) -> S3Address:
     if revision:
         raise LaunchError(f"{name} is in S3, which has no revisions; leave out --revision")
+    if is_gguf(name):
+        raise gguf_refusal(name)
     try:
         return S3Address.parse(name)
     except ValueError as error:

@@ -58,6 +58,8 @@ def test_a_missing_path_is_not_taken_for_a_hub_id(typed):
         (".", "v1", "leave out --revision"),
         ("~/@v1", None, "leave out @v1"),
         (__file__, None, "is a file"),
+        ("org/m-GGUF/m.Q4_K_M.gguf", None, "holds GGUF weights"),
+        ("s3://bucket/m.gguf", None, "holds GGUF weights"),
         ("gs://bucket/m", None, "copy it to a folder"),
         ("s3://bucket/m", "v1", "leave out --revision"),
         ("s3://", None, "not of the form s3://bucket/prefix"),

@@ -2,9 +2,10 @@ import json
 import logging
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import close_session, constants, hf_hub_download
 
 from lorikeet import download_log, model_source
 from lorikeet.errors import LaunchError
@@ -12,6 +13,7 @@ from lorikeet.model_name import parse_model_name
 from lorikeet.model_source import ModelSource
 from lorikeet.settings import DEFAULT_MODEL
 from tests.router.mock_hub import ADAPTER, serve_mock_hub
+from tests.router.mock_socks import serve_mock_socks
 
 
 def index(*shards):
@@ -189,7 +191,13 @@ def test_a_missing_model_or_revision(hub):
 @pytest.mark.parametrize(
     ("files", "reason"),
     [
-        ({"model.gguf": b"weights"}, "has no config.json"),
+        ({"README.md": b"words"}, "has no config.json"),
+        ({"model.Q4_K_M.gguf": b"weights"}, "holds GGUF weights"),
+        ({"config.json": b"config", "Q8/model.gguf": b"weights"}, "holds GGUF weights"),
+        (
+            {"checkpoint-2/config.json": b"", "checkpoint-10/config.json": b""},
+            "checkpoint-10, checkpoint-2; add",
+        ),
         ({"config.json": b"config"} | CLUTTER, "has no model.safetensors"),
     ],
 )
@@ -225,3 +233,61 @@ def test_downloads_show_progress(hub, monkeypatch, caplog, capsys, terminal):
     assert f"Downloading {LAST_SHARD}" in caplog.messages
     assert (f"{LAST_SHARD}: 50%" in caplog.messages) != terminal
     assert (f"{LAST_SHARD}: 100%|" in capsys.readouterr().err) == terminal
+
+
+def test_a_short_rate_limit_is_waited_out_unless_there_is_a_copy(hub, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(model_source, "time", SimpleNamespace(sleep=pauses.append))
+    hub.publish("org/m", MODEL)
+    hub.limits[""] = [301]
+    assert "the hub answered 429" in refusal("org/m")
+    hub.limits[""] = [200]
+    assert content(find_model("org/m", None)) == MODEL
+    hub.limits[""] = [100]
+    assert content(find_model("org/m", None)) == MODEL
+    assert pauses == [200]
+
+
+def test_a_disabled_model_is_not_served_from_the_cache(hub):
+    hub.publish("org/m", MODEL)
+    find_model("org/m", None)
+    hub.disabled.add("org/m")
+    assert "the hub has disabled org/m" in refusal("org/m")
+
+
+RUN = {
+    f"checkpoint-{step}/{name}": data
+    for step, files in {9: MODEL, 10: UPDATED, 11: {"config.json": b"config"}}.items()
+    for name, data in files.items()
+}
+
+
+def test_a_runs_checkpoints_on_the_hub(hub, monkeypatch):
+    commit = hub.publish("org/run", RUN)
+    assert content(find_model("org/run/checkpoint-9", None)) == MODEL
+    latest = find_model("org/run/latest", None)
+    assert (latest.commit, content(latest)) == (commit, UPDATED)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_model("org/run/latest", None) == latest
+
+
+def test_a_runs_checkpoints_in_a_folder(tmp_path):
+    for name, data in (RUN | {"checkpoint-11/model.safetensors.index.json": index("absent")}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    assert "with checkpoint-11, checkpoint-10, checkpoint-9; add /checkpoint-11" in refusal(str(tmp_path))
+    assert find_model(f"{tmp_path}/latest", None).folder == tmp_path / "checkpoint-10"
+    (tmp_path / "m.gguf").touch()
+    assert "holds GGUF weights" in refusal(f"{tmp_path}/m.gguf")
+
+
+def test_a_socks_proxy(hub, monkeypatch, request):
+    hub.publish("org/m", MODEL)
+    request.addfinalizer(close_session)
+    with serve_mock_socks(monkeypatch, hub.server_port) as proxy:
+        close_session()  # the client reads the environment when it is made
+        assert content(find_model("org/m", None)) == MODEL
+        assert proxy.connections == len(hub.requests)
+        close_session()
+        monkeypatch.setenv("ALL_PROXY", "socks4://user:secret@127.0.0.1:1")
+        assert "ALL_PROXY" in (message := refusal("org/other")) and "secret" not in message

@@ -24,6 +24,8 @@ class MockHub(ThreadingHTTPServer):
         self.sizes = {}  # file name -> the size to list
         self.tokens = {}  # private or gated repo -> the tokens that open it
         self.gated = set()  # anyone may list these
+        self.disabled = set()
+        self.limits = {}  # token, or "" for none -> the wait in a 429 to each of the next listings
         self.faults = []  # for the next downloads of weights: "cut", "damaged", or (status, headers)
         self.stalled = None  # the repos that `flowing` holds up; None for all
         self.warning = None  # for the client's log, with every answer
@@ -60,6 +62,12 @@ class _Handler(BaseHTTPRequestHandler):
         repo, _, rest = path.partition("/revision/" if is_listing else "/resolve/")
         revision, _, name = map(unquote, rest.partition("/"))
         hub.requests.append((self.command, name, self.headers.get("Authorization")))
+        if is_listing and (
+            limit := hub.limits.get(self.headers.get("Authorization", "").removeprefix("Bearer "))
+        ):
+            return self._send(429, {"RateLimit": f'"api";r=0;t={limit.pop(0)}'})
+        if repo in hub.disabled:
+            return self._send(403, {"X-Error-Message": "Access to this resource is disabled."})
         if refusal := hub.refusals.get(repo) or hub.file_refusals.get(name):
             status, code = refusal
             return self._send(status, {"X-Error-Code": code})
@@ -77,7 +85,8 @@ class _Handler(BaseHTTPRequestHandler):
         if is_listing:
             siblings = [self._describe(name, content) for name, content in files.items()]
             gated = "auto" if repo in hub.gated else False
-            listing = {"id": repo, "sha": commit, "gated": gated, "siblings": siblings}
+            private = repo in hub.tokens and not gated
+            listing = {"id": repo, "sha": commit, "private": private, "gated": gated, "siblings": siblings}
             return self._send(200, {}, json.dumps(listing).encode())
         if name not in files:
             return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})

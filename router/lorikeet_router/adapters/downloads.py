@@ -33,6 +33,7 @@ T = TypeVar("T")
 LINGER_SECONDS = 5.0  # for which a download outlasts its last request, so that a client's retry finds it
 LOCK_SECONDS = 10.0  # for which another process's lock is waited for
 OPTIONAL_SECONDS = 1.0  # for which a request waits for disk work that it can do without
+_RECALL_SECONDS = 3.0
 _POLL_SECONDS = 0.05
 _COPIES_AT_ONCE = 8  # from folders
 _SLOWEST_WRITE = 4 << 20  # bytes per second; a slower disk counts as stalled
@@ -74,8 +75,9 @@ class Downloads:
 
     async def recall(self, address: str) -> Listing | None:
         """Return the version last served from an address, if the cache still has it."""
-        with suppress(DiskError):
-            return await self._reads.run(partial(self._cache.recall, address))
+        with suppress(DiskError, TimeoutError):
+            async with asyncio.timeout(_RECALL_SECONDS):
+                return await self._reads.run(partial(self._cache.recall, address))
         return None
 
     async def note(self, address: str, listing: Listing | None) -> None:

@@ -30,6 +30,10 @@ class MissingError(AdapterNotFoundError):
     """No adapter's files are there, as after a trainer has pruned a checkpoint. Nobody was refused access."""
 
 
+class NoWeightsError(AdapterError):
+    """The adapter's config is there without its weights."""
+
+
 class RewrittenError(AdapterError):
     retry_after: float | None = 2.0
 
@@ -70,7 +74,9 @@ class Listing:
         names = {file.name for file in self.files}
         if CONFIG in names:
             if names.isdisjoint(WEIGHTS):
-                return AdapterError(f"it has no {' or '.join(WEIGHTS)}; put the weights beside its {CONFIG}")
+                return NoWeightsError(
+                    f"it has no {' or '.join(WEIGHTS)}; put the weights beside its {CONFIG}"
+                )
             return None
         if found := checkpoints.among(self.instead):
             return MissingError(f"it has no {CONFIG}, as {checkpoints.advice(found)}")

@@ -82,7 +82,7 @@ class Sources:
             try:
                 yield briefly
             except AdapterNotFoundError:
-                self.doubt(adapter_id)  # so that it is found as soon as it is uploaded
+                self._versions.forget(adapter_id, only_misses=True)  # so that an upload is found at once
                 raise
 
     async def _search(

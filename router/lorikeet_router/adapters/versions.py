@@ -7,7 +7,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from lorikeet_router.adapters.downloads import Downloads
@@ -43,6 +43,8 @@ class _State:
     seen: _Answer | None = None  # the version to serve
     expires_at: float = 0.0  # of `seen`, by the monotonic clock
     served: _Answer | None = None  # the last one whose files reached the cache
+    looks: int = 0  # at a folder, counted as they start
+    looking: FairSemaphore = field(default_factory=lambda: FairSemaphore(1))
 
 
 class Versions:
@@ -73,9 +75,10 @@ class Versions:
         state = self._states.get((adapter_id, place))
         return state is not None and state.seen is not None and time.monotonic() < state.expires_at
 
-    def forget(self, adapter_id: str) -> None:
-        for key in [key for key in self._states if key[0] == adapter_id]:
-            del self._states[key]
+    def forget(self, adapter_id: str, only_misses: bool = False) -> None:
+        for key, state in [item for item in self._states.items() if item[0][0] == adapter_id]:
+            if not (only_misses and state.seen and state.seen.listing):
+                del self._states[key]
 
     async def _load(self, state: _State, held: ExitStack) -> AdapterFiles | None:
         """Serve what the place holds at this moment, or fail."""
@@ -111,8 +114,8 @@ class Versions:
     async def _answer(self, state: _State) -> _Answer:
         if state.seen and time.monotonic() < state.expires_at and not self._outdated(state.seen):
             return state.seen
-        # A look at a folder isn't shared, as one that began earlier may have missed a moved link.
-        return await (self._refreshing.get(state) if state.place.remote else self._refresh(state))
+        # Requests share only a look at a folder that is yet to start, as a running one may miss a moved link.
+        return await self._refreshing.get((state, state.looks))
 
     async def _serve(self, state: _State, answer: _Answer, held: ExitStack) -> AdapterFiles | None:
         place, listing, files = state.place, answer.listing, None
@@ -128,27 +131,26 @@ class Versions:
                 raise
             files = AdapterFiles(listing.source, folder, listing.version, listing.private)
         last = state.served
-        if last is None or last.order <= answer.order:
+        if last is None or last.order < answer.order:
             state.served = answer
-            if last is None or last.listing != listing:
-                if listing is not None:
-                    logger.info(
-                        "The adapter %r is at version %s (%s)",
-                        state.adapter_id,
-                        listing.version,
-                        listing.source,
-                    )
-                if place.address is not None:
-                    await self._downloads.note(place.address, listing)
+            if listing is not None and (last is None or last.listing != listing):
+                logger.info(
+                    "The adapter %r is at version %s (%s)", state.adapter_id, listing.version, listing.source
+                )
+            if place.address is not None and answer.order:
+                await self._downloads.note(place.address, listing)
         return files
 
-    async def _refresh(self, state: _State) -> _Answer:
-        place, order = state.place, next(self._order)
+    async def _refresh(self, key: tuple[_State, int]) -> _Answer:
+        state, place = key[0], key[0].place
         has_copy = (copy := await self._copy(state)) is not None and (not place.remote or bool(copy.listing))
-        listing = await self._look(place, has_copy)
+        async with state.looking.slot():
+            state.looks += not place.remote
+            order = next(self._order)
+            listing = await self._look(place, has_copy)
         served = state.served and self._updated(state.served)
-        last = served and served.listing
-        if listing is None or listing == last:
+        last, loaded = served and served.listing, listing and self._loaded.get(listing.location)
+        if listing is None or listing == last or (loaded and listing == loaded.listing):
             return self._trust(state, _Answer(listing, order), place.trusted_seconds)
         # Files are written one by one, so a version counts only once they have all been at rest for a while.
         age = time.time() - listing.written_at

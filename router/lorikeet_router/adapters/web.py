@@ -7,13 +7,17 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from email.utils import mktime_tz, parsedate_tz
 from functools import cache
+from urllib.request import getproxies
 
 import httpx2
+import socksio
 
 from lorikeet_router.adapters.disk import Disk
 from lorikeet_router.adapters.place import OutageError
 
 CHUNK_BYTES = 256 << 10
+# The client's own error would quote the URL, which can hold a password.
+BAD_PROXY = "ALL_PROXY, HTTPS_PROXY or HTTP_PROXY is not an http://, https:// or socks5:// URL; correct it"
 
 
 @asynccontextmanager
@@ -25,21 +29,15 @@ async def ask(
     tls = await disk.run(_tls_context) if not _tls_context.cache_info().currsize else _tls_context()
     try:
         client = httpx2.AsyncClient(verify=tls, follow_redirects=follow_redirects, timeout=None)
-    except (ImportError, ValueError, httpx2.InvalidURL) as error:
-        raise OutageError(f"{service} can't be asked: {unusable_proxy(error)}") from None
+    except (ValueError, httpx2.InvalidURL):
+        raise OutageError(f"{service} can't be asked: {BAD_PROXY}") from None
     try:
         async with client, client.stream(method, url, headers=headers) as response:
             yield response
-    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+    except (httpx2.HTTPError, httpx2.InvalidURL, socksio.SOCKSError) as error:
         # Its text can hold a signed address or a header, so not even the log gets it.
-        raise OutageError(f"the connection to {service} failed ({type(error).__name__}); try again") from None
-
-
-def unusable_proxy(error: Exception) -> str:
-    """Explain why no client could be made. The error's own text can hold the proxy's password."""
-    if isinstance(error, ImportError):
-        return "a SOCKS proxy is set, which needs the socksio package; install it, or unset ALL_PROXY"
-    return "ALL_PROXY, HTTPS_PROXY or HTTP_PROXY is not an http://, https:// or socks5:// URL; correct it"
+        remedy = "try again" + (", or have the operator check the proxy" if _has_proxy() else "")
+        raise OutageError(f"the connection to {service} failed ({type(error).__name__}); {remedy}") from None
 
 
 def outage(
@@ -57,6 +55,10 @@ def retry_after(headers: Mapping[str, str]) -> float:
     # The hub's own limiter says it in a header that comes with every answer.
     spent = re.search(r"\br=0;\s*t=(\d{1,9})", headers.get("ratelimit", ""))
     return float(text) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text) else float(spent[1]) if spent else 0.0
+
+
+def _has_proxy() -> bool:
+    return not getproxies().keys().isdisjoint(("all", "http", "https"))
 
 
 @cache

@@ -1,12 +1,15 @@
+import asyncio
 import logging
 
 import pytest
 from huggingface_hub import constants
 
 from lorikeet_router.adapters.files import ALL_FILES
+from lorikeet_router.adapters.transfer import waiting_out_rate_limits
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
 from tests.router.fake_engine import write_adapter
 from tests.router.mock_hub import ADAPTER
+from tests.router.mock_socks import serve_mock_socks
 
 CONFIG_ONLY = {"adapter_config.json": b"{}"}
 RETRAINED = ADAPTER | {"adapter_model.safetensors": b"newer"}
@@ -165,3 +168,92 @@ def test_the_cached_version_goes_on_if_the_next_cannot_be_downloaded(server, hub
     assert server.weights("org/a") == b"weights"
     hub.file_refusals, clock.ahead = {}, 1200
     assert server.weights("org/a") == b"newer"
+
+
+@pytest.mark.parametrize("refusal", [None, (451, ""), (410, ""), (403, "RepoBlocked")])
+def test_a_repository_that_the_hub_has_closed_is_not_served_from_the_cache(start, hub, clock, refusal):
+    hub.publish("org/a")
+    (server := start()).find("org/a")
+    hub.disabled, hub.refusals, clock.ahead = set() if refusal else {"org/a"}, {"org/a": refusal}, 600
+    with pytest.raises(AdapterNotFoundError, match=r"disabled|no public repository"):
+        server.find("org/a")
+    hub.disabled, hub.refusals = set(), {"org/a": DOWN}
+    for asked in (server, start()):
+        with pytest.raises(AdapterError, match="answered 503") as raised:
+            asked.find("org/a")
+        assert raised.value.retry_after
+
+
+def test_the_token_is_tried_after_an_anonymous_429(server, hub):
+    for repo in ("org/private", "org/public"):
+        hub.publish(repo)
+    hub.tokens["org/private"], hub.limits[""] = ["key"], [200] * 9
+    assert server.find("org/private", token="key").private
+    assert not server.find("org/public", token="key").private
+    for token in (None, "junk"):
+        with pytest.raises(AdapterError, match="429; try again in 200 seconds") as raised:
+            server.find("org/private", token=token)
+        assert raised.value.retry_after == 200
+
+
+def test_a_longer_429_is_waited_out_at_the_start(server, hub, monkeypatch):
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    hub.publish("org/a")
+    hub.limits[""] = [200]
+    with waiting_out_rate_limits():
+        assert server.weights("org/a") == b"weights"
+    assert [pause for pause in pauses if pause] == [200]
+
+
+def test_a_private_adapter_takes_one_anonymous_call(server, hub, clock):
+    hub.publish("org/a")
+    hub.tokens["org/a"] = ["key"]
+    for clock.ahead in range(0, 300, 31):
+        server.find("org/a", token="key")
+    listings = [authorization for _, name, authorization in hub.requests if not name]
+    assert listings == [None] + ["Bearer key"] * 10
+
+
+@pytest.mark.parametrize("by_a_load", [False, True])
+def test_a_missing_adapter_is_remembered_briefly_but_not_by_a_load(server, hub, clock, by_a_load):
+    for _ in range(10):
+        with pytest.raises(AdapterNotFoundError, match="no public repository"):
+            server.find("org/a")
+    assert len(hub.requests) == 2
+    hub.publish("org/a")
+    clock.ahead = 0 if by_a_load else 31
+    assert server.weights("org/a", fresh=by_a_load) == server.weights("org/a") == b"weights"
+
+
+def test_a_load_sees_a_new_commit_for_every_spelling(server, hub):
+    hub.publish("org/a")
+    server.find("org/a")
+    hub.publish("org/a", RETRAINED)
+    assert server.weights("org/a@main", fresh=True) == server.weights("org/a") == b"newer"
+
+
+def test_a_runs_checkpoints(server, hub):
+    steps = {9: ADAPTER, 10: RETRAINED, 11: CONFIG_ONLY}
+    hub.publish("org/a", {f"checkpoint-{n}/{name}": data for n in steps for name, data in steps[n].items()})
+    with pytest.raises(AdapterNotFoundError, match="checkpoint-11, checkpoint-10, checkpoint-9"):
+        server.find("org/a")
+    assert server.weights("org/a/latest") == b"newer"
+    hub.publish("org/b", {"lora-f16.gguf": b"GGUF"})
+    for name in ("org/b", "org/b/lora-f16.gguf"):
+        with pytest.raises(AdapterNotFoundError, match="GGUF format"):
+            server.find(name)
+
+
+def test_a_socks_proxy(server, hub, monkeypatch):
+    hub.publish("org/a")
+    with serve_mock_socks(monkeypatch, hub.server_port) as proxy:
+        assert server.weights("org/a") == b"weights"
+        assert proxy.connections == len(hub.requests)
+        proxy.broken = True
+        with pytest.raises(AdapterError, match="check the proxy"):
+            server.find("org/b")
+        monkeypatch.setenv("ALL_PROXY", "socks4://user:secret@127.0.0.1:1")
+        with pytest.raises(AdapterError, match="ALL_PROXY") as raised:
+            server.find("org/b")
+        assert "secret" not in str(raised.value)

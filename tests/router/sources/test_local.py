@@ -1,9 +1,12 @@
 import asyncio
+import json
 import os
 import shutil
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
 from lorikeet_router.adapters.cache import DiskCache
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
@@ -112,3 +115,74 @@ def test_files_rewritten_during_the_copy_never_get_the_old_version(server, start
     monkeypatch.setattr(DiskCache, "begin", write_meanwhile)
     assert server.find("a") == start().find("a")
     assert server.weights("a") == b"WEIGHTS"
+
+
+def safetensors(data):
+    header = json.dumps({"w": {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}}).encode()
+    return len(header).to_bytes(8, "little") + header + data
+
+
+def test_a_load_takes_no_wait_and_no_id_goes_back_to_the_older_version(start, roots, clock):
+    folder, server, names = write_adapter(roots[0] / "p"), start(quiet_seconds=600), ("p", "./p/", "link")
+    (roots[0] / "link").symlink_to("p")
+    clock.ahead = 600
+    assert {server.weights(name) for name in names} == {b"weights"}
+    clock.ahead = 0
+    write_adapter(folder, b"second")
+    assert server.weights("p", fresh=True) == b"second"
+    (folder / WEIGHTS).write_bytes(safetensors(b"third")[:-1])
+    with pytest.raises(AdapterError, match="partly written"):
+        server.find("p", fresh=True)
+    assert {server.weights(name) for name in (*names, str(folder))} == {b"second"}
+
+
+def test_a_load_fails_if_the_folder_changes_meanwhile(server, roots, monkeypatch):
+    folder, finish = write_adapter(roots[0] / "p"), DiskCache.finish
+    monkeypatch.setattr(
+        DiskCache, "finish", lambda *args: (finish(*args), (folder / CONFIG).write_text("{ }"))
+    )
+    with pytest.raises(AdapterError, match="being rewritten"):
+        server.find("p", fresh=True)
+
+
+@pytest.mark.parametrize("link", ["first/team/a", "first/team", "first"])
+def test_a_moved_link_takes_effect_at_once(start, tmp_path, link):
+    (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)
+    server, below = start(quiet_seconds=600), Path("first/team/a").relative_to(link)
+    for folder, weights in (("blue", b"1"), ("green", b"2"), ("blue", b"3")):
+        write_adapter(tmp_path / folder / below, weights)
+        (tmp_path / "draft").symlink_to(tmp_path / folder)
+        (tmp_path / "draft").replace(tmp_path / link)
+        assert server.weights("team/a") == weights
+
+
+def test_latest_follows_the_highest_complete_checkpoint(server, roots):
+    run = roots[0] / "run"
+    for step in (9, 10):
+        write_adapter(run / f"checkpoint-{step}", b"%d" % step)
+    with pytest.raises(AdapterNotFoundError, match="checkpoint-10, checkpoint-9; add /checkpoint-10"):
+        server.find("run")
+    (run / "checkpoint-12").mkdir()
+    (run / "latest").write_text("global_step10")
+    write_adapter(run / "checkpoint-11", safetensors(b"eleven")[:-1])
+    assert server.weights("run/latest") == b"10"
+    write_adapter(run / "checkpoint-11", safetensors(b"eleven"))
+    assert server.weights("run/latest").endswith(b"eleven")
+    (run / "latest").unlink()
+    write_adapter(run / "latest", b"real")
+    assert server.weights("run/latest") == b"real"
+
+
+def test_a_pruned_checkpoint_is_not_blamed_on_the_network(server, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(AdapterNotFoundError, match=r"^no adapter root .* pruned that checkpoint") as raised:
+        server.find("run/checkpoint-2")
+    assert "offline" not in str(raised.value)
+
+
+def test_gguf_is_named(server, roots):
+    (roots[0] / "a").mkdir(parents=True)
+    (roots[0] / "a/lora.gguf").write_bytes(b"GGUF")
+    for name in ("a", "a/lora.gguf"):
+        with pytest.raises(AdapterNotFoundError, match="GGUF format"):
+            server.find(name)

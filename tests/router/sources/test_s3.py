@@ -1,12 +1,20 @@
 import asyncio
+import fcntl
 import json
+from datetime import datetime
 
+import boto3
 import pytest
+from botocore.config import Config
+from moto.s3.models import s3_backends
 
+from lorikeet import model_bucket
 from lorikeet.errors import LaunchError
 from lorikeet.model_name import parse_model_name
 from lorikeet.model_source import find_model
+from lorikeet_router.adapters.buckets import Buckets
 from lorikeet_router.adapters.names import Names
+from lorikeet_router.adapters.place import File
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
 from lorikeet_router.request import AdapterName
@@ -155,3 +163,90 @@ def test_a_model_is_approved_before_its_weights_and_downloaded_once(s3):
     for model_id, message in [("s3://adapters/none", "has no objects"), ("s3://absent/a", "no such bucket")]:
         with pytest.raises(LaunchError, match=message):
             find(model_id)
+
+
+def test_a_model_download_does_not_wait_for_good_on_another_process(s3, monkeypatch):
+    monkeypatch.setattr(model_bucket, "LOCK_SECONDS", 0.05)
+    s3.put("adapters/base", {"config.json": b"{}", "model.safetensors": b"weights"})
+    address = parse_model_name("s3://adapters/base", None)
+    folder = find_model(address, None).folder
+    with folder.with_suffix(".lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert find_model(address, None).folder == folder
+        with pytest.raises(LaunchError, match="another process has held"):
+            find_model(address, lambda _: None)
+
+
+def test_retry_after_is_honoured_and_passed_on(start, s3, monkeypatch):
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    s3.slow_downs = ["120"]
+    with pytest.raises(AdapterError, match="try again in 120 seconds") as raised:
+        start(roots=TEAM).find("a")
+    assert raised.value.retry_after == 120
+    s3.slow_downs = ["7"]
+    assert start(roots=TEAM).weights("a") == b"weights"
+    assert [pause for pause in pauses if pause] == [7]
+
+
+def test_odd_keys_hide_no_adapter(start, s3):
+    odd = ["logs//run.txt", "/doubled", "", "tab\there", "bell\a", "100%+é &", "x/../y"]
+    for key in odd:
+        s3_backends["123456789012"]["aws"].put_object("adapters", f"team/a/{key}", b"")
+    assert start(roots=TEAM).weights("a") == b"weights"
+
+    async def keys():
+        return {key async for key in Buckets().keys(TEAM[0], "a/")}
+
+    assert asyncio.run(keys()) == {f"a/{key}" for key in (*odd, *ADAPTER, "optimizer.pt")}
+
+
+def test_an_adapter_is_found_behind_a_page_of_other_keys(start, s3, monkeypatch):
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
+    s3.put("adapters/team/a", dict.fromkeys("012", b""))
+    assert start(roots=TEAM).weights("a") == b"weights"
+    assert sum(path == "/adapters" for _, path, _ in s3.requests) == 3
+
+
+def test_requests_are_signed_as_boto3_signs_them(s3, monkeypatch):
+    monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime(2026, 1, 1))
+    s3.put("adapters/team/new one+é", ADAPTER)
+    address, buckets = S3Address.parse("adapters/team/new one+é"), Buckets()
+
+    async def ours():
+        await buckets.list(address)
+        return [chunk async for chunk in buckets.read(address, File(WEIGHTS, 7, ""))]
+
+    assert asyncio.run(ours()) == [b"weights"]
+    client = boto3.Session().client(
+        "s3", "us-east-1", config=Config(response_checksum_validation="when_required")
+    )
+    client.list_objects_v2(Bucket="adapters", Prefix="team/new one+é/", Delimiter="/")
+    client.get_object(Bucket="adapters", Key=f"team/new one+é/{WEIGHTS}")["Body"].read()
+    assert s3.requests[:2] == s3.requests[2:]
+
+
+def test_a_runs_checkpoints(start, s3, clock):
+    for step, files in {9: ADAPTER, 10: ADAPTER | {WEIGHTS: b"ten"}, 11: {WEIGHTS: b"eleven"}}.items():
+        s3.put(f"adapters/team/run/checkpoint-{step}", files)
+    server, run = start(roots=TEAM), "s3://adapters/team/run"
+    with pytest.raises(AdapterNotFoundError, match="checkpoint-11, checkpoint-10, checkpoint-9"):
+        server.find("run")
+    with pytest.raises(LaunchError, match="checkpoint-11, checkpoint-10, checkpoint-9"):
+        find_model(parse_model_name(run, None), None)
+    assert server.weights("run/latest") == b"ten"
+    assert (find_model(parse_model_name(f"{run}/latest", None), None).folder / "adapter_config.json").exists()
+    s3.put("adapters/team/run/checkpoint-11", {"adapter_config.json": b"{}"})
+    clock.ahead = 601
+    assert server.weights("run/latest") == b"eleven"
+
+
+def test_a_load_sees_an_upload_at_once_for_every_spelling_and_takes_no_outage_copy(start, s3):
+    server = start(roots=TEAM)
+    assert server.weights("a") == server.weights("s3://adapters/team/a") == b"weights"
+    s3.put("adapters/team/a", {WEIGHTS: b"newer"})
+    assert server.weights("a", fresh=True) == server.weights("s3://adapters/team/a") == b"newer"
+    s3.status = "503 Slow Down"
+    with pytest.raises(AdapterError, match="no usable answer"):
+        server.find("a", fresh=True)
+    assert start(roots=TEAM).weights("a") == b"newer"
