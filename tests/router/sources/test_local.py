@@ -129,11 +129,11 @@ def test_a_load_takes_no_wait_and_no_id_goes_back_to_the_older_version(start, ro
     assert {server.weights(name) for name in names} == {b"weights"}
     clock.ahead = 0
     write_adapter(folder, b"second")
-    assert server.weights("p", fresh=True) == b"second"
+    assert server.weights("p", fresh=True) == server.weights(str(folder)) == b"second"
     (folder / WEIGHTS).write_bytes(safetensors(b"third")[:-1])
     with pytest.raises(AdapterError, match="partly written"):
         server.find("p", fresh=True)
-    assert {server.weights(name) for name in (*names, str(folder))} == {b"second"}
+    assert {server.weights(name) for name in names} == {b"second"}
 
 
 def test_a_load_fails_if_the_folder_changes_meanwhile(server, roots, monkeypatch):
