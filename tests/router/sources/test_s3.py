@@ -55,7 +55,14 @@ def test_only_what_the_operator_names_is_asked_for(start, s3):
     with pytest.raises(AdapterNotFoundError, match="'s3' is turned off"):
         start(buckets=TEAM, allowed=("local",)).find("s3://adapters/team/a")
     server = start(roots=TEAM)
-    for name in ("s3://secrets/team/a", "s3://adapters/team-b", "s3://adapters/team/../b", "../b", "..\\b"):
+    for name in (
+        "s3://secrets/team/a",
+        "s3://adapters/team-b",
+        "s3://adapters/team/../b",
+        "../b",
+        "..\\b",
+        "\ud800",
+    ):
         with pytest.raises(AdapterNotFoundError, match="--allowed-s3-buckets"):
             server.find(name, "s3")
     assert s3.requests == []
