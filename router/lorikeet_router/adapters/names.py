@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lorikeet_router.adapters.files import AdapterFiles
-from lorikeet_router.adapters.place import MissingError
+from lorikeet_router.adapters.place import MissingError, NoWeightsError
 from lorikeet_router.adapters.sources import Sources
 from lorikeet_router.config import NamedAdapter, SourceConfig
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
@@ -55,11 +55,12 @@ class Names:
         try:
             files = await self.find_target(named, name.token, held)
         except AdapterError as error:
-            if source == "hub" or not (kept.source_is_broken or isinstance(error, MissingError)):
+            is_pruned = isinstance(error, MissingError | NoWeightsError)
+            if source == "hub" or not (is_pruned or kept.source_is_broken):
                 raise  # on the hub, "not found" is also how an owner closes an adapter
             if not kept.source_is_broken:
                 logger.warning(
-                    "The folder of %r is gone; it stays at version %s", name.id, kept.files.version
+                    "The files of %r are gone; it stays at version %s", name.id, kept.files.version
                 )
             kept.source_is_broken = True
             return kept.files

@@ -5,14 +5,17 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from moto.s3.models import s3_backends
 
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError, InvalidRequestError
 from lorikeet_router.request import AdapterName
+from lorikeet_router.s3_address import S3Address
 from tests.router.api import test_adapters
 from tests.router.api.test_adapters import generate, listed, load, unload, weights
 from tests.router.fake_engine import write_adapter
 from tests.router.http_app import source_config, wait_until
+from tests.router.mock_s3 import serve_mock_s3
 
 start = test_adapters.start
 
@@ -153,6 +156,8 @@ def test_a_name_keeps_its_last_version_when_its_folder_is_pruned(start, served, 
         assert load(client, name, "run/checkpoint-2").status_code == 200
     write_adapter(folder, last := b"last" * 250)
     assert served(client, name) == last
+    (folder / "adapter_model.safetensors").unlink()
+    assert served(client, name) == last
     shutil.rmtree(folder)
     hub.publish("run/checkpoint-2")  # a stranger's
     for other in "abcd":  # these turn the cache over
@@ -163,6 +168,21 @@ def test_a_name_keeps_its_last_version_when_its_folder_is_pruned(start, served, 
     assert generate(client, merged_adapters=blend).status_code == 200
     assert unload(client, name).status_code == 200
     assert generate(client, adapter_id=name, adapter_source="local").status_code == 424
+
+
+def test_a_name_outlives_its_prefix_in_s3(start, served, tmp_path, monkeypatch):
+    sources = source_config(tmp_path, roots=(S3Address("adapters"),), refresh_seconds=0)
+    with serve_mock_s3(monkeypatch) as s3:
+        s3.put(
+            "adapters/run/checkpoint-2", {"adapter_config.json": b"{}", "adapter_model.safetensors": b"s3"}
+        )
+        client = start(sources=sources)
+        assert load(client, "policy", "run/checkpoint-2").status_code == 200
+        for backend in s3_backends.values():
+            for name in ("adapter_config.json", "adapter_model.safetensors"):
+                backend["aws"].delete_object("adapters", f"run/checkpoint-2/{name}")
+        assert generate(client, adapter_id="run/checkpoint-2").status_code == 424
+        assert served(client, "policy") == b"s3"
 
 
 def test_a_name_closes_with_its_repository(start, hub, tmp_path):
