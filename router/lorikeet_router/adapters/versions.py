@@ -5,7 +5,6 @@ import itertools
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
@@ -20,7 +19,7 @@ from lorikeet_router.fair_share import FairSemaphore
 
 logger = logging.getLogger(__name__)
 
-K = TypeVar("K", bound=Hashable)
+K = TypeVar("K")
 V = TypeVar("V")
 
 PATIENCE_WITH_A_COPY = 3.0  # seconds that a look may take when there is a copy to serve instead
