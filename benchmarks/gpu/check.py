@@ -20,7 +20,7 @@ from benchmarks.gpu.sizes import Sizes
 from benchmarks.gpu.vllm_side import time_vllm
 from benchmarks.machine import GIB, describe_hardware
 
-# By which share of the whole time each part must have ended. What one leaves goes to the next, so vLLM,
+# Each part's deadline, as a fraction of the whole time. What one leaves goes to the next, so vLLM,
 # on which no target depends, has little but what all others have left.
 DEADLINES = {
     "parity": 0.42,

@@ -23,7 +23,7 @@ from lorikeet_kernels.interface import Chunk, LowRank, Update
 DTYPE = torch.bfloat16
 SCALE = 2.0
 METHODS = ("Lorikeet", "Loop", "Gathered bmm")
-# Of a row's length. Rounding the sum in each of 32 blocks moves it by 0.7%, and one wrong block by 18%.
+# Of a row's length. Rounding the sum in each of 32 layers moves it by 0.7%, and one wrong layer by 18%.
 TOLERANCE = 0.03
 
 
@@ -31,8 +31,8 @@ TOLERANCE = 0.03
 class Timing:
     batch: str
     projection: str
-    microseconds: list[float]  # for one block, by each of METHODS
-    errors: list[float]  # likewise: the worst row's distance from the result in float32
+    microseconds: list[float]  # for one layer, by each of METHODS
+    errors: list[float]  # by each of METHODS: the worst row's distance from the result in float32
 
     @property
     def agrees(self) -> bool:
@@ -40,14 +40,14 @@ class Timing:
 
 
 class Weights:
-    """One projection of every block, for every adapter: stacked for torch, and packed for the kernels."""
+    """One projection of every layer, for every adapter: stacked for torch, and packed for the kernels."""
 
     def __init__(
-        self, device: Device, blocks: int, adapters: int, in_features: int, out_features: list[int]
+        self, device: Device, layers: int, adapters: int, in_features: int, out_features: list[int]
     ) -> None:
         self.out_features = out_features
-        self.a = _random(device, blocks, adapters, LORA_RANK, in_features) * in_features**-0.5
-        self.b = _random(device, blocks, adapters, sum(out_features), LORA_RANK) * LORA_RANK**-0.5
+        self.a = _random(device, layers, adapters, LORA_RANK, in_features) * in_features**-0.5
+        self.b = _random(device, layers, adapters, sum(out_features), LORA_RANK) * LORA_RANK**-0.5
         backend = GpuBackend(DTYPE, device)
         self.packed = [
             backend.upload_adapter(backend.pack_adapter(self._updates(index))) for index in range(adapters)
@@ -56,11 +56,11 @@ class Weights:
     def _updates(self, adapter: int) -> dict[int, Update]:
         pairs = zip(self.a[:, adapter], self.b[:, adapter], strict=True)
         terms = [LowRank(a, dict(enumerate(torch.split(b, self.out_features))), SCALE) for a, b in pairs]
-        return {block: Update((term,)) for block, term in enumerate(terms)}
+        return {layer: Update((term,)) for layer, term in enumerate(terms)}
 
 
 class Trial:
-    """Each method adds every block's update to y, so that the weights stream from memory as in a step.
+    """Each method adds every layer's update to y, so that the weights stream from memory as in a step.
 
     Graphs hold addresses and not tensors, so all that they read is kept here.
     """
@@ -93,8 +93,8 @@ class Trial:
         return errors
 
     def _segmented(self, x: Tensor, y: Tensor) -> None:
-        for block in range(len(self._weights.a)):
-            add_updates(y.flatten(0, 1), x.flatten(0, 1), self._weights.out_features, self._segments, block)
+        for layer in range(len(self._weights.a)):
+            add_updates(y.flatten(0, 1), x.flatten(0, 1), self._weights.out_features, self._segments, layer)
 
     def _loop(self, x: Tensor, y: Tensor) -> None:
         """Two products for each adapter, whose rows lie together."""
@@ -114,13 +114,13 @@ def time_lora(sizes: Sizes) -> list[Timing]:
     torch.manual_seed(0)
     device: Device = Interpreter() if sizes.toy else Cuda(0)
     config, count = RANDOM_MODELS[sizes.workload.model], sizes.workload.concurrency
-    blocks, tokens = config["num_hidden_layers"], sizes.workload.prompt_tokens
+    layers, tokens = config["num_hidden_layers"], sizes.workload.prompt_tokens
     batches = {
         f"decode, {count} rows, {count} adapters": (count, 1, count),
         f"decode, {count} rows, 1 adapter": (count, 1, 1),
         f"prefill, {count} x {tokens} rows, {count} adapters": (count, tokens, count),
     }
-    weights = {name: Weights(device, blocks, count, *shape) for name, shape in projections(config).items()}
+    weights = {name: Weights(device, layers, count, *shape) for name, shape in projections(config).items()}
     # All live to the end, since the device's graphs share a pool that can't be used again once it is empty.
     trials = {
         (batch, name): Trial(device, weights[name], *batches[batch]) for batch in batches for name in weights
@@ -128,7 +128,7 @@ def time_lora(sizes: Sizes) -> list[Timing]:
     clock, timings = host_seconds if sizes.toy else device_seconds, []
     for (batch, name), trial in trials.items():
         errors = trial.errors()
-        times = [1e6 * statistics.median(clock(replay, sizes.replays)) / blocks for replay in trial.replays]
+        times = [1e6 * statistics.median(clock(replay, sizes.replays)) / layers for replay in trial.replays]
         timings.append(Timing(batch, name, times, errors))
         print(timings[-1])  # for the log, should a later one crash
     return timings

@@ -51,7 +51,7 @@ class Request:
 
 
 @dataclass
-class Answer:
+class Generation:
     prompt: list[int]
     outcomes: list = field(default_factory=list)
     cached_tokens: list = field(default_factory=list)  # at each start
@@ -117,7 +117,7 @@ class Shard:
                 ref = jobs.AdapterRef(request.adapter, "", traits.size_bytes, tuple(traits.invocation))
             number = next(self._numbers)
             scheduler.add(number, jobs.Job(tuple(request.prompt), new_tokens, frozenset(), sampling, ref), 0)
-            answers[number] = Answer(request.prompt)
+            answers[number] = Generation(request.prompt)
         while ended < len(requests):
             for load in scheduler.plan_adapters(0):
                 self.load(load.ref.folder, load.adapter)
@@ -146,7 +146,7 @@ class Shard:
             )
             for number, each in enumerate(requests)
         ]
-        answers = [Answer(each.prompt) for each in requests]
+        answers = [Generation(each.prompt) for each in requests]
         computed = dict.fromkeys(range(len(requests)), 0)
         free_blocks = list(range(info.block_count))  # taken from the end, so that no id equals its index
         while computed:

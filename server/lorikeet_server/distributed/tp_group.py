@@ -24,7 +24,7 @@ class TpGroup:
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         distributed.init_process_group(
             "nccl" if device == "cuda" else "gloo",
-            store=distributed.FileStore(str(rendezvous_folder / "peers"), partition.world_size),  # type: ignore[attr-defined]
+            store=distributed.FileStore(str(rendezvous_folder / "rendezvous"), partition.world_size),  # type: ignore[attr-defined]
             rank=partition.rank,
             world_size=partition.world_size,
             device_id=torch.device("cuda", partition.rank) if device == "cuda" else None,

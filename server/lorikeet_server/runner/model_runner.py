@@ -76,9 +76,9 @@ class ModelRunner:
         """Add the work's blocks, and check that it fits the sequence. GPU kernels trust every index."""
         sequence.block_table += work.new_blocks
         end, known = work.position + work.count, len(sequence.tokens)
-        room = min(len(sequence.block_table) * self._block_size, self._context_length)
+        capacity = min(len(sequence.block_table) * self._block_size, self._context_length)
         if (
-            work.position < end <= min(known, room - len(work.drafts))
+            work.position < end <= min(known, capacity - len(work.drafts))
             and (not work.drafts or (work.sample and max(work.drafts) < sequence.vocab_size))
             and not work.position < sequence.adapter_from < end
             and (end == known or not work.sample)
@@ -151,18 +151,18 @@ class ModelRunner:
             chunks.append(_chunk(work, sequence, outputs))
         residuals = torch.split(self._model.compiled.body(chunks), [chunk.outputs for chunk in chunks])
 
-        sampling, pieces, scores, poolers = [], [], {}, {}
+        sampling, to_sample, scores, poolers = [], [], {}, {}
         for (work, sequence), chunk, residual in zip(rows, chunks, residuals, strict=True):
             readout = _readout_in(work, sequence)
-            piece = residual[: len(readout)], chunk.adapter
+            own = residual[: len(readout)], chunk.adapter
             if readout and sequence.pooler:
-                poolers[work.sequence] = sequence.pooler.added(self._model.compiled.hidden_states(piece))
+                poolers[work.sequence] = sequence.pooler.added(self._model.compiled.hidden_states(own))
             elif readout:
-                scores[work.sequence] = self._score(sequence, readout, piece)
+                scores[work.sequence] = self._score(sequence, readout, own)
             if work.sample and not sequence.pooler:
                 sampling.append((work, sequence))
-                pieces.append((residual[-_sampled_rows(work) :], chunk.adapter))
-        results = self._sample(self._model.compiled.logits(pieces), sampling) if pieces else []
+                to_sample.append((residual[-_sampled_rows(work) :], chunk.adapter))
+        results = self._sample(self._model.compiled.logits(to_sample), sampling) if to_sample else []
         self._model.backend.wait()  # an answered step is a finished one, whose adapters may be freed
 
         # No sequence changes before here, since a step that fails is run again.
@@ -179,8 +179,8 @@ class ModelRunner:
                 outcomes.append(Outcome(sequence=work.sequence, scored=scored))
         return outcomes + sampled
 
-    def _score(self, sequence: _Sequence, positions: range, piece: Residuals) -> list[SamplerOutput]:
-        (residual, adapter), scores = piece, []
+    def _score(self, sequence: _Sequence, positions: range, residuals: Residuals) -> list[SamplerOutput]:
+        (residual, adapter), scores = residuals, []
         following = sequence.tokens[positions.start + 1 : positions.stop + 1]
         for first in range(0, len(positions), SCORED_AT_ONCE):
             some = slice(first, first + SCORED_AT_ONCE)
