@@ -13,8 +13,8 @@ from benchmarks.ratios import format_ratios
 from benchmarks.results import Results
 from benchmarks.scenarios import SCENARIOS
 from benchmarks.session import Session
-from lorikeet.bench.errors import BenchmarkError
-from lorikeet.bench.flags import count_from
+from lorikeet.commands.bench.errors import BenchmarkError
+from lorikeet.commands.bench.flags import count_from
 
 FORMAT_VERSION = 1
 

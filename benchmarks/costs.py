@@ -25,7 +25,7 @@ import psutil
 from huggingface_hub import hf_hub_download
 
 from benchmarks.checkpoints import PHI_3_TOY, write_random_adapter, write_random_phi3
-from lorikeet.bench.table import markdown_table
+from lorikeet.commands.bench.table import markdown_table
 
 CONTEXT = 32768
 MODEL = PHI_3_TOY | {"vocab_size": 49152, "max_position_embeddings": CONTEXT}

@@ -11,8 +11,8 @@ from benchmarks.checkpoints import LORA_RANK, linear_shapes
 from benchmarks.machine import usable_cores
 from benchmarks.results import Figures, Results
 from benchmarks.workloads import Config
-from lorikeet.bench.errors import BenchmarkError
-from lorikeet.bench.traffic import Load
+from lorikeet.commands.bench.errors import BenchmarkError
+from lorikeet.commands.bench.traffic import Load
 
 MACHINE = "machine"  # its name among the contestants
 BANDWIDTH = "read GB/s"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.results import format_number
-from lorikeet.bench.table import markdown_table
+from lorikeet.commands.bench.table import markdown_table
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from lorikeet.bench.errors import BenchmarkError
-from lorikeet.bench.table import markdown_table
+from lorikeet.commands.bench.errors import BenchmarkError
+from lorikeet.commands.bench.table import markdown_table
 
 Figures = dict[str, float]  # by name and unit; the first is the main one
 

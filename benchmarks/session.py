@@ -14,7 +14,7 @@ from benchmarks.contestants.lorikeet import Lorikeet
 from benchmarks.limits import MACHINE, measure_limits
 from benchmarks.results import Figures, Measurement, Results, format_number
 from benchmarks.workloads import ModelFiles, Workload
-from lorikeet.bench.errors import BenchmarkError
+from lorikeet.commands.bench.errors import BenchmarkError
 
 C = TypeVar("C", bound=Contestant)
 T = TypeVar("T")

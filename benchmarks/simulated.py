@@ -12,12 +12,12 @@ from typing import TextIO
 
 import grpc
 
-from lorikeet.model_source import ModelSource
-from lorikeet.serving import serve
-from lorikeet.settings import Settings
-from lorikeet.shard_process import ShardProcesses
+from lorikeet.commands.serve import serve
+from lorikeet.config.settings import Settings
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
+from lorikeet_router.engine.processes import ShardProcesses
+from lorikeet_router.storage.model_source import ModelSource
 from lorikeet_server.runner.pipelining import pipelined_map
 
 VOCAB = 512  # the toy model's

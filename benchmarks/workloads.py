@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lorikeet.bench.traffic import LOADS, Load
+from lorikeet.commands.bench.traffic import LOADS, Load
 
 Config = dict[str, Any]
 

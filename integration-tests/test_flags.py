@@ -9,7 +9,7 @@ import httpx
 import pytest
 from safetensors.torch import load_file
 
-from lorikeet_router.sizes import format_size
+from lorikeet_router.utils.sizes import format_size
 from tests.router.mock_hub import run_mock_hub
 
 from .models import STORY, TOY

@@ -58,7 +58,8 @@ def test_a_hung_shard_is_replaced_unless_the_model_has_changed(toy, tmp_path):
 # A server whose default pool is stuck for good, and which on SIGUSR1 opens files until none is left.
 STARVED = """
 import asyncio, contextlib, os, resource, signal, threading
-from lorikeet import cli, serving
+from lorikeet import cli
+from lorikeet.commands import serve as serving
 
 def take_all(*_):
     with contextlib.suppress(OSError):

@@ -4,9 +4,9 @@ import asyncio
 
 import torch
 
-from lorikeet.shard_process import start_shards
-from lorikeet_router.engine.shard import Shards
-from lorikeet_router.jobs import AdapterRef, Job, Sampling
+from lorikeet_router.engine.interface import AdapterRef, Job, Sampling
+from lorikeet_router.engine.processes import start_shards
+from lorikeet_router.engine.shard_client import Shards
 from tests.server.local_engine import Cycle, answer, running
 from tests.server.rig import FLOAT32_TOLERANCE, settings
 from tests.server.runner.test_scoring_and_pooling import hidden_states, score_error, scoring

@@ -10,11 +10,11 @@ import sys
 from importlib.metadata import version
 from typing import Any
 
-from lorikeet.bench.flags import add_bench_flags
-from lorikeet.environment import configure_hub, log_environment
-from lorikeet.errors import LaunchError
-from lorikeet.flags.reading import add_flags, read_settings
+from lorikeet.commands.bench.flags import add_bench_flags
+from lorikeet.config.environment import configure_hub, log_environment
+from lorikeet.config.parsing import add_flags, read_settings
 from lorikeet.logs import start_log
+from lorikeet_router.errors import LaunchError
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def main() -> None:
     arguments = vars(build_parser().parse_args([_with_hyphens(word) for word in sys.argv[1:]]))
     command = arguments.pop("command")
     if command == "bench":
-        from lorikeet.bench.command import bench
+        from lorikeet.commands.bench.command import bench
 
         sys.exit(bench(argparse.Namespace(**arguments)))
     if (model := arguments.pop("model", None)) is not None:
@@ -51,7 +51,9 @@ def main() -> None:
     # Until the server is up there is nothing to save, and a download's threads would hold up an exception.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    from lorikeet import launcher  # only now, so that --help is quick and the hub's client is configured
+    from lorikeet.commands import (
+        launch as launcher,
+    )  # only now, so that --help is quick and the hub's client is configured
 
     try:
         if command == "inspect":

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from lorikeet.settings import Settings
+from lorikeet.config.settings import Settings
 
 _SHARD_LINE = re.compile(r"\d\d:\d\d:\d\d (DEBUG|INFO|WARNING|ERROR|CRITICAL) (.*)")
 _BARE = re.compile(r"[\w.,:/@+-]+", re.ASCII)

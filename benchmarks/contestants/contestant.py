@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.machine import GIB, PeakMemory
 from benchmarks.results import SPEED, Figures
 from benchmarks.workloads import ModelFiles, Workload, adapter_names
-from lorikeet.bench.traffic import Request, draw_requests
+from lorikeet.commands.bench.traffic import Request, draw_requests
 
 
 class Contestant(ABC):

@@ -12,9 +12,9 @@ from benchmarks.checkpoints import RANDOM_MODELS, SPECIAL_TOKENS, new_folder
 from benchmarks.contestants.server import HOST, MODEL_NAME, Server, last_line
 from benchmarks.machine import usable_cores
 from benchmarks.workloads import ModelFiles, Workload, adapter_names
-from lorikeet.bench.completions import Target
-from lorikeet.bench.errors import BenchmarkError
-from lorikeet.bench.exchange import Address
+from lorikeet.commands.bench.completions import Target
+from lorikeet.commands.bench.errors import BenchmarkError
+from lorikeet.commands.bench.exchange import Address
 
 VARIABLE = "BENCH_LLAMA_CPP"
 FOUR_BITS = "Q4_0"  # groups of 32 weights, which it repacks for the processor

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.contestants.server import HOST, MODEL_NAME, Server
 from benchmarks.workloads import ModelFiles, Workload
-from lorikeet.bench.discovery import get
-from lorikeet.bench.errors import BenchmarkError
+from lorikeet.commands.bench.discovery import get
+from lorikeet.commands.bench.errors import BenchmarkError
 
 
 class Lorikeet(Server):

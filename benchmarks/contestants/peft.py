@@ -23,8 +23,8 @@ import torch
 from benchmarks.contestants.contestant import Contestant
 from benchmarks.machine import PeakMemory
 from benchmarks.workloads import ModelFiles, Workload
-from lorikeet.bench.errors import BenchmarkError
-from lorikeet.bench.traffic import Request
+from lorikeet.commands.bench.errors import BenchmarkError
+from lorikeet.commands.bench.traffic import Request
 
 
 class Peft(Contestant):

@@ -12,7 +12,7 @@ import psutil
 from benchmarks.contestants.server import Server
 from benchmarks.results import SPEED, Figures
 from benchmarks.workloads import ModelFiles, Workload
-from lorikeet.bench.traffic import draw_requests
+from lorikeet.commands.bench.traffic import draw_requests
 
 CPU = "router's CPU, us a token"
 BUSY = "shard busy, share"

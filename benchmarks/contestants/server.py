@@ -14,12 +14,12 @@ from pathlib import Path
 
 from benchmarks.contestants.contestant import Contestant
 from benchmarks.machine import PeakMemory
-from lorikeet.bench.completions import Reply, Target, read_reply
-from lorikeet.bench.errors import BenchmarkError
-from lorikeet.bench.exchange import Address, Exchange
-from lorikeet.bench.load import run_client, run_load
-from lorikeet.bench.summary import summarize
-from lorikeet.bench.traffic import Request
+from lorikeet.commands.bench.completions import Reply, Target, read_reply
+from lorikeet.commands.bench.errors import BenchmarkError
+from lorikeet.commands.bench.exchange import Address, Exchange
+from lorikeet.commands.bench.load import run_client, run_load
+from lorikeet.commands.bench.summary import summarize
+from lorikeet.commands.bench.traffic import Request
 
 HOST = "127.0.0.1"
 MODEL_NAME = "base"

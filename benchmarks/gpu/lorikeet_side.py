@@ -7,14 +7,14 @@ from pathlib import Path
 from benchmarks.gpu.sizes import Sizes
 from benchmarks.gpu.throughput import DTYPE, MIXES, Throughput, measure
 from benchmarks.workloads import ModelFiles, adapter_names
-from lorikeet.bench.errors import BenchmarkError
-from lorikeet.bench.traffic import Request
-from lorikeet.settings import DEFAULT_GRAPH_SIZES
-from lorikeet.shard_process import start_shards
+from lorikeet.commands.bench.errors import BenchmarkError
+from lorikeet.commands.bench.traffic import Request
+from lorikeet.config.settings import DEFAULT_GRAPH_SIZES
 from lorikeet_proto.shard_pb2 import Settings
 from lorikeet_router.engine.engine import Engine
-from lorikeet_router.engine.shard import Shards
-from lorikeet_router.jobs import AdapterRef, Job
+from lorikeet_router.engine.interface import AdapterRef, Job
+from lorikeet_router.engine.processes import start_shards
+from lorikeet_router.engine.shard_client import Shards
 
 
 class Router:

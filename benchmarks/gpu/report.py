@@ -13,7 +13,7 @@ from benchmarks.gpu.parts import Part
 from benchmarks.gpu.sizes import Sizes
 from benchmarks.gpu.throughput import DTYPE, Throughput
 from benchmarks.workloads import ModelFiles
-from lorikeet.bench.table import markdown_table
+from lorikeet.commands.bench.table import markdown_table
 
 # Lorikeet's `distinct` is to reach at least this many times that contestant's figure for that mix.
 TARGETS = [(0.92, "Lorikeet", "base"), (12, "PEFT", "distinct")]

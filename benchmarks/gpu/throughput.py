@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from benchmarks.workloads import ModelFiles, Workload, adapter_names
-from lorikeet.bench.traffic import Request, draw_requests
+from lorikeet.commands.bench.traffic import Request, draw_requests
 
 DTYPE = "bfloat16"
 MIXES = ("base", "identical", "distinct")

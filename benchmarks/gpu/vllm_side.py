@@ -7,8 +7,8 @@ from benchmarks.checkpoints import LORA_RANK
 from benchmarks.gpu.sizes import Sizes
 from benchmarks.gpu.throughput import DTYPE, MIXES, Throughput, measure
 from benchmarks.workloads import ModelFiles, adapter_names
-from lorikeet.bench.errors import BenchmarkError
-from lorikeet.bench.traffic import Request
+from lorikeet.commands.bench.errors import BenchmarkError
+from lorikeet.commands.bench.traffic import Request
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",

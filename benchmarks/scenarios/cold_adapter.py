@@ -16,7 +16,7 @@ from benchmarks.ratios import Ratio
 from benchmarks.results import Figures
 from benchmarks.session import Session
 from benchmarks.workloads import WORKLOADS, adapter_names
-from lorikeet.bench.traffic import draw_requests
+from lorikeet.commands.bench.traffic import draw_requests
 
 POINT = "File"
 POINTS = ["cached", "uncached"] if sys.platform == "linux" else ["cached"]

@@ -14,8 +14,8 @@ from benchmarks.ratios import Ratio
 from benchmarks.results import Figures
 from benchmarks.session import Session
 from benchmarks.workloads import WORKLOADS, adapter_names
-from lorikeet.bench.load import run_client
-from lorikeet.bench.traffic import draw_requests
+from lorikeet.commands.bench.load import run_client
+from lorikeet.commands.bench.traffic import draw_requests
 
 POINT = "Flood's requests"
 PROBES = 4

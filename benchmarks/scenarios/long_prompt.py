@@ -10,10 +10,10 @@ from benchmarks.ratios import Ratio
 from benchmarks.results import Figures
 from benchmarks.session import Session
 from benchmarks.workloads import WORKLOADS, adapter_names
-from lorikeet.bench.completions import read_reply
-from lorikeet.bench.errors import BenchmarkError
-from lorikeet.bench.load import run_client
-from lorikeet.bench.traffic import draw_requests
+from lorikeet.commands.bench.completions import read_reply
+from lorikeet.commands.bench.errors import BenchmarkError
+from lorikeet.commands.bench.load import run_client
+from lorikeet.commands.bench.traffic import draw_requests
 
 POINT = "Prompt tokens"
 QUIET_TOKENS = 40  # of each stream, before the prompt arrives

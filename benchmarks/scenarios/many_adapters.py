@@ -8,7 +8,7 @@ from benchmarks.ratios import Ratio
 from benchmarks.results import SPEED, Figures
 from benchmarks.session import Session
 from benchmarks.workloads import WORKLOADS, adapter_names
-from lorikeet.bench.traffic import draw_requests
+from lorikeet.commands.bench.traffic import draw_requests
 
 POINT = "Zipf's exponent"
 RANKS = (8, 16, 32, 64)

@@ -14,9 +14,9 @@ from benchmarks.ratios import Ratio
 from benchmarks.results import SPEED, Figures
 from benchmarks.session import Session
 from benchmarks.workloads import WORKLOADS
-from lorikeet.bench.errors import BenchmarkError
-from lorikeet.bench.summary import summarize
-from lorikeet.bench.traffic import Request
+from lorikeet.commands.bench.errors import BenchmarkError
+from lorikeet.commands.bench.summary import summarize
+from lorikeet.commands.bench.traffic import Request
 
 POINT = "Work"
 POINTS = ["edits", "prose", "W"]

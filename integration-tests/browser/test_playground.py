@@ -9,8 +9,8 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from lorikeet_router.engine.interface import Placement
 from lorikeet_router.errors import GenerationError
-from lorikeet_router.jobs import Placement
 from tests.router.fake_engine import STALL, write_adapter
 from tests.router.live_app import under_prefix, wait_until
 

@@ -6,7 +6,7 @@ import json
 import pytest
 import yaml
 
-from lorikeet.flags.reading import add_flags, read_settings
+from lorikeet.config.parsing import add_flags, read_settings
 
 from .chart import CHART, CHECKOUT, TEMPLATE, container_of, pod_of, render
 from .pods import image_variables

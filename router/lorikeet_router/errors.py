@@ -63,3 +63,7 @@ class GenerationError(RequestError):
 
 class IncompleteError(GenerationError):
     """The engine's tokens ended before one that finishes the answer."""
+
+
+class LaunchError(Exception):
+    """The server can't start or go on. The message is one sentence, with the cause and the remedy."""

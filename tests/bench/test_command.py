@@ -8,7 +8,7 @@ from socketserver import BaseRequestHandler
 
 import pytest
 
-from lorikeet.bench import command, load
+from lorikeet.commands.bench import command, load
 from tests.bench.conftest import event, full_answer
 
 BASE = ("--mix", "base", "--no-warm-up")
@@ -211,6 +211,6 @@ def test_bad_input_is_explained(bench, server, tmp_path):
 
 
 def test_the_client_imports_nothing_heavy():
-    code = "import sys, lorikeet.cli, lorikeet.bench.command; print(*sys.modules)"
+    code = "import sys, lorikeet.cli, lorikeet.commands.bench.command; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"torch", "numpy", "fastapi", "grpc"}.isdisjoint(modules)

@@ -6,10 +6,10 @@ from itertools import pairwise
 
 import pytest
 
-from lorikeet.bench.completions import read_reply
-from lorikeet.bench.exchange import Address, Exchange
-from lorikeet.bench.summary import Spread, summarize
-from lorikeet.bench.traffic import LOADS, Request, draw_requests, poisson_arrivals
+from lorikeet.commands.bench.completions import read_reply
+from lorikeet.commands.bench.exchange import Address, Exchange
+from lorikeet.commands.bench.summary import Spread, summarize
+from lorikeet.commands.bench.traffic import LOADS, Request, draw_requests, poisson_arrivals
 from tests.bench.conftest import event, full_answer
 
 

@@ -9,8 +9,8 @@ from benchmarks.limits import MACHINE, bytes_read, operations, speed_limit
 from benchmarks.ratios import Ratio
 from benchmarks.results import SPEED, Measurement, Results
 from benchmarks.session import Session
-from lorikeet.bench.errors import BenchmarkError
-from lorikeet.bench.traffic import LOADS
+from lorikeet.commands.bench.errors import BenchmarkError
+from lorikeet.commands.bench.traffic import LOADS
 
 
 class Fake(Contestant):

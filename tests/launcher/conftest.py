@@ -2,7 +2,7 @@ import argparse
 
 import pytest
 
-from lorikeet.flags.reading import add_flags, read_settings
+from lorikeet.config.parsing import add_flags, read_settings
 
 
 @pytest.fixture(scope="package")

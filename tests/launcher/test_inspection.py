@@ -1,9 +1,9 @@
 import pytest
 
-from lorikeet.errors import LaunchError
-from lorikeet.inspection import longest_request
-from lorikeet.model_files import has_any_weights
+from lorikeet.commands.inspect import longest_request
 from lorikeet_proto.shard_pb2 import Inspection
+from lorikeet_router.errors import LaunchError
+from lorikeet_router.storage.model_files import has_any_weights
 
 
 def found(blocks, shortfall=""):

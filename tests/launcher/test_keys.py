@@ -2,8 +2,8 @@
 
 import pytest
 
-from lorikeet.errors import LaunchError
-from lorikeet_router.tenants import Tenant
+from lorikeet_router.auth.tenants import Tenant
+from lorikeet_router.errors import LaunchError
 
 FILE = """\
 version = 1

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from lorikeet import gpus
 from lorikeet.cli import build_parser
-from lorikeet.errors import LaunchError
-from lorikeet.flags.flag import variable_of
-from lorikeet.flags.reference import reference
-from lorikeet.flags.rules import gpu_only_flags
-from lorikeet.settings import Settings
-from lorikeet.shard_settings import shard_settings
+from lorikeet.config import gpus
+from lorikeet.config.flag import variable_of
+from lorikeet.config.reference import reference
+from lorikeet.config.rules import gpu_only_flags
+from lorikeet.config.settings import Settings
+from lorikeet.config.shard_settings import shard_settings
+from lorikeet_router.errors import LaunchError
 
 # Every flag of the two launchers, with a value that isn't our default.
 WORKING = """
@@ -241,4 +241,4 @@ def test_flags_that_stand_in_for_others(parse):
 
 def test_the_page_of_flags_is_current():
     page = Path(__file__).parents[2] / "docs" / "flags.md"
-    assert page.read_text() == reference(), "run: python -m lorikeet.flags.reference > docs/flags.md"
+    assert page.read_text() == reference(), "run: python -m lorikeet.config.reference > docs/flags.md"

@@ -1,7 +1,7 @@
 import pytest
 
-from lorikeet.errors import LaunchError
-from lorikeet.limits import token_limits
+from lorikeet.config.limits import token_limits
+from lorikeet_router.errors import LaunchError
 
 CONTEXT = 4096
 

@@ -3,8 +3,8 @@ import socket
 
 import pytest
 
-from lorikeet.errors import LaunchError
-from lorikeet.listener import listen, url_of
+from lorikeet.commands.listener import listen, url_of
+from lorikeet_router.errors import LaunchError
 
 
 @pytest.mark.parametrize("hostname", ["127.0.0.1", "localhost"])

@@ -2,8 +2,8 @@ import json
 import logging
 import os
 
+from lorikeet.config.settings import Settings
 from lorikeet.logs import _JsonLines, _PlainLines, shard_log
-from lorikeet.settings import Settings
 
 
 def test_a_users_text_forges_no_field_and_no_line():

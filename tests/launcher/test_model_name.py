@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from lorikeet.errors import LaunchError
-from lorikeet.model_name import HubModel, parse_model_name
-from lorikeet.settings import Settings
-from lorikeet.shard_settings import shard_settings
+from lorikeet.config.settings import Settings
+from lorikeet.config.shard_settings import shard_settings
+from lorikeet_router.errors import LaunchError
+from lorikeet_router.storage.model_name import HubModel, parse_model_name
 
 
 @pytest.fixture(autouse=True)

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import close_session, constants, hf_hub_download
 
-from lorikeet import download_log, model_source
-from lorikeet.errors import LaunchError
-from lorikeet.model_name import parse_model_name
-from lorikeet.model_source import ModelSource
-from lorikeet.settings import DEFAULT_MODEL
+from lorikeet.config.settings import DEFAULT_MODEL
+from lorikeet_router.errors import LaunchError
+from lorikeet_router.storage import download_log, model_source
+from lorikeet_router.storage.model_name import parse_model_name
+from lorikeet_router.storage.model_source import ModelSource
 from tests.router.mock_hub import ADAPTER, serve_mock_hub
 from tests.router.mock_socks import serve_mock_socks
 

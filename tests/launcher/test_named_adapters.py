@@ -5,13 +5,13 @@ import json
 
 import pytest
 
-from lorikeet import named_adapters as module
-from lorikeet.adapter_base import on_its_base
-from lorikeet.errors import LaunchError
-from lorikeet.model_name import HubModel
-from lorikeet.named_adapters import named_adapters
+from lorikeet.commands.adapter_base import on_its_base
+from lorikeet.config import named_adapters as module
+from lorikeet.config.named_adapters import named_adapters
 from lorikeet_router.adapters.names import Names
-from lorikeet_router.request import AdapterName
+from lorikeet_router.errors import LaunchError
+from lorikeet_router.pipeline.request import AdapterName
+from lorikeet_router.storage.model_name import HubModel
 from tests.router.fake_engine import write_adapter
 from tests.router.http_app import source_config
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lorikeet.verify.peft_side import ObstacleError, judge
+from lorikeet.commands.verify.peft_side import ObstacleError, judge
 from tests.tiny_models import TINY, edit_json, edit_tensors, write_adapter, write_model
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from lorikeet.errors import LaunchError
-from lorikeet.source_config import source_config
+from lorikeet.config.source_config import source_config
+from lorikeet_router.errors import LaunchError
 
 
 def test_the_defaults_suit_a_laptop(parse):

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from lorikeet import shard_process
-from lorikeet.errors import LaunchError
-from lorikeet.shard_process import start_shards
 from lorikeet_proto.shard_pb2 import Settings
+from lorikeet_router.engine import processes as shard_process
+from lorikeet_router.engine.processes import start_shards
+from lorikeet_router.errors import LaunchError
 
 
 @pytest.mark.parametrize("name", ["plain", "long" * 20, "a%20b", "a#b", "a?b"])

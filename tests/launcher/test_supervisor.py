@@ -4,10 +4,11 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from lorikeet import shard_process, supervisor
-from lorikeet.errors import LaunchError
 from lorikeet_proto.shard_pb2 import InfoResponse, Settings
-from lorikeet_router.engine.shard import ShardLostError
+from lorikeet_router.engine import processes as shard_process
+from lorikeet_router.engine import supervisor
+from lorikeet_router.engine.shard_client import ShardLostError
+from lorikeet_router.errors import LaunchError
 
 
 def test_a_process_that_cannot_be_made_is_a_failed_start_like_any_other(monkeypatch, tmp_path):

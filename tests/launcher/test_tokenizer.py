@@ -1,7 +1,7 @@
 import pytest
 
-from lorikeet.errors import LaunchError
-from lorikeet.tokenizer import load_tokenizer
+from lorikeet.commands.tokenizer import load_tokenizer
+from lorikeet_router.errors import LaunchError
 from tests.router.tiny_tokenizers import write_tokenizer
 
 

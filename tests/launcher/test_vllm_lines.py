@@ -4,11 +4,12 @@ import sys
 
 import pytest
 
-from lorikeet import cli, launcher
-from lorikeet.errors import LaunchError
-from lorikeet.flags import vllm
-from lorikeet.flags.flag import variable_of
-from lorikeet.settings import Settings
+from lorikeet import cli
+from lorikeet.commands import launch as launcher
+from lorikeet.config import vllm
+from lorikeet.config.flag import variable_of
+from lorikeet.config.settings import Settings
+from lorikeet_router.errors import LaunchError
 
 
 def test_its_spellings_mean_ours(parse):

@@ -4,7 +4,7 @@ import asyncio
 import json
 import random
 
-from lorikeet_router.jobs import AdapterTraits, ModelInfo, Observer, Occupancy, Placement, Sampled
+from lorikeet_router.engine.interface import AdapterTraits, ModelInfo, Observer, Occupancy, Placement, Sampled
 
 STALL = object()  # in a script: no further token ever comes
 VOCAB_SIZE = 1000

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import uvicorn
 
-from lorikeet_router.api.app import create_app
-from lorikeet_router.api.connection import Connection
+from lorikeet_router.api.http.app import create_app
+from lorikeet_router.api.http.connection import Connection
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.router.fake_engine import FakeEngine, FakeStream, write_adapter
 from tests.router.http_app import router_config

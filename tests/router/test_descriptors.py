@@ -2,7 +2,7 @@ import resource
 
 import pytest
 
-from lorikeet_router.descriptors import raise_open_file_limit, reserved_descriptors
+from lorikeet_router.utils.descriptors import raise_open_file_limit, reserved_descriptors
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 from lorikeet_proto.shard_pb2 import InfoResponse
 from lorikeet_router.engine import engine as engine_module
 from lorikeet_router.engine.engine import Engine
-from lorikeet_router.engine.shard import ShardLostError
+from lorikeet_router.engine.interface import AdapterTraits, Job
+from lorikeet_router.engine.shard_client import ShardLostError
 from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError
-from lorikeet_router.jobs import AdapterTraits, Job
 from tests.router.scheduling.simulation import KILLER, FakeShard, ShardDiedError, adapter, digest_of, limits
 
 INFO = InfoResponse(

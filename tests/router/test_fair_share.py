@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from lorikeet_router.fair_share import FairSemaphore, current_tenant
+from lorikeet_router.utils.fair_share import FairSemaphore, current_tenant
 
 
 async def work(semaphore, tenant, log, gate=None):

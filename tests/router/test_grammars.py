@@ -14,15 +14,15 @@ import psutil
 import pytest
 
 from lorikeet_router.errors import GenerationError, InvalidRequestError, OverloadedError
-from lorikeet_router.fair_share import current_tenant
-from lorikeet_router.grammars import compiler as compiler_module
-from lorikeet_router.grammars import processes
-from lorikeet_router.grammars.compiler import MOST_CHARACTERS, Compiler
-from lorikeet_router.request import Grammar
+from lorikeet_router.pipeline.request import Grammar
+from lorikeet_router.structured.grammars import compiler as compiler_module
+from lorikeet_router.structured.grammars import processes
+from lorikeet_router.structured.grammars.compiler import MOST_CHARACTERS, Compiler
 from lorikeet_router.text.changes import Changes
 from lorikeet_router.text.config import AddedToken
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.utils.fair_share import current_tenant
 from tests.router.tiny_tokenizers import END, write_tokenizer
 
 SIZE = 1003  # more than the tokenizer has, and no whole number of bytes

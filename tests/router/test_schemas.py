@@ -12,7 +12,7 @@ import pytest
 from transformers.utils import get_json_schema
 
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.request import Grammar
+from lorikeet_router.pipeline.request import Grammar
 from tests.router.test_grammars import rig, run, tokenizer  # noqa: F401
 
 Colour = enum.StrEnum("Colour", ["red", "blue"])

@@ -10,11 +10,11 @@ import pytest
 
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
-from lorikeet_router.engine.shard import ShardLostError, Shards
+from lorikeet_router.engine.interface import AdapterRef, Sampled
+from lorikeet_router.engine.shard_client import ShardLostError, Shards
 from lorikeet_router.errors import AdapterError, GenerationError
-from lorikeet_router.fair_share import current_tenant
-from lorikeet_router.jobs import AdapterRef, Sampled
 from lorikeet_router.scheduling.plan import AdapterLoad, SchedulerOutput
+from lorikeet_router.utils.fair_share import current_tenant
 
 LOAD = AdapterLoad(7, AdapterRef(Path("/adapter"), "version", 100))
 

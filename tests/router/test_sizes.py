@@ -1,6 +1,6 @@
 import pytest
 
-from lorikeet_router.sizes import format_size, parse_size
+from lorikeet_router.utils.sizes import format_size, parse_size
 
 
 @pytest.mark.parametrize(

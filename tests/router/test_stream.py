@@ -1,7 +1,7 @@
 import asyncio
 
+from lorikeet_router.engine.interface import Sampled
 from lorikeet_router.engine.stream import OutputStream, Waker
-from lorikeet_router.jobs import Sampled
 
 FIRST, LAST = Sampled(1, 0), Sampled(2, 0, finish="length")
 

@@ -4,8 +4,8 @@ import asyncio
 from contextlib import asynccontextmanager
 
 from lorikeet_router.engine.engine import Engine
+from lorikeet_router.engine.interface import AdapterRef
 from lorikeet_router.engine.messages import outcomes_of, step_message
-from lorikeet_router.jobs import AdapterRef
 
 
 class LocalShards:

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from lorikeet_proto.shard_pb2 import Sampling, Settings, Start, StepRequest, Work
-from lorikeet_router import jobs
+from lorikeet_router.engine import interface as jobs
 from lorikeet_router.engine.messages import limits_of, outcomes_of, step_message
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_server.adapters.loader import AdapterLoader

@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
-from lorikeet_router.adapters.files import AdapterFiles
-from lorikeet_router.adapters.hub import DeniedError, HubFolder, UnknownTokenError
-from lorikeet_router.adapters.place import OutageError, RateLimitError
-from lorikeet_router.adapters.transfer import retried
 from lorikeet_router.adapters.versions import Versions, remember
 from lorikeet_router.errors import AdapterNotFoundError
-from lorikeet_router.request import AdapterName
+from lorikeet_router.pipeline.request import AdapterName
+from lorikeet_router.storage.files import AdapterFiles
+from lorikeet_router.storage.hub import DeniedError, HubFolder, UnknownTokenError
+from lorikeet_router.storage.location import OutageError, RateLimitError
+from lorikeet_router.storage.transfer import retried
 
 _VERDICT_SECONDS = 30.0  # the longest that an approval or a refusal counts without asking the hub again
 _TOKEN = re.compile(r"[!-~]{1,4096}")  # anything else can't be a header's value, so it opens nothing

@@ -8,15 +8,15 @@ from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lorikeet_router.adapters.disk import DiskError
-from lorikeet_router.adapters.files import AdapterFiles
 from lorikeet_router.adapters.names import Names
-from lorikeet_router.adapters.once import Once
 from lorikeet_router.adapters.tokenizers import TextFiles, Tokenizers
+from lorikeet_router.engine.interface import AdapterRef, AdapterTraits, Blend, TokenEngine
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
-from lorikeet_router.jobs import AdapterRef, AdapterTraits, Blend, TokenEngine
-from lorikeet_router.request import AdapterName, AdapterSource, BlendName
+from lorikeet_router.pipeline.request import AdapterName, AdapterSource, BlendName
+from lorikeet_router.storage.disk import DiskError
+from lorikeet_router.storage.files import AdapterFiles
 from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.utils.single_flight import Once
 
 _REMEMBERED = 4096  # a few kilobytes each; a forgotten one is only looked up and checked again
 

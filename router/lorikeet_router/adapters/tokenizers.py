@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from lorikeet_router.adapters.once import Once
 from lorikeet_router.errors import AdapterError, OverloadedError
-from lorikeet_router.fair_share import FairSemaphore, current_tenant
 from lorikeet_router.text import comparison
 from lorikeet_router.text.changes import FILES, Changes
 from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.utils.fair_share import FairSemaphore, current_tenant
+from lorikeet_router.utils.single_flight import Once
 
 logger = logging.getLogger(__name__)
 

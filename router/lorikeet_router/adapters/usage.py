@@ -8,9 +8,9 @@ from itertools import chain, zip_longest
 from typing import NamedTuple, get_args
 
 from lorikeet_router.adapters.store import Adapter
-from lorikeet_router.fair_share import current_tenant
-from lorikeet_router.jobs import AdapterRef, AdapterTraits, Blend, TokenEngine
-from lorikeet_router.request import AdapterName, AdapterSource, BlendName
+from lorikeet_router.engine.interface import AdapterRef, AdapterTraits, Blend, TokenEngine
+from lorikeet_router.pipeline.request import AdapterName, AdapterSource, BlendName
+from lorikeet_router.utils.fair_share import current_tenant
 
 MAX_ENTRIES = 16384  # under a kilobyte each
 

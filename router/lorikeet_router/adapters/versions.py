@@ -9,13 +9,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
-from lorikeet_router.adapters.downloads import Downloads
-from lorikeet_router.adapters.files import AdapterFiles
-from lorikeet_router.adapters.once import Once
-from lorikeet_router.adapters.place import Listing, OutageError, Place, RateLimitError, RewrittenError
-from lorikeet_router.adapters.transfer import in_time, retried
 from lorikeet_router.errors import AdapterNotFoundError
-from lorikeet_router.fair_share import FairSemaphore
+from lorikeet_router.storage.downloads import Downloads
+from lorikeet_router.storage.files import AdapterFiles
+from lorikeet_router.storage.location import Listing, OutageError, Place, RateLimitError, RewrittenError
+from lorikeet_router.storage.transfer import in_time, retried
+from lorikeet_router.utils.fair_share import FairSemaphore
+from lorikeet_router.utils.single_flight import Once
 
 logger = logging.getLogger(__name__)
 

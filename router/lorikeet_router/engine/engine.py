@@ -12,13 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from lorikeet_proto.shard_pb2 import InfoResponse
-from lorikeet_router.engine.messages import limits_of
-from lorikeet_router.engine.shard import AdapterTransfers, ShardLostError, Shards
-from lorikeet_router.engine.step_stats import StepStats
-from lorikeet_router.engine.stream import OutputStream, Waker
-from lorikeet_router.errors import AdapterError, GenerationError, RequestError
-from lorikeet_router.fair_share import FairSemaphore, current_tenant
-from lorikeet_router.jobs import (
+from lorikeet_router.engine.interface import (
     AdapterRef,
     AdapterTraits,
     Blend,
@@ -30,10 +24,16 @@ from lorikeet_router.jobs import (
     Pooling,
     Sampled,
 )
+from lorikeet_router.engine.messages import limits_of
+from lorikeet_router.engine.shard_client import AdapterTransfers, ShardLostError, Shards
+from lorikeet_router.engine.step_stats import StepStats
+from lorikeet_router.engine.stream import OutputStream, Waker
+from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.scheduling.plan import AdapterUnload, MaskRequest, Outcome
 from lorikeet_router.scheduling.scheduler import Scheduler
 from lorikeet_router.scheduling.time_slices import REVIEW_INTERVAL
-from lorikeet_router.sizes import format_size
+from lorikeet_router.utils.fair_share import FairSemaphore, current_tenant
+from lorikeet_router.utils.sizes import format_size
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from lorikeet_proto import shard_pb2 as messages
+from lorikeet_router.engine.interface import Blend, Sampled, Sampling
 from lorikeet_router.errors import GenerationError
-from lorikeet_router.jobs import Blend, Sampled, Sampling
 from lorikeet_router.scheduling.plan import (
     Outcome,
     Output,

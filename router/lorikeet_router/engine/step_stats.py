@@ -3,7 +3,7 @@
 import time
 from collections import Counter, deque
 
-from lorikeet_router.jobs import Observer, Sampled, StepReport
+from lorikeet_router.engine.interface import Observer, Sampled, StepReport
 from lorikeet_router.scheduling.plan import Outcome, SchedulerOutput
 
 

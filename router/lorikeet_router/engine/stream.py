@@ -5,8 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from lorikeet_router.engine.interface import Sampled
 from lorikeet_router.errors import RequestError
-from lorikeet_router.jobs import Sampled
 from lorikeet_router.scheduling.plan import Output, PoolingOutput, PromptLogprobs
 
 _READERS_PER_TURN = 4

@@ -4,9 +4,9 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
 from lorikeet_router.adapters.store import Adapter
-from lorikeet_router.jobs import Observer, StepReport
+from lorikeet_router.engine.interface import Observer, StepReport
 from lorikeet_router.monitoring.exposition import Histogram, labels
-from lorikeet_router.monitoring.record import CAUSES, Record
+from lorikeet_router.pipeline.context import CAUSES, Record
 
 MOST_ADAPTER_LABELS = 256
 _IDLE_SECONDS = 3600  # after which an adapter gives up its label to another

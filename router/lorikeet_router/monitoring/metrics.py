@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
-from lorikeet_router.adapters.catalog import Catalog
+from lorikeet_router.adapters.registry import Catalog
 from lorikeet_router.config import RouterConfig
-from lorikeet_router.jobs import AdapterRef, Occupancy, TokenEngine
+from lorikeet_router.engine.interface import AdapterRef, Occupancy, TokenEngine
 from lorikeet_router.monitoring.counts import EngineCounts, RequestCounts, Usage
 from lorikeet_router.monitoring.exposition import Page, labels
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.monitoring.metrics import Metrics
-from lorikeet_router.monitoring.record import Record
+from lorikeet_router.pipeline.context import Record
 
 logger = logging.getLogger("lorikeet_router.requests")
 

@@ -14,7 +14,7 @@ from opentelemetry.trace import SpanKind, StatusCode, format_trace_id, set_span_
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from lorikeet_router.config import Collector, RouterConfig
-from lorikeet_router.monitoring.record import Record
+from lorikeet_router.pipeline.context import Record
 
 _EXPORT_SECONDS = 2  # a collector that is down must not hold up the exit
 _CONVENTIONS = {  # OpenTelemetry's names for fields of the log

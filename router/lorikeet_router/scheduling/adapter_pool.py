@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from lorikeet_router.engine.interface import AdapterRef
 from lorikeet_router.errors import AdapterError, InvalidRequestError
-from lorikeet_router.jobs import AdapterRef
 from lorikeet_router.scheduling.plan import AdapterLoad, AdapterUnload
 from lorikeet_router.scheduling.sequence import Sequence
 from lorikeet_router.scheduling.time_slices import (
@@ -21,7 +21,7 @@ from lorikeet_router.scheduling.time_slices import (
     TIME_SLICE,
     PreemptionHistory,
 )
-from lorikeet_router.sizes import format_size
+from lorikeet_router.utils.sizes import format_size
 
 # Each load takes one of the shard's threads, and processor time from its steps.
 LOADS_AT_ONCE = 3

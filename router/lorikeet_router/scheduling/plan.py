@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lorikeet_router.engine.interface import AdapterRef, Constraint, Job, Pooling, Sampled
 from lorikeet_router.errors import RequestError
-from lorikeet_router.jobs import AdapterRef, Constraint, Job, Pooling, Sampled
 from lorikeet_router.scheduling.rotary import RotaryRule
 
 

@@ -8,8 +8,8 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from lorikeet_router.engine.interface import AdapterRef, Job, Occupancy, Pooling, Sampled
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
-from lorikeet_router.jobs import AdapterRef, Job, Occupancy, Pooling, Sampled
 from lorikeet_router.scheduling.adapter_pool import AdapterPool
 from lorikeet_router.scheduling.batcher import Batcher
 from lorikeet_router.scheduling.drafts import NgramProposer

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from lorikeet_router.jobs import Job, Pooling
+from lorikeet_router.engine.interface import Job, Pooling
 from lorikeet_router.scheduling.blocks import block_hash
 from lorikeet_router.scheduling.drafts import NgramProposer
 

@@ -19,7 +19,7 @@ from lorikeet_router.text.config import (
     read_eos_token_ids,
     read_templates,
 )
-from lorikeet_router.text.spelling import SPACE_MARK
+from lorikeet_router.text.token_bytes import SPACE_MARK
 
 REFUSED = 3  # the exit status that comes with a refusal
 _MAX_ANSWER_BYTES = 1 << 20  # bounds what the router keeps for one adapter

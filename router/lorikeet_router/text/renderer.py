@@ -15,10 +15,10 @@ import weakref
 from contextlib import suppress
 
 from lorikeet_router.errors import GenerationError, MissingVariableError, TemplateError
-from lorikeet_router.fair_share import FairSemaphore
-from lorikeet_router.request import Chat
+from lorikeet_router.pipeline.request import Chat
 from lorikeet_router.text import sandbox
 from lorikeet_router.text.chat_template import ChatTemplate
+from lorikeet_router.utils.fair_share import FairSemaphore
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from lorikeet_router.text.config import (
     read_eos_token_ids,
     read_templates,
 )
-from lorikeet_router.text.spelling import SPACE_MARK, Spelling, spelling_for
+from lorikeet_router.text.token_bytes import SPACE_MARK, Spelling, spelling_for
 
 __all__ = ["Tokenizer", "TokenizerError"]
 

@@ -1,6 +1,6 @@
 import asyncio
 
-from lorikeet_router.adapters.once import Once
+from lorikeet_router.utils.single_flight import Once
 
 
 def test_the_least_recently_used_result_is_forgotten():

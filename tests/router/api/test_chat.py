@@ -3,7 +3,7 @@ import json
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from lorikeet_router.jobs import Sampling
+from lorikeet_router.engine.interface import Sampling
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.router.http_app import events
 from tests.router.tiny_tokenizers import END, USER, write_tokenizer

@@ -1,7 +1,7 @@
 import pytest
 
+from lorikeet_router.engine.interface import Sampling
 from lorikeet_router.errors import GenerationError
-from lorikeet_router.jobs import Sampling
 from tests.router.http_app import events
 from tests.router.tiny_tokenizers import END
 

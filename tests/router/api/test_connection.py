@@ -8,7 +8,7 @@ import pytest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from lorikeet_router.api import connection
+from lorikeet_router.api.http import connection
 from tests.router.http_app import wait_until
 from tests.router.live_app import listening
 

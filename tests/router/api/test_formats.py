@@ -3,10 +3,10 @@ import json
 import pytest
 from fastapi.testclient import TestClient
 
-from lorikeet_router.api.app import create_app
-from lorikeet_router.api.formats import FormatFields
+from lorikeet_router.api.fields.formats import FormatFields
+from lorikeet_router.api.http.app import create_app
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.request import Grammar
+from lorikeet_router.pipeline.request import Grammar
 from tests.router.http_app import router_config
 
 SCHEMA = {"enum": [None, 7]}

@@ -16,14 +16,14 @@ from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from lorikeet_proto import inference_pb2 as messages
 from lorikeet_proto.inference_pb2_grpc import InferenceStub
-from lorikeet_router.api.adapters import AdapterCard
-from lorikeet_router.api.app import create_app
-from lorikeet_router.api.blend import MergedAdapters
-from lorikeet_router.api.native_body import Parameters
+from lorikeet_router.api.admin.adapters import AdapterCard
+from lorikeet_router.api.fields.adapter import MergedAdapters
+from lorikeet_router.api.grpc.server import RpcServer
+from lorikeet_router.api.grpc.service import Inference
+from lorikeet_router.api.http.app import create_app
+from lorikeet_router.api.tgi.body import Parameters
+from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.errors import AdapterError, GenerationError
-from lorikeet_router.rpc.server import RpcServer
-from lorikeet_router.rpc.service import Inference
-from lorikeet_router.tenants import Tenant
 from tests.router.fake_engine import STALL
 from tests.router.http_app import events, router_config, wait_until
 from tests.router.tiny_tokenizers import END
@@ -242,7 +242,7 @@ def test_a_tenant_is_confined_as_over_rest(start, engine, caplog):
 
 
 def test_a_caller_that_stops_reading_loses_its_place(start, engine, monkeypatch):
-    monkeypatch.setattr("lorikeet_router.rpc.call.STALL_SECONDS", 0.2)
+    monkeypatch.setattr("lorikeet_router.api.grpc.call.STALL_SECONDS", 0.2)
     server = start(max_concurrent_requests=1, max_total_tokens=10**9)
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
     with grpc.insecure_channel(server.address, small_window) as channel:

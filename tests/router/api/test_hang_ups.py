@@ -9,8 +9,8 @@ from http.client import HTTPConnection
 import pytest
 import uvicorn
 
-from lorikeet_router.api import exchange
-from lorikeet_router.api.app import create_app
+from lorikeet_router.api.http import exchange
+from lorikeet_router.api.http.app import create_app
 from lorikeet_router.errors import GenerationError
 from tests.router.fake_engine import STALL
 from tests.router.http_app import router_config, wait_until

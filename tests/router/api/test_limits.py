@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorikeet_router.api import body, connection
-from lorikeet_router.api.app import create_app
-from lorikeet_router.api.errors import UnreadableBodyError
-from lorikeet_router.tenants import Tenant
+from lorikeet_router.api.http import body, connection
+from lorikeet_router.api.http.app import create_app
+from lorikeet_router.api.http.errors import UnreadableBodyError
+from lorikeet_router.auth.tenants import Tenant
 from tests.router.fake_engine import STALL
 from tests.router.http_app import router_config, wait_until
 from tests.router.live_app import listening
@@ -84,7 +84,7 @@ def test_a_tenant_at_its_limit_leaves_the_rest_to_others(start, engine):
 
 
 def test_large_bodies_have_a_budget_that_small_ones_pass(start, engine, monkeypatch):
-    monkeypatch.setattr("lorikeet_router.admission._LARGE_BODIES", 1)
+    monkeypatch.setattr("lorikeet_router.pipeline.admission._LARGE_BODIES", 1)
     client, engine.script = start(payload_limit=200_000), [70, STALL]
     large = json.dumps(SHORT).ljust(200_000)
 
@@ -113,7 +113,7 @@ def test_large_bodies_have_a_budget_that_small_ones_pass(start, engine, monkeypa
 def test_an_answered_request_leaves_room_for_the_very_next(
     tmp_path, engine, tokenizer, monkeypatch, path, sent
 ):
-    monkeypatch.setattr("lorikeet_router.admission._LARGE_BODIES", 1)
+    monkeypatch.setattr("lorikeet_router.pipeline.admission._LARGE_BODIES", 1)
     config = router_config(tmp_path, payload_limit=200_000, max_concurrent_requests=1)
     app, followers = create_app(config, engine, tokenizer), []
 

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from lorikeet_router.auth.tenants import Tenant
+from lorikeet_router.engine.interface import Occupancy, StepReport
 from lorikeet_router.errors import GenerationError
-from lorikeet_router.jobs import Occupancy, StepReport
 from lorikeet_router.monitoring import counts
-from lorikeet_router.tenants import Tenant
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.router.fake_engine import write_adapter
 
@@ -185,5 +185,5 @@ def test_what_a_template_quotes_is_logged_only_for_debugging(client_with, tokeni
 
 
 def test_a_start_without_traces_imports_none_of_their_code():
-    code = "import sys, lorikeet.serving; sys.exit(any('opentelemetry.sdk' in name for name in sys.modules))"
+    code = "import sys, lorikeet.commands.serve; sys.exit(any('opentelemetry.sdk' in name for name in sys.modules))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

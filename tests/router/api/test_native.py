@@ -1,7 +1,7 @@
 import pytest
 
+from lorikeet_router.engine.interface import Sampling, Watermark
 from lorikeet_router.errors import AdapterError, GenerationError
-from lorikeet_router.jobs import Sampling, Watermark
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.router.fake_engine import write_adapter
 from tests.router.http_app import events

@@ -7,7 +7,7 @@ from fastapi.routing import iter_route_contexts
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
-from lorikeet_router.api.openapi.document import openapi_document
+from lorikeet_router.api.http.openapi import openapi_document
 from lorikeet_router.errors import GenerationError
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.router.fake_engine import write_adapter

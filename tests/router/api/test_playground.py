@@ -5,7 +5,7 @@ import re
 import pytest
 from fastapi.testclient import TestClient
 
-from lorikeet_router.api.app import create_app
+from lorikeet_router.api.http.app import create_app
 from tests.router.http_app import router_config
 
 

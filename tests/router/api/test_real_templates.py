@@ -10,7 +10,7 @@ import pytest
 from fastapi.testclient import TestClient
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from lorikeet_router.api.app import create_app
+from lorikeet_router.api.http.app import create_app
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.router.fake_engine import FakeEngine, write_adapter
 from tests.router.http_app import router_config

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lorikeet_router.api.completions_body import CompletionsBody
-from lorikeet_router.api.foreign import FOREIGN
-from lorikeet_router.api.native_body import Parameters
+from lorikeet_router.api.fields.unsupported import FOREIGN
+from lorikeet_router.api.openai.completions_body import CompletionsBody
+from lorikeet_router.api.tgi.body import Parameters
 from lorikeet_router.text.tokenizer import Tokenizer
 
 JSON = {"content-type": "application/json"}

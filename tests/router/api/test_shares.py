@@ -6,12 +6,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from lorikeet_router.admission import Admission
-from lorikeet_router.api.exchange import Reply
+from lorikeet_router.api.http.exchange import Reply
+from lorikeet_router.auth.keys import Caller
+from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.errors import OverloadedError
-from lorikeet_router.keys import Caller
-from lorikeet_router.monitoring.record import Record
-from lorikeet_router.tenants import Tenant
+from lorikeet_router.pipeline.admission import Admission
+from lorikeet_router.pipeline.context import Record
 from tests.router.http_app import events, router_config
 
 CAPPED, GREEDY, QUIET = (

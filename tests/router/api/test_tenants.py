@@ -4,9 +4,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.config import NamedAdapter
-from lorikeet_router.request import AdapterName
-from lorikeet_router.tenants import Tenant
+from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.router.fake_engine import write_adapter
 

@@ -6,11 +6,11 @@ import pytest
 from fastapi.testclient import TestClient
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from lorikeet_router.api.app import create_app
-from lorikeet_router.request import Tools
+from lorikeet_router.api.http.app import create_app
+from lorikeet_router.pipeline.request import Tools
+from lorikeet_router.structured.tools.parser import CallReader
+from lorikeet_router.structured.tools.syntax import COMMON
 from lorikeet_router.text.tokenizer import Tokenizer
-from lorikeet_router.tools.reader import CallReader
-from lorikeet_router.tools.syntax import COMMON
 from tests.router.fake_engine import FakeEngine, write_adapter
 from tests.router.http_app import events, router_config
 from tests.router.tiny_tokenizers import END, USER, write_tokenizer

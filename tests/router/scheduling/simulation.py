@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
+from lorikeet_router.engine.interface import AdapterRef, Job, Sampled
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
-from lorikeet_router.jobs import AdapterRef, Job, Sampled
 from lorikeet_router.scheduling.adapter_pool import LOADS_AT_ONCE
 from lorikeet_router.scheduling.plan import AdapterLoad, PoolingOutput, PromptLogprobs, SchedulerLimits
 from lorikeet_router.scheduling.rotary import RotaryRule

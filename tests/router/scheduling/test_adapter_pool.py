@@ -2,8 +2,8 @@
 
 import pytest
 
+from lorikeet_router.engine.interface import Job
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.jobs import Job
 from tests.router.scheduling.simulation import Simulation, adapter, limits
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from lorikeet_router.jobs import Job
+from lorikeet_router.engine.interface import Job
 from lorikeet_router.scheduling.drafts import NgramProposer
 from tests.router.scheduling.simulation import Simulation, limits
 

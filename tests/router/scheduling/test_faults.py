@@ -1,6 +1,6 @@
 """A shard that dies. The simulation's `finish` checks that every answer is still the solo run's."""
 
-from lorikeet_router.jobs import Job
+from lorikeet_router.engine.interface import Job
 from lorikeet_router.scheduling.sequence import Sequence
 from tests.router.scheduling.simulation import KILLER, Simulation, Thirds, adapter, limits
 

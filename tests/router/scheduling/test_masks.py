@@ -1,6 +1,6 @@
 """The pace of constrained sequences and of their neighbours, counted in steps."""
 
-from lorikeet_router.jobs import Job
+from lorikeet_router.engine.interface import Job
 from tests.router.scheduling.simulation import Simulation, Thirds, limits
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from lorikeet_router.jobs import Job
+from lorikeet_router.engine.interface import Job
 from tests.router.scheduling.simulation import POISON, Simulation, adapter, limits
 
 PROMPT = tuple(range(18))

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from lorikeet_router.engine.interface import Job, Sampling
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.jobs import Job, Sampling
 from lorikeet_router.scheduling.rotary import RotaryRule
 from tests.router.scheduling.simulation import KILLER, POISON, VOCAB, Simulation, Thirds, adapter, limits
 

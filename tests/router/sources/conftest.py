@@ -4,9 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorikeet_router.adapters import hub_access, transfer, versions
-from lorikeet_router.adapters.sources import Sources
-from lorikeet_router.request import AdapterName
+from lorikeet_router.adapters import hub_access, versions
+from lorikeet_router.adapters.resolver import Sources
+from lorikeet_router.pipeline.request import AdapterName
+from lorikeet_router.storage import transfer
 from tests.router.http_app import source_config
 from tests.router.mock_hub import serve_mock_hub
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from lorikeet_router.errors import AdapterError
-from lorikeet_router.request import AdapterName
+from lorikeet_router.pipeline.request import AdapterName
 from tests.router.fake_engine import write_adapter
 from tests.router.mock_hub import ADAPTER
 
@@ -54,9 +54,9 @@ def test_a_cleaned_cache_is_filled_again(server, hub, tmp_path):
 KILLED_WHILE_WRITING = """
 import asyncio, os, signal, sys
 from pathlib import Path
-from lorikeet_router.adapters.cache import DiskCache, lease_of
-from lorikeet_router.adapters.disk import Disk
-from lorikeet_router.adapters.local import LocalFolder
+from lorikeet_router.storage.disk_cache import DiskCache, lease_of
+from lorikeet_router.storage.disk import Disk
+from lorikeet_router.storage.local import LocalFolder
 cache, locks = DiskCache(Path(sys.argv[1]), 1 << 20, lambda _: False), []
 for folder in sys.argv[2:]:
     listing = asyncio.run(LocalFolder(Path(folder), Disk(None)).look())

@@ -11,12 +11,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from lorikeet_router.adapters import cache, disk, downloads, local, transfer, versions
-from lorikeet_router.adapters.disk import DiskError
-from lorikeet_router.adapters.sources import Sources
+from lorikeet_router.adapters import versions
+from lorikeet_router.adapters.resolver import Sources
 from lorikeet_router.errors import AdapterError
-from lorikeet_router.fair_share import current_tenant
-from lorikeet_router.request import AdapterName
+from lorikeet_router.pipeline.request import AdapterName
+from lorikeet_router.storage import disk, downloads, local, transfer
+from lorikeet_router.storage import disk_cache as cache
+from lorikeet_router.storage.disk import DiskError
+from lorikeet_router.utils.fair_share import current_tenant
 from tests.router.fake_engine import write_adapter
 from tests.router.http_app import source_config
 from tests.router.mock_hub import ADAPTER

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from lorikeet_router.adapters import transfer
 from lorikeet_router.errors import AdapterError
-from lorikeet_router.request import AdapterName
+from lorikeet_router.pipeline.request import AdapterName
+from lorikeet_router.storage import transfer
 from tests.router.fake_engine import write_adapter
 from tests.router.mock_hub import ADAPTER
 

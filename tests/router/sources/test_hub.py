@@ -4,9 +4,9 @@ import logging
 import pytest
 from huggingface_hub import constants
 
-from lorikeet_router.adapters.files import ALL_FILES
-from lorikeet_router.adapters.transfer import waiting_out_rate_limits
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
+from lorikeet_router.storage.files import ALL_FILES
+from lorikeet_router.storage.transfer import waiting_out_rate_limits
 from tests.router.fake_engine import write_adapter
 from tests.router.mock_hub import ADAPTER
 from tests.router.mock_socks import serve_mock_socks

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from lorikeet_router.adapters.cache import DiskCache
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
+from lorikeet_router.storage.disk_cache import DiskCache
 from tests.router.fake_engine import write_adapter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

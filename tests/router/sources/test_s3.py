@@ -8,17 +8,16 @@ import pytest
 from botocore.config import Config
 from moto.s3.models import s3_backends
 
-from lorikeet import model_bucket
-from lorikeet.errors import LaunchError
-from lorikeet.model_name import parse_model_name
-from lorikeet.model_source import find_model
-from lorikeet_router.adapters.buckets import Buckets
 from lorikeet_router.adapters.names import Names
-from lorikeet_router.adapters.place import File
 from lorikeet_router.config import NamedAdapter
-from lorikeet_router.errors import AdapterError, AdapterNotFoundError
-from lorikeet_router.request import AdapterName
-from lorikeet_router.s3_address import S3Address
+from lorikeet_router.errors import AdapterError, AdapterNotFoundError, LaunchError
+from lorikeet_router.pipeline.request import AdapterName
+from lorikeet_router.storage import model_bucket
+from lorikeet_router.storage.buckets import Buckets
+from lorikeet_router.storage.location import File
+from lorikeet_router.storage.model_name import parse_model_name
+from lorikeet_router.storage.model_source import find_model
+from lorikeet_router.storage.s3_address import S3Address
 from tests.router.http_app import source_config
 from tests.router.mock_hub import ADAPTER
 from tests.router.mock_s3 import serve_mock_s3

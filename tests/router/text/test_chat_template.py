@@ -4,13 +4,13 @@ import psutil
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from lorikeet_router.api.messages import read_messages
+from lorikeet_router.api.fields.messages import read_messages
 from lorikeet_router.errors import GenerationError, TemplateError
-from lorikeet_router.fair_share import current_tenant
-from lorikeet_router.request import Chat
+from lorikeet_router.pipeline.request import Chat
 from lorikeet_router.text.chat_template import ChatTemplate
 from lorikeet_router.text.renderer import Renderer
 from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
+from lorikeet_router.utils.fair_share import current_tenant
 from tests.router.older_tokenizers import write_json
 from tests.router.tiny_tokenizers import END, USER, write_tokenizer
 

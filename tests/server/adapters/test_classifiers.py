@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModel
 
 from lorikeet_proto.shard_pb2 import Blend
-from lorikeet_router.jobs import Job
+from lorikeet_router.engine.interface import Job
 from lorikeet_server.errors import RefusalError
 from tests.server.local_engine import ref, together
 from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Shard

@@ -5,8 +5,8 @@ from copy import copy
 
 import pytest
 
+from lorikeet_router.engine.interface import Job
 from lorikeet_router.errors import GenerationError, InvalidRequestError
-from lorikeet_router.jobs import Job
 from tests.server.local_engine import Cycle, LocalShards, answer, running, together
 from tests.server.rig import FLOAT32_TOLERANCE, Shard
 from tests.tiny_models import Judge, prompt

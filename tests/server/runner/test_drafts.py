@@ -2,7 +2,7 @@
 
 import pytest
 
-from lorikeet_router.jobs import Job, Sampling, Watermark
+from lorikeet_router.engine.interface import Job, Sampling, Watermark
 from tests.server.local_engine import Cycle, ref, together
 from tests.server.rig import FLOAT32_TOLERANCE, Shard
 from tests.tiny_models import Judge, prompt, write_adapter, write_model

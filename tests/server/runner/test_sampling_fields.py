@@ -7,8 +7,8 @@ import torch
 
 from lorikeet_kernels.interface import SamplingMetadata
 from lorikeet_proto import shard_pb2
+from lorikeet_router.engine.interface import Sampling, Watermark
 from lorikeet_router.engine.messages import _sampling_message
-from lorikeet_router.jobs import Sampling, Watermark
 from lorikeet_server.runner.sampling import Sampler
 from lorikeet_server.startup.hardware import choose_hardware
 from tests.server.rig import settings

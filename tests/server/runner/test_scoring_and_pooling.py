@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from lorikeet_router.engine.interface import Job, Sampling, Watermark
 from lorikeet_router.errors import GenerationError
-from lorikeet_router.jobs import Job, Sampling, Watermark
 from lorikeet_server.runner.compiled_model import CompiledModel
 from lorikeet_server.runner.sampling import SCORED_AT_ONCE
 from tests.server.local_engine import Cycle, ref, together

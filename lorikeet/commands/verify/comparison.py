@@ -1,0 +1,119 @@
+"""Runs a few prompts through a real shard and through PEFT, both in float32, and compares the logprobs."""
+
+import asyncio
+import json
+import math
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from lorikeet.commands.adapter_inspection import InspectedAdapter
+from lorikeet.config.settings import Settings
+from lorikeet.config.shard_settings import shard_settings
+from lorikeet.logs import shard_log
+from lorikeet_router.engine.engine import Engine
+from lorikeet_router.engine.interface import AdapterRef, Job, Sampled, Sampling
+from lorikeet_router.engine.processes import ShardProcesses, start_shards
+from lorikeet_router.engine.shard_client import Shards
+from lorikeet_router.errors import LaunchError, RequestError
+
+TOLERANCE = 2e-3
+_PROMPTS = (
+    "The quick brown fox jumps over the lazy dog, and then",
+    "Question: How many customers ordered twice in 2021?\nAnswer:",
+    "def mean(values):\n    return",
+)
+_NEW_TOKENS, _TOP_TOKENS, _OWN_TOKENS = 12, 5, 8
+
+
+def verify(settings: Settings, model: Path, adapter: InspectedAdapter) -> None:
+    if adapter.traits.labels:
+        raise LaunchError("--verify compares generated tokens, and a classifier has none; leave it out")
+    prompts = _prompts(adapter)
+    length = max(map(len, prompts)) + _NEW_TOKENS
+    settings = replace(settings, dtype="float32", max_batch_total_tokens=2 * length, cuda_graphs=())
+    # One after the other, so that the memory holds only one copy of the model.
+    with shard_log(settings) as log, start_shards(shard_settings(settings, model), log) as processes:
+        processes.wait_until_ready()
+        try:
+            answers = asyncio.run(_generate(processes, adapter.folder, prompts))
+        except RequestError as error:
+            raise LaunchError(f"adapter {adapter.id!r}: {error}") from error
+    ours = [logprob for answer in answers for token in answer for _, logprob in token.top]
+    peft = _ask_peft(model, adapter, prompts, answers)
+    difference, effect = _largest_difference(ours, peft["adapted"]), _largest_difference(ours, peft["plain"])
+    print(f"Largest difference from PEFT: {difference:.1e}, over {len(ours)} logprobs in float32")
+    print(f"Largest effect of the adapter: {effect:.1e}", flush=True)
+    if not difference <= TOLERANCE:
+        raise LaunchError(
+            f"the answers differ from PEFT's by more than {TOLERANCE:g}; "
+            "don't serve this adapter, and report it with its adapter_config.json"
+        )
+    if effect <= TOLERANCE:
+        print("It matches PEFT, but changes these prompts' answers too little for that to show much.")
+    else:
+        print("It matches PEFT.")
+
+
+def _prompts(adapter: InspectedAdapter) -> list[tuple[int, ...]]:
+    """The last holds added tokens, whose rows no other would read. An aLoRA's invocation ends each."""
+    prompts = [adapter.tokenizer.encode(text) for text in _PROMPTS]
+    prompts[-1] += sorted(adapter.tokenizer.changes.tokens)[-_OWN_TOKENS:]
+    size, invocation = adapter.traits.vocab_size, adapter.traits.invocation
+    return [(*(token for token in prompt if token < size), *invocation) or (0,) for prompt in prompts]
+
+
+async def _generate(
+    processes: ShardProcesses, folder: Path, prompts: list[tuple[int, ...]]
+) -> list[list[Sampled]]:
+    shards = Shards(processes.socket_paths)
+    engine = Engine(shards, await shards.info(), batch_size=1)
+    running = asyncio.create_task(engine.run())
+    try:
+        traits = await engine.check_adapter(folder)
+        ref = AdapterRef(folder, "", traits.size_bytes, traits.invocation)
+        jobs = [
+            Job(prompt, _NEW_TOKENS, sampling=Sampling(top_n=_TOP_TOKENS), adapter=ref) for prompt in prompts
+        ]
+        return [[token async for token in engine.submit(job)] for job in jobs]
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+
+
+def _ask_peft(
+    model: Path, adapter: InspectedAdapter, prompts: list[tuple[int, ...]], answers: list[list[Sampled]]
+) -> dict[str, list[float | None]]:
+    samples = [
+        {
+            "tokens": [*prompt, *(token.id for token in answer[:-1])],
+            "ids": [[token_id for token_id, _ in token.top] for token in answer],
+        }
+        for prompt, answer in zip(prompts, answers, strict=True)
+    ]
+    folders = {"model": str(model), "adapter": str(adapter.folder)}
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "lorikeet.commands.verify.peft_side"],
+        input=json.dumps(folders | {"vocab_size": adapter.traits.vocab_size, "samples": samples}),
+        capture_output=True,
+        text=True,
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},  # or PEFT looks on the hub for a file that a folder lacks
+    )
+    if done.returncode:
+        last_line = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+        answer = {"obstacle": f"transformers with PEFT failed ({last_line[:300]})"}
+    else:
+        answer = json.loads(done.stdout.splitlines()[-1])  # a library may have printed before it
+    if "obstacle" in answer:
+        raise LaunchError(
+            f"the adapter can't be verified, as {answer['obstacle']}; "
+            "compare its answers with those of the program that trained it"
+        )
+    return answer  # type: ignore[return-value]
+
+
+def _largest_difference(ours: list[float], theirs: list[float | None]) -> float:
+    gaps = [abs(one - other) for one, other in zip(ours, theirs, strict=True) if other is not None]
+    return max(gaps, key=lambda gap: math.inf if math.isnan(gap) else gap, default=math.inf)

@@ -1,0 +1,138 @@
+"""Reads the command line and, for what it leaves out, the environment."""
+
+import argparse
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from lorikeet.config import vllm
+from lorikeet.config.flag import Flag, flags_of, variable_of
+from lorikeet.config.other_servers import FOREIGN, REFUSED, Foreign
+from lorikeet.config.rules import Notice, reconcile
+from lorikeet.config.settings import Access, Answers, Settings
+from lorikeet.config.values import SWITCH, Kind
+from lorikeet_router.errors import LaunchError
+
+# For a Service named x, Kubernetes gives every pod X_PORT=tcp://10.0.0.1:80.
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.*")
+_ROWS = (*FOREIGN, *vllm.FOREIGN)
+_FOREIGN_KINDS = {name: row.kind for row in _ROWS for name in row.names.split()}
+_FOREIGN_VARIABLES = {variable_of(name) for row in FOREIGN for name in row.names.split()}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """argparse only collects each spelling's texts, so that flags and variables are then read alike."""
+    ours = set()
+    for section in Settings.__bases__:
+        group = parser.add_argument_group(section.__name__.lower())
+        for flag in flags_of(section):
+            first, *others = flag.spellings
+            meaning = flag.meaning + (
+                f" (default: {flag.default})" if flag.default and flag.kind is not SWITCH else ""
+            )
+            group.add_argument(first, **_options(first, flag.kind, meaning))
+            for other in others:
+                group.add_argument(other, **_options(other, flag.kind, f"The same as {first}"))
+            for other in vllm.SPELLINGS.get(flag.field, ()):
+                group.add_argument(other, **_options(other, flag.kind, argparse.SUPPRESS))
+            ours.update(flag.spellings)
+    for name, kind in _FOREIGN_KINDS.items():
+        if name.startswith("--") and name not in ours:
+            parser.add_argument(name, **_options(name, kind, argparse.SUPPRESS))
+
+
+def _options(spelling: str, kind: Kind, meaning: str) -> dict[str, Any]:
+    options: dict[str, Any] = {"dest": spelling, "help": meaning, "default": []}
+    if spelling.startswith("--no-"):
+        return options | {"action": "append_const", "const": "false"}
+    if kind is SWITCH:
+        return options | {"action": "append_const", "const": "true"}
+    options |= {"action": "extend" if kind.nargs == "+" else "append", "metavar": kind.placeholder}
+    return options | {"nargs": kind.nargs} | ({"const": "true"} if kind.nargs == "?" else {})
+
+
+def read_settings(
+    arguments: Mapping[str, list[str]], environment: Mapping[str, str], *, serving: bool = True
+) -> tuple[Settings, list[Notice]]:
+    """`arguments` are argparse's. The notices wait for the log, whose form is a setting too."""
+    notices = []
+    texts = {  # by the name of a flag or a variable
+        name: [vllm.VALUES.get(name, {}).get(text, text) for text in given]
+        for name, given in arguments.items()
+    }
+    flags = flags_of(Settings)
+    variables = {name for flag in flags for name in flag.variables} | _FOREIGN_VARIABLES
+    for name in sorted(variables | {vllm.KEY_VARIABLE}):
+        text = environment.get(name, "")
+        if name.endswith("PORT") and _SERVICE_LINK.fullmatch(text):
+            notices.append((logging.INFO, f"{name} is ignored: {text} is a service's address, not a port"))
+        elif text:  # charts and compose files leave a variable empty to unset it
+            texts[name] = [text]
+
+    for name in _FOREIGN_KINDS:
+        notices += _judge_foreign(name, texts)
+    values, origins = {}, {}
+    for flag in flags:
+        names = _given(texts, [*flag.spellings, *vllm.SPELLINGS.get(flag.field, ())])
+        names = names or _given(texts, flag.variables)
+        if flag.field == "api_key" and not names and (names := _given(texts, [vllm.KEY_VARIABLE])):
+            notices.append((logging.INFO, f"{vllm.KEY_VARIABLE} is the server's key"))
+        if names:
+            values[flag.field], origins[flag.field] = _agreed_value(flag, names, texts), names[0]
+            if not flag.kind.repeats and len(set(texts[names[0]])) > 1:
+                notices.append(
+                    (logging.INFO, f"{names[0]} is given more than once, and only the last counts")
+                )
+    if not serving or values.get("download_only"):
+        unused = [
+            origins[flag.field]
+            for section in (Answers, Access)
+            for flag in flags_of(section)
+            if origins.get(flag.field, "").startswith("-")
+        ]
+        if not serving and values.pop("download_only", False):
+            unused.append(origins["download_only"])
+        notices += [(logging.INFO, f"{name} is ignored: no server is started") for name in unused]
+    settings, remarks = reconcile(Settings(**values), origins, environment)
+    return settings, notices + remarks
+
+
+def _given(texts: Mapping[str, list[str]], names: Iterable[str]) -> list[str]:
+    return [name for name in names if texts.get(name)]
+
+
+def _agreed_value(flag: Flag, names: list[str], texts: Mapping[str, list[str]]) -> Any:
+    first, *others = [_value(name, flag.kind, texts[name]) for name in names]
+    if any(other != first for other in others):
+        both = " and ".join(f"{name} {texts[name][-1]}" for name in names)
+        raise LaunchError(f"{both} set the same thing; leave one out")
+    return first
+
+
+def _value(name: str, kind: Kind, texts: list[str]) -> Any:
+    try:
+        for text in texts:
+            text.encode()
+        parsed = [kind.parse(text) for text in texts]
+    except UnicodeEncodeError:
+        raise LaunchError(f"{name} isn't valid UTF-8; retype it, or rename what it names") from None
+    except ValueError as error:
+        raise LaunchError(f"{name if name.startswith('-') else f'the variable {name}'}: {error}") from None
+    return sum(parsed, ()) if kind.repeats else parsed[-1]
+
+
+def _judge_foreign(spelling: str, texts: Mapping[str, list[str]]) -> list[Notice]:
+    for name in _given(texts, [spelling, variable_of(spelling)])[:1]:
+        kind, text = _FOREIGN_KINDS[spelling], ",".join(texts[name])
+        if _value(name, kind, texts[name]) is False and kind is SWITCH:
+            continue
+        for row in _rows_about(spelling, text)[:1]:
+            if row.verdict is REFUSED:
+                raise LaunchError(f"{name} {text} is refused: {row.reason}")
+            return [(row.verdict.value, f"{name} is ignored: {row.reason}")]  # its value may be a secret
+    return []
+
+
+def _rows_about(spelling: str, text: str) -> list[Foreign]:
+    return [row for row in _ROWS if spelling in row.names.split() and re.fullmatch(row.only, text, re.S)]

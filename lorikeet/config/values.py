@@ -1,0 +1,188 @@
+"""The kinds of value that flags take."""
+
+import logging
+import math
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from lorikeet_router.auth.tenants import KEY as KEY_PATTERN
+from lorikeet_router.auth.tenants import read_tenants
+from lorikeet_router.storage.s3_address import SCHEME, S3Address
+from lorikeet_router.utils.sizes import parse_size
+
+_MOST_SHARDS = 64  # each is a process, and they start before the model's heads are known
+_LARGEST_GRAPH = 4096
+_TOKEN_UNITS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # vLLM's
+_LOG_LEVELS = {
+    "trace": logging.DEBUG,
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warn": logging.WARNING,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "critical": logging.CRITICAL,
+    "off": logging.CRITICAL,
+}
+
+
+@dataclass(frozen=True)
+class Kind:
+    placeholder: str  # stands for the value in --help; empty for a switch, which takes none
+    parse: Callable[[str], Any]  # raises ValueError, whose message follows the flag's name
+    repeats: bool = False  # `parse` then gives tuples, which are joined
+    nargs: str | None = None  # argparse's
+
+
+def one_of(*choices: str) -> Kind:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+        return text
+
+    return Kind("|".join(choices), parse)
+
+
+def _whole(least: int, most: int, noun: str = "whole number") -> Kind:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise ValueError(f"{text!r} is not a {noun} from {least} to {most}")
+        return int(text)
+
+    return Kind("N", parse)
+
+
+def _number(holds: Callable[[float], bool], bounds: str) -> Kind:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if holds(float(text)):
+                return float(text)
+        raise ValueError(f"{text!r} is not a number {bounds}")
+
+    return Kind("F", parse)
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+        raise ValueError(f"{text!r} is neither true nor false")
+    return text.lower() in ("true", "1", "yes", "on")
+
+
+def _tokens(text: str) -> int | None:
+    if text in ("auto", "-1"):
+        return None
+    found = re.fullmatch(r"(\d{1,9})([kKmM])", text)
+    count: int = COUNT.parse(str(int(found[1]) * _TOKEN_UNITS[found[2]]) if found else text)
+    return count
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
+def _graph_sizes(text: str) -> tuple[int, ...]:
+    sizes = _words(text)
+    if not sizes or not all(size.isdecimal() and int(size) <= _LARGEST_GRAPH for size in sizes):
+        raise ValueError(f"{text!r} is neither 0 nor sizes up to {_LARGEST_GRAPH}, as in 1,8,32")
+    return tuple(int(size) for size in sizes if int(size))
+
+
+def _size(text: str) -> int:
+    if (size := parse_size(text)) >= 2**63:
+        raise ValueError(f"{text!r} is more than any machine has")
+    return size
+
+
+def _path(text: str, holds: Callable[[str], bool], noun: str) -> Path:
+    # Unlike Path's methods, these don't raise, nor take an unset shell variable for the current folder.
+    path = os.path.expanduser(text)  # noqa: PTH111
+    if not holds(path):
+        raise ValueError(f"{text!r} is not a {noun}")
+    return Path(path).absolute()
+
+
+def _root(text: str) -> tuple[Path | S3Address]:
+    return (S3Address.parse(text) if text.startswith(SCHEME) else FOLDER.parse(text),)
+
+
+def _template(text: str) -> str:
+    if "{{" in text or "{%" in text:
+        return text
+    path = _path(text, os.path.isfile, "file or a Jinja template")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"{text!r} can't be read as text ({error})") from None
+
+
+def _key(text: str) -> str:
+    if not KEY_PATTERN.fullmatch(text.strip()):  # a mounted secret often ends with a newline
+        raise ValueError("a key is one or more visible ASCII characters, without spaces")
+    return text.strip()
+
+
+def _collector(text: str) -> str | None:
+    if not text:
+        return None
+    with suppress(ValueError):
+        url = urlsplit(text if "://" in text else f"http://{text}")  # LoRAX and TGI take either
+        is_bare = url.hostname and url.port != 0 and not (url.path.strip("/") or url.query or url.username)
+        if is_bare and url.scheme in ("http", "https", "grpc"):
+            return f"{'https' if url.scheme == 'https' else 'http'}://{url.netloc}"
+    raise ValueError(
+        "give the collector's OTLP/gRPC address, as in http://localhost:4317, with no path or user"
+    )
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    origins = tuple(word.rstrip("/").lower() for word in _words(text))  # as browsers send them
+    if not all(re.fullmatch(r"\*|null|[a-z][a-z\d+.-]*://[^/*]+", origin) for origin in origins):
+        raise ValueError(f"{text!r} is neither * nor origins such as https://example.com")
+    return origins
+
+
+def _log_level(text: str) -> int:
+    # LoRAX and TGI also take levels for their own modules, as in "warn,text_generation_router=debug".
+    name = next((word for word in _words(text.lower()) if "=" not in word), "info")
+    if name not in _LOG_LEVELS:
+        raise ValueError(f"{text!r} is not one of debug, info, warn, error")
+    return _LOG_LEVELS[name]
+
+
+TEXT = Kind("TEXT", str)
+WORDS = Kind("A,B,...", _words, repeats=True)
+NAMES = Kind("NAME", lambda text: (text,) if text else (), repeats=True, nargs="+")
+SWITCH = Kind("", _truth)
+BOOL = Kind("true|false", _truth, nargs="?")
+COUNT = _whole(1, 2**31 - 1)
+TOKENS = Kind("N", _tokens)
+SECONDS = _whole(0, 2**31 - 1)
+DRAFTS = _whole(0, 32)
+ROWS = _whole(0, 2**20)
+SHARDS = _whole(1, _MOST_SHARDS)
+PORT = _whole(0, 65535, "port")
+FRACTION = _number(lambda number: 0 < number <= 1, "above 0 and at most 1")
+SHARE = _number(lambda number: 0 <= number < 1, "from 0 to below 1")
+PART = _number(lambda number: 0 < number < 1, "between 0 and 1")
+BIAS = _number(lambda number: 0 < number <= 100, "above 0 and at most 100")
+FACTOR = _number(lambda number: 1 <= number < math.inf, "of at least 1")
+GRAPH_SIZES = Kind("N,N,...", _graph_sizes, repeats=True)
+SIZE = Kind("SIZE", _size)
+FILE = Kind("FILE", lambda text: _path(text, os.path.isfile, "file"))
+FOLDER = Kind("DIR", lambda text: _path(text, os.path.isdir, "folder"))
+ROOTS = Kind("DIR|s3://...", _root, repeats=True)
+BUCKETS = Kind("BUCKET[/PREFIX],...", lambda text: tuple(map(S3Address.parse, _words(text))), repeats=True)
+SOURCE = one_of("hub", "local", "s3")
+SOURCES = Kind("local,hub,s3", lambda text: tuple(map(SOURCE.parse, _words(text) or [text])), repeats=True)
+NEW_FOLDER = Kind("DIR", lambda text: _path(text, bool, "folder's name"))
+TEMPLATE = Kind("FILE|TEXT", _template)
+KEY = Kind("KEY", _key)
+TENANTS = Kind("FILE", lambda text: read_tenants(FILE.parse(text)))
+COLLECTOR = Kind("URL", _collector)
+ORIGINS = Kind("URL,...", _origins, repeats=True)
+LOG_LEVEL = Kind("debug|info|warn|error", _log_level)

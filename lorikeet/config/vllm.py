@@ -1,0 +1,90 @@
+"""vLLM's flags. None has a variable, as in vLLM: shells and conda set HOST, and any script may set MODEL."""
+
+from lorikeet.config.other_servers import MISSING, REFUSED, UNNEEDED, Foreign
+from lorikeet.config.values import BOOL, SWITCH
+
+# By the field of `Settings` that they set.
+SPELLINGS = {
+    "model_id": ("--model",),
+    "quantize": ("--quantization", "-q"),
+    "huggingface_hub_cache": ("--download-dir",),
+    "num_shard": ("--tensor-parallel-size", "-tp"),
+    "cuda_memory_fraction": ("--gpu-memory-utilization",),
+    "eager": ("--enforce-eager",),
+    "max_batch_prefill_tokens": ("--max-num-batched-tokens",),
+    "prefix_caching": ("--enable-prefix-caching", "--no-enable-prefix-caching"),
+    "max_batch_size": ("--max-num-seqs",),
+    "max_top_n_tokens": ("--max-logprobs",),
+    "hostname": ("--host",),
+    "otlp_endpoint": ("--otlp-traces-endpoint",),
+}
+KEY_VARIABLE = "VLLM_API_KEY"  # to ignore it would leave a server open that was closed
+
+_QUANTIZATIONS = {"bitsandbytes": "bitsandbytes-nf4", "awq_marlin": "awq", "gptq_marlin": "gptq"}
+# Our word for each of vLLM's values that differs.
+VALUES = {
+    "--dtype": {"auto": "bfloat16", "half": "float16", "float": "float32"},
+    "--quantization": _QUANTIZATIONS,
+    "-q": _QUANTIZATIONS,
+}
+
+FOREIGN = (
+    Foreign("--enable-lora", UNNEEDED, "any request may name an adapter", SWITCH),
+    Foreign(
+        "--max-loras --max-cpu-loras --max-lora-rank",
+        UNNEEDED,
+        "adapters of any rank are loaded, as many as fit in --adapter-memory",
+    ),
+    Foreign("--fully-sharded-loras", UNNEEDED, "adapters are sliced in one way only", SWITCH),
+    Foreign("--enable-auto-tool-choice", UNNEEDED, "any chat may offer tools", SWITCH),
+    Foreign("--tool-call-parser", UNNEEDED, "the syntax of tool calls is read off the chat template"),
+    Foreign("--guided-decoding-backend", UNNEEDED, "every format is enforced by llguidance"),
+    Foreign(
+        "--enable-chunked-prefill --no-enable-chunked-prefill",
+        UNNEEDED,
+        "prompts are always computed in chunks, beside the running requests",
+        BOOL,
+    ),
+    Foreign("--block-size --swap-space", UNNEEDED, "blocks have one size, and are recomputed, not swapped"),
+    Foreign("--distributed-executor-backend", UNNEEDED, "the shards are processes on this machine"),
+    Foreign("--seed", UNNEEDED, "each request brings or draws its own seed"),
+    Foreign(
+        "--enable-prompt-tokens-details --enable-request-id-headers",
+        UNNEEDED,
+        "replies always have them",
+        SWITCH,
+    ),
+    Foreign(
+        "--disable-log-requests --disable-log-stats --disable-uvicorn-access-log",
+        UNNEEDED,
+        "--log-level says what is logged",
+        SWITCH,
+    ),
+    Foreign("--uvicorn-log-level", UNNEEDED, "--log-level says what is logged"),
+    Foreign("--lora-dtype --tokenizer-mode --load-format", UNNEEDED, "it is the only way here", only="auto"),
+    Foreign("--pipeline-parallel-size --data-parallel-size", UNNEEDED, "it is the only way here", only="1"),
+    Foreign("--generation-config", UNNEEDED, "the model's files set no sampling defaults", only="vllm"),
+    Foreign("--speculative-config", MISSING, "--speculate N guesses tokens from a request's own text"),
+    Foreign("--allowed-origins", MISSING, "no site is allowed until --cors-allow-origin names it"),
+    Foreign("--lora-dtype", REFUSED, "adapters have the model's --dtype; leave it out"),
+    Foreign("--load-format", REFUSED, "safetensors are read, or else pytorch_model.bin; leave it out"),
+    Foreign(
+        "--tokenizer --tokenizer-mode",
+        REFUSED,
+        "the tokenizer is the model's or the adapter's; put its files in that folder",
+    ),
+    Foreign("--hf-overrides", REFUSED, "config.json is read as it is; edit a copy of the model's folder"),
+    Foreign(
+        "--generation-config --override-generation-config",
+        REFUSED,
+        "sampling has no defaults but the API's; send the parameters with each request",
+    ),
+    Foreign("--reasoning-parser", REFUSED, "a model's thoughts stay in its answer's text; leave it out"),
+    Foreign(
+        "--pipeline-parallel-size --data-parallel-size",
+        REFUSED,
+        "only tensors are sharded; use --num-shard, or several servers",
+    ),
+    Foreign("--ssl-keyfile --ssl-certfile", REFUSED, "the server speaks plain HTTP; put a proxy before it"),
+    Foreign("--config", REFUSED, "no file of flags is read; give them on the command line, or as variables"),
+)

@@ -1,0 +1,86 @@
+"""What the server says of its model and limits."""
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse, Response
+from typing_extensions import TypedDict
+
+from lorikeet_router.config import RouterConfig
+from lorikeet_router.engine.interface import TokenEngine
+from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.text.tokenizer_pool import LANES
+
+
+class Info(TypedDict):
+    """The fields of both LoRAX and TGI, since a typed client may require any of them."""
+
+    model_id: str
+    model_sha: str | None
+    model_dtype: str
+    model_device_type: str
+    model_pipeline_tag: str
+    quantize: str | None
+    kernels: str
+    has_chat_template: bool
+    steps_outgrowing_graphs: int
+    max_concurrent_requests: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_top_n_tokens: int
+    max_input_length: int
+    max_input_tokens: int
+    max_total_tokens: int
+    max_batch_total_tokens: int
+    max_client_batch_size: int
+    waiting_served_ratio: float
+    max_waiting_tokens: int
+    eager_prefill: bool
+    validation_workers: int
+    router: str
+    version: str
+    sha: None
+    docker_label: None
+    request_logger_url: None
+
+
+def status_routes(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/info")
+    async def info() -> Response:
+        return JSONResponse(server_info(config, engine, tokenizer))
+
+    return routes
+
+
+def server_info(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> Info:
+    model = engine.info
+    return {
+        "model_id": config.model_id,
+        "model_sha": config.model_sha,
+        "model_dtype": model.dtype,
+        "model_device_type": model.device,
+        "model_pipeline_tag": "text-generation",
+        "quantize": model.quantize or None,
+        "kernels": model.kernels,
+        "has_chat_template": tokenizer.chat_template is not None,
+        "steps_outgrowing_graphs": engine.outgrown_steps,
+        "max_concurrent_requests": config.max_concurrent_requests,
+        "max_best_of": config.max_best_of,
+        "max_stop_sequences": config.max_stop_sequences,
+        "max_top_n_tokens": config.max_top_n_tokens,
+        "max_input_length": config.max_input_tokens,
+        "max_input_tokens": config.max_input_tokens,
+        "max_total_tokens": config.max_total_tokens,
+        "max_batch_total_tokens": model.block_count * model.block_size,
+        "max_client_batch_size": config.max_client_batch_size,
+        # In LoRAX's terms: a waiting request joins the next step that has room, however many are running.
+        "waiting_served_ratio": 0.0,
+        "max_waiting_tokens": 0,
+        "eager_prefill": True,
+        "validation_workers": LANES,
+        "router": "lorikeet",
+        "version": config.version,
+        "sha": None,
+        "docker_label": None,
+        "request_logger_url": None,
+    }

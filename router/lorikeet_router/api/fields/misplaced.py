@@ -1,0 +1,62 @@
+"""Unknown fields are ignored, as LoRAX and TGI do, unless one seems to be a misspelt or misplaced parameter.
+
+Ignoring such a field would give another answer, or the base model's, and the caller might never notice.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+
+from lorikeet_router.api.fields.unsupported import FOREIGN
+from lorikeet_router.errors import InvalidRequestError
+
+_ADAPTER_WORD = re.compile(r"adapt[eo]r|(?<![a-z])(q?lora|peft)")
+_ADAPTER_FIELDS = ("adapter", "adapter_id", "adapter_source", "merged_adapters", "model", "model_name")
+# Objects that OpenAI's clients, gateways and tracing tools fill with the caller's own notes.
+_NOTES = ("metadata", "litellm_metadata", "client_metadata", "tags", "labels", "trace")
+_MOST_FIELDS = 128  # comparing spellings takes about a hundred microseconds a name
+
+
+def refuse_stray_adapter(unknown: Mapping[str, object], remedy: str) -> None:
+    for name in _names(unknown):
+        if _suggests_adapter(name.lower()):
+            raise InvalidRequestError(f"the field {name!r} would be ignored here; {remedy}")
+
+
+def refuse_stray_parameter(unknown: Mapping[str, object], fields: Iterable[str], place: str) -> None:
+    """Foreign parameters that are spelt and placed right are left to `refuse_foreign`."""
+    rest = {name: value for name, value in unknown.items() if name not in FOREIGN}
+    if not rest:
+        return
+    spellings = {_letters(field): field for field in (*FOREIGN, *fields)}
+    for name in _names(rest):
+        for close in get_close_matches(_letters(name), spellings, 1, 0.9):
+            raise InvalidRequestError(
+                f"the field {name!r} would be ignored here; send it as `{spellings[close]}` {place}"
+            )
+
+
+def _names(unknown: Mapping[str, object]) -> Iterator[str]:
+    """Of the fields that have a value, at any depth."""
+    pending = [{name: value for name, value in unknown.items() if name not in _NOTES}]
+    seen = 0
+    while pending:
+        for name, value in pending.pop().items():
+            seen += 1
+            if seen > _MOST_FIELDS:
+                raise InvalidRequestError(f"there are over {_MOST_FIELDS} unknown fields; leave them out")
+            if value not in (None, "", [], {}):
+                yield name[:40]
+            if isinstance(value, dict):  # as under a misspelt `parameters`
+                pending.append(value)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _suggests_adapter(name: str) -> bool:
+    if _ADAPTER_WORD.search(name):
+        return True
+    # "mode" is a word of its own, and `model_id` is too far from either spelling of the model's field.
+    return name == "model_id" or (name != "mode" and bool(get_close_matches(name, _ADAPTER_FIELDS, 1, 0.8)))

@@ -1,0 +1,1 @@
+"""HTTP plumbing that every dialect shares: the route table, keys, bodies, replies and the playground."""

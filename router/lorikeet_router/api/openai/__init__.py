@@ -1,0 +1,1 @@
+"""OpenAI's dialect: chat, completions, embeddings and models."""

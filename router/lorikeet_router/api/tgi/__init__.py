@@ -1,0 +1,1 @@
+"""The dialect of TGI and LoRAX: generate, tokenize, embed and classify."""

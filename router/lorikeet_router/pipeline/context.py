@@ -1,0 +1,113 @@
+"""One request as the log, the metrics and the traces see it. It is filled in on the request's way."""
+
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from lorikeet_router.adapters.store import Adapter
+from lorikeet_router.auth.keys import Caller
+from lorikeet_router.errors import (
+    AdapterError,
+    AdapterNotFoundError,
+    ForbiddenError,
+    GenerationError,
+    IncompleteError,
+    InvalidRequestError,
+    OverloadedError,
+    TemplateError,
+    UnauthorizedError,
+)
+from lorikeet_router.pipeline.generation import Generation
+from lorikeet_router.pipeline.request import Timings
+
+ID_HEADER = "x-request-id"
+_USABLE_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
+
+_LONGEST_SUMMARY = 300  # characters
+_HUNG_UP = 499  # nginx's status for it
+_CAUSES = {  # LoRAX's names where it has one. The first that fits counts.
+    TemplateError: "template",
+    InvalidRequestError: "validation",
+    OverloadedError: "overloaded",
+    UnauthorizedError: "unauthorized",
+    ForbiddenError: "forbidden",
+    AdapterNotFoundError: "download_adapter",
+    AdapterError: "load_adapter",
+    IncompleteError: "incomplete",
+    GenerationError: "generation",
+}
+CAUSES = (*_CAUSES.values(), "dropped", "internal")
+
+
+@dataclass(slots=True)
+class Record:
+    route: str  # as in "POST /generate"
+    caller: Caller
+    id: str
+    traceparent: str
+    arrived_at: float = field(default_factory=time.perf_counter)
+    admitted_at: float = 0.0  # the `timings` count from here
+    status: int = (
+        _HUNG_UP  # until it is answered. A stream's or a gRPC call's is what a plain reply would have.
+    )
+    cause: str | None = "dropped"
+    reason: str = ""  # the error's message, which may quote the request
+    adapter_id: str | None = None  # as it was asked for, also if it is refused
+    adapter: Adapter | None = None
+    generations: list[Generation] = field(default_factory=list)
+    pooled_tokens: int = 0
+
+    @classmethod
+    def of(cls, route: str, caller: Caller | None, headers: Mapping[str, str]) -> "Record":
+        given = headers.get(ID_HEADER, "")
+        request_id = given if _USABLE_ID.fullmatch(given) else secrets.token_hex(16)
+        return cls(route, caller or Caller(), request_id, headers.get("traceparent", ""))
+
+    def succeeded(self) -> None:
+        self.status, self.cause = 200, None
+
+    def failed(self, status: int, error: Exception) -> None:
+        # Some routes put an error into their own words.
+        causes = (
+            name
+            for one in (error, error.__cause__)
+            for kind, name in _CAUSES.items()
+            if isinstance(one, kind)
+        )
+        self.status, self.reason = status, str(error)
+        self.cause = next(causes, "validation" if status < 500 else "internal")
+
+    @property
+    def summary(self) -> str:
+        """The reason without a quotation of the conversation, which a template's error can hold."""
+        return (self.reason.partition(": ")[0] if self.cause == "template" else self.reason)[
+            :_LONGEST_SUMMARY
+        ]
+
+    @property
+    def is_our_fault(self) -> bool:
+        return self.cause in ("generation", "incomplete", "internal")
+
+    @property
+    def started(self) -> list[Generation]:
+        """Those whose prompts have been computed."""
+        return [one for one in self.generations if one.generated_tokens]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.pooled_tokens + sum(len(one.prompt) for one in self.started)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(one.cached_tokens for one in self.started)
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(one.generated_tokens for one in self.generations)
+
+    @property
+    def timings(self) -> Timings | None:
+        """Of the answer that ended last."""
+        return max((one.timings for one in self.started), key=lambda one: one.total, default=None)

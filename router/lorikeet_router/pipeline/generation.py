@@ -1,0 +1,145 @@
+"""One running request: the engine's ids become text, until the engine or a stop string ends it."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from functools import cached_property
+
+from lorikeet_router.adapters.store import Adapter
+from lorikeet_router.engine.interface import Job, Sampled, TokenStream
+from lorikeet_router.errors import AdapterError, IncompleteError
+from lorikeet_router.pipeline.request import Chat, FinishReason, Request, Timings, Token
+from lorikeet_router.text.detokenizer import Detokenizer
+from lorikeet_router.text.stops import StopMatcher
+from lorikeet_router.text.tokenizer import Tokenizer
+
+# JSON has no infinity, and clients refuse null.
+_LOWEST_LOGPROB = -9999.0
+# A client that reads again after a pause may find any number of tokens, and must not get them in one turn.
+_TOKENS_PER_TURN = 256
+
+
+class Generation:
+    """An async iterator over a request's tokens. The last one has `finish` set."""
+
+    def __init__(
+        self,
+        request: Request,
+        job: Job,
+        stream: TokenStream,
+        adapter: Adapter | None,
+        tokenizer: Tokenizer,
+        arrived_at: float,
+        scorer: "Generation | None" = None,
+    ) -> None:
+        """`scorer` is another answer to the same prompt, which computes the prompt's logprobs for both."""
+        self.prompt = job.prompt
+        self.max_new_tokens = job.max_new_tokens
+        self.adapter = adapter
+        self.tokenizer = tokenizer  # the adapter's, if it has its own
+        self.seed = job.sampling.seed if job.sampling.temperature > 0 else None
+        self.generated_tokens = 0
+        self.finish: FinishReason | None = None
+        self._stream = stream
+        self._scorer = scorer
+        self._started = asyncio.Event()
+        # A chat's answer is a text of its own, which doesn't start with SentencePiece's space.
+        self._detokenizer = Detokenizer(tokenizer, () if isinstance(request.prompt, Chat) else job.prompt)
+        self._stops = StopMatcher(request.stop, keep=request.keep_stop)
+        self._decoded_length = 0
+        self._arrived_at = arrived_at
+        self._submitted_at = self._first_token_at = self._last_token_at = time.perf_counter()
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._stream.cached_tokens
+
+    @cached_property
+    def prompt_logprobs(self) -> Sequence[Sampled]:
+        """Of each prompt token but the first, from the first generated token on."""
+        if self._scorer is not None:
+            return self._scorer.prompt_logprobs
+        return [
+            Sampled(each.id, max(_LOWEST_LOGPROB, each.logprob), _finite(each.top))
+            for each in self._stream.prompt_logprobs
+        ]
+
+    @property
+    def has_more(self) -> bool:
+        """Whether the next token can be read without waiting."""
+        return self.finish is None and not self._ends_a_turn and self._stream.has_more
+
+    @property
+    def _ends_a_turn(self) -> bool:
+        return self.generated_tokens % _TOKENS_PER_TURN == _TOKENS_PER_TURN - 1
+
+    @property
+    def timings(self) -> Timings:
+        left_queue_at = self._submitted_at + self._stream.queue_seconds
+        return Timings(
+            preparation=self._submitted_at - self._arrived_at,
+            queue=self._stream.queue_seconds,
+            first_token=max(0.0, self._first_token_at - left_queue_at),
+            inference=max(0.0, self._last_token_at - left_queue_at),
+        )
+
+    def stop(self) -> None:
+        """End the answer here, as a stop string does."""
+        self.finish = "stop_sequence"
+        self._stream.close()
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> Token:
+        if self.finish is not None:
+            raise StopAsyncIteration
+        if self._ends_a_turn:
+            await asyncio.sleep(0)
+        try:
+            sampled = await self._stream.__anext__()
+        except StopAsyncIteration:
+            raise IncompleteError("the engine stopped before the last token; try again") from None
+        except AdapterError as error:
+            if self.adapter is None:
+                raise
+            raise self.adapter.blame(error) from error
+        self._last_token_at = time.perf_counter()
+        if self.generated_tokens == 0:
+            self._first_token_at = self._last_token_at
+            self._started.set()
+            if self._scorer is not None:
+                await self._scorer._started.wait()
+        self.generated_tokens += 1
+        return self._to_text(sampled)
+
+    def _to_text(self, sampled: Sampled) -> Token:
+        self.finish = sampled.finish
+        # Some tokenizers don't flag their end token as special. It is no part of the answer either way.
+        special = sampled.finish == "eos_token" or self.tokenizer.is_special(sampled.id)
+        piece = "" if special else self._detokenizer.add(sampled.id)
+        if sampled.finish is not None:
+            piece += self._detokenizer.flush()
+        offset = self._decoded_length
+        self._decoded_length += len(piece)
+
+        text = self._stops.add(piece, self.tokenizer.label(sampled.id) if special else "")
+        if self._stops.stopped and sampled.finish != "eos_token":
+            self.stop()
+        elif sampled.finish is not None:
+            text += self._stops.flush()
+
+        return Token(
+            id=sampled.id,
+            logprob=max(_LOWEST_LOGPROB, sampled.logprob),
+            text=text,
+            offset=offset,
+            # Clients skip special tokens, so one that brings held-back text must not be called that.
+            special=special and not text,
+            top=_finite(sampled.top),
+            finish=self.finish,
+        )
+
+
+def _finite(top: tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], ...]:
+    return tuple([(token_id, max(_LOWEST_LOGPROB, logprob)) for token_id, logprob in top])

@@ -1,0 +1,126 @@
+"""The one request that every dialect translates to, and what comes back for it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from lorikeet_router.engine.interface import Pooling, Sampling, SignMethod, Strategy
+
+AdapterSource = Literal["local", "hub", "s3"]
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterName:
+    id: str
+    source: AdapterSource | None = None  # None: the adapter roots first, then the hub
+    token: str | None = field(default=None, repr=False)  # the caller's, for a private adapter on the hub
+
+
+@dataclass(frozen=True, slots=True)
+class BlendName:
+    """A `Blend` whose adapters have yet to be found."""
+
+    members: tuple[AdapterName, ...]
+    weights: tuple[float, ...]
+    strategy: Strategy
+    density: float
+    sign_method: SignMethod
+
+
+Message = Mapping[str, object]  # `role` and `content` are strings; any other field is for the template
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """What the whole answer has to match. The last three fields are for the Lark grammar of tool calls."""
+
+    kind: Literal["json_schema", "regex", "lark"]
+    text: str
+    schemas: tuple[tuple[str, str, bool], ...] = ()  # each tool's name, JSON schema and `strict`
+    alternative: "Grammar | None" = None  # what the answer may match instead
+    guard: str = ""  # a Lark grammar that has to match together with `alternative`
+
+
+@dataclass(frozen=True, slots=True)
+class Tools:
+    definitions: tuple[Mapping[str, Any], ...]  # in OpenAI's shape; the model is shown all of them
+    callable: tuple[str, ...]  # the names of those that this answer may call
+    required: bool = False  # whether it has to
+    parallel: bool = True  # whether it may make several calls
+    introduction: str = ""
+    strict: frozenset[str] = frozenset()  # the names of those whose whole schema has to be enforced
+    text_format: Grammar | None = None  # what an answer without a call has to match
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """A prompt that is still a conversation: which template it gets can depend on the adapter."""
+
+    messages: tuple[Message, ...]
+    add_generation_prompt: bool = True
+    variables: Mapping[str, object] = field(default_factory=dict)  # the template's own switches
+    tools: Tools | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Each value is valid on its own. The pipeline checks those that depend on the server's limits."""
+
+    prompt: str | tuple[int, ...] | Chat
+    sampling: Sampling
+    adapter: AdapterName | BlendName | None = None
+    max_new_tokens: int | None = None  # None: as many as fit
+    truncate: int | None = None  # keep only this many of the prompt's last tokens
+    ignore_eos: bool = False
+    stop: tuple[str, ...] = ()
+    keep_stop: bool = False  # whether the stop string stays in the text
+    prompt_logprobs: bool = False
+    grammar: Grammar | None = None
+
+    @property
+    def callable_tools(self) -> Tools | None:
+        """They bring a grammar of their own."""
+        tools = self.prompt.tools if isinstance(self.prompt, Chat) else None
+        return tools if tools is not None and tools.callable else None
+
+
+@dataclass(frozen=True, slots=True)
+class PoolRequest:
+    """Asks for one vector for each prompt, all from the same version of the adapter."""
+
+    prompts: tuple[str | tuple[int, ...], ...]
+    pooling: Pooling
+    adapter: AdapterName | BlendName | None = None
+    truncate: int | None = None
+
+
+class Tokenized(NamedTuple):
+    text: str  # after the chat template, if there is one
+    spans: Iterable[tuple[int, str, tuple[int, int]]]  # id, piece of the vocabulary, characters of `text`
+
+
+class Token(NamedTuple):
+    """One generated token. The `text` of all of them, joined, is the answer."""
+
+    id: int
+    logprob: float  # always finite
+    text: str  # what can be sent now: maybe nothing, maybe also what earlier tokens held back
+    offset: int  # characters decoded before this token
+    special: bool  # a control token that adds no text
+    top: tuple[tuple[int, float], ...]  # (id, logprob), likeliest first
+    finish: FinishReason | None  # set on the last token
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Where a request's time went, in seconds."""
+
+    preparation: float  # fetching the adapter, tokenising and checking
+    queue: float
+    first_token: float  # from leaving the queue
+    inference: float  # from leaving the queue to the last token
+
+    @property
+    def total(self) -> float:
+        return self.preparation + self.queue + self.inference

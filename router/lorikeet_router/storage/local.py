@@ -1,0 +1,127 @@
+"""Adapters in folders under the operator's roots."""
+
+# Unlike Path's methods, os.path's take an overlong name for a missing one.
+# ruff: noqa: PTH112, PTH113, PTH208
+
+import os
+import stat
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path, PurePath
+
+from lorikeet_router.errors import AdapterError
+from lorikeet_router.storage import checkpoints
+from lorikeet_router.storage.disk import Disk, in_background
+from lorikeet_router.storage.files import ALL_FILES, CONFIG, WEIGHTS, is_cut_short, is_gguf, wanted_files
+from lorikeet_router.storage.location import File, Listing, RewrittenError, version_of
+
+_CHUNK_BYTES = 8 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class LocalFolder:
+    path: Path
+    disk: Disk = field(compare=False)
+    root: Path | None = None  # if set, the path counts only while this link leads to a folder above it
+    remote = False
+    address = None
+    trusted_seconds = 0.0
+
+    @classmethod
+    def under(cls, root: Path, adapter_id: str, disk: Disk) -> "LocalFolder | None":
+        """The id is confined by its spelling. Links in a root are the operator's own, and are followed."""
+        name = PurePath(adapter_id)
+        if ".." in name.parts or "\0" in adapter_id:
+            return None
+        path = root / name
+        return cls(path, disk, None if path.is_relative_to(root) else root)
+
+    async def look(self) -> Listing | None:
+        return await self.disk.run(self._look)
+
+    async def read(self, listing: Listing, file: File) -> AsyncGenerator[bytes, None]:
+        with _explained(file.name):
+            opened = await self.disk.run(lambda: Path(listing.location, file.name).open("rb"))  # noqa: SIM115
+            try:
+                while chunk := await self.disk.run(
+                    lambda: opened.read(min(_CHUNK_BYTES, file.size - opened.tell()))
+                ):
+                    yield chunk
+                if _stamp(await self.disk.run(lambda: os.fstat(opened.fileno()))) != file.stamp:
+                    raise RewrittenError
+            finally:
+                in_background(opened.close)
+
+    def _look(self) -> Listing | None:
+        if self.root is not None and not self.path.is_relative_to(os.path.realpath(self.root)):
+            return None
+        if is_gguf(self.path.name) and os.path.isfile(self.path):
+            return Listing("local", "", (), instead=(self.path.name,))
+        if not checkpoints.is_folder(self.path):
+            return None
+        target = Path(os.path.realpath(self.path))
+        listing = _latest(target.parent) if checkpoints.means_latest(target) else _list(target)
+        if listing and target != self.path and _linked_at(self.path) >= listing.written_at:
+            listing = replace(listing, written_at=0.0)  # a link made after the last write publishes the files
+        return listing and replace(listing, target=str(target))
+
+
+def _latest(run: Path) -> Listing | None:
+    """List the highest complete checkpoint. Without one, list the highest, so that its lack is reported."""
+    highest = None
+    for name in checkpoints.in_folder(run):
+        with suppress(RewrittenError):  # it is being pruned
+            if os.path.isdir(run / name):
+                listing = _list(Path(os.path.realpath(run / name)))
+                if not listing.lack() and not listing.cut_short:
+                    return listing
+                highest = highest or listing
+    return highest
+
+
+def _list(folder: Path) -> Listing:
+    found = {}
+    for name in ALL_FILES:
+        with _explained(name), suppress(FileNotFoundError, NotADirectoryError):
+            if stat.S_ISREG((status := (folder / name).stat()).st_mode):
+                found[name] = status
+    files = tuple(File(name, found[name].st_size, _stamp(found[name])) for name in wanted_files(found))
+    cut_short = any(_is_cut_short(folder, file) for file in files if file.name in (CONFIG, *WEIGHTS))
+    listing = Listing("local", version_of(files), files, location=str(folder), cut_short=cut_short)
+    times = [found[file.name].st_ctime for file in files]
+    if listing.lack():  # perhaps a file has just been removed, to be written again
+        with _explained("folder"):
+            times.append(folder.stat().st_ctime)
+            listing = replace(listing, instead=tuple(os.listdir(folder)))
+    return replace(listing, written_at=max(times))
+
+
+@lru_cache(maxsize=4096)
+def _is_cut_short(folder: Path, file: File) -> bool:
+    """Read each version's header only once. The file's stamp is a part of the key."""
+    return is_cut_short(folder / file.name)
+
+
+def _linked_at(path: Path) -> float:
+    """Return when the newest symbolic link in the path was made."""
+    with _explained("folder"):
+        return max((one.lstat().st_ctime for one in (path, *path.parents) if one.is_symlink()), default=0.0)
+
+
+def _stamp(status: os.stat_result) -> str:
+    # The change time catches a copy that keeps the size and the modification time, as `cp -p` may.
+    return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:  # it was there a moment ago
+        raise RewrittenError from error
+    except OSError as error:
+        raise AdapterError(
+            f"the server can't read its {name} ({error.strerror}); check its permissions and its volume"
+        ) from error

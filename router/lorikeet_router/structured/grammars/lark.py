@@ -1,0 +1,39 @@
+"""Writes every kind of grammar in llguidance's dialect of Lark."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+from llguidance import regex_to_lark
+
+from lorikeet_router.pipeline.request import Grammar
+from lorikeet_router.structured.grammars.schemas import json_rule
+
+# Otherwise llguidance insists on the tokenizer's own split of fixed text, and needs to call the tokenizer.
+_HEADER = '%llguidance {"no_forcing": true}\n'
+
+
+def to_lark(grammar: Grammar, drops_space: bool, textless: Sequence[int]) -> str:
+    """With `drops_space`, the answer's text lacks the space that its first token may start with.
+
+    A grammar of the kind "lark" has to allow for that space by itself. It gets a rule `schema_N` for each of
+    its schemas, and the rule `textless` for any of those ids that it doesn't name itself.
+    """
+    if grammar.kind == "json_schema":
+        space = '" "? ' if drops_space else ""
+        return f"{_HEADER}start: {space}value\nvalue: {json_rule(grammar.text, strict=True)}"
+    if grammar.kind == "regex":
+        text = '" " WANTED | WANTED & ~/ (?s:.*)/' if drops_space else "WANTED"
+        # As in JSON Schema and JavaScript, \d and \w are ASCII.
+        return f"{_HEADER}start: TEXT\nTEXT: {text}\nWANTED: /{regex_to_lark(grammar.text, 'dw')}/"
+    named = set(map(int, re.findall(r"<\[(\d+)\]>", grammar.text)))
+    rules = [grammar.text, f"textless: {_any_of([token for token in textless if token not in named])}"]
+    for at, (_, text, strict) in enumerate(grammar.schemas):
+        rules.append(f"schema_{at}: {json_rule(text, strict)}")
+    return _HEADER + "\n".join(rules)
+
+
+def _any_of(ids: list[int]) -> str:
+    runs = (list(run) for _, run in itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0]))
+    ranges = ",".join(f"{run[0][1]}-{run[-1][1]}" for run in runs)
+    return f"<[{ranges}]>" if ranges else r"/[^\s\S]/"

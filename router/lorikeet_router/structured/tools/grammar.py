@@ -1,0 +1,79 @@
+"""The grammar of an answer that may or must call tools."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from lorikeet_router.pipeline.request import Grammar, Tools
+from lorikeet_router.structured.tools.syntax import ANY_GAP, CallSyntax, literal
+
+_ANYTHING = "/(?s:.*)/"
+_GAP = r"[ \t\r\n]{0,12}"  # bounded, since a weak model could write whitespace without end
+
+
+def calls_grammar(tools: Tools, syntax: CallSyntax) -> Grammar:
+    opening, middle, separator, closing = syntax.patterns(_GAP)
+    functions = {one["function"]["name"]: one["function"] for one in tools.definitions}
+    schemas = tuple(
+        (name, _arguments_schema(functions[name]["parameters"]), name in tools.strict)
+        for name in tools.callable
+    )
+    calls = (
+        f"{_terminals(literal(name) + middle, syntax)} schema_{at}" for at, name in enumerate(tools.callable)
+    )
+    more = f"({_terminals(separator, syntax)} call)*" if tools.parallel and separator else ""
+    rules = f"calls: call {more} {_terminals(closing, syntax)}\ncall: {' | '.join(calls)}"
+    lead = "" if syntax.lead is None else f"<[{syntax.lead}]>?"
+    only_calls = Grammar(
+        "lark", f"start: {lead} {_terminals(_GAP + opening, syntax)} calls\n{rules}", schemas
+    )
+    if tools.required:
+        return only_calls
+    no_call = f"NO_CALL: {_ANYTHING} & ~/{first_call_pattern(tools, syntax)}(?s:.*)/"
+    if tools.text_format is not None:
+        return replace(only_calls, alternative=tools.text_format, guard=f"start: NO_CALL\n{no_call}")
+    if syntax.tag is None:
+        # The rule `unused` names the tokens of calls, which keeps them out of `textless`.
+        unused = " ".join([lead, *(f"<[{token}]>" for token, _ in syntax.special)])
+        text = f"start: NO_CALL (textless TEXT)*\n{no_call}\nTEXT: {_ANYTHING}\nunused: TEXT {unused}"
+        return replace(only_calls, alternative=Grammar("lark", text))
+    return Grammar("lark", "\n".join([*_text_then_calls(syntax.tag, opening, syntax), rules]), schemas)
+
+
+def first_call_pattern(tools: Tools, syntax: CallSyntax) -> str:
+    """Return the pattern of an answer's start that makes it a call. Bare JSON has to name a tool for that."""
+    if syntax.tag is not None:
+        return ANY_GAP + literal(syntax.tag)
+    opening, middle, _, _ = syntax.patterns(ANY_GAP)
+    return f"{ANY_GAP}{opening}(?:{'|'.join(map(literal, tools.callable))}){middle}"
+
+
+def _text_then_calls(tag: str, opening: str, syntax: CallSyntax) -> list[str]:
+    """As in an answer without tools, the text may hold special tokens, at which a stop string can end it."""
+    start = "start: (TEXT textless)* (TEXT | {} calls)"
+    if any(label == tag for _, label in syntax.special):
+        # Spelt out, the tag would read like the token, and no call would be bound to follow it.
+        text = f"TEXT: {_ANYTHING} & ~/(?s:.*){literal(tag)}(?s:.*)/"
+        return [start.format(f"TEXT {_terminals(opening, syntax)}"), text]
+    return [
+        start.format(f"up_to_tag {_terminals(opening.removeprefix(literal(tag)), syntax)}"),
+        f"up_to_tag[lazy]: TEXT /{literal(tag)}/",
+        f"TEXT: {_ANYTHING}",
+    ]
+
+
+def _arguments_schema(parameters: dict[str, Any]) -> str:
+    schema = parameters | {"type": "object"}
+    if schema.keys() <= {"type", "properties", "required", "title", "description", "$schema"} and not (
+        schema.get("properties") or schema.get("required")
+    ):
+        schema["additionalProperties"] = False  # a function that takes nothing
+    return json.dumps(schema)
+
+
+def _terminals(pattern: str, syntax: CallSyntax) -> str:
+    """Write a pattern in Lark, with the ids of special tokens in place of their spelling."""
+    tokens = {literal(label): f"<[{token}]>" for token, label in syntax.special}
+    pieces = re.split(f"({'|'.join(map(re.escape, tokens))})", pattern) if tokens else [pattern]
+    return " ".join(tokens.get(piece) or f"/{piece}/" for piece in pieces if piece)

@@ -1,0 +1,106 @@
+"""Splits an answer that follows `calls_grammar` into its text and its calls, as it arrives."""
+
+from typing import NamedTuple
+
+import regex
+
+from lorikeet_router.pipeline.request import Tools
+from lorikeet_router.structured.tools.grammar import first_call_pattern
+from lorikeet_router.structured.tools.syntax import ANY_GAP, NAME, CallSyntax
+
+
+class CallPart(NamedTuple):
+    position: int  # of the call among the answer's
+    name: str | None  # set in a call's first part
+    arguments: str  # the next stretch of their JSON
+
+
+class CallReader:
+    def __init__(self, tools: Tools, syntax: CallSyntax) -> None:
+        self.calls = 0  # those that have begun
+        opening, middle, separator, _ = syntax.patterns(ANY_GAP)
+        self._head = regex.compile(f"{ANY_GAP}{opening}({NAME.pattern}){middle}")
+        self._later_head = regex.compile(f"{separator or opening}({NAME.pattern}){middle}")
+        self._first_call = first_call_pattern(tools, syntax)
+        self._tag = syntax.tag or ""
+        self._unread = ""
+        # Each step takes what it can of `_unread`, and says whether the next step should run.
+        self._step = self._read_text if self._tag and tools.text_format is None else self._read_start
+        self._text = ""
+        self._parts: list[CallPart] = []
+        self._depth, self._in_string, self._escaped = 0, False, False
+
+    def add(self, piece: str, flush: bool = False) -> tuple[str, list[CallPart]]:
+        """Return the text and the parts of calls that can be sent now; at most one part for each call.
+
+        With `flush`, the answer ends or a special token interrupts it, so held-back text starts no call.
+        """
+        self._unread += piece
+        self._text, self._parts = "", []
+        while self._step():
+            pass
+        if flush and self._step in (self._read_start, self._read_text):
+            self._text, self._unread = self._text + self._unread, ""
+            if self._step == self._read_start:
+                self._step = self._pass_text
+        return self._text, self._parts
+
+    def _read_start(self) -> bool:
+        found = regex.match(self._first_call, self._unread, partial=True)
+        if found and found.partial:
+            return False
+        self._step = self._read_head if found else self._pass_text
+        return True
+
+    def _read_text(self) -> bool:
+        unread, tag = self._unread, self._tag
+        # Blanks are held back too: those in front of a call are no part of the text.
+        if (at := unread.find(tag)) >= 0:
+            self._text, self._unread, self._step = unread[:at].rstrip(), unread[at:], self._read_head
+            return True
+        begun = next((size for size in range(len(tag), 0, -1) if unread.endswith(tag[:size])), 0)
+        self._text = unread[: len(unread) - begun].rstrip()
+        self._unread = unread[len(self._text) :]
+        return False
+
+    def _pass_text(self) -> bool:
+        self._text, self._unread = self._unread, ""
+        return False
+
+    def _read_head(self) -> bool:
+        """Read what comes before a call's arguments."""
+        if (found := self._head.match(self._unread)) is None:
+            return False
+        self._parts.append(CallPart(self.calls, found[1], ""))
+        self.calls += 1
+        self._unread, self._head = self._unread[found.end() :], self._later_head
+        self._step = self._read_arguments
+        return True
+
+    def _read_arguments(self) -> bool:
+        if self._depth == 0:
+            self._unread = self._unread.lstrip()
+        end = self._end_of_object()
+        taken = self._unread[:end]
+        self._unread = self._unread[len(taken) :]
+        if self._parts and self._parts[-1].position == self.calls - 1:
+            self._parts[-1] = self._parts[-1]._replace(arguments=taken)
+        elif taken:
+            self._parts.append(CallPart(self.calls - 1, None, taken))
+        if end is not None:
+            self._step = self._read_head
+        return end is not None
+
+    def _end_of_object(self) -> int | None:
+        for at, character in enumerate(self._unread):
+            if self._escaped:
+                self._escaped = False
+            elif self._in_string:
+                self._escaped, self._in_string = character == "\\", character != '"'
+            elif character == '"':
+                self._in_string = True
+            elif character in "{}":
+                self._depth += 1 if character == "{" else -1
+                if self._depth == 0:
+                    return at + 1
+        return None

@@ -1,0 +1,195 @@
+"""A conversation with tools to a prompt: in the template's own way where it has one, or else written out.
+
+Templates pass over what they don't know without a word. So each way is first tried with marks in the place
+of the tools, the calls and the results, and is taken only if every mark comes through.
+"""
+
+import hashlib
+import itertools
+import json
+import re
+import secrets
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from lorikeet_router.errors import TemplateError
+from lorikeet_router.pipeline.request import Chat, Message, Tools
+from lorikeet_router.structured.tools.syntax import PHI4_MINI, CallSyntax, derive, takes_tools_in_system
+from lorikeet_router.text.renderer import Renderer
+from lorikeet_router.text.tokenizer import Tokenizer
+
+_MOST_SYNTAXES = 256
+_INTRODUCTION = "You have these tools:"
+
+
+class Prompter:
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self._syntaxes: OrderedDict[Hashable, CallSyntax] = OrderedDict()
+
+    async def syntax(self, tokenizer: Tokenizer) -> CallSyntax:
+        template, changes = tokenizer.tool_template, tokenizer.changes
+        key = (template and template.source, changes.model_dump_json(exclude={"template", "tool_template"}))
+        if (syntax := self._syntaxes.get(key)) is None:
+            syntax = await derive(lambda chat: self._renderer.render(template, chat), tokenizer)
+            self._syntaxes[key] = syntax
+            if len(self._syntaxes) > _MOST_SYNTAXES:
+                self._syntaxes.popitem(last=False)
+        self._syntaxes.move_to_end(key)
+        return syntax
+
+    async def render(self, tokenizer: Tokenizer, chat: Chat) -> str:
+        template = tokenizer.chat_template if chat.tools is None else tokenizer.tool_template
+        has_history = any(one["role"] == "tool" or "tool_calls" in one for one in chat.messages)
+        if template is None or (chat.tools is None and not has_history):
+            return await self._renderer.render(template, chat)
+        syntax = await self.syntax(tokenizer)
+        chat = replace(chat, messages=_adapted_history(chat.messages, syntax))
+        if takes_tools_in_system(template) and syntax.opening == PHI4_MINI.opening:
+            return await self._renderer.render(template, _phi4_mini_form(chat, syntax))
+        marked, marks = _marked(chat)
+        failure = None
+        for own_tools, own_history in itertools.product(
+            (True, False) if chat.tools and "tools" in template.source else (False,),
+            (True, False) if has_history and "tool" in template.source else (False,),
+        ):
+            try:
+                text = await self._renderer.render(template, _form(marked, syntax, own_tools, own_history))
+                if all(mark in text for mark in marks):
+                    return await self._renderer.render(template, _form(chat, syntax, own_tools, own_history))
+                failure = None
+            except TemplateError as error:
+                failure = error
+        raise failure or TemplateError(
+            "the chat template leaves out messages that hold the tools, their calls or their results; "
+            "send no tools, or start the server with another --chat-template"
+        )
+
+
+def _adapted_history(messages: tuple[Message, ...], syntax: CallSyntax) -> tuple[Message, ...]:
+    """Fit calls that another server or model wrote to what this template accepts."""
+    turns: list[tuple[Any, list[Message]]] = []  # each message, with the results of its calls
+    for message in messages:
+        if message["role"] == "tool" and turns and "tool_calls" in turns[-1][0]:
+            turns[-1][1].append(message)
+        else:
+            turns.append((message, []))
+    adapted: list[Message] = []
+    for at, (message, results) in enumerate(turns):
+        calls: Any = message.get("tool_calls")
+        if not calls:
+            adapted.append(message)
+            continue
+        if syntax.has_ids:  # calls and results without one pair up in their order
+            calls = [_with_short_id(call, "id", f"{at}.{n}") for n, call in enumerate(calls)]
+            results = [
+                _with_short_id(result, "tool_call_id", calls[min(n, len(calls) - 1)]["id"])
+                for n, result in enumerate(results)
+            ]
+        if syntax.separator is None and len(calls) == len(results):  # one call a turn, each with its result
+            places = {str(call.get("id")): n for n, call in enumerate(calls)}
+            results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), 0))
+            for call, result in zip(calls, results, strict=True):
+                adapted += [{**message, "tool_calls": [call]}, result]
+                message = {"role": "assistant", "content": ""}
+        else:
+            adapted += [{**message, "tool_calls": calls}, *results]
+    return tuple(adapted)
+
+
+def _with_short_id(holder: Message, field: str, default: str) -> Message:
+    """Mistral's templates insist on nine letters and digits. A hash keeps the prompt's prefix cacheable."""
+    key = str(holder.get(field) or default)
+    if not re.fullmatch("[A-Za-z0-9]{9}", key):
+        key = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:9]
+    return {**holder, field: key}
+
+
+def _phi4_mini_form(chat: Chat, syntax: CallSyntax) -> Chat:
+    """Phi-4-mini's template writes any role as a tag, but knows no calls, and takes tools as a string."""
+    messages = [
+        {**one, "role": "tool_response"} if one["role"] == "tool" else _with_calls_written(one, syntax)
+        for one in chat.messages
+    ]
+    if chat.tools is not None:
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": _INTRODUCTION})
+        messages[0] = {**messages[0], "tools": _json([one["function"] for one in chat.tools.definitions])}
+    return _form(replace(chat, messages=tuple(messages)), syntax, own_tools=True, own_history=True)
+
+
+def _marked(chat: Chat) -> tuple[Chat, list[str]]:
+    marks: list[str] = []
+    stem = secrets.token_hex(4)
+
+    def mark() -> str:
+        marks.append(f"m{stem}{len(marks)}m")
+        return marks[-1]
+
+    def renamed(one: Any) -> dict[str, Any]:
+        return {**one, "function": {**one["function"], "name": mark()}}
+
+    messages: list[dict[str, Any]] = [dict(message) for message in chat.messages]
+    for message in messages:
+        if message["role"] == "tool":
+            message["content"] = mark()
+        elif "tool_calls" in message:
+            message["tool_calls"] = [renamed(call) for call in message["tool_calls"]]
+    tools = chat.tools and replace(chat.tools, definitions=tuple(map(renamed, chat.tools.definitions)))
+    return replace(chat, messages=tuple(messages), tools=tools), marks
+
+
+def _form(chat: Chat, syntax: CallSyntax, own_tools: bool, own_history: bool) -> Chat:
+    """`own` is what is left to the template."""
+    messages = list(chat.messages) if own_history else _written_history(chat.messages, syntax)
+    if chat.tools is not None and (notice := _notice(chat.tools, syntax, own_tools)):
+        # Not in a system message, which some templates drop or refuse, and which displaces others' default.
+        at = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
+        if at is None:
+            messages.insert(int(messages[0]["role"] == "system"), {"role": "user", "content": notice})
+        else:
+            messages[at] = {**messages[at], "content": f"{notice}\n\n{messages[at]['content']}"}
+    return replace(chat, messages=tuple(messages), tools=chat.tools if own_tools else None)
+
+
+def _notice(tools: Tools, syntax: CallSyntax, own_tools: bool) -> str:
+    lines = [tools.introduction] if tools.introduction else []
+    if not own_tools:
+        lines = lines or [_INTRODUCTION]
+        lines += [_json(definition["function"]) for definition in tools.definitions]
+    if not (own_tools and syntax.is_own):
+        example = syntax.write([("NAME", '{"ARGUMENT": VALUE}')])
+        lines.append(
+            f"To call a tool, write:\n{example}" if tools.callable else "Answer without calling any."
+        )
+    return "\n".join(lines)
+
+
+def _written_history(messages: tuple[Message, ...], syntax: CallSyntax) -> list[Message]:
+    """Calls become the assistant's text and results the user's, who still take turns."""
+    written: list[Message] = []
+    after_result = False
+    for original in messages:
+        message = _with_calls_written(original, syntax)
+        is_result = message["role"] == "tool"
+        if is_result:
+            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        if (is_result or after_result) and written and written[-1]["role"] == message["role"] == "user":
+            message["content"] = f"{written.pop()['content']}\n{message['content']}"
+        written.append(message)
+        after_result = is_result
+    return written
+
+
+def _with_calls_written(original: Message, syntax: CallSyntax) -> dict[str, Any]:
+    message: dict[str, Any] = dict(original)
+    if calls := message.pop("tool_calls", None):
+        text = syntax.write((one["function"]["name"], _json(one["function"]["arguments"])) for one in calls)
+        message["content"] = f"{message['content']}\n{text}" if message["content"] else text
+    return message
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
