@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from tests.router.tiny_tokenizers import write_tokenizer
-from tests.server.rig import FLOAT32_TOLERANCE
-from tests.tiny_models import Judge, write_adapter, write_model
+from tests.support.shard_rig import FLOAT32_TOLERANCE
+from tests.support.tiny_models import Judge, write_adapter, write_model
+from tests.support.tiny_tokenizers import write_tokenizer
 
 from .server import completion, serve, wait_until
 

@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.router.mock_hub import run_mock_hub
+from tests.support.mock_hub import run_mock_hub
 
 from .models import STORY, write_toy_adapter
 from .server import Answer, at_once, completion, serve, wait_until

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.router.mock_hub import run_mock_hub
+from tests.support.mock_hub import run_mock_hub
 
 from .server import completion, launch, serve, wait_until
 

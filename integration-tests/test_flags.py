@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 from lorikeet_router.utils.sizes import format_size
-from tests.router.mock_hub import run_mock_hub
+from tests.support.mock_hub import run_mock_hub
 
 from .models import STORY, TOY
 from .server import PATIENCE, SERVE, completion, launch

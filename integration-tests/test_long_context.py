@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.shrunk import write_shrunk
-from tests.tiny_models import Judge, prompt, write_adapter, write_model
+from tests.support.shrunk import write_shrunk
+from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
 
 from .server import completion, serve
 

@@ -16,8 +16,8 @@ from transformers import (
 
 from lorikeet_proto import inference_pb2 as messages
 from lorikeet_proto.inference_pb2_grpc import InferenceStub
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE
-from tests.tiny_models import class_logits, write_classifier
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE
+from tests.support.tiny_models import class_logits, write_classifier
 
 from .judge import write_adapters
 from .server import serve, wait_until

@@ -7,10 +7,17 @@ import torch
 from lorikeet_router.engine.interface import AdapterRef, Job, Sampling
 from lorikeet_router.engine.processes import start_shards
 from lorikeet_router.engine.shard_client import Shards
-from tests.server.local_engine import Cycle, answer, running
-from tests.server.rig import FLOAT32_TOLERANCE, settings
 from tests.server.runner.test_scoring_and_pooling import hidden_states, score_error, scoring
-from tests.tiny_models import Judge, class_logits, prompt, write_adapter, write_classifier, write_model
+from tests.support.local_engine import Cycle, answer, running
+from tests.support.shard_rig import FLOAT32_TOLERANCE, settings
+from tests.support.tiny_models import (
+    Judge,
+    class_logits,
+    prompt,
+    write_adapter,
+    write_classifier,
+    write_model,
+)
 
 TOKENS = prompt(30)
 

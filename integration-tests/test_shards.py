@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from tests.tiny_models import Judge, prompt, write_adapter, write_model
+from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
 
 from .server import at_once, completion, launch, serve, wait_until
 

@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from tests.router.mock_hub import run_mock_hub
+from tests.support.mock_hub import run_mock_hub
 
 from .server import SERVE, completion, launch, serve
 

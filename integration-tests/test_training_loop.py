@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from tests.router.tiny_tokenizers import write_tokenizer
-from tests.server.rig import FLOAT32_TOLERANCE
-from tests.tiny_models import Judge, write_adapter, write_model
+from tests.support.shard_rig import FLOAT32_TOLERANCE
+from tests.support.tiny_models import Judge, write_adapter, write_model
+from tests.support.tiny_tokenizers import write_tokenizer
 
 from .server import completion, serve, wait_until
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from tests.adapter_variants import ON_A_TIED_BASE, ON_ANY_BASE, prompt_for
-from tests.tiny_models import Judge, write_adapter, write_model
+from tests.support.adapter_variants import ON_A_TIED_BASE, ON_ANY_BASE, prompt_for
+from tests.support.tiny_models import Judge, write_adapter, write_model
 
 from .server import at_once, completion, serve
 

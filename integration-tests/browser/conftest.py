@@ -3,8 +3,8 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
-from tests.router.http_app import source_config
-from tests.router.live_app import live_app
+from tests.support.http_app import source_config
+from tests.support.live_app import live_app
 
 from .chromium import chromium
 

@@ -11,8 +11,8 @@ from playwright.sync_api import expect
 
 from lorikeet_router.engine.interface import Placement
 from lorikeet_router.errors import GenerationError
-from tests.router.fake_engine import STALL, write_adapter
-from tests.router.live_app import under_prefix, wait_until
+from tests.support.fake_engine import STALL, write_adapter
+from tests.support.live_app import under_prefix, wait_until
 
 from ..server import serve
 from .controls import ADAPTERS, add, ask, button, card, copy_curl, expect_answers, last, message_box, run_curl
@@ -439,7 +439,7 @@ def test_a_lost_frozen_or_stalled_server_gets_a_banner_that_a_phone_shows(page, 
 
 
 def test_a_model_with_no_chat_template_opens_in_prompt_mode(page, start, monkeypatch):
-    monkeypatch.setattr("tests.router.live_app.TEMPLATE", None)
+    monkeypatch.setattr("tests.support.live_app.TEMPLATE", None)
     page.goto(f"{start({}).url}/ui")
     expect(page.get_by_label("Prompt")).to_be_checked()
     button(page, "Once upon a time").click()

@@ -5,8 +5,8 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.router.fake_engine import STALL
-from tests.router.live_app import wait_until
+from tests.support.fake_engine import STALL
+from tests.support.live_app import wait_until
 
 from .controls import ADAPTERS, add, ask, button, card, expect_answers, last, message_box
 

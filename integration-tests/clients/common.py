@@ -7,7 +7,7 @@ import json
 import jsonschema
 import torch
 
-from tests.server.rig import FLOAT32_TOLERANCE
+from tests.support.shard_rig import FLOAT32_TOLERANCE
 
 KEY = "sesame"
 COUNT = 12  # tokens

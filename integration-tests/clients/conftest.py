@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import pytest
 
 from lorikeet import Client
-from tests.router.live_app import live_app
-from tests.tiny_models import write_classifier
+from tests.support.live_app import live_app
+from tests.support.tiny_models import write_classifier
 
 from ..judge import Judge, write_adapters
 from ..server import PATIENCE, serve, wait_until

@@ -4,7 +4,7 @@ import json
 
 from transformers import AutoTokenizer
 
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE
 
 QUESTIONS = [
     {"text": "The keeper rowed to the", "choices": ["village", "lighthouse at dawn"], "label": 0},

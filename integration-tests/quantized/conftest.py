@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.quantized_models import WIDE
-from tests.tiny_models import edit_tensors, write_model
+from tests.support.quantized_models import WIDE
+from tests.support.tiny_models import edit_tensors, write_model
 
 from .formats import FORMATS
 

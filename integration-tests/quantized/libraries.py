@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 from transformers.pytorch_utils import Conv1D
 
-from tests.tiny_models import edit_json, load
+from tests.support.tiny_models import edit_json, load
 
 
 def gptq(base, folder, bits=4, group_size=32, sym=False, desc_act=False, head=False):

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.quantized_models import QuantizedJudge, assert_matches
-from tests.server.rig import FLOAT32_TOLERANCE, KERNELS, Request, Shard
-from tests.tiny_models import Judge, prompt, write_adapter
+from tests.support.quantized_models import QuantizedJudge, assert_matches
+from tests.support.shard_rig import FLOAT32_TOLERANCE, KERNELS, Request, Shard
+from tests.support.tiny_models import Judge, prompt, write_adapter
 
 from .formats import FORMATS
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from tests.quantized_models import WIDE, QuantizedJudge
-from tests.tiny_models import edit_tensors, prompt, write_adapter, write_model
+from tests.support.quantized_models import WIDE, QuantizedJudge
+from tests.support.tiny_models import edit_tensors, prompt, write_adapter, write_model
 
 from ..server import at_once, completion, launch, serve
 from .libraries import gptq

@@ -8,7 +8,7 @@ from functools import cache
 
 import psutil
 
-from tests.router.mock_hub import run_mock_hub
+from tests.support.mock_hub import run_mock_hub
 
 from ..server import completion, serve, wait_until
 from .traffic import BODIES, Traffic, fingerprint, write_adapters

@@ -1,6 +1,5 @@
 """From the flags to where adapters may come from."""
 
-
 from huggingface_hub import get_token
 
 from lorikeet.config.settings import Settings

@@ -11,9 +11,9 @@ from lorikeet import AsyncClient, Blend
 from lorikeet import client as ours
 from lorikeet.client import options
 from lorikeet_router.errors import GenerationError, IncompleteError
-from tests.router.fake_engine import HIDDEN_SIZE, STALL
-from tests.router.live_app import live_app, under_prefix, wait_until
-from tests.router.mock_hub import ADAPTER, serve_mock_hub
+from tests.support.fake_engine import HIDDEN_SIZE, STALL
+from tests.support.live_app import live_app, under_prefix, wait_until
+from tests.support.mock_hub import ADAPTER, serve_mock_hub
 
 ARR, ODD = "Arr\u2028héllo 🦜", "é 100%"
 ADAPTERS = {"pirate": ARR, "sql": "SELECT", "tone": "a head", ODD: "odd"}

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.kernels.rig import Rig
-from tests.tiny_models import write_model
+from tests.support.kernel_rig import Rig
+from tests.support.tiny_models import write_model
 
 collect_ignore_glob = [] if find_spec("triton") else ["*"]  # Triton is for Linux only
 

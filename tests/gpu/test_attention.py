@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from tests.kernels.rig import assert_same_bits
 from tests.kernels.test_attention import (  # noqa: F401
     Case,
     test_blocks_behind_the_window_may_pass_to_a_poisoned_sequence,
     test_capped_scores,
 )
+from tests.support.kernel_rig import assert_same_bits
 
 # Prompts of one and of two pieces, a chunk after earlier ones, and single tokens beside each.
 MIXED = [[70, 1, 16], [1, 20, 1]]

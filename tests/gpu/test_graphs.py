@@ -5,8 +5,8 @@ import torch
 
 from lorikeet_kernels.gpu import graphs
 from lorikeet_proto.shard_pb2 import StepRequest
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, prompt, write_adapter
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.support.tiny_models import Judge, prompt, write_adapter
 
 OPTIONS = [
     {"r": 1},

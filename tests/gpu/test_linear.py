@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from lorikeet_kernels.interface import LowRank
-from tests.kernels.rig import assert_same_bits, update
 from tests.kernels.test_linear import (  # noqa: F401
     OPS,
     SITE,
@@ -17,6 +16,7 @@ from tests.kernels.test_linear import (  # noqa: F401
     test_base,
     test_terms_have_their_own_scales_and_parts,
 )
+from tests.support.kernel_rig import assert_same_bits, update
 
 
 @pytest.mark.parametrize("rows", [1, 3], ids=["gather", "tiles"])

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from lorikeet_kernels.quantized import quantize, rotate
-from tests.kernels.rig import DEVIATIONS, assert_within, matrix
 from tests.kernels.test_linear import Case, Segment, lora
 from tests.kernels.test_quantized import (  # noqa: F401
     BITS,
@@ -13,6 +12,7 @@ from tests.kernels.test_quantized import (  # noqa: F401
     random_codes,
     test_parts_that_read_their_inputs_differently_are_refused,
 )
+from tests.support.kernel_rig import DEVIATIONS, assert_within, matrix
 
 
 def assert_exact(native, dtype, weight, x):

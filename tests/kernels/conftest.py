@@ -3,7 +3,7 @@ import torch
 
 from lorikeet_kernels.cpu.backend import CpuBackend, variants
 from lorikeet_kernels.reference import ReferenceBackend
-from tests.kernels.rig import Rig
+from tests.support.kernel_rig import Rig
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 

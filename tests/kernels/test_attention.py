@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lorikeet_kernels.interface import Attention, CacheShape
 from lorikeet_kernels.reference import BLOCK_SIZE
-from tests.kernels.rig import assert_same_bits, assert_within, chunk
+from tests.support.kernel_rig import assert_same_bits, assert_within, chunk
 
 
 @dataclass

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lorikeet_kernels.interface import Activation, Attention, CacheShape, Norm, Rotary, Update
-from tests.kernels.rig import (
+from tests.support.kernel_rig import (
     BFLOAT16_ROUNDING,
     Rig,
     assert_same_bits,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import rms_norm, silu
 
 from lorikeet_kernels.interface import Activation, LowRank, Norm
-from tests.kernels.rig import (
+from tests.support.kernel_rig import (
     FLOAT32_ROUNDING,
     assert_same_bits,
     assert_within,

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lorikeet_kernels.quantized import BLOCK, Quantized, quantize, quantize_parts, rotate, storable
-from tests.kernels.rig import Rig, assert_same_bits, assert_within, matrix
 from tests.kernels.test_linear import OPS, Case, Segment, lora
+from tests.support.kernel_rig import Rig, assert_same_bits, assert_within, matrix
 
 BITS = pytest.mark.parametrize("bits", [8, 4])
 

@@ -15,7 +15,7 @@ from lorikeet_kernels.interface import (
     SamplingMetadata,
     Update,
 )
-from tests.kernels.rig import Rig, assert_same_bits, chunk, matrix, term, update
+from tests.support.kernel_rig import Rig, assert_same_bits, chunk, matrix, term, update
 
 NORM = Norm(torch.ones(8), 1e-5)
 

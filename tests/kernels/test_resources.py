@@ -10,7 +10,7 @@ import torch
 
 from lorikeet_kernels.cpu.backend import CpuBackend
 from lorikeet_kernels.interface import CacheShape, SamplingMetadata
-from tests.kernels.rig import assert_same_bits, chunk, term, update
+from tests.support.kernel_rig import assert_same_bits, chunk, term, update
 
 TASKS = Path("/proc/self/task")
 

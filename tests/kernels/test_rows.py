@@ -6,7 +6,7 @@ from torch.nn.functional import layer_norm
 
 from lorikeet_kernels.interface import Activation, Norm, Rotary
 from lorikeet_kernels.reference import activate
-from tests.kernels.rig import FLOAT32_ROUNDING, assert_same_bits, assert_within, chunk
+from tests.support.kernel_rig import FLOAT32_ROUNDING, assert_same_bits, assert_within, chunk
 
 
 @pytest.mark.parametrize(("vocab", "width"), [(1, 1), (16, 16), (37, 21), (259, 130)])

@@ -12,8 +12,8 @@ from lorikeet_router.errors import LaunchError
 from lorikeet_router.storage import download_log, model_source
 from lorikeet_router.storage.model_name import parse_model_name
 from lorikeet_router.storage.model_source import ModelSource
-from tests.router.mock_hub import ADAPTER, serve_mock_hub
 from tests.router.mock_socks import serve_mock_socks
+from tests.support.mock_hub import ADAPTER, serve_mock_hub
 
 
 def index(*shards):

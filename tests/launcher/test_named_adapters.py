@@ -12,8 +12,8 @@ from lorikeet_router.adapters.names import Names
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage.model_name import HubModel
-from tests.router.fake_engine import write_adapter
-from tests.router.http_app import source_config
+from tests.support.fake_engine import write_adapter
+from tests.support.http_app import source_config
 
 
 def test_each_servers_spelling(parse, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lorikeet.commands.verify.peft_side import ObstacleError, judge
-from tests.tiny_models import TINY, edit_json, edit_tensors, write_adapter, write_model
+from tests.support.tiny_models import TINY, edit_json, edit_tensors, write_adapter, write_model
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 LAYER = "base_model.model.model.layers.0.self_attn"

@@ -2,7 +2,7 @@ import pytest
 
 from lorikeet.commands.tokenizer import load_tokenizer
 from lorikeet_router.errors import LaunchError
-from tests.router.tiny_tokenizers import write_tokenizer
+from tests.support.tiny_tokenizers import write_tokenizer
 
 
 def test_another_tokenizer_config_is_read_instead_of_the_models(parse, tmp_path):

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from tests.server.rig import KERNELS
-from tests.tiny_models import write_model
+from tests.support.shard_rig import KERNELS
+from tests.support.tiny_models import write_model
 
 
 @pytest.fixture(autouse=True)

@@ -17,8 +17,8 @@ from lorikeet_proto.shard_pb2_grpc import ShardStub, add_ShardServicer_to_server
 from lorikeet_server.adapters.loader import AdapterLoader, LoadedAdapter
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.service import ShardService
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Shard, sampling
-from tests.tiny_models import Judge, prompt, write_adapter
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Shard, sampling
+from tests.support.tiny_models import Judge, prompt, write_adapter
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from lorikeet_router.text.comparison import compare
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
 from lorikeet_router.utils.fair_share import current_tenant
-from tests.router.tiny_tokenizers import END, KINDS, USER, write_tokenizer
+from tests.support.tiny_tokenizers import END, KINDS, USER, write_tokenizer
 
 TEXT = f"the <tool> he{USER}<call>hello <call> 世界<tool>the 123{END}"
 

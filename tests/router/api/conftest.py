@@ -3,10 +3,10 @@ from fastapi.testclient import TestClient
 
 from lorikeet_router.api.http.app import create_app
 from lorikeet_router.text.tokenizer import Tokenizer
-from tests.router.fake_engine import FakeEngine, write_adapter
-from tests.router.http_app import router_config
-from tests.router.mock_hub import serve_mock_hub
-from tests.router.tiny_tokenizers import write_tokenizer
+from tests.support.fake_engine import FakeEngine, write_adapter
+from tests.support.http_app import router_config
+from tests.support.mock_hub import serve_mock_hub
+from tests.support.tiny_tokenizers import write_tokenizer
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 from fastapi.routing import iter_route_contexts
 
 from lorikeet_router.config import Cors
-from tests.router.http_app import source_config
+from tests.support.http_app import source_config
 
 GENERATE = {"inputs": "Hi", "parameters": {"max_new_tokens": 1}}
 COMPLETE = {"prompt": "Hi", "max_tokens": 1}

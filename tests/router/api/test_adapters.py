@@ -10,8 +10,8 @@ from lorikeet_router.api.http.app import create_app
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError
 from lorikeet_router.pipeline.request import AdapterName
-from tests.router.fake_engine import write_adapter
-from tests.router.http_app import events, router_config, source_config
+from tests.support.fake_engine import write_adapter
+from tests.support.http_app import events, router_config, source_config
 
 BLEND = {"ids": ["a", "b"], "weights": [1, 0.5]}
 OWNER = {"authorization": "Bearer owner"}

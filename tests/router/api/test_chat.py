@@ -5,8 +5,8 @@ from tokenizers.processors import TemplateProcessing
 
 from lorikeet_router.engine.interface import Sampling
 from lorikeet_router.text.tokenizer import Tokenizer
-from tests.router.http_app import events
-from tests.router.tiny_tokenizers import END, USER, write_tokenizer
+from tests.support.http_app import events
+from tests.support.tiny_tokenizers import END, USER, write_tokenizer
 
 TEMPLATE = (
     "{{ '<|user|>' }}{% for m in messages %}{{ m.role[0] }} {{ m.content }}{{ eos_token }}{% endfor %}"

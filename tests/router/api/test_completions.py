@@ -2,8 +2,8 @@ import pytest
 
 from lorikeet_router.engine.interface import Sampling
 from lorikeet_router.errors import GenerationError
-from tests.router.http_app import events
-from tests.router.tiny_tokenizers import END
+from tests.support.http_app import events
+from tests.support.tiny_tokenizers import END
 
 
 def post(client, prompt="the fox", **fields):

@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from lorikeet_router.api.http import connection
-from tests.router.http_app import wait_until
-from tests.router.live_app import listening
+from tests.support.http_app import wait_until
+from tests.support.live_app import listening
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from lorikeet_router.api.fields.formats import FormatFields
 from lorikeet_router.api.http.app import create_app
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.pipeline.request import Grammar
-from tests.router.http_app import router_config
+from tests.support.http_app import router_config
 
 SCHEMA = {"enum": [None, 7]}
 NAMED = {"name": "n", "schema": SCHEMA, "strict": True}

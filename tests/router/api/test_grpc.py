@@ -24,9 +24,9 @@ from lorikeet_router.api.http.app import create_app
 from lorikeet_router.api.tgi.body import Parameters
 from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.errors import AdapterError, GenerationError
-from tests.router.fake_engine import STALL
-from tests.router.http_app import events, router_config, wait_until
-from tests.router.tiny_tokenizers import END
+from tests.support.fake_engine import STALL
+from tests.support.http_app import events, router_config, wait_until
+from tests.support.tiny_tokenizers import END
 
 Code = grpc.StatusCode
 

@@ -12,8 +12,8 @@ import uvicorn
 from lorikeet_router.api.http import exchange
 from lorikeet_router.api.http.app import create_app
 from lorikeet_router.errors import GenerationError
-from tests.router.fake_engine import STALL
-from tests.router.http_app import router_config, wait_until
+from tests.support.fake_engine import STALL
+from tests.support.http_app import router_config, wait_until
 
 ROUTES = {
     "native": ("/generate", {"inputs": "a", "parameters": {"adapter_id": "pirate"}}),

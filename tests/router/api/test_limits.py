@@ -14,9 +14,9 @@ from lorikeet_router.api.http import body, connection
 from lorikeet_router.api.http.app import create_app
 from lorikeet_router.api.http.errors import UnreadableBodyError
 from lorikeet_router.auth.tenants import Tenant
-from tests.router.fake_engine import STALL
-from tests.router.http_app import router_config, wait_until
-from tests.router.live_app import listening
+from tests.support.fake_engine import STALL
+from tests.support.http_app import router_config, wait_until
+from tests.support.live_app import listening
 
 ENDLESS = json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 10**8}}).encode()
 SHORT = {"inputs": "a", "parameters": {"max_new_tokens": 1}}

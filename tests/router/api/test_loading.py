@@ -13,9 +13,9 @@ from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage.s3_address import S3Address
 from tests.router.api import test_adapters
 from tests.router.api.test_adapters import generate, listed, load, unload, weights
-from tests.router.fake_engine import write_adapter
-from tests.router.http_app import source_config, wait_until
-from tests.router.mock_s3 import serve_mock_s3
+from tests.support.fake_engine import write_adapter
+from tests.support.http_app import source_config, wait_until
+from tests.support.mock_s3 import serve_mock_s3
 
 start = test_adapters.start
 

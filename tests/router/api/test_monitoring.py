@@ -16,7 +16,7 @@ from lorikeet_router.engine.interface import Occupancy, StepReport
 from lorikeet_router.errors import GenerationError
 from lorikeet_router.monitoring import counts
 from lorikeet_router.text.tokenizer import Tokenizer
-from tests.router.fake_engine import write_adapter
+from tests.support.fake_engine import write_adapter
 
 ODD = 'a"\\é{x}'  # a label's value that needs escapes
 

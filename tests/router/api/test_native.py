@@ -3,10 +3,10 @@ import pytest
 from lorikeet_router.engine.interface import Sampling, Watermark
 from lorikeet_router.errors import AdapterError, GenerationError
 from lorikeet_router.text.tokenizer import Tokenizer
-from tests.router.fake_engine import write_adapter
-from tests.router.http_app import events
-from tests.router.mock_hub import ADAPTER
-from tests.router.tiny_tokenizers import END, USER
+from tests.support.fake_engine import write_adapter
+from tests.support.http_app import events
+from tests.support.mock_hub import ADAPTER
+from tests.support.tiny_tokenizers import END, USER
 
 
 def post(client, path="/generate", inputs="the fox", **parameters):

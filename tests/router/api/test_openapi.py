@@ -10,8 +10,8 @@ from openapi_spec_validator import validate
 from lorikeet_router.api.http.openapi import openapi_document
 from lorikeet_router.errors import GenerationError
 from lorikeet_router.text.tokenizer import Tokenizer
-from tests.router.fake_engine import write_adapter
-from tests.router.http_app import events, router_config
+from tests.support.fake_engine import write_adapter
+from tests.support.http_app import events, router_config
 
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 PAGES_OWN = {"/docs/{name}", "/ui/", "/ui/index.html", "/ui/{name}"}

@@ -6,7 +6,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from lorikeet_router.api.http.app import create_app
-from tests.router.http_app import router_config
+from tests.support.http_app import router_config
 
 
 def test_the_page_and_all_that_it_loads_need_no_key(tmp_path, engine, tokenizer):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lorikeet_router.errors import AdapterError, GenerationError
-from tests.router.fake_engine import write_adapter
+from tests.support.fake_engine import write_adapter
 
 
 @pytest.fixture

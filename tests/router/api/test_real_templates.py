@@ -12,9 +12,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from lorikeet_router.api.http.app import create_app
 from lorikeet_router.text.tokenizer import Tokenizer
-from tests.router.fake_engine import FakeEngine, write_adapter
-from tests.router.http_app import router_config
-from tests.router.tiny_tokenizers import END, write_tokenizer
+from tests.support.fake_engine import FakeEngine, write_adapter
+from tests.support.http_app import router_config
+from tests.support.tiny_tokenizers import END, write_tokenizer
 
 FAMILIES = r"phi[34]|llama3|mistral|smollm2|qwen[23]|gemma3?$|deepseek_r1_distill"
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))

@@ -12,7 +12,7 @@ from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.errors import OverloadedError
 from lorikeet_router.pipeline.admission import Admission
 from lorikeet_router.pipeline.context import Record
-from tests.router.http_app import events, router_config
+from tests.support.http_app import events, router_config
 
 CAPPED, GREEDY, QUIET = (
     Tenant("capped", ("c",), (), 1),

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.router.http_app import events
-from tests.router.tiny_tokenizers import END, USER
+from tests.support.http_app import events
+from tests.support.tiny_tokenizers import END, USER
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.text.tokenizer import Tokenizer
-from tests.router.fake_engine import write_adapter
+from tests.support.fake_engine import write_adapter
 
 TENANTS = (Tenant("acme", ("a", "a2"), ("acme", "flat-*")), Tenant("zed", ("z",), ("zed/",)))
 

@@ -5,7 +5,7 @@ from tokenizers import processors
 
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.text.windows import WINDOW
-from tests.router.tiny_tokenizers import END, USER, write_tokenizer
+from tests.support.tiny_tokenizers import END, USER, write_tokenizer
 
 TEMPLATE = "{% for message in messages %}" + USER + "{{ message.content }}{% endfor %}"
 

@@ -11,9 +11,9 @@ from lorikeet_router.pipeline.request import Tools
 from lorikeet_router.structured.tools.parser import CallReader
 from lorikeet_router.structured.tools.syntax import COMMON
 from lorikeet_router.text.tokenizer import Tokenizer
-from tests.router.fake_engine import FakeEngine, write_adapter
-from tests.router.http_app import events, router_config
-from tests.router.tiny_tokenizers import END, USER, write_tokenizer
+from tests.support.fake_engine import FakeEngine, write_adapter
+from tests.support.http_app import events, router_config
+from tests.support.tiny_tokenizers import END, USER, write_tokenizer
 
 
 def knowing(calls):

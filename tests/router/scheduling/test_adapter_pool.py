@@ -4,7 +4,7 @@ import pytest
 
 from lorikeet_router.engine.interface import Job
 from lorikeet_router.errors import InvalidRequestError
-from tests.router.scheduling.simulation import Simulation, adapter, limits
+from tests.support.simulation import Simulation, adapter, limits
 
 
 def run(simulation, ref, tokens=2, tenant="", ticks=100):

@@ -2,7 +2,7 @@ import pytest
 
 from lorikeet_router.engine.interface import Job
 from lorikeet_router.scheduling.drafts import NgramProposer
-from tests.router.scheduling.simulation import Simulation, limits
+from tests.support.simulation import Simulation, limits
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from lorikeet_router.engine.interface import Job
-from tests.router.scheduling.simulation import VOCAB, Simulation, Thirds, adapter, limits
+from tests.support.simulation import VOCAB, Simulation, Thirds, adapter, limits
 
 _counter = itertools.count()
 

@@ -2,7 +2,7 @@
 
 from lorikeet_router.engine.interface import Job
 from lorikeet_router.scheduling.sequence import Sequence
-from tests.router.scheduling.simulation import KILLER, Simulation, Thirds, adapter, limits
+from tests.support.simulation import KILLER, Simulation, Thirds, adapter, limits
 
 
 def crowded():

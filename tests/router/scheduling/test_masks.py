@@ -1,7 +1,7 @@
 """The pace of constrained sequences and of their neighbours, counted in steps."""
 
 from lorikeet_router.engine.interface import Job
-from tests.router.scheduling.simulation import Simulation, Thirds, limits
+from tests.support.simulation import Simulation, Thirds, limits
 
 
 def steps_with(simulation, number):

@@ -1,7 +1,7 @@
 import pytest
 
 from lorikeet_router.engine.interface import Job
-from tests.router.scheduling.simulation import POISON, Simulation, adapter, limits
+from tests.support.simulation import POISON, Simulation, adapter, limits
 
 PROMPT = tuple(range(18))
 

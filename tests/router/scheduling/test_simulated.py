@@ -8,7 +8,7 @@ import pytest
 from lorikeet_router.engine.interface import Job, Sampling
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.scheduling.rotary import RotaryRule
-from tests.router.scheduling.simulation import KILLER, POISON, VOCAB, Simulation, Thirds, adapter, limits
+from tests.support.simulation import KILLER, POISON, VOCAB, Simulation, Thirds, adapter, limits
 
 
 def random_job(rng, prefixes, adapters, longest):

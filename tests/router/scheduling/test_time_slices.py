@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from lorikeet_router.engine.interface import Job
-from tests.router.scheduling.simulation import VOCAB, Simulation, adapter, limits
+from tests.support.simulation import VOCAB, Simulation, adapter, limits
 
 _counter = itertools.count()
 

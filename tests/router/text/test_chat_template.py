@@ -11,8 +11,8 @@ from lorikeet_router.text.chat_template import ChatTemplate
 from lorikeet_router.text.renderer import Renderer
 from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
 from lorikeet_router.utils.fair_share import current_tenant
-from tests.router.older_tokenizers import write_json
-from tests.router.tiny_tokenizers import END, USER, write_tokenizer
+from tests.support.older_tokenizers import write_json
+from tests.support.tiny_tokenizers import END, USER, write_tokenizer
 
 MESSAGES = [
     {"role": "system", "content": " Be <brief> & 'kind'.\n"},

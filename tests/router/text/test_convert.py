@@ -14,7 +14,7 @@ from lorikeet_router.text.config import TokenizerConfig
 from lorikeet_router.text.convert import convert
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
-from tests.router.older_tokenizers import (
+from tests.support.older_tokenizers import (
     FORMS,
     without_tokenizer_json,
     write_json,
@@ -22,8 +22,8 @@ from tests.router.older_tokenizers import (
     write_older,
     write_sentencepiece,
 )
-from tests.router.text.texts import texts
-from tests.router.tiny_tokenizers import USER
+from tests.support.texts import texts
+from tests.support.tiny_tokenizers import USER
 
 
 def load_in_process(folder):

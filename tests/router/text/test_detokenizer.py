@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.tokenizer import Tokenizer
-from tests.router.text.texts import texts
-from tests.router.tiny_tokenizers import KINDS, write_tokenizer
+from tests.support.texts import texts
+from tests.support.tiny_tokenizers import KINDS, write_tokenizer
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 REAL = ["phi-2", "phi-3.5-mini", "phi-3-mini-4k-unsloth-adapter"]

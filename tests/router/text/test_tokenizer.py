@@ -5,8 +5,8 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
-from tests.router.older_tokenizers import write_json
-from tests.router.tiny_tokenizers import END, USER, write_tokenizer
+from tests.support.older_tokenizers import write_json
+from tests.support.tiny_tokenizers import END, USER, write_tokenizer
 
 
 def test_truncation_and_padding_in_the_file_are_switched_off(tmp_path):

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from tests.server.rig import Shard
-from tests.tiny_models import write_adapter
+from tests.support.shard_rig import Shard
+from tests.support.tiny_models import write_adapter
 
 
 @pytest.fixture(scope="session")

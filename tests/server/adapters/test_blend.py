@@ -12,8 +12,8 @@ from lorikeet_proto.shard_pb2 import Blend
 from lorikeet_server.adapters.config import CONFIG
 from lorikeet_server.adapters.saved import WEIGHTS
 from lorikeet_server.errors import RefusalError
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, edit_json, load, prompt, write_adapter
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.support.tiny_models import Judge, edit_json, load, prompt, write_adapter
 
 NAME = Path("blend")
 WEIGHTS_GIVEN = [1.2, -0.7, 0.9]

@@ -11,9 +11,9 @@ from transformers import AutoModel
 from lorikeet_proto.shard_pb2 import Blend
 from lorikeet_router.engine.interface import Job
 from lorikeet_server.errors import RefusalError
-from tests.server.local_engine import ref, together
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Shard
-from tests.tiny_models import (
+from tests.support.local_engine import ref, together
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Shard
+from tests.support.tiny_models import (
     Judge,
     class_logits,
     edit_json,

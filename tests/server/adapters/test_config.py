@@ -9,8 +9,8 @@ import pytest
 
 from lorikeet_server.adapters.config import CONFIG, read_lora_config
 from lorikeet_server.errors import RefusalError
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request
-from tests.tiny_models import Judge, edit_json, prompt, write_adapter
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request
+from tests.support.tiny_models import Judge, edit_json, prompt, write_adapter
 
 MODULE = "model.layers.0.self_attn.q_proj"
 HONOURED = {

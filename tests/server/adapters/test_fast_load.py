@@ -14,7 +14,7 @@ from lorikeet_server.adapters.saved import WEIGHTS
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
-from tests.tiny_models import edit_tensors, write_adapter
+from tests.support.tiny_models import edit_tensors, write_adapter
 
 TYPES = [torch.float32, torch.bfloat16, torch.float16]
 

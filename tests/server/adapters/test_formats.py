@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from lorikeet_server.adapters.config import CONFIG
 from lorikeet_server.adapters.saved import MLX_WEIGHTS, PICKLED_WEIGHTS, WEIGHTS
 from lorikeet_server.errors import RefusalError
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request
-from tests.tiny_models import Judge, edit_json, load, prompt, write_adapter
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request
+from tests.support.tiny_models import Judge, edit_json, load, prompt, write_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 RICH = {"use_dora": True, "modules_to_save": ["lm_head", "norm"], "trainable_token_indices": [44]}

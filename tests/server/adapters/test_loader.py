@@ -10,8 +10,8 @@ from lorikeet_proto.shard_pb2 import Blend
 from lorikeet_server.adapters.config import CONFIG
 from lorikeet_server.adapters.saved import WEIGHTS
 from lorikeet_server.checkpoint.weight_files import SafetensorsFile
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, edit_json, edit_tensors, load, prompt, write_adapter
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.support.tiny_models import Judge, edit_json, edit_tensors, load, prompt, write_adapter
 
 
 def digest(shard, folder):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, edit_json, prompt, write_adapter, write_as_phi3, write_model
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.support.tiny_models import Judge, edit_json, prompt, write_adapter, write_as_phi3, write_model
 
 ENDINGS = ["q_proj", "down_proj"]
 OPTIONS = {

@@ -11,8 +11,8 @@ from lorikeet_server.adapters.config import CONFIG
 from lorikeet_server.adapters.saved import WEIGHTS
 from lorikeet_server.checkpoint.weight_files import SafetensorsFile
 from lorikeet_server.errors import RefusalError
-from tests.server.rig import Shard
-from tests.tiny_models import edit_json, edit_tensors, write_adapter, write_model
+from tests.support.shard_rig import Shard
+from tests.support.tiny_models import edit_json, edit_tensors, write_adapter, write_model
 
 PREFIX = "base_model.model."
 Q = f"{PREFIX}model.layers.1.self_attn.q_proj"

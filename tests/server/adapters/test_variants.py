@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests.adapter_variants import ON_A_BIASED_BASE, ON_A_TIED_BASE, ON_ANY_BASE, prompt_for
 from tests.server.distributed.test_partition import Exchange, start
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, prompt, write_adapter, write_model
+from tests.support.adapter_variants import ON_A_BIASED_BASE, ON_A_TIED_BASE, ON_ANY_BASE, prompt_for
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 

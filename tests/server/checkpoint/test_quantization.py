@@ -13,7 +13,7 @@ from lorikeet_server.checkpoint.reader import open_checkpoint
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
-from tests.tiny_models import edit_json, edit_tensors
+from tests.support.tiny_models import edit_json, edit_tensors
 
 Q, K = (f"model.layers.0.self_attn.{part}_proj" for part in "qk")
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 16}

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lorikeet_server.errors import RefusalError
-from tests.server.rig import FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, edit_json, edit_tensors, prompt, write_model
+from tests.support.shard_rig import FLOAT32_TOLERANCE, Request, Shard
+from tests.support.tiny_models import Judge, edit_json, edit_tensors, prompt, write_model
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UP = "model.layers.1.mlp.up_proj"

@@ -9,9 +9,9 @@ import torch
 from lorikeet_server.checkpoint.weight_files import SafetensorsFile
 from lorikeet_server.distributed import tp_group
 from lorikeet_server.errors import RefusalError
-from tests.old_phi import LAYOUTS, share_a_among_qkv, write_old_adapter, write_old_phi
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, prompt, write_adapter, write_model
+from tests.support.old_phi import LAYOUTS, share_a_among_qkv, write_old_adapter, write_old_phi
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
 
 
 class Exchange:

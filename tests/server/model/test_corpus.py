@@ -7,9 +7,9 @@ import pytest
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.modules import checkpoint_shapes
-from tests.server.rig import CLEARLY_WRONG, Request, Shard
-from tests.shrunk import write_shrunk
-from tests.tiny_models import Judge, prompt, write_adapter
+from tests.support.shard_rig import CLEARLY_WRONG, Request, Shard
+from tests.support.shrunk import write_shrunk
+from tests.support.tiny_models import Judge, prompt, write_adapter
 
 TOLERANCE = 2e-3
 LONGEST = 4096  # of the windows and switches that are crossed here

@@ -4,9 +4,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from lorikeet_server.errors import RefusalError
-from tests.old_phi import LAYOUTS, share_a_among_qkv, write_old_adapter, write_old_phi
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, edit_json, prompt, write_adapter, write_model
+from tests.support.old_phi import LAYOUTS, share_a_among_qkv, write_old_adapter, write_old_phi
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.support.tiny_models import Judge, edit_json, prompt, write_adapter, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 

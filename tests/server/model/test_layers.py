@@ -9,8 +9,8 @@ from lorikeet_kernels.interface import CacheShape
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.startup import loading
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, edit_tensors, load, prompt, write_adapter, write_model
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.support.tiny_models import Judge, edit_tensors, load, prompt, write_adapter, write_model
 
 
 def test_a_model_whose_layers_differ_matches_peft(tmp_path, monkeypatch, kernels):

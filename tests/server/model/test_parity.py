@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, edit_json, prompt, write_adapter, write_model
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.support.tiny_models import Judge, edit_json, prompt, write_adapter, write_model
 
 ODD = {
     "vocab_size": 131,

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from lorikeet_server.errors import RefusalError
-from tests.quantized_models import WIDE, QuantizedJudge, assert_matches
-from tests.server.rig import KERNELS, Request, Shard
-from tests.tiny_models import prompt, write_adapter, write_model
+from tests.support.quantized_models import WIDE, QuantizedJudge, assert_matches
+from tests.support.shard_rig import KERNELS, Request, Shard
+from tests.support.tiny_models import prompt, write_adapter, write_model
 
 BITS = pytest.mark.parametrize("bits", [8, 4])
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from lorikeet_server.errors import RefusalError
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, edit_json, prompt, write_adapter, write_model
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.support.tiny_models import Judge, edit_json, prompt, write_adapter, write_model
 
 SWITCH = 34
 FACTORS = {"short_factor": [1.1, 1.5, 2.0, 4.0], "long_factor": [2.0, 5.0, 9.0, 30.0]}

@@ -7,9 +7,9 @@ import pytest
 
 from lorikeet_router.engine.interface import Job
 from lorikeet_router.errors import GenerationError, InvalidRequestError
-from tests.server.local_engine import Cycle, LocalShards, answer, running, together
-from tests.server.rig import FLOAT32_TOLERANCE, Shard
-from tests.tiny_models import Judge, prompt
+from tests.support.local_engine import Cycle, LocalShards, answer, running, together
+from tests.support.shard_rig import FLOAT32_TOLERANCE, Shard
+from tests.support.tiny_models import Judge, prompt
 
 PROMPT = tuple(prompt(9))
 

@@ -3,9 +3,9 @@
 import pytest
 
 from lorikeet_router.engine.interface import Job, Sampling, Watermark
-from tests.server.local_engine import Cycle, ref, together
-from tests.server.rig import FLOAT32_TOLERANCE, Shard
-from tests.tiny_models import Judge, prompt, write_adapter, write_model
+from tests.support.local_engine import Cycle, ref, together
+from tests.support.shard_rig import FLOAT32_TOLERANCE, Shard
+from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
 
 # A random model repeats nothing, unless it may choose among few tokens.
 FEW = tuple((token, 30.0) for token in (3, 4, 5))

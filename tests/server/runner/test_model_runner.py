@@ -3,8 +3,8 @@
 import pytest
 
 from lorikeet_proto.shard_pb2 import Start, StepRequest, Work
-from tests.server.rig import FLOAT32_TOLERANCE, Request, Shard, sampling
-from tests.tiny_models import Judge, edit_json, prompt, write_adapter
+from tests.support.shard_rig import FLOAT32_TOLERANCE, Request, Shard, sampling
+from tests.support.tiny_models import Judge, edit_json, prompt, write_adapter
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,8 @@ from transformers import (
 )
 
 from lorikeet_server.runner.sampling import uniform
-from tests.server.rig import FLOAT32_TOLERANCE, Request, Shard
-from tests.tiny_models import Judge, prompt
+from tests.support.shard_rig import FLOAT32_TOLERANCE, Request, Shard
+from tests.support.tiny_models import Judge, prompt
 
 PROMPT = 2 * prompt(20)
 WATERMARK = {"gamma": 0.3, "delta": 4.0}

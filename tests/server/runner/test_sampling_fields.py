@@ -11,7 +11,7 @@ from lorikeet_router.engine.interface import Sampling, Watermark
 from lorikeet_router.engine.messages import _sampling_message
 from lorikeet_server.runner.sampling import Sampler
 from lorikeet_server.startup.hardware import choose_hardware
-from tests.server.rig import settings
+from tests.support.shard_rig import settings
 
 REQUESTED = {
     "temperature": 0.7,

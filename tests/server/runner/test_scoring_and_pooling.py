@@ -7,9 +7,17 @@ from lorikeet_router.engine.interface import Job, Sampling, Watermark
 from lorikeet_router.errors import GenerationError
 from lorikeet_server.runner.compiled_model import CompiledModel
 from lorikeet_server.runner.sampling import SCORED_AT_ONCE
-from tests.server.local_engine import Cycle, ref, together
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Shard
-from tests.tiny_models import Judge, edit_json, load, prompt, write_adapter, write_classifier, write_model
+from tests.support.local_engine import Cycle, ref, together
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Shard
+from tests.support.tiny_models import (
+    Judge,
+    edit_json,
+    load,
+    prompt,
+    write_adapter,
+    write_classifier,
+    write_model,
+)
 
 
 @pytest.fixture(scope="module")

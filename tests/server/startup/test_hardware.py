@@ -8,7 +8,7 @@ import torch
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.startup import hardware, loading
 from lorikeet_server.startup.hardware import choose_hardware
-from tests.server.rig import Shard, settings
+from tests.support.shard_rig import Shard, settings
 
 pytest.importorskip("triton")
 MIB = 1 << 20

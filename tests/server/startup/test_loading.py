@@ -11,8 +11,8 @@ from lorikeet_server.errors import RefusalError
 from lorikeet_server.startup import hardware
 from lorikeet_server.startup.inspection import inspect
 from lorikeet_server.startup.loading import load_model
-from tests.server.rig import Request, Shard, settings
-from tests.tiny_models import write_model
+from tests.support.shard_rig import Request, Shard, settings
+from tests.support.tiny_models import write_model
 
 MIB = 1 << 20
 BLOCK_BYTES = 2 * 2 * 2 * 8 * 16 * 4  # keys and values, layers, heads, dimensions, tokens, float32

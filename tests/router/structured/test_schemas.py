@@ -13,7 +13,7 @@ from transformers.utils import get_json_schema
 
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.pipeline.request import Grammar
-from tests.router.test_grammars import rig, run, tokenizer  # noqa: F401
+from tests.router.structured.test_grammars import rig, run, tokenizer  # noqa: F401
 
 Colour = enum.StrEnum("Colour", ["red", "blue"])
 Letter = enum.StrEnum("Letter", list("abcdefghij"))

@@ -19,9 +19,9 @@ from lorikeet_router.storage import disk, downloads, local, transfer
 from lorikeet_router.storage import disk_cache as cache
 from lorikeet_router.storage.disk import DiskError
 from lorikeet_router.utils.fair_share import current_tenant
-from tests.router.fake_engine import write_adapter
-from tests.router.http_app import source_config
-from tests.router.mock_hub import ADAPTER
+from tests.support.fake_engine import write_adapter
+from tests.support.http_app import source_config
+from tests.support.mock_hub import ADAPTER
 
 SIZE = sum(map(len, ADAPTER.values()))
 

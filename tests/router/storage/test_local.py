@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
 from lorikeet_router.storage.disk_cache import DiskCache
-from tests.router.fake_engine import write_adapter
+from tests.support.fake_engine import write_adapter
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 

@@ -14,7 +14,7 @@ from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.text.tokenizer_pool import Lanes
 from lorikeet_router.text.windows import WINDOW
 from lorikeet_router.utils.fair_share import current_tenant
-from tests.router.tiny_tokenizers import END, KINDS, USER, write_tokenizer
+from tests.support.tiny_tokenizers import END, KINDS, USER, write_tokenizer
 
 _WORDS = ["the", " fox", "  ", "\n", "1234567", "世界", "🦜", "e\u0301", "hello", "'s", ".", END, USER]
 _LENGTH = 2 * WINDOW + 777

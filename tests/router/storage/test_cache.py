@@ -8,8 +8,8 @@ import pytest
 
 from lorikeet_router.errors import AdapterError
 from lorikeet_router.pipeline.request import AdapterName
-from tests.router.fake_engine import write_adapter
-from tests.router.mock_hub import ADAPTER
+from tests.support.fake_engine import write_adapter
+from tests.support.mock_hub import ADAPTER
 
 SIZE = sum(map(len, ADAPTER.values()))
 

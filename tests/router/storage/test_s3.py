@@ -18,9 +18,9 @@ from lorikeet_router.storage.location import File
 from lorikeet_router.storage.model_name import parse_model_name
 from lorikeet_router.storage.model_source import find_model
 from lorikeet_router.storage.s3_address import S3Address
-from tests.router.http_app import source_config
-from tests.router.mock_hub import ADAPTER
-from tests.router.mock_s3 import serve_mock_s3
+from tests.support.http_app import source_config
+from tests.support.mock_hub import ADAPTER
+from tests.support.mock_s3 import serve_mock_s3
 
 WEIGHTS = "adapter_model.safetensors"
 TEAM = (S3Address.parse("adapters/team"),)

@@ -8,8 +8,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from lorikeet_kernels.quantized import quantize_parts
-from tests.server.rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request
-from tests.tiny_models import Judge, prompt
+from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request
+from tests.support.tiny_models import Judge, prompt
 
 # Every projection's inputs fill whole groups, also on each of two shards.
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "stored_as": torch.float16}

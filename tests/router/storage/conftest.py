@@ -8,8 +8,8 @@ from lorikeet_router.adapters import hub_access, versions
 from lorikeet_router.adapters.resolver import Sources
 from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage import transfer
-from tests.router.http_app import source_config
-from tests.router.mock_hub import serve_mock_hub
+from tests.support.http_app import source_config
+from tests.support.mock_hub import serve_mock_hub
 
 
 class Server:

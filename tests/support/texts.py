@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from tests.router.tiny_tokenizers import END, USER
+from tests.support.tiny_tokenizers import END, USER
 
 _CODE = ["the", " ", "    ", " " * 37, "\n", "\r\n", "\tdef f(x):", "self.x = 2024", "IT'S", END, USER]
 _WORLD = ["世界", "鸚鵡", "🦜", "👩‍👩‍👧", "é", "e\u0301", "\ufffd"]

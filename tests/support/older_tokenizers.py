@@ -6,7 +6,7 @@ import json
 import sentencepiece
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from tests.router.tiny_tokenizers import END, USER
+from tests.support.tiny_tokenizers import END, USER
 
 FORMS = ("llama", "mistral", "gemma", "gpt2", "codegen", "qwen2")
 SPACE_RUNS = [" " * length for length in range(2, 7)]

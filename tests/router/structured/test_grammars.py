@@ -23,7 +23,7 @@ from lorikeet_router.text.config import AddedToken
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.fair_share import current_tenant
-from tests.router.tiny_tokenizers import END, write_tokenizer
+from tests.support.tiny_tokenizers import END, write_tokenizer
 
 SIZE = 1003  # more than the tokenizer has, and no whole number of bytes
 SPARE_END = 999

@@ -11,9 +11,9 @@ import uvicorn
 from lorikeet_router.api.http.app import create_app
 from lorikeet_router.api.http.connection import Connection
 from lorikeet_router.text.tokenizer import Tokenizer
-from tests.router.fake_engine import FakeEngine, FakeStream, write_adapter
-from tests.router.http_app import router_config
-from tests.router.tiny_tokenizers import END, write_tokenizer
+from tests.support.fake_engine import FakeEngine, FakeStream, write_adapter
+from tests.support.http_app import router_config
+from tests.support.tiny_tokenizers import END, write_tokenizer
 
 TEMPLATE = "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
 

@@ -12,7 +12,7 @@ from lorikeet_router.engine.engine import Engine
 from lorikeet_router.engine.interface import AdapterTraits, Job
 from lorikeet_router.engine.shard_client import ShardLostError
 from lorikeet_router.errors import AdapterError, GenerationError, InvalidRequestError
-from tests.router.scheduling.simulation import KILLER, FakeShard, ShardDiedError, adapter, digest_of, limits
+from tests.support.simulation import KILLER, FakeShard, ShardDiedError, adapter, digest_of, limits
 
 INFO = InfoResponse(
     block_size=4, block_count=64, adapter_memory=100, step_tokens=32, keys_per_token=999, attention_span=999

@@ -7,7 +7,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.tiny_models import edit_json
+from tests.support.tiny_models import edit_json
 
 LAYOUTS = ["first port", "phi-msft", "mixformer-sequential"]
 _MIXER = {"input_layernorm": "ln", "self_attn.dense": "mixer.out_proj", "self_attn.qkv": "mixer.Wqkv"}

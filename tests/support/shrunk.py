@@ -2,8 +2,8 @@
 
 import json
 
-from tests.old_phi import write_old_phi
-from tests.tiny_models import write_model
+from tests.support.old_phi import write_old_phi
+from tests.support.tiny_models import write_model
 
 
 def write_shrunk(folder, published, vocab_size=96):
