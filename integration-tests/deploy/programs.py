@@ -16,7 +16,7 @@ LOOPBACK = "127.0.0.1"
 def found(command):
     program, *arguments = map(str, command)
     path = shutil.which(program)
-    assert path, f"{program} isn't on the PATH; docs/kubernetes.md says what 'make test-deploy' needs"
+    assert path, f"{program} isn't on the PATH; docs/guides/kubernetes.md says what 'make test-deploy' needs"
     return [path, *arguments]
 
 

@@ -1,4 +1,4 @@
-"""The flags that take effect. The parser, --help and docs/flags.md are all made from this."""
+"""The flags that take effect. The parser, --help and docs/reference/flags.md are all made from this."""
 
 import logging
 from dataclasses import dataclass, field

@@ -240,5 +240,7 @@ def test_flags_that_stand_in_for_others(parse):
 
 
 def test_the_page_of_flags_is_current():
-    page = Path(__file__).parents[2] / "docs" / "flags.md"
-    assert page.read_text() == reference(), "run: python -m lorikeet.config.reference > docs/flags.md"
+    page = Path(__file__).parents[2] / "docs/reference/flags.md"
+    assert page.read_text() == reference(), (
+        "run: python -m lorikeet.config.reference > docs/reference/flags.md"
+    )

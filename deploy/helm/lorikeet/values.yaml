@@ -1,4 +1,4 @@
-# docs/kubernetes.md is the guide. Under `deployment` and `service`, LoRAX's values have the same names.
+# docs/guides/kubernetes.md is the guide. Under `deployment` and `service`, LoRAX's values have the same names.
 
 # cuda or cpu. It sets --device, the image's default tag and the default resources.
 device: cuda

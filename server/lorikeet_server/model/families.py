@@ -1,4 +1,4 @@
-"""Model families, as data. docs/models.md says how to add one."""
+"""Model families, as data. docs/reference/models.md says how to add one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

@@ -134,7 +134,7 @@ def test_promtool_objects_only_to_the_colon_in_the_gateways_names(client_with, t
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason=".ci/promtool brings it")
 def test_promtool_takes_the_alerts_in_the_docs_and_their_series_exist(client, tmp_path):
-    page = (Path(__file__).parents[3] / "docs" / "operations.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/operations.md").read_text()
     (rules,) = re.findall(r"```yaml\n(groups:.*?)```", page, re.S)
     (tmp_path / "rules").write_text(rules)
     subprocess.run(["promtool", "check", "rules", tmp_path / "rules"], check=True)
