@@ -4,7 +4,7 @@ import asyncio
 
 import torch
 
-from lorikeet_router.engine.interface import AdapterRef, Job, Sampling
+from lorikeet_router.engine.interface import AdapterRef, Job, SamplingParams
 from lorikeet_router.engine.processes import start_shards
 from lorikeet_router.engine.shard_client import Shards
 from tests.server.runner.test_scoring_and_pooling import hidden_states, score_error, scoring
@@ -33,7 +33,9 @@ async def together_and_alone(socket_paths, adapter, classifier):
         )
 
         def calls():
-            biased = Sampling(logit_bias=((90, 50.0), (92, 60.0)))  # the mask forbids the second at first
+            biased = SamplingParams(
+                logit_bias=((90, 50.0), (92, 60.0))
+            )  # the mask forbids the second at first
             return [
                 answer(engine, scoring(TOKENS, own)),
                 answer(engine, Job(tuple(TOKENS), 1, adapter=own), "mean"),

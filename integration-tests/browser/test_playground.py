@@ -9,7 +9,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from lorikeet_router.engine.interface import Placement
+from lorikeet_router.engine.interface import AdapterLocation
 from lorikeet_router.errors import GenerationError
 from tests.support.fake_engine import STALL, write_adapter
 from tests.support.live_app import under_prefix, wait_until
@@ -115,7 +115,7 @@ def test_the_list_shows_where_adapters_are_and_picks_the_first(page, start):
         httpx.post(f"{app.url}/{route}", json=body, trust_env=False).raise_for_status()
 
     async def locate(refs):
-        return [Placement("device", 2), Placement("disk", 0), Placement("host", 0)]
+        return [AdapterLocation("device", 2), AdapterLocation("disk", 0), AdapterLocation("host", 0)]
 
     app.engine.locate_adapters = locate
     page.goto(f"{app.url}/ui")

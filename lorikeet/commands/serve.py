@@ -17,8 +17,8 @@ from lorikeet.config.named_adapters import default_adapter, named_adapters
 from lorikeet.config.rules import gpu_only_flags
 from lorikeet.config.settings import Settings
 from lorikeet.config.source_config import source_config
-from lorikeet_router.adapters.registry import Catalog
-from lorikeet_router.api.admin.health import Door
+from lorikeet_router.adapters.registry import AdapterRegistry
+from lorikeet_router.api.admin.health import DrainMiddleware
 from lorikeet_router.api.grpc.server import RpcServer
 from lorikeet_router.api.grpc.service import Inference
 from lorikeet_router.api.http.app import create_app
@@ -77,13 +77,13 @@ async def _serve(
         _log_limits(config, engine.info)
         app = create_app(config, engine, tokenizer)
         patience = settings.graceful_termination_timeout + _FAREWELL_SECONDS
-        server, desk = HttpServer(Door(app), _FAREWELL_SECONDS), app.state.desk
+        server, runtime = HttpServer(DrainMiddleware(app), _FAREWELL_SECONDS), app.state.runtime
         rpc = None
         if settings.grpc_port is not None:
-            service = Inference(desk)
+            service = Inference(runtime)
             rpc = RpcServer(service, settings.grpc_port, config.payload_limit, patience)
-        async with monitored(settings, desk.monitor):
-            await _run(server, rpc, engine, restart, desk.catalog, settings)
+        async with monitored(settings, runtime.monitor):
+            await _run(server, rpc, engine, restart, runtime.catalog, settings)
     finally:
         await shards.close()
 
@@ -93,7 +93,7 @@ async def _run(
     rpc: RpcServer | None,
     engine: Engine,
     restart: Restart,
-    catalog: Catalog,
+    catalog: AdapterRegistry,
     settings: Settings,
 ) -> None:
     generating = asyncio.create_task(engine.run(restart))
@@ -107,7 +107,7 @@ async def _run(
         generating.result()
 
 
-async def _preload(catalog: Catalog, model: ModelInfo) -> None:
+async def _preload(catalog: AdapterRegistry, model: ModelInfo) -> None:
     try:
         size = await catalog.preload()
     except AdapterError as error:
@@ -123,18 +123,18 @@ async def _answer(
     server: HttpServer, rpc: RpcServer | None, generating: asyncio.Task[None], settings: Settings
 ) -> None:
     loop, listener = asyncio.get_running_loop(), listen(settings.hostname, settings.port)
-    door, closing = cast("Door", server.config.app), asyncio.Event()
+    draining, closing = cast("DrainMiddleware", server.config.app), asyncio.Event()
 
     def stop() -> None:
         if not closing.is_set():
-            waits = f" after {door.open_requests} open requests; signal again to stop now"
-            logger.info("Stopping%s", waits if door.open_requests else "")
+            waits = f" after {draining.open_requests} open requests; signal again to stop now"
+            logger.info("Stopping%s", waits if draining.open_requests else "")
         loop.call_later(0 if closing.is_set() else settings.graceful_termination_timeout, generating.cancel)
         closing.set()
 
     async def close_port_once_drained() -> None:
         await closing.wait()
-        drained = asyncio.create_task(door.drain())
+        drained = asyncio.create_task(draining.drain())
         await asyncio.wait([drained, generating], return_when=asyncio.FIRST_COMPLETED)
         drained.cancel()
         server.should_exit = True

@@ -3,7 +3,7 @@
 from functools import partial
 
 from lorikeet_router.adapters.names import Names
-from lorikeet_router.adapters.registry import Catalog
+from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.adapters.store import AdapterStore, is_resident
 from lorikeet_router.auth.keys import Keys
 from lorikeet_router.config import RouterConfig
@@ -15,7 +15,7 @@ from lorikeet_router.pipeline.pipeline import Pipeline
 from lorikeet_router.text.tokenizer import Tokenizer
 
 
-class Desk:
+class ModelRuntime:
     def __init__(self, config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> None:
         names = Names(config.sources, config.named_adapters, partial(is_resident, engine))
         store = AdapterStore(names, engine, tokenizer)
@@ -24,6 +24,6 @@ class Desk:
         self.tokenizer = tokenizer
         self.keys = Keys(config)
         self.admission = Admission(config)
-        self.catalog = Catalog(config, names, store, engine)
+        self.catalog = AdapterRegistry(config, names, store, engine)
         self.pipeline = Pipeline(config, engine, tokenizer, store, self.catalog, self.admission)
         self.monitor = Monitor(config, Metrics(config, engine, self.catalog))

@@ -4,7 +4,14 @@ import asyncio
 import json
 import random
 
-from lorikeet_router.engine.interface import AdapterTraits, ModelInfo, Observer, Occupancy, Placement, Sampled
+from lorikeet_router.engine.interface import (
+    AdapterLocation,
+    AdapterTraits,
+    ModelInfo,
+    Observer,
+    Occupancy,
+    SampledToken,
+)
 
 STALL = object()  # in a script: no further token ever comes
 VOCAB_SIZE = 1000
@@ -62,7 +69,7 @@ class FakeEngine:
         return AdapterTraits(1234, 8, self.adapter_vocab_size, labels=self._labels_of(folder))
 
     async def locate_adapters(self, refs):
-        return [Placement("device", 0, ref in self.pinned) for ref in refs]
+        return [AdapterLocation("device", 0, ref in self.pinned) for ref in refs]
 
     async def pin_adapter(self, ref, replaces=None):
         await asyncio.sleep(0)
@@ -149,7 +156,7 @@ class FakeStream:
 
     def _sampled(self, token, logprob, finish=None):
         top = tuple((token + rank, logprob - rank) for rank in range(self.job.sampling.top_n))
-        return Sampled(token, logprob, top, finish)
+        return SampledToken(token, logprob, top, finish)
 
     async def _allowed(self, wanted):
         """The script's token if the constraint allows it, or else an end token, or else one by the seed."""

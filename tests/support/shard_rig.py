@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from lorikeet_proto.shard_pb2 import Sampling, Settings, Start, StepRequest, Work
+from lorikeet_proto.shard_pb2 import SamplingParams, Settings, Start, StepRequest, Work
 from lorikeet_router.engine import interface as jobs
 from lorikeet_router.engine.messages import limits_of, outcomes_of, step_message
 from lorikeet_router.scheduling.scheduler import Scheduler
@@ -40,7 +40,7 @@ def settings(folder, kernels="cpu", **overrides):
 
 def sampling(**overrides):
     """Greedy, with no penalty."""
-    return Sampling(**({"top_p": 1, "repetition_penalty": 1} | overrides))
+    return SamplingParams(**({"top_p": 1, "repetition_penalty": 1} | overrides))
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Shard:
         """Like `generate`, but the real scheduler plans the steps, and keeps its cache between calls."""
         scheduler, answers, ended = self._scheduler, {}, 0
         for request in requests:
-            sampling = jobs.Sampling(top_n=EVERY_TOKEN)
+            sampling = jobs.SamplingParams(top_n=EVERY_TOKEN)
             ref = None
             if request.adapter:
                 traits = self.loader.check(request.adapter)

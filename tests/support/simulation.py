@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
-from lorikeet_router.engine.interface import AdapterRef, Job, Sampled
+from lorikeet_router.engine.interface import AdapterRef, Job, SampledToken
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.scheduling.adapter_pool import LOADS_AT_ONCE
 from lorikeet_router.scheduling.plan import AdapterLoad, PoolingOutput, PromptLogprobs, SchedulerLimits
@@ -161,7 +161,7 @@ class FakeShard:
             cache.append(cache_entry(digest, tokens[position], cache, self.limits, sequence.rotary_length))
             self.slots[slots[position]] = cache[-1]
         scored = [
-            Sampled(sequence.tokens[at + 1], cache[at])
+            SampledToken(sequence.tokens[at + 1], cache[at])
             for at in range(work.position, end)
             if at in sequence.scored
         ]
@@ -178,7 +178,7 @@ class FakeShard:
         for drafts, draft in enumerate([*work.drafts, None]):
             mask, seen = work.masks and work.masks[drafts], cache[end + drafts - 1 : end + drafts]
             sequence.tokens.append(next_token(sequence.tokens, seen, sequence.seed, mask))
-            results.append(Sampled(sequence.tokens[-1], seen[0]))
+            results.append(SampledToken(sequence.tokens[-1], seen[0]))
             if sequence.tokens[-1] != draft:
                 break
         return results

@@ -14,7 +14,7 @@ from lorikeet.config.settings import Settings
 from lorikeet.config.shard_settings import shard_settings
 from lorikeet.logs import shard_log
 from lorikeet_router.engine.engine import Engine
-from lorikeet_router.engine.interface import AdapterRef, Job, Sampled, Sampling
+from lorikeet_router.engine.interface import AdapterRef, Job, SampledToken, SamplingParams
 from lorikeet_router.engine.processes import ShardProcesses, start_shards
 from lorikeet_router.engine.shard_client import Shards
 from lorikeet_router.errors import LaunchError, RequestError
@@ -67,7 +67,7 @@ def _prompts(adapter: InspectedAdapter) -> list[tuple[int, ...]]:
 
 async def _generate(
     processes: ShardProcesses, folder: Path, prompts: list[tuple[int, ...]]
-) -> list[list[Sampled]]:
+) -> list[list[SampledToken]]:
     shards = Shards(processes.socket_paths)
     engine = Engine(shards, await shards.info(), batch_size=1)
     running = asyncio.create_task(engine.run())
@@ -75,7 +75,8 @@ async def _generate(
         traits = await engine.check_adapter(folder)
         ref = AdapterRef(folder, "", traits.size_bytes, traits.invocation)
         jobs = [
-            Job(prompt, _NEW_TOKENS, sampling=Sampling(top_n=_TOP_TOKENS), adapter=ref) for prompt in prompts
+            Job(prompt, _NEW_TOKENS, sampling=SamplingParams(top_n=_TOP_TOKENS), adapter=ref)
+            for prompt in prompts
         ]
         return [[token async for token in engine.submit(job)] for job in jobs]
     finally:
@@ -84,7 +85,7 @@ async def _generate(
 
 
 def _ask_peft(
-    model: Path, adapter: InspectedAdapter, prompts: list[tuple[int, ...]], answers: list[list[Sampled]]
+    model: Path, adapter: InspectedAdapter, prompts: list[tuple[int, ...]], answers: list[list[SampledToken]]
 ) -> dict[str, list[float | None]]:
     samples = [
         {

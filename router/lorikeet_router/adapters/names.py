@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lorikeet_router.adapters.resolver import Sources
+from lorikeet_router.adapters.resolver import Resolver
 from lorikeet_router.config import NamedAdapter, SourceConfig
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
 from lorikeet_router.pipeline.request import AdapterName, AdapterSource
@@ -35,7 +35,7 @@ class Names:
         is_resident: Callable[[Path], bool] = lambda _: False,
     ) -> None:
         self.given = {adapter.name: adapter for adapter in named}
-        self.sources = Sources(config, is_resident)
+        self.sources = Resolver(config, is_resident)
         self._from_flags = dict(self.given)
         self._kept: dict[str, _Kept] = {}
         self._roots = config.roots
@@ -163,9 +163,9 @@ class Names:
             return True
         return await self._same_files(replace(name, source=None), name)
 
-    def doubt(self, adapter_id: str) -> None:
+    def invalidate(self, adapter_id: str) -> None:
         named = self.given.get(adapter_id)
-        self.sources.doubt(adapter_id if named is None else str(named.folder or named.target.id))
+        self.sources.invalidate(adapter_id if named is None else str(named.folder or named.target.id))
 
     async def _same_files(self, one: AdapterName, other: AdapterName) -> bool:
         with suppress(AdapterNotFoundError):

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 _MAX_NAMES = 4096
 
 
-class Catalog:
+class AdapterRegistry:
     def __init__(self, config: RouterConfig, names: Names, store: AdapterStore, engine: TokenEngine) -> None:
         self._config = config
         self._names = names

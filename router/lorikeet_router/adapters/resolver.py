@@ -17,7 +17,7 @@ from lorikeet_router.storage.downloads import Downloads
 from lorikeet_router.storage.files import AdapterFiles
 from lorikeet_router.storage.hub import HubFolder
 from lorikeet_router.storage.local import LocalFolder
-from lorikeet_router.storage.location import MissingError, OutageError, Place
+from lorikeet_router.storage.location import Location, MissingError, OutageError
 from lorikeet_router.storage.s3 import S3Folder
 from lorikeet_router.storage.s3_address import SCHEME, S3Address
 
@@ -27,7 +27,7 @@ _NO_OBJECTS = "S3 has no objects right under that prefix; name the folder that t
 _PRUNED = f"if its trainer has pruned that checkpoint, name the run's /{checkpoints.LATEST}"
 
 
-class Sources:
+class Resolver:
     def __init__(self, config: SourceConfig, is_resident: Callable[[Path], bool] = lambda _: False) -> None:
         """`is_resident` says whether the pool holds the adapter of a folder in the disk cache."""
         self.buckets = Buckets()
@@ -72,7 +72,7 @@ class Sources:
         """Return the threads for blocking calls under a root, so that a stalled root holds up no other."""
         return self._disks[root]
 
-    def doubt(self, adapter_id: str) -> None:
+    def invalidate(self, adapter_id: str) -> None:
         """Ask its source again the next time, as after a refusal that its owner may have repaired."""
         self._versions.forget(adapter_id)
 
@@ -112,7 +112,7 @@ class Sources:
             reason = f"{str(error).partition(';')[0]}{pruned}" if pruned else error
             raise AdapterNotFoundError(f"{_NO_ROOT}, and {reason}") from error
 
-    def _places(self, adapter_id: str, source: AdapterSource | None) -> Iterator[Place]:
+    def _places(self, adapter_id: str, source: AdapterSource | None) -> Iterator[Location]:
         """Yield all but the hub, which is asked last."""
         if source == "hub":
             return

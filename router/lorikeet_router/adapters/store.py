@@ -16,7 +16,7 @@ from lorikeet_router.pipeline.request import AdapterName, AdapterSource, BlendNa
 from lorikeet_router.storage.disk import DiskError
 from lorikeet_router.storage.files import AdapterFiles
 from lorikeet_router.text.tokenizer import Tokenizer
-from lorikeet_router.utils.single_flight import Once
+from lorikeet_router.utils.single_flight import SingleFlight
 
 _REMEMBERED = 4096  # a few kilobytes each; a forgotten one is only looked up and checked again
 
@@ -47,8 +47,8 @@ class AdapterStore:
         self._names = names
         self._engine = engine
         self._tokenizers = Tokenizers(tokenizer)
-        self._checks = Once(self._check, _REMEMBERED)
-        self._blend_checks = Once(self._check_blend, _REMEMBERED)
+        self._checks = SingleFlight(self._check, _REMEMBERED)
+        self._blend_checks = SingleFlight(self._check_blend, _REMEMBERED)
 
     async def fetch(
         self,
@@ -74,7 +74,7 @@ class AdapterStore:
             traits, text_files = await self._checks.get(files)
             tokenizer = await self._tokenizers.get(text_files)
         except AdapterError as error:
-            self._names.doubt(adapter_id)
+            self._names.invalidate(adapter_id)
             raise _named(error, adapter_id, files.folder) from error
         ref = AdapterRef(files.folder, files.version, traits.size_bytes, traits.invocation)
         return Adapter(adapter_id, files.source, ref, traits, tokenizer, files, files.private)
@@ -82,7 +82,7 @@ class AdapterStore:
     def failed(self, adapter: Adapter) -> None:
         """Some faults, such as NaN weights, show only in use. The next try should see a repaired branch."""
         for member in adapter.members or [adapter]:
-            self._names.doubt(member.id)
+            self._names.invalidate(member.id)
 
     async def _blend(self, name: BlendName, held: ExitStack | None, on_missing: OnMissing | None) -> Adapter:
         members = await self._fetch_all(name.members, held, on_missing)

@@ -18,7 +18,7 @@ from lorikeet_router.text import comparison
 from lorikeet_router.text.changes import FILES, Changes
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.fair_share import FairSemaphore, current_tenant
-from lorikeet_router.utils.single_flight import Once
+from lorikeet_router.utils.single_flight import SingleFlight
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class Tokenizers:
         self._base_digests = _digests(base.origin.folder)
         self._changes = _FairCache[bytes](_CHANGES_BYTES)
         self._tokenizers = _FairCache[Tokenizer](_TOKENIZERS_BYTES)
-        self._builds = Once(self._build, 0, _LINGER_SECONDS)
+        self._builds = SingleFlight(self._build, 0, _LINGER_SECONDS)
         self._hashers, self._builder = _FairThreads(_HASHES_AT_ONCE), _FairThreads(1)
         self._comparisons = FairSemaphore(_COMPARISONS_AT_ONCE)
         self._pipes = ThreadPoolExecutor(_COMPARISONS_AT_ONCE, thread_name_prefix="tokenizer-comparison")

@@ -12,10 +12,10 @@ from typing import NamedTuple, TypeVar
 from lorikeet_router.errors import AdapterNotFoundError
 from lorikeet_router.storage.downloads import Downloads
 from lorikeet_router.storage.files import AdapterFiles
-from lorikeet_router.storage.location import Listing, OutageError, Place, RateLimitError, RewrittenError
+from lorikeet_router.storage.location import Listing, Location, OutageError, RateLimitError, RewrittenError
 from lorikeet_router.storage.transfer import in_time, retried
 from lorikeet_router.utils.fair_share import FairSemaphore
-from lorikeet_router.utils.single_flight import Once
+from lorikeet_router.utils.single_flight import SingleFlight
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class _Answer(NamedTuple):
 class _State:
     """What is known about one place."""
 
-    place: Place
+    place: Location
     adapter_id: str
     seen: _Answer | None = None  # the version to serve
     expires_at: float = 0.0  # of `seen`, by the monotonic clock
@@ -50,14 +50,14 @@ class Versions:
     def __init__(self, downloads: Downloads, quiet_seconds: float) -> None:
         self._downloads = downloads
         self._quiet_seconds = quiet_seconds
-        self._states: OrderedDict[tuple[str, Place], _State] = OrderedDict()
+        self._states: OrderedDict[tuple[str, Location], _State] = OrderedDict()
         self._loaded: OrderedDict[str, _Answer] = OrderedDict()  # by target and by location
         self._order = itertools.count(1)
         self._looks = FairSemaphore(_LOOKS_AT_ONCE)
-        self._refreshing = Once(self._refresh, capacity=0)
+        self._refreshing = SingleFlight(self._refresh, capacity=0)
 
     async def current(
-        self, adapter_id: str, place: Place, held: ExitStack, fresh: bool = False
+        self, adapter_id: str, place: Location, held: ExitStack, fresh: bool = False
     ) -> AdapterFiles | None:
         """Return the place's version, in the disk cache. None if there is nothing at the place."""
         state = self._states.get((adapter_id, place)) or _State(place, adapter_id)
@@ -69,7 +69,7 @@ class Versions:
                 await self._close(state)
             raise
 
-    def knows(self, adapter_id: str, place: Place) -> bool:
+    def knows(self, adapter_id: str, place: Location) -> bool:
         """Whether the place's last answer is still trusted."""
         state = self._states.get((adapter_id, place))
         return state is not None and state.seen is not None and time.monotonic() < state.expires_at
@@ -168,7 +168,7 @@ class Versions:
             raise lack
         return self._trust(state, _Answer(listing, order), place.trusted_seconds)
 
-    async def _look(self, place: Place, has_copy: bool = False) -> Listing | None:
+    async def _look(self, place: Location, has_copy: bool = False) -> Listing | None:
         async def look() -> Listing | None:
             if not place.remote:
                 return await place.look()

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from lorikeet_proto.shard_pb2 import InfoResponse
 from lorikeet_router.engine.interface import (
+    AdapterLocation,
     AdapterRef,
     AdapterTraits,
     Blend,
@@ -20,9 +21,8 @@ from lorikeet_router.engine.interface import (
     ModelInfo,
     Observer,
     Occupancy,
-    Placement,
     Pooling,
-    Sampled,
+    SampledToken,
 )
 from lorikeet_router.engine.messages import limits_of
 from lorikeet_router.engine.shard_client import AdapterTransfers, ShardLostError, Shards
@@ -132,18 +132,20 @@ class Engine:
             )
         return traits
 
-    async def locate_adapters(self, refs: Sequence[AdapterRef]) -> list[Placement]:
+    async def locate_adapters(self, refs: Sequence[AdapterRef]) -> list[AdapterLocation]:
         # Only the shard knows its host tier. If it doesn't answer promptly, its last answer has to do.
         if self.progressing:
             with suppress(ShardLostError, TimeoutError):
                 async with asyncio.timeout(_HOST_TIER_SECONDS):
                     self._on_host = await self._shards.host_tier()
 
-        def locate(ref: AdapterRef) -> Placement:
+        def locate(ref: AdapterRef) -> AdapterLocation:
             pinned = ref in self._scheduler.pins
             if (users := self._scheduler.count_users(ref)) is not None:
-                return Placement("device", users, pinned)
-            return Placement("host" if (ref.folder, ref.version) in self._on_host else "disk", 0, pinned)
+                return AdapterLocation("device", users, pinned)
+            return AdapterLocation(
+                "host" if (ref.folder, ref.version) in self._on_host else "disk", 0, pinned
+            )
 
         return list(map(locate, refs))
 
@@ -223,7 +225,7 @@ class Engine:
                     self._steps.answered(outcomes, self.observer)
                     self._deliver(events)
                     if not self.has_generated:
-                        self.has_generated = any(isinstance(result, Sampled) for _, result in events)
+                        self.has_generated = any(isinstance(result, SampledToken) for _, result in events)
         except ExceptionGroup as errors:
             losses = [each for each in errors.exceptions if isinstance(each, ShardLostError)]
             if len(losses) < len(errors.exceptions):

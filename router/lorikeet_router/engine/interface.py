@@ -20,7 +20,7 @@ class Watermark:
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     """How the next token is chosen. The defaults are greedy, with no penalty."""
 
     temperature: float = 0.0  # 0 is greedy
@@ -73,7 +73,7 @@ class AdapterRef:
     blend: Blend | None = None  # then `folder` is the first of its folders, and `version` covers all
 
 
-class Placement(NamedTuple):
+class AdapterLocation(NamedTuple):
     tier: Literal["device", "host", "disk"]  # the nearest place that has its weights
     running: int  # jobs that use them
     pinned: bool = False
@@ -95,14 +95,14 @@ class Job:
     prompt: tuple[int, ...]
     max_new_tokens: int  # at least 1; pooling ignores it, and all else that concerns generating
     end_ids: frozenset[int] = frozenset()
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     adapter: AdapterRef | None = None
     prompt_logprobs: bool = False
     constraint: Constraint | None = None
     tenant: str = ""  # jobs share cached blocks only within one
 
 
-class Sampled(NamedTuple):
+class SampledToken(NamedTuple):
     """One generated token. Logprobs are the model's own: before penalties, temperature and cuts."""
 
     id: int
@@ -135,7 +135,7 @@ class TokenStream(Protocol):
     queue_seconds: float  # from submission to its first step; known from the first token on
 
     @property
-    def prompt_logprobs(self) -> Sequence[Sampled]:
+    def prompt_logprobs(self) -> Sequence[SampledToken]:
         """If asked for: each prompt token's but the first's. Known from the first token on."""
 
     @property
@@ -144,7 +144,7 @@ class TokenStream(Protocol):
 
     def __aiter__(self) -> "TokenStream": ...
 
-    async def __anext__(self) -> Sampled: ...
+    async def __anext__(self) -> SampledToken: ...
 
     def close(self) -> None:
         """Stop the job if it still runs, and free what it holds. May be called more than once."""
@@ -215,7 +215,7 @@ class TokenEngine(Protocol):
     async def check_adapter(self, folder: Path, blend: Blend | None = None) -> AdapterTraits:
         """Raises AdapterError with the reason for a refusal."""
 
-    async def locate_adapters(self, refs: Sequence[AdapterRef]) -> list[Placement]: ...
+    async def locate_adapters(self, refs: Sequence[AdapterRef]) -> list[AdapterLocation]: ...
 
     async def pin_adapter(self, ref: AdapterRef, replaces: AdapterRef | None = None) -> None:
         """Load an adapter and keep it in the pool, also across shard restarts. Pins are counted.

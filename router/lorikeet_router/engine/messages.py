@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from lorikeet_proto import shard_pb2 as messages
-from lorikeet_router.engine.interface import Blend, Sampled, Sampling
+from lorikeet_router.engine.interface import Blend, SampledToken, SamplingParams
 from lorikeet_router.errors import GenerationError
 from lorikeet_router.scheduling.plan import (
     Outcome,
@@ -74,7 +74,7 @@ def _start_message(start: Start) -> messages.Start:
     )
 
 
-def _sampling_message(sampling: Sampling) -> messages.Sampling:
+def _sampling_message(sampling: SamplingParams) -> messages.Sampling:
     fields = asdict(replace(sampling, logit_bias=()))
     del fields["logit_bias"]
     return messages.Sampling(
@@ -96,6 +96,6 @@ def _results(outcome: messages.Outcome) -> Iterator[Output]:
         yield PoolingOutput(list(outcome.pooled))
 
 
-def _sampled(message: messages.Outcome | messages.PromptToken) -> Sampled:
+def _sampled(message: messages.Outcome | messages.PromptToken) -> SampledToken:
     top = tuple(zip(message.top_ids, message.top_logprobs, strict=True)) if message.top_ids else ()
-    return Sampled(message.token, message.logprob, top)
+    return SampledToken(message.token, message.logprob, top)

@@ -3,7 +3,7 @@
 import time
 from collections import Counter, deque
 
-from lorikeet_router.engine.interface import Observer, Sampled, StepReport
+from lorikeet_router.engine.interface import Observer, SampledToken, StepReport
 from lorikeet_router.scheduling.plan import Outcome, SchedulerOutput
 
 
@@ -30,5 +30,5 @@ class StepStats:
         drafted = sum(len(work.drafts) for work in drafting)
         observer.step_done(StepReport(len(step.work), prefill, decodes + drafted, self.last_seconds))
         if drafting:
-            tokens = Counter(number for number, result in outcomes if isinstance(result, Sampled))
+            tokens = Counter(number for number, result in outcomes if isinstance(result, SampledToken))
             observer.drafts_checked(drafted, sum(max(0, tokens[work.sequence] - 1) for work in drafting))

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from lorikeet_router.engine.interface import Sampled
+from lorikeet_router.engine.interface import SampledToken
 from lorikeet_router.errors import RequestError
 from lorikeet_router.scheduling.plan import Output, PoolingOutput, PromptLogprobs
 
@@ -40,12 +40,12 @@ class OutputStream:
     def __init__(self, waker: Waker, cancel: Callable[[], None]) -> None:
         self.cached_tokens = 0
         self.queue_seconds = 0.0
-        self.prompt_logprobs: list[Sampled] = []
+        self.prompt_logprobs: list[SampledToken] = []
         self.pooled: list[float] = []  # a pooling job has this in place of tokens
         self._waker = waker
         self._cancel = cancel
         self._submitted_at: float | None = time.perf_counter()
-        self._results: deque[Sampled | RequestError] = deque()
+        self._results: deque[SampledToken | RequestError] = deque()
         self._reader: asyncio.Future[None] | None = None
         self._ended = False
 
@@ -80,7 +80,7 @@ class OutputStream:
     def __aiter__(self) -> "OutputStream":
         return self
 
-    async def __anext__(self) -> Sampled:
+    async def __anext__(self) -> SampledToken:
         while not self._results:
             if self._ended:
                 raise StopAsyncIteration

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lorikeet_router.adapters.store import Adapter
 from lorikeet_router.engine.interface import Observer, StepReport
 from lorikeet_router.monitoring.exposition import Histogram, labels
-from lorikeet_router.pipeline.context import CAUSES, Record
+from lorikeet_router.pipeline.context import CAUSES, RequestContext
 
 MOST_ADAPTER_LABELS = 256
 _IDLE_SECONDS = 3600  # after which an adapter gives up its label to another
@@ -60,7 +60,7 @@ class Usage:
     last_at: float = 0.0
     tenant: str = ""  # whose request brought an adapter's label
 
-    def add(self, record: Record, now: float) -> None:
+    def add(self, record: RequestContext, now: float) -> None:
         self.requests += 1
         self.prompt_tokens += record.prompt_tokens
         self.generated_tokens += record.generated_tokens
@@ -83,7 +83,7 @@ class RequestCounts:
         self.by_adapter: OrderedDict[str, Usage] = OrderedDict()  # by their labels, the longest idle first
         self.by_tenant: dict[str, Usage] = {}
 
-    def add(self, record: Record, now: float) -> None:
+    def add(self, record: RequestContext, now: float) -> None:
         if record.cause is None:
             self.succeeded += 1
             self._time(record)
@@ -95,7 +95,7 @@ class RequestCounts:
             if tenant := record.caller.tenant_name:
                 self.by_tenant.setdefault(labels(tenant=tenant), Usage()).add(record, now)
 
-    def _time(self, record: Record) -> None:
+    def _time(self, record: RequestContext) -> None:
         for generation in record.started:
             timings = generation.timings
             self.seconds.observe(timings.total)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
-from lorikeet_router.adapters.registry import Catalog
+from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.engine.interface import AdapterRef, Occupancy, TokenEngine
 from lorikeet_router.monitoring.counts import EngineCounts, RequestCounts, Usage
@@ -14,7 +14,7 @@ _MOST_LISTED = 512  # names in one label
 
 
 class Metrics:
-    def __init__(self, config: RouterConfig, engine: TokenEngine, catalog: Catalog) -> None:
+    def __init__(self, config: RouterConfig, engine: TokenEngine, catalog: AdapterRegistry) -> None:
         self.requests = RequestCounts()
         self._work = engine.observer = EngineCounts()
         self._config = config

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.monitoring.metrics import Metrics
-from lorikeet_router.pipeline.context import Record
+from lorikeet_router.pipeline.context import RequestContext
 
 logger = logging.getLogger("lorikeet_router.requests")
 
@@ -24,7 +24,7 @@ class Monitor:
             self._tracer = Tracer(config.collector, config)
 
     @contextmanager
-    def watching(self, record: Record) -> Iterator[None]:
+    def watching(self, record: RequestContext) -> Iterator[None]:
         self.metrics.requests.arrived += 1
         try:
             yield
@@ -44,7 +44,7 @@ class Monitor:
             self._tracer.close()
 
 
-def _facts(record: Record) -> dict[str, str | int]:
+def _facts(record: RequestContext) -> dict[str, str | int]:
     """Nothing of a prompt, an answer, a key or a token."""
     finishes = sorted({one.finish for one in record.generations if one.finish})
     facts: dict[str, str | int | None] = {
@@ -62,7 +62,7 @@ def _facts(record: Record) -> dict[str, str | int]:
     return {name: value for name, value in facts.items() if value is not None}
 
 
-def _milliseconds(record: Record, now: float) -> dict[str, str | float]:
+def _milliseconds(record: RequestContext, now: float) -> dict[str, str | float]:
     seconds = {"total_ms": now - record.arrived_at}
     if timings := record.timings:
         seconds |= {

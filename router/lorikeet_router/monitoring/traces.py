@@ -14,7 +14,7 @@ from opentelemetry.trace import SpanKind, StatusCode, format_trace_id, set_span_
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from lorikeet_router.config import Collector, RouterConfig
-from lorikeet_router.pipeline.context import Record
+from lorikeet_router.pipeline.context import RequestContext
 
 _EXPORT_SECONDS = 2  # a collector that is down must not hold up the exit
 _CONVENTIONS = {  # OpenTelemetry's names for fields of the log
@@ -34,7 +34,7 @@ class Tracer:
         self._tracer = self._provider.get_tracer("lorikeet", config.version)
         self._model = config.model_id
 
-    def trace(self, record: Record, facts: Mapping[str, str | int], ended_at: float) -> str:
+    def trace(self, record: RequestContext, facts: Mapping[str, str | int], ended_at: float) -> str:
         """Return the trace's id."""
         epoch = time.time() - time.perf_counter()
 

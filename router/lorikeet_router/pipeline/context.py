@@ -42,7 +42,7 @@ CAUSES = (*_CAUSES.values(), "dropped", "internal")
 
 
 @dataclass(slots=True)
-class Record:
+class RequestContext:
     route: str  # as in "POST /generate"
     caller: Caller
     id: str
@@ -60,7 +60,7 @@ class Record:
     pooled_tokens: int = 0
 
     @classmethod
-    def of(cls, route: str, caller: Caller | None, headers: Mapping[str, str]) -> "Record":
+    def of(cls, route: str, caller: Caller | None, headers: Mapping[str, str]) -> "RequestContext":
         given = headers.get(ID_HEADER, "")
         request_id = given if _USABLE_ID.fullmatch(given) else secrets.token_hex(16)
         return cls(route, caller or Caller(), request_id, headers.get("traceparent", ""))

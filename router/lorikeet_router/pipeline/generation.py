@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from lorikeet_router.adapters.store import Adapter
-from lorikeet_router.engine.interface import Job, Sampled, TokenStream
+from lorikeet_router.engine.interface import Job, SampledToken, TokenStream
 from lorikeet_router.errors import AdapterError, IncompleteError
 from lorikeet_router.pipeline.request import Chat, FinishReason, Request, Timings, Token
 from lorikeet_router.text.detokenizer import Detokenizer
@@ -55,12 +55,12 @@ class Generation:
         return self._stream.cached_tokens
 
     @cached_property
-    def prompt_logprobs(self) -> Sequence[Sampled]:
+    def prompt_logprobs(self) -> Sequence[SampledToken]:
         """Of each prompt token but the first, from the first generated token on."""
         if self._scorer is not None:
             return self._scorer.prompt_logprobs
         return [
-            Sampled(each.id, max(_LOWEST_LOGPROB, each.logprob), _finite(each.top))
+            SampledToken(each.id, max(_LOWEST_LOGPROB, each.logprob), _finite(each.top))
             for each in self._stream.prompt_logprobs
         ]
 
@@ -113,7 +113,7 @@ class Generation:
         self.generated_tokens += 1
         return self._to_text(sampled)
 
-    def _to_text(self, sampled: Sampled) -> Token:
+    def _to_text(self, sampled: SampledToken) -> Token:
         self.finish = sampled.finish
         # Some tokenizers don't flag their end token as special. It is no part of the answer either way.
         special = sampled.finish == "eos_token" or self.tokenizer.is_special(sampled.id)

@@ -7,13 +7,13 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
-from lorikeet_router.adapters.registry import Catalog
+from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.adapters.store import Adapter, AdapterStore
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.engine.interface import Job, TokenEngine
 from lorikeet_router.errors import AdapterError, ContextOverflowError, GenerationError, InvalidRequestError
 from lorikeet_router.pipeline.admission import Admission
-from lorikeet_router.pipeline.context import Record
+from lorikeet_router.pipeline.context import RequestContext
 from lorikeet_router.pipeline.generation import Generation
 from lorikeet_router.pipeline.request import (
     AdapterName,
@@ -30,11 +30,11 @@ from lorikeet_router.structured.tools.prompt import Prompter
 from lorikeet_router.structured.tools.syntax import CallSyntax
 from lorikeet_router.text.renderer import Renderer
 from lorikeet_router.text.tokenizer import Tokenizer
-from lorikeet_router.text.tokenizer_pool import Lanes
-from lorikeet_router.utils.concurrency import in_turns, side_by_side
+from lorikeet_router.text.tokenizer_pool import TokenizerPool
+from lorikeet_router.utils.concurrency import gather, yield_to_loop
 
 
-class Pooled(NamedTuple):
+class PoolingOutput(NamedTuple):
     vectors: list[list[float]]  # as the engine gives them
     prompt_tokens: int  # of all prompts together
     adapter: Adapter | None
@@ -51,7 +51,7 @@ class Pipeline:
         engine: TokenEngine,
         tokenizer: Tokenizer,
         adapters: AdapterStore,
-        catalog: Catalog,
+        catalog: AdapterRegistry,
         admission: Admission,
     ) -> None:
         self._config = config
@@ -60,12 +60,14 @@ class Pipeline:
         self._adapters = adapters
         self._catalog = catalog
         self._admission = admission
-        self._lanes = Lanes()
+        self._tokenizer_pool = TokenizerPool()
         self._prompter = Prompter(Renderer())
         self._compiler = Compiler()
 
     @asynccontextmanager
-    async def run(self, requests: Sequence[Request], record: Record) -> AsyncIterator[list[Generation]]:
+    async def run(
+        self, requests: Sequence[Request], record: RequestContext
+    ) -> AsyncIterator[list[Generation]]:
         """Start all of the requests or none. Leaving the block, in any way, frees all that they hold.
 
         They name the same adapter, and all get the same version of it.
@@ -80,7 +82,9 @@ class Pipeline:
             # The answers to one prompt share its tokens, its grammar and its logprobs.
             by_prompt = groupby(requests, lambda one: replace(one, sampling=replace(one.sampling, seed=0)))
             groups = [list(group) for _, group in by_prompt]
-            jobs = [await self._jobs(group, adapter, record, running) async for group in in_turns(groups)]
+            jobs = [
+                await self._jobs(group, adapter, record, running) async for group in yield_to_loop(groups)
+            ]
             for group, its_jobs in zip(groups, jobs, strict=True):
                 scorer = None
                 for request, job in zip(group, its_jobs, strict=True):
@@ -100,7 +104,7 @@ class Pipeline:
                     self._adapters.failed(adapter)
                 raise
 
-    async def pool(self, request: PoolRequest, record: Record) -> Pooled:
+    async def pool(self, request: PoolRequest, record: RequestContext) -> PoolingOutput:
         self._check_truncate(request.truncate)
         with self._admit(record, len(request.prompts)), ExitStack() as held:
             adapter = await self._fetch(request.adapter, record, held)
@@ -111,12 +115,12 @@ class Pipeline:
             )
             jobs = [
                 replace(blank, prompt=tuple(await self._prompt_ids(prompt, request.truncate, adapter)))
-                async for prompt in in_turns(request.prompts)
+                async for prompt in yield_to_loop(request.prompts)
             ]
             if request.adapter is not None and adapter is not None:
                 self._catalog.count_request(request.adapter, adapter)
             try:
-                vectors = await side_by_side([self._engine.pool(job, request.pooling) for job in jobs])
+                vectors = await gather([self._engine.pool(job, request.pooling) for job in jobs])
             except (AdapterError, GenerationError) as error:
                 if adapter is not None:
                     self._adapters.failed(adapter)
@@ -124,33 +128,35 @@ class Pipeline:
                         raise adapter.blame(error) from error
                 raise
         record.pooled_tokens = sum(len(job.prompt) for job in jobs)
-        return Pooled(vectors, record.pooled_tokens, adapter)
+        return PoolingOutput(vectors, record.pooled_tokens, adapter)
 
     @asynccontextmanager
     async def tokenize(
-        self, request: Request, record: Record, framed: bool | None = None
+        self, request: Request, record: RequestContext, add_special_tokens: bool | None = None
     ) -> AsyncIterator[Tokenized]:
-        """The prompt as `run` would see it, but of any length. `framed` overrules whether it gets BOS."""
+        """The prompt as `run` would see it, but of any length."""
         self._check_truncate(request.truncate)
         assert not isinstance(request.prompt, tuple)
         with self._admit(record, 1), ExitStack() as held:
             adapter = await self._fetch(request.adapter, record, held)
             tokenizer, text = self._tokenizer_of(adapter), request.prompt
-            framed = isinstance(text, str) if framed is None else framed
+            add_special_tokens = isinstance(text, str) if add_special_tokens is None else add_special_tokens
             if isinstance(text, Chat):
                 text = await self._prompter.render(tokenizer, text)
-            yield Tokenized(text, await self._lanes.spans(tokenizer, text, framed, request.truncate))
+            yield Tokenized(
+                text, await self._tokenizer_pool.spans(tokenizer, text, add_special_tokens, request.truncate)
+            )
 
     async def call_syntax(self, tokenizer: Tokenizer) -> CallSyntax:
         """What the answers of requests with this tokenizer and `callable_tools` are held to."""
         return await self._prompter.syntax(tokenizer)
 
-    def _admit(self, record: Record, count: int) -> AbstractContextManager[None]:
+    def _admit(self, record: RequestContext, count: int) -> AbstractContextManager[None]:
         record.admitted_at = time.perf_counter()
         return self._admission.prompts(record.caller, count)
 
     async def _fetch(
-        self, name: AdapterName | BlendName | None, record: Record, held: ExitStack
+        self, name: AdapterName | BlendName | None, record: RequestContext, held: ExitStack
     ) -> Adapter | None:
         """The only way from a request to an adapter."""
         if name is None:
@@ -192,7 +198,7 @@ class Pipeline:
             )
 
     async def _jobs(
-        self, alike: Sequence[Request], adapter: Adapter | None, record: Record, held: ExitStack
+        self, alike: Sequence[Request], adapter: Adapter | None, record: RequestContext, held: ExitStack
     ) -> list[Job]:
         """For requests that differ only in their seeds. Only the first scores the prompt."""
         shared = await self._prepare(alike[0], adapter, record)
@@ -216,7 +222,7 @@ class Pipeline:
             return request.grammar
         return calls_grammar(tools, await self.call_syntax(tokenizer))
 
-    async def _prepare(self, request: Request, adapter: Adapter | None, record: Record) -> Job:
+    async def _prepare(self, request: Request, adapter: Adapter | None, record: RequestContext) -> Job:
         tokenizer, info = self._tokenizer_of(adapter), self._engine.info
         vocab_size = self._vocab_size_of(adapter)
         if (biased := max(request.sampling.logit_bias, default=(0, 0))[0]) >= vocab_size:
@@ -252,11 +258,11 @@ class Pipeline:
     ) -> Sequence[int]:
         if isinstance(prompt, tuple):
             return prompt[-(truncate or 0) :]
-        framed = isinstance(prompt, str)
+        add_special_tokens = isinstance(prompt, str)
         if isinstance(prompt, Chat):
             prompt = await self._prompter.render(tokenizer, prompt)
         limit = self._config.max_input_tokens if truncate is None else None
-        return await self._lanes.encode(tokenizer, prompt, framed, limit, truncate)
+        return await self._tokenizer_pool.encode(tokenizer, prompt, add_special_tokens, limit, truncate)
 
     def _check_prompt(self, prompt: Sequence[int], vocab_size: int) -> None:
         if not prompt:

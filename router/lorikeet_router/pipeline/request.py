@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from lorikeet_router.engine.interface import Pooling, Sampling, SignMethod, Strategy
+from lorikeet_router.engine.interface import Pooling, SamplingParams, SignMethod, Strategy
 
 AdapterSource = Literal["local", "hub", "s3"]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -68,7 +68,7 @@ class Request:
     """Each value is valid on its own. The pipeline checks those that depend on the server's limits."""
 
     prompt: str | tuple[int, ...] | Chat
-    sampling: Sampling
+    sampling: SamplingParams
     adapter: AdapterName | BlendName | None = None
     max_new_tokens: int | None = None  # None: as many as fit
     truncate: int | None = None  # keep only this many of the prompt's last tokens

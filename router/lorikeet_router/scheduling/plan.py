@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lorikeet_router.engine.interface import AdapterRef, Constraint, Job, Pooling, Sampled
+from lorikeet_router.engine.interface import AdapterRef, Constraint, Job, Pooling, SampledToken
 from lorikeet_router.errors import RequestError
 from lorikeet_router.scheduling.rotary import RotaryRule
 
@@ -89,7 +89,7 @@ class MaskRequest:
 class PromptLogprobs:
     """The next chunk of a prompt's tokens, with their logprobs."""
 
-    tokens: tuple[Sampled, ...]
+    tokens: tuple[SampledToken, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,5 +97,5 @@ class PoolingOutput:
     vector: list[float]
 
 
-Output = PromptLogprobs | Sampled | PoolingOutput | RequestError  # the last two end a sequence
+Output = PromptLogprobs | SampledToken | PoolingOutput | RequestError  # the last two end a sequence
 Outcome = tuple[int, Output]

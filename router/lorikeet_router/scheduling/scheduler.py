@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from lorikeet_router.engine.interface import AdapterRef, Job, Occupancy, Pooling, Sampled
+from lorikeet_router.engine.interface import AdapterRef, Job, Occupancy, Pooling, SampledToken
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.scheduling.adapter_pool import AdapterPool
 from lorikeet_router.scheduling.batcher import Batcher
@@ -277,7 +277,7 @@ class Scheduler:
         """Apply one step's outputs to a sequence, and return them up to the one that ends it."""
         known, ended = len(sequence.tokens), False
         for index, result in enumerate(results):
-            if isinstance(result, Sampled):
+            if isinstance(result, SampledToken):
                 results[index] = result = _append_token(sequence, result)
                 ended = result.finish is not None
             elif isinstance(result, PromptLogprobs):
@@ -360,7 +360,7 @@ def _last_occurrence(invocation: tuple[int, ...], prompt: tuple[int, ...]) -> in
     return None if (at := text.rfind(needle)) < 0 else text.count(",", 0, at)
 
 
-def _append_token(sequence: Sequence, sampled: Sampled) -> Sampled:
+def _append_token(sequence: Sequence, sampled: SampledToken) -> SampledToken:
     sequence.tokens.append(sampled.id)
     if sampled.id in sequence.job.end_ids:
         return sampled._replace(finish="eos_token")

@@ -20,10 +20,10 @@ from lorikeet_router.storage.disk import Disk, DiskError, in_background
 from lorikeet_router.storage.disk_cache import DiskCache, Lock
 from lorikeet_router.storage.files import WEIGHTS
 from lorikeet_router.storage.leases import Leases
-from lorikeet_router.storage.location import Listing, OutageError, Place
+from lorikeet_router.storage.location import Listing, Location, OutageError
 from lorikeet_router.storage.transfer import Turn, save
 from lorikeet_router.utils.fair_share import FairSemaphore
-from lorikeet_router.utils.single_flight import Once
+from lorikeet_router.utils.single_flight import SingleFlight
 from lorikeet_router.utils.sizes import format_size
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ _MAX_TEXT_BYTES = 64 << 20  # these files are read whole; the largest tokenizers
 @dataclass(frozen=True, slots=True)
 class _Order:
     listing: Listing
-    place: Place = field(compare=False)  # any that has listed it can deliver it
+    place: Location = field(compare=False)  # any that has listed it can deliver it
 
 
 class Downloads:
@@ -57,10 +57,10 @@ class Downloads:
         self._remote_turns = FairSemaphore(config.downloads_at_once)
         self._local_turns = FairSemaphore(_COPIES_AT_ONCE)
         self._making_room = FairSemaphore(1)
-        self._running = Once(self._download, capacity=0, linger=LINGER_SECONDS)
+        self._running = SingleFlight(self._download, capacity=0, linger=LINGER_SECONDS)
         self._overdue: set[asyncio.Task[None]] = set()  # optional work that nobody waits for any more
 
-    async def fetch(self, place: Place, listing: Listing, held: ExitStack) -> Path:
+    async def fetch(self, place: Location, listing: Listing, held: ExitStack) -> Path:
         """Return the folder with the listed files, which stays until `held` is closed."""
         self._check_sizes(listing)
         folder = self._cache.folder(listing)

@@ -90,7 +90,7 @@ class Listing:
         )
 
 
-class Place(Protocol):
+class Location(Protocol):
     """Where an adapter may be. Equal places give equal answers, so a caller's token is a part of one."""
 
     @property

@@ -21,7 +21,7 @@ _SENTENCEPIECE_STEPS = [
 
 
 @dataclass(frozen=True, slots=True)
-class Spelling:
+class TokenBytes:
     """How a decoder turns a piece of the vocabulary into bytes."""
 
     inside: Callable[[str], bytes]  # a token's bytes in the middle of a text
@@ -29,22 +29,22 @@ class Spelling:
     marks_each_bad_byte: bool  # if false, an unfinished character becomes a single U+FFFD
 
 
-def spelling_for(decoder: dict[str, Any] | None) -> Spelling | None:
+def token_bytes_for(decoder: dict[str, Any] | None) -> TokenBytes | None:
     """Return None for a decoder that isn't known to work token by token."""
     if decoder is None:
         return None
     steps = decoder["decoders"] if decoder["type"] == "Sequence" else [decoder]
     main_steps = [step for step in steps if step != {"type": "ByteFallback"}]
     if main_steps == _SENTENCEPIECE_STEPS:
-        return Spelling(_sentencepiece, lambda token: _sentencepiece(token).removeprefix(b" "), True)
+        return TokenBytes(_sentencepiece, lambda token: _sentencepiece(token).removeprefix(b" "), True)
     if main_steps in (_SENTENCEPIECE_STEPS[:1], _SENTENCEPIECE_STEPS[:2]):
-        return Spelling(_sentencepiece, _sentencepiece, True)
+        return TokenBytes(_sentencepiece, _sentencepiece, True)
     match steps:
         case [{"type": "ByteLevel"}]:
-            return Spelling(_byte_level, _byte_level, False)
+            return TokenBytes(_byte_level, _byte_level, False)
         case [{"type": "Metaspace", "replacement": mark, "prepend_scheme": scheme}]:
             opening_space = " " if scheme == "never" else ""
-            return Spelling(
+            return TokenBytes(
                 lambda token: token.replace(mark, " ").encode(),
                 lambda token: token.replace(mark, opening_space).encode(),
                 False,

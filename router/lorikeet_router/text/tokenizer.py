@@ -19,7 +19,7 @@ from lorikeet_router.text.config import (
     read_eos_token_ids,
     read_templates,
 )
-from lorikeet_router.text.token_bytes import SPACE_MARK, Spelling, spelling_for
+from lorikeet_router.text.token_bytes import SPACE_MARK, TokenBytes, token_bytes_for
 
 __all__ = ["Tokenizer", "TokenizerError"]
 
@@ -37,7 +37,7 @@ class Tokenizer:
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
-        spelling: Spelling,
+        spelling: TokenBytes,
         end_ids: frozenset[int],
         templates: Templates,
         named: dict[str, str],
@@ -71,7 +71,7 @@ class Tokenizer:
         config = TokenizerConfig.read(folder, config_path)
         backend = read_backend(folder, config)
         decoder = None if backend.decoder is None else json.loads(backend.decoder.__getstate__())
-        spelling = spelling_for(decoder)
+        spelling = token_bytes_for(decoder)
         if spelling is None:
             raise TokenizerError(
                 f"The tokenizer in {folder} has a decoder that is neither byte-level nor SentencePiece; "
@@ -118,14 +118,16 @@ class Tokenizer:
         source = self._templates.tool_use
         return ChatTemplate(source, self._named) if source else self.chat_template
 
-    def encode(self, text: str, framed: bool = True) -> list[int]:
-        """Tokenize a short text. `framed` is transformers' `add_special_tokens`, which adds BOS."""
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Tokenize a short text. `add_special_tokens` adds BOS and its like, as in transformers."""
         # Unlike `encode`, the batch calls release the GIL.
-        return self._ids(self._backend.encode_batch_fast([text], add_special_tokens=framed)[0])
+        return self._ids(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0])
 
-    def encode_with_offsets(self, text: str, framed: bool) -> tuple[list[int], tokenizers.Encoding]:
+    def encode_with_offsets(
+        self, text: str, add_special_tokens: bool
+    ) -> tuple[list[int], tokenizers.Encoding]:
         """Return the ids of `encode`, and the library's encoding, which has their offsets and words."""
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=framed)
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
         return self._ids(encoding), encoding
 
     def _ids(self, encoding: tokenizers.Encoding) -> list[int]:

@@ -27,12 +27,14 @@ _SHIFTS = sorted(range(-16, 17), key=abs)
 _BLANKS = re.compile(r"\s*")
 
 
-def tokenize_in_windows(tokenizer: Tokenizer, text: str, framed: bool) -> Iterator[tuple[Tokens, int]]:
+def tokenize_in_windows(
+    tokenizer: Tokenizer, text: str, add_special_tokens: bool
+) -> Iterator[tuple[Tokens, int]]:
     """Yield the tokens of each window in turn, with the number of characters that are done."""
     start, done, size = 0, 0, WINDOW
     while True:
         end = start + size
-        tokens = _encode(tokenizer, text, start, end, framed)
+        tokens = _encode(tokenizer, text, start, end, add_special_tokens)
         if end >= len(text):
             yield _between(tokens, done, len(text) + 1), len(text)
             return
@@ -62,14 +64,14 @@ def _next_start(tokenizer: Tokenizer, text: str, tokens: Tokens, seam: int, end:
     return None
 
 
-def _encode(tokenizer: Tokenizer, text: str, start: int, end: int, framed: bool) -> Tokens:
+def _encode(tokenizer: Tokenizer, text: str, start: int, end: int, add_special_tokens: bool) -> Tokens:
     # How blanks are split depends on what follows them, however long their run is. So the window is followed
     # by a line break if the rest of the run has one, and by the text after the run.
     blanks = _BLANKS.match(text, end)
     assert blanks is not None
     line_break = "\n" if any(text.find(one, end, blanks.end()) >= 0 for one in "\r\n") else ""
     window = text[start:end] + line_break + text[blanks.end() : blanks.end() + _LOOKAHEAD]
-    ids, encoding = tokenizer.encode_with_offsets(window, framed)
+    ids, encoding = tokenizer.encode_with_offsets(window, add_special_tokens)
     tokens = np.zeros((len(ids), 4), np.int32)
     if ids:
         words = np.array([-1 if word is None else word for word in encoding.word_ids])

@@ -10,7 +10,7 @@ T = TypeVar("T")
 _TURN_SECONDS = 0.001
 
 
-async def side_by_side(work: Sequence[Awaitable[T]]) -> list[T]:
+async def gather(work: Sequence[Awaitable[T]]) -> list[T]:
     """Like `gather`, but the first failure stops the rest."""
     if len(work) == 1:
         return [await work[0]]
@@ -22,7 +22,7 @@ async def side_by_side(work: Sequence[Awaitable[T]]) -> list[T]:
             task.cancel()
 
 
-async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
+async def yield_to_loop(items: Iterable[T]) -> AsyncIterator[T]:
     """For long loops: the engine's steps and the streams get their turns between the items."""
     turn_ends_at = time.perf_counter() + _TURN_SECONDS
     for item in items:

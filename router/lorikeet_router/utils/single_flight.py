@@ -17,7 +17,7 @@ class _Run(Generic[V]):
     expiry: asyncio.TimerHandle | None = None  # set while nobody waits
 
 
-class Once(Generic[K, V]):
+class SingleFlight(Generic[K, V]):
     """Shares a run of `work` among all who wait for a key, and remembers the most recently used results.
 
     A failure goes to those who were waiting, and is then forgotten. A run that nobody has waited for during

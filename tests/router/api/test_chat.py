@@ -3,7 +3,7 @@ import json
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from lorikeet_router.engine.interface import Sampling
+from lorikeet_router.engine.interface import SamplingParams
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.support.http_app import events
 from tests.support.tiny_tokenizers import END, USER, write_tokenizer
@@ -37,7 +37,7 @@ def prompt_of(tokenizer, text):
 
 
 def test_a_chat_with_an_adapter(client, engine, tokenizer, pirate):
-    engine.script = tokenizer.encode(f"the hell{END}", framed=False)
+    engine.script = tokenizer.encode(f"the hell{END}", add_special_tokens=False)
     response = post(client, model="pirate")
     reply, (job,) = response.json(), engine.jobs
     assert job.prompt == prompt_of(tokenizer, f"u the{END}a")
@@ -51,7 +51,7 @@ def test_a_chat_with_an_adapter(client, engine, tokenizer, pirate):
 
 @pytest.mark.parametrize(("model", "roles"), [("", 1), ("tgi", 3)])
 def test_a_stream(client, engine, tokenizer, model, roles):
-    engine.script = tokenizer.encode("the hell", framed=False)
+    engine.script = tokenizer.encode("the hell", add_special_tokens=False)
     options = {"stream": True, "stream_options": {"include_usage": True}}
     *chunks, usage, done = events(post(client, model=model, stop="ll", **options))
     choices = [chunk["choices"][0] for chunk in chunks]
@@ -67,7 +67,10 @@ def test_parameters_and_logprobs(client, engine, tokenizer):
     sampling = {"temperature": 0.5, "top_k": 7, "top_p": 0.9, "presence_penalty": 1, "seed": 3}
     fields = {"logprobs": True, "top_logprobs": 2, "max_completion_tokens": 4, **sampling}
     (choice,) = post(client, **fields).json()["choices"]
-    assert (engine.jobs[0].sampling, engine.jobs[0].max_new_tokens) == (Sampling(top_n=2, **sampling), 4)
+    assert (engine.jobs[0].sampling, engine.jobs[0].max_new_tokens) == (
+        SamplingParams(top_n=2, **sampling),
+        4,
+    )
     first, _, last = content = choice["logprobs"]["content"]
     chosen = {"token": r"bytes:\xc3", "logprob": -0.5, "bytes": [0xC3]}
     other = {"token": r"bytes:\xc4", "logprob": -1.5, "bytes": [0xC4]}

@@ -1,6 +1,6 @@
 import pytest
 
-from lorikeet_router.engine.interface import Sampling
+from lorikeet_router.engine.interface import SamplingParams
 from lorikeet_router.errors import GenerationError
 from tests.support.http_app import events
 from tests.support.tiny_tokenizers import END
@@ -33,7 +33,7 @@ def test_parameters_reach_the_job(client, engine, switch):
     shared |= {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "presence_penalty": 1}
     post(client, [0, 999], max_tokens=4, seed=-1, logprobs=2, **{switch: True}, **shared)
     (job,) = engine.jobs
-    assert job.sampling == Sampling(seed=2**64 - 1, top_n=2, penalize_prompt=False, **shared)
+    assert job.sampling == SamplingParams(seed=2**64 - 1, top_n=2, penalize_prompt=False, **shared)
     assert (job.prompt, job.max_new_tokens, job.end_ids) == ((0, 999), 4, set())
 
 

@@ -40,7 +40,7 @@ def start(tmp_path, engine, tokenizer, pirate, caplog):
             config = router_config(tmp_path, **changes)
             app = create_app(config, engine, tokenizer)
             rest, closing = stack.enter_context(TestClient(app)), asyncio.Event()
-            service = Inference(app.state.desk)
+            service = Inference(app.state.runtime)
 
             async def listen(port=0):
                 server = RpcServer(service, port, config.payload_limit, grace_seconds=0.1)

@@ -185,5 +185,5 @@ def test_what_a_template_quotes_is_logged_only_for_debugging(client_with, tokeni
 
 
 def test_a_start_without_traces_imports_none_of_their_code():
-    code = "import sys, lorikeet.commands.serve; sys.exit(any('opentelemetry.sdk' in name for name in sys.modules))"
+    code = "import sys, lorikeet.commands.serve; sys.exit('opentelemetry.sdk' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

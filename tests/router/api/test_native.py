@@ -1,6 +1,6 @@
 import pytest
 
-from lorikeet_router.engine.interface import Sampling, Watermark
+from lorikeet_router.engine.interface import SamplingParams, Watermark
 from lorikeet_router.errors import AdapterError, GenerationError
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.support.fake_engine import write_adapter
@@ -116,7 +116,7 @@ def test_parameters_reach_the_job(client, engine, tokenizer):
     long = "the fox " * 200 + "the lazy dog"
     post(client, inputs=long, truncate=2, top_k=2**32 - 1, ignore_eos_token=True, max_new_tokens=3, **shared)
     (job,) = engine.jobs
-    assert job.sampling == Sampling(top_k=1000, penalize_prompt=True, **shared)
+    assert job.sampling == SamplingParams(top_k=1000, penalize_prompt=True, **shared)
     assert (list(job.prompt), job.max_new_tokens, job.end_ids) == (tokenizer.encode(" lazy dog"), 3, set())
 
 

@@ -11,7 +11,7 @@ from lorikeet_router.auth.keys import Caller
 from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.errors import OverloadedError
 from lorikeet_router.pipeline.admission import Admission
-from lorikeet_router.pipeline.context import Record
+from lorikeet_router.pipeline.context import RequestContext
 from tests.support.http_app import events, router_config
 
 CAPPED, GREEDY, QUIET = (
@@ -76,7 +76,7 @@ def test_a_long_reply_is_made_only_as_it_is_read():
                 await reading.wait()
 
         items = (made.append(at) or "x" * 1000 for at in range(1000))
-        reply = Reply(send, Record.of("POST /", None, {}), "")
+        reply = Reply(send, RequestContext.of("POST /", None, {}), "")
         writing = asyncio.create_task(reply.long_json({"items": items, "none": {}}))
         while len(chunks) < 2:
             await asyncio.sleep(0)

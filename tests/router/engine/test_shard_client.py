@@ -10,7 +10,7 @@ import pytest
 
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
-from lorikeet_router.engine.interface import AdapterRef, Sampled
+from lorikeet_router.engine.interface import AdapterRef, SampledToken
 from lorikeet_router.engine.shard_client import ShardLostError, Shards
 from lorikeet_router.errors import AdapterError, GenerationError
 from lorikeet_router.scheduling.plan import AdapterLoad, SchedulerOutput
@@ -126,7 +126,7 @@ def test_an_adapter_that_one_shard_sees_otherwise_stays_on_none(digest, reason):
 
 
 def test_a_token_counts_only_if_all_shards_chose_it():
-    assert ask([Scripted(), Scripted()], first_answer) == [(1, Sampled(5, 0))]
+    assert ask([Scripted(), Scripted()], first_answer) == [(1, SampledToken(5, 0))]
     with pytest.raises(GenerationError):
         ask([Scripted(), Scripted(token=6)], first_answer)
 

@@ -1,9 +1,9 @@
 import asyncio
 
-from lorikeet_router.engine.interface import Sampled
+from lorikeet_router.engine.interface import SampledToken
 from lorikeet_router.engine.stream import OutputStream, Waker
 
-FIRST, LAST = Sampled(1, 0), Sampled(2, 0, finish="length")
+FIRST, LAST = SampledToken(1, 0), SampledToken(2, 0, finish="length")
 
 
 async def waiting_readers(count):

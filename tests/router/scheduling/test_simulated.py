@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from lorikeet_router.engine.interface import Job, Sampling
+from lorikeet_router.engine.interface import Job, SamplingParams
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.scheduling.rotary import RotaryRule
 from tests.support.simulation import KILLER, POISON, VOCAB, Simulation, Thirds, adapter, limits
@@ -21,7 +21,7 @@ def random_job(rng, prefixes, adapters, longest):
         prompt=tuple(prompt),
         max_new_tokens=rng.randint(1, min(longest - len(prompt), 30)),
         end_ids=frozenset(range(rng.choice([0, 0, 3]))),
-        sampling=Sampling(seed=rng.randrange(3)),
+        sampling=SamplingParams(seed=rng.randrange(3)),
         adapter=rng.choice(adapters),
         prompt_logprobs=rng.random() < 0.25,
         constraint=constraint if rng.random() < 0.2 else None,

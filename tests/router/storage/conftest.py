@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from lorikeet_router.adapters import hub_access, versions
-from lorikeet_router.adapters.resolver import Sources
+from lorikeet_router.adapters.resolver import Resolver
 from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage import transfer
 from tests.support.http_app import source_config
@@ -16,7 +16,7 @@ class Server:
     """One server's sources. All of a test's servers share a disk cache."""
 
     def __init__(self, config):
-        self.sources = Sources(config)
+        self.sources = Resolver(config)
 
     def find(self, adapter_id, source=None, token=None, held=None, fresh=False):
         return asyncio.run(self.sources.find(AdapterName(adapter_id, source, token), held, fresh))

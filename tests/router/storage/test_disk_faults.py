@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from lorikeet_router.adapters import versions
-from lorikeet_router.adapters.resolver import Sources
+from lorikeet_router.adapters.resolver import Resolver
 from lorikeet_router.errors import AdapterError
 from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage import disk, downloads, local, transfer
@@ -45,7 +45,7 @@ def test_a_failing_cache_is_named_and_resident_adapters_go_on(
     tmp_path, roots, hub, monkeypatch, stall, clock, fault
 ):
     resident, copies = set(), tmp_path / "copies"
-    sources = Sources(source_config(tmp_path, roots=roots), resident.__contains__)
+    sources = Resolver(source_config(tmp_path, roots=roots), resident.__contains__)
     hub.publish("org/hot")
     for name in ("hot", *"abcdefghijkl"):
         write_adapter(roots[0] / name)

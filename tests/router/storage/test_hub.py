@@ -95,7 +95,7 @@ def test_a_moved_branch_takes_effect_after_the_interval_or_a_doubt(server, hub, 
     clock.ahead = 600
     assert server.weights("org/a") == b"newer"
     hub.publish("org/a")
-    server.sources.doubt("org/a")
+    server.sources.invalidate("org/a")
     assert server.weights("org/a") == b"weights"
 
 

@@ -97,7 +97,7 @@ def test_a_repair_needs_no_wait_in_a_prefix_that_a_flag_names(s3, tmp_path):
     names = Names(source_config(tmp_path), [named])
     asyncio.run(names.find(AdapterName("mine")))
     s3.put("adapters/team/a", {WEIGHTS: b"repaired"})
-    names.doubt("mine")
+    names.invalidate("mine")
     assert (asyncio.run(names.find(AdapterName("mine"))).folder / WEIGHTS).read_bytes() == b"repaired"
 
 

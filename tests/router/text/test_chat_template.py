@@ -67,7 +67,7 @@ def test_real_templates_give_transformers_ids(corpus, renderer):
         for prompted in (True, False):
             text = render(renderer, tokenizer.chat_template, add_generation_prompt=prompted)
             expected = judge.apply_chat_template(MESSAGES, add_generation_prompt=prompted)["input_ids"]
-            assert tokenizer.encode(text, framed=False) == expected
+            assert tokenizer.encode(text, add_special_tokens=False) == expected
 
 
 def test_where_the_template_comes_from(tmp_path):

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, proc
 
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.text.tokenizer import Tokenizer
-from lorikeet_router.text.tokenizer_pool import Lanes
+from lorikeet_router.text.tokenizer_pool import TokenizerPool
 from lorikeet_router.text.windows import WINDOW
 from lorikeet_router.utils.fair_share import current_tenant
 from tests.support.tiny_tokenizers import END, KINDS, USER, write_tokenizer
@@ -78,7 +78,7 @@ def tokenizer(tmp_path):
 def test_windows_give_the_tokens_and_offsets_of_the_whole_text(pair, name):
     tokenizer, backend = pair
     whole = backend.encode(TEXTS[name])
-    spans = asyncio.run(Lanes().spans(tokenizer, TEXTS[name], True, None))
+    spans = asyncio.run(TokenizerPool().spans(tokenizer, TEXTS[name], True, None))
     assert [(at, offsets) for at, _, offsets in spans] == list(zip(whole.ids, whole.offsets, strict=True))
 
 
@@ -87,20 +87,23 @@ def test_windows_give_the_tokens_and_offsets_of_the_whole_text(pair, name):
 def test_only_the_last_tokens_are_kept(tokenizer, length, last):
     text = TEXTS["words"][:length]
     expected = tokenizer.encode(text)[-(last or 0) :]
-    assert asyncio.run(Lanes().encode(tokenizer, text, True, None, last)) == expected
-    assert [span[0] for span in asyncio.run(Lanes().spans(tokenizer, text, True, last))] == expected
+    assert asyncio.run(TokenizerPool().encode(tokenizer, text, True, None, last)) == expected
+    assert [span[0] for span in asyncio.run(TokenizerPool().spans(tokenizer, text, True, last))] == expected
 
 
 def spy_on(tokenizer, before):
     encode = tokenizer.encode_with_offsets
-    tokenizer.encode_with_offsets = lambda text, framed: (before(text), encode(text, framed))[1]
+    tokenizer.encode_with_offsets = lambda text, add_special_tokens: (
+        before(text),
+        encode(text, add_special_tokens),
+    )[1]
 
 
 def test_the_library_sees_only_windows_and_unread_tokens_are_compact(tokenizer):
     lengths, text = [], drawn("0123456789", 8 * WINDOW)
     spy_on(tokenizer, lambda window: lengths.append(len(window)))
     tracemalloc.start()
-    spans = asyncio.run(Lanes().spans(tokenizer, text, True, None))
+    spans = asyncio.run(TokenizerPool().spans(tokenizer, text, True, None))
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert max(lengths) < 1.1 * WINDOW and held < 4 * len(text)
@@ -112,7 +115,9 @@ def test_a_text_that_cant_be_split_is_refused(tmp_path):
     backend.add_special_tokens([AddedToken("<right>", rstrip=True)])
     backend.save(str(tmp_path / "tokenizer.json"))
     with pytest.raises(InvalidRequestError, match="no place to split"):
-        asyncio.run(Lanes().encode(Tokenizer.load(tmp_path), "<right>" + "\n" * 9 * WINDOW, True, None))
+        asyncio.run(
+            TokenizerPool().encode(Tokenizer.load(tmp_path), "<right>" + "\n" * 9 * WINDOW, True, None)
+        )
 
 
 def test_huge_prompts_hold_up_nobody_else_and_stop_when_cancelled(tokenizer):
@@ -120,7 +125,7 @@ def test_huge_prompts_hold_up_nobody_else_and_stop_when_cancelled(tokenizer):
     spy_on(tokenizer, lambda window: window.startswith("7") and (held.append(window), go_on.wait(60)))
 
     async def main():
-        lanes = Lanes()
+        lanes = TokenizerPool()
         current_tenant.set("greedy")
         huge = [asyncio.create_task(lanes.encode(tokenizer, "7" * 10**6, True, None)) for _ in range(3)]
         await asyncio.sleep(0)

@@ -1,6 +1,6 @@
 import asyncio
 
-from lorikeet_router.utils.single_flight import Once
+from lorikeet_router.utils.single_flight import SingleFlight
 
 
 def test_the_least_recently_used_result_is_forgotten():
@@ -11,7 +11,7 @@ def test_the_least_recently_used_result_is_forgotten():
         return key.upper()
 
     async def scenario():
-        once = Once(work, capacity=2)
+        once = SingleFlight(work, capacity=2)
         return [await once.get(key) for key in "abacab"]
 
     assert asyncio.run(scenario()) == list("ABACAB")
@@ -21,7 +21,7 @@ def test_the_least_recently_used_result_is_forgotten():
 def test_cancelling_the_first_waiter_does_not_harm_the_second():
     async def scenario():
         gate = asyncio.Event()
-        once = Once(lambda key: gate.wait(), capacity=1)
+        once = SingleFlight(lambda key: gate.wait(), capacity=1)
         first, second = (asyncio.create_task(once.get("a")) for _ in range(2))
         await asyncio.sleep(0)
         first.cancel()
@@ -45,7 +45,7 @@ def test_a_run_that_nobody_waits_for_is_cancelled_and_a_later_caller_starts_anot
         return key
 
     async def scenario():
-        once = Once(work, capacity=1)
+        once = SingleFlight(work, capacity=1)
         waiter = asyncio.create_task(once.get("a"))
         await asyncio.sleep(0.01)
         waiter.cancel()
@@ -62,7 +62,7 @@ def test_a_retry_finds_the_run_that_lingers():
 
     async def scenario():
         gate = asyncio.Event()
-        once = Once(lambda key: runs.append(key) or gate.wait(), capacity=1, linger=60)
+        once = SingleFlight(lambda key: runs.append(key) or gate.wait(), capacity=1, linger=60)
         first = asyncio.create_task(once.get("a"))
         await asyncio.sleep(0.01)
         first.cancel()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lorikeet_router.engine.interface import Job, Sampling, Watermark
+from lorikeet_router.engine.interface import Job, SamplingParams, Watermark
 from tests.support.local_engine import Cycle, ref, together
 from tests.support.shard_rig import FLOAT32_TOLERANCE, Shard
 from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
@@ -10,9 +10,11 @@ from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
 # A random model repeats nothing, unless it may choose among few tokens.
 FEW = tuple((token, 30.0) for token in (3, 4, 5))
 SAMPLINGS = [
-    Sampling(logit_bias=FEW, top_n=2),
-    Sampling(logit_bias=FEW, temperature=1.5, seed=3, top_p=0.95),
-    Sampling(logit_bias=FEW[:2], frequency_penalty=0.2, repetition_penalty=1.1, watermark=Watermark(0.5, 1)),
+    SamplingParams(logit_bias=FEW, top_n=2),
+    SamplingParams(logit_bias=FEW, temperature=1.5, seed=3, top_p=0.95),
+    SamplingParams(
+        logit_bias=FEW[:2], frequency_penalty=0.2, repetition_penalty=1.1, watermark=Watermark(0.5, 1)
+    ),
 ]
 
 
@@ -35,7 +37,7 @@ def test_answers_have_the_same_bits_with_drafts(phi3, tmp_path, options):
 
 
 def test_drafts_match_transformers_on_every_back_end(phi3, kernels):
-    job = Job((3, 4, 5) * 3, 14, sampling=Sampling(logit_bias=FEW[:1]))
+    job = Job((3, 4, 5) * 3, 14, sampling=SamplingParams(logit_bias=FEW[:1]))
     ((_, tokens),), steps = together(Shard(phi3, kernels), job, speculate=4)
     expected = Judge(phi3).logprobs([*job.prompt, *[3] * 13])[-14:, 3]
     assert (

@@ -7,7 +7,7 @@ import torch
 
 from lorikeet_kernels.interface import SamplingMetadata
 from lorikeet_proto import shard_pb2
-from lorikeet_router.engine.interface import Sampling, Watermark
+from lorikeet_router.engine.interface import SamplingParams, Watermark
 from lorikeet_router.engine.messages import _sampling_message
 from lorikeet_server.runner.sampling import Sampler
 from lorikeet_server.startup.hardware import choose_hardware
@@ -48,8 +48,8 @@ CHANGED = {
 
 
 def test_the_routers_parameters_fill_the_whole_message():
-    assert {field.name for field in fields(Sampling)} == REQUESTED.keys()
-    filled = {field.name for field, _ in _sampling_message(Sampling(**REQUESTED)).ListFields()}
+    assert {field.name for field in fields(SamplingParams)} == REQUESTED.keys()
+    filled = {field.name for field, _ in _sampling_message(SamplingParams(**REQUESTED)).ListFields()}
     assert filled == set(shard_pb2.Sampling.DESCRIPTOR.fields_by_name)
 
 
@@ -59,7 +59,7 @@ def test_each_of_the_routers_parameters_reaches_the_back_end(name):
         sampler = Sampler(_sampling_message(sampling), prompt_length=2, vocab_size=8)
         return repr((sampler.metadata([1, 2, 3]), sampler.edit(None)))
 
-    plain = Sampling(temperature=1.0)
+    plain = SamplingParams(temperature=1.0)
     assert given_to_the_back_end(replace(plain, **{name: REQUESTED[name]})) != given_to_the_back_end(plain)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lorikeet_router.engine.interface import Job, Sampling, Watermark
+from lorikeet_router.engine.interface import Job, SamplingParams, Watermark
 from lorikeet_router.errors import GenerationError
 from lorikeet_server.runner.compiled_model import CompiledModel
 from lorikeet_server.runner.sampling import SCORED_AT_ONCE
@@ -28,7 +28,9 @@ def adapter(phi3, tmp_path_factory):
 
 
 def scoring(tokens, adapter=None, new_tokens=1):
-    return Job(tuple(tokens), new_tokens, sampling=Sampling(top_n=2), adapter=adapter, prompt_logprobs=True)
+    return Job(
+        tuple(tokens), new_tokens, sampling=SamplingParams(top_n=2), adapter=adapter, prompt_logprobs=True
+    )
 
 
 def score_error(scored, tokens, judge):
@@ -97,12 +99,12 @@ def test_on_the_cpu_all_are_the_same_bits_alone_and_crowded_and_past_longropes_s
     tight = Shard(model, dtype="bfloat16", cache_tokens=112, prefill_tokens=7)
     own = ref(roomy, write_adapter(tmp_path / "adapter", model))
     classifier = ref(roomy, write_classifier(tmp_path / "classifier", model))
-    steered = Sampling(1.0, typical_p=0.8, logit_bias=((4, 2.0),), watermark=Watermark(0.5, 2), top_n=1)
+    steered = SamplingParams(1.0, typical_p=0.8, logit_bias=((4, 2.0),), watermark=Watermark(0.5, 2), top_n=1)
 
     def jobs():
         return [
             Job(tuple(prompt(14, 1)), 40, sampling=steered, adapter=own, constraint=Cycle()),
-            Job(tuple(prompt(15, 2)), 40, sampling=Sampling(1.0)),
+            Job(tuple(prompt(15, 2)), 40, sampling=SamplingParams(1.0)),
             scoring(prompt(30, 3), own, new_tokens=30),
             scoring(prompt(45, 4), new_tokens=9),
             (Job(tuple(prompt(50, 5)), 1, adapter=own), "mean"),

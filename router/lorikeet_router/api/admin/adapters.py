@@ -11,14 +11,14 @@ from typing_extensions import TypedDict
 
 from lorikeet_router.adapters.listing import MAX_LISTED
 from lorikeet_router.adapters.model_names import names_the_base
-from lorikeet_router.adapters.registry import Catalog
+from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.adapters.usage import Entry
 from lorikeet_router.api.fields.base import AdapterId, Fields
 from lorikeet_router.api.http.errors import StatusError
 from lorikeet_router.api.http.exchange import Reply
 from lorikeet_router.auth.keys import Caller
 from lorikeet_router.config import RouterConfig
-from lorikeet_router.engine.interface import Placement, Strategy, TokenEngine
+from lorikeet_router.engine.interface import AdapterLocation, Strategy, TokenEngine
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError, InvalidRequestError, NameRefusedError
 from lorikeet_router.pipeline.request import AdapterName, AdapterSource
 
@@ -114,7 +114,7 @@ class AdapterList(TypedDict):
 
 
 class AdapterRoutes:
-    def __init__(self, config: RouterConfig, engine: TokenEngine, catalog: Catalog) -> None:
+    def __init__(self, config: RouterConfig, engine: TokenEngine, catalog: AdapterRegistry) -> None:
         self._config = config
         self._engine = engine
         self._catalog = catalog
@@ -177,7 +177,7 @@ class AdapterRoutes:
             )
 
 
-def _card(entry: Entry, placement: Placement) -> AdapterCard:
+def _card(entry: Entry, placement: AdapterLocation) -> AdapterCard:
     recipe = None
     if blend := entry.ref.blend:
         recipe = Recipe(

@@ -51,7 +51,7 @@ def health_routes(engine: TokenEngine) -> APIRouter:
     return routes
 
 
-class Door:
+class DrainMiddleware:
     """Counts the open requests. Once closed it refuses new ones, which a shut port couldn't explain."""
 
     def __init__(self, app: ASGIApp) -> None:

@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.engine.interface import TokenEngine
 from lorikeet_router.text.tokenizer import Tokenizer
-from lorikeet_router.text.tokenizer_pool import LANES
+from lorikeet_router.text.tokenizer_pool import TOKENIZER_THREADS
 
 
 class Info(TypedDict):
@@ -77,7 +77,7 @@ def server_info(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer)
         "waiting_served_ratio": 0.0,
         "max_waiting_tokens": 0,
         "eager_prefill": True,
-        "validation_workers": LANES,
+        "validation_workers": TOKENIZER_THREADS,
         "router": "lorikeet",
         "version": config.version,
         "sha": None,

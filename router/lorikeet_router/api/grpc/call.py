@@ -10,7 +10,7 @@ import grpc
 from lorikeet_proto import inference_pb2 as messages
 from lorikeet_router.api.http.exchange import header_value
 from lorikeet_router.pipeline.admission import STALL_SECONDS
-from lorikeet_router.pipeline.context import ID_HEADER, Record
+from lorikeet_router.pipeline.context import ID_HEADER, RequestContext
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -21,7 +21,7 @@ _LONGEST_VALUE = 2048
 class Call:
     """Keeps a whole answer in `document`, and writes a stream's events as they come."""
 
-    def __init__(self, context: Context, record: Record) -> None:
+    def __init__(self, context: Context, record: RequestContext) -> None:
         self.record = record
         self.headers: dict[str, str | int] = {ID_HEADER: record.id}
         self.document: Any = None

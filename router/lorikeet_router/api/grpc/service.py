@@ -31,9 +31,9 @@ from lorikeet_router.errors import (
     RequestError,
     UnauthorizedError,
 )
-from lorikeet_router.pipeline.context import ID_HEADER, Record
-from lorikeet_router.runtime import Desk
-from lorikeet_router.utils.concurrency import in_turns
+from lorikeet_router.pipeline.context import ID_HEADER, RequestContext
+from lorikeet_router.runtime import ModelRuntime
+from lorikeet_router.utils.concurrency import yield_to_loop
 from lorikeet_router.utils.fair_share import FairSemaphore, current_tenant
 
 logger = logging.getLogger(__name__)
@@ -54,15 +54,15 @@ _LONGEST_MESSAGE = 2000  # bytes; it travels percent-encoded in metadata, of whi
 class Inference(InferenceServicer):
     """gRPC cancels a method's task at its deadline or its cancellation, which frees the request."""
 
-    def __init__(self, desk: Desk) -> None:
-        config, engine = desk.config, desk.engine
-        self.keys = desk.keys
+    def __init__(self, runtime: ModelRuntime) -> None:
+        config, engine = runtime.config, runtime.engine
+        self.keys = runtime.keys
         self.engine = engine
-        self._desk = desk
-        self._native = NativeRoutes(config, engine.info.device, desk.pipeline)
-        self._tokenizing = TokenizeRoutes(config, desk.pipeline)
+        self._runtime = runtime
+        self._native = NativeRoutes(config, engine.info.device, runtime.pipeline)
+        self._tokenizing = TokenizeRoutes(config, runtime.pipeline)
         self._tokenize_replies = FairSemaphore(2)
-        self._adapters = AdapterRoutes(config, engine, desk.catalog)
+        self._adapters = AdapterRoutes(config, engine, runtime.catalog)
 
     async def Generate(
         self, request: messages.GenerateRequest, context: Context
@@ -78,7 +78,7 @@ class Inference(InferenceServicer):
         response = messages.TokenizeResponse()
         tokens = await self._route(self._tokenizing.tokenize, request, context)
         async with self._tokenize_replies.slot():
-            async for token in in_turns(islice(tokens, _MAX_REPLY_TOKENS)):
+            async for token in yield_to_loop(islice(tokens, _MAX_REPLY_TOKENS)):
                 response.tokens.add(**token)
         if next(tokens, None) is not None:
             await context.abort(
@@ -89,7 +89,9 @@ class Inference(InferenceServicer):
 
     async def Info(self, request: messages.InfoRequest, context: Context) -> messages.InfoResponse:
         async with self._serving(request, context, watched=False):
-            return info_message(server_info(self._desk.config, self._desk.engine, self._desk.tokenizer))
+            return info_message(
+                server_info(self._runtime.config, self._runtime.engine, self._runtime.tokenizer)
+            )
 
     async def ListAdapters(
         self, request: messages.ListAdaptersRequest, context: Context
@@ -102,7 +104,7 @@ class Inference(InferenceServicer):
     async def _route(
         self, handler: Callable[[dict[str, Any], Answer], Awaitable[None]], request: Message, context: Context
     ) -> Any:
-        admission = self._desk.admission
+        admission = self._runtime.admission
         async with self._serving(request, context, watched=True) as record:
             admission.require_room(record.caller)
             with admission.request(record.caller) as has_grown:
@@ -117,12 +119,16 @@ class Inference(InferenceServicer):
         return call.document
 
     @asynccontextmanager
-    async def _serving(self, request: Message, context: Context, watched: bool) -> AsyncIterator[Record]:
+    async def _serving(
+        self, request: Message, context: Context, watched: bool
+    ) -> AsyncIterator[RequestContext]:
         """Checks the key, and turns failures into statuses. A wrong key is logged even if not `watched`."""
         metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
         caller = self.keys.caller(metadata.get("authorization", ""))
-        record = Record.of(f"gRPC {request.DESCRIPTOR.name.removesuffix('Request')}", caller, metadata)
-        with self._desk.monitor.watching(record) if watched or caller is None else nullcontext():
+        record = RequestContext.of(
+            f"gRPC {request.DESCRIPTOR.name.removesuffix('Request')}", caller, metadata
+        )
+        with self._runtime.monitor.watching(record) if watched or caller is None else nullcontext():
             try:
                 if caller is None:
                     raise UnauthorizedError(NO_KEY)
@@ -131,7 +137,7 @@ class Inference(InferenceServicer):
                 record.succeeded()
                 return
             except RequestError as error:
-                otherwise = StatusCode.INTERNAL if self._desk.engine.healthy else StatusCode.UNAVAILABLE
+                otherwise = StatusCode.INTERNAL if self._runtime.engine.healthy else StatusCode.UNAVAILABLE
                 status = next((code for kind, code in _STATUSES if isinstance(error, kind)), otherwise)
                 failure = Failure.of(error, "/generate")
                 record.failed(failure.status, error)

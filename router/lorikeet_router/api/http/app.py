@@ -26,14 +26,14 @@ from lorikeet_router.api.tgi.tokenize import TokenizeRoutes
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.engine.interface import TokenEngine
 from lorikeet_router.errors import RequestError
-from lorikeet_router.runtime import Desk
+from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.text.tokenizer import Tokenizer
 
 
 def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> FastAPI:
     """Once the engine runs, `app.state.catalog.preload()` loads the adapters that the config names."""
-    desk = Desk(config, engine, tokenizer)
-    catalog, pipeline = desk.catalog, desk.pipeline
+    runtime = ModelRuntime(config, engine, tokenizer)
+    catalog, pipeline = runtime.catalog, runtime.pipeline
     native = NativeRoutes(config, engine.info.device, pipeline)
     completions = CompletionsRoute(config, engine.info.device, pipeline)
     chat = ChatRoute(config, engine.info.device, pipeline)
@@ -46,12 +46,12 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
     app = FastAPI(title="Lorikeet", version=config.version, openapi_url=None)
     app.exception_handler(HTTPException)(_no_such_route)
     app.exception_handler(RequestError)(_request_failed)
-    app.state.catalog, app.state.desk = catalog, desk
-    guard(app, desk)
+    app.state.catalog, app.state.runtime = catalog, runtime
+    guard(app, runtime)
 
     def post(path: str, handler: Handler, takes_a_place: bool = True) -> None:
         async def endpoint() -> Response:
-            return Exchange(handler, desk, takes_a_place)
+            return Exchange(handler, runtime, takes_a_place)
 
         app.add_api_route(path, endpoint, methods=["POST"])
 
@@ -82,7 +82,7 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
 
     app.include_router(health_routes(engine))
     app.include_router(status_routes(config, engine, tokenizer))
-    app.include_router(metrics_routes(desk.monitor.metrics))
+    app.include_router(metrics_routes(runtime.monitor.metrics))
     app.include_router(model_routes(config, catalog))
     app.include_router(playground_routes())
     app.include_router(openapi_routes(config))
@@ -92,7 +92,7 @@ def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) 
 async def _request_failed(http: HttpRequest, error: RequestError) -> Response:
     """For the GET routes; an `Exchange` answers for its own failures."""
     failure = Failure.of(error, http.scope["path"])
-    return logged_refusal(http.app.state.desk.monitor, http.scope, failure, error)
+    return logged_refusal(http.app.state.runtime.monitor, http.scope, failure, error)
 
 
 async def _no_such_route(http: HttpRequest, error: HTTPException) -> Response:
@@ -100,7 +100,7 @@ async def _no_such_route(http: HttpRequest, error: HTTPException) -> Response:
     path = http.scope["path"]
     kind = "not_found" if error.status_code == 404 else "method_not_allowed"
     failure = Failure(error.status_code, kind, f"{error.detail}: {http.method} {path[:200]}")
-    response = logged_refusal(http.app.state.desk.monitor, http.scope, failure, RequestError(error.detail))
+    response = logged_refusal(http.app.state.runtime.monitor, http.scope, failure, RequestError(error.detail))
     if error.status_code == 405:
         response.headers["allow"] = ", ".join(_methods_at(http))
     return response

@@ -13,18 +13,18 @@ from lorikeet_router.api.http.errors import NO_KEY, Failure
 from lorikeet_router.auth.keys import Caller, Keys
 from lorikeet_router.errors import UnauthorizedError
 from lorikeet_router.monitoring.monitor import Monitor
-from lorikeet_router.pipeline.context import ID_HEADER, Record
-from lorikeet_router.runtime import Desk
+from lorikeet_router.pipeline.context import ID_HEADER, RequestContext
+from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.utils.fair_share import current_tenant
 
 _OPEN_PATHS = ("/", "/health", "/ping", "/live", "/ready", "/startup", "/ui")
 _CALLER = "lorikeet.caller"
 
 
-def guard(app: FastAPI, desk: Desk) -> None:
-    app.add_middleware(_KeyCheck, keys=desk.keys, monitor=desk.monitor)
+def guard(app: FastAPI, runtime: ModelRuntime) -> None:
+    app.add_middleware(_KeyCheck, keys=runtime.keys, monitor=runtime.monitor)
     # Added last, it runs first: a browser's preflight brings no key, and a page must be able to read a 401.
-    if (cors := desk.config.cors) is not None:
+    if (cors := runtime.config.cors) is not None:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=cors.origins,
@@ -71,7 +71,7 @@ def logged_refusal(monitor: Monitor, scope: Scope, failure: Failure, error: Exce
     """The reply to a request that fails outside a POST's handler. It gets its line in the log too."""
     path = scope["path"]
     route = f"{scope['method']} {quote(path[:100], errors='replace')}"
-    record = Record.of(route, scope.get(_CALLER), Headers(scope=scope))
+    record = RequestContext.of(route, scope.get(_CALLER), Headers(scope=scope))
     with monitor.watching(record):
         record.failed(failure.status, error)
     return JSONResponse(failure.body(path), failure.status, failure.headers | {ID_HEADER: record.id})

@@ -21,9 +21,9 @@ from lorikeet_router.api.http.auth import adopt_bearer, caller_of
 from lorikeet_router.api.http.body import read_json
 from lorikeet_router.api.http.errors import UNEXPECTED, Failure
 from lorikeet_router.errors import InvalidRequestError, RequestError
-from lorikeet_router.pipeline.context import ID_HEADER, Record
-from lorikeet_router.runtime import Desk
-from lorikeet_router.utils.concurrency import in_turns
+from lorikeet_router.pipeline.context import ID_HEADER, RequestContext
+from lorikeet_router.runtime import ModelRuntime
+from lorikeet_router.utils.concurrency import yield_to_loop
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ _VISIBLE_ASCII = "".join(map(chr, range(0x21, 0x7F))).replace("%", "")
 class Answer(Protocol):
     """Where a native route's documents go: a `Reply`, or a gRPC call."""
 
-    record: Record
+    record: RequestContext
     headers: dict[str, str | int]
 
     async def json(self, document: object) -> None: ...
@@ -73,7 +73,7 @@ class Reply:
     A stream's status goes out with its first event or keep-alive, so whatever fails earlier gets a real one.
     """
 
-    def __init__(self, send: Send, record: Record, user_agent: str) -> None:
+    def __init__(self, send: Send, record: RequestContext, user_agent: str) -> None:
         self.record = record
         self.user_agent = user_agent  # the caller's
         self.headers: dict[str, str | int] = {ID_HEADER: record.id}
@@ -93,7 +93,7 @@ class Reply:
         An iterator in it stands for a list. Written in one go, the document would stall every stream.
         """
         pieces, size = [], 0
-        async for piece in in_turns(_json_pieces(document)):
+        async for piece in yield_to_loop(_json_pieces(document)):
             pieces.append(piece)
             if (size := size + len(piece)) >= _CHUNK_BYTES:
                 if not self._started:
@@ -191,17 +191,17 @@ class Exchange(Response):
     The handler writes straight to the connection: no generator or queue stands between it and a token.
     """
 
-    def __init__(self, handler: Handler, desk: Desk, takes_a_place: bool) -> None:
+    def __init__(self, handler: Handler, runtime: ModelRuntime, takes_a_place: bool) -> None:
         super().__init__()
         self._handler = handler
-        self._desk = desk
+        self._runtime = runtime
         self._takes_a_place = takes_a_place
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http, path = HttpRequest(scope, receive), scope["path"]
-        record = Record.of(f"POST {path}", caller_of(scope), http.headers)
+        record = RequestContext.of(f"POST {path}", caller_of(scope), http.headers)
         reply = Reply(send, record, http.headers.get("user-agent", ""))
-        with self._desk.monitor.watching(record):
+        with self._runtime.monitor.watching(record):
             try:
                 if await self._answer(http, reply):
                     record.succeeded()
@@ -219,12 +219,12 @@ class Exchange(Response):
 
     async def _answer(self, http: HttpRequest, reply: Reply) -> bool:
         """Return whether the client stayed for it."""
-        admission, caller = self._desk.admission, reply.record.caller
+        admission, caller = self._runtime.admission, reply.record.caller
         if self._takes_a_place:
             admission.require_room(caller)  # so that a full server doesn't even read the body
         with ExitStack() as held:
             has_grown = held.enter_context(admission.request(caller))
-            body = await read_json(http, self._desk.config.payload_limit, has_grown)
+            body = await read_json(http, self._runtime.config.payload_limit, has_grown)
             adopt_bearer(body, caller)
             if http.scope["query_string"]:
                 _refuse_parameters_in(http.query_params)

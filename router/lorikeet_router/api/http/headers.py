@@ -3,7 +3,7 @@
 from lorikeet_router.adapters.store import Adapter
 from lorikeet_router.api.http.exchange import Headers
 from lorikeet_router.pipeline.generation import Generation
-from lorikeet_router.pipeline.pipeline import Pooled
+from lorikeet_router.pipeline.pipeline import PoolingOutput
 
 
 def model_headers(model_id: str, generation: Generation) -> Headers:
@@ -11,7 +11,7 @@ def model_headers(model_id: str, generation: Generation) -> Headers:
     return _answered_by(model_id, generation.adapter)
 
 
-def pooling_headers(model_id: str, pooled: Pooled) -> Headers:
+def pooling_headers(model_id: str, pooled: PoolingOutput) -> Headers:
     counts = dict.fromkeys(("x-prompt-tokens", "x-total-tokens"), pooled.prompt_tokens)
     return {**_answered_by(model_id, pooled.adapter), **counts}
 

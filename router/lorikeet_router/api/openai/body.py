@@ -15,7 +15,7 @@ from lorikeet_router.api.fields.formats import FormatFields
 from lorikeet_router.api.fields.misplaced import refuse_stray_adapter, refuse_stray_parameter
 from lorikeet_router.api.fields.unsupported import refuse_foreign
 from lorikeet_router.config import RouterConfig
-from lorikeet_router.engine.interface import Sampling
+from lorikeet_router.engine.interface import SamplingParams
 from lorikeet_router.pipeline.request import Chat, Request
 
 MOST_CHOICES = 128
@@ -91,8 +91,8 @@ class OpenAiBody(AdapterFields, FormatFields):
             requests.append(replace(request, sampling=sampling))
         return requests
 
-    def _sampling(self, top_n: int) -> Sampling:
-        return Sampling(
+    def _sampling(self, top_n: int) -> SamplingParams:
+        return SamplingParams(
             temperature=self.temperature,
             top_k=max(self.top_k, 0),
             top_p=self.top_p,

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from lorikeet_router.api.openai.choice import Choice, Json
 from lorikeet_router.api.openai.completions_body import CompletionsBody
 from lorikeet_router.api.openai.route import OpenAiRoute
-from lorikeet_router.engine.interface import Sampled
+from lorikeet_router.engine.interface import SampledToken
 from lorikeet_router.pipeline.generation import Generation
 from lorikeet_router.pipeline.request import Request, Token
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.tokenizer import Tokenizer
-from lorikeet_router.utils.concurrency import in_turns
+from lorikeet_router.utils.concurrency import yield_to_loop
 
 
 class CompletionsRoute(OpenAiRoute[CompletionsBody]):
@@ -47,7 +47,7 @@ class _CompletionChoice(Choice):
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
         generation, tokenizer = self.generation, self.generation.tokenizer
-        scored: list[Sampled | Token] = [*tokens]
+        scored: list[SampledToken | Token] = [*tokens]
         offsets = [len(self._echo) + token.offset for token in tokens]
         unscored: Sequence[int] = ()  # nothing predicts a prompt's first token
         if self._body.echo and self._is_first:
@@ -66,7 +66,7 @@ async def _echo(generation: Generation, sent: str | None) -> tuple[str, list[int
     """The prompt's text, which is as it was sent unless it came as ids, and where each token starts in it."""
     tokenizer, detokenizer = generation.tokenizer, Detokenizer(generation.tokenizer, ())
     pieces, offsets, at = [], [], 0
-    async for token in in_turns(generation.prompt):
+    async for token in yield_to_loop(generation.prompt):
         offsets.append(at)
         pieces.append(piece := detokenizer.add(token))
         if sent is not None:
@@ -88,7 +88,7 @@ def _past(text: str, at: int, piece: str) -> int:
     return start + len(bare) if bare and text.startswith(bare, start) else at
 
 
-def _top_logprobs(tokenizer: Tokenizer, token: Sampled | Token) -> dict[str, float]:
+def _top_logprobs(tokenizer: Tokenizer, token: SampledToken | Token) -> dict[str, float]:
     top: dict[str, float] = {}
     # As at OpenAI, the chosen token is always there. Of two that read the same, the likelier counts.
     for token_id, logprob in (*token.top, (token.id, token.logprob)):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request as HttpRequest
 
 from lorikeet_router.adapters.model_names import adapter_id_in
-from lorikeet_router.adapters.registry import Catalog
+from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.api.admin.adapters import ListingQuery
 from lorikeet_router.api.http.auth import caller_of
 from lorikeet_router.api.http.errors import Failure
@@ -34,7 +34,7 @@ class ModelList(BaseModel):
     truncated: bool = Field(description="Whether there may be more adapters than are listed.")
 
 
-def model_routes(config: RouterConfig, catalog: Catalog) -> APIRouter:
+def model_routes(config: RouterConfig, catalog: AdapterRegistry) -> APIRouter:
     routes = APIRouter()
     started_at = int(time.time())
     base = config.listed_names[0]

@@ -15,7 +15,7 @@ from lorikeet_router.config import RouterConfig
 from lorikeet_router.pipeline.generation import Generation
 from lorikeet_router.pipeline.pipeline import Pipeline
 from lorikeet_router.pipeline.request import Request
-from lorikeet_router.utils.concurrency import side_by_side
+from lorikeet_router.utils.concurrency import gather
 
 Body = TypeVar("Body", bound=OpenAiBody)
 
@@ -57,7 +57,7 @@ class OpenAiRoute(ABC, Generic[Body]):
                 pass
 
         async with self._run(body, reply) as samples:
-            await side_by_side([finish(choice) for choice in samples])
+            await gather([finish(choice) for choice in samples])
         if len(samples) == 1:
             reply.headers.update(cost_headers(samples[0].generation))
         kept = []
@@ -84,7 +84,7 @@ class OpenAiRoute(ABC, Generic[Body]):
                     await reply.flush()
 
         async with self._run(body, reply) as choices, reply.kept_alive():
-            await side_by_side([forward(*numbered) for numbered in enumerate(choices)])
+            await gather([forward(*numbered) for numbered in enumerate(choices)])
         if options.include_usage:
             reply.add_event(envelope | {"choices": [], "usage": _usage(choices, body.samples)})
         await reply.end_stream(b"" if for_tgis_client else b"data: [DONE]\n\n")

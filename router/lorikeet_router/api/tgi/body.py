@@ -22,7 +22,7 @@ from lorikeet_router.api.fields.messages import messages_in_text
 from lorikeet_router.api.fields.misplaced import refuse_stray_adapter, refuse_stray_parameter
 from lorikeet_router.api.fields.unsupported import refuse_foreign
 from lorikeet_router.config import RouterConfig
-from lorikeet_router.engine.interface import Sampling
+from lorikeet_router.engine.interface import SamplingParams
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.pipeline.request import Chat, Request
 
@@ -70,8 +70,8 @@ class Parameters(AdapterFields, FormatFields):
         cuts = self.top_k is not None or self.top_p < 1 or self.typical_p < 1
         return self.temperature > 0 and (self.do_sample or self.temperature != 1 or cuts)
 
-    def sampling(self, config: RouterConfig) -> Sampling:
-        return Sampling(
+    def sampling(self, config: RouterConfig) -> SamplingParams:
+        return SamplingParams(
             temperature=self.temperature if self.samples else 0.0,
             top_k=self.top_k or 0,
             top_p=self.top_p,
@@ -93,8 +93,8 @@ class GenerateBody(Fields):
 
     @model_validator(mode="after")
     def _refuse_ignored_fields(self) -> Self:
-        framed = not self.parameters.apply_chat_template
-        implied = {"include_stop_str_in_output": True, "add_special_tokens": framed}
+        add_special_tokens = not self.parameters.apply_chat_template
+        implied = {"include_stop_str_in_output": True, "add_special_tokens": add_special_tokens}
         refuse_ignored(self, self.parameters, implied)
         return self
 

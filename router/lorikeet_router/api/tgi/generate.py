@@ -22,7 +22,7 @@ from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.pipeline.generation import Generation
 from lorikeet_router.pipeline.pipeline import Pipeline
 from lorikeet_router.pipeline.request import Token
-from lorikeet_router.utils.concurrency import side_by_side
+from lorikeet_router.utils.concurrency import gather
 
 
 class _Finished(NamedTuple):
@@ -69,7 +69,7 @@ class NativeRoutes:
         parameters = body.parameters
         async with self._pipeline.run(body.candidates(self._config), reply.record) as generations:
             self._announce(body, generations[0], reply)
-            finished = await side_by_side([finish(generation) for generation in generations])
+            finished = await gather([finish(generation) for generation in generations])
         best, *losers = sorted(finished, key=lambda one: -one.mean_logprob)
         reply.headers.update(cost_headers(best.generation))
         if not parameters.wants_details:

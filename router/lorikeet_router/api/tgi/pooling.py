@@ -21,9 +21,9 @@ from lorikeet_router.api.tgi.pooling_body import (
 )
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import GenerationError, InvalidRequestError
-from lorikeet_router.pipeline.pipeline import Pipeline, Pooled
+from lorikeet_router.pipeline.pipeline import Pipeline, PoolingOutput
 from lorikeet_router.pipeline.request import PoolRequest
-from lorikeet_router.utils.concurrency import in_turns
+from lorikeet_router.utils.concurrency import yield_to_loop
 
 
 class Embedded(TypedDict):
@@ -70,7 +70,7 @@ class PoolingRoutes:
     async def embeddings(self, raw: dict[str, Any], reply: Reply) -> None:
         body, config = EmbeddingsBody.parse(raw), self._config
         pooled = await self._pool(body.request(config), reply)
-        vectors = [self._embedding(vector, body) async for vector in in_turns(pooled.vectors)]
+        vectors = [self._embedding(vector, body) async for vector in yield_to_loop(pooled.vectors)]
 
         def data() -> Iterator[Embedding]:
             for index, numbers in enumerate(vectors):
@@ -92,10 +92,13 @@ class PoolingRoutes:
         body = ClassifyBatchBody.parse(raw)
         pooled = await self._pool(body.request(body.inputs, self._config), reply)
         await reply.long_json(
-            [_ranked(pooled.labels, logits, body.parameters) async for logits in in_turns(pooled.vectors)]
+            [
+                _ranked(pooled.labels, logits, body.parameters)
+                async for logits in yield_to_loop(pooled.vectors)
+            ]
         )
 
-    async def _pool(self, request: PoolRequest, reply: Reply) -> Pooled:
+    async def _pool(self, request: PoolRequest, reply: Reply) -> PoolingOutput:
         try:
             pooled = await self._pipeline.pool(request, reply.record)
         except GenerationError as error:

@@ -99,9 +99,9 @@ class GrammarProcess:
 
     def tell(self, message: object) -> None:
         if self._writer is None:
-            self._unsent.append(worker.framed(message))
+            self._unsent.append(worker.add_special_tokens(message))
         elif not self._writer.is_closing():
-            self._writer.write(worker.framed(message))
+            self._writer.write(worker.add_special_tokens(message))
 
     def ask(self, question: object) -> asyncio.Future[Any]:
         """The future's result is the reply, or `Ended`."""

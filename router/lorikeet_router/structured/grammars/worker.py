@@ -37,7 +37,7 @@ _SPECIAL = b"\xff"  # llguidance's mark on a token that is no text
 _COMPILING_NICENESS = 5
 
 
-def framed(message: Any) -> bytes:
+def add_special_tokens(message: Any) -> bytes:
     body = marshal.dumps(message)
     return LENGTH.pack(len(body)) + body
 
@@ -87,17 +87,17 @@ def _serve_grammar(line: socket.socket, tokenizer: LLTokenizer, textless: list[i
         with ThreadPoolExecutor(1, initializer=os.nice, initargs=(_COMPILING_NICENESS,)) as thread:
             matchers = thread.submit(Matchers, tokenizer, textless, _grammar(*fields), drops_space).result()
     except RefusalError as refusal:
-        line.sendall(framed(str(refusal)))
+        line.sendall(add_special_tokens(str(refusal)))
         return
-    line.sendall(framed(None))
+    line.sendall(add_special_tokens(None))
     for answer, taken, drafts in messages:
         if taken is None:
             matchers.forget(answer)
             continue
         try:
-            line.sendall(framed(matchers.masks(answer, taken, drafts)))
+            line.sendall(add_special_tokens(matchers.masks(answer, taken, drafts)))
         except RefusalError as refusal:
-            line.sendall(framed(str(refusal)))
+            line.sendall(add_special_tokens(str(refusal)))
 
 
 def _run_fork(line: socket.socket, tokenizer: LLTokenizer, textless: list[int], seconds: float) -> NoReturn:

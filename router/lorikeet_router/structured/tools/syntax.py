@@ -154,7 +154,7 @@ async def derive(render: Callable[[Chat], Awaitable[str]], tokenizer: Tokenizer)
 
 def _with_tokens(syntax: CallSyntax, tokenizer: Tokenizer) -> CallSyntax:
     text = f"{syntax.opening} {syntax.middle} {syntax.separator or ''} {syntax.closing}"
-    ids = filter(tokenizer.is_special, tokenizer.encode(text, framed=False))
+    ids = filter(tokenizer.is_special, tokenizer.encode(text, add_special_tokens=False))
     special = sorted({(token, label) for token in ids if (label := tokenizer.label(token)) in text})
     lead = tokenizer.id_of("<|python_tag|>")  # Llama 3 writes it, although its template doesn't
     leads = lead is not None and tokenizer.is_special(lead) and syntax.tag is None
