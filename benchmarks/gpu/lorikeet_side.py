@@ -64,4 +64,4 @@ def time_lorikeet(sizes: Sizes, files: ModelFiles) -> Throughput:
         speeds = measure(lambda batch: runner.run(router.serve(batch)), files, workload, MIXES, sizes.rounds)
         runner.run(router.stop())
     engine = router.engine
-    return Throughput(speeds, f"{engine.info.kernels}; {engine.outgrown_steps} steps fitted no graph")
+    return Throughput(speeds, f"{engine.info.kernels}; {engine.eager_fallbacks} steps fitted no graph")

@@ -116,7 +116,7 @@ class Chunk(NamedTuple):
 class SamplingMetadata(NamedTuple):
     """How one row's token is sampled: penalties, temperature, top-k, top-p, typical-p, watermark, draw.
 
-    A field with the name of one in shard.proto's Sampling is filled from it. Each default turns its step off.
+    Fields are filled by name from shard.proto's SamplingParams. Each default turns its step off.
     """
 
     temperature: float = 0.0  # 0 is greedy

@@ -223,7 +223,7 @@ class InfoResponse(google.protobuf.message.Message):
     DEVICE_FIELD_NUMBER: builtins.int
     KERNELS_FIELD_NUMBER: builtins.int
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
-    END_IDS_FIELD_NUMBER: builtins.int
+    EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
     CONTEXT_LENGTH_FIELD_NUMBER: builtins.int
     BLOCK_SIZE_FIELD_NUMBER: builtins.int
     BLOCK_COUNT_FIELD_NUMBER: builtins.int
@@ -261,7 +261,7 @@ class InfoResponse(google.protobuf.message.Message):
     draft_rows: builtins.int
     """Drafts fill a step only up to this many rows."""
     @property
-    def end_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -270,7 +270,7 @@ class InfoResponse(google.protobuf.message.Message):
         device: builtins.str = ...,
         kernels: builtins.str = ...,
         vocab_size: builtins.int = ...,
-        end_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         context_length: builtins.int = ...,
         block_size: builtins.int = ...,
         block_count: builtins.int = ...,
@@ -284,13 +284,13 @@ class InfoResponse(google.protobuf.message.Message):
         head_cost: builtins.float = ...,
         draft_rows: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "draft_rows", b"draft_rows", "dtype", b"dtype", "end_ids", b"end_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "draft_rows", b"draft_rows", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 
 @typing.final
 class Blend(google.protobuf.message.Message):
-    """See Blend in lorikeet_router/jobs.py."""
+    """See Blend in the router's engine/interface.py."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -346,7 +346,7 @@ global___CheckAdapterRequest = CheckAdapterRequest
 
 @typing.final
 class CheckAdapterResponse(google.protobuf.message.Message):
-    """See AdapterTraits in lorikeet_router/jobs.py."""
+    """See AdapterTraits in the router's engine/interface.py."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -557,20 +557,20 @@ class Start(google.protobuf.message.Message):
     score_from: builtins.int
     """report the logprobs of the prompt's tokens after this position"""
     pooling: builtins.str
-    """see Pooling in lorikeet_router/jobs.py; a Work's `sample` then yields `pooled`"""
+    """see Pooling in the router's engine/interface.py; a Work's `sample` then yields `pooled`"""
     @property
     def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """the prompt and, after a preemption, what was generated before it"""
 
     @property
-    def sampling(self) -> global___Sampling: ...
+    def sampling(self) -> global___SamplingParams: ...
     def __init__(
         self,
         *,
         sequence: builtins.int = ...,
         tokens: collections.abc.Iterable[builtins.int] | None = ...,
         prompt_length: builtins.int = ...,
-        sampling: global___Sampling | None = ...,
+        sampling: global___SamplingParams | None = ...,
         adapter: builtins.int | None = ...,
         rotary_length: builtins.int = ...,
         adapter_from: builtins.int = ...,
@@ -587,8 +587,8 @@ class Start(google.protobuf.message.Message):
 global___Start = Start
 
 @typing.final
-class Sampling(google.protobuf.message.Message):
-    """See Sampling in lorikeet_router/jobs.py."""
+class SamplingParams(google.protobuf.message.Message):
+    """See SamplingParams in the router's engine/interface.py."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -645,7 +645,7 @@ class Sampling(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_watermark", b"_watermark"]) -> typing.Literal["watermark"] | None: ...
 
-global___Sampling = Sampling
+global___SamplingParams = SamplingParams
 
 @typing.final
 class Watermark(google.protobuf.message.Message):
@@ -692,7 +692,7 @@ class Work(google.protobuf.message.Message):
 
     @property
     def masks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """The ids that may be sampled, and then those after each draft; see Constraint in lorikeet_router/jobs.py."""
+        """The ids that may be sampled, and then those after each draft; see Constraint in the router's engine/interface.py."""
 
     def __init__(
         self,
@@ -714,8 +714,8 @@ class StepResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OUTCOMES_FIELD_NUMBER: builtins.int
-    OUTGROWN_STEPS_FIELD_NUMBER: builtins.int
-    outgrown_steps: builtins.int
+    EAGER_FALLBACKS_FIELD_NUMBER: builtins.int
+    eager_fallbacks: builtins.int
     """so far: decode steps that fitted no CUDA graph"""
     @property
     def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
@@ -725,9 +725,9 @@ class StepResponse(google.protobuf.message.Message):
         self,
         *,
         outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
-        outgrown_steps: builtins.int = ...,
+        eager_fallbacks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes", "outgrown_steps", b"outgrown_steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["eager_fallbacks", b"eager_fallbacks", "outcomes", b"outcomes"]) -> None: ...
 
 global___StepResponse = StepResponse
 

@@ -68,7 +68,7 @@ def test_a_step_that_outgrows_the_buffers_runs_eagerly_and_is_counted(
     shard = Shard(phi3, "gpu", graph_sizes=[2])
     check(shard, phi3, adapters[:rows], new_tokens=2)
     assert replays == [False]
-    assert shard.step(StepRequest()).outgrown_steps == 1
+    assert shard.step(StepRequest()).eager_fallbacks == 1
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -35,7 +35,7 @@ class FakeEngine:
         self.healthy = self.progressing = True
         self.observer = Observer()
         self.held = Occupancy(0, 0, 0, frozenset(), frozenset(), frozenset(), 0)
-        self.outgrown_steps = 0
+        self.eager_fallbacks = 0
         self.script = [70]  # ids, exceptions to raise, or STALL; it repeats
         self.logprob = -0.5
         self.streams = []

@@ -62,7 +62,7 @@ class Engine:
             device=info.device,
             kernels=info.kernels,
             vocab_size=info.vocab_size,
-            end_ids=frozenset(info.end_ids),
+            end_ids=frozenset(info.eos_token_ids),
             context_length=info.context_length,
             block_size=info.block_size,
             block_count=info.block_count,
@@ -91,8 +91,8 @@ class Engine:
         return self._connected and not self._shards.stalled
 
     @property
-    def outgrown_steps(self) -> int:
-        return self._shards.outgrown_steps
+    def eager_fallbacks(self) -> int:
+        return self._shards.eager_fallbacks
 
     def occupancy(self) -> Occupancy:
         return self._scheduler.occupancy()

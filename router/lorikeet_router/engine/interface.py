@@ -206,7 +206,7 @@ class TokenEngine(Protocol):
         """False while the shard is being restarted, or has owed an answer for long. Jobs then wait."""
 
     @property
-    def outgrown_steps(self) -> int:
+    def eager_fallbacks(self) -> int:
         """Decode steps that fitted no CUDA graph, and so ran launch by launch."""
 
     def occupancy(self) -> Occupancy:

@@ -74,10 +74,10 @@ def _start_message(start: Start) -> messages.Start:
     )
 
 
-def _sampling_message(sampling: SamplingParams) -> messages.Sampling:
+def _sampling_message(sampling: SamplingParams) -> messages.SamplingParams:
     fields = asdict(replace(sampling, logit_bias=()))
     del fields["logit_bias"]
-    return messages.Sampling(
+    return messages.SamplingParams(
         biased_ids=[token for token, _ in sampling.logit_bias],
         biases=[bias for _, bias in sampling.logit_bias],
         **fields,

@@ -47,7 +47,7 @@ class Shards:
             ("grpc.enable_http_proxy", 0),
             ("grpc.use_local_subchannel_pool", 1),  # or a new shard would inherit a dead one's back-off
         ]
-        self.outgrown_steps = 0
+        self.eager_fallbacks = 0
         self._channels = [grpc.aio.insecure_channel(f"unix:{path}", options) for path in socket_paths]
         self._stubs = [cast("ShardAsyncStub", ShardStub(channel)) for channel in self._channels]
         self._steps = [asyncio.Queue[messages.StepRequest]() for _ in socket_paths]
@@ -189,7 +189,7 @@ class Shards:
             if any(_tokens(other) != tokens for other in others):
                 raise ShardLostError("the shards chose different tokens; give them GPUs of one kind")
             self._unanswered_steps, self._silent_ticks = self._unanswered_steps - 1, 0
-            self.outgrown_steps = first.outgrown_steps
+            self.eager_fallbacks = first.eager_fallbacks
             yield outcomes_of(first)
 
 

@@ -70,7 +70,7 @@ class ModelRunner:
             self._model.backend.wait()  # raises if a GPU has failed for good
             logger.exception("A step failed; its sequences now run one by one")
             outcomes += [outcome for work in batch for outcome in self._run_alone(work)]
-        return StepResponse(outcomes=outcomes, outgrown_steps=self._model.backend.eager_fallbacks)
+        return StepResponse(outcomes=outcomes, eager_fallbacks=self._model.backend.eager_fallbacks)
 
     def _accept(self, work: Work, sequence: _Sequence) -> bool:
         """Add the work's blocks, and check that it fits the sequence. GPU kernels trust every index."""

@@ -3,7 +3,7 @@
 The order is that of transformers: bias, penalties, mask, temperature, top-k, top-p, typical-p, watermark.
 The logprobs that are reported are the model's own, before all of these.
 
-To add a parameter, give it one name in the router's Sampling, shard.proto's Sampling and SamplingMetadata,
+To add a parameter, give it one name in SamplingParams (the router's and shard.proto's) and SamplingMetadata,
 and implement it in the reference and GPU samplers. The cpu back end uses the reference for it until the C++
 sampler lists it too. tests/server/runner/test_sampling_fields.py fails if these disagree.
 """
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.interface import Backend, SamplerOutput, SamplingMetadata
-from lorikeet_proto.shard_pb2 import Sampling
+from lorikeet_proto.shard_pb2 import SamplingParams
 
 SCORED_AT_ONCE = 64  # rows of a prompt's logits; 64 MiB for the largest vocabularies
 NOT_FINITE, NONE_ALLOWED = -1, -2  # in place of a token
@@ -25,7 +25,7 @@ NOT_FINITE, NONE_ALLOWED = -1, -2  # in place of a token
 _WATERMARK_KEY = 15485863  # transformers' default
 _LARGEST_BIAS = 1e30  # keeps a score finite
 _MASK = 2**64 - 1
-_COPIED = [name for name in SamplingMetadata._fields if name in Sampling.DESCRIPTOR.fields_by_name]
+_COPIED = [name for name in SamplingMetadata._fields if name in SamplingParams.DESCRIPTOR.fields_by_name]
 
 
 class LogitsEdit(NamedTuple):
@@ -38,7 +38,7 @@ class LogitsEdit(NamedTuple):
 class Sampler:
     """Turns one sequence's sampling parameters into the sampling metadata for each of its tokens."""
 
-    def __init__(self, sampling: Sampling, prompt_length: int, vocab_size: int) -> None:
+    def __init__(self, sampling: SamplingParams, prompt_length: int, vocab_size: int) -> None:
         self.top_n = min(sampling.top_n, vocab_size)
         self._seed, self._penalize_prompt = sampling.seed, sampling.penalize_prompt
         self._vocab_size = vocab_size

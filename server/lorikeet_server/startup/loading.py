@@ -82,7 +82,7 @@ def model_info(
         device=backend.device,
         kernels=backend.description + (f" on each of {ranks} shards" if ranks > 1 else ""),
         vocab_size=spec.vocab_size,
-        end_ids=sorted(spec.eos_token_ids),
+        eos_token_ids=sorted(spec.eos_token_ids),
         context_length=spec.context_length,
         block_size=backend.block_size,
         block_count=plan.block_count,

@@ -72,7 +72,7 @@ def test_an_old_phi_with_grouped_queries_and_todays_type(tmp_path, layout):
     edit_json(write_old_phi(tmp_path / "old", base, layout) / "config.json", model_type="phi")
     shard = Shard(tmp_path / "old")
     check(shard, base, write_adapter(tmp_path / "adapter", base))
-    assert not shard.model.info.end_ids, "today's default is 2, which is `#` in Phi's vocabulary"
+    assert not shard.model.info.eos_token_ids, "today's default is 2, which is `#` in Phi's vocabulary"
 
 
 @pytest.mark.parametrize(("up", "down"), [("fc_in", "fc_out"), ("mlp.fc1", "mlp.fc2")])

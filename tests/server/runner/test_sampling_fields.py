@@ -50,7 +50,7 @@ CHANGED = {
 def test_the_routers_parameters_fill_the_whole_message():
     assert {field.name for field in fields(SamplingParams)} == REQUESTED.keys()
     filled = {field.name for field, _ in _sampling_message(SamplingParams(**REQUESTED)).ListFields()}
-    assert filled == set(shard_pb2.Sampling.DESCRIPTOR.fields_by_name)
+    assert filled == set(shard_pb2.SamplingParams.DESCRIPTOR.fields_by_name)
 
 
 @pytest.mark.parametrize("name", REQUESTED)

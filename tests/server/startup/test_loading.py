@@ -83,7 +83,7 @@ def test_info_names_the_back_end(phi3, asked, chosen):
 @pytest.mark.parametrize(("window", "span"), [(None, 256), (20, 20), (262_144, 256)])
 def test_info_tells_the_router_what_the_config_says(tmp_path, window, span):
     told = Shard(write_model(tmp_path, sliding_window=window, eos_token_id=[7, 2])).model.info
-    assert (told.model_type, told.vocab_size, told.end_ids) == ("phi3", 96, [2, 7])
+    assert (told.model_type, told.vocab_size, told.eos_token_ids) == ("phi3", 96, [2, 7])
     assert (told.context_length, told.attention_span) == (256, span)
 
 

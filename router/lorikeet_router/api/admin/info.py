@@ -63,7 +63,7 @@ def server_info(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer)
         "quantize": model.quantize or None,
         "kernels": model.kernels,
         "has_chat_template": tokenizer.chat_template is not None,
-        "steps_outgrowing_graphs": engine.outgrown_steps,
+        "steps_outgrowing_graphs": engine.eager_fallbacks,
         "max_concurrent_requests": config.max_concurrent_requests,
         "max_best_of": config.max_best_of,
         "max_stop_sequences": config.max_stop_sequences,
