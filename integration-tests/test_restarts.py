@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 
+import psutil
 import pytest
 
 from .server import Answer, completion, serve, wait_until
@@ -79,6 +80,7 @@ cli.main()
 """
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads another process's limits")
 def test_a_restart_and_a_stop_need_no_free_descriptor_pool_thread_or_temporary_folder(toy):
     command = sys.executable, "-c", STARVED, "serve"
     with serve("--model-id", toy, "--weights-cache-override", toy, command=command) as server:
@@ -89,9 +91,19 @@ def test_a_restart_and_a_stop_need_no_free_descriptor_pool_thread_or_temporary_f
             shutil.rmtree(folder)
             server.process.send_signal(signal.SIGUSR1)
             server.wait_for("all taken")
+            router = psutil.Process(server.process.pid)
+            usual = router.rlimit(psutil.RLIMIT_NOFILE)
             shard.kill()
-            server.wait_for("Restarting the shard")
-            server.process.send_signal(signal.SIGUSR1)  # for those that the old shard has left
+            # Between the new shard's start and the connection to it, take what the old one has left.
+            wait_until(
+                lambda: any("lorikeet_server" in new.cmdline() for new in set(server.children()) - {shard})
+            )
+            (new,) = set(server.children()) - {shard}
+            new.suspend()
+            wait_until(lambda: router.rlimit(psutil.RLIMIT_NOFILE) == usual)
+            server.process.send_signal(signal.SIGUSR1)
+            server.wait_for("(?s)all taken.*all taken")
+            new.resume()
             server.wait_for("The shard is back")
             assert Answer.of([event["choices"][0] for event in events]) == expected
         server.children()
