@@ -10,12 +10,12 @@ from lorikeet.commands.inspect import inspect_model, table
 from lorikeet.config.settings import Settings
 from lorikeet.config.source_config import source_config
 from lorikeet_proto.shard_pb2 import Inspection
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.names import Names
 from lorikeet_router.adapters.tokenizers import Tokenizers
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.engine.interface import AdapterTraits
 from lorikeet_router.errors import AdapterError, LaunchError
-from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.sizes import format_size
 

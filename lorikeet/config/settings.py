@@ -11,7 +11,7 @@ from lorikeet.config.flag import Flag
 from lorikeet.config.quantize import QUANTIZE
 from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.config import DEFAULT_WATERMARK
-from lorikeet_router.pipeline.request import AdapterSource
+from lorikeet_router.storage.files import AdapterSource
 from lorikeet_router.storage.s3_address import S3Address
 
 DEFAULT_MODEL = "microsoft/Phi-3-mini-4k-instruct"

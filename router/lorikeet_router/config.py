@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.engine.interface import Watermark
-from lorikeet_router.pipeline.request import AdapterName, AdapterSource
+from lorikeet_router.storage.files import AdapterSource
 from lorikeet_router.storage.s3_address import S3Address
 
 DEFAULT_WATERMARK = Watermark(gamma=0.5, delta=2.0)  # LoRAX's and TGI's

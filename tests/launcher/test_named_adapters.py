@@ -8,9 +8,9 @@ import pytest
 from lorikeet.commands.adapter_base import on_its_base
 from lorikeet.config import named_adapters as module
 from lorikeet.config.named_adapters import named_adapters
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.names import Names
 from lorikeet_router.errors import LaunchError
-from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage.model_name import HubModel
 from tests.support.fake_engine import write_adapter
 from tests.support.http_app import source_config

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.versions import Versions, remember
 from lorikeet_router.errors import AdapterNotFoundError
-from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage.files import AdapterFiles
 from lorikeet_router.storage.hub import DeniedError, HubFolder, UnknownTokenError
 from lorikeet_router.storage.location import OutageError, RateLimitError

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from itertools import islice, pairwise
 
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.model_names import adapter_id_in
 from lorikeet_router.adapters.names import Names
 from lorikeet_router.adapters.roots import Available, RootIndex
 from lorikeet_router.adapters.usage import Entry, UsageTable
 from lorikeet_router.auth.keys import Caller
 from lorikeet_router.config import NamedAdapter, RouterConfig
-from lorikeet_router.pipeline.request import AdapterName
 
 MAX_LISTED = 5000
 _PATIENCE_SECONDS = 2.0  # for which a listing waits for a root's scan, or for the hub

@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.resolver import Resolver
 from lorikeet_router.config import NamedAdapter, SourceConfig
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
-from lorikeet_router.pipeline.request import AdapterName, AdapterSource
-from lorikeet_router.storage.files import AdapterFiles
+from lorikeet_router.storage.files import AdapterFiles, AdapterSource
 from lorikeet_router.storage.location import MissingError, NoWeightsError
 
 logger = logging.getLogger(__name__)

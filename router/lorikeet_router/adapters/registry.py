@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
+from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.adapters.listing import Listings
 from lorikeet_router.adapters.model_names import adapter_id_in
 from lorikeet_router.adapters.names import Names
@@ -23,7 +24,6 @@ from lorikeet_router.errors import (
     NameRefusedError,
     RequestError,
 )
-from lorikeet_router.pipeline.request import AdapterName, BlendName
 from lorikeet_router.storage.transfer import waiting_out_rate_limits
 
 logger = logging.getLogger(__name__)

@@ -6,15 +6,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from lorikeet_router.adapters.hub_access import HubAccess
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.versions import Versions
 from lorikeet_router.config import SourceConfig
 from lorikeet_router.errors import AdapterNotFoundError
-from lorikeet_router.pipeline.request import AdapterName, AdapterSource
 from lorikeet_router.storage import checkpoints
 from lorikeet_router.storage.buckets import Buckets
 from lorikeet_router.storage.disk import Disk
 from lorikeet_router.storage.downloads import Downloads
-from lorikeet_router.storage.files import AdapterFiles
+from lorikeet_router.storage.files import AdapterFiles, AdapterSource
 from lorikeet_router.storage.hub import HubFolder
 from lorikeet_router.storage.local import LocalFolder
 from lorikeet_router.storage.location import Location, MissingError, OutageError

@@ -17,9 +17,8 @@ from typing import NamedTuple
 
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import AdapterError
-from lorikeet_router.pipeline.request import AdapterSource
 from lorikeet_router.storage.buckets import Buckets
-from lorikeet_router.storage.files import CONFIG, WEIGHTS
+from lorikeet_router.storage.files import CONFIG, WEIGHTS, AdapterSource
 from lorikeet_router.storage.s3_address import S3Address
 
 logger = logging.getLogger(__name__)

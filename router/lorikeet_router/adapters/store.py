@@ -8,13 +8,13 @@ from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.adapters.names import Names
 from lorikeet_router.adapters.tokenizers import TextFiles, Tokenizers
 from lorikeet_router.engine.interface import AdapterRef, AdapterTraits, Blend, TokenEngine
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
-from lorikeet_router.pipeline.request import AdapterName, AdapterSource, BlendName
 from lorikeet_router.storage.disk import DiskError
-from lorikeet_router.storage.files import AdapterFiles
+from lorikeet_router.storage.files import AdapterFiles, AdapterSource
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.single_flight import SingleFlight
 

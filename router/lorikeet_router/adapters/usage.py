@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from typing import NamedTuple, get_args
 
+from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.adapters.store import Adapter
 from lorikeet_router.engine.interface import AdapterRef, AdapterTraits, Blend, TokenEngine
-from lorikeet_router.pipeline.request import AdapterName, AdapterSource, BlendName
+from lorikeet_router.storage.files import AdapterSource
 from lorikeet_router.utils.fair_share import current_tenant
 
 MAX_ENTRIES = 16384  # under a kilobyte each

@@ -3,10 +3,10 @@
 import hashlib
 from dataclasses import dataclass, field, replace
 
+from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.errors import ForbiddenError
-from lorikeet_router.pipeline.request import AdapterName, BlendName
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
+from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.adapters.store import Adapter, AdapterStore
 from lorikeet_router.config import RouterConfig
@@ -15,15 +16,7 @@ from lorikeet_router.errors import AdapterError, ContextOverflowError, Generatio
 from lorikeet_router.pipeline.admission import Admission
 from lorikeet_router.pipeline.context import RequestContext
 from lorikeet_router.pipeline.generation import Generation
-from lorikeet_router.pipeline.request import (
-    AdapterName,
-    BlendName,
-    Chat,
-    Grammar,
-    PoolRequest,
-    Request,
-    Tokenized,
-)
+from lorikeet_router.pipeline.request import Chat, Grammar, PoolRequest, Request, Tokenized
 from lorikeet_router.structured.grammars.compiler import Compiler
 from lorikeet_router.structured.tools.grammar import calls_grammar
 from lorikeet_router.structured.tools.prompt import Prompter

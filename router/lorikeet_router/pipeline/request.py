@@ -4,28 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from lorikeet_router.engine.interface import Pooling, SamplingParams, SignMethod, Strategy
+from lorikeet_router.adapters.ids import AdapterName, BlendName
+from lorikeet_router.engine.interface import Pooling, SamplingParams
 
-AdapterSource = Literal["local", "hub", "s3"]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
-
-
-@dataclass(frozen=True, slots=True)
-class AdapterName:
-    id: str
-    source: AdapterSource | None = None  # None: the adapter roots first, then the hub
-    token: str | None = field(default=None, repr=False)  # the caller's, for a private adapter on the hub
-
-
-@dataclass(frozen=True, slots=True)
-class BlendName:
-    """A `Blend` whose adapters have yet to be found."""
-
-    members: tuple[AdapterName, ...]
-    weights: tuple[float, ...]
-    strategy: Strategy
-    density: float
-    sign_method: SignMethod
 
 
 Message = Mapping[str, object]  # `role` and `content` are strings; any other field is for the template

@@ -6,9 +6,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from lorikeet_router.pipeline.request import AdapterSource
 from lorikeet_router.text.changes import FILES as TEXT_FILES
+
+AdapterSource = Literal["local", "hub", "s3"]
 
 CONFIG = "adapter_config.json"
 # PEFT's two and MLX's. The first that an adapter has is used.

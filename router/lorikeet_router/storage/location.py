@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
-from lorikeet_router.pipeline.request import AdapterSource
 from lorikeet_router.storage import checkpoints
-from lorikeet_router.storage.files import CONFIG, WEIGHTS, is_gguf
+from lorikeet_router.storage.files import CONFIG, WEIGHTS, AdapterSource, is_gguf
 
 _RETRY_SECONDS = 5.0  # what callers are told when the source names no time
 

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 import pytest
 from fastapi.testclient import TestClient
 
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.api.http.app import create_app
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError
-from lorikeet_router.pipeline.request import AdapterName
 from tests.support.fake_engine import write_adapter
 from tests.support.http_app import events, router_config, source_config
 

@@ -7,10 +7,10 @@ import threading
 import pytest
 
 from lorikeet_router.adapters import listing, roots, usage
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.monitoring import metrics
-from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage.s3_address import S3Address
 from tests.router.api import test_adapters
 from tests.router.api.test_adapters import OWNER, generate, listed, load, unload, weights

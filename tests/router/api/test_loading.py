@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from moto.s3.models import s3_backends
 
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError, InvalidRequestError
-from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage.s3_address import S3Address
 from tests.router.api import test_adapters
 from tests.router.api.test_adapters import generate, listed, load, unload, weights

@@ -4,9 +4,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.config import NamedAdapter
-from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.support.fake_engine import write_adapter
 

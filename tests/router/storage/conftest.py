@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from lorikeet_router.adapters import hub_access, versions
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.resolver import Resolver
-from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage import transfer
 from tests.support.http_app import source_config
 from tests.support.mock_hub import serve_mock_hub

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 
 from lorikeet_router.adapters import versions
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.resolver import Resolver
 from lorikeet_router.errors import AdapterError
-from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage import disk, downloads, local, transfer
 from lorikeet_router.storage import disk_cache as cache
 from lorikeet_router.storage.disk import DiskError

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.errors import AdapterError
-from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage import transfer
 from tests.support.fake_engine import write_adapter
 from tests.support.mock_hub import ADAPTER

@@ -8,10 +8,10 @@ import pytest
 from botocore.config import Config
 from moto.s3.models import s3_backends
 
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.names import Names
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError, LaunchError
-from lorikeet_router.pipeline.request import AdapterName
 from lorikeet_router.storage import model_bucket
 from lorikeet_router.storage.buckets import Buckets
 from lorikeet_router.storage.location import File

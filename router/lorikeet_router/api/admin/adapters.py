@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 from typing_extensions import TypedDict
 
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.listing import MAX_LISTED
 from lorikeet_router.adapters.model_names import names_the_base
 from lorikeet_router.adapters.registry import AdapterRegistry
@@ -20,7 +21,7 @@ from lorikeet_router.auth.keys import Caller
 from lorikeet_router.config import RouterConfig
 from lorikeet_router.engine.interface import AdapterLocation, Strategy, TokenEngine
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError, InvalidRequestError, NameRefusedError
-from lorikeet_router.pipeline.request import AdapterName, AdapterSource
+from lorikeet_router.storage.files import AdapterSource
 
 _PAGING = ("after", "after_id", "before", "before_id", "cursor", "offset", "page")
 

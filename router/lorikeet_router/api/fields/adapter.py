@@ -4,9 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.api.fields.base import BASE_MODEL, BASE_MODEL_IDS, AdapterId, Fields, GenerationFields
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.pipeline.request import AdapterName, AdapterSource, BlendName
+from lorikeet_router.storage.files import AdapterSource
 
 MOST_IDS = 32
 _ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)

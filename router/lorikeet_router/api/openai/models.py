@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel, Field
 from starlette.requests import Request as HttpRequest
 
+from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.model_names import adapter_id_in
 from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.api.admin.adapters import ListingQuery
@@ -15,7 +16,6 @@ from lorikeet_router.api.http.auth import caller_of
 from lorikeet_router.api.http.errors import Failure
 from lorikeet_router.auth.keys import Caller
 from lorikeet_router.config import RouterConfig
-from lorikeet_router.pipeline.request import AdapterName
 
 
 class ModelCard(BaseModel):
