@@ -6,9 +6,9 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.checkpoints import write_random_phi3
 
-from .models import SMOLLM2, TOY, write_toy_adapter
+from .support.models import SMOLLM2, TOY, write_toy_adapter
 
-pytest.register_assert_rewrite(f"{__package__}.server")
+pytest.register_assert_rewrite(f"{__package__}.support.server")
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -6,7 +6,7 @@ import subprocess
 
 from playwright.sync_api import expect
 
-from ..server import PATIENCE
+from ..support.server import PATIENCE
 
 ADAPTERS = {"pirate": "Arr, héllo 🦜", "sql": "SELECT 1;"}
 

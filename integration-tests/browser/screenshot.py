@@ -4,7 +4,7 @@ import sys
 
 from playwright.sync_api import expect
 
-from ..server import PATIENCE, serve
+from ..support.server import PATIENCE, serve
 from .chromium import chromium
 
 QUESTION = "What is the capital of Australia?"

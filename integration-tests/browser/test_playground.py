@@ -14,7 +14,7 @@ from lorikeet_router.errors import GenerationError
 from tests.support.fake_engine import STALL, write_adapter
 from tests.support.live_app import under_prefix, wait_until
 
-from ..server import serve
+from ..support.server import serve
 from .controls import ADAPTERS, add, ask, button, card, copy_curl, expect_answers, last, message_box, run_curl
 
 

@@ -11,8 +11,8 @@ from lorikeet import Client
 from tests.support.live_app import live_app
 from tests.support.tiny_models import write_classifier
 
-from ..judge import Judge, write_adapters
-from ..server import PATIENCE, serve, wait_until
+from ..support.judge import Judge, write_adapters
+from ..support.server import PATIENCE, serve, wait_until
 from .common import CHAT_PROMPT, COUNT, KEY, PROMPT, TEMPLATE
 
 

@@ -3,7 +3,7 @@
 import re
 import shutil
 
-from ..server import serve
+from ..support.server import serve
 
 # Going through every bound of every field takes most of the time, so it is done once for each kind of body.
 CONFIG = """

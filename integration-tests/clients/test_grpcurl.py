@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import pytest
 
-from ..server import PATIENCE, wait_until
+from ..support.server import PATIENCE, wait_until
 from .common import COUNT, KEY, PROMPT, SCHEMA, assert_pefts, assert_valid
 
 SERVICE = "lorikeet.v1.Inference"

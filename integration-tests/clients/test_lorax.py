@@ -7,7 +7,7 @@ from lorax.types import MergedAdapters
 
 from lorikeet_router.errors import GenerationError, IncompleteError
 
-from ..server import PATIENCE
+from ..support.server import PATIENCE
 from .common import COUNT, KEY, PROMPT, SCHEMA, assert_pefts, assert_valid, settled
 
 # It calls pydantic's `dict`.

@@ -9,7 +9,7 @@ from text_generation.types import Grammar
 
 from lorikeet_router.errors import GenerationError, IncompleteError
 
-from ..server import PATIENCE
+from ..support.server import PATIENCE
 from .common import (
     CHAT_PROMPT,
     COUNT,

@@ -5,7 +5,7 @@ import os
 import secrets
 from contextlib import contextmanager
 
-from ..server import wait_until
+from ..support.server import wait_until
 from .programs import LOOPBACK, free_ports, output, run, running
 
 

@@ -8,7 +8,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..server import Server, wait_until
+from ..support.server import Server, wait_until
 from .chart import CHECKOUT, REPLICAS_HOST, container_of, pod_of, render
 from .programs import LOOPBACK, free_ports, running, status
 

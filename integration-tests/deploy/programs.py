@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from ..server import PATIENCE
+from ..support.server import PATIENCE
 
 LOOPBACK = "127.0.0.1"
 

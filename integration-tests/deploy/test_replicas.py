@@ -12,8 +12,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from lorikeet import Client
 
-from ..models import write_toy_adapter
-from ..server import PATIENCE, completion, wait_until
+from ..support.models import write_toy_adapter
+from ..support.server import PATIENCE, completion, wait_until
 from .chart import free_pod_ports, render
 from .pods import start_proxy, start_replica
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import httpx
 import pytest
 
-from ..server import PATIENCE, wait_until
+from ..support.server import PATIENCE, wait_until
 from .chart import free_pod_ports
 from .echo import start_echo
 from .pods import start_proxy

@@ -8,7 +8,7 @@ import torch
 from tests.support.quantized_models import WIDE, QuantizedJudge
 from tests.support.tiny_models import edit_tensors, prompt, write_adapter, write_model
 
-from ..server import at_once, completion, launch, serve
+from ..support.server import at_once, completion, launch, serve
 from .libraries import gptq
 
 pytestmark = pytest.mark.quantized

@@ -21,8 +21,8 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from ..models import write_toy_adapter
-from ..server import SERVE, completion, serve, wait_until
+from ..support.models import write_toy_adapter
+from ..support.server import SERVE, completion, serve, wait_until
 
 SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", "20")) / 40  # for which each test repeats its trouble
 OPEN_FILES = 1600  # so that descriptors pass 1,023, the last that select() takes

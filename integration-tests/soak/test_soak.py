@@ -10,7 +10,7 @@ import psutil
 
 from tests.support.mock_hub import run_mock_hub
 
-from ..server import completion, serve, wait_until
+from ..support.server import completion, serve, wait_until
 from .traffic import BODIES, Traffic, fingerprint, write_adapters
 
 SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", "20"))

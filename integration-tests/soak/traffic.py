@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import httpx
 
-from ..models import write_toy_adapter
-from ..server import Answer, completion
+from ..support.models import write_toy_adapter
+from ..support.server import Answer, completion
 
 LOCAL, ON_HUB, REWRITTEN = 300, 20, 10
 WEIGHTS = "adapter_model.safetensors"

@@ -7,9 +7,9 @@ from huggingface_hub import constants
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
 from lorikeet_router.storage.files import ALL_FILES
 from lorikeet_router.storage.transfer import waiting_out_rate_limits
-from tests.router.mock_socks import serve_mock_socks
 from tests.support.fake_engine import write_adapter
 from tests.support.mock_hub import ADAPTER
+from tests.support.mock_socks import serve_mock_socks
 
 CONFIG_ONLY = {"adapter_config.json": b"{}"}
 RETRAINED = ADAPTER | {"adapter_model.safetensors": b"newer"}

@@ -1,0 +1,58 @@
+import itertools
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.__main__ import main
+from benchmarks.gpu.parity import parity_arguments
+
+
+@pytest.fixture
+def measure(tmp_path, capsys, monkeypatch):
+    """Runs a scenario at its toy size, and returns what it printed and each contestant's figures."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+    def run(scenario, *flags):
+        assert main([scenario, "--toy", "--rounds", "1", "--work-dir", str(tmp_path), *flags]) == 0
+        (file,) = tmp_path.glob(f"results/{scenario}-toy/*.jsonl")
+        _, *lines = map(json.loads, file.read_text().splitlines())
+        return capsys.readouterr().out, {(one["contestant"], one["point"]): one["figures"] for one in lines}
+
+    return run
+
+
+def test_the_race_with_peft_runs_and_is_drawn(measure, tmp_path):
+    printed, figures = measure("adapters", "--only", "lorikeet", "peft")
+
+    assert set(figures) == {("machine", ""), *itertools.product(["lorikeet", "peft"], "04")}
+    ratio = figures["lorikeet", "4"]["tokens/s"] / figures["peft", "4"]["tokens/s"]
+    assert re.search(rf"distinct to the best peer \(peft\).*\| {ratio:.3f} ", printed)
+    assert re.search(r"vLLM with LoRA off.*not measured", printed)
+    (chart,) = tmp_path.glob("results/*/*.svg")
+    assert f"{figures['peft', '4']['tokens/s']:.0f}  PEFT" in chart.read_text()
+
+
+def test_adapters_pass_through_a_pool_that_is_really_small(measure):
+    assert 0 < measure("churn")[1]["lorikeet", "40"]["resident"] <= 4
+
+
+def test_the_wait_is_measured_beside_a_flood_and_alone(measure):
+    printed, figures = measure("flood")
+    assert set(figures) == {("lorikeet", size) for size in ("0", "8", "32")}
+    assert "not measured" not in printed
+
+
+def test_the_router_runs_on_the_simulated_shard(measure):
+    assert 0 < measure("overlap")[1]["router", "4"]["shard busy, share"] <= 1
+
+
+def test_the_gpu_check_finds_its_parity_tests():
+    pytest.importorskip("triton")
+    command = [sys.executable, *parity_arguments(toy=True), "--collect-only"]
+    listed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True, timeout=180)
+    for graphs in ("off", "on"):
+        assert f"test_mixed_adapters_match_peft[graphs {graphs}]" in listed
