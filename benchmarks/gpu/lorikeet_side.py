@@ -9,8 +9,8 @@ from benchmarks.gpu.throughput import DTYPE, MIXES, Throughput, measure
 from benchmarks.workloads import ModelFiles, adapter_names
 from lorikeet.commands.bench.errors import BenchmarkError
 from lorikeet.commands.bench.traffic import Request
-from lorikeet.config.settings import DEFAULT_GRAPH_SIZES
 from lorikeet_proto.shard_pb2 import Settings
+from lorikeet_router.config.model import DEFAULT_GRAPH_SIZES
 from lorikeet_router.engine.engine import Engine
 from lorikeet_router.engine.interface import AdapterRef, Job
 from lorikeet_router.engine.processes import start_shards

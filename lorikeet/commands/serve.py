@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
-from importlib.metadata import version
+from dataclasses import replace
 from typing import cast
 
 import uvloop
@@ -22,9 +22,9 @@ from lorikeet_router.api.admin.health import DrainMiddleware
 from lorikeet_router.api.grpc.server import RpcServer
 from lorikeet_router.api.grpc.service import Inference
 from lorikeet_router.api.http.app import create_app
-from lorikeet_router.config import Collector, Cors, RouterConfig
+from lorikeet_router.config import RouterConfig
 from lorikeet_router.engine.engine import Engine, Restart
-from lorikeet_router.engine.interface import ModelInfo, Watermark
+from lorikeet_router.engine.interface import ModelInfo
 from lorikeet_router.engine.processes import ShardProcesses
 from lorikeet_router.engine.shard_client import Shards
 from lorikeet_router.engine.supervisor import Supervisor
@@ -160,39 +160,20 @@ async def _answer(
 def _router_config(settings: Settings, source: ModelSource, model: ModelInfo) -> RouterConfig:
     prompt, total = token_limits(settings, model.context_length, model.block_count * model.block_size)
     default = default_adapter(settings)
-    cors = Cors(
-        origins=settings.cors_allow_origin,
-        methods=settings.cors_allow_method,
-        headers=settings.cors_allow_header,
-        exposed_headers=settings.cors_expose_header,
-        credentials=settings.cors_allow_credentials,
-    )
-    return RouterConfig(
-        model_id=settings.model_id,
-        model_sha=source.commit,
-        sources=source_config(settings),
+    settings = replace(
+        settings,
         max_input_tokens=prompt,
         max_total_tokens=total,
         max_concurrent_requests=_request_limit(settings),
-        max_stop_sequences=settings.max_stop_sequences,
-        max_top_n_tokens=settings.max_top_n_tokens,
-        max_client_batch_size=settings.max_client_batch_size,
-        payload_limit=settings.payload_limit,
-        version=version("lorikeet"),
-        max_best_of=settings.max_best_of,
-        watermark=Watermark(settings.watermark_gamma, settings.watermark_delta),
-        return_full_text=settings.return_full_text,
-        embedding_dim=settings.embedding_dim,
-        grammars=not settings.disable_grammar_support,
-        served_names=settings.served_model_name,
+    )
+    runtime = replace(
+        settings.runtime,
+        sources=source_config(settings),
+        model_sha=source.commit,
         named_adapters=named_adapters(settings),
         default_adapter=default.name if default else None,
-        api_key=settings.api_key,
-        admin_key=settings.admin_key,
-        tenants=settings.tenant_keys,
-        cors=cors if cors.origins else None,
-        collector=Collector(url, settings.otlp_service_name) if (url := settings.otlp_endpoint) else None,
     )
+    return RouterConfig(**vars(runtime), server=settings.server)
 
 
 def _request_limit(settings: Settings) -> int:

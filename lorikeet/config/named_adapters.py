@@ -9,10 +9,10 @@ from pathlib import Path
 
 from huggingface_hub import get_token
 
-from lorikeet.config.aliases import Alias
 from lorikeet.config.settings import Settings
 from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.config import NamedAdapter
+from lorikeet_router.config.aliases import Alias
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.storage.checkpoints import is_folder
 from lorikeet_router.storage.files import AdapterSource

@@ -7,7 +7,8 @@ import logging
 from dataclasses import dataclass
 from enum import Enum
 
-from lorikeet.config.values import BOOL, COUNT, SWITCH, TEXT, Kind
+from lorikeet_router.config.flag import Kind
+from lorikeet_router.config.values import BOOL, COUNT, SWITCH, TEXT
 
 
 class Verdict(Enum):

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lorikeet.config import vllm
-from lorikeet.config.flag import Flag, flags_of, variable_of
 from lorikeet.config.other_servers import FOREIGN, REFUSED, Foreign
 from lorikeet.config.rules import Notice, reconcile
-from lorikeet.config.settings import Access, Answers, Settings
-from lorikeet.config.values import SWITCH, Kind
+from lorikeet.config.settings import SECTIONS, Settings
+from lorikeet_router.config import AuthConfig, CorsConfig, GenerationConfig, NetworkConfig
+from lorikeet_router.config.flag import Flag, Kind, flags_of, variable_of
+from lorikeet_router.config.values import SWITCH
 from lorikeet_router.errors import LaunchError
 
 # For a Service named x, Kubernetes gives every pod X_PORT=tcp://10.0.0.1:80.
@@ -24,12 +25,12 @@ _FOREIGN_VARIABLES = {variable_of(name) for row in FOREIGN for name in row.names
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """argparse only collects each spelling's texts, so that flags and variables are then read alike."""
     ours = set()
-    for section in Settings.__bases__:
-        group = parser.add_argument_group(section.__name__.lower())
+    for section in SECTIONS:
+        group = parser.add_argument_group(section.__doc__)
         for flag in flags_of(section):
             first, *others = flag.spellings
-            meaning = flag.meaning + (
-                f" (default: {flag.default})" if flag.default and flag.kind is not SWITCH else ""
+            meaning = flag.help + (
+                f" (default: {flag.shown_default})" if flag.shown_default and flag.kind is not SWITCH else ""
             )
             group.add_argument(first, **_options(first, flag.kind, meaning))
             for other in others:
@@ -87,7 +88,7 @@ def read_settings(
     if not serving or values.get("download_only"):
         unused = [
             origins[flag.field]
-            for section in (Answers, Access)
+            for section in (GenerationConfig, NetworkConfig, AuthConfig, CorsConfig)
             for flag in flags_of(section)
             if origins.get(flag.field, "").startswith("-")
         ]

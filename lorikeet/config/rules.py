@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from lorikeet.config.gpus import count_gpus, listed_gpus
-from lorikeet.config.quantize import REPLACED
 from lorikeet.config.settings import Settings
+from lorikeet_router.config.quantize import REPLACED
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.storage.s3_address import SCHEME, S3Address
 

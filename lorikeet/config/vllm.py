@@ -1,7 +1,7 @@
 """vLLM's flags. None has a variable, as in vLLM: shells and conda set HOST, and any script may set MODEL."""
 
 from lorikeet.config.other_servers import MISSING, REFUSED, UNNEEDED, Foreign
-from lorikeet.config.values import BOOL, SWITCH
+from lorikeet_router.config.values import BOOL, SWITCH
 
 # By the field of `Settings` that they set.
 SPELLINGS = {

@@ -2,40 +2,59 @@
 
 import json
 import time
+from dataclasses import replace
 
-from lorikeet_router.config import RouterConfig, SourceConfig
+from lorikeet.config.settings import Settings
+from lorikeet_router.config import CorsConfig, RouterConfig, RuntimeConfig
+from lorikeet_router.config.model import OLD_SOURCE_NAMES
+
+_SMALL = {
+    "model_id": "org/base",
+    "adapter_cache_size": 1 << 30,
+    "max_adapter_size": 1 << 28,
+    "max_concurrent_downloads": 4,
+    "adapter_download_timeout": 60,
+    "adapter_refresh_interval": 600,
+    "quiet_seconds": 0,
+    "max_input_tokens": 50,
+    "max_total_tokens": 64,
+    "max_concurrent_requests": 4,
+    "max_best_of": 2,
+    "max_stop_sequences": 4,
+    "max_top_n_tokens": 5,
+    "max_client_batch_size": 3,
+    "payload_limit": 100_000,
+}
 
 
-def source_config(folder, **changes):
-    defaults = {
-        "cache_folder": folder / "copies",
-        "roots": (folder / "adapters",),
-        "allowed": ("local", "hub", "s3"),
-        "cache_bytes": 1 << 30,
-        "max_adapter_bytes": 1 << 28,
-        "downloads_at_once": 4,
-        "download_seconds": 60,
-        "refresh_seconds": 600,
-        "quiet_seconds": 0,
-    }
-    return SourceConfig(**defaults | changes)
+def make_configs(folder, **flags):
+    """A RuntimeConfig and a ServerConfig with small limits. Keywords are flags, or fields of the first."""
+    flags = _renamed(flags)  # SHIM
+    fields = {name: flags.pop(name) for name in RuntimeConfig.__annotations__ if name in flags}
+    folders = {"adapter_cache": folder / "copies", "adapter_root": (folder / "adapters",)}
+    settings = Settings(**_SMALL | folders | flags)
+    return replace(settings.runtime, **fields), settings.server
 
 
-def router_config(folder, **changes):
-    defaults = {
-        "model_id": "org/base",
-        "model_sha": None,
-        "sources": source_config(folder),
-        "max_input_tokens": 50,
-        "max_total_tokens": 64,
-        "max_concurrent_requests": 4,
-        "max_stop_sequences": 4,
-        "max_top_n_tokens": 5,
-        "max_client_batch_size": 3,
-        "payload_limit": 100_000,
-        "version": "1.2.3",
-    }
-    return RouterConfig(**defaults | changes)
+def source_config(folder, **flags):
+    return make_configs(folder, **flags)[0].sources
+
+
+def _renamed(flags):
+    old = OLD_SOURCE_NAMES | {"served_names": "served_model_name", "tenants": "tenant_keys"}
+    flags = {old.get(name, name): value for name, value in flags.items()}
+    if "grammars" in flags:
+        flags["disable_grammar_support"] = not flags.pop("grammars")
+    if "watermark" in flags:
+        mark = flags.pop("watermark")
+        flags |= {"watermark_gamma": mark.gamma, "watermark_delta": mark.delta}
+    cors = flags.pop("cors", None) or ()
+    return flags | dict(zip(CorsConfig.__annotations__, cors, strict=False))
+
+
+def router_config(folder, **flags):
+    runtime, server = make_configs(folder, **flags)
+    return RouterConfig(**vars(runtime), server=server, version="1.2.3")
 
 
 def wait_until(condition):

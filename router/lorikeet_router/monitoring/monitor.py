@@ -18,10 +18,10 @@ class Monitor:
     def __init__(self, config: RouterConfig, metrics: Metrics) -> None:
         self.metrics = metrics
         self._tracer = None
-        if config.collector is not None:
+        if config.server.monitoring.otlp_endpoint:
             from lorikeet_router.monitoring.traces import Tracer  # its imports would slow every start
 
-            self._tracer = Tracer(config.collector, config)
+            self._tracer = Tracer(config.server.monitoring, config)
 
     @contextmanager
     def watching(self, record: RequestContext) -> Iterator[None]:

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, format_trace_id, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from lorikeet_router.config import Collector, RouterConfig
+from lorikeet_router.config import MonitoringConfig, RouterConfig
 from lorikeet_router.pipeline.context import RequestContext
 
 _EXPORT_SECONDS = 2  # a collector that is down must not hold up the exit
@@ -26,10 +26,10 @@ _CONVENTIONS = {  # OpenTelemetry's names for fields of the log
 
 
 class Tracer:
-    def __init__(self, collector: Collector, config: RouterConfig) -> None:
-        service = {"service.name": collector.service_name, "service.version": config.version}
+    def __init__(self, collector: MonitoringConfig, config: RouterConfig) -> None:
+        service = {"service.name": collector.otlp_service_name, "service.version": config.version}
         self._provider = TracerProvider(resource=Resource.create(service), shutdown_on_exit=False)
-        exporter = OTLPSpanExporter(collector.url, timeout=_EXPORT_SECONDS)
+        exporter = OTLPSpanExporter(collector.otlp_endpoint, timeout=_EXPORT_SECONDS)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("lorikeet", config.version)
         self._model = config.model_id

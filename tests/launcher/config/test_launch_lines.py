@@ -7,11 +7,11 @@ import pytest
 
 from lorikeet.cli import build_parser
 from lorikeet.config import gpus
-from lorikeet.config.flag import variable_of
 from lorikeet.config.reference import reference
 from lorikeet.config.rules import gpu_only_flags
 from lorikeet.config.settings import Settings
 from lorikeet.config.shard_settings import shard_settings
+from lorikeet_router.config.flag import variable_of
 from lorikeet_router.errors import LaunchError
 
 # Every flag of the two launchers, with a value that isn't our default.

@@ -11,7 +11,7 @@ def test_the_defaults_suit_a_laptop(parse):
     settings = parse(HOSTNAME="a-containers-name")
     assert (settings.model_id, settings.dtype) == ("microsoft/Phi-3-mini-4k-instruct", "bfloat16")
     assert (settings.hostname, settings.port, settings.max_concurrent_requests) == ("127.0.0.1", 3000, 1024)
-    assert (settings.adapter_root, settings.adapter_memory, settings.max_total_tokens) == ((), None, None)
+    assert (settings.adapter_root, settings.adapter_memory, settings.max_total_tokens) == ((), None, 0)
 
 
 def test_adapter_roots_keep_their_order_and_become_absolute(parse, tmp_path, monkeypatch):

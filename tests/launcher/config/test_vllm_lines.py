@@ -7,8 +7,8 @@ import pytest
 from lorikeet import cli
 from lorikeet.commands import launch as launcher
 from lorikeet.config import vllm
-from lorikeet.config.flag import variable_of
 from lorikeet.config.settings import Settings
+from lorikeet_router.config.flag import variable_of
 from lorikeet_router.errors import LaunchError
 
 

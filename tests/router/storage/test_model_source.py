@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import close_session, constants, hf_hub_download
 
-from lorikeet.config.settings import DEFAULT_MODEL
+from lorikeet_router.config.model import DEFAULT_MODEL
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.storage import download_log, model_source
 from lorikeet_router.storage.model_name import parse_model_name

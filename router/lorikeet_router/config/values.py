@@ -6,17 +6,17 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from lorikeet_router.auth.tenants import KEY as KEY_PATTERN
 from lorikeet_router.auth.tenants import read_tenants
+from lorikeet_router.config.flag import Kind
 from lorikeet_router.storage.s3_address import SCHEME, S3Address
 from lorikeet_router.utils.sizes import parse_size
 
-_MOST_SHARDS = 64  # each is a process, and they start before the model's heads are known
+_MOST_SHARDS = 64  # each is a process, which starts before the model's number of heads is known
 _LARGEST_GRAPH = 4096
 _TOKEN_UNITS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # vLLM's
 _LOG_LEVELS = {
@@ -31,51 +31,31 @@ _LOG_LEVELS = {
 }
 
 
-@dataclass(frozen=True)
-class Kind:
-    placeholder: str  # stands for the value in --help; empty for a switch, which takes none
-    parse: Callable[[str], Any]  # raises ValueError, whose message follows the flag's name
-    repeats: bool = False  # `parse` then gives tuples, which are joined
-    nargs: str | None = None  # argparse's
+def _typed(placeholder: str, annotation: Any, complaint: str, **bounds: float) -> Kind:
+    """A kind that pydantic parses. `bounds` are those of `pydantic.Field`."""
+
+    def parse(text: str) -> Any:
+        from pydantic import Field, TypeAdapter, ValidationError  # --help shouldn't wait for this import
+
+        try:
+            return TypeAdapter(Annotated[annotation, Field(**bounds)]).validate_python(text)  # type: ignore[call-overload]
+        except ValidationError:
+            raise ValueError(f"{text!r} is {complaint}") from None
+
+    return Kind(placeholder, parse)
 
 
 def one_of(*choices: str) -> Kind:
-    def parse(text: str) -> str:
-        if text not in choices:
-            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
-        return text
-
-    return Kind("|".join(choices), parse)
+    return _typed("|".join(choices), Literal[choices], f"not one of {', '.join(choices)}")
 
 
 def _whole(least: int, most: int, noun: str = "whole number") -> Kind:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) <= most:
-            raise ValueError(f"{text!r} is not a {noun} from {least} to {most}")
-        return int(text)
-
-    return Kind("N", parse)
+    return _typed("N", int, f"not a {noun} from {least} to {most}", ge=least, le=most)
 
 
-def _number(holds: Callable[[float], bool], bounds: str) -> Kind:
-    def parse(text: str) -> float:
-        with suppress(ValueError):
-            if holds(float(text)):
-                return float(text)
-        raise ValueError(f"{text!r} is not a number {bounds}")
-
-    return Kind("F", parse)
-
-
-def _truth(text: str) -> bool:
-    if text.lower() not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
-        raise ValueError(f"{text!r} is neither true nor false")
-    return text.lower() in ("true", "1", "yes", "on")
-
-
-def _tokens(text: str) -> int | None:
+def _tokens(text: str) -> int:
     if text in ("auto", "-1"):
-        return None
+        return 0
     found = re.fullmatch(r"(\d{1,9})([kKmM])", text)
     count: int = COUNT.parse(str(int(found[1]) * _TOKEN_UNITS[found[2]]) if found else text)
     return count
@@ -99,7 +79,7 @@ def _size(text: str) -> int:
 
 
 def _path(text: str, holds: Callable[[str], bool], noun: str) -> Path:
-    # Unlike Path's methods, these don't raise, nor take an unset shell variable for the current folder.
+    # Unlike Path's methods, os.path's never raise, and don't take "" for the current folder.
     path = os.path.expanduser(text)  # noqa: PTH111
     if not holds(path):
         raise ValueError(f"{text!r} is not a {noun}")
@@ -157,8 +137,11 @@ def _log_level(text: str) -> int:
 TEXT = Kind("TEXT", str)
 WORDS = Kind("A,B,...", _words, repeats=True)
 NAMES = Kind("NAME", lambda text: (text,) if text else (), repeats=True, nargs="+")
-SWITCH = Kind("", _truth)
-BOOL = Kind("true|false", _truth, nargs="?")
+SWITCH = _typed("", bool, "neither true nor false")
+BOOL = Kind("true|false", SWITCH.parse, nargs="?")
+DTYPE = one_of("float32", "bfloat16", "float16")
+DEVICE = one_of("auto", "cpu", "cuda")
+KERNELS = one_of("auto", "reference", "cpu", "gpu")
 COUNT = _whole(1, 2**31 - 1)
 TOKENS = Kind("N", _tokens)
 SECONDS = _whole(0, 2**31 - 1)
@@ -166,11 +149,11 @@ DRAFTS = _whole(0, 32)
 ROWS = _whole(0, 2**20)
 SHARDS = _whole(1, _MOST_SHARDS)
 PORT = _whole(0, 65535, "port")
-FRACTION = _number(lambda number: 0 < number <= 1, "above 0 and at most 1")
-SHARE = _number(lambda number: 0 <= number < 1, "from 0 to below 1")
-PART = _number(lambda number: 0 < number < 1, "between 0 and 1")
-BIAS = _number(lambda number: 0 < number <= 100, "above 0 and at most 100")
-FACTOR = _number(lambda number: 1 <= number < math.inf, "of at least 1")
+FRACTION = _typed("F", float, "not a number above 0 and at most 1", gt=0, le=1)
+SHARE = _typed("F", float, "not a number from 0 to below 1", ge=0, lt=1)
+PART = _typed("F", float, "not a number between 0 and 1", gt=0, lt=1)
+BIAS = _typed("F", float, "not a number above 0 and at most 100", gt=0, le=100)
+FACTOR = _typed("F", float, "not a number of at least 1", ge=1, lt=math.inf)
 GRAPH_SIZES = Kind("N,N,...", _graph_sizes, repeats=True)
 SIZE = Kind("SIZE", _size)
 FILE = Kind("FILE", lambda text: _path(text, os.path.isfile, "file"))

@@ -1,6 +1,6 @@
 """The values of --quantize: ours, and what becomes of LoRAX's and TGI's."""
 
-from lorikeet.config.values import Kind
+from lorikeet_router.config.flag import Kind
 
 # Each rounds an ordinary checkpoint as it loads, and so does ours with as many bits.
 REPLACED = {

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from lorikeet.config.values import Kind
+from lorikeet_router.config.flag import Kind
 
 _SGLANG_KEYS = {"lora_name": "name", "lora_path": "path"}
 

@@ -1,0 +1,120 @@
+"""The settings of the server, which all of its models share."""
+
+# ruff: noqa: RUF009
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorikeet_router.auth.tenants import Tenant
+from lorikeet_router.config import values
+from lorikeet_router.config.flag import flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkConfig:
+    """Network"""
+
+    # HOSTNAME is not read, because containers set it to their own name.
+    hostname: str = flag(
+        "127.0.0.1", values.TEXT, "The address to listen on, or 0.0.0.0 for all", has_variable=False
+    )
+    port: int = flag(3000, values.PORT, "The HTTP port. With 0, a free one is picked", also="-p")
+    grpc_port: int | None = flag(
+        None, values.PORT, "Also serve gRPC, on this port of --hostname. With 0, a free one is picked"
+    )
+    max_concurrent_requests: int = flag(
+        1024, values.COUNT, "The most requests that run or wait at once. Further ones get status 429"
+    )
+    payload_limit: int = flag(2_000_000, values.COUNT, "The most bytes in a request's body")
+    graceful_termination_timeout: int = flag(
+        90, values.SECONDS, "Seconds that open requests get to finish after SIGTERM or Ctrl-C"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuthConfig:
+    """Keys"""
+
+    api_key: str | None = flag(
+        None,
+        values.KEY,
+        "Require this bearer token on every route but the health checks and the playground's page",
+        secret=True,
+    )
+    admin_key: str | None = flag(
+        None, values.KEY, "The only key that may load and unload adapters", "--api-key", secret=True
+    )
+    tenant_keys: tuple[Tenant, ...] = flag(
+        (), values.TENANTS, "A TOML file of tenants, each with its own keys, adapters and prefix cache"
+    )
+
+    @property
+    def needs_keys(self) -> bool:
+        """Whether requests need a key. An admin key alone guards only loading and unloading."""
+        return self.api_key is not None or bool(self.tenant_keys)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorsConfig:
+    """CORS"""
+
+    cors_allow_origin: tuple[str, ...] = flag(
+        (), values.ORIGINS, "The sites whose pages may call the server from a browser, or * for all"
+    )
+    cors_allow_method: tuple[str, ...] = flag(
+        ("GET", "POST"), values.WORDS, "The HTTP methods that the allowed sites may use"
+    )
+    cors_allow_header: tuple[str, ...] = flag(
+        (), values.WORDS, "Headers that the allowed sites may send, beside Content-Type and Authorization"
+    )
+    cors_expose_header: tuple[str, ...] = flag(
+        (), values.WORDS, "Response headers that the allowed sites may read"
+    )
+    cors_allow_credentials: bool = flag(False, values.BOOL, "Let the allowed sites send cookies")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitoringConfig:
+    """Logs, metrics and traces"""
+
+    log_level: int = flag(logging.INFO, values.LOG_LEVEL, "The lowest level that is logged", "info")
+    json_output: bool = flag(False, values.SWITCH, "Write the log as one JSON object per line")
+    env: bool = flag(
+        False, values.SWITCH, "Log the versions, GPUs and settings at start-up", also="-e", has_variable=False
+    )
+    prometheus_port: int | None = flag(
+        None, values.PORT, "Also serve /metrics, without a key, on this port of --hostname"
+    )
+    otlp_endpoint: str | None = flag(
+        None, values.COLLECTOR, "Send a trace of each request to this OTLP/gRPC collector"
+    )
+    otlp_service_name: str = flag("lorikeet", values.TEXT, "The service name on exported traces")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DownloadConfig:
+    """Downloads"""
+
+    # The hub's client reads HUGGINGFACE_HUB_CACHE itself, once for the whole process.
+    huggingface_hub_cache: Path | None = flag(
+        None,
+        values.NEW_FOLDER,
+        "The folder for downloaded models and adapters",
+        "the Hugging Face cache",
+        has_variable=False,
+    )
+    download_only: bool = flag(
+        False, values.SWITCH, "Download the model and the adapters that flags name, and exit"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    """Everything about the server but its models."""
+
+    network: NetworkConfig = NetworkConfig()
+    auth: AuthConfig = AuthConfig()
+    cors: CorsConfig = CorsConfig()
+    monitoring: MonitoringConfig = MonitoringConfig()
+    downloads: DownloadConfig = DownloadConfig()
