@@ -21,7 +21,15 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--corpus", type=Path, help="a folder of real configs, tokenizers and adapter configs")
-    parser.addoption("--real-phi", action="store_true", help="download and test Microsoft's weights (11 GB)")
+    parser.addoption("--real-phi", action="store_true", help="download and test Phi-3-mini-128k (8 GB)")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.nodeid.startswith("tests/gpu/") or parameters.get("kernels") == "gpu":
+            item.add_marker("triton")
 
 
 @pytest.fixture(scope="session")

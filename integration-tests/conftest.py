@@ -4,9 +4,7 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 
-from benchmarks.checkpoints import write_random_phi3
-
-from .support.models import SMOLLM2, TOY, write_toy_adapter
+from .support.models import SMOLLM2, write_toy, write_toy_adapter
 
 pytest.register_assert_rewrite(f"{__package__}.support.server")
 
@@ -30,7 +28,7 @@ def smollm2():
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("toy")
-    write_random_phi3(TOY, folder)
+    write_toy(folder)
     return folder
 
 

@@ -12,7 +12,7 @@ from tests.support.tiny_models import Judge, prompt, write_adapter
 
 from .formats import FORMATS
 
-pytestmark = [pytest.mark.quantized, pytest.mark.filterwarnings("ignore:fan_in_fan_out")]
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 
 @pytest.fixture(scope="module")

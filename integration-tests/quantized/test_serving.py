@@ -11,8 +11,6 @@ from tests.support.tiny_models import edit_tensors, prompt, write_adapter, write
 from ..support.server import at_once, completion, launch, serve
 from .libraries import gptq
 
-pytestmark = pytest.mark.quantized
-
 ROUNDING_TOLERANCE = 0.1  # in a logprob: bfloat16, and inputs rounded to 8 bits, which the judge leaves exact
 NAMES = [None, "lora", "dora"]
 # Shorter than a block, so that the prefix cache can't hand over an earlier run's numbers.

@@ -10,8 +10,6 @@ from lorikeet_server.model.config import read_spec
 
 from .formats import FORMATS
 
-pytestmark = pytest.mark.quantized
-
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_slice_is_the_librarys(written, name):

@@ -55,7 +55,7 @@ def test_the_demo_prints_a_curl_line_that_works(demo):
 
 def test_the_examples_of_the_python_client_run(demo, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    page = (EXAMPLES.parent / "docs" / "client.md").read_text().replace("http://127.0.0.1:3000", demo.url)
+    page = (EXAMPLES.parent / "docs/guides/client.md").read_text().replace("http://127.0.0.1:3000", demo.url)
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert "Arrr" in names["answer"].text

@@ -90,6 +90,7 @@ def test_a_count_that_does_not_divide_the_heads(files):
         assert sentence.endswith("give --num-shard one of 1, 2, 4, 8.")
 
 
+@pytest.mark.triton
 def test_the_gpu_kernels_match_peft_while_adapters_move_between_the_tiers(files):
     pytest.importorskip("triton")
     limits = "--max-batch-size=2", "--cuda-graphs=1", "--adapter-memory=180KiB"
