@@ -2,16 +2,35 @@ PYTHON ?= python3
 PORT ?= 3000
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST_PARALLEL := $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
-.PHONY: demo test test-clients test-deploy test-quantized test-browser soak simulate screenshot dev lint stubs bench gpu-check
+.PHONY: demo test test-integration test-triton test-compile test-docs test-clients test-deploy test-quantized
+.PHONY: test-browser soak simulate screenshot dev lint stubs bench gpu-check
 
 demo: .venv/built
 	@$(BIN)/python examples/demo.py --port $(PORT)
 
-# For example: make test PYTEST_FLAGS="tests/router -x"
+# The unit tests, and the demo's server on real weights. For example: make test PYTEST_FLAGS="tests/router -x"
 test: dev
-	$(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile $(PYTEST_FLAGS)
+	$(PYTEST_PARALLEL) -m "not triton" $(PYTEST_FLAGS)
+
+# Real servers, and the benchmarks at toy size. It downloads GPT-2 and Phi-1.5 (3.4 GB), and needs 8 GB of memory.
+test-integration: dev
+	$(PYTEST_PARALLEL) -m "not triton" --ignore=integration-tests/serving/test_examples.py \
+		integration-tests/accuracy integration-tests/serving integration-tests/lifecycle benchmarks/tests $(PYTEST_FLAGS)
+
+# The GPU's kernels, which run under Triton's interpreter if there is no GPU.
+test-triton: dev
+	$(PYTEST_PARALLEL) -m triton --ignore=tests/gpu/test_compiles.py tests integration-tests/serving $(PYTEST_FLAGS)
+
+# Compiles the GPU's kernels for Ampere and Hopper, which needs no GPU.
+test-compile: dev
+	$(BIN)/pytest tests/gpu/test_compiles.py $(PYTEST_FLAGS)
+
+# The manual's links, and its examples against real servers. It needs curl.
+test-docs: dev .venv/docs
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/pytest tests/docs integration-tests/docs $(PYTEST_FLAGS)
 
 # Other projects' clients and tools. It needs grpcurl on the PATH, or micromamba to fetch it with.
 test-clients: dev build/clients/installed
@@ -29,10 +48,10 @@ test-deploy: dev
 		kubernetes-helm kubernetes-client kubernetes-server etcd || exit; done
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile integration-tests/deploy $(PYTEST_FLAGS)
 
-# Quantised checkpoints that their formats' own libraries write, and the GPU's slower quantised tests.
+# Quantised checkpoints that their formats' own libraries write.
 test-quantized: dev build/quantizers/installed
 	PYTHONPATH="$(CURDIR)/build/quantizers" HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile \
-		-m quantized integration-tests/quantized tests/gpu tests/server/model $(PYTEST_FLAGS)
+		integration-tests/quantized $(PYTEST_FLAGS)
 
 # Without their dependencies, which want an older transformers. Only AutoGPTQ's Python is used, so any wheel will do.
 build/quantizers/installed: | .venv/tools
@@ -110,6 +129,11 @@ stubs:
 
 .venv/browser: .venv/tools
 	@$(INSTALL) playwright
+	@touch $@
+
+# What the guides' examples import.
+.venv/docs: .venv/dev
+	@$(INSTALL) datasets openai trl
 	@touch $@
 
 # An environment that sees .venv's packages behind its own, so that their pins don't meet and torch is shared.
