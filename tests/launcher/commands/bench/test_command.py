@@ -9,7 +9,7 @@ from socketserver import BaseRequestHandler
 import pytest
 
 from lorikeet.commands.bench import command, load
-from tests.launcher.commands.bench.conftest import event, full_answer
+from tests.support.mock_completions import event, full_answer
 
 BASE = ("--mix", "base", "--no-warm-up")
 

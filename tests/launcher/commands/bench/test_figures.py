@@ -10,7 +10,7 @@ from lorikeet.commands.bench.completions import read_reply
 from lorikeet.commands.bench.exchange import Address, Exchange
 from lorikeet.commands.bench.summary import Spread, summarize
 from lorikeet.commands.bench.traffic import LOADS, Request, draw_requests, poisson_arrivals
-from tests.launcher.commands.bench.conftest import event, full_answer
+from tests.support.mock_completions import event, full_answer
 
 
 def reply(began, arrivals):
