@@ -12,12 +12,13 @@ from typing import TextIO
 
 import grpc
 
-from lorikeet.commands.serve import serve
+from lorikeet.commands.serve.server import run_server
 from lorikeet.config.settings import Settings
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
 from lorikeet_router.engine.processes import ShardProcesses
-from lorikeet_router.storage.model_source import ModelSource
+from lorikeet_router.startup.model import LocalModel
+from lorikeet_router.startup.named_adapters import with_adapters_resolved
 from lorikeet_server.runner.pipelining import pipelined_map
 
 VOCAB = 512  # the toy model's
@@ -96,7 +97,8 @@ def main() -> None:
         context.Process(target=run_shard, args=(socket_path, args, theirs), daemon=True).start()
         theirs.close()
         ours.recv()
-        serve(settings, ModelSource(args.tokenizer, None), processes)
+        config = with_adapters_resolved(settings.runtime)
+        run_server(settings.server, LocalModel(config, args.tokenizer, ""), processes)
 
 
 if __name__ == "__main__":

@@ -7,20 +7,23 @@ import os
 import re
 import signal
 import sys
-from importlib.metadata import version
+from functools import partial
 from typing import Any
 
 from lorikeet.commands.bench.flags import add_bench_flags
 from lorikeet.config.environment import configure_hub, log_environment
 from lorikeet.config.parsing import add_flags, read_settings
+from lorikeet.config.settings import Settings
 from lorikeet.logs import start_log
+from lorikeet_router.config import VERSION
 from lorikeet_router.errors import LaunchError
 
 logger = logging.getLogger(__name__)
 
 _EPILOG = (
-    "A flag can also be set by its variable, as --max-total-tokens by MAX_TOTAL_TOKENS; HOSTNAME is ignored. "
-    "LoRAX's, TGI's and vLLM's flags work, get a line in the log, or are refused with the alternative."
+    "Each flag can also be set by an environment variable: MAX_TOTAL_TOKENS for --max-total-tokens. "
+    "HOSTNAME is the exception. LoRAX's and TGI's flags, and vLLM's common ones, are accepted too; "
+    "the log says which have no effect here."
 )
 
 
@@ -42,7 +45,7 @@ def main() -> None:
         print(_last_words(error), file=sys.stderr)
         sys.exit(2)  # as for argparse's own complaints
 
-    start_log(settings)
+    start_log(settings.server.monitoring)
     for level, notice in notices:
         logger.log(level, "%s", notice)
     if settings.env:
@@ -51,20 +54,33 @@ def main() -> None:
     # Until the server is up there is nothing to save, and a download's threads would hold up an exception.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    from lorikeet.commands import (
-        launch as launcher,
-    )  # only now, so that --help is quick and the hub's client is configured
-
     try:
-        if command == "inspect":
-            launcher.inspect(settings, verifying=verifying)
-        else:
-            launcher.launch(settings)
+        _run("verify" if verifying else command, settings)
     except LaunchError as error:
         if not settings.json_output:
             sys.exit(_last_words(error))
         logger.critical("%s", error)
         sys.exit(1)
+
+
+def _run(command: str, settings: Settings) -> None:
+    # The imports wait until now, so that --help is quick and the hub's client is configured first.
+    from lorikeet_router.storage.download_log import adopt_hub_log
+
+    if command == "serve":
+        from lorikeet.commands.serve.command import serve
+
+        run = partial(serve, settings.runtime, settings.server)
+    elif command == "inspect":
+        from lorikeet.commands.inspect import inspect
+
+        run = partial(inspect, settings.runtime)
+    else:
+        from lorikeet.commands.verify.command import verify
+
+        run = partial(verify, settings.runtime)
+    adopt_hub_log()  # after the imports, in which the hub's client sets its log up
+    run()
 
 
 def _with_hyphens(word: str) -> str:
@@ -95,7 +111,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "lorikeet", description="One base model, and any LoRA adapter per request."
     )
-    parser.add_argument("--version", action="version", version=f"lorikeet {version('lorikeet')}")
+    parser.add_argument("--version", action="version", version=f"lorikeet {VERSION}")
     commands = parser.add_subparsers(
         required=True, dest="command", metavar="COMMAND", parser_class=_CommandParser
     )
@@ -113,8 +129,12 @@ def build_parser() -> argparse.ArgumentParser:
     inspect = add_command(
         "inspect", "MODEL [flags]", "say whether a model or an adapter can be served, and in what memory"
     )
-    inspect.add_argument("--adapter", metavar="ID", help="A folder or an id, to check against the model")
-    inspect.add_argument("--verify", action="store_true", help="Compare that adapter's answers with PEFT's")
+    inspect.add_argument(
+        "--adapter", metavar="ID", help="An adapter's folder or id, to check against the model"
+    )
+    inspect.add_argument(
+        "--verify", action="store_true", help="Also run the adapter, and compare its answers with PEFT's"
+    )
     add_bench_flags(
         commands.add_parser(
             "bench", usage="%(prog)s URL [flags]", help="measure a running server", allow_abbrev=False

@@ -60,7 +60,7 @@ def test_a_hung_shard_is_replaced_unless_the_model_has_changed(toy, tmp_path):
 STARVED = """
 import asyncio, contextlib, os, resource, signal, threading
 from lorikeet import cli
-from lorikeet.commands import serve as serving
+from lorikeet.commands.serve import server as serving
 
 def take_all(*_):
     with contextlib.suppress(OSError):
@@ -68,14 +68,14 @@ def take_all(*_):
             os.dup(0)
     print("all taken", flush=True)
 
-async def answer(*arguments, answer=serving._answer):
+async def answer(*arguments, answer=serving._serve_until_stopped):
     for _ in range(64):
         asyncio.get_running_loop().run_in_executor(None, threading.Event().wait)
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, take_all)
     await answer(*arguments)
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (1200, 1200))
-serving._answer = answer
+serving._serve_until_stopped = answer
 cli.main()
 """
 

@@ -1,52 +1,90 @@
-"""Asks the shard's package whether a model can be served, and in what memory, without loading its weights."""
+"""`lorikeet inspect`: whether a model or an adapter can be served, and in what memory. Nothing is loaded."""
 
-import os
-import subprocess
+import asyncio
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from google.protobuf import json_format
-
-from lorikeet.config.limits import token_limits
-from lorikeet.config.settings import Settings
-from lorikeet.config.shard_settings import shard_settings
-from lorikeet.logs import shard_log
-from lorikeet_proto.shard_pb2 import Inspection, InspectRequest
-from lorikeet_router.engine.processes import server_command
-from lorikeet_router.errors import LaunchError
+from lorikeet_proto.shard_pb2 import Inspection
+from lorikeet_router.adapters.ids import AdapterName
+from lorikeet_router.adapters.names import Names
+from lorikeet_router.adapters.tokenizers import Tokenizers
+from lorikeet_router.config import RuntimeConfig
+from lorikeet_router.engine.interface import AdapterTraits
+from lorikeet_router.errors import AdapterError, LaunchError
+from lorikeet_router.startup.adapter_base import is_quantised, named_base
+from lorikeet_router.startup.inspection import inspect_model, longest_request
+from lorikeet_router.startup.model import LocalModel, fetch_model, load_tokenizer
+from lorikeet_router.startup.shard_settings import shard_folder
+from lorikeet_router.storage.model_files import has_all_weights, has_any_weights
+from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.sizes import format_size
 
 
-def inspect_model(
-    settings: Settings, folder: Path, *, with_weights: bool = False, adapter: Path | None = None
-) -> Inspection:
-    """The check runs in a process of its own, because the shard's package imports torch."""
-    request = InspectRequest(with_weights=with_weights, adapter_folder=os.fsencode(adapter or ""))
-    command = server_command("lorikeet_server.startup.inspection", shard_settings(settings, folder))
-    with shard_log(settings) as log:
-        done = subprocess.run(
-            [*command, json_format.MessageToJson(request)], stdout=subprocess.PIPE, stderr=log
-        )
-    if done.returncode:
-        raise LaunchError(f"the model's check ended with status {done.returncode}; any lines above say why")
-    answer = json_format.Parse(done.stdout.splitlines()[-1], Inspection())  # a library may have printed first
-    if answer.refusal:
-        raise LaunchError(answer.refusal)
-    return answer
+@dataclass(frozen=True)
+class InspectedAdapter:
+    id: str
+    folder: Path
+    base_folder: Path  # has the base model's config and weights
+    traits: AdapterTraits
+    tokenizer: Tokenizer
+    warnings: tuple[str, ...]
 
 
-def longest_request(settings: Settings, found: Inspection) -> int:
-    """The most tokens that a request could have. A step's memory isn't counted, so a GPU may allow fewer."""
-    if found.memory.shortfall:
-        raise LaunchError(found.memory.shortfall)
-    cache_tokens = settings.max_batch_total_tokens or found.model.block_count * found.model.block_size
-    return token_limits(settings, found.model.context_length, cache_tokens)[1]
+def inspect(config: RuntimeConfig) -> None:
+    with inspected(fetch_model(config, precheck=None)):
+        pass
 
 
-def describe(settings: Settings, found: Inspection) -> str:
+@contextmanager
+def inspected(model: LocalModel) -> Iterator[InspectedAdapter | None]:
+    """Print the reports on the model and on its default adapter, whose files stay on disk for the block."""
+    with shard_folder(model.config.model, model.folder) as folder, ExitStack() as leases:
+        base, adapter = _inspect_base(model, folder), None
+        if (name := model.config.default_adapter) is not None:
+            try:
+                adapter = asyncio.run(_inspect_adapter(model, folder, name, leases))
+            except (AdapterError, LaunchError) as error:
+                raise LaunchError(f"adapter {name!r}: {error}") from error
+            print(f"\n{_describe_adapter(model.config, base, adapter)}\nIt fits this model.", flush=True)
+        yield adapter
+
+
+def _inspect_base(model: LocalModel, folder: Path) -> Inspection:
+    config, is_remote = model.config, model.config.model_sha is not None
+    # Weights that the cache lacks would be downloaded, but those that a local folder lacks are a fault.
+    with_weights = has_all_weights(folder) if is_remote else has_any_weights(folder)
+    found = inspect_model(config, folder, with_weights=with_weights)
+    print(_describe_model(config, found), flush=True)
+    if with_weights or is_remote:
+        load_tokenizer(config, model.folder)
+    verdict = f"can be served here, with up to {longest_request(config.limits, found)} tokens a request"
+    if with_weights:
+        print(f"It {verdict}.")
+    elif is_remote:
+        print(f"By its config and tokenizer, it {verdict}. Its weights aren't downloaded.")
+    else:
+        print(f"By its config alone, it {verdict}. The folder has no weights.")
+    return found
+
+
+async def _inspect_adapter(model: LocalModel, folder: Path, name: str, leases: ExitStack) -> InspectedAdapter:
+    """Make the checks that a request for the adapter would make."""
+    config, tokenizers = model.config, Tokenizers(load_tokenizer(model.config, model.folder))
+    files = await Names(config.sources, config.named_adapters).find(AdapterName(name), leases)
+    found = inspect_model(config, folder, adapter=files.folder).adapter
+    lists = {field: tuple(getattr(found, field)) for field in ("invocation", "changes", "labels")}
+    traits = AdapterTraits(found.size_bytes, found.rank, found.vocab_size, **lists)
+    tokenizer = await tokenizers.get(await tokenizers.files_in(files.folder, traits.vocab_size))
+    return InspectedAdapter(name, files.folder, folder, traits, tokenizer, tuple(found.warnings))
+
+
+def _describe_model(config: RuntimeConfig, found: Inspection) -> str:
     model, memory = found.model, found.memory
-    tokens = settings.max_batch_total_tokens or settings.max_total_tokens or model.context_length
+    tokens = config.limits.max_batch_total_tokens or config.limits.max_total_tokens or model.context_length
     cache, per_token = tokens * memory.token_bytes, format_size(memory.token_bytes)
-    each = f" on each of {settings.num_shard} shards" if settings.num_shard > 1 else ""
+    each = f" on each of {config.hardware.num_shard} shards" if config.hardware.num_shard > 1 else ""
     rows = {
         "Model": f"{model.model_type}, {found.parameters:,} parameters, up to {model.context_length} tokens",
         "Weights": f"{format_size(memory.weight_bytes)} in {model.quantize or model.dtype}{each}",
@@ -54,8 +92,45 @@ def describe(settings: Settings, found: Inspection) -> str:
         "Together": f"{format_size(memory.weight_bytes + cache)}{each}",
         "Free": f"{format_size(memory.free_bytes)}{each} ({model.device})",
     }
-    return table(rows)
+    return _table(rows)
 
 
-def table(rows: dict[str, str]) -> str:
+def _describe_adapter(config: RuntimeConfig, model: Inspection, adapter: InspectedAdapter) -> str:
+    traits, pool = adapter.traits, model.memory.adapter_memory
+    if traits.size_bytes > pool:
+        raise LaunchError(
+            f"adapter {adapter.id!r} takes {format_size(traits.size_bytes)}, and the pool for adapters has "
+            f"{format_size(pool)}; give a larger --adapter-memory"
+        )
+    each = " on each shard" if config.hardware.num_shard > 1 else ""
+    rows = {
+        "Adapter": f"{adapter.id}, rank {traits.rank}",
+        "Changes": "; ".join(traits.changes),
+        "Text": _text_changes(adapter.tokenizer),
+        "Cost": f"{format_size(traits.size_bytes)}{each}; "
+        f"the pool of {format_size(pool)} holds {pool // max(1, traits.size_bytes)} of this size",
+    }
+    if base := named_base(adapter.folder)[0]:
+        caveat = ", a quantised copy (QLoRA), so answers can differ a little from training"
+        rows["Trained"] = f"on {base}{caveat if is_quantised(base) else ''}"
+    if adapter.warnings:
+        rows["Warning"] = "; ".join(f"it {each}" for each in adapter.warnings)
+    return _table(rows)
+
+
+def _text_changes(tokenizer: Tokenizer) -> str:
+    changes = tokenizer.changes
+    own = {
+        f"added tokens ({len(changes.tokens)})": changes.tokens,
+        "rules for cutting text": changes.steps,
+        "start token": changes.start_ids is not None,
+        "chat template": changes.template,
+        "end tokens": changes.end_ids,
+    }
+    if not any(own.values()):
+        return "the base's tokenizer and chat template"
+    return "its own " + ", ".join(name for name, changed in own.items() if changed)
+
+
+def _table(rows: dict[str, str]) -> str:
     return "\n".join(f"{name + ':':10}{text}" for name, text in rows.items())

@@ -1,7 +1,10 @@
-"""Reads the command line and, for what it leaves out, the environment."""
+"""Reads the settings from a command line and the environment, or from keywords."""
 
 import argparse
+import difflib
+import json
 import logging
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,15 +18,23 @@ from lorikeet_router.config.flag import Flag, Kind, flags_of, variable_of
 from lorikeet_router.config.values import SWITCH
 from lorikeet_router.errors import LaunchError
 
+logger = logging.getLogger(__name__)
+
 # For a Service named x, Kubernetes gives every pod X_PORT=tcp://10.0.0.1:80.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.*")
 _ROWS = (*FOREIGN, *vllm.FOREIGN)
 _FOREIGN_KINDS = {name: row.kind for row in _ROWS for name in row.names.split()}
 _FOREIGN_VARIABLES = {variable_of(name) for row in FOREIGN for name in row.names.split()}
+_KEYWORD_FLAGS = {
+    name
+    for names in (*(flag.spellings for flag in flags_of(Settings)), *vllm.SPELLINGS.values(), _FOREIGN_KINDS)
+    for name in names
+    if name.startswith("--") and not name.startswith("--no-")
+}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    """argparse only collects each spelling's texts, so that flags and variables are then read alike."""
+    """Add every flag. argparse only collects their texts, so that flags and variables are parsed alike."""
     ours = set()
     for section in SECTIONS:
         group = parser.add_argument_group(section.__doc__)
@@ -56,7 +67,7 @@ def _options(spelling: str, kind: Kind, meaning: str) -> dict[str, Any]:
 def read_settings(
     arguments: Mapping[str, list[str]], environment: Mapping[str, str], *, serving: bool = True
 ) -> tuple[Settings, list[Notice]]:
-    """`arguments` are argparse's. The notices wait for the log, whose form is a setting too."""
+    """Parse each flag's texts, or else its variable. Notices are returned, as the log isn't set up yet."""
     notices = []
     texts = {  # by the name of a flag or a variable
         name: [vllm.VALUES.get(name, {}).get(text, text) for text in given]
@@ -97,6 +108,31 @@ def read_settings(
         notices += [(logging.INFO, f"{name} is ignored: no server is started") for name in unused]
     settings, remarks = reconcile(Settings(**values), origins, environment)
     return settings, notices + remarks
+
+
+def settings_from_keywords(**flags: object) -> Settings:
+    """Read flags given as keywords, as in `max_total_tokens=4096` or vLLM's `tensor_parallel_size=2`.
+
+    A value is what the command line takes, as text or as a Python value, and a list repeats the flag. None
+    means the default. Flags' environment variables are not read, since they describe the server's own model.
+    """
+    arguments = {}
+    for keyword, value in flags.items():
+        if (name := "--" + keyword.replace("_", "-")) not in _KEYWORD_FLAGS:
+            near = difflib.get_close_matches(name, _KEYWORD_FLAGS, n=1)
+            advice = f"did you mean {variable_of(near[0]).lower()}?" if near else "see lorikeet serve --help"
+            raise LaunchError(f"unknown setting {keyword} ({advice})")
+        items = value if isinstance(value, list | tuple) else [value]
+        arguments[name] = [
+            json.dumps(item, default=str) if isinstance(item, dict | bool) else str(item)
+            for item in items
+            if item is not None
+        ]
+    gpus = {name: text for name, text in os.environ.items() if name.endswith("_VISIBLE_DEVICES")}
+    settings, notices = read_settings(arguments, gpus)
+    for level, notice in notices:
+        logger.log(level, "%s", notice)
+    return settings
 
 
 def _given(texts: Mapping[str, list[str]], names: Iterable[str]) -> list[str]:

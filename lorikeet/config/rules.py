@@ -197,13 +197,3 @@ def _without_effect(settings: Settings) -> list[tuple[str, bool, str]]:
         ("max_best_of", settings.max_best_of > requests, capped),
         ("env", settings.log_level > logging.INFO, "--log-level hides its lines"),
     ]
-
-
-def gpu_only_flags(settings: Settings) -> list[str]:
-    """The flags that were changed from their defaults, and that only the GPU kernels read."""
-    graphs = "eager" if settings.eager else "cuda_graphs"
-    return [
-        "--" + field.replace("_", "-")
-        for field in ("cuda_memory_fraction", graphs, "adapter_host_memory")
-        if getattr(settings, field) != getattr(Settings, field)
-    ]

@@ -1,5 +1,6 @@
 """All flags in one flat namespace, as a command line has them, and their split into the config's sections."""
 
+import logging
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -25,7 +26,8 @@ class Settings(
 
     @property
     def runtime(self) -> RuntimeConfig:
-        return RuntimeConfig(**self._sections(RuntimeConfig))
+        is_plain = not self.json_output and self.log_level <= logging.INFO  # as a shard writes it by itself
+        return RuntimeConfig(**self._sections(RuntimeConfig), relay_shard_log=not is_plain)
 
     @property
     def server(self) -> ServerConfig:

@@ -1,4 +1,4 @@
-"""The ways a request fails. Each message names the cause and the remedy; dialects add the status."""
+"""The errors of requests and of start-up. Each message names the cause and the remedy; APIs add a status."""
 
 
 class RequestError(Exception):

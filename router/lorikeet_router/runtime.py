@@ -1,29 +1,149 @@
-"""The parts that REST and gRPC share, put together."""
+"""One running model. The HTTP routes, the gRPC service and `inspect --verify` are each given a runtime."""
 
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
+from typing import Self
 
+from lorikeet_proto.shard_pb2 import InfoResponse
 from lorikeet_router.adapters.names import Names
 from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.adapters.store import AdapterStore, is_resident
-from lorikeet_router.auth.keys import Keys
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.config import HardwareConfig, RuntimeConfig
+from lorikeet_router.engine.engine import Engine
 from lorikeet_router.engine.interface import TokenEngine
-from lorikeet_router.monitoring.metrics import Metrics
-from lorikeet_router.monitoring.monitor import Monitor
-from lorikeet_router.pipeline.admission import Admission
+from lorikeet_router.engine.processes import ShardProcesses
+from lorikeet_router.engine.shard_client import ShardLostError, Shards
+from lorikeet_router.engine.supervisor import Supervisor
+from lorikeet_router.errors import AdapterError, LaunchError
+from lorikeet_router.monitoring.counts import EngineCounts
 from lorikeet_router.pipeline.pipeline import Pipeline
+from lorikeet_router.startup.inspection import resolve_limits
+from lorikeet_router.startup.model import LocalModel, fetch_model, load_tokenizer, spawn_shards
 from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.utils.sizes import format_size
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
 
 
 class ModelRuntime:
-    def __init__(self, config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> None:
-        names = Names(config.sources, config.named_adapters, partial(is_resident, engine))
-        store = AdapterStore(names, engine, tokenizer)
+    """A model's engine, tokenizer, adapter registry and pipeline. It opens no port and handles no signal.
+
+    `start` runs a real model. The plain constructor takes any engine, and starts nothing.
+    """
+
+    # Set by `start`. It ends if a lost shard can't be replaced, and cancelling it fails the open requests.
+    engine_task: asyncio.Task[None]
+
+    def __init__(
+        self,
+        config: RuntimeConfig,
+        engine: TokenEngine,
+        tokenizer: Tokenizer,
+        counts: EngineCounts | None = None,
+    ) -> None:
+        """`counts` is the observer that the engine was given."""
+        from lorikeet_router.auth.keys import Keys  # SHIM
+        from lorikeet_router.config import RouterConfig, ServerConfig  # SHIM
+        from lorikeet_router.monitoring.monitor import Monitor  # SHIM
+        from lorikeet_router.pipeline.admission import Admission  # SHIM
+
+        if not isinstance(config, RouterConfig):  # SHIM
+            config = RouterConfig(**vars(config), server=ServerConfig())  # SHIM
+        self.keys = Keys(config.server.auth, config.default_adapter)  # SHIM
+        self.admission = Admission(config)  # SHIM
         self.config = config
         self.engine = engine
         self.tokenizer = tokenizer
-        self.keys = Keys(config)
-        self.admission = Admission(config)
-        self.catalog = AdapterRegistry(config, names, store, engine)
-        self.pipeline = Pipeline(config, engine, tokenizer, store, self.catalog, self.admission)
-        self.monitor = Monitor(config, Metrics(config, engine, self.catalog))
+        self.counts = counts or EngineCounts()
+        names = Names(config.sources, config.named_adapters, partial(is_resident, engine))
+        store = AdapterStore(names, engine, tokenizer)
+        self.registry = AdapterRegistry(config, names, store, engine)
+        self.pipeline = Pipeline(config, engine, tokenizer, store, self.registry, self.admission)
+        self.catalog = self.registry  # SHIM
+        self.monitor = Monitor(config.server, self)  # SHIM
+
+    @classmethod
+    @asynccontextmanager
+    async def start(cls, config: RuntimeConfig) -> AsyncIterator[Self]:
+        """Fetch and load a model, and run it for the length of the block. Raises LaunchError."""
+        model = await asyncio.to_thread(fetch_model, config)
+        with spawn_shards(model) as processes:
+            async with cls.attach(model, processes) as runtime:
+                yield runtime
+
+    @classmethod
+    @asynccontextmanager
+    async def attach(cls, model: LocalModel, processes: ShardProcesses) -> AsyncIterator[Self]:
+        """The second half of `start`, for a caller that spawned the shards before importing this module."""
+        tokenizer = await _load_tokenizer(model, processes)
+        await _wait_until_ready(processes)
+        config, hardware = model.config, model.config.hardware
+        shards = Shards(processes.socket_paths, hardware.shard_timeout)
+        try:
+            info, counts = await shards.info(), EngineCounts()
+            limits = resolve_limits(config.limits, info.context_length, info.block_count * info.block_size)
+            _warn_of_idle_flags(config, info)
+            engine = Engine(
+                shards, info, limits.max_batch_size, limits.prefix_caching, hardware.speculate, counts
+            )
+            runtime = cls(replace(config, limits=limits), engine, tokenizer, counts)
+            supervisor = Supervisor(processes, info, hardware.shard_timeout)
+            task = runtime.engine_task = asyncio.create_task(engine.run(supervisor.restart))
+            try:
+                await runtime._preload()
+                yield runtime
+            finally:
+                task.cancel()
+                await asyncio.wait([task])
+            if not task.cancelled():
+                task.result()
+        except ShardLostError as error:
+            raise LaunchError(await asyncio.to_thread(processes.explain_exit)) from error
+        finally:
+            await shards.close()
+
+    async def _preload(self) -> None:
+        try:
+            size = await self.registry.preload()
+        except AdapterError as error:
+            raise LaunchError(f"can't preload {error}") from error
+        if size > self.engine.info.adapter_memory:
+            logger.warning(
+                "The preloaded adapters take %s, so not all stay in the pool; raise --adapter-memory",
+                format_size(size),
+            )
+
+
+async def _load_tokenizer(model: LocalModel, processes: ShardProcesses) -> Tokenizer:
+    try:
+        return await asyncio.to_thread(load_tokenizer, model.config, model.folder)
+    except LaunchError:
+        if not (model.folder / "config.json").exists():
+            await _wait_until_ready(processes)  # the folder holds no model, which the shard explains better
+        raise
+
+
+async def _wait_until_ready(processes: ShardProcesses) -> None:
+    """Wait in short spells, so that a cancellation leaves no thread behind."""
+    while not await asyncio.to_thread(processes.wait_until_ready, _POLL_SECONDS):
+        pass
+
+
+def _warn_of_idle_flags(config: RuntimeConfig, info: InfoResponse) -> None:
+    hardware = config.hardware
+    if hardware.speculate and info.draft_rows < 2:
+        logger.warning("--speculate is ignored, since a step has no row for a guess; raise --max-batch-size")
+    gpu_only = {
+        "--cuda-memory-fraction": hardware.cuda_memory_fraction != HardwareConfig.cuda_memory_fraction,
+        "--eager" if hardware.eager else "--cuda-graphs": hardware.cuda_graphs != HardwareConfig.cuda_graphs,
+        "--adapter-host-memory": config.adapters.adapter_host_memory is not None,
+    }
+    for flag, is_given in gpu_only.items():
+        if is_given and not info.kernels.startswith("gpu"):
+            logger.warning("%s has no effect: the model runs on the CPU", flag)

@@ -5,6 +5,7 @@ closes, which happens however the launcher ends.
 """
 
 import gc
+import json
 import logging
 import os
 import shutil
@@ -25,6 +26,13 @@ _WORKER_THREADS = 4
 _SWITCH_INTERVAL = 0.0005
 
 
+class _Records(logging.Formatter):
+    """The format that the router's engine/shard_log.py reads: a record separator, then a line of JSON."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\x1e" + json.dumps([record.levelno, super().format(record)])
+
+
 def main() -> None:
     settings = json_format.Parse(sys.argv[1], Settings())
     # A service manager signals every process, and the launcher needs this one to finish its requests.
@@ -36,7 +44,12 @@ def main() -> None:
     lifeline.start()
     with os.fdopen(os.dup(1), "w", errors="backslashreplace") as status:
         os.dup2(2, 1)  # so that no library's print can pass for the status
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+        handler = logging.StreamHandler()
+        if os.environ.get("LORIKEET_LOG_RECORDS"):
+            handler.setFormatter(_Records())
+        logging.basicConfig(
+            handlers=[handler], format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S"
+        )
         logging.getLogger("lorikeet_server").setLevel(logging.ERROR if settings.rank else logging.INFO)
         try:
             server = _serve(settings)

@@ -2,8 +2,9 @@ import json
 import logging
 import os
 
-from lorikeet.config.settings import Settings
-from lorikeet.logs import _JsonLines, _PlainLines, shard_log
+from lorikeet.logs import _JsonLines, _PlainLines
+from lorikeet_router.engine.shard_log import shard_log
+from lorikeet_server.__main__ import _Records
 
 
 def test_a_users_text_forges_no_field_and_no_line():
@@ -15,11 +16,16 @@ def test_a_users_text_forges_no_field_and_no_line():
 
 def test_a_shards_lines_keep_their_level_and_stray_ones_are_not_lost(caplog):
     caplog.set_level(logging.INFO, "lorikeet_server")
-    with shard_log(Settings(log_level=logging.WARNING)) as log:
-        os.write(log, b"10:00:00 INFO 50%\nfrom C++ \xff\n\n10:00:01 ERROR It failed\nTraceback")
+    info, error = (
+        _Records().format(logging.makeLogRecord({"levelno": level, "msg": text})).encode() + b"\n"
+        for level, text in ((logging.INFO, "50%"), (logging.ERROR, "It failed\nTraceback"))
+    )
+    with shard_log(relay=True) as log:
+        os.write(log, info + b"from C++ \xff\n\nno newline" + error + b"\x1e[40, cut")
     assert [(record.levelname, record.getMessage()) for record in caplog.records] == [
         ("INFO", "50%"),
         ("WARNING", r"from C++ \xff"),
-        ("ERROR", "It failed"),
-        ("ERROR", "Traceback"),
+        ("WARNING", "no newline"),
+        ("ERROR", "It failed\nTraceback"),
+        ("WARNING", "[40, cut"),
     ]

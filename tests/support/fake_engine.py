@@ -8,7 +8,6 @@ from lorikeet_router.engine.interface import (
     AdapterLocation,
     AdapterTraits,
     ModelInfo,
-    Observer,
     Occupancy,
     SampledToken,
 )
@@ -33,7 +32,6 @@ class FakeEngine:
             adapter_memory=1 << 20,
         )
         self.healthy = self.progressing = True
-        self.observer = Observer()
         self.held = Occupancy(0, 0, 0, frozenset(), frozenset(), frozenset(), 0)
         self.eager_fallbacks = 0
         self.script = [70]  # ids, exceptions to raise, or STALL; it repeats

@@ -1,20 +1,22 @@
-"""From a bearer token to who is calling, and what they may do."""
+"""Authentication: finds the caller that a bearer token stands for, and what that caller may do."""
 
 import hashlib
 from dataclasses import dataclass, field, replace
 
 from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.auth.tenants import Tenant
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.config import AuthConfig
 from lorikeet_router.errors import ForbiddenError
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    tenant: Tenant | None = None  # None: not confined
-    is_admin: bool = False  # may load and unload
-    hub_token: str = field(default="", repr=False)  # the bearer, where that isn't a key
-    default_adapter: str | None = None  # it answers the requests that name none, so every tenant has it
+    """Who sent a request."""
+
+    tenant: Tenant | None = None  # None for a caller who may use every adapter
+    is_admin: bool = False  # may load and unload adapters
+    hub_token: str = field(default="", repr=False)  # the bearer token, on a server that requires no key
+    default_adapter: str | None = None  # every tenant may use it, as it serves requests that name none
 
     @property
     def tenant_name(self) -> str:
@@ -24,7 +26,7 @@ class Caller:
         return self.tenant is None or adapter_id == self.default_adapter or self.tenant.may_use(adapter_id)
 
     def require_use(self, name: AdapterName | BlendName) -> None:
-        """Before any source is asked, so that a refusal doesn't tell whether the adapter exists."""
+        """Raise ForbiddenError. Call it before any lookup, or it would reveal whether the adapter exists."""
         for member in name.members if isinstance(name, BlendName) else (name,):
             if not self.may_use(member.id):
                 assert self.tenant is not None
@@ -37,29 +39,31 @@ class Caller:
 
 
 class Keys:
-    def __init__(self, config: RouterConfig) -> None:
+    """The server's API key, admin key and tenants' keys."""
+
+    def __init__(self, config: AuthConfig, default_adapter: str | None) -> None:
         self.are_required = config.needs_keys
-        self._usual = Caller(is_admin=config.admin_key is None)
+        self._unconfined = Caller(is_admin=config.admin_key is None)
         callers = {
-            key: Caller(tenant, default_adapter=config.default_adapter)
-            for tenant in config.tenants
+            key: Caller(tenant, default_adapter=default_adapter)
+            for tenant in config.tenant_keys
             for key in tenant.keys
         }
         if config.api_key is not None:
-            callers[config.api_key] = self._usual
+            callers[config.api_key] = self._unconfined
         if config.admin_key is not None:
             callers[config.admin_key] = Caller(is_admin=True)
         self._callers = {_hashed(key): caller for key, caller in callers.items()}
 
     def caller(self, authorization: str) -> Caller | None:
-        """By the value of the header. None if the server wants a key, and this isn't one."""
+        """The caller for an Authorization header, or None if a key is required and it has no valid one."""
         scheme, _, token = authorization.partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
         if known := self._callers.get(_hashed(token)):
             return known
-        return None if self.are_required else replace(self._usual, hub_token=token)
+        return None if self.are_required else replace(self._unconfined, hub_token=token)
 
 
 def _hashed(key: str) -> bytes:
-    """The time of a look-up then says nothing about how much of a key was right."""
+    """Keys are looked up by their hash, so that timing doesn't reveal how much of a guess was right."""
     return hashlib.sha256(key.encode(errors="replace")).digest()

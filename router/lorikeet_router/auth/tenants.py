@@ -1,4 +1,4 @@
-"""The file of --tenant-keys. No message quotes a value from it, since any of them may be a misplaced key."""
+"""Reads the --tenant-keys file. Errors never quote a value from it, since that may be a misplaced key."""
 
 import re
 import tomllib
@@ -18,11 +18,11 @@ _EXAMPLE = '[tenants.NAME], with keys = ["KEY"] and adapters = ["PREFIX"]'
 class Tenant:
     name: str
     keys: tuple[str, ...] = field(repr=False)
-    adapters: tuple[str, ...]
+    adapters: tuple[str, ...]  # the prefixes of the adapter ids that it may use
     max_concurrent_requests: int | None = None
 
     def may_use(self, adapter_id: str) -> bool:
-        """By its spelling alone: every source refuses an id that could lead out of its beginning."""
+        """Compare the id's text alone. That is safe because every source refuses `..` and its like."""
         return any(_covers(prefix, adapter_id) for prefix in self.adapters)
 
 
@@ -34,7 +34,7 @@ def _covers(prefix: str, adapter_id: str) -> bool:
 
 
 def read_tenants(path: Path) -> tuple[Tenant, ...]:
-    """Raises ValueError."""
+    """Parse the file, or raise a ValueError that names the mistake."""
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -82,6 +82,6 @@ def _fits(pattern: re.Pattern[str], value: object) -> bool:
 
 
 def _is_prefix(value: object) -> bool:
-    """`./` and `/` would be the beginning of some spelling of every local adapter."""
+    """Whether it is a valid prefix. `./` and `/` are not: any local adapter's id can start with them."""
     parts = str(value).rstrip("*").split("/")
     return _fits(_PREFIX, value) and (value == "*" or (any(parts) and {".", ".."}.isdisjoint(parts)))

@@ -259,6 +259,10 @@ class RuntimeConfig:
     limits: LimitsConfig = LimitsConfig()
     generation: GenerationConfig = GenerationConfig()
 
+    # Whether the shards' log goes through this process's `logging`. If not, they write to its standard error,
+    # where they can draw progress bars.
+    relay_shard_log: bool = True
+
     # These are worked out from the flags while the model starts.
     model_sha: str | None = None  # the hub commit or S3 version; None for a folder
     named_adapters: tuple[NamedAdapter, ...] = ()  # the adapters to preload

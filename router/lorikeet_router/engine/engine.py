@@ -54,6 +54,7 @@ class Engine:
         batch_size: int,
         prefix_caching: bool = True,
         speculate: int = 0,
+        observer: Observer | None = None,
     ) -> None:
         self.info = ModelInfo(
             model_type=info.model_type,
@@ -70,7 +71,7 @@ class Engine:
         )
         self.healthy = True
         self.has_generated = False
-        self.observer = Observer()
+        self._observer = observer or Observer()
         self._shards = shards
         self._connected = True
         self._check_retries = FairSemaphore(1)
@@ -112,7 +113,7 @@ class Engine:
                     self._shards, self._steps = await restart(loss), StepStats()
                     self._connected = True
                     self._changed.set()
-                    self.observer.shard_restarted()
+                    self._observer.shard_restarted()
                     for ref in self._scheduler.pins.keys() - self._reloading:
                         self._reloading.add(ref)
                         self._tasks.create_task(self._reload_pinned(ref))
@@ -222,7 +223,7 @@ class Engine:
                 async for outcomes in self._shards.answers():
                     events = self._scheduler.complete(outcomes)
                     self._plan(transfers)
-                    self._steps.answered(outcomes, self.observer)
+                    self._steps.answered(outcomes, self._observer)
                     self._deliver(events)
                     if not self.has_generated:
                         self.has_generated = any(isinstance(result, SampledToken) for _, result in events)
@@ -286,7 +287,7 @@ class Engine:
         for move in self._scheduler.plan_adapters(time.monotonic()):
             transfers.start(move)
             if isinstance(move, AdapterUnload):
-                self.observer.adapter_unloaded()
+                self._observer.adapter_unloaded()
         for request in self._scheduler.plan_masks():
             self._mask_tasks[request.sequence] = self._tasks.create_task(self._mask(request))
         while step := self._scheduler.plan_step():
@@ -300,7 +301,7 @@ class Engine:
             self._deliver(self._scheduler.adapter_failed(ref, result))
         else:
             self._scheduler.adapter_loaded(ref, result)
-            self.observer.adapter_loaded(seconds)
+            self._observer.adapter_loaded(seconds)
         self._changed.set()
 
     async def _mask(self, request: MaskRequest) -> None:

@@ -1,4 +1,4 @@
-"""A request once its text has become token ids: what the engine takes, and what it gives back."""
+"""The engine's interface, in token ids: the jobs that it takes, and what it returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ Pooling = Literal["mean", "last", "classify"]
 
 @dataclass(frozen=True, slots=True)
 class Watermark:
-    """As in transformers' WatermarkingConfig, with its defaults for the rest."""
+    """A green-list watermark, as in transformers' WatermarkingConfig, whose other defaults apply."""
 
-    gamma: float  # the share of the vocabulary that is favoured
-    delta: float  # what is added to its logits
+    gamma: float  # the share of the vocabulary on the green list
+    delta: float  # the bias on the green list's logits
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,13 +52,13 @@ class Blend:
 
 @dataclass(frozen=True, slots=True)
 class AdapterTraits:
-    """What the shard finds in an adapter that it can serve."""
+    """What the shard reports of an adapter that has passed validation."""
 
-    size_bytes: int  # its share of the adapter pool
-    rank: int  # the highest
-    vocab_size: int  # the ids that it reads and writes, which may be more or fewer than the base's
-    invocation: tuple[int, ...] = ()  # aLoRA: it acts from their last occurrence in the prompt
-    changes: tuple[str, ...] = ()  # for people, as in "DoRA on q, v"
+    size_bytes: int  # in the adapter pool
+    rank: int  # the highest of its modules
+    vocab_size: int  # with the adapter applied; it may be larger or smaller than the base's
+    invocation: tuple[int, ...] = ()  # an aLoRA applies from the last occurrence of these tokens
+    changes: tuple[str, ...] = ()  # descriptions, as in "DoRA on q, v"
     labels: tuple[str, ...] = ()  # of its classification head, if it has one; it then generates nothing
 
 
@@ -68,14 +68,14 @@ class AdapterRef:
 
     folder: Path
     version: str  # changes whenever the files do
-    size_bytes: int  # this and the invocation are from its traits
+    size_bytes: int  # copied from its AdapterTraits, as is `invocation`
     invocation: tuple[int, ...] = ()
-    blend: Blend | None = None  # then `folder` is the first of its folders, and `version` covers all
+    blend: Blend | None = None  # for a blend, `folder` is the first member's and `version` covers all
 
 
 class AdapterLocation(NamedTuple):
-    tier: Literal["device", "host", "disk"]  # the nearest place that has its weights
-    running: int  # jobs that use them
+    tier: Literal["device", "host", "disk"]  # the fastest tier that has its weights
+    running: int  # how many jobs use it
     pinned: bool = False
 
 
@@ -83,27 +83,29 @@ class Constraint(Protocol):
     """A grammar's state within one answer."""
 
     async def masks(self, taken: Sequence[int], drafts: Sequence[int] = ()) -> list[bytes]:
-        """Go past the tokens `taken` since the last call, and return the ids that are allowed next.
+        """Advance by the tokens `taken` since the last call, and return the mask of allowed next tokens.
 
-        One more mask follows for each of the first `drafts` that are allowed; the state doesn't keep those.
+        One more mask follows for each leading draft token that is allowed. Drafts don't advance the state.
         A mask has a bit for each id, the lowest bit first. Raises a RequestError if the answer can't go on.
         """
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """One sequence for the engine to generate or to pool."""
+
     prompt: tuple[int, ...]
-    max_new_tokens: int  # at least 1; pooling ignores it, and all else that concerns generating
+    max_new_tokens: int  # at least 1; pooling ignores it, like the other fields about generating
     end_ids: frozenset[int] = frozenset()
     sampling: SamplingParams = SamplingParams()
     adapter: AdapterRef | None = None
     prompt_logprobs: bool = False
     constraint: Constraint | None = None
-    tenant: str = ""  # jobs share cached blocks only within one
+    tenant: str = ""  # only jobs of the same tenant share prefix cache blocks
 
 
 class SampledToken(NamedTuple):
-    """One generated token. Logprobs are the model's own: before penalties, temperature and cuts."""
+    """One generated token. Logprobs are the model's own: before penalties, temperature and top-k or top-p."""
 
     id: int
     logprob: float
@@ -113,13 +115,13 @@ class SampledToken(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
-    """What the shard says of itself and its model."""
+    """What the shard reports about itself and its model."""
 
     model_type: str
     dtype: str
     device: str
     kernels: str  # the back end, as in "cpu (avx512, 2 threads)"
-    vocab_size: int  # rows of the model, which may exceed the tokenizer's
+    vocab_size: int  # the model's, which may exceed the tokenizer's
     end_ids: frozenset[int]  # those of config.json; the tokenizer's files may add more
     context_length: int
     block_size: int
@@ -136,7 +138,7 @@ class TokenStream(Protocol):
 
     @property
     def prompt_logprobs(self) -> Sequence[SampledToken]:
-        """If asked for: each prompt token's but the first's. Known from the first token on."""
+        """The logprobs of the prompt's tokens after the first, if requested. Set with the first token."""
 
     @property
     def has_more(self) -> bool:
@@ -151,9 +153,9 @@ class TokenStream(Protocol):
 
 
 class Occupancy(NamedTuple):
-    """What the engine holds now."""
+    """A snapshot of the engine's jobs, KV cache and adapter pool."""
 
-    waiting: int  # jobs, for a place in the batch or for their adapter
+    waiting: int  # jobs that wait for a place in the batch, or for their adapter
     running: int
     used_blocks: int
     running_adapters: frozenset[AdapterRef]
@@ -170,7 +172,7 @@ class StepReport(NamedTuple):
 
 
 class Observer:
-    """Told of the engine's work as it happens, on the event loop. This one ignores it."""
+    """Callbacks for the engine's events, called on the event loop. This base class ignores them."""
 
     def step_done(self, report: StepReport) -> None: ...
 
@@ -186,34 +188,32 @@ class Observer:
 
 
 class TokenEngine(Protocol):
-    """All that the text and HTTP layers know of the engine."""
-
-    observer: Observer
+    """The engine, as the pipeline, the adapter registry and the routes see it."""
 
     @property
     def info(self) -> ModelInfo: ...
 
     @property
     def healthy(self) -> bool:
-        """False once it has stopped for good."""
+        """False once the engine has stopped for good."""
 
     @property
     def has_generated(self) -> bool:
-        """Whether any job has had a token."""
+        """Whether the engine has generated any token yet."""
 
     @property
     def progressing(self) -> bool:
-        """False while the shard is being restarted, or has owed an answer for long. Jobs then wait."""
+        """False while the shard is being restarted, or a step is overdue. Jobs then wait."""
 
     @property
     def eager_fallbacks(self) -> int:
-        """Decode steps that fitted no CUDA graph, and so ran launch by launch."""
+        """How many decode steps fitted no CUDA graph, and ran eagerly."""
 
     def occupancy(self) -> Occupancy:
-        """Walks the open jobs, so it is for a scrape and not for every request."""
+        """Take a snapshot. It walks all open jobs, so call it per scrape and not per request."""
 
     async def check_adapter(self, folder: Path, blend: Blend | None = None) -> AdapterTraits:
-        """Raises AdapterError with the reason for a refusal."""
+        """Have the shard validate an adapter without loading it. Raises AdapterError with the reason."""
 
     async def locate_adapters(self, refs: Sequence[AdapterRef]) -> list[AdapterLocation]: ...
 
@@ -227,7 +227,7 @@ class TokenEngine(Protocol):
         """Release one pin of the adapter, if it has any."""
 
     def unload_adapter(self, ref: AdapterRef) -> None:
-        """Free its memory as soon as it is unpinned and no job uses it. A later job loads it again."""
+        """Free the adapter's memory once it is unpinned and unused. A later job loads it again."""
 
     def submit(self, job: Job) -> TokenStream:
         """Queue a job whose ids and lengths are within the model's limits."""

@@ -43,7 +43,7 @@ class ShardProcesses:
         return list(self._links.values() if self._links else Path(self.settings.model_folder).iterdir())
 
     def start(self) -> None:
-        """Each start has a new folder, so it doesn't matter what has become of the last one."""
+        """Start the processes. They get a new temporary folder, in case the last one was cleaned away."""
         self.started_at = time.monotonic()
         self._folder = folder = _private_folder()
         if self._links:
@@ -70,7 +70,7 @@ class ShardProcesses:
             rmtree(self._folder, ignore_errors=True)
 
     def wait_until_ready(self, seconds: float | None = None) -> bool:
-        """False if none answers in time. Listens to all, since they would wait for a failed one for ever."""
+        """Return False on a timeout. All shards are watched, since the rest would wait for a failed one."""
         while self._starting:
             # select() takes no descriptor above 1023, and epoll needs a descriptor of its own.
             with selectors.PollSelector() as selector:
@@ -105,7 +105,7 @@ class ShardProcesses:
 def start_shards(
     settings: Settings, log: int | None = None, links: Mapping[str, Path] | None = None
 ) -> Iterator[ShardProcesses]:
-    """A shard exits when its standard input closes, so even SIGKILL leaves no process behind."""
+    """Run shards for the length of the block. They exit when their standard input closes, as on SIGKILL."""
     processes = ShardProcesses(settings, log, links)
     try:
         processes.start()
@@ -147,6 +147,7 @@ def _spawn(settings: Settings, log: int | None, temp: Path) -> subprocess.Popen[
         stdout=subprocess.PIPE,
         stderr=log,
         text=True,
-        env=os.environ | {"TMPDIR": str(temp)},  # torch writes there too
+        # torch writes to TMPDIR too. With LORIKEET_LOG_RECORDS, the shard logs in shard_log.py's format.
+        env=os.environ | {"TMPDIR": str(temp), "LORIKEET_LOG_RECORDS": "" if log is None else "1"},
         start_new_session=True,  # so that Ctrl-C doesn't reach it before running requests are answered
     )

@@ -1,4 +1,4 @@
-"""What is counted: once for each step and once for each request, never for a token."""
+"""The counters and histograms behind /metrics. They are updated per step or request, never per token."""
 
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from lorikeet_router.monitoring.exposition import Histogram, labels
 from lorikeet_router.pipeline.context import CAUSES, RequestContext
 
 MOST_ADAPTER_LABELS = 256
-_IDLE_SECONDS = 3600  # after which an adapter gives up its label to another
+_IDLE_SECONDS = 3600  # an adapter that is idle this long may lose its label to another
 
 _SECONDS = [0.0001 * 1.5**power for power in range(1, 36)]  # LoRAX's buckets
 _TOKENS = [2**power for power in range(18)]
@@ -19,6 +19,8 @@ _OTHER = labels(adapter="(other)")
 
 
 class EngineCounts(Observer):
+    """Totals of one engine's work."""
+
     def __init__(self) -> None:
         self.steps = {_PREFILL: 0, _DECODE: 0}
         self.step_seconds = {_PREFILL: Histogram(_SECONDS), _DECODE: Histogram(_SECONDS)}
@@ -54,11 +56,13 @@ class EngineCounts(Observer):
 
 @dataclass(slots=True)
 class Usage:
+    """The totals of one adapter or one tenant."""
+
     requests: int = 0
     prompt_tokens: int = 0
     generated_tokens: int = 0
     last_at: float = 0.0
-    tenant: str = ""  # whose request brought an adapter's label
+    tenant: str = ""  # for an adapter: the tenant whose request created the label
 
     def add(self, record: RequestContext, now: float) -> None:
         self.requests += 1
@@ -68,6 +72,8 @@ class Usage:
 
 
 class RequestCounts:
+    """Totals of the requests that have ended."""
+
     def __init__(self) -> None:
         self.arrived = self.succeeded = self.cached_tokens = 0
         self.failed = Counter(dict.fromkeys(CAUSES, 0))  # a rate needs a series before its first event
@@ -80,7 +86,7 @@ class RequestCounts:
         self.prompt_tokens = Histogram(_TOKENS)
         self.generated_tokens = Histogram(_TOKENS)
         self.max_new_tokens = Histogram(_TOKENS)
-        self.by_adapter: OrderedDict[str, Usage] = OrderedDict()  # by their labels, the longest idle first
+        self.by_adapter: OrderedDict[str, Usage] = OrderedDict()  # by label, least recently used first
         self.by_tenant: dict[str, Usage] = {}
 
     def add(self, record: RequestContext, now: float) -> None:
@@ -118,7 +124,7 @@ class RequestCounts:
         return usage
 
     def _free_a_label(self, tenant: str, now: float) -> bool:
-        """Drop the label that has long been idle, or else one of a tenant that has more than its share."""
+        """Drop a label that has long been idle, or else one of the tenant with the most. False if none."""
         named = [(labelled, usage) for labelled, usage in self.by_adapter.items() if labelled != _OTHER]
         dropped, idlest = named[0]
         if now - idlest.last_at <= _IDLE_SECONDS:

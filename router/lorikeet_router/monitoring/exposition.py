@@ -1,7 +1,7 @@
 """Prometheus' text format.
 
-Not prometheus_client: it renames LoRAX's counters, and an inference gateway scrapes every 50 ms, so a page
-must take the event loop well under a millisecond.
+prometheus_client is not used: it renames LoRAX's counters, and an inference gateway scrapes every 50 ms,
+so a page must take the event loop well under a millisecond.
 """
 
 from bisect import bisect_left
@@ -39,7 +39,7 @@ class Histogram:
 
 
 class Page:
-    """Each method adds a family: one series, or several by their `labels`."""
+    """A page of metrics. Each method adds one metric, as a single series or a mapping from `labels`."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -48,7 +48,7 @@ class Page:
         self._numbers(name, "gauge", about, series)
 
     def counter(self, name: str, about: str, series: float | Mapping[str, float]) -> None:
-        """The format reserves that type for names that end in `_total`. Queries don't go by types."""
+        """Only a name that ends in `_total` may have the type counter. Queries work on any type."""
         self._numbers(name, "counter" if name.endswith("_total") else "untyped", about, series)
 
     def histogram(self, name: str, about: str, series: Histogram | Mapping[str, Histogram]) -> None:

@@ -5,23 +5,24 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.config import ServerConfig
 from lorikeet_router.monitoring.metrics import Metrics
 from lorikeet_router.pipeline.context import RequestContext
+from lorikeet_router.runtime import ModelRuntime
 
 logger = logging.getLogger("lorikeet_router.requests")
 
-_LONGEST_TEXT = 200  # characters of a user's
+_LONGEST_TEXT = 200  # characters of an adapter id in the log
 
 
 class Monitor:
-    def __init__(self, config: RouterConfig, metrics: Metrics) -> None:
-        self.metrics = metrics
+    def __init__(self, server: ServerConfig, runtime: ModelRuntime) -> None:
+        self.metrics = Metrics(runtime, server.network.max_concurrent_requests)
         self._tracer = None
-        if config.server.monitoring.otlp_endpoint:
+        if server.monitoring.otlp_endpoint:
             from lorikeet_router.monitoring.traces import Tracer  # its imports would slow every start
 
-            self._tracer = Tracer(config.server.monitoring, config)
+            self._tracer = Tracer(server.monitoring, runtime.config.model.model_id)
 
     @contextmanager
     def watching(self, record: RequestContext) -> Iterator[None]:
@@ -45,7 +46,7 @@ class Monitor:
 
 
 def _facts(record: RequestContext) -> dict[str, str | int]:
-    """Nothing of a prompt, an answer, a key or a token."""
+    """The fields of the log line and the span. They never include a prompt, an answer or a credential."""
     finishes = sorted({one.finish for one in record.generations if one.finish})
     facts: dict[str, str | int | None] = {
         "status": record.status,

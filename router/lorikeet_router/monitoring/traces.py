@@ -1,6 +1,6 @@
-"""OpenTelemetry. Imported only with --otlp-endpoint.
+"""Exports a trace of each request to an OpenTelemetry collector. Imported only with --otlp-endpoint.
 
-A request's spans are made from its timings once it has ended, so its tokens pay nothing for them.
+A request's spans are made from its timings once it has ended, so tracing adds no work per token.
 """
 
 import time
@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, format_trace_id, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from lorikeet_router.config import MonitoringConfig, RouterConfig
+from lorikeet_router.config import VERSION, MonitoringConfig
 from lorikeet_router.pipeline.context import RequestContext
 
 _EXPORT_SECONDS = 2  # a collector that is down must not hold up the exit
@@ -26,16 +26,16 @@ _CONVENTIONS = {  # OpenTelemetry's names for fields of the log
 
 
 class Tracer:
-    def __init__(self, collector: MonitoringConfig, config: RouterConfig) -> None:
-        service = {"service.name": collector.otlp_service_name, "service.version": config.version}
+    def __init__(self, config: MonitoringConfig, model_id: str) -> None:
+        service = {"service.name": config.otlp_service_name, "service.version": VERSION}
         self._provider = TracerProvider(resource=Resource.create(service), shutdown_on_exit=False)
-        exporter = OTLPSpanExporter(collector.otlp_endpoint, timeout=_EXPORT_SECONDS)
+        exporter = OTLPSpanExporter(config.otlp_endpoint, timeout=_EXPORT_SECONDS)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
-        self._tracer = self._provider.get_tracer("lorikeet", config.version)
-        self._model = config.model_id
+        self._tracer = self._provider.get_tracer("lorikeet", VERSION)
+        self._model = model_id
 
     def trace(self, record: RequestContext, facts: Mapping[str, str | int], ended_at: float) -> str:
-        """Return the trace's id."""
+        """Export a finished request's spans, and return the trace's id."""
         epoch = time.time() - time.perf_counter()
 
         def nanoseconds(at: float) -> int:
@@ -67,5 +67,5 @@ class Tracer:
         return format_trace_id(request.get_span_context().trace_id)
 
     def close(self) -> None:
-        """Sends what is left, and waits for that."""
+        """Send the spans that are still queued, and wait for that."""
         self._provider.shutdown()

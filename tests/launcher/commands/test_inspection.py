@@ -1,8 +1,8 @@
 import pytest
 
-from lorikeet.commands.inspect import longest_request
 from lorikeet_proto.shard_pb2 import Inspection
 from lorikeet_router.errors import LaunchError
+from lorikeet_router.startup.inspection import longest_request
 from lorikeet_router.storage.model_files import has_any_weights
 
 

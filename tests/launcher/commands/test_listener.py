@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from lorikeet.commands.listener import listen, url_of
+from lorikeet.commands.serve.listener import listen, url_of
 from lorikeet_router.errors import LaunchError
 
 

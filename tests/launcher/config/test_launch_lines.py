@@ -8,11 +8,12 @@ import pytest
 from lorikeet.cli import build_parser
 from lorikeet.config import gpus
 from lorikeet.config.reference import reference
-from lorikeet.config.rules import gpu_only_flags
 from lorikeet.config.settings import Settings
-from lorikeet.config.shard_settings import shard_settings
+from lorikeet_proto.shard_pb2 import InfoResponse
 from lorikeet_router.config.flag import variable_of
 from lorikeet_router.errors import LaunchError
+from lorikeet_router.runtime import _warn_of_idle_flags
+from lorikeet_router.startup.shard_settings import shard_settings
 
 # Every flag of the two launchers, with a value that isn't our default.
 WORKING = """
@@ -101,7 +102,7 @@ def test_the_line_for_phi3_with_128k_tokens(read):
         "--max-batch-total-tokens 65536 --cuda-memory-fraction 0.99 --trust-remote-code"
     )
     settings, notices = read(*line.split())
-    shard = shard_settings(settings, Path("/model"))
+    shard = shard_settings(settings.runtime, Path("/model"))
     assert (settings.max_input_tokens, settings.max_total_tokens, len(notices)) == (57344, 65536, 1)
     assert (shard.shards, shard.prefill_tokens, shard.cache_tokens) == (2, 57344, 65536)
     assert (shard.input_tokens, shard.total_tokens) == (57344, 65536)
@@ -174,10 +175,17 @@ def test_what_would_surprise_gets_a_line(read, flags, variables, line):
     assert line in notice
 
 
-def test_the_flags_that_a_cpu_would_ignore(parse):
-    assert gpu_only_flags(parse("--num-shard=2")) == []
-    given = parse("--gpu-memory-utilization=0.5", "--eager", "--adapter-host-memory=0")
-    assert gpu_only_flags(given) == ["--cuda-memory-fraction", "--eager", "--adapter-host-memory"]
+def test_the_flags_that_a_cpu_would_ignore(parse, caplog):
+    given = parse("--gpu-memory-utilization=0.5", "--eager", "--adapter-host-memory=0").runtime
+    _warn_of_idle_flags(parse("--num-shard=2").runtime, InfoResponse(kernels="cpu"))
+    _warn_of_idle_flags(given, InfoResponse(kernels="gpu"))
+    assert not caplog.messages
+    _warn_of_idle_flags(given, InfoResponse(kernels="cpu"))
+    assert [line.split()[0] for line in caplog.messages] == [
+        "--cuda-memory-fraction",
+        "--eager",
+        "--adapter-host-memory",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -229,7 +237,7 @@ def test_sharded_takes_every_visible_gpu(parse, monkeypatch):
     ],
 )
 def test_rotary_scaling_reaches_the_shard_as_in_tgi(parse, flags, expected):
-    shard = shard_settings(parse(*flags.split()), Path("/model"))
+    shard = shard_settings(parse(*flags.split()).runtime, Path("/model"))
     assert (shard.rope_scaling, shard.rope_factor) == expected
 
 

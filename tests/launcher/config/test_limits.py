@@ -1,7 +1,7 @@
 import pytest
 
-from lorikeet.config.limits import token_limits
 from lorikeet_router.errors import LaunchError
+from lorikeet_router.startup.inspection import resolve_limits
 
 CONTEXT = 4096
 
@@ -18,7 +18,8 @@ CONTEXT = 4096
     ],
 )
 def test_the_limits_follow_the_flags_the_model_and_the_cache(parse, flags, cache, expected):
-    assert token_limits(parse(*flags.split()), CONTEXT, cache) == expected
+    limits = resolve_limits(parse(*flags.split()).runtime.limits, CONTEXT, cache)
+    assert (limits.max_input_tokens, limits.max_total_tokens) == expected
 
 
 @pytest.mark.parametrize(
@@ -32,4 +33,4 @@ def test_the_limits_follow_the_flags_the_model_and_the_cache(parse, flags, cache
 )
 def test_limits_that_cannot_hold_name_the_flag_to_change(parse, flags, cache, reason):
     with pytest.raises(LaunchError, match=reason):
-        token_limits(parse(*flags.split()), CONTEXT, cache)
+        resolve_limits(parse(*flags.split()).runtime.limits, CONTEXT, cache)

@@ -5,15 +5,18 @@ import json
 
 import pytest
 
-from lorikeet.commands.adapter_base import on_its_base
-from lorikeet.config import named_adapters as module
-from lorikeet.config.named_adapters import named_adapters
 from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.names import Names
 from lorikeet_router.errors import LaunchError
+from lorikeet_router.startup import named_adapters as module
+from lorikeet_router.startup.adapter_base import on_its_base
 from lorikeet_router.storage.model_name import HubModel
 from tests.support.fake_engine import write_adapter
 from tests.support.http_app import source_config
+
+
+def named_adapters(settings):
+    return module.with_adapters_resolved(settings.runtime).named_adapters
 
 
 def test_each_servers_spelling(parse, tmp_path, monkeypatch):
@@ -68,18 +71,24 @@ def test_a_named_folder_follows_a_link_that_is_moved(parse, tmp_path, monkeypatc
 def rebase(parse, tmp_path):
     def rebase(base, adapter=HubModel("org/a", "v2"), **fields):  # noqa: B008
         (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base} | fields))
-        return on_its_base(parse("--model-id", "typed"), adapter, tmp_path)
+        return on_its_base(parse("--model-id", "typed").runtime, adapter, tmp_path)
 
     return rebase
 
 
 def test_an_adapter_is_served_on_the_base_that_it_names(rebase, tmp_path):
-    settings = rebase("org/base", revision="v1")
-    assert (settings.model_id, settings.revision, settings.adapter_id) == ("org/base", "v1", "org/a@v2")
-    assert rebase("org/Llama-2-7B-GPTQ").model_id == "org/Llama-2-7B-GPTQ"
-    assert rebase("unsloth/gemma-3-1b-it-unsloth-bnb-4bit").model_id == "unsloth/gemma-3-1b-it"
-    assert rebase("unsloth/Phi-3-mini-4k-instruct-bnb-4bit").model_id == "unsloth/Phi-3-mini-4k-instruct"
-    assert rebase(str(tmp_path), tmp_path).model_id == str(tmp_path)
+    config = rebase("org/base", revision="v1")
+    assert (config.model.model_id, config.model.revision, config.adapters.adapter_id) == (
+        "org/base",
+        "v1",
+        "org/a@v2",
+    )
+    assert rebase("org/Llama-2-7B-GPTQ").model.model_id == "org/Llama-2-7B-GPTQ"
+    assert rebase("unsloth/gemma-3-1b-it-unsloth-bnb-4bit").model.model_id == "unsloth/gemma-3-1b-it"
+    assert (
+        rebase("unsloth/Phi-3-mini-4k-instruct-bnb-4bit").model.model_id == "unsloth/Phi-3-mini-4k-instruct"
+    )
+    assert rebase(str(tmp_path), tmp_path).model.model_id == str(tmp_path)
 
 
 @pytest.mark.parametrize(

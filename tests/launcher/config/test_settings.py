@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from lorikeet.config.source_config import source_config
+from lorikeet.config.parsing import settings_from_keywords
 from lorikeet_router.errors import LaunchError
 
 
@@ -131,11 +131,34 @@ def test_a_value_that_is_not_utf8(parse):
 def test_s3_in_flags_and_in_loraxs_variables(parse):
     flags = ["--adapter-root=s3://a/b/", "--allowed-s3-buckets=c,s3://d/e", "--source=s3", "--model-id=f/g"]
     settings = parse(*flags, PREDIBASE_MODEL_BUCKET="h", PREDIBASE_MODEL_FOLDER="i/")
-    sources = source_config(settings)
-    assert list(map(str, sources.roots + sources.buckets)) == ["s3://a/b", "s3://h/i", "s3://c", "s3://d/e"]
+    sources = settings.runtime.sources
+    assert list(map(str, sources.adapter_root + sources.allowed_s3_buckets)) == [
+        "s3://a/b",
+        "s3://h/i",
+        "s3://c",
+        "s3://d/e",
+    ]
     assert settings.model_id == "s3://f/g"
     for flag in ("--adapter-root=s3://a/../b", "--allowed-s3-buckets=*", "--allowed-adapter-sources="):
         with pytest.raises(LaunchError, match=flag.partition("=")[0]):
             parse(flag)
     with pytest.raises(LaunchError, match="leaves out the default source"):
         parse("--allowed-adapter-sources=local", "--adapter-source=hub")
+
+
+def test_keywords_mean_what_the_flags_mean(parse, tmp_path, monkeypatch):
+    monkeypatch.setenv("ADAPTER_ID", "of/another-model")
+    settings = settings_from_keywords(
+        model="org/m", tensor_parallel_size=2, enforce_eager=True, prefix_caching=False, revision=None,
+        adapter_root=[tmp_path], adapter_memory="64MiB",
+        lora_modules=[{"name": "a", "path": "org/a"}, "b=org/b"],
+    )  # fmt: skip
+    flags = "--model-id org/m --num-shard 2 --eager --prefix-caching false --adapter-memory 64MiB"
+    assert settings == parse(
+        *flags.split(), "--adapter-root", tmp_path, "--lora-modules", "a=org/a", "b=org/b"
+    )
+    assert (settings.runtime.hardware.num_shard, settings.server.network.port) == (2, 3000)
+    with pytest.raises(LaunchError, match="did you mean max_total_tokens"):
+        settings_from_keywords(max_totl_tokens=5)
+    with pytest.raises(LaunchError, match="--max-batch-size: '0' is not a whole number"):
+        settings_from_keywords(max_batch_size=0)

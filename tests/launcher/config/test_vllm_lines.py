@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from lorikeet import cli
-from lorikeet.commands import launch as launcher
 from lorikeet.config import vllm
 from lorikeet.config.settings import Settings
 from lorikeet_router.config.flag import variable_of
@@ -57,7 +56,7 @@ def test_its_key_still_closes_the_server(read, parse):
 
 def test_the_model_as_an_operand_and_underscores(monkeypatch):
     launched = []
-    monkeypatch.setattr(launcher, "launch", launched.append)
+    monkeypatch.setattr(cli, "_run", lambda command, settings: launched.append(settings))
     for effect in ("start_log", "configure_hub"):
         monkeypatch.setattr(cli, effect, lambda settings: None)
     monkeypatch.setattr(cli.signal, "signal", lambda *handler: None)

@@ -61,9 +61,9 @@ def test_requests_are_counted_under_both_names(client, engine, pirate, tokenizer
 
 
 def test_steps_are_counted_and_a_bucket_includes_its_edge(client, engine):
-    engine.observer.step_done(StepReport(4, 100, 3, 0.5))
-    engine.observer.step_done(StepReport(4, 0, 4, 0.25))
-    engine.observer.drafts_checked(5, 2)
+    client.app.state.runtime.counts.step_done(StepReport(4, 100, 3, 0.5))
+    client.app.state.runtime.counts.step_done(StepReport(4, 0, 4, 0.25))
+    client.app.state.runtime.counts.drafts_checked(5, 2)
     found = scrape(client)
     assert found["tgi_batch_inference_duration_sum"] == {("prefill",): 0.5, ("decode",): 0.25}
     assert found["lorikeet_step_tokens_total"] == {("prefill",): 100, ("decode",): 7}
@@ -185,5 +185,5 @@ def test_what_a_template_quotes_is_logged_only_for_debugging(client_with, tokeni
 
 
 def test_a_start_without_traces_imports_none_of_their_code():
-    code = "import sys, lorikeet.commands.serve; sys.exit('opentelemetry.sdk' in sys.modules)"
+    code = "import sys, lorikeet.commands.serve.server; sys.exit('opentelemetry.sdk' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from lorikeet.config.settings import Settings
-from lorikeet.config.shard_settings import shard_settings
+from lorikeet_router.config import RuntimeConfig
 from lorikeet_router.errors import LaunchError
+from lorikeet_router.startup.shard_settings import shard_settings
 from lorikeet_router.storage.model_name import HubModel, parse_model_name
 
 
@@ -72,4 +72,4 @@ def test_other_mistakes(typed, revision, reason):
 
 def test_a_folder_whose_parent_has_a_name_that_is_not_utf8(tmp_path):
     with pytest.raises(LaunchError, match="isn't valid UTF-8; rename it"):
-        shard_settings(Settings(), tmp_path / os.fsdecode(b"caf\xe9") / "model")
+        shard_settings(RuntimeConfig(), tmp_path / os.fsdecode(b"caf\xe9") / "model")

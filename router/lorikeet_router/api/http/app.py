@@ -30,9 +30,11 @@ from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.text.tokenizer import Tokenizer
 
 
-def create_app(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> FastAPI:
+def create_app(
+    config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer, runtime: ModelRuntime | None = None
+) -> FastAPI:
     """Once the engine runs, `app.state.catalog.preload()` loads the adapters that the config names."""
-    runtime = ModelRuntime(config, engine, tokenizer)
+    runtime = runtime or ModelRuntime(config, engine, tokenizer)
     catalog, pipeline = runtime.catalog, runtime.pipeline
     native = NativeRoutes(config, engine.info.device, pipeline)
     completions = CompletionsRoute(config, engine.info.device, pipeline)

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from lorikeet.config.settings import Settings
+from lorikeet_router.config import RuntimeConfig
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.storage.model_files import ADAPTER_CONFIG
 from lorikeet_router.storage.model_name import HubModel
@@ -23,7 +23,7 @@ _UNSLOTH_COPY = re.compile(r"(unsloth/.+?)(-unsloth)?-bnb-4bit", re.IGNORECASE)
 
 
 def named_base(folder: Path) -> tuple[str | None, str | None]:
-    """Its name and its revision, as the adapter's config has them."""
+    """The name and revision of the base model, as the config of the adapter in `folder` gives them."""
     try:
         config = read_json(folder / ADAPTER_CONFIG)
     except TokenizerError as error:
@@ -37,16 +37,14 @@ def is_quantised(base: str) -> bool:
     return _QUANTISED.search(re.split(r"[/\\]", base.rstrip("/\\"))[-1]) is not None
 
 
-def on_its_base(settings: Settings, adapter: Path | HubModel | S3Address, folder: Path) -> Settings:
-    """The settings that serve the base, with `adapter`, the parsed --model-id, as the default adapter."""
-    adapter_id, on_hub = settings.model_id, isinstance(adapter, HubModel)
+def on_its_base(config: RuntimeConfig, adapter: Path | HubModel | S3Address, folder: Path) -> RuntimeConfig:
+    """The config that serves the adapter's base, with the adapter (the parsed --model-id) as its default."""
+    adapter_id, on_hub = config.model.model_id, isinstance(adapter, HubModel)
     if isinstance(adapter, HubModel):
         adapter_id = f"{adapter.repo}/{adapter.checkpoint}".rstrip("/")
         adapter_id += "" if adapter.revision == "main" else f"@{adapter.revision}"
-    if settings.adapter_id:
-        raise LaunchError(
-            f"{adapter_id} is an adapter, and so is {settings.adapter_id}; give their base as the model"
-        )
+    if other := config.adapters.adapter_id:
+        raise LaunchError(f"{adapter_id} is an adapter, and so is {other}; give their base as the model")
     base, revision = named_base(folder)
     remedy = f"give its base as --model-id, and add --adapter-id {adapter_id}"
     if not base:
@@ -71,9 +69,8 @@ def on_its_base(settings: Settings, adapter: Path | HubModel | S3Address, folder
         )
     logger.info("%s is an adapter for %s. Requests that name no adapter get it", adapter_id, base)
     return replace(
-        settings,
-        model_id=base,
-        revision=revision,
-        adapter_id=adapter_id,
-        adapter_source="hub" if on_hub else None,
+        config,
+        model=replace(config.model, model_id=base, revision=revision),
+        adapters=replace(config.adapters, adapter_id=adapter_id),
+        sources=replace(config.sources, adapter_source="hub" if on_hub else None),
     )

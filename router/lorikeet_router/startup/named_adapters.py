@@ -9,40 +9,52 @@ from pathlib import Path
 
 from huggingface_hub import get_token
 
-from lorikeet.config.settings import Settings
 from lorikeet_router.adapters.ids import AdapterName
-from lorikeet_router.config import NamedAdapter
+from lorikeet_router.config import NamedAdapter, RuntimeConfig
 from lorikeet_router.config.aliases import Alias
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.storage.checkpoints import is_folder
 from lorikeet_router.storage.files import AdapterSource
+from lorikeet_router.storage.model_bucket import own_cache
 from lorikeet_router.storage.s3_address import SCHEME, S3Address
 
 
-def default_adapter(settings: Settings) -> NamedAdapter | None:
-    """The one for requests that name none."""
-    if not settings.adapter_id:
-        return None
-    return _named(Alias(None, settings.adapter_id), settings.adapter_source, published=True)
+def with_adapters_resolved(config: RuntimeConfig) -> RuntimeConfig:
+    """Fill in the adapters to preload, the default adapter, and the hub token that callers may use."""
+    sources, default = config.sources, None
+    if config.adapters.adapter_id:
+        default = _named(Alias(None, config.adapters.adapter_id), sources.adapter_source, published=True)
+    token = get_token() if sources.use_global_hf_token else None
+    if sources.use_global_hf_token and not token:
+        raise LaunchError("--use-global-hf-token finds no token; set HF_TOKEN, or leave the flag out")
+    return replace(
+        config,
+        sources=replace(
+            sources, hub_token=token, adapter_cache=sources.adapter_cache or own_cache() / "adapters"
+        ),
+        named_adapters=_named_adapters(config, default),
+        default_adapter=default.name if default else None,
+    )
 
 
-def named_adapters(settings: Settings) -> tuple[NamedAdapter, ...]:
-    listed = [(alias, settings.preloaded_adapter_source) for alias in settings.preloaded_adapter_ids]
-    listed += [(alias, None) for alias in (*settings.lora_adapters, *settings.lora_modules)]
-    # An id still takes each caller's own token. To give it a name is to offer it to all of them.
+def _named_adapters(config: RuntimeConfig, default: NamedAdapter | None) -> tuple[NamedAdapter, ...]:
+    flags = config.adapters
+    listed = [(alias, flags.preloaded_adapter_source) for alias in flags.preloaded_adapter_ids]
+    listed += [(alias, None) for alias in (*flags.lora_adapters, *flags.lora_modules)]
+    # A private adapter that is preloaded by its id still needs each caller's own token. A name publishes it.
     adapters = [
         replace(_named(alias, source, published=alias.name is not None), pinned=alias.pinned)
         for alias, source in listed
     ]
     by_name: dict[str, NamedAdapter] = {}
-    for adapter in filter(None, [default_adapter(settings), *adapters]):
+    for adapter in filter(None, [default, *adapters]):
         first = by_name.setdefault(adapter.name, adapter)
         if first.target.id != adapter.target.id:
             raise LaunchError(
                 f"the name {adapter.name!r} is given to both {first.target.id} and {adapter.target.id}; "
                 "rename one, as in --lora-adapters name=path"
             )
-        if adapter.name in (settings.model_id, *settings.served_model_name):
+        if adapter.name in (config.model.model_id, *config.model.served_model_name):
             raise LaunchError(f"the name {adapter.name!r} is the model's; give the adapter another")
     return tuple(by_name.values())
 
@@ -63,7 +75,7 @@ def _named(alias: Alias, source: AdapterSource | None, *, published: bool) -> Na
 
 
 def _absolute(folder: str) -> Path:
-    """Links stay in it, as moving one is how a new version is published. No id may have a `..`."""
+    """Make the path absolute and free of `..`, but keep its links: moving a link publishes a new version."""
     parts = Path(folder).absolute().parts
     settled = max(place for place, part in enumerate(parts, start=1) if place == 1 or part == "..")
     return Path(*parts[:settled]).resolve().joinpath(*parts[settled:])

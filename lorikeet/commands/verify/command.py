@@ -9,15 +9,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from lorikeet.commands.adapter_inspection import InspectedAdapter
-from lorikeet.config.settings import Settings
-from lorikeet.config.shard_settings import shard_settings
-from lorikeet.logs import shard_log
-from lorikeet_router.engine.engine import Engine
+from lorikeet.commands.inspect import InspectedAdapter, inspected
+from lorikeet_router.config import LimitsConfig, RuntimeConfig
 from lorikeet_router.engine.interface import AdapterRef, Job, SampledToken, SamplingParams
-from lorikeet_router.engine.processes import ShardProcesses, start_shards
-from lorikeet_router.engine.shard_client import Shards
 from lorikeet_router.errors import LaunchError, RequestError
+from lorikeet_router.runtime import ModelRuntime
+from lorikeet_router.startup.model import LocalModel, fetch_model
 
 TOLERANCE = 2e-3
 _PROMPTS = (
@@ -28,21 +25,26 @@ _PROMPTS = (
 _NEW_TOKENS, _TOP_TOKENS, _OWN_TOKENS = 12, 5, 8
 
 
-def verify(settings: Settings, model: Path, adapter: InspectedAdapter) -> None:
+def verify(config: RuntimeConfig) -> None:
+    model = fetch_model(config)
+    if model.config.default_adapter is None:
+        raise LaunchError("--verify compares an adapter's answers; name one with --adapter")
+    with inspected(model) as adapter:
+        assert adapter is not None
+        _compare(model, adapter)
+
+
+def _compare(model: LocalModel, adapter: InspectedAdapter) -> None:
     if adapter.traits.labels:
         raise LaunchError("--verify compares generated tokens, and a classifier has none; leave it out")
     prompts = _prompts(adapter)
-    length = max(map(len, prompts)) + _NEW_TOKENS
-    settings = replace(settings, dtype="float32", max_batch_total_tokens=2 * length, cuda_graphs=())
-    # One after the other, so that the memory holds only one copy of the model.
-    with shard_log(settings) as log, start_shards(shard_settings(settings, model), log) as processes:
-        processes.wait_until_ready()
-        try:
-            answers = asyncio.run(_generate(processes, adapter.folder, prompts))
-        except RequestError as error:
-            raise LaunchError(f"adapter {adapter.id!r}: {error}") from error
+    # The two sides run one after the other, so that the memory holds only one copy of the model.
+    try:
+        answers = asyncio.run(_generate(model, adapter.folder, prompts))
+    except RequestError as error:
+        raise LaunchError(f"adapter {adapter.id!r}: {error}") from error
     ours = [logprob for answer in answers for token in answer for _, logprob in token.top]
-    peft = _ask_peft(model, adapter, prompts, answers)
+    peft = _ask_peft(adapter, prompts, answers)
     difference, effect = _largest_difference(ours, peft["adapted"]), _largest_difference(ours, peft["plain"])
     print(f"Largest difference from PEFT: {difference:.1e}, over {len(ours)} logprobs in float32")
     print(f"Largest effect of the adapter: {effect:.1e}", flush=True)
@@ -58,7 +60,7 @@ def verify(settings: Settings, model: Path, adapter: InspectedAdapter) -> None:
 
 
 def _prompts(adapter: InspectedAdapter) -> list[tuple[int, ...]]:
-    """The last holds added tokens, whose rows no other would read. An aLoRA's invocation ends each."""
+    """The last prompt includes the adapter's added tokens. Each ends with the invocation of an aLoRA."""
     prompts = [adapter.tokenizer.encode(text) for text in _PROMPTS]
     prompts[-1] += sorted(adapter.tokenizer.changes.tokens)[-_OWN_TOKENS:]
     size, invocation = adapter.traits.vocab_size, adapter.traits.invocation
@@ -66,26 +68,29 @@ def _prompts(adapter: InspectedAdapter) -> list[tuple[int, ...]]:
 
 
 async def _generate(
-    processes: ShardProcesses, folder: Path, prompts: list[tuple[int, ...]]
+    model: LocalModel, folder: Path, prompts: list[tuple[int, ...]]
 ) -> list[list[SampledToken]]:
-    shards = Shards(processes.socket_paths)
-    engine = Engine(shards, await shards.info(), batch_size=1)
-    running = asyncio.create_task(engine.run())
-    try:
-        traits = await engine.check_adapter(folder)
+    config, length = model.config, max(map(len, prompts)) + _NEW_TOKENS
+    config = replace(
+        config,
+        model=replace(config.model, model_id=str(model.folder), revision=None, dtype="float32"),
+        hardware=replace(config.hardware, cuda_graphs=(), speculate=0),
+        # Nothing is preloaded: the jobs name the very files that PEFT reads.
+        adapters=replace(
+            config.adapters, adapter_id=None, preloaded_adapter_ids=(), lora_adapters=(), lora_modules=()
+        ),
+        limits=LimitsConfig(max_batch_total_tokens=2 * length, max_batch_size=1),
+    )
+    async with ModelRuntime.start(config) as runtime:
+        traits = await runtime.engine.check_adapter(folder)
         ref = AdapterRef(folder, "", traits.size_bytes, traits.invocation)
-        jobs = [
-            Job(prompt, _NEW_TOKENS, sampling=SamplingParams(top_n=_TOP_TOKENS), adapter=ref)
-            for prompt in prompts
-        ]
-        return [[token async for token in engine.submit(job)] for job in jobs]
-    finally:
-        running.cancel()
-        await asyncio.wait([running])
+        sampling = SamplingParams(top_n=_TOP_TOKENS)
+        jobs = [Job(prompt, _NEW_TOKENS, sampling=sampling, adapter=ref) for prompt in prompts]
+        return [[token async for token in runtime.engine.submit(job)] for job in jobs]
 
 
 def _ask_peft(
-    model: Path, adapter: InspectedAdapter, prompts: list[tuple[int, ...]], answers: list[list[SampledToken]]
+    adapter: InspectedAdapter, prompts: list[tuple[int, ...]], answers: list[list[SampledToken]]
 ) -> dict[str, list[float | None]]:
     samples = [
         {
@@ -94,7 +99,7 @@ def _ask_peft(
         }
         for prompt, answer in zip(prompts, answers, strict=True)
     ]
-    folders = {"model": str(model), "adapter": str(adapter.folder)}
+    folders = {"model": str(adapter.base_folder), "adapter": str(adapter.folder)}
     done = subprocess.run(
         [sys.executable, "-P", "-m", "lorikeet.commands.verify.peft_side"],
         input=json.dumps(folders | {"vocab_size": adapter.traits.vocab_size, "samples": samples}),

@@ -1,0 +1,1 @@
+"""`lorikeet serve`: runs a model behind the HTTP and gRPC ports."""

@@ -1,0 +1,72 @@
+"""The start of `lorikeet serve`: the port, the model's files, the shards, and only then the router."""
+
+import asyncio
+import logging
+import os
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+from lorikeet.commands.serve.listener import listen
+from lorikeet_router.config import VERSION, HardwareConfig, RuntimeConfig, ServerConfig
+from lorikeet_router.errors import AdapterError, LaunchError
+from lorikeet_router.startup.inspection import inspect_model
+from lorikeet_router.startup.model import fetch_model, load_tokenizer, spawn_shards
+from lorikeet_router.storage.transfer import waiting_out_rate_limits
+from lorikeet_router.utils.descriptors import raise_open_file_limit
+
+logger = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 3
+
+
+def serve(config: RuntimeConfig, server: ServerConfig) -> None:
+    raise_open_file_limit()
+    if server.downloads.download_only:
+        _download(config)
+        return
+    # A port that is taken is reported now, not after a download. It is closed again while the model loads,
+    # so that a probe is refused and not kept waiting.
+    with listen(server.network.hostname, server.network.port):
+        if (port := server.monitoring.prometheus_port) is not None:
+            listen(server.network.hostname, port, "--prometheus-port").close()
+    model = fetch_model(config)
+    logger.info("Lorikeet %s is loading %s %s", VERSION, model.config.model.model_id, model.origin)
+    status = 1
+    try:
+        with spawn_shards(model) as processes:
+            # These imports take a second, in which the shards are already loading.
+            from lorikeet.commands.serve.server import run_server
+
+            run_server(server, model, processes)
+        status = 0
+    finally:
+        # Python's own exit waits for every thread, and one may be stuck on a disk.
+        deadline = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+        deadline.daemon = True
+        deadline.start()
+
+
+def _download(config: RuntimeConfig) -> None:
+    """Fetch the model and the adapters that flags name, so that a later start needs no network."""
+    from lorikeet_router.adapters.names import Names  # a server's shards shouldn't wait for this import
+
+    async def download_adapters(config: RuntimeConfig) -> None:
+        names = Names(config.sources, config.named_adapters)
+        for named in config.named_adapters:
+            try:
+                await names.find(replace(named.target, id=named.name))
+            except AdapterError as error:
+                raise LaunchError(f"can't download adapter {named.name!r}: {error}") from error
+
+    model = fetch_model(config, _check_supported)
+    with waiting_out_rate_limits():
+        asyncio.run(download_adapters(model.config))
+    logger.info("Lorikeet %s has the files of %s %s", VERSION, model.config.model.model_id, model.origin)
+
+
+def _check_supported(config: RuntimeConfig, folder: Path) -> None:
+    """Leave out the hardware and the limits, since the download may be for another machine."""
+    on_any_cpu = RuntimeConfig(hardware=HardwareConfig(device="cpu"), relay_shard_log=config.relay_shard_log)
+    inspect_model(on_any_cpu, folder)
+    load_tokenizer(config, folder)
