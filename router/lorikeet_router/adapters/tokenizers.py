@@ -3,9 +3,6 @@
 import asyncio
 import hashlib
 import logging
-import signal
-import subprocess
-import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +12,10 @@ from typing import Generic, TypeVar
 
 from lorikeet_router.errors import AdapterError, OverloadedError
 from lorikeet_router.text import comparison
-from lorikeet_router.text.changes import FILES, Changes
+from lorikeet_router.text.config import TOKENIZER_FILES, Changes
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.fair_share import FairSemaphore, current_tenant
+from lorikeet_router.utils.helper_process import HelperError, HelperLostError, HelperPool, RemoteError
 from lorikeet_router.utils.single_flight import SingleFlight
 
 logger = logging.getLogger(__name__)
@@ -95,8 +93,7 @@ class Tokenizers:
         self._tokenizers = _FairCache[Tokenizer](_TOKENIZERS_BYTES)
         self._builds = SingleFlight(self._build, 0, _LINGER_SECONDS)
         self._hashers, self._builder = _FairThreads(_HASHES_AT_ONCE), _FairThreads(1)
-        self._comparisons = FairSemaphore(_COMPARISONS_AT_ONCE)
-        self._pipes = ThreadPoolExecutor(_COMPARISONS_AT_ONCE, thread_name_prefix="tokenizer-comparison")
+        self._comparisons = HelperPool(f"{comparison.__name__}:compare_as_json", _COMPARISONS_AT_ONCE)
 
     async def files_in(self, folder: Path, vocab_size: int) -> TextFiles:
         return TextFiles(await self._hashers.run(lambda: _digests(folder)), vocab_size, folder)
@@ -132,43 +129,41 @@ class Tokenizers:
 
     async def _compare(self, files: TextFiles) -> bytes:
         """Return `Changes` as JSON. Cancelling this kills the helper process."""
-        base, pipe = self.base.origin, subprocess.PIPE
-        operands = (files.folder, files.vocab_size, base.folder, base.config_path or "")
-        command = [sys.executable, "-P", "-m", comparison.__name__, *map(str, operands)]
-        async with self._comparisons.slot():
-            try:
-                process = subprocess.Popen(
-                    command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-                )
-            except OSError as error:
-                raise OverloadedError(f"it can't start a process ({error}); try again shortly") from error
-            # The shield lets the thread reap the process and close its pipes, also after a cancellation.
-            done = asyncio.get_running_loop().run_in_executor(
-                self._pipes, process.communicate, base.converted
+        base = self.base.origin
+        arguments = (str(files.folder), files.vocab_size, str(base.folder), str(base.config_path or ""))
+        try:
+            changes: bytes = await self._comparisons.call_once(
+                *arguments, base.converted, timeout=_TIMEOUT_SECONDS
             )
-            try:
-                output, errors = await asyncio.wait_for(asyncio.shield(done), _TIMEOUT_SECONDS)
-            except TimeoutError:
-                raise AdapterError("reading its tokenizer took too long; save it again") from None
-            finally:
-                process.kill()
+        except HelperError as error:
+            await self._require_unchanged(files)
+            raise _explain(error, files.folder) from None
+        await self._require_unchanged(files)
+        return changes
+
+    async def _require_unchanged(self, files: TextFiles) -> None:
         if await self.files_in(files.folder, files.vocab_size) != files:
             raise AdapterError("its files changed while they were being read; try again")
-        if process.returncode == comparison.REFUSED:
-            # Other requests that wait for this result may have named other folders.
-            reason = output.decode().replace(f"{files.folder}/", "").replace(str(files.folder), "its folder")
-            raise AdapterError(reason.rstrip("."))
-        if process.returncode in (-signal.SIGKILL, -signal.SIGTERM):
-            raise OverloadedError("its process for reading a tokenizer was killed; try again shortly")
-        if process.returncode:
-            logger.warning("Reading the tokenizer in %s failed: %r", files.folder, errors[-1000:])
-            raise AdapterError("its tokenizer's files can't be read; save them again")
-        return output
+
+
+def _explain(error: HelperError, folder: Path) -> AdapterError | OverloadedError:
+    """Turn a failed comparison into the request's error."""
+    if isinstance(error, RemoteError) and error.kind == "TokenizerError":
+        # Other requests that wait for this result may have named other folders.
+        return AdapterError(
+            str(error).replace(f"{folder}/", "").replace(str(folder), "its folder").rstrip(".")
+        )
+    if isinstance(error, HelperLostError) and error.stalled:
+        return AdapterError("reading its tokenizer took too long; save it again")
+    if isinstance(error, HelperLostError) and not error.over_limit:
+        return OverloadedError(f"its process for reading a tokenizer {error}; try again shortly")
+    logger.warning("Reading the tokenizer in %s failed: %r", folder, error)
+    return AdapterError("its tokenizer's files can't be read; save them again")
 
 
 def _digests(folder: Path) -> Digests:
     digests = set()
-    for name in FILES:
+    for name in TOKENIZER_FILES:
         try:
             if not (path := folder / name).is_file():
                 continue

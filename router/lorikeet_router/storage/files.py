@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from lorikeet_router.text.changes import FILES as TEXT_FILES
+from lorikeet_router.text.config import TOKENIZER_FILES as TEXT_FILES
 
 AdapterSource = Literal["local", "hub", "s3"]
 

@@ -2,8 +2,6 @@
 
 import json
 import logging
-import subprocess
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +10,15 @@ import tokenizers
 from tokenizers.processors import TemplateProcessing
 
 from lorikeet_router.text import convert
-from lorikeet_router.text.changes import Changes
-from lorikeet_router.text.config import AddedToken, TokenizerConfig, TokenizerError, read_json, validate
+from lorikeet_router.text.config import (
+    AddedToken,
+    Changes,
+    TokenizerConfig,
+    TokenizerError,
+    read_json,
+    validate,
+)
+from lorikeet_router.utils.helper_process import HelperError, call_blocking
 
 logger = logging.getLogger(__name__)
 
@@ -101,19 +106,18 @@ def _from_legacy_files(folder: Path, config: TokenizerConfig) -> tokenizers.Toke
 
 
 def _converted(paths: list[Path], config: TokenizerConfig) -> Document:
-    command = [sys.executable, "-P", "-m", convert.__name__, *map(str, paths)]
+    arguments = (list(map(str, paths)), config.model_dump_json())
     try:
-        settings = config.model_dump_json().encode()
-        done = subprocess.run(command, input=settings, capture_output=True, timeout=_CONVERSION_SECONDS)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        reason = str(error)
+        text = call_blocking(
+            f"{convert.__name__}:convert_without_torch", *arguments, timeout=_CONVERSION_SECONDS
+        )
+    except HelperError as error:
+        reason = " ".join(str(error).split())
     else:
-        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        if done.returncode == 0:
-            document: Document = json.loads(done.stdout)
-            if document["decoder"] and document["model"]["vocab"]:
-                return document
-            reason = "the files don't say how text is split"
+        document: Document = json.loads(text)
+        if document["decoder"] and document["model"]["vocab"]:
+            return document
+        reason = "the files don't say how text is split"
     raise TokenizerError(f"transformers can't convert {paths[0]} ({reason}); {_REMEDY}")
 
 

@@ -1,19 +1,18 @@
-"""A helper process that compares an adapter's tokenizer with the base's. It prints `Changes`, or a refusal.
+"""Compares an adapter's tokenizer with the base's, and returns the `Changes` or refuses them.
 
-It is a process because parsing a vocabulary holds the GIL for up to a second, which would stall every stream.
+It runs in a helper process, because parsing a vocabulary holds the GIL for up to a second.
 """
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from lorikeet_router.text.backend import Document, listed_tokens, own_tokens, read_backend
-from lorikeet_router.text.changes import Changes
 from lorikeet_router.text.config import (
     AddedToken,
+    Changes,
     TokenizerConfig,
     TokenizerError,
     read_eos_token_ids,
@@ -21,7 +20,6 @@ from lorikeet_router.text.config import (
 )
 from lorikeet_router.text.token_bytes import SPACE_MARK
 
-REFUSED = 3  # the exit status that comes with a refusal
 _MAX_ANSWER_BYTES = 1 << 20  # bounds what the router keeps for one adapter
 _MAX_TOKEN_CHARACTERS = 1000  # an added token must fit into the overlap of two windows
 _OTHER_BASE = "serve the model that it was trained on, or delete its tokenizer's files if it didn't use them"
@@ -188,21 +186,12 @@ def _require_unused(
         )
 
 
-def main(folder: str, vocab_size: str, base_folder: str, base_config_path: str) -> int:
-    try:
-        config_path = Path(base_config_path) if base_config_path else None
-        converted = sys.stdin.buffer.read().decode()
-        answer = compare(
-            Path(folder), int(vocab_size), Path(base_folder), config_path, converted
-        ).model_dump_json()
-        if len(answer.encode()) > _MAX_ANSWER_BYTES:
-            raise TokenizerError("its added tokens and chat template take over 1 MiB; shorten them")
-    except TokenizerError as error:
-        sys.stdout.buffer.write(str(error).encode(errors="replace"))
-        return REFUSED
-    sys.stdout.buffer.write(answer.encode())
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+def compare_as_json(
+    folder: str, vocab_size: int, base_folder: str, base_config: str, converted: bytes
+) -> bytes:
+    """The helper's entry point: `compare`, with built-in types."""
+    config_path = Path(base_config) if base_config else None
+    changes = compare(Path(folder), vocab_size, Path(base_folder), config_path, converted.decode())
+    if len(answer := changes.model_dump_json().encode()) > _MAX_ANSWER_BYTES:
+        raise TokenizerError("its added tokens and chat template take over 1 MiB; shorten them")
+    return answer

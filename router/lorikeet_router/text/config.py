@@ -11,6 +11,18 @@ T = TypeVar("T")
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 
+# The files of an adapter that decide how its requests are tokenized.
+TOKENIZER_FILES = (
+    "added_tokens.json",
+    TOOL_TEMPLATE_FILE,
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+
 _END_OF_TEXT = "<|endoftext|>"
 _GPT2_TOKENS = {"bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT}
 # The special tokens that transformers' classes assume if the files name none, as GPT-2's don't.
@@ -38,6 +50,18 @@ class AddedToken(BaseModel):
     rstrip: bool = False
     normalized: bool = False
     special: bool = False
+
+
+class Changes(BaseModel):
+    """An adapter's differences from the base's tokenizer. A field is empty where they agree."""
+
+    tokens: dict[int, AddedToken] = {}  # added tokens that are new, renamed, or have other flags
+    steps: dict[str, object] = {}  # tokenizer.json's `normalizer` and `pre_tokenizer`
+    start_ids: list[int] | None = None  # the ids in front of a plain prompt
+    template: str | None = None
+    tool_template: str | None = None
+    named: dict[str, str] = {}  # `bos_token` and the like
+    end_ids: set[int] = set()
 
 
 class NamedTemplate(BaseModel):

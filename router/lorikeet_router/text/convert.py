@@ -1,7 +1,7 @@
-"""A helper process that converts tokenizer.model, or vocab.json and merges.txt, with transformers.
+"""Converts tokenizer.model, or vocab.json and merges.txt, to a tokenizer.json with transformers.
 
-It prints what tokenizer.json would hold. transformers takes seconds to import, so only a model without that
-file starts this process. The converter sees the vocabulary and a few settings, and never a checkpoint's code.
+transformers takes seconds to import, so this runs in a helper process, and only for models without the file.
+The converter sees the vocabulary and a few settings, and never a checkpoint's code.
 """
 
 import json
@@ -45,10 +45,7 @@ def convert(paths: list[Path], config: TokenizerConfig) -> str:
     return str(tokenizer.backend_tokenizer.to_str())
 
 
-if __name__ == "__main__":
-    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers then starts without it
-    try:
-        document = convert(list(map(Path, sys.argv[1:])), TokenizerConfig.model_validate_json(input()))
-    except Exception as error:  # the converter raises errors of every type
-        sys.exit(f"\n{' '.join(str(error).split())}")
-    sys.stdout.buffer.write(document.encode())
+def convert_without_torch(paths: list[str], config: str) -> str:
+    """The helper's entry point. transformers starts much faster if it can't import torch."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    return convert(list(map(Path, paths)), TokenizerConfig.model_validate_json(config))

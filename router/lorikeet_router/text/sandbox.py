@@ -1,26 +1,22 @@
-"""The process that renders chat templates, in the dialect of Jinja that transformers defines.
+"""Renders a chat template in a helper process, in the dialect of Jinja that transformers defines.
 
-It reads one JSON line for each conversation, and answers with one. A template is a stranger's code: Jinja's
-sandbox keeps it from Python's insides, and the system ends this process if it takes too long.
+A template is untrusted code. Jinja's sandbox keeps it from Python's internals, and the helper's limits end it
+if it takes too much time or memory.
 """
 
 import json
-import resource
-import signal
-import sys
 from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, UndefinedError, nodes
+from jinja2 import TemplateError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-_MEMORY_BYTES = 1 << 30
 _OWN_CHARACTERS = 1_000_000  # how much a template may add to what it was given
 
 
@@ -85,29 +81,9 @@ ENVIRONMENT.globals.update(
 _compile = lru_cache(maxsize=64)(ENVIRONMENT.from_string)
 
 
-def _answer(line: bytes) -> bytes:
-    try:
-        source, variables = json.loads(line)
-        text = _compile(source).render(variables)
-        if len(text) > 2 * len(line) + _OWN_CHARACTERS:
-            raise TemplateError(f"it wrote {len(text)} characters, far more than it was given")
-        return json.dumps({"text": text}, ensure_ascii=False).encode()
-    except Exception as error:  # a template can raise whatever Python can
-        kind = "undefined" if isinstance(error, UndefinedError) else "error"
-        return json.dumps({kind: str(error)[:500] or type(error).__name__}).encode()
-
-
-def _serve(seconds: float) -> None:
-    if sys.platform == "linux":  # macOS refuses this limit
-        _, ceiling = resource.getrlimit(resource.RLIMIT_AS)
-        if ceiling == resource.RLIM_INFINITY or ceiling > _MEMORY_BYTES:
-            resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, ceiling))
-    for line in sys.stdin.buffer:
-        # CPU time, so that a busy machine fails nobody. The signal ends the process even inside C code.
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        sys.stdout.buffer.write(_answer(line) + b"\n")
-        sys.stdout.buffer.flush()
-
-
-if __name__ == "__main__":
-    _serve(float(sys.argv[1]))
+def render(source: str, variables: str) -> bytes:
+    """Render a template with its variables, which are given as JSON. Return the text as UTF-8."""
+    text = _compile(source).render(json.loads(variables))
+    if len(text) > 2 * (len(source) + len(variables)) + _OWN_CHARACTERS:
+        raise TemplateError(f"it wrote {len(text)} characters, far more than it was given")
+    return text.encode()

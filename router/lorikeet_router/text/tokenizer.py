@@ -3,25 +3,32 @@
 import copy
 import json
 from collections import ChainMap
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import tokenizers
+from jinja2 import TemplateSyntaxError
 
 from lorikeet_router.text.backend import changed_backend, read_backend
-from lorikeet_router.text.changes import Changes
-from lorikeet_router.text.chat_template import ChatTemplate, check_given_template
 from lorikeet_router.text.config import (
+    Changes,
     Templates,
     TokenizerConfig,
     TokenizerError,
     read_eos_token_ids,
     read_templates,
 )
+from lorikeet_router.text.sandbox import ENVIRONMENT
 from lorikeet_router.text.token_bytes import SPACE_MARK, TokenBytes, token_bytes_for
 
-__all__ = ["Tokenizer", "TokenizerError"]
+__all__ = ["ChatTemplate", "Tokenizer", "TokenizerError"]
+
+
+@dataclass(frozen=True, slots=True)
+class ChatTemplate:
+    source: str
+    tokens: Mapping[str, str]  # `bos_token` and the like, which are variables of the template
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +44,7 @@ class Tokenizer:
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
-        spelling: TokenBytes,
+        token_bytes: TokenBytes,
         end_ids: frozenset[int],
         templates: Templates,
         named: dict[str, str],
@@ -46,19 +53,19 @@ class Tokenizer:
         self.end_ids = end_ids
         self.origin = origin
         self.changes = Changes()  # empty for the base model
-        self.marks_each_bad_byte = spelling.marks_each_bad_byte
-        self.drops_opening_space = spelling.opening(SPACE_MARK) != spelling.inside(SPACE_MARK)
+        self.marks_each_bad_byte = token_bytes.marks_each_bad_byte
+        self.drops_opening_space = token_bytes.opening(SPACE_MARK) != token_bytes.inside(SPACE_MARK)
         self._templates = templates
         self._named = named
         self._backend = self._base_backend = backend
-        self._spelling = spelling
+        self._token_bytes = token_bytes
         self._changed_ids: dict[str, int] = {}  # of the tokens in `changes`
         self._corrected_ids: dict[int, int] = {}  # see `changed_backend`
         added = backend.get_added_tokens_decoder()
         self.added_token_count = len(added)
         self._special = {token_id for token_id, token in added.items() if token.special}
         self._bytes: MutableMapping[int, bytes] = {
-            token_id: spelling.inside(token)
+            token_id: token_bytes.inside(token)
             for token_id in backend.get_vocab().values()
             if token_id not in self._special and (token := backend.id_to_token(token_id))
         }
@@ -71,8 +78,8 @@ class Tokenizer:
         config = TokenizerConfig.read(folder, config_path)
         backend = read_backend(folder, config)
         decoder = None if backend.decoder is None else json.loads(backend.decoder.__getstate__())
-        spelling = token_bytes_for(decoder)
-        if spelling is None:
+        token_bytes = token_bytes_for(decoder)
+        if token_bytes is None:
             raise TokenizerError(
                 f"The tokenizer in {folder} has a decoder that is neither byte-level nor SentencePiece; "
                 "use the tokenizer.json that was published with the model."
@@ -80,11 +87,11 @@ class Tokenizer:
         if chat_template is None:
             templates = read_templates(folder, config, config_first=config_path is not None)
         else:
-            templates = Templates(check_given_template(chat_template))
+            templates = Templates(_check_given_template(chat_template))
         named = config.named_tokens(backend.get_vocab())
         end_ids = read_eos_token_ids(folder, backend.token_to_id, named.get("eos_token"), templates)
         converted = b"" if (folder / "tokenizer.json").exists() else backend.to_str().encode()
-        return cls(backend, spelling, end_ids, templates, named, Origin(folder, config_path, converted))
+        return cls(backend, token_bytes, end_ids, templates, named, Origin(folder, config_path, converted))
 
     def changed(self, changes: Changes) -> "Tokenizer":
         """Return an adapter's tokenizer, which shares memory with this one, or this one if they are equal."""
@@ -102,7 +109,8 @@ class Tokenizer:
             other._changed_ids = {token.content: at for at, token in tokens.items()}
             other._special = self._special - tokens.keys() | {at for at in tokens if tokens[at].special}
             own = {
-                at: b"" if one.special else self._spelling.inside(one.content) for at, one in tokens.items()
+                at: b"" if one.special else self._token_bytes.inside(one.content)
+                for at, one in tokens.items()
             }
             other._bytes = ChainMap(own, self._bytes)
         return other
@@ -157,7 +165,7 @@ class Tokenizer:
 
     def opening_bytes_of(self, token_id: int) -> bytes:
         """Return what a token adds to an empty text, where SentencePiece drops a leading space."""
-        return b"" if token_id in self._special else self._spelling.opening(self.piece_of(token_id))
+        return b"" if token_id in self._special else self._token_bytes.opening(self.piece_of(token_id))
 
     def label(self, token_id: int) -> str:
         r"""Show a token on its own. Part of a character is shown as OpenAI does: `bytes:\xe2\x82`."""
@@ -168,3 +176,14 @@ class Tokenizer:
             return raw.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def _check_given_template(source: str) -> str:
+    """Check the syntax of --chat-template. A model's own broken template fails only its chat requests."""
+    try:
+        ENVIRONMENT.parse(source)
+    except TemplateSyntaxError as error:
+        raise TokenizerError(
+            f"--chat-template is not valid Jinja (line {error.lineno}: {error.message}); correct it."
+        ) from error
+    return source

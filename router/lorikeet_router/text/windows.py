@@ -24,7 +24,7 @@ _LOOKAHEAD = 256
 
 # A prefix space moves the token boundaries in a run like "aaaa", and starting a little aside moves them back.
 _SHIFTS = sorted(range(-16, 17), key=abs)
-_BLANKS = re.compile(r"\s*")
+_BLANKS = re.compile(r"[^\S\x1c-\x1f]*")  # Unicode's whitespace; Python's has four more characters
 
 
 def tokenize_in_windows(
@@ -32,21 +32,44 @@ def tokenize_in_windows(
 ) -> Iterator[tuple[Tokens, int]]:
     """Yield the tokens of each window in turn, with the number of characters that are done."""
     start, done, size = 0, 0, WINDOW
+    cuts: list[int] = []  # where swallowed blanks were taken out of `text`
+    removed = [0]  # how many characters the first 0, 1, ... cuts took out
+
+    def restored(tokens: Tokens) -> Tokens:
+        tokens[:, 1:3] += np.array(removed)[np.searchsorted(cuts, tokens[:, 1:3])]
+        return tokens
+
     while True:
         end = start + size
         tokens = _encode(tokenizer, text, start, end, add_special_tokens)
         if end >= len(text):
-            yield _between(tokens, done, len(text) + 1), len(text)
+            yield restored(_between(tokens, done, len(text) + 1)), len(text) + removed[-1]
             return
         seam = end - _OVERLAP * 3 // 4
         if (next_start := _next_start(tokenizer, text, tokens, seam, end)) is not None:
-            yield _between(tokens, done, seam), seam
+            yield restored(_between(tokens, done, seam)), seam + removed[-1]
             start, done, size = next_start, seam, WINDOW
+        elif run := _swallowed_run(text, tokens, done, end):
+            text = text[: run.start] + text[run.stop :]
+            cuts.append(run.start)
+            removed.append(removed[-1] + len(run))
         elif (size := 2 * size) > _MAX_WINDOW:
             raise InvalidRequestError(
-                f"the text after character {done} has no place to split it within {_MAX_WINDOW} characters, "
-                "as in a huge run of blanks beside a special token; shorten that run"
+                f"the text after character {done + removed[-1]} has no place to split it within "
+                f"{_MAX_WINDOW} characters; shorten its longest word"
             )
+
+
+def _swallowed_run(text: str, tokens: Tokens, done: int, end: int) -> range:
+    """Find blanks at the window's end that one token swallows, as Phi-3's `<|user|>` does those after it.
+
+    No window can be joined inside such a run, but most of it can be taken out without changing any token.
+    """
+    start = done + len(text[done:end].rstrip()) + _OVERLAP
+    blanks = _BLANKS.match(text, start)
+    assert blanks is not None
+    is_swallowed = start < end <= blanks.end() and not len(_between(tokens, start, end))
+    return range(start, blanks.end() - 1) if is_swallowed else range(0)
 
 
 def _next_start(tokenizer: Tokenizer, text: str, tokens: Tokens, seam: int, end: int) -> int | None:

@@ -1,4 +1,4 @@
-"""Two ways of sharing the event loop."""
+"""Helpers for running work on the event loop."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ _TURN_SECONDS = 0.001
 
 
 async def gather(work: Sequence[Awaitable[T]]) -> list[T]:
-    """Like `gather`, but the first failure stops the rest."""
+    """Like `asyncio.gather`, but the first failure cancels the rest."""
     if len(work) == 1:
         return [await work[0]]
     tasks = [asyncio.ensure_future(one) for one in work]
@@ -23,7 +23,7 @@ async def gather(work: Sequence[Awaitable[T]]) -> list[T]:
 
 
 async def yield_to_loop(items: Iterable[T]) -> AsyncIterator[T]:
-    """For long loops: the engine's steps and the streams get their turns between the items."""
+    """Iterate over `items`, and yield to the event loop every millisecond so that streams keep flowing."""
     turn_ends_at = time.perf_counter() + _TURN_SECONDS
     for item in items:
         yield item

@@ -1,10 +1,11 @@
-"""Work that is done once, however many ask for it."""
+"""Single flight: concurrent callers with the same key share one run of the work."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+from cachetools import LRUCache
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -28,14 +29,12 @@ class SingleFlight(Generic[K, V]):
         self, work: Callable[[K], Coroutine[None, None, V]], capacity: int, linger: float = 0.0
     ) -> None:
         self._work = work
-        self._capacity = capacity
         self._linger = linger
         self._running: dict[K, _Run[V]] = {}
-        self._results: OrderedDict[K, V] = OrderedDict()
+        self._results: LRUCache[K, V] = LRUCache(capacity)
 
     async def get(self, key: K) -> V:
         if key in self._results:
-            self._results.move_to_end(key)
             return self._results[key]
         if (run := self._running.get(key)) is None:
             run = self._running[key] = _Run(asyncio.create_task(self._work(key)))
@@ -63,7 +62,5 @@ class SingleFlight(Generic[K, V]):
         if self._running.get(key) is not run:
             return
         del self._running[key]
-        if not failed:
+        if not failed and self._results.maxsize:
             self._results[key] = run.task.result()
-            if len(self._results) > self._capacity:
-                self._results.popitem(last=False)

@@ -16,14 +16,13 @@ import pytest
 from lorikeet_router.errors import GenerationError, InvalidRequestError, OverloadedError
 from lorikeet_router.pipeline.request import Grammar
 from lorikeet_router.structured.grammars import compiler as compiler_module
-from lorikeet_router.structured.grammars import processes
 from lorikeet_router.structured.grammars.compiler import MOST_CHARACTERS, Compiler
-from lorikeet_router.text.changes import Changes
-from lorikeet_router.text.config import AddedToken
+from lorikeet_router.text.config import AddedToken, Changes
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.utils import helper_process
 from lorikeet_router.utils.fair_share import current_tenant
-from tests.support.tiny_tokenizers import END, write_tokenizer
+from tests.support.tiny_tokenizers import END, USER, write_tokenizer
 
 SIZE = 1003  # more than the tokenizer has, and no whole number of bytes
 SPARE_END = 999
@@ -128,6 +127,42 @@ def test_an_adapter_has_its_own_tokens(run, rig, tokenizer):
     for used, allowed in [(tokenizer, False), (own, True)]:
         constraint = run(rig.constrain(regex(r"\[x\]"), used))
         assert (new in ids_in(run(constraint.masks([]))[0])) == allowed
+
+
+def test_a_renamed_token_has_its_new_text(run, rig, tokenizer):
+    at = tokenizer.id_of(USER)
+    as_text = tokenizer.changed(Changes(tokens={at: AddedToken(content="<think>")}))
+    as_special = tokenizer.changed(Changes(tokens={at: AddedToken(content="<think>", special=True)}))
+    for used, text, allowed in [
+        (as_text, "<think>", True),
+        (as_text, USER, False),
+        (as_special, "<think>", False),
+        (tokenizer, "<think>", False),
+    ]:
+        constraint = run(rig.constrain(regex(re.escape(text)), used))
+        assert (at in ids_in(run(constraint.masks([]))[0])) == allowed
+
+
+@pytest.mark.parametrize(
+    ("value", "keeps_pattern"),
+    [
+        ({"type": "integer", "minimum": 3, "maximum": 2}, True),
+        ({"type": "integer", "enum": ["a"]}, True),
+        ({"type": "integer", "allOf": [{"minimum": 3}, {"maximum": 2}]}, False),
+        (json.loads(slow(0).text), False),
+    ],
+    ids=range(4),
+)
+def test_a_tool_that_is_not_strict_keeps_what_can_be_enforced(run, tokenizer, value, keeps_pattern):
+    rig = Rig(tokenizer, cpu_seconds=0.5)
+    listed = {"n": value, "s": {"type": "string", "pattern": "^x$"}}
+    text = json.dumps({"type": "object", "properties": listed, "required": ["n", "s"]})
+    lenient, strict = (Grammar("lark", "start: schema_0", (("f", text, one),)) for one in (False, True))
+    assert run(rig.accepts(lenient, '{"n": 1, "s": "x"}'))
+    assert run(rig.accepts(lenient, '{"n": 1, "s": "y"}')) != keeps_pattern
+    assert not run(rig.accepts(lenient, '{"n": 1, "s": 1}')) and not run(rig.accepts(lenient, '{"n": 1}'))
+    with pytest.raises(InvalidRequestError, match="can't be enforced"):
+        run(rig.constrain(strict))
 
 
 def test_sentencepiece_may_start_with_the_space_that_the_text_lacks(run, tmp_path):
@@ -254,7 +289,7 @@ def test_an_answer_goes_on_when_its_process_is_lost(run, started, tokenizer, mon
 
     async def next_masks():
         with monkeypatch.context() as patch:
-            patch.setattr(processes, "_STALL_SECONDS", 0.05 if fault == "suspend" else 60)
+            patch.setattr(helper_process, "STALL_SECONDS", 0.05 if fault == "suspend" else 60)
             asking = asyncio.create_task(constraint.masks([b]))
             await asyncio.sleep(0)
         return await asking

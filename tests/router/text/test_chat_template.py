@@ -7,9 +7,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from lorikeet_router.api.fields.messages import read_messages
 from lorikeet_router.errors import GenerationError, TemplateError
 from lorikeet_router.pipeline.request import Chat
-from lorikeet_router.text.chat_template import ChatTemplate
 from lorikeet_router.text.renderer import Renderer
-from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
+from lorikeet_router.text.tokenizer import ChatTemplate, Tokenizer, TokenizerError
 from lorikeet_router.utils.fair_share import current_tenant
 from tests.support.older_tokenizers import write_json
 from tests.support.tiny_tokenizers import END, USER, write_tokenizer

@@ -1,6 +1,5 @@
 import logging
 from pathlib import Path
-from subprocess import CompletedProcess
 from unittest import mock
 
 import pytest
@@ -29,11 +28,10 @@ from tests.support.tiny_tokenizers import USER
 def load_in_process(folder):
     """Load a tokenizer without the helper process, which takes seconds to import transformers."""
 
-    def run(command, input, **options):
-        document = convert(list(map(Path, command[4:])), TokenizerConfig.model_validate_json(input))
-        return CompletedProcess(command, 0, document.encode(), b"")
+    def call(function, paths, config, timeout):
+        return convert(list(map(Path, paths)), TokenizerConfig.model_validate_json(config))
 
-    with mock.patch("lorikeet_router.text.backend.subprocess", run=run):
+    with mock.patch("lorikeet_router.text.backend.call_blocking", call):
         return Tokenizer.load(folder)
 
 
@@ -124,6 +122,29 @@ def test_the_models_type_gives_the_rules_if_no_class_is_named(tmp_path):
     assert load_in_process(tmp_path).encode(text) != judge.encode(text)
     write_json(tmp_path / "config.json", {"model_type": "qwen2"})
     assert Tokenizer.load(tmp_path).encode(text) == judge.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("config", "model"),
+    [
+        ({}, {"model_type": "gpt2"}),
+        ({}, {"model_type": "phi"}),
+        ({}, {"model_type": "qwen3"}),
+        ({}, {"model_type": "llama"}),
+        ({}, {"model_type": "gpt2", "tokenizer_class": "Qwen2Tokenizer"}),
+        ({"tokenizer_class": "GPT2Tokenizer"}, {"model_type": "qwen2"}),
+        ({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, {"model_type": "llama"}),
+        ({"tokenizer_class": "CodeGenTokenizer"}, {"model_type": "phi"}),
+        ({"tokenizer_class": "PreTrainedTokenizerFast"}, {"model_type": "llama"}),
+    ],
+)
+def test_a_bare_vocabulary_is_split_as_autotokenizer_splits_it(tmp_path, config, model):
+    write_merges(tmp_path)
+    write_json(tmp_path / "tokenizer_config.json", config)
+    write_json(tmp_path / "config.json", model)
+    text = "the (x 2024 e\u0301  hello's\n\n"
+    judge = AutoTokenizer.from_pretrained(tmp_path)
+    assert load_in_process(tmp_path).encode(text, False) == judge.encode(text, add_special_tokens=False)
 
 
 def test_a_checkpoints_code_is_never_run(tmp_path):

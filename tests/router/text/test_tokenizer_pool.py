@@ -9,7 +9,6 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, processors, trainers
 
-from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.text.tokenizer_pool import TokenizerPool
 from lorikeet_router.text.windows import WINDOW
@@ -35,6 +34,7 @@ TEXTS = {
     "emoji": "🦜" * (WINDOW + 99),
     "special tokens": USER * 4000,
     "blanks that a token swallows": f"the{' ' * 20_000}<left>the<right>{' ' * 20_000}the{END}",
+    "huge swallowed runs": "<right>{0}the <right>{1}x{0}<left>".format(" " * 140_000, "\n" * 140_000),
     "a token on the cut": "the " * (WINDOW // 4 - 1) + f"a{USER} the" * 999,
 }
 
@@ -108,16 +108,6 @@ def test_the_library_sees_only_windows_and_unread_tokens_are_compact(tokenizer):
     tracemalloc.stop()
     assert max(lengths) < 1.1 * WINDOW and held < 4 * len(text)
     assert sum(1 for _ in spans) == len(text)
-
-
-def test_a_text_that_cant_be_split_is_refused(tmp_path):
-    backend = write_tokenizer(tmp_path, "sentencepiece")
-    backend.add_special_tokens([AddedToken("<right>", rstrip=True)])
-    backend.save(str(tmp_path / "tokenizer.json"))
-    with pytest.raises(InvalidRequestError, match="no place to split"):
-        asyncio.run(
-            TokenizerPool().encode(Tokenizer.load(tmp_path), "<right>" + "\n" * 9 * WINDOW, True, None)
-        )
 
 
 def test_huge_prompts_hold_up_nobody_else_and_stop_when_cancelled(tokenizer):

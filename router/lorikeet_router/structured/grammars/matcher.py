@@ -35,7 +35,13 @@ class Matchers:
             others = [grammar.alternative] + ([Grammar("lark", grammar.guard)] if grammar.guard else [])
             self._start.append(list(map(self._compile_naming_culprit, others)))
 
-    def masks(self, answer: int, taken: list[int], drafts: list[int]) -> list[bytes]:
+    def masks(self, answer: int, taken: list[int], drafts: list[int], ended: list[int]) -> list[bytes]:
+        """Advance an answer by `taken`. Return its next mask, and one more for each draft token that fits.
+
+        `ended` are other answers, whose state can be dropped.
+        """
+        for number in ended:
+            self._answers.pop(number, None)
         branches = self._answers.get(answer) or _copy(self._start)
         branches = self._answers[answer] = _consume(branches, taken)
         masks = [self._mask(branches)]
@@ -44,9 +50,6 @@ class Matchers:
             with suppress(RefusalError):
                 self._look_ahead(_copy(branches), drafts, masks)
         return masks
-
-    def forget(self, answer: int) -> None:
-        self._answers.pop(answer, None)
 
     def _compile_naming_culprit(self, grammar: Grammar) -> LLMatcher:
         try:
@@ -97,7 +100,10 @@ class Matchers:
         return mask
 
     def _own_mask(self, matcher: LLMatcher) -> bytes:
-        """Empty at a dead end, where llguidance offers the end token as if the answer were whole."""
+        """Return one matcher's mask.
+
+        It is empty at a dead end, where llguidance offers the end token as if the answer were whole.
+        """
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise RefusalError(_reason(matcher.get_error()))
@@ -114,7 +120,7 @@ def _consume(branches: _Branches, tokens: list[int]) -> _Branches:
 
 
 def _reason(error: str) -> str:
-    """Leave out llguidance's places and excerpts, which are those of our Lark and not of the request."""
+    """Shorten llguidance's error. Its line numbers and excerpts refer to our Lark, not to the request."""
     text = re.split(r"\n +\d+ \| ", error)[0]
     text = re.sub(r"^at \d+\(\d+\): |Enable 'coerce_one_of'.*", "", text)
     if "does not fetch resources" in text:

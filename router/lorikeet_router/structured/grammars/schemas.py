@@ -22,6 +22,7 @@ _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "anyOf", "oneOf", "a
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples"}
 _IMPLIED_TYPES = {"object": {"properties"}, "array": {"items", "prefixItems"}, "string": {"pattern"}}
+_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _MOST_ARRAYS = 1024  # listed for one `uniqueItems`; llguidance follows up to 2000 alternatives at once
 
 # llguidance's own formats allow the year 0, 29 February of any year and a 61st second, which parsers refuse.
@@ -53,8 +54,35 @@ def json_rule(text: str, strict: bool) -> str:
         for part in _parts(schema):
             _relax(part, schema)
         if _compiles(_rule(schema)):
+            return _rule(schema)
+    for depth in () if strict else (3, 0):  # the schema contradicts itself across several of its parts
+        if _compiles(_rule(schema)):
             break
+        schema = json.loads(outline(text, depth))
+        _rewrite(schema, 0)
     return _rule(schema)
+
+
+def outline(text: str, depth: int) -> str:
+    """Cut a tool's schema down to its names, types and `required`, for `depth` levels of nesting."""
+    root = json.loads(text)
+
+    def cut(part: object, depth: int) -> Schema:
+        part = _resolved(part, root)
+        kept = {"type": part["type"]} if part.get("type") in _TYPES else {}
+        if part.get("nullable") is True:
+            kept["nullable"] = True
+        if depth and isinstance(listed := part.get("properties"), dict):
+            kept["properties"] = {name: cut(one, depth - 1) for name, one in listed.items()}
+            if isinstance(required := part.get("required"), list):
+                kept["required"] = [name for name in required if isinstance(name, str)]
+            if part.keys() & _SAYS_MORE_KEYS and part.get("additionalProperties") is not False:
+                kept["additionalProperties"] = True
+        if depth and isinstance(part.get("items"), dict) and "prefixItems" not in part:
+            kept["items"] = cut(part["items"], depth - 1)
+        return kept
+
+    return json.dumps(cut(root, depth) | {"type": "object"})
 
 
 def _rewrite(schema: Schema, most_arrays: int) -> None:
@@ -86,7 +114,8 @@ def _rule(schema: Schema) -> str:
 
 @cache
 def _compiles(rule: str) -> bool:
-    return not LLMatcher.validate_grammar(f"start: {rule}")
+    _, errors_and_warnings = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+    return not errors_and_warnings
 
 
 def _parts(schema: Schema) -> Iterator[Schema]:
@@ -293,6 +322,9 @@ def _relax(part: Schema, root: Schema) -> None:
             del part[key]
             if key == "patternProperties":  # or else no name would be left
                 part.pop("additionalProperties", None)
+    if not part.keys() & {"$ref", *_HOLD_SCHEMAS, *_NAME_SCHEMAS} and not _compiles(_rule(part)):
+        for key in part.keys() - {"type"}:  # they contradict each other, as a minimum above the maximum does
+            del part[key]
 
 
 def _without_schemas(key: str, value: object) -> object:

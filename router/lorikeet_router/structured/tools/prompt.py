@@ -9,10 +9,11 @@ import itertools
 import json
 import re
 import secrets
-from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
+
+from cachetools import LRUCache
 
 from lorikeet_router.errors import TemplateError
 from lorikeet_router.pipeline.request import Chat, Message, Tools
@@ -27,7 +28,7 @@ _INTRODUCTION = "You have these tools:"
 class Prompter:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
-        self._syntaxes: OrderedDict[Hashable, CallSyntax] = OrderedDict()
+        self._syntaxes: LRUCache[Hashable, CallSyntax] = LRUCache(_MOST_SYNTAXES)
 
     async def syntax(self, tokenizer: Tokenizer) -> CallSyntax:
         template, changes = tokenizer.tool_template, tokenizer.changes
@@ -35,9 +36,6 @@ class Prompter:
         if (syntax := self._syntaxes.get(key)) is None:
             syntax = await derive(lambda chat: self._renderer.render(template, chat), tokenizer)
             self._syntaxes[key] = syntax
-            if len(self._syntaxes) > _MOST_SYNTAXES:
-                self._syntaxes.popitem(last=False)
-        self._syntaxes.move_to_end(key)
         return syntax
 
     async def render(self, tokenizer: Tokenizer, chat: Chat) -> str:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from lorikeet_router.errors import TemplateError
 from lorikeet_router.pipeline.request import Chat, Message, Tools
-from lorikeet_router.text.chat_template import ChatTemplate
-from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.text.tokenizer import ChatTemplate, Tokenizer
 
 NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")  # of a function
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
