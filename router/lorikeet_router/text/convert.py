@@ -21,7 +21,8 @@ def convert(paths: list[Path], config: TokenizerConfig) -> str:
     if config.tokenizer_class and not hasattr(transformers, config.tokenizer_class.removesuffix("Fast")):
         raise ValueError(f"transformers doesn't know the rules of {config.tokenizer_class}")
     settings = config.model_dump(include={"tokenizer_class", "legacy", "add_prefix_space"}, exclude_none=True)
-    model_type = read_json(paths[0].parent / "config.json").get("model_type")
+    model = read_json(paths[0].parent / "config.json")
+    model = {key: model[key] for key in ("model_type", "tokenizer_class") if model.get(key)}
     loader = transformers.AutoTokenizer.from_pretrained
     if paths[0].name == "tokenizer.model":
         # These models' published files put a space after added tokens, though they say `legacy: false`.
@@ -32,15 +33,15 @@ def convert(paths: list[Path], config: TokenizerConfig) -> str:
             config.family == "Llama" and config.add_prefix_space is not False
         ):
             loader = transformers.TokenizersBackend.from_pretrained
-        model_type = None
-    elif model_type is None:
+        model = {}
+    elif not model:
         settings.setdefault("tokenizer_class", "GPT2Tokenizer")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for path in paths:
             (folder / path.name).symlink_to(path.resolve())
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-        (folder / "config.json").write_text(json.dumps({"model_type": model_type} if model_type else {}))
+        (folder / "config.json").write_text(json.dumps(model))
         tokenizer = loader(folder, local_files_only=True, trust_remote_code=False)
     return str(tokenizer.backend_tokenizer.to_str())
 

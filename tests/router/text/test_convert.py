@@ -130,12 +130,10 @@ def test_the_models_type_gives_the_rules_if_no_class_is_named(tmp_path):
         ({}, {"model_type": "gpt2"}),
         ({}, {"model_type": "phi"}),
         ({}, {"model_type": "qwen3"}),
-        ({}, {"model_type": "llama"}),
         ({}, {"model_type": "gpt2", "tokenizer_class": "Qwen2Tokenizer"}),
         ({"tokenizer_class": "GPT2Tokenizer"}, {"model_type": "qwen2"}),
         ({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, {"model_type": "llama"}),
         ({"tokenizer_class": "CodeGenTokenizer"}, {"model_type": "phi"}),
-        ({"tokenizer_class": "PreTrainedTokenizerFast"}, {"model_type": "llama"}),
     ],
 )
 def test_a_bare_vocabulary_is_split_as_autotokenizer_splits_it(tmp_path, config, model):
@@ -145,6 +143,16 @@ def test_a_bare_vocabulary_is_split_as_autotokenizer_splits_it(tmp_path, config,
     text = "the (x 2024 e\u0301  hello's\n\n"
     judge = AutoTokenizer.from_pretrained(tmp_path)
     assert load_in_process(tmp_path).encode(text, False) == judge.encode(text, add_special_tokens=False)
+
+
+@pytest.mark.parametrize("config", [{}, {"tokenizer_class": "PreTrainedTokenizerFast"}])
+def test_a_bare_vocabulary_that_autotokenizer_refuses_is_refused(tmp_path, config):
+    write_merges(tmp_path)
+    write_json(tmp_path / "tokenizer_config.json", config)
+    write_json(tmp_path / "config.json", {"model_type": "llama"})
+    for load in (AutoTokenizer.from_pretrained, load_in_process):
+        with pytest.raises(ValueError, match="Couldn't instantiate"):
+            load(tmp_path)
 
 
 def test_a_checkpoints_code_is_never_run(tmp_path):
