@@ -1,4 +1,4 @@
-"""The client's methods, written once: each says what to send and how to read the reply, and sends nothing."""
+"""The methods of both clients. Each returns a `Call`: what to send, and how to parse the reply."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -76,13 +76,13 @@ def chat_stream(messages: Messages, **options: Unpack[ChatOptions]) -> Call[Chat
 
 
 def embed(text: str, **options: Unpack[EmbedOptions]) -> Call[list[float]]:
-    """A text's vector, from the served model with the adapter."""
+    """Return a text's embedding, from the served model with the adapter."""
     body = _native_body(text, options, EmbedOptions)
     return Call("embed", body, lambda reply: reply["embeddings"], options.get("adapter"))
 
 
 def embed_batch(texts: list[str], **options: Unpack[EmbedOptions]) -> Call[list[list[float]]]:
-    """A vector for each text."""
+    """Return an embedding for each text."""
     return Call(
         "v1/embeddings",
         {"input": texts} | spelt(options, EmbedOptions, OPENAI_NAMES),
@@ -92,13 +92,13 @@ def embed_batch(texts: list[str], **options: Unpack[EmbedOptions]) -> Call[list[
 
 
 def classify(text: str, **options: Unpack[ClassifyOptions]) -> Call[list[Label]]:
-    """The labels of an adapter's classification head, the best first."""
+    """Classify a text with an adapter's classification head. The best label comes first."""
     body = _native_body(text, options, ClassifyOptions)
     return Call("classify", body, lambda reply: read_all(Label, reply), options.get("adapter"))
 
 
 def classify_batch(texts: list[str], **options: Unpack[ClassifyOptions]) -> Call[list[list[Label]]]:
-    """The labels for each text."""
+    """Classify each text."""
     return Call(
         "classify_batch",
         _native_body(texts, options, ClassifyOptions),
@@ -108,24 +108,24 @@ def classify_batch(texts: list[str], **options: Unpack[ClassifyOptions]) -> Call
 
 
 def tokenize(text: str, **options: Unpack[TokenizeOptions]) -> Call[list[Span]]:
-    """The tokens that `generate` would start from."""
+    """Return the tokens that `generate` would start from."""
     body = _native_body(text, options, TokenizeOptions)
     body["add_special_tokens"] = body["parameters"].pop("add_special_tokens", None)
     return Call("tokenize", body, lambda reply: read_all(Span, reply), options.get("adapter"))
 
 
 def info() -> Call[ServerInfo]:
-    """The model, and the server's limits."""
+    """Describe the model and the server's limits."""
     return Call("info", None, lambda reply: read(ServerInfo, reply))
 
 
 def adapters(*, hub_token: str | None = None) -> Call[list[AdapterInfo]]:
-    """The adapters and blends that have been used or loaded, with the token's private ones."""
+    """List the adapters and blends that have been used or loaded, including the token's private ones."""
     return Call("adapters", None, lambda reply: read_all(AdapterInfo, reply["adapters"]), bearer=hub_token)
 
 
 def available_adapters(prefix: str = "") -> Call[AvailableAdapters]:
-    """The ids of the adapters that the server's roots hold, whether or not they have been used."""
+    """List the adapters in the server's adapter roots, whether or not they have been used."""
 
     def ids(reply: Any) -> AvailableAdapters:
         return AvailableAdapters([card["id"] for card in reply["available"]], reply["truncated"])

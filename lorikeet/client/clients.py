@@ -1,4 +1,4 @@
-"""The two clients. Their methods are those of calls.py, and only the waiting is written twice."""
+"""The blocking and the asyncio client. Both get their methods from calls.py."""
 
 import inspect
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
@@ -21,7 +21,7 @@ _TIMEOUT = 600.0  # an unstreamed answer is silent until its last token
 
 
 def _like(call: Callable[..., Any], method: Method) -> Method:
-    """So that `help` shows the call's name, text and parameters."""
+    """Copy the call's name, docstring and parameters to the method, so that `help` shows them."""
     own, *_ = inspect.signature(method).parameters.values()
     signature = inspect.Signature(
         [own.replace(annotation=own.empty), *inspect.signature(call).parameters.values()]
@@ -71,7 +71,7 @@ def _awaited_stream(
 
 
 class Client:
-    """Talks to a Lorikeet server. Threads may share one. `timeout` is the longest silence, in seconds."""
+    """Talks to a Lorikeet server. Threads may share one. `timeout` is the read timeout in seconds."""
 
     def __init__(
         self, url: str = _URL, *, api_key: str | None = None, timeout: float | None = _TIMEOUT

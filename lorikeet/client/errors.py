@@ -95,7 +95,7 @@ _BY_KIND: dict[str | None, type[ServerError]] = {
     "classification_failure": ClassificationError,
     "internal": InternalError,
 }
-# For the kinds that say no more than their status, and for a proxy's errors, which have none.
+# The exception by HTTP status, for generic error types and for a proxy's errors, which have no type.
 _BY_STATUS: dict[int | None, type[ServerError]] = {
     **dict.fromkeys((400, 413, 422), ValidationError),
     **dict.fromkeys((401, 403), UnauthorizedError),
@@ -107,7 +107,7 @@ _BY_STATUS: dict[int | None, type[ServerError]] = {
 
 
 def server_error(body: object, status: int | None = None, retry_after: str = "") -> ServerError:
-    """`body` is the parsed JSON of either dialect's error, or the text of a reply that is no JSON."""
+    """Build the exception for an error reply. `body` is its parsed JSON, or its text if it isn't JSON."""
     fields = body if isinstance(body, dict) else {}
     error, kind = fields.get("error"), fields.get("error_type")
     message = error.get("message") if isinstance(error, dict) else error
@@ -119,7 +119,7 @@ def server_error(body: object, status: int | None = None, retry_after: str = "")
 
 
 def _seconds(retry_after: str) -> float | None:
-    """The header holds seconds or a date."""
+    """Parse a Retry-After header, which holds seconds or a date."""
     if retry_after.isdecimal():
         return float(retry_after)
     with suppress(ValueError, OverflowError):

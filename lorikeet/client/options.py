@@ -1,4 +1,4 @@
-"""What a caller may say besides the text, and how each option is spelt in a request."""
+"""The options of the client's methods, and their translation into request fields."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -94,7 +94,7 @@ _FORMATS = {"schema": "json", "regex": "regex", "choices": "choice"}
 
 
 def spelt(options: Mapping[str, Any], known: type, names: Mapping[str, str]) -> dict[str, Any]:
-    """The fields of a request. `known` is the TypedDict of the options that the method takes."""
+    """Turn options into request fields. `known` is the TypedDict of the method's options."""
     fields: dict[str, Any] = {}
     for name, value in options.items():
         if name not in known.__annotations__:  # the server would ignore most of them

@@ -12,14 +12,14 @@ class Token:
     text: str
     logprob: float
     special: bool
-    top: list["Token"]  # the likeliest at its position, with `top_n_tokens`
+    top: list["Token"]  # the likeliest tokens at this position, with `top_n_tokens`
 
 
 @dataclass(frozen=True, slots=True)
 class PromptToken:
     id: int
     text: str
-    logprob: float | None  # the first has none
+    logprob: float | None  # None for the first token
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,16 +33,16 @@ class Answer:
     text: str
     finish_reason: Literal["length", "eos_token", "stop_sequence"]
     usage: Usage
-    seed: int | None  # None if it is greedy
+    seed: int | None  # None for greedy decoding
     tokens: list[Token] = field(repr=False)
-    prompt: list[PromptToken] = field(repr=False)  # with `prompt_logprobs`
+    prompt: list[PromptToken] = field(repr=False)  # filled if `prompt_logprobs` is set
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """One token of a stream. Only the last has `finish_reason`, `usage` and `seed`."""
 
-    text: str  # these join to the answer; a special token adds none
+    text: str  # the text that this token adds, which is empty for a special token
     token: Token
     finish_reason: Literal["length", "eos_token", "stop_sequence"] | None = None
     usage: Usage | None = None
@@ -57,13 +57,13 @@ class ChatAnswer:
 
     @property
     def message(self) -> dict[str, str]:
-        """To append to the conversation."""
+        """The answer as a message, to append to the conversation."""
         return {"role": "assistant", "content": self.text}
 
 
 @dataclass(frozen=True, slots=True)
 class ChatChunk:
-    """Only the last has `finish_reason` and `usage`."""
+    """One piece of a streamed chat answer. Only the last has `finish_reason` and `usage`."""
 
     text: str
     finish_reason: Literal["length", "stop"] | None = None
@@ -97,7 +97,7 @@ class AdapterInfo:
     rank: int
     size_bytes: int
     changes: list[str]
-    labels: list[str]  # of its classification head, if it has one
+    labels: list[str]  # the labels of its classification head, if it has one
     running: int
     requests: int
     last_used: int | None  # Unix time
@@ -130,7 +130,7 @@ class ServerInfo:
 
 
 def read(kind: type[T], reply: Any) -> T:
-    """For a class whose fields are named as in the reply. A newer server's other fields are left out."""
+    """Fill a dataclass from the reply's fields of the same names, ignoring those that it lacks."""
     # A field with a default is one that an older server doesn't send.
     sent = [each.name for each in fields(kind) if each.default is MISSING or each.name in reply]  # type: ignore[arg-type]
     return kind(**{name: reply[name] for name in sent})
@@ -167,7 +167,7 @@ def read_chat_answer(reply: Any) -> ChatAnswer:
 
 
 class ChatChunkReader:
-    """OpenAI's stream has its usage in an event after the last token's. Here they make one chunk."""
+    """Parses a chat stream, and merges the usage event at its end into the last token's chunk."""
 
     def __init__(self) -> None:
         self._last = ChatChunk("")

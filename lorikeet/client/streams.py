@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class Stream(Generic[T]):
-    """The request is sent when the first chunk is asked for."""
+    """A streamed answer. The request is sent when the first chunk is asked for."""
 
     def __init__(self, chunks: Generator[T, None, None]) -> None:
         self._chunks = chunks
@@ -29,7 +29,7 @@ class Stream(Generic[T]):
 
 
 class AsyncStream(Generic[T]):
-    """The request is sent when the first chunk is asked for."""
+    """A streamed answer. The request is sent when the first chunk is asked for."""
 
     def __init__(self, chunks: AsyncGenerator[T, None]) -> None:
         self._chunks = chunks

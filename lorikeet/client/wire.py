@@ -1,4 +1,4 @@
-"""From a call to HTTP and back: all that the two clients share but the waiting."""
+"""Turns calls into HTTP requests, and replies into results or errors, for both clients."""
 
 import json
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ class Wire:
         }
 
     def request(self, call: Call[Any]) -> dict[str, Any]:
-        """The arguments of httpx2's `request` and `stream`."""
+        """Return the arguments for httpx2's `request` and `stream`."""
         if call.bearer and self._authorization:
             raise ValueError("a server with an API key lists no private adapter; leave `hub_token` out")
         headers = self._authorization | _bearer(call.bearer, "hub_token")
@@ -85,7 +85,7 @@ def is_stream(response: httpx2.Response) -> bool:
 
 
 def refusal(response: httpx2.Response) -> Exception:
-    """For a reply that has been read, and isn't what was asked for."""
+    """Return the exception for an error reply whose body has been read."""
     if not response.is_error:
         return _unexpected(f"{response.status_code} {response.headers.get('location', response.text)}")
     try:
@@ -96,7 +96,7 @@ def refusal(response: httpx2.Response) -> Exception:
 
 
 class Events(Generic[AnyChunk]):
-    """Makes chunks of a stream's bytes, and knows whether the last has come."""
+    """Parses server-sent events into chunks, and tracks whether the last one has arrived."""
 
     def __init__(self, call: Call[AnyChunk | None]) -> None:
         self.started = False

@@ -31,7 +31,7 @@ _MOST_FLAWS = 8  # shown for one mix; the JSON has every error
 
 
 def bench(args: Namespace) -> int:
-    """Return the exit status."""
+    """Run the benchmark, and return the exit status."""
     try:
         return _bench(args)
     except BenchmarkError as error:
@@ -84,7 +84,7 @@ def _find_target(args: Namespace, load: Load) -> tuple[Target, list[str]]:
 
 
 def _generates(args: Namespace, target: Target, adapter: str) -> bool:
-    """Try an adapter with one token. --no-warm-up takes it on trust, since a try would load it."""
+    """Try an adapter with one token. --no-warm-up skips this, since it would load the adapter."""
     if args.no_warm_up:
         return True
     (reply,) = run_load(
@@ -113,7 +113,7 @@ def _load_of(args: Namespace) -> Load:
 
 
 def _mixes_of(args: Namespace, load: Load, adapters: list[str]) -> dict[str, list[str]]:
-    """Each mix's adapters."""
+    """Return the mixes to run, each with its adapters."""
     of_mix = {
         "base": [],
         "identical": adapters[:1],
@@ -143,7 +143,7 @@ def _run_mix(
         requests = draw_requests(short, adapters[::-1], args.vocab, random.Random())
         warm_up = summarize(run_load(target, requests, load.concurrency, args.timeout, f"{mix}, warming up"))
         if warm_up.failed == warm_up.requests:
-            get(target.address, "/v1/models")  # which says so if the server has gone
+            get(target.address, "/v1/models")  # raises a clearer error if the server has gone
             raise BenchmarkError(
                 f"Every request of the {mix} mix fails ({next(iter(warm_up.errors))}). If that is about the "
                 f"prompt, try --vocab below {args.vocab}, or --text; if about a name, --model or --adapters."

@@ -1,4 +1,4 @@
-"""/v1/completions: how a request is spelled for a server, and what its stream says afterwards."""
+"""Builds /v1/completions requests, and parses their recorded streams."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -50,7 +50,7 @@ class Reply:
     request: Request
     began: float
     ended: float
-    token_times: list[float] = field(default_factory=list)  # of the events that brought tokens
+    token_times: list[float] = field(default_factory=list)  # when each event with a token arrived
     text: str = ""
     new_tokens: int = 0
     prompt_tokens: int = 0  # 0 if the server reports no usage
@@ -89,7 +89,7 @@ def describe_refusal(exchange: Exchange) -> str:
 
 
 def printable(text: object) -> str:
-    """A server's words, as one line that can't steer a terminal."""
+    """Return a server's text as one line without control characters."""
     line = " ".join(str(text).split())[:_LONGEST_ERROR]
     return "".join(character if character.isprintable() else "?" for character in line)
 
@@ -105,7 +105,7 @@ def _read_events(exchange: Exchange, reply: Reply) -> str | None:
             reply.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
         for choice in event.get("choices") or ():
             finished_at = arrival if choice.get("finish_reason") else finished_at
-            # Some servers close with an event that has no token. Any other may be half a character.
+            # An empty last event has no token. An earlier empty one is a token with half a character.
             if choice.get("text") or not choice.get("finish_reason"):
                 reply.token_times.append(arrival)
                 reply.text += choice.get("text") or ""

@@ -18,7 +18,7 @@ Card = dict[str, Any]
 
 
 def get(address: Address, path: str) -> Any:
-    """The route's JSON, or None if the server has no such route."""
+    """Return a route's JSON, or None if the server has no such route."""
     exchange = Exchange(address, path)
     run_client(exchange.run(_TIMEOUT_SECONDS))
     if exchange.failure:
@@ -44,7 +44,7 @@ def find_model(address: Address) -> str:
 
 
 def find_lora_ids(address: Address) -> list[str] | None:
-    """The numbers of llama-server's adapters, or None for any other server."""
+    """Return the numbers of llama-server's adapters, or None for any other server."""
     listing = get(address, "/lora-adapters")
     if not isinstance(listing, list):
         return None
@@ -52,7 +52,7 @@ def find_lora_ids(address: Address) -> list[str] | None:
 
 
 def find_adapters(address: Address, wanted: int, generates: Callable[[str], bool]) -> list[str]:
-    """Return those that /v1/models names, as vLLM does, and those that Lorikeet has served since its start.
+    """Return the adapters that /v1/models lists, and those that Lorikeet has served since its start.
 
     Lorikeet also lists its roots' unread folders, any of which may be a classifier or for another model.
     They are tried with `generates`, and only until there are `wanted` adapters.

@@ -1,4 +1,4 @@
-"""A measurement's one expected failure."""
+"""The error that ends a benchmark with a message."""
 
 
 class BenchmarkError(Exception):

@@ -22,7 +22,7 @@ class Address:
     host: str
     port: int
     tls: bool = False
-    prefix: str = ""  # of every path, in front of /v1
+    prefix: str = ""  # the part of every path in front of /v1
     api_key: str | None = field(default=None, repr=False)
 
     @classmethod
@@ -59,14 +59,14 @@ class Address:
 
 
 class Exchange(asyncio.Protocol):
-    """A GET, or with a body a POST. Times are `time.perf_counter`'s."""
+    """One GET, or POST if there is a body, with its timed reply. Times are from `time.perf_counter`."""
 
     def __init__(self, address: Address, path: str, body: bytes | None = None) -> None:
         self.status = 0
-        self.pieces: list[tuple[float, bytes]] = []  # of the reply's body, each with its arrival
-        self.events = 0  # roughly, to follow a stream while it runs
+        self.pieces: list[tuple[float, bytes]] = []  # the reply's body, with arrival times
+        self.events = 0  # an estimate, for the progress bar
         self.began = self.ended = 0.0
-        self.failure: str | None = None  # of the connection; a status is none
+        self.failure: str | None = None  # why the connection failed; an error status doesn't count
         self._address = address
         self._message = address.encode(path, body)
         self._has_known_end = False
@@ -76,7 +76,7 @@ class Exchange(asyncio.Protocol):
         return b"".join(piece for _, piece in self.pieces)
 
     async def run(self, timeout: float, due: float | None = None) -> None:
-        """Failures are noted, not raised. Given `due`, its time counts from then, even if we are late."""
+        """Send the request, and record any failure. Latency counts from `due`, even if we send late."""
         loop, address, transport = asyncio.get_running_loop(), self._address, None
         self._parser, self._over = httptools.HttpResponseParser(self), asyncio.Event()
         self.began = due or time.perf_counter()

@@ -1,10 +1,8 @@
 """Sends requests, in a closed loop or at set times."""
 
 import asyncio
-import resource
 import time
 from collections.abc import Coroutine, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import uvloop
@@ -13,18 +11,19 @@ from tqdm import tqdm
 from lorikeet.commands.bench.completions import Reply, Target, read_reply
 from lorikeet.commands.bench.exchange import Exchange
 from lorikeet.commands.bench.traffic import Request
+from lorikeet_router.utils.descriptors import raise_open_file_limit
 
 T = TypeVar("T")
 
-_MOST_FILES = 65536
 _REDRAW_SECONDS = 0.5
 
 
 def run_load(
     target: Target, requests: Sequence[Request], pace: int | Sequence[float], timeout: float, label: str
 ) -> list[Reply]:
-    """`pace` is how many are kept in flight, or each one's second of arrival.
+    """Send requests, and return their replies.
 
+    `pace` is the number in flight, or each request's arrival time in seconds.
     Requests are encoded before the clock starts, and replies are parsed after it has stopped.
     """
     exchanges = [target.exchange(request) for request in requests]
@@ -42,12 +41,7 @@ def run_load(
 
 
 def run_client(work: Coroutine[Any, Any, T]) -> T:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _MOST_FILES:  # every stream is a socket, and the usual limit is 1,024
-        with suppress(ValueError, OSError):  # then the requests that find none say so
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (hard if 0 <= hard < _MOST_FILES else _MOST_FILES, hard)
-            )
+    raise_open_file_limit()  # every stream is a socket
     return uvloop.run(work)
 
 
@@ -73,7 +67,7 @@ async def _open_loop(exchanges: list[Exchange], arrivals: Sequence[float], timeo
 async def _show_progress(requests: Sequence[Request], exchanges: list[Exchange], label: str) -> None:
     total = sum(request.new_tokens for request in requests)
     with tqdm(total=total, desc=label, unit=" tokens", leave=False, disable=None, miniters=0) as bar:
-        while not bar.disable:  # it is, unless standard error is a terminal
+        while not bar.disable:  # tqdm disables itself unless standard error is a terminal
             await asyncio.sleep(_REDRAW_SECONDS)
             done = sum(
                 request.new_tokens if exchange.ended else min(exchange.events, request.new_tokens)

@@ -1,4 +1,4 @@
-"""The figures of a run. Its fields are the JSON's."""
+"""Statistics of a run. The field names are those of the JSON output."""
 
 import math
 import statistics
@@ -19,7 +19,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Summary:
-    """A request that failed counts in `seconds` and `errors`, and in no other figure."""
+    """One mix's results. Failed requests add to `seconds`, but not to token counts or latencies."""
 
     requests: int
     failed: int
@@ -37,7 +37,7 @@ class Summary:
     latency_ms: Spread | None
 
     def flaws(self) -> list[str]:
-        """Why the figures aren't those of the work that was asked for."""
+        """List the reasons why these results don't measure the work that was asked for."""
         flaws = [f"{count} of {self.requests} failed: {error}" for error, count in self.errors.items()]
         if self.wrong_length:
             flaws.append(

@@ -1,4 +1,4 @@
-"""What is sent: the standard loads, who asks for which adapter, and when."""
+"""The benchmark's traffic: preset workloads, each request's adapter, and arrival times."""
 
 import itertools
 import random
@@ -18,7 +18,7 @@ class Load:
     adapters: int
 
     def warm_up(self) -> Self:
-        """A full batch of short requests that reaches every adapter, so no timed one waits for a load."""
+        """Return a batch of short requests that loads every adapter before the timed run."""
         requests = max(self.concurrency, self.adapters)
         return replace(self, requests=requests, prompt_tokens=min(self.prompt_tokens, 8), new_tokens=2)
 
@@ -41,9 +41,9 @@ class Request:
 def draw_requests(
     load: Load, adapters: Sequence[str], vocab_size: int, rng: random.Random, zipf: float | None = None
 ) -> list[Request]:
-    """Request i goes to adapter i mod n or, given `zipf`, to the k-th with a chance in proportion to k^-zipf.
+    """Draw requests with random prompts, so that no prefix cache can help.
 
-    Every call draws new prompts, so no prefix cache can help.
+    Adapters are used in turn or, given `zipf`, the k-th with a probability proportional to k^-zipf.
     """
     chosen: Sequence[str | None]
     if not adapters:
@@ -57,5 +57,5 @@ def draw_requests(
 
 
 def poisson_arrivals(count: int, per_second: float, rng: random.Random) -> list[float]:
-    """In seconds from the first."""
+    """Return arrival times, in seconds after the first."""
     return list(itertools.accumulate((rng.expovariate(per_second) for _ in range(count - 1)), initial=0.0))

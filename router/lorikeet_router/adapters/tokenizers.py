@@ -1,4 +1,4 @@
-"""Finds each adapter's tokenizer. Adapters with the same tokenizer files share one."""
+"""Builds and caches each adapter's tokenizer. Adapters with the same tokenizer files share one."""
 
 import asyncio
 import hashlib

@@ -1,4 +1,4 @@
-"""Generated ids to text, one token at a time."""
+"""Incremental detokenization: turns generated ids into text, one token at a time."""
 
 import codecs
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _MARK_BAD_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
 class Detokenizer:
     """Gives the text that each token adds. The bytes of an unfinished character wait for the rest.
 
-    The pieces join to what the tokenizer decodes, but for one case. Where a run of SentencePiece byte
+    The pieces add up to the tokenizer's `decode`, with one exception. Where a run of SentencePiece byte
     tokens holds a bad byte, the tokenizer blanks the whole run, line breaks and whole characters included.
     We have sent those by then, and mark only the bad bytes.
     """

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopMatcher:
-    """Ends the text at the first stop string to be completed, wherever the pieces' borders fall.
+    """Ends the text at the first complete stop string, even one that spans several pieces.
 
     An answer's text leaves out special tokens. A stop string matches that text or, as in transformers, the
     text with the special tokens spelled out.
@@ -52,11 +52,11 @@ class StopMatcher:
         return "" if self._keep else self._tail
 
     def _matches(self, text: str) -> list[tuple[int, int]]:
-        """The end and the start of each stop string's first occurrence."""
+        """Return the end and the start of each stop string's first occurrence."""
         return [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
 
     def _settled_length(self, text: str) -> int:
-        # A position that fails here leaves the tail for good, so each costs once.
+        """Return the length of the prefix in which no stop string can begin. It is never scanned again."""
         for start in range(len(text)):
             rest = text[start:]
             for stop in self._stops:

@@ -72,7 +72,7 @@ class TokenizerPool:
     async def _windows(
         self, tokenizer: Tokenizer, text: str, add_special_tokens: bool
     ) -> AsyncIterator[tuple[Tokens, int]]:
-        """Take a turn for each window, so that a cancelled request costs at most one more."""
+        """Take a slot for each window, so that a cancelled request costs at most one more."""
         windows, done = tokenize_in_windows(tokenizer, text, add_special_tokens), -1
         while done < len(text):
             async with (self._short if len(text) <= WINDOW else self._long).slot():

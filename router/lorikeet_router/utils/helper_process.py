@@ -188,7 +188,7 @@ class HelperPool:
     """Up to `size` helpers for one function, started on demand and shared fairly among tenants."""
 
     def __init__(self, function: str, size: int, cpu_seconds: float = 0, memory_bytes: int = 0) -> None:
-        self._function, self._limits = function, (cpu_seconds, memory_bytes)
+        self._function, self._size, self._limits = function, size, (cpu_seconds, memory_bytes)
         self._slots = FairSemaphore(size)
         self._idle: list[Helper] = []
 
@@ -202,8 +202,6 @@ class HelperPool:
                 if loss.over_limit:
                     raise
                 logger.warning("The helper process for %s %s", self._function, loss)
-                if self._idle:  # makes room for the new one
-                    self._idle.pop().kill()
                 return await self._call(None, arguments)
 
     async def call_once(self, *arguments: object, timeout: float) -> Any:
@@ -220,7 +218,8 @@ class HelperPool:
         try:
             return await helper.call(*arguments)
         finally:
-            if helper.is_busy:  # the caller was cancelled
+            # A helper is still busy if the caller was cancelled.
+            if helper.is_busy or not helper.is_alive or len(self._idle) == self._size:
                 helper.kill()
             else:
                 self._idle.append(helper)

@@ -16,16 +16,12 @@ import pytest
 from lorikeet_router.errors import GenerationError, InvalidRequestError, OverloadedError
 from lorikeet_router.pipeline.request import Grammar
 from lorikeet_router.structured.grammars import compiler as compiler_module
-from lorikeet_router.structured.grammars.compiler import MOST_CHARACTERS, Compiler
+from lorikeet_router.structured.grammars.compiler import MOST_CHARACTERS
 from lorikeet_router.text.config import AddedToken, Changes
-from lorikeet_router.text.detokenizer import Detokenizer
-from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils import helper_process
 from lorikeet_router.utils.fair_share import current_tenant
-from tests.support.tiny_tokenizers import END, USER, write_tokenizer
-
-SIZE = 1003  # more than the tokenizer has, and no whole number of bytes
-SPARE_END = 999
+from tests.support.grammars import SIZE, Rig, ids_in, load
+from tests.support.tiny_tokenizers import END, USER
 
 
 def schema(value):
@@ -41,63 +37,10 @@ def slow(number):
     return schema({"patternProperties": {f"^a{at}$": {} for at in range(3000 + number)}})
 
 
-def ids_in(mask):
-    bits = int.from_bytes(mask, "little")
-    return {at for at in range(8 * len(mask)) if bits >> at & 1}
-
-
 async def until(condition):
     async with asyncio.timeout(60):
         while not condition():
             await asyncio.sleep(0.01)
-
-
-class Rig:
-    def __init__(self, tokenizer, **options):
-        self.tokenizer = tokenizer
-        self.ends = tokenizer.end_ids | {SPARE_END}
-        self.compiler = Compiler(**options)
-        self.held = ExitStack()
-
-    def constrain(self, grammar, tokenizer=None, opens_text=True):
-        tokenizer = tokenizer or self.tokenizer
-        return self.compiler.constrain(grammar, tokenizer, SIZE, self.ends, opens_text, self.held)
-
-    async def accepts(self, grammar, text):
-        constraint, taken = await self.constrain(grammar), []
-        for token in [*self.tokenizer.encode(text), SPARE_END]:
-            if token not in ids_in((await constraint.masks(taken))[0]):
-                return False
-            taken = [token]
-        return True
-
-    async def draw(self, grammar, rng):
-        constraint, taken, text = await self.constrain(grammar), [], ""
-        detokenizer = Detokenizer(self.tokenizer, ())
-        while (token := rng.choice(sorted(ids_in((await constraint.masks(taken))[0])))) not in self.ends:
-            taken, text = [token], text + detokenizer.add(token)
-        return text + detokenizer.flush()
-
-
-@pytest.fixture(scope="module")
-def run():
-    with asyncio.Runner() as runner:
-        yield runner.run
-
-
-def load(folder, kind):
-    write_tokenizer(folder, kind)
-    return Tokenizer.load(folder)
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    return load(tmp_path_factory.mktemp("model"), "byte-level")
-
-
-@pytest.fixture(scope="module")
-def rig(tokenizer):
-    return Rig(tokenizer)
 
 
 def test_a_mask_has_just_the_tokens_that_fit(run, rig, tokenizer):

@@ -1,6 +1,5 @@
 """Schemas as pydantic, zod and transformers write them."""
 
-# ruff: noqa: F811
 import enum
 import json
 import pathlib
@@ -13,7 +12,6 @@ from transformers.utils import get_json_schema
 
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.pipeline.request import Grammar
-from tests.router.structured.test_grammars import rig, run, tokenizer  # noqa: F401
 
 Colour = enum.StrEnum("Colour", ["red", "blue"])
 Letter = enum.StrEnum("Letter", list("abcdefghij"))

@@ -15,6 +15,7 @@ from lorikeet_router.engine.interface import Constraint
 from lorikeet_router.errors import GenerationError, InvalidRequestError, OverloadedError
 from lorikeet_router.pipeline.request import Grammar
 from lorikeet_router.structured.grammars.processes import ForkServer
+from lorikeet_router.structured.grammars.schemas import OUTLINE_DEPTHS
 from lorikeet_router.structured.grammars.worker import MEMORY_BYTES
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.fair_share import FairSemaphore, current_tenant
@@ -24,12 +25,10 @@ logger = logging.getLogger(__name__)
 
 MOST_CHARACTERS = 1_000_000
 _MOST_COMPILING = 4
-_MOST_IN_USE = 256  # different grammars
-_MOST_IDLE = 16  # kept compiled for their next request
-_MOST_VOCABULARIES = 4  # kept ready for new grammars
-_ATTEMPTS = 3  # at one compilation or mask, if processes are lost through no fault of the grammar
-# If tools can't be compiled, the schemas of those that aren't strict are cut to outlines of these depths.
-_OUTLINE_DEPTHS = (3, 0)
+_MOST_IN_USE = 256  # different grammars at once
+_MOST_IDLE = 16  # grammars that stay compiled for their next request
+_MOST_VOCABULARIES = 4  # fork servers that stay ready for new grammars
+_ATTEMPTS = 3  # for one compilation or mask, if processes are lost through no fault of the grammar
 
 
 class _Compiled:
@@ -50,7 +49,7 @@ class _Compiled:
         self._source, self._fork, self._slots = (astuple(grammar), drops_space), fork, slots
         self._too_costly = too_costly
         has_lenient_tools = not all(strict for _, _, strict in grammar.schemas)
-        self._depths = [None, *_OUTLINE_DEPTHS] if has_lenient_tools else [None]  # the first is in use
+        self._depths = [None, *OUTLINE_DEPTHS] if has_lenient_tools else [None]  # the first is in use
         self._compiling: asyncio.Task[Helper] | None = None
 
     async def ready(self) -> Helper:
@@ -153,8 +152,9 @@ def _note_loss(error: HelperError, count: int) -> None:
 
 
 class Compiler:
+    """Compiles and caches grammars. `cpu_seconds` limits each compilation and each mask."""
+
     def __init__(self, cpu_seconds: float = 2.0) -> None:
-        """`cpu_seconds` is for compiling a grammar, and for each of its masks."""
         self._cpu_seconds = cpu_seconds
         self._too_costly = (
             f"it takes over {cpu_seconds:g} s or {MEMORY_BYTES >> 20} MiB, or nests too deeply; simplify it"

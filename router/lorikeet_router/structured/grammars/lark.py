@@ -14,10 +14,11 @@ _HEADER = '%llguidance {"no_forcing": true}\n'
 
 
 def to_lark(grammar: Grammar, drops_space: bool, textless: Sequence[int]) -> str:
-    """With `drops_space`, the answer's text lacks the space that its first token may start with.
+    """Return a grammar as Lark.
 
-    A grammar of the kind "lark" has to allow for that space by itself. It gets a rule `schema_N` for each of
-    its schemas, and the rule `textless` for any of those ids that it doesn't name itself.
+    With `drops_space`, the first token may start with a space that the answer's text lacks. A grammar of the
+    kind "lark" has to allow for that space itself. It gets a rule `schema_N` for each of its schemas, and the
+    rule `textless`, which matches each id in `textless` that the grammar doesn't name.
     """
     if grammar.kind == "json_schema":
         space = '" "? ' if drops_space else ""

@@ -21,7 +21,7 @@ class RefusalError(Exception):
 
 
 class Matchers:
-    """One grammar, and how far each of its answers has come."""
+    """A compiled grammar, and the parser state of each answer that follows it."""
 
     def __init__(
         self, tokenizer: LLTokenizer, textless: Sequence[int], grammar: Grammar, drops_space: bool
@@ -46,12 +46,13 @@ class Matchers:
         branches = self._answers[answer] = _consume(branches, taken)
         masks = [self._mask(branches)]
         if drafts:
-            # On a copy, so that a draft which leads nowhere costs the answer nothing.
+            # Drafts advance a copy, so that a rejected one leaves the answer's state unchanged.
             with suppress(RefusalError):
                 self._look_ahead(_copy(branches), drafts, masks)
         return masks
 
     def _compile_naming_culprit(self, grammar: Grammar) -> LLMatcher:
+        """Compile a grammar. If that fails, compile each tool alone, so that the error can name one."""
         try:
             return self._compile(grammar)
         except RefusalError as refusal:

@@ -22,6 +22,8 @@ _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "anyOf", "oneOf", "a
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples"}
 _IMPLIED_TYPES = {"object": {"properties"}, "array": {"items", "prefixItems"}, "string": {"pattern"}}
+# A tool that isn't strict and can't be compiled is cut to an outline of each of these depths in turn.
+OUTLINE_DEPTHS = (3, 0)
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _MOST_ARRAYS = 1024  # listed for one `uniqueItems`; llguidance follows up to 2000 alternatives at once
 
@@ -55,7 +57,9 @@ def json_rule(text: str, strict: bool) -> str:
             _relax(part, schema)
         if _compiles(_rule(schema)):
             return _rule(schema)
-    for depth in () if strict else (3, 0):  # the schema contradicts itself across several of its parts
+    for depth in (
+        () if strict else OUTLINE_DEPTHS
+    ):  # the schema contradicts itself across several of its parts
         if _compiles(_rule(schema)):
             break
         schema = json.loads(outline(text, depth))
@@ -119,7 +123,7 @@ def _compiles(rule: str) -> bool:
 
 
 def _parts(schema: Schema) -> Iterator[Schema]:
-    """Yield the schema and all schemas inside it. The caller may change each before its insides are read."""
+    """Yield the schema and all schemas inside it. The caller may change each before its children are read."""
     pending: list[object] = [schema]
     while pending:
         part = pending.pop()
@@ -176,7 +180,7 @@ def _values(part: Schema) -> list[Any] | None:
 
 
 def _rewrite_nullable(part: Schema) -> None:
-    """transformers and OpenAPI 3.0 write an optional value as `"nullable": true`."""
+    """Allow null where transformers and OpenAPI 3.0 write `"nullable": true`."""
     if part.get("nullable") is True:
         if isinstance(part.get("type"), str):
             part["type"] = [part["type"]]
@@ -263,7 +267,7 @@ def _rewrite_discriminator(part: Schema, root: Schema) -> None:
 
 
 def _rewrite_format(part: Schema) -> None:
-    """To JSON Schema, a format that a validator doesn't know is only an annotation."""
+    """Add our own pattern for a format, or drop an unknown format, which is only an annotation."""
     if pattern := _FORMATS.get(str(part.get("format"))):
         part.setdefault("pattern", f"^({pattern})$")
     elif "format" in part and not _compiles(_rule({"type": "string", "format": part["format"]})):
@@ -289,7 +293,7 @@ def _rewrite_look_aheads(part: Schema) -> None:
 
 
 def _anchored(pattern: str) -> str:
-    """llguidance takes `$` only at the very end of a pattern, and not inside its last group."""
+    """Move a `$` out of a pattern's last group, because llguidance takes it only at the very end."""
     return pattern[:-2] + ")$" if pattern.endswith("$)") and not pattern.endswith(r"\$)") else pattern
 
 
@@ -341,7 +345,7 @@ def _without_schemas(key: str, value: object) -> object:
 
 
 def _combines(part: Schema) -> bool:
-    """Where several schemas speak of one value, narrowing each could shut out what the others ask for."""
+    """Whether several schemas apply to one value. Narrowing each could then exclude what another requires."""
     if "oneOf" in part or (isinstance(every := part.get("allOf"), list) and len(every) > 1):
         return True
     others = part.keys() & {"$ref", "anyOf", "allOf"}
@@ -349,7 +353,7 @@ def _combines(part: Schema) -> bool:
 
 
 def _add_type(part: Schema) -> None:
-    """To JSON Schema, `properties` without a type allows any number too. Callers mean an object."""
+    """Add the type that the keywords imply. Without one, `properties` would allow any number too."""
     if not part.keys() & {"type", "const", "enum"}:
         for kind, keywords in _IMPLIED_TYPES.items():
             if part.keys() & keywords:
@@ -357,7 +361,7 @@ def _add_type(part: Schema) -> None:
 
 
 def _close_object(part: Schema) -> None:
-    """An object that lists its properties gets no others, which a weak model would invent without end."""
+    """Forbid properties that an object doesn't list, which a weak model would invent without end."""
     listed, required = part.get("properties"), part.get("required", [])
     if not (listed and isinstance(listed, dict) and isinstance(required, list)):
         return

@@ -1,1 +1,1 @@
-"""Tool calls: how a model is told of tools, held to their schemas, and understood."""
+"""Tool calls: the prompt that offers tools, the grammar of calls, and the parser that reads them."""

@@ -42,7 +42,7 @@ def calls_grammar(tools: Tools, syntax: CallSyntax) -> Grammar:
 
 
 def first_call_pattern(tools: Tools, syntax: CallSyntax) -> str:
-    """Return the pattern of an answer's start that makes it a call. Bare JSON has to name a tool for that."""
+    """Return the pattern that an answer starts with if it is a call. Untagged JSON has to name a tool."""
     if syntax.tag is not None:
         return ANY_GAP + literal(syntax.tag)
     opening, middle, _, _ = syntax.patterns(ANY_GAP)
@@ -50,10 +50,13 @@ def first_call_pattern(tools: Tools, syntax: CallSyntax) -> str:
 
 
 def _text_then_calls(tag: str, opening: str, syntax: CallSyntax) -> list[str]:
-    """As in an answer without tools, the text may hold special tokens, at which a stop string can end it."""
+    """Return the rules for free text that calls may follow.
+
+    As in an answer without tools, the text may hold special tokens, so that a stop string can match them.
+    """
     start = "start: (TEXT textless)* (TEXT | {} calls)"
     if any(label == tag for _, label in syntax.special):
-        # Spelt out, the tag would read like the token, and no call would be bound to follow it.
+        # The text must not spell out the tag: the parser would take it for the token, and expect a call.
         text = f"TEXT: {_ANYTHING} & ~/(?s:.*){literal(tag)}(?s:.*)/"
         return [start.format(f"TEXT {_terminals(opening, syntax)}"), text]
     return [

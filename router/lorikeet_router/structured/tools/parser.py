@@ -10,14 +10,18 @@ from lorikeet_router.structured.tools.syntax import ANY_GAP, NAME, CallSyntax
 
 
 class CallPart(NamedTuple):
-    position: int  # of the call among the answer's
+    """A streamed piece of a tool call."""
+
+    position: int  # the call's index in the answer
     name: str | None  # set in a call's first part
-    arguments: str  # the next stretch of their JSON
+    arguments: str  # the next piece of the arguments' JSON
 
 
 class CallReader:
+    """A streaming tool-call parser. It is a state machine, whose state is the method in `_step`."""
+
     def __init__(self, tools: Tools, syntax: CallSyntax) -> None:
-        self.calls = 0  # those that have begun
+        self.calls = 0  # how many calls have begun
         opening, middle, separator, _ = syntax.patterns(ANY_GAP)
         self._head = regex.compile(f"{ANY_GAP}{opening}({NAME.pattern}){middle}")
         self._later_head = regex.compile(f"{separator or opening}({NAME.pattern}){middle}")

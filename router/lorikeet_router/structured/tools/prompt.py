@@ -1,7 +1,7 @@
-"""A conversation with tools to a prompt: in the template's own way where it has one, or else written out.
+"""Renders a conversation with tools. What the chat template doesn't support is written into the messages.
 
-Templates pass over what they don't know without a word. So each way is first tried with marks in the place
-of the tools, the calls and the results, and is taken only if every mark comes through.
+Templates silently drop what they don't know. So each form is first rendered with unique markers in place of
+the tools, the calls and the results, and is used only if every marker appears in the output.
 """
 
 import hashlib
@@ -26,6 +26,8 @@ _INTRODUCTION = "You have these tools:"
 
 
 class Prompter:
+    """Renders chats, and caches the tool-call syntax of each template."""
+
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
         self._syntaxes: LRUCache[Hashable, CallSyntax] = LRUCache(_MOST_SYNTAXES)
@@ -98,7 +100,7 @@ def _adapted_history(messages: tuple[Message, ...], syntax: CallSyntax) -> tuple
 
 
 def _with_short_id(holder: Message, field: str, default: str) -> Message:
-    """Mistral's templates insist on nine letters and digits. A hash keeps the prompt's prefix cacheable."""
+    """Make an id nine letters and digits, as Mistral's templates require. A hash keeps prompts cacheable."""
     key = str(holder.get(field) or default)
     if not re.fullmatch("[A-Za-z0-9]{9}", key):
         key = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:9]
@@ -106,7 +108,7 @@ def _with_short_id(holder: Message, field: str, default: str) -> Message:
 
 
 def _phi4_mini_form(chat: Chat, syntax: CallSyntax) -> Chat:
-    """Phi-4-mini's template writes any role as a tag, but knows no calls, and takes tools as a string."""
+    """Adapt a chat to Phi-4-mini's template, which knows no calls and takes the tools as a string."""
     messages = [
         {**one, "role": "tool_response"} if one["role"] == "tool" else _with_calls_written(one, syntax)
         for one in chat.messages
@@ -119,6 +121,7 @@ def _phi4_mini_form(chat: Chat, syntax: CallSyntax) -> Chat:
 
 
 def _marked(chat: Chat) -> tuple[Chat, list[str]]:
+    """Replace each tool's name, call and result with a unique marker. Return the chat and the markers."""
     marks: list[str] = []
     stem = secrets.token_hex(4)
 
@@ -140,10 +143,10 @@ def _marked(chat: Chat) -> tuple[Chat, list[str]]:
 
 
 def _form(chat: Chat, syntax: CallSyntax, own_tools: bool, own_history: bool) -> Chat:
-    """`own` is what is left to the template."""
+    """Write the tools and earlier calls into the messages, unless `own_*` leaves them to the template."""
     messages = list(chat.messages) if own_history else _written_history(chat.messages, syntax)
     if chat.tools is not None and (notice := _notice(chat.tools, syntax, own_tools)):
-        # Not in a system message, which some templates drop or refuse, and which displaces others' default.
+        # It goes into a user message: templates may drop or refuse a system message, or lose their default.
         at = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
         if at is None:
             messages.insert(int(messages[0]["role"] == "system"), {"role": "user", "content": notice})
@@ -153,6 +156,7 @@ def _form(chat: Chat, syntax: CallSyntax, own_tools: bool, own_history: bool) ->
 
 
 def _notice(tools: Tools, syntax: CallSyntax, own_tools: bool) -> str:
+    """Return the text that tells the model of the tools and of how to call them."""
     lines = [tools.introduction] if tools.introduction else []
     if not own_tools:
         lines = lines or [_INTRODUCTION]
@@ -166,7 +170,7 @@ def _notice(tools: Tools, syntax: CallSyntax, own_tools: bool) -> str:
 
 
 def _written_history(messages: tuple[Message, ...], syntax: CallSyntax) -> list[Message]:
-    """Calls become the assistant's text and results the user's, who still take turns."""
+    """Turn calls into assistant text and results into user messages, keeping the roles alternating."""
     written: list[Message] = []
     after_result = False
     for original in messages:

@@ -1,4 +1,4 @@
-"""How a model writes its calls, derived from how its chat template writes some sample calls."""
+"""A model's tool-call syntax, derived from how its chat template renders sample calls."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from lorikeet_router.errors import TemplateError
 from lorikeet_router.pipeline.request import Chat, Message, Tools
 from lorikeet_router.text.tokenizer import ChatTemplate, Tokenizer
 
-NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")  # of a function
+NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")  # a function's name
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 # Stands for any call's id in a syntax. Mistral's templates insist on nine letters and digits.
 _ID = "a1b2c3d4e"
@@ -34,12 +34,12 @@ class CallSyntax:
     separator: str | None  # None: the model makes one call at a time
     closing: str
     special: tuple[tuple[int, str], ...] = ()  # (id, text) of the special tokens in these
-    is_own: bool = True
+    is_own: bool = True  # false if the model was not trained on it, so the prompt has to explain it
     lead: int | None = None  # a special token that the model may put in front of `opening`
 
     @property
     def tag(self) -> str | None:
-        """With it, calls may follow text. Bare JSON is a call only at the start of an answer."""
+        """The tag that opens calls, such as `<tool_call>`. Without one, calls can't follow text."""
         found = _TAG.match(self.opening)
         return found[0] if found else None
 
@@ -48,7 +48,7 @@ class CallSyntax:
         return _ID in self.opening + self.middle + self.closing
 
     def patterns(self, gap: str) -> "Patterns":
-        """Models stray from their template's spacing and keys, so match each fixed text with its variants.
+        """Return a pattern for each fixed text. They allow variants, as models stray from the template.
 
         `gap` matches the optional whitespace around tags and JSON's punctuation.
         """
@@ -79,7 +79,7 @@ class CallSyntax:
         return pattern
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
-        """From each call's name and its arguments as JSON."""
+        """Write calls as the model would, given each one's name and its arguments as JSON."""
         between = self.closing + "\n" + self.opening if self.separator is None else self.separator
         bodies = (name + self.middle + arguments for name, arguments in calls)
         return self.opening + between.join(bodies) + self.closing
@@ -101,7 +101,7 @@ def literal(text: str) -> str:
 
 ANY_GAP = r"[ \t\r\n]*"
 
-# Hermes's, which many models have met even if their templates have not.
+# The Hermes syntax, which many models know even if their templates don't write it.
 COMMON = CallSyntax(
     opening='<tool_call>\n{"name": "',
     middle='", "arguments": ',
@@ -177,7 +177,7 @@ async def _probe(render: Callable[[Chat], Awaitable[str]], tokenizer: Tokenizer)
 async def _pieces(
     render: Callable[[Chat], Awaitable[str]], tokenizer: Tokenizer, count: int
 ) -> list[str] | None:
-    """What stands before, between and after the names and the arguments of that many calls."""
+    """Render `count` sample calls, and return the texts around their names and arguments."""
     made = list(zip(_IDS, _NAMES[:count], strict=False))
     calls = [
         {"id": key, "type": "function", "function": {"name": name, "arguments": _ARGUMENTS}}
