@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _EPILOG = (
     "Each flag can also be set by an environment variable: MAX_TOTAL_TOKENS for --max-total-tokens. "
-    "HOSTNAME is the exception. LoRAX's and TGI's flags, and vLLM's common ones, are accepted too; "
+    "HOSTNAME and ENV are not read. LoRAX's and TGI's flags, and vLLM's common ones, are accepted too; "
     "the log says which have no effect here."
 )
 
@@ -42,7 +42,7 @@ def main() -> None:
     try:
         settings, notices = read_settings(arguments, os.environ, serving=command == "serve")
     except LaunchError as error:
-        print(_last_words(error), file=sys.stderr)
+        print(_exit_message(error), file=sys.stderr)
         sys.exit(2)  # as for argparse's own complaints
 
     start_log(settings.server.monitoring)
@@ -51,14 +51,14 @@ def main() -> None:
     if settings.env:
         log_environment(settings)
     configure_hub(settings)
-    # Until the server is up there is nothing to save, and a download's threads would hold up an exception.
+    # Ctrl-C ends start-up at once. Nothing needs saving, and a download's threads would delay an exception.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     try:
         _run("verify" if verifying else command, settings)
     except LaunchError as error:
         if not settings.json_output:
-            sys.exit(_last_words(error))
+            sys.exit(_exit_message(error))
         logger.critical("%s", error)
         sys.exit(1)
 
@@ -84,7 +84,7 @@ def _run(command: str, settings: Settings) -> None:
 
 
 def _with_hyphens(word: str) -> str:
-    """vLLM takes --max_model_len too."""
+    """Accept underscores in a flag's name, as vLLM does in --max_model_len."""
     return re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word)
 
 
@@ -143,5 +143,5 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _last_words(error: LaunchError) -> str:
+def _exit_message(error: LaunchError) -> str:
     return f"lorikeet: {str(error).rstrip('.')}."

@@ -1,6 +1,6 @@
-"""LoRAX's and TGI's flags and variables that take no effect here.
+"""LoRAX's and TGI's flags and variables that have no effect here.
 
-Each gets a line in the log. Where ignoring it would change results or safety, it is refused instead.
+Each gets a line in the log. A flag is refused instead if ignoring it would change results or safety.
 """
 
 import logging
@@ -12,6 +12,8 @@ from lorikeet_router.config.values import BOOL, COUNT, SWITCH, TEXT
 
 
 class Verdict(Enum):
+    """What happens to such a flag. The value is the level of its line in the log."""
+
     UNNEEDED = logging.INFO
     MISSING = logging.WARNING  # the answers are the same, but something that was asked for isn't there
     REFUSED = logging.ERROR
@@ -19,11 +21,13 @@ class Verdict(Enum):
 
 @dataclass(frozen=True)
 class Foreign:
-    names: str  # flags, which but for vLLM's have their variables too, or variables alone
+    """A rule for flags of another server."""
+
+    names: str  # flags or variables, separated by spaces; each flag but vLLM's has its variable too
     verdict: Verdict
     reason: str
     kind: Kind = TEXT
-    only: str = ".+"  # a pattern for the values that this row is about. The first row that fits counts.
+    only: str = ".+"  # a pattern for the values that the rule applies to; the first matching rule wins
 
 
 UNNEEDED, MISSING, REFUSED = Verdict

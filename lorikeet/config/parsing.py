@@ -140,6 +140,7 @@ def _given(texts: Mapping[str, list[str]], names: Iterable[str]) -> list[str]:
 
 
 def _agreed_value(flag: Flag, names: list[str], texts: Mapping[str, list[str]]) -> Any:
+    """The flag's value. If it is given under several spellings, they must agree."""
     first, *others = [_value(name, flag.kind, texts[name]) for name in names]
     if any(other != first for other in others):
         both = " and ".join(f"{name} {texts[name][-1]}" for name in names)
@@ -160,6 +161,7 @@ def _value(name: str, kind: Kind, texts: list[str]) -> Any:
 
 
 def _judge_foreign(spelling: str, texts: Mapping[str, list[str]]) -> list[Notice]:
+    """Refuse another server's flag or return its notice, if it is given."""
     for name in _given(texts, [spelling, variable_of(spelling)])[:1]:
         kind, text = _FOREIGN_KINDS[spelling], ",".join(texts[name])
         if _value(name, kind, texts[name]) is False and kind is SWITCH:

@@ -1,4 +1,4 @@
-"""How settings bear on each other: what one implies for another, and which contradict."""
+"""The rules between flags: what one implies for another, which contradict, and which have no effect."""
 
 import ipaddress
 import logging
@@ -6,13 +6,13 @@ import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from lorikeet.config.gpus import count_gpus, listed_gpus
+from lorikeet.config.environment import count_gpus, listed_gpus
 from lorikeet.config.settings import Settings
-from lorikeet_router.config.quantize import REPLACED
+from lorikeet_router.config.values import QUANTIZE_SUBSTITUTES
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.storage.s3_address import SCHEME, S3Address
 
-Notice = tuple[int, str]  # a level of the log, and a line for it
+Notice = tuple[int, str]  # a log level and a message
 Origins = Mapping[str, str]  # for each field that was set, the flag or variable that set it
 
 # Prompts are computed in chunks, so they may be longer than --max-batch-prefill-tokens.
@@ -27,13 +27,14 @@ _ORDERED_LIMITS = (
 def reconcile(
     given: Settings, origins: Origins, environment: Mapping[str, str]
 ) -> tuple[Settings, list[Notice]]:
+    """Apply what flags imply for each other, refuse contradictions, and return the lines to log."""
     _refuse_contradictions(given, origins)
     _refuse_shared_keys(given, origins)
     settings = replace(
         given,
-        num_shard=_shards(given, origins, environment),
+        num_shard=_shard_count(given, origins, environment),
         adapter_id=given.adapter_id or None,
-        quantize=REPLACED.get(given.quantize or "", given.quantize),
+        quantize=QUANTIZE_SUBSTITUTES.get(given.quantize or "", given.quantize),
         cuda_graphs=() if given.eager else given.cuda_graphs,
         rope_scaling=given.rope_scaling or ("linear" if "rope_factor" in origins else None),
         default_adapter_source=given.default_adapter_source or given.adapter_source,
@@ -45,7 +46,7 @@ def reconcile(
             f"{origins['allowed_adapter_sources']} leaves out the default source, "
             f"{settings.default_adapter_source}; add it, or choose another default"
         )
-    notices = [*_surprises(settings, origins, environment), *_open_doors(settings, environment)]
+    notices = [*_migration_notices(settings, origins, environment), *_missing_keys(settings, environment)]
     notices += [
         (logging.WARNING, f"{origins[field]} has no effect: {reason}")
         for fields, is_idle, reason in _without_effect(settings)
@@ -86,14 +87,14 @@ def _refuse_contradictions(settings: Settings, origins: Origins) -> None:
 
 
 def _refuse_shared_keys(settings: Settings, origins: Origins) -> None:
-    """The weaker of the two would have the other's rights."""
+    """A key with two owners would give the less trusted one the other's rights."""
     owners = {key: f"the tenant {one.name}" for one in settings.tenant_keys for key in one.keys}
     for field in ("api_key", "admin_key"):
         if (key := getattr(settings, field)) and owners.setdefault(key, origins[field]) != origins[field]:
             raise LaunchError(f"{origins[field]} and {owners[key]} share a key; give each its own")
 
 
-def _open_doors(settings: Settings, environment: Mapping[str, str]) -> Iterator[Notice]:
+def _missing_keys(settings: Settings, environment: Mapping[str, str]) -> Iterator[Notice]:
     if environment.get("ADMIN_KEY") == "" and settings.admin_key is None:
         yield logging.WARNING, "ADMIN_KEY is empty, so loading and unloading need no key of their own"
     if environment.get("TENANT_KEYS") == "" and not settings.tenant_keys:
@@ -115,7 +116,7 @@ def _is_loopback(hostname: str) -> bool:
 
 
 def _lorax_roots(environment: Mapping[str, str]) -> tuple[S3Address, ...]:
-    """Where LoRAX looks for an S3 adapter whose id names no bucket."""
+    """The adapter root in LoRAX's variables, where it looks for an S3 adapter whose id names no bucket."""
     if not (bucket := environment.get("PREDIBASE_MODEL_BUCKET")):
         return ()
     try:
@@ -124,7 +125,7 @@ def _lorax_roots(environment: Mapping[str, str]) -> tuple[S3Address, ...]:
         raise LaunchError(f"PREDIBASE_MODEL_BUCKET and PREDIBASE_MODEL_FOLDER: {error}") from None
 
 
-def _shards(settings: Settings, origins: Origins, environment: Mapping[str, str]) -> int:
+def _shard_count(settings: Settings, origins: Origins, environment: Mapping[str, str]) -> int:
     if "num_shard" in origins or not settings.sharded:
         return settings.num_shard
     if (gpus := count_gpus(environment)) < 2:
@@ -135,8 +136,10 @@ def _shards(settings: Settings, origins: Origins, environment: Mapping[str, str]
     return gpus
 
 
-def _surprises(settings: Settings, origins: Origins, environment: Mapping[str, str]) -> Iterator[Notice]:
-    """Where someone who knows LoRAX or TGI would expect something else."""
+def _migration_notices(
+    settings: Settings, origins: Origins, environment: Mapping[str, str]
+) -> Iterator[Notice]:
+    """Notices for settings that act otherwise than a user of LoRAX, TGI or vLLM would expect."""
     hostname = environment.get("HOSTNAME")
     if hostname and hostname not in (socket.gethostname(), settings.hostname) and "hostname" not in origins:
         yield logging.INFO, f"HOSTNAME is ignored: containers set it to their name; use --hostname {hostname}"

@@ -1,9 +1,9 @@
-"""vLLM's flags. None has a variable, as in vLLM: shells and conda set HOST, and any script may set MODEL."""
+"""vLLM's flags. As in vLLM, they have no variables: conda sets HOST, and any script may set MODEL."""
 
 from lorikeet.config.other_servers import MISSING, REFUSED, UNNEEDED, Foreign
 from lorikeet_router.config.values import BOOL, SWITCH
 
-# By the field of `Settings` that they set.
+# vLLM's spellings of our flags, by the field that they set.
 SPELLINGS = {
     "model_id": ("--model",),
     "quantize": ("--quantization", "-q"),
@@ -18,7 +18,7 @@ SPELLINGS = {
     "hostname": ("--host",),
     "otlp_endpoint": ("--otlp-traces-endpoint",),
 }
-KEY_VARIABLE = "VLLM_API_KEY"  # to ignore it would leave a server open that was closed
+KEY_VARIABLE = "VLLM_API_KEY"  # ignoring it would leave a migrated server without its key
 
 _QUANTIZATIONS = {"bitsandbytes": "bitsandbytes-nf4", "awq_marlin": "awq", "gptq_marlin": "gptq"}
 # Our word for each of vLLM's values that differs.
@@ -35,7 +35,7 @@ FOREIGN = (
         UNNEEDED,
         "adapters of any rank are loaded, as many as fit in --adapter-memory",
     ),
-    Foreign("--fully-sharded-loras", UNNEEDED, "adapters are sliced in one way only", SWITCH),
+    Foreign("--fully-sharded-loras", UNNEEDED, "there is only one way of sharding adapters", SWITCH),
     Foreign("--enable-auto-tool-choice", UNNEEDED, "any chat may offer tools", SWITCH),
     Foreign("--tool-call-parser", UNNEEDED, "the syntax of tool calls is read off the chat template"),
     Foreign("--guided-decoding-backend", UNNEEDED, "every format is enforced by llguidance"),
@@ -61,8 +61,18 @@ FOREIGN = (
         SWITCH,
     ),
     Foreign("--uvicorn-log-level", UNNEEDED, "--log-level says what is logged"),
-    Foreign("--lora-dtype --tokenizer-mode --load-format", UNNEEDED, "it is the only way here", only="auto"),
-    Foreign("--pipeline-parallel-size --data-parallel-size", UNNEEDED, "it is the only way here", only="1"),
+    Foreign(
+        "--lora-dtype --tokenizer-mode --load-format",
+        UNNEEDED,
+        "that is what Lorikeet always does",
+        only="auto",
+    ),
+    Foreign(
+        "--pipeline-parallel-size --data-parallel-size",
+        UNNEEDED,
+        "that is what Lorikeet always does",
+        only="1",
+    ),
     Foreign("--generation-config", UNNEEDED, "the model's files set no sampling defaults", only="vllm"),
     Foreign("--speculative-config", MISSING, "--speculate N guesses tokens from a request's own text"),
     Foreign("--allowed-origins", MISSING, "no site is allowed until --cors-allow-origin names it"),

@@ -1,10 +1,9 @@
 """Runs a few prompts through a real shard and through PEFT, both in float32, and compares the logprobs."""
 
 import asyncio
-import json
 import math
 import os
-import subprocess
+import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +14,11 @@ from lorikeet_router.engine.interface import AdapterRef, Job, SampledToken, Samp
 from lorikeet_router.errors import LaunchError, RequestError
 from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.startup.model import LocalModel, fetch_model
+from lorikeet_router.utils.helper_process import HelperError, RemoteError, call_blocking
 
 TOLERANCE = 2e-3
+_JUDGE = "lorikeet.commands.verify.peft_side:judge"
+_PeftLogprobs = dict[str, list[float | None]]
 _PROMPTS = (
     "The quick brown fox jumps over the lazy dog, and then",
     "Question: How many customers ordered twice in 2021?\nAnswer:",
@@ -91,7 +93,7 @@ async def _generate(
 
 def _ask_peft(
     adapter: InspectedAdapter, prompts: list[tuple[int, ...]], answers: list[list[SampledToken]]
-) -> dict[str, list[float | None]]:
+) -> _PeftLogprobs:
     samples = [
         {
             "tokens": [*prompt, *(token.id for token in answer[:-1])],
@@ -99,25 +101,21 @@ def _ask_peft(
         }
         for prompt, answer in zip(prompts, answers, strict=True)
     ]
-    folders = {"model": str(adapter.base_folder), "adapter": str(adapter.folder)}
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "lorikeet.commands.verify.peft_side"],
-        input=json.dumps(folders | {"vocab_size": adapter.traits.vocab_size, "samples": samples}),
-        capture_output=True,
-        text=True,
-        env=os.environ | {"HF_HUB_OFFLINE": "1"},  # or PEFT looks on the hub for a file that a folder lacks
-    )
-    if done.returncode:
-        last_line = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-        answer = {"obstacle": f"transformers with PEFT failed ({last_line[:300]})"}
-    else:
-        answer = json.loads(done.stdout.splitlines()[-1])  # a library may have printed before it
-    if "obstacle" in answer:
-        raise LaunchError(
-            f"the adapter can't be verified, as {answer['obstacle']}; "
-            "compare its answers with those of the program that trained it"
+    os.environ["HF_HUB_OFFLINE"] = "1"  # or PEFT looks on the hub for a file that a folder lacks
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(130))  # an exception, so that the helper is ended too
+    try:
+        logprobs: _PeftLogprobs = call_blocking(
+            _JUDGE, str(adapter.base_folder), str(adapter.folder), adapter.traits.vocab_size, samples
         )
-    return answer  # type: ignore[return-value]
+    except HelperError as error:
+        is_obstacle = isinstance(error, RemoteError) and error.kind == "ObstacleError"
+        said = " ".join(str(error).split())
+        cause = said if is_obstacle else f"transformers with PEFT failed ({said[:300]})"
+        raise LaunchError(
+            f"the adapter can't be verified, as {cause}; "
+            "compare its answers with those of the program that trained it"
+        ) from error
+    return logprobs
 
 
 def _largest_difference(ours: list[float], theirs: list[float | None]) -> float:

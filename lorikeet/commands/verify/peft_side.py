@@ -1,11 +1,5 @@
-"""The process in which transformers and PEFT judge our answers. Only it may import them.
+"""Computes the reference logprobs with transformers and PEFT. It runs in a helper process."""
 
-It reads a question as JSON: `model`, `adapter`, `vocab_size` and `samples`. It prints the logprobs of the ids
-in the samples, `adapted` and `plain`, or the `obstacle` that keeps PEFT from being the judge.
-"""
-
-import json
-import sys
 import warnings
 from typing import Any
 
@@ -18,10 +12,11 @@ _OMISSIONS = ("Unexpected keyword arguments", "Found missing adapter keys")
 
 
 class ObstacleError(Exception):
-    """PEFT doesn't compute the whole adapter."""
+    """PEFT doesn't apply the whole adapter, so it can't serve as the reference."""
 
 
 def judge(model: str, adapter: str, vocab_size: int, samples: list[dict[str, Any]]) -> dict[str, object]:
+    """Return the logprobs of the samples' `ids`, with the adapter (`adapted`) and without (`plain`)."""
     base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
     plain = _logprobs(base, samples)
     if vocab_size != base.get_input_embeddings().num_embeddings:
@@ -62,10 +57,3 @@ def _logprobs(model: Any, samples: list[dict[str, Any]]) -> list[float | None]:
         for place, ids in enumerate(sample["ids"], len(tokens) - len(sample["ids"])):
             found += [rows[place, at].item() if place < known and at < size else None for at in ids]
     return found
-
-
-if __name__ == "__main__":
-    try:
-        print(json.dumps(judge(**json.load(sys.stdin))))
-    except ObstacleError as obstacle:
-        print(json.dumps({"obstacle": " ".join(str(obstacle).split())}))

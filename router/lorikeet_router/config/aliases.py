@@ -1,4 +1,4 @@
-"""Adapters as the preloading flags of LoRAX, TGI and vLLM spell them."""
+"""Parses the lists of adapters in the preloading flags of LoRAX, TGI and vLLM."""
 
 import json
 from typing import NamedTuple
@@ -9,10 +9,12 @@ _SGLANG_KEYS = {"lora_name": "name", "lora_path": "path"}
 
 
 class Alias(NamedTuple):
-    name: str | None  # None: it goes by its id
+    """One adapter in a preloading flag."""
+
+    name: str | None  # None if requests name it by its id
     path: str  # a folder or an id
     pinned: bool = False
-    base_model_name: str | None = None  # vLLM only lists it
+    base_model_name: str | None = None  # ignored here; vLLM only shows it in /v1/models
 
 
 def _items(text: str) -> list[str]:

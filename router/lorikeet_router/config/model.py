@@ -10,7 +10,6 @@ from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.config import aliases, values
 from lorikeet_router.config.aliases import Alias
 from lorikeet_router.config.flag import flag
-from lorikeet_router.config.quantize import QUANTIZE
 from lorikeet_router.engine.interface import Watermark
 from lorikeet_router.storage.files import AdapterSource
 from lorikeet_router.storage.s3_address import S3Address
@@ -37,7 +36,7 @@ class ModelConfig:
     dtype: str = flag("bfloat16", values.DTYPE, "The number type of the weights, adapters and KV cache")
     quantize: str | None = flag(
         None,
-        QUANTIZE,
+        values.QUANTIZE,
         "Quantise the base model's weights while loading. LoRAX's and TGI's values work",
         "off",
     )

@@ -18,7 +18,7 @@ from lorikeet_router.utils.sizes import parse_size
 
 _MOST_SHARDS = 64  # each is a process, which starts before the model's number of heads is known
 _LARGEST_GRAPH = 4096
-_TOKEN_UNITS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # vLLM's
+_TOKEN_UNITS = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vLLM
 _LOG_LEVELS = {
     "trace": logging.DEBUG,
     "debug": logging.DEBUG,
@@ -28,6 +28,18 @@ _LOG_LEVELS = {
     "error": logging.ERROR,
     "critical": logging.CRITICAL,
     "off": logging.CRITICAL,
+}
+# LoRAX's and TGI's methods that quantise an ordinary checkpoint while loading, and ours with as many bits.
+QUANTIZE_SUBSTITUTES = {
+    **dict.fromkeys(("bitsandbytes", "eetq", "fp8"), "int8"),
+    **dict.fromkeys(("bitsandbytes-nf4", "bitsandbytes-fp4", "hqq-4bit"), "int4"),
+}
+_QUANTIZED_FORMATS = ("gptq", "awq", "compressed-tensors")  # the shard checks that the checkpoint has it
+_REFUSED_QUANTIZE = {
+    "exl2": "EXL2 checkpoints can't be read; use a GPTQ or AWQ one, or the original with int4",
+    "marlin": "checkpoints in Marlin's layout can't be read; use a GPTQ or AWQ one, which needs no flag",
+    "fp8-kv": "the KV cache has the model's --dtype; use int8 for the weights alone",
+    **dict.fromkeys(("hqq-3bit", "hqq-2bit"), "no weights have fewer than 4 bits; use int4"),
 }
 
 
@@ -51,6 +63,14 @@ def one_of(*choices: str) -> Kind:
 
 def _whole(least: int, most: int, noun: str = "whole number") -> Kind:
     return _typed("N", int, f"not a {noun} from {least} to {most}", ge=least, le=most)
+
+
+def _quantize(text: str) -> str | None:
+    if text in _REFUSED_QUANTIZE:
+        raise ValueError(f"{text} is refused: {_REFUSED_QUANTIZE[text]}")
+    if text not in ("", "int8", "int4", *_QUANTIZED_FORMATS, *QUANTIZE_SUBSTITUTES):
+        raise ValueError(f"{text!r} is not one of int8, int4; a checkpoint that is quantised needs no flag")
+    return text or None
 
 
 def _tokens(text: str) -> int:
@@ -140,6 +160,7 @@ NAMES = Kind("NAME", lambda text: (text,) if text else (), repeats=True, nargs="
 SWITCH = _typed("", bool, "neither true nor false")
 BOOL = Kind("true|false", SWITCH.parse, nargs="?")
 DTYPE = one_of("float32", "bfloat16", "float16")
+QUANTIZE = Kind("int8|int4", _quantize)
 DEVICE = one_of("auto", "cpu", "cuda")
 KERNELS = one_of("auto", "reference", "cpu", "gpu")
 COUNT = _whole(1, 2**31 - 1)

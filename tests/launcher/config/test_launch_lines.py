@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lorikeet.cli import build_parser
-from lorikeet.config import gpus
+from lorikeet.config import environment
 from lorikeet.config.reference import reference
 from lorikeet.config.settings import Settings
 from lorikeet_proto.shard_pb2 import InfoResponse
@@ -217,7 +217,7 @@ def test_the_keys_of_a_lora_module(parse):
 
 
 def test_sharded_takes_every_visible_gpu(parse, monkeypatch):
-    monkeypatch.setattr(gpus, "describe_gpus", lambda: ["a GPU"] * 8)
+    monkeypatch.setattr(environment, "describe_gpus", lambda: ["a GPU"] * 8)
     assert parse(SHARDED="true", NVIDIA_VISIBLE_DEVICES="all").num_shard == 8
     assert parse(SHARDED="true", NVIDIA_VISIBLE_DEVICES="GPU-a,GPU-b,GPU-c").num_shard == 3
     assert parse(SHARDED="true", NVIDIA_VISIBLE_DEVICES="all", CUDA_VISIBLE_DEVICES="2,3").num_shard == 2
