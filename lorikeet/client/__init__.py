@@ -1,4 +1,4 @@
-"""The Python client. docs/guides/client.md describes all that is named here."""
+"""The Python client. docs/reference/client.md describes all that is named here."""
 
 from lorikeet.client.clients import AsyncClient, Client
 from lorikeet.client.errors import (

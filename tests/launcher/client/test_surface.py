@@ -37,5 +37,5 @@ def test_both_clients_have_the_same_methods_and_the_page_names_all():
 
     assert methods(Client) == methods(AsyncClient)
     assert list(methods(Client)["generate"].parameters) == ["self", "prompt", "options"]
-    page = (Path(__file__).parents[3] / "docs/guides/client.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/client.md").read_text()
     assert [name for name in (*methods(Client), *lorikeet.client.__all__) if f"`{name}" not in page] == []
