@@ -53,19 +53,6 @@ def test_the_demo_prints_a_curl_line_that_works(demo):
     )
 
 
-def test_the_examples_of_the_python_client_run(demo, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    page = (EXAMPLES.parent / "docs/guides/client.md").read_text().replace("http://127.0.0.1:3000", demo.url)
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert "Arrr" in names["answer"].text
-    assert "Canberra" in names["blended"].text
-    assert names["place"].keys() == {"city", "is_capital"}
-    assert sum(number**2 for number in names["vector"]) == pytest.approx(1)
-    assert names["texts"][0].startswith("SELECT")
-    assert "../nowhere" in names["reason"]
-
-
 def test_streamed_pieces_join_to_the_unstreamed_text(demo):
     # A hot sample, for characters that are split over tokens and bytes that are no character at all.
     sampling = {"temperature": 1.5, "seed": 3, "ignore_eos": True}

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -19,7 +20,7 @@ def parse(page):
 def anchors(page):
     """The anchors that GitHub gives to the page's headings. A repeated heading gets a number."""
     tokens, seen = parse(page), Counter()
-    for opening, heading in zip(tokens, tokens[1:], strict=False):
+    for opening, heading in pairwise(tokens):
         if opening.type == "heading_open":
             text = "".join(part.content for part in heading.children)
             anchor = re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-")
