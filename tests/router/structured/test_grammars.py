@@ -241,6 +241,22 @@ def test_an_answer_goes_on_when_its_process_is_lost(run, started, tokenizer, mon
     run(until(lambda: not fork.is_running()))
 
 
+def test_a_stalled_fork_server_is_replaced(run, started, monkeypatch):
+    rig, _, parent = started
+    parent.suspend()
+
+    async def compile_another():
+        with monkeypatch.context() as patch:
+            patch.setattr(helper_process, "STALL_SECONDS", 0.05)
+            compiling = asyncio.create_task(rig.accepts(regex("b"), "b"))
+            for _ in range(2):  # the request's task starts the compiling one
+                await asyncio.sleep(0)
+        return await compiling
+
+    assert run(compile_another())
+    run(until(lambda: not parent.is_running()))
+
+
 def test_a_process_that_is_killed_again_and_again_is_not_the_grammars_fault(run, started):
     rig, _, parent = started
 
