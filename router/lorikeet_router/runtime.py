@@ -48,15 +48,10 @@ class ModelRuntime:
         counts: EngineCounts | None = None,
     ) -> None:
         """`counts` is the observer that the engine was given."""
-        from lorikeet_router.auth.keys import Keys  # SHIM
         from lorikeet_router.config import RouterConfig, ServerConfig  # SHIM
-        from lorikeet_router.monitoring.monitor import Monitor  # SHIM
-        from lorikeet_router.pipeline.admission import Admission  # SHIM
 
         if not isinstance(config, RouterConfig):  # SHIM
             config = RouterConfig(**vars(config), server=ServerConfig())  # SHIM
-        self.keys = Keys(config.server.auth, config.default_adapter)  # SHIM
-        self.admission = Admission(config)  # SHIM
         self.config = config
         self.engine = engine
         self.tokenizer = tokenizer
@@ -64,9 +59,7 @@ class ModelRuntime:
         names = Names(config.sources, config.named_adapters, partial(is_resident, engine))
         store = AdapterStore(names, engine, tokenizer)
         self.registry = AdapterRegistry(config, names, store, engine)
-        self.pipeline = Pipeline(config, engine, tokenizer, store, self.registry, self.admission)
-        self.catalog = self.registry  # SHIM
-        self.monitor = Monitor(config.server, self)  # SHIM
+        self.pipeline = Pipeline(config, engine, tokenizer, store, self.registry)
 
     @classmethod
     @asynccontextmanager

@@ -10,6 +10,8 @@ import uvicorn
 
 from lorikeet_router.api.http.app import create_app
 from lorikeet_router.api.http.connection import Connection
+from lorikeet_router.api.state import AppState
+from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.support.fake_engine import FakeEngine, FakeStream, write_adapter
 from tests.support.http_app import router_config
@@ -55,6 +57,11 @@ def _speech(adapter):
     return f"{blend.strategy}: " + ", ".join(f"{weight:g} {words(folder)}" for weight, folder in parts)
 
 
+def make_app(folder, engine, tokenizer, **flags):
+    config = router_config(folder, **flags)  # SHIM
+    return create_app(AppState(config.server, ModelRuntime(config, engine, tokenizer)))
+
+
 @dataclass
 class LiveApp:
     url: str
@@ -69,7 +76,7 @@ def live_app(folder, adapters, wrap=lambda app: app, **config):
         write_adapter(folder / "adapters" / name, speech.encode())
     engine, tokenizer = ParrotEngine(backend), Tokenizer.load(folder / "model", chat_template=TEMPLATE)
     roomy = {"max_input_tokens": 500, "max_total_tokens": 1000, "max_concurrent_requests": 16}
-    with listening(wrap(create_app(router_config(folder, **roomy | config), engine, tokenizer))) as url:
+    with listening(wrap(make_app(folder, engine, tokenizer, **roomy | config))) as url:
         yield LiveApp(url, engine)
 
 

@@ -13,12 +13,12 @@ import uvloop
 from starlette.types import ASGIApp
 
 from lorikeet.commands.serve.listener import listen, url_of
-from lorikeet_router.api.admin.health import DrainMiddleware
 from lorikeet_router.api.admin.metrics import metrics_app
 from lorikeet_router.api.grpc.server import RpcServer
-from lorikeet_router.api.grpc.service import Inference
 from lorikeet_router.api.http.app import create_app
 from lorikeet_router.api.http.connection import Connection
+from lorikeet_router.api.http.middleware import DrainMiddleware
+from lorikeet_router.api.state import AppState
 from lorikeet_router.config import NetworkConfig, RouterConfig, ServerConfig
 from lorikeet_router.engine.processes import ShardProcesses
 from lorikeet_router.errors import LaunchError
@@ -66,7 +66,7 @@ async def _run(server: ServerConfig, model: LocalModel, processes: ShardProcesse
     model = replace(model, config=RouterConfig(**vars(model.config), server=server))  # SHIM
     async with ModelRuntime.attach(model, processes) as runtime:
         _log_limits(server.network, runtime)
-        state = runtime  # SHIM: AppState(server, runtime)
+        state = AppState(server, runtime)
         with closing(state.monitor):
             async with _metrics_port(server, state.monitor.metrics):
                 await _serve_until_stopped(server.network, state, runtime.engine_task)
@@ -90,14 +90,11 @@ async def _metrics_port(server: ServerConfig, metrics: Metrics) -> AsyncIterator
 
 
 async def _serve_until_stopped(
-    network: NetworkConfig, state: ModelRuntime, engine_task: asyncio.Task[None]
+    network: NetworkConfig, state: AppState, engine_task: asyncio.Task[None]
 ) -> None:
     """The first signal drains the open requests within the grace period, and a second ends them at once."""
     loop, listener = asyncio.get_running_loop(), listen(network.hostname, network.port)
-    app, stopping = (
-        DrainMiddleware(create_app(state.config, state.engine, state.tokenizer, state)),
-        asyncio.Event(),
-    )
+    app, stopping = DrainMiddleware(create_app(state)), asyncio.Event()
     http, grace = _HttpServer(app, _FAREWELL_SECONDS), network.graceful_termination_timeout
 
     def on_signal() -> None:
@@ -119,7 +116,7 @@ async def _serve_until_stopped(
     engine_task.add_done_callback(lambda _: stopping.set())
     grpc = []
     if network.grpc_port is not None:
-        rpc = RpcServer(Inference(state), network.grpc_port, network.payload_limit, grace + _FAREWELL_SECONDS)
+        rpc = RpcServer(state, network.grpc_port, grace + _FAREWELL_SECONDS)
         try:
             logger.info("gRPC on %s", await rpc.start(listener.getsockname()[0]))
         except OSError as error:

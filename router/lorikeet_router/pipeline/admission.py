@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lorikeet_router.auth.keys import Caller
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.config import ServerConfig
 from lorikeet_router.errors import InvalidRequestError, OverloadedError
 
 STALL_SECONDS = 60.0  # how long a client may keep its place without sending or reading
-_LARGE_BODIES = 128  # of the greatest size, at once
-_FREE_BYTES = 64 << 10  # of each body, so that large ones never shut out the usual ones
+_LARGE_BODIES = 128  # the budget of bytes holds this many bodies of --payload-limit
+_FREE_BYTES = 64 << 10  # not counted in any body, so that large bodies never shut out ordinary ones
 # A tenant may hold this many times what it leaves free. One busy tenant then gets three quarters of a
 # budget, several converge on equal shares, and a newcomer always finds room.
 _HELD_PER_FREE = 3
@@ -33,12 +33,12 @@ class _Budget:
 
 
 class Admission:
-    def __init__(self, config: RouterConfig) -> None:
-        self._limit = config.max_concurrent_requests
+    def __init__(self, config: ServerConfig) -> None:
+        self._limit = config.network.max_concurrent_requests
         self._prompts = _Budget(self._limit)
-        self._bytes = _Budget(_LARGE_BODIES * config.payload_limit)
+        self._bytes = _Budget(_LARGE_BODIES * config.network.payload_limit)
         self._open_requests: Counter[str] = Counter()
-        self._is_shared = len(config.tenants) + (config.api_key is not None) > 1
+        self._is_shared = len(config.auth.tenant_keys) + (config.auth.api_key is not None) > 1
 
     def require_room(self, caller: Caller, count: int = 1) -> None:
         """Refuse `count` more prompts unless the server and the caller's tenant have room for them."""
@@ -49,7 +49,8 @@ class Admission:
         for who, setting, limit, _ in limits:
             if count > limit:  # no retry could ever succeed
                 raise InvalidRequestError(
-                    f"{who} runs at most {limit} prompts at once ({setting}), and got {count}"
+                    f"{who} runs at most {limit} prompts at once ({setting}), and got {count}; "
+                    "send fewer prompts, or ask for fewer answers to each"
                 )
         for who, setting, limit, free in limits:
             if count > free:

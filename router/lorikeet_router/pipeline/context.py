@@ -1,9 +1,10 @@
-"""One request as the log, the metrics and the traces see it. It is filled in on the request's way."""
+"""A request's context: the caller's authority, and what the log, the metrics and the traces report."""
 
 import re
 import secrets
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from lorikeet_router.adapters.store import Adapter
@@ -19,6 +20,7 @@ from lorikeet_router.errors import (
     TemplateError,
     UnauthorizedError,
 )
+from lorikeet_router.pipeline.admission import Admission
 from lorikeet_router.pipeline.generation import Generation
 from lorikeet_router.pipeline.request import Timings
 
@@ -26,7 +28,7 @@ ID_HEADER = "x-request-id"
 _USABLE_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
 
 _LONGEST_SUMMARY = 300  # characters
-_HUNG_UP = 499  # nginx's status for it
+_HUNG_UP = 499  # nginx's status for a client that went away
 _CAUSES = {  # LoRAX's names where it has one. The first that fits counts.
     TemplateError: "template",
     InvalidRequestError: "validation",
@@ -45,13 +47,12 @@ CAUSES = (*_CAUSES.values(), "dropped", "internal")
 class RequestContext:
     route: str  # as in "POST /generate"
     caller: Caller
-    id: str
-    traceparent: str
+    admission: Admission | None = None  # the server's; None for a caller in this process, which has no limit
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    traceparent: str = ""
     arrived_at: float = field(default_factory=time.perf_counter)
     admitted_at: float = 0.0  # the `timings` count from here
-    status: int = (
-        _HUNG_UP  # until it is answered. A stream's or a gRPC call's is what a plain reply would have.
-    )
+    status: int = _HUNG_UP  # for a stream or a gRPC call, the status that a plain HTTP reply would have
     cause: str | None = "dropped"
     reason: str = ""  # the error's message, which may quote the request
     adapter_id: str | None = None  # as it was asked for, also if it is refused
@@ -59,17 +60,22 @@ class RequestContext:
     generations: list[Generation] = field(default_factory=list)
     pooled_tokens: int = 0
 
-    @classmethod
-    def of(cls, route: str, caller: Caller | None, headers: Mapping[str, str]) -> "RequestContext":
-        given = headers.get(ID_HEADER, "")
-        request_id = given if _USABLE_ID.fullmatch(given) else secrets.token_hex(16)
-        return cls(route, caller or Caller(), request_id, headers.get("traceparent", ""))
+    def adopt_headers(self, headers: Mapping[str, str]) -> None:
+        """Take over the caller's request id and trace."""
+        if _USABLE_ID.fullmatch(given := headers.get(ID_HEADER, "")):
+            self.id = given
+        self.traceparent = headers.get("traceparent", "")
+
+    def admit(self, prompts: int) -> AbstractContextManager[None]:
+        """Count that many prompts against the server's and the tenant's limits, for a block's length."""
+        self.admitted_at = time.perf_counter()
+        return nullcontext() if self.admission is None else self.admission.prompts(self.caller, prompts)
 
     def succeeded(self) -> None:
         self.status, self.cause = 200, None
 
     def failed(self, status: int, error: Exception) -> None:
-        # Some routes put an error into their own words.
+        # Some routes wrap an error to give it their own status.
         causes = (
             name
             for one in (error, error.__cause__)
@@ -92,7 +98,7 @@ class RequestContext:
 
     @property
     def started(self) -> list[Generation]:
-        """Those whose prompts have been computed."""
+        """The sequences whose prompts have been computed."""
         return [one for one in self.generations if one.generated_tokens]
 
     @property
@@ -109,5 +115,5 @@ class RequestContext:
 
     @property
     def timings(self) -> Timings | None:
-        """Of the answer that ended last."""
+        """The timings of the sequence that finished last."""
         return max((one.timings for one in self.started), key=lambda one: one.total, default=None)

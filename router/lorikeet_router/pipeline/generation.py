@@ -1,38 +1,76 @@
-"""One running request: the engine's ids become text, until the engine or a stop string ends it."""
+"""One sequence's output: the engine's token ids become text and tool calls, until the sequence finishes."""
 
 import asyncio
 import time
 from collections.abc import Sequence
 from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple
 
 from lorikeet_router.adapters.store import Adapter
 from lorikeet_router.engine.interface import Job, SampledToken, TokenStream
 from lorikeet_router.errors import AdapterError, IncompleteError
-from lorikeet_router.pipeline.request import Chat, FinishReason, Request, Timings, Token
+from lorikeet_router.pipeline.request import (
+    Chat,
+    FinishReason,
+    Prompt,
+    Request,
+    Timings,
+    Token,
+    Tools,
+)
+from lorikeet_router.structured.tools.parser import CallReader
+from lorikeet_router.structured.tools.syntax import CallSyntax
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.stops import StopMatcher
 from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.utils.concurrency import gather
 
 # JSON has no infinity, and clients refuse null.
 _LOWEST_LOGPROB = -9999.0
-# A client that reads again after a pause may find any number of tokens, and must not get them in one turn.
+# A reader with a backlog yields to the event loop after this many tokens, so that other streams go on.
 _TOKENS_PER_TURN = 256
 
 
+class ToolCallParser:
+    """Splits a sequence's text into content and tool calls. Stop strings end the content, never a call."""
+
+    def __init__(self, tools: Tools, syntax: CallSyntax, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+        self.reader = CallReader(tools, syntax)
+        self._tokenizer = tokenizer
+        self._special = dict(syntax.special) | ({} if syntax.lead is None else {syntax.lead: ""})
+        self._stops = StopMatcher(stop, keep=False)
+
+    def parse(self, token: Token) -> Token:
+        is_last, was_calling = token.finish is not None, self.reader.calls > 0
+        interrupts = self._tokenizer.is_special(token.id) and token.id not in self._special
+        text, parts = self.reader.add(token.text + self._special.get(token.id, ""), is_last or interrupts)
+        content = ""
+        if not was_calling:
+            content = self._stops.add(text, self._tokenizer.label(token.id) if interrupts else "")
+            if self._stops.stopped:
+                return token._replace(text=content, finish="stop_sequence")
+            if is_last or parts:
+                content += self._stops.flush()
+        return token._replace(text=content, calls=parts)
+
+
 class Generation:
-    """An async iterator over a request's tokens. The last one has `finish` set."""
+    """An async iterator over one sequence's tokens. The last one has `finish` set."""
 
     def __init__(
         self,
         request: Request,
+        prompt: Prompt,
         job: Job,
         stream: TokenStream,
         adapter: Adapter | None,
         tokenizer: Tokenizer,
         arrived_at: float,
-        scorer: "Generation | None" = None,
+        scorer: "Generation | None",
+        parser: ToolCallParser | None,
     ) -> None:
-        """`scorer` is another answer to the same prompt, which computes the prompt's logprobs for both."""
+        """`scorer` is the sample of the same prompt that computes the prompt's logprobs, if another does."""
         self.prompt = job.prompt
         self.max_new_tokens = job.max_new_tokens
         self.adapter = adapter
@@ -44,8 +82,9 @@ class Generation:
         self._scorer = scorer
         self._started = asyncio.Event()
         # A chat's answer is a text of its own, which doesn't start with SentencePiece's space.
-        self._detokenizer = Detokenizer(tokenizer, () if isinstance(request.prompt, Chat) else job.prompt)
-        self._stops = StopMatcher(request.stop, keep=request.keep_stop)
+        self._detokenizer = Detokenizer(tokenizer, () if isinstance(prompt, Chat) else job.prompt)
+        self._stops = StopMatcher(() if parser else request.stop, keep=request.keep_stop)
+        self._parser = parser
         self._decoded_length = 0
         self._arrived_at = arrived_at
         self._submitted_at = self._first_token_at = self._last_token_at = time.perf_counter()
@@ -54,9 +93,13 @@ class Generation:
     def cached_tokens(self) -> int:
         return self._stream.cached_tokens
 
+    @property
+    def has_tool_calls(self) -> bool:
+        return self._parser is not None and self._parser.reader.calls > 0
+
     @cached_property
     def prompt_logprobs(self) -> Sequence[SampledToken]:
-        """Of each prompt token but the first, from the first generated token on."""
+        """The logprob of each prompt token but the first. Read it after the first generated token."""
         if self._scorer is not None:
             return self._scorer.prompt_logprobs
         return [
@@ -83,8 +126,7 @@ class Generation:
             inference=max(0.0, self._last_token_at - left_queue_at),
         )
 
-    def stop(self) -> None:
-        """End the answer here, as a stop string does."""
+    def _stop(self) -> None:
         self.finish = "stop_sequence"
         self._stream.close()
 
@@ -111,7 +153,10 @@ class Generation:
             if self._scorer is not None:
                 await self._scorer._started.wait()
         self.generated_tokens += 1
-        return self._to_text(sampled)
+        token = self._to_text(sampled)
+        if self._parser is not None and (token := self._parser.parse(token)).finish == "stop_sequence":
+            self._stop()
+        return token
 
     def _to_text(self, sampled: SampledToken) -> Token:
         self.finish = sampled.finish
@@ -125,7 +170,7 @@ class Generation:
 
         text = self._stops.add(piece, self.tokenizer.label(sampled.id) if special else "")
         if self._stops.stopped and sampled.finish != "eos_token":
-            self.stop()
+            self._stop()
         elif sampled.finish is not None:
             text += self._stops.flush()
 
@@ -139,6 +184,31 @@ class Generation:
             top=_finite(sampled.top),
             finish=self.finish,
         )
+
+
+class Output(NamedTuple):
+    """A finished sequence with all of its tokens."""
+
+    generation: Generation
+    tokens: list[Token]
+
+    @property
+    def text(self) -> str:
+        return "".join([token.text for token in self.tokens])
+
+
+async def collect(request: Request, generations: Sequence[Generation]) -> list[list[Output]]:
+    """Read all sequences to their ends, and return each prompt's samples. The first `n` are its outputs."""
+
+    async def read(generation: Generation) -> Output:
+        return Output(generation, [token async for token in generation])
+
+    outputs = await gather([read(generation) for generation in generations])
+    by_prompt = [outputs[at : at + request.samples] for at in range(0, len(outputs), request.samples)]
+    if request.best_of > request.n:
+        for samples in by_prompt:
+            samples.sort(key=lambda output: -fmean([token.logprob for token in output.tokens]))
+    return by_prompt
 
 
 def _finite(top: tuple[tuple[int, float], ...]) -> tuple[tuple[int, float], ...]:

@@ -1,6 +1,6 @@
-"""The one request that every dialect translates to, and what comes back for it."""
+"""The requests that every dialect translates to, and the events that come back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -37,7 +37,7 @@ class Tools:
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    """A prompt that is still a conversation: which template it gets can depend on the adapter."""
+    """A conversation. The pipeline renders it, because the adapter may bring its own chat template."""
 
     messages: tuple[Message, ...]
     add_generation_prompt: bool = True
@@ -45,12 +45,18 @@ class Chat:
     tools: Tools | None = None
 
 
+Prompt = str | tuple[int, ...] | Chat
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Each value is valid on its own. The pipeline checks those that depend on the server's limits."""
+    """A request to generate. The caller checks each value's range, and the pipeline the model's limits."""
 
-    prompt: str | tuple[int, ...] | Chat
-    sampling: SamplingParams
+    prompts: tuple[Prompt, ...]  # they all get the same version of the adapter
+    sampling: SamplingParams  # the pipeline fills in each sample's seed
+    seed: int | None = None  # None: a random one for each sample
+    n: int = 1  # outputs for each prompt
+    best_of: int = 1  # if above `n`, this many are sampled, and ranked by their mean logprob
     adapter: AdapterName | BlendName | None = None
     max_new_tokens: int | None = None  # None: as many as fit
     truncate: int | None = None  # keep only this many of the prompt's last tokens
@@ -61,15 +67,20 @@ class Request:
     grammar: Grammar | None = None
 
     @property
-    def callable_tools(self) -> Tools | None:
-        """They bring a grammar of their own."""
-        tools = self.prompt.tools if isinstance(self.prompt, Chat) else None
-        return tools if tools is not None and tools.callable else None
+    def samples(self) -> int:
+        """How many sequences are generated for each prompt."""
+        return max(self.n, self.best_of)
+
+
+def callable_tools(prompt: Prompt) -> Tools | None:
+    """Return the prompt's tools if the answer may call any. They replace the request's grammar."""
+    tools = prompt.tools if isinstance(prompt, Chat) else None
+    return tools if tools is not None and tools.callable else None
 
 
 @dataclass(frozen=True, slots=True)
 class PoolRequest:
-    """Asks for one vector for each prompt, all from the same version of the adapter."""
+    """A request for one vector for each prompt, all from the same version of the adapter."""
 
     prompts: tuple[str | tuple[int, ...], ...]
     pooling: Pooling
@@ -82,16 +93,23 @@ class Tokenized(NamedTuple):
     spans: Iterable[tuple[int, str, tuple[int, int]]]  # id, piece of the vocabulary, characters of `text`
 
 
+class ToolCallDelta(NamedTuple):
+    position: int  # of the call among the answer's calls
+    name: str | None  # set in a call's first delta
+    arguments: str  # the next stretch of the arguments' JSON
+
+
 class Token(NamedTuple):
-    """One generated token. The `text` of all of them, joined, is the answer."""
+    """The event for one generated token: its text, its tool-call deltas, and the finish reason."""
 
     id: int
     logprob: float  # always finite
-    text: str  # what can be sent now: maybe nothing, maybe also what earlier tokens held back
+    text: str  # may be empty, or include text held back earlier; all texts join to the answer
     offset: int  # characters decoded before this token
     special: bool  # a control token that adds no text
     top: tuple[tuple[int, float], ...]  # (id, logprob), likeliest first
     finish: FinishReason | None  # set on the last token
+    calls: Sequence[ToolCallDelta] = ()  # their text is not in `text`
 
 
 @dataclass(frozen=True, slots=True)

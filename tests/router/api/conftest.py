@@ -1,10 +1,9 @@
 import pytest
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 
-from lorikeet_router.api.http.app import create_app
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.support.fake_engine import FakeEngine, write_adapter
-from tests.support.http_app import router_config
+from tests.support.live_app import make_app
 from tests.support.mock_hub import serve_mock_hub
 from tests.support.tiny_tokenizers import write_tokenizer
 
@@ -34,13 +33,13 @@ def pirate(tmp_path):
 
 @pytest.fixture
 def client(hub, tmp_path, engine, tokenizer):
-    with TestClient(create_app(router_config(tmp_path), engine, tokenizer)) as client:
+    with TestClient(make_app(tmp_path, engine, tokenizer)) as client:
         yield client
 
 
 @pytest.fixture
 def client_with(tmp_path, engine, tokenizer):
     def client(tokenizer=tokenizer, **changes):
-        return TestClient(create_app(router_config(tmp_path, **changes), engine, tokenizer))
+        return TestClient(make_app(tmp_path, engine, tokenizer, **changes))
 
     return client

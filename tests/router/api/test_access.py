@@ -1,7 +1,6 @@
 """The settings that decide who may call, and what a name in a request means."""
 
-from fastapi.routing import iter_route_contexts
-
+from lorikeet_router.api.http.routes import ROUTES
 from lorikeet_router.config import Cors
 from tests.support.http_app import source_config
 
@@ -25,10 +24,9 @@ def test_only_the_key_as_a_bearer_will_do(client_with):
 def test_only_health_and_the_playground_are_open(client_with):
     client = client_with(api_key="sesame")
     opened = {
-        f"{method} {route.path_format}"
-        for route in iter_route_contexts(client.app.routes)
-        for method in route.methods - {"HEAD"}
-        if client.request(method, route.path_format, follow_redirects=False).status_code != 401
+        f"{route.method} {route.path}"
+        for route in ROUTES
+        if client.request(route.method, route.path, follow_redirects=False).status_code != 401
     }
     paths = "/ /health /ping /live /ready /startup /ui /ui/ /ui/index.html /ui/{name}"
     assert opened == {f"GET {path}" for path in paths.split()}

@@ -9,11 +9,11 @@ from http.client import HTTPConnection
 import pytest
 import uvicorn
 
-from lorikeet_router.api.http import exchange
-from lorikeet_router.api.http.app import create_app
+from lorikeet_router.api.http import reply
 from lorikeet_router.errors import GenerationError
 from tests.support.fake_engine import STALL
-from tests.support.http_app import router_config, wait_until
+from tests.support.http_app import wait_until
+from tests.support.live_app import make_app
 
 ROUTES = {
     "native": ("/generate", {"inputs": "a", "parameters": {"adapter_id": "pirate"}}),
@@ -54,7 +54,7 @@ class Server:
 
 @pytest.fixture
 def server(hub, tmp_path, engine, tokenizer, pirate):
-    app = create_app(router_config(tmp_path, max_concurrent_requests=1), engine, tokenizer)
+    app = make_app(tmp_path, engine, tokenizer, max_concurrent_requests=1)
     running = uvicorn.Server(uvicorn.Config(app, loop="uvloop", http="httptools", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
@@ -90,7 +90,7 @@ def test_hanging_up_at_any_stage(server, engine, route, caplog):
 @pytest.mark.parametrize("route", ["native stream", "openai stream"])
 @pytest.mark.parametrize("tokens", [0, 2])
 def test_a_silent_stream_is_kept_alive(server, engine, monkeypatch, route, tokens):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.01)
     engine.script = [70] * tokens + [STALL]
     connection = server.send(*ROUTES[route])
     response = connection.getresponse()

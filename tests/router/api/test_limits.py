@@ -11,12 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorikeet_router.api.http import body, connection
-from lorikeet_router.api.http.app import create_app
 from lorikeet_router.api.http.errors import UnreadableBodyError
 from lorikeet_router.auth.tenants import Tenant
 from tests.support.fake_engine import STALL
-from tests.support.http_app import router_config, wait_until
-from tests.support.live_app import listening
+from tests.support.http_app import wait_until
+from tests.support.live_app import listening, make_app
 
 ENDLESS = json.dumps({"inputs": "a", "parameters": {"max_new_tokens": 10**8}}).encode()
 SHORT = {"inputs": "a", "parameters": {"max_new_tokens": 1}}
@@ -27,7 +26,7 @@ def start(tmp_path, engine, tokenizer):
     with ExitStack() as stack:
 
         def start(**changes):
-            app = create_app(router_config(tmp_path, max_total_tokens=10**9, **changes), engine, tokenizer)
+            app = make_app(tmp_path, engine, tokenizer, max_total_tokens=10**9, **changes)
             url = stack.enter_context(listening(app))
             return stack.enter_context(httpx.Client(base_url=url, trust_env=False, timeout=60))
 
@@ -114,8 +113,10 @@ def test_an_answered_request_leaves_room_for_the_very_next(
     tmp_path, engine, tokenizer, monkeypatch, path, sent
 ):
     monkeypatch.setattr("lorikeet_router.pipeline.admission._LARGE_BODIES", 1)
-    config = router_config(tmp_path, payload_limit=200_000, max_concurrent_requests=1)
-    app, followers = create_app(config, engine, tokenizer), []
+    app, followers = (
+        make_app(tmp_path, engine, tokenizer, payload_limit=200_000, max_concurrent_requests=1),
+        [],
+    )
 
     async def followed_at_once(scope, receive, send):
         async def send_and_follow(message):

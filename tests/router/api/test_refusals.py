@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lorikeet_router.api.fields.unsupported import FOREIGN
-from lorikeet_router.api.openai.completions_body import CompletionsBody
+from lorikeet_router.api.openai.completions import CompletionsBody
 from lorikeet_router.api.tgi.body import Parameters
 from lorikeet_router.text.tokenizer import Tokenizer
 

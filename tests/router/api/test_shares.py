@@ -6,13 +6,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from lorikeet_router.api.http.exchange import Reply
+from lorikeet_router.api.http.reply import Reply
 from lorikeet_router.auth.keys import Caller
 from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.errors import OverloadedError
 from lorikeet_router.pipeline.admission import Admission
-from lorikeet_router.pipeline.context import RequestContext
-from tests.support.http_app import events, router_config
+from tests.support.http_app import events, make_configs
 
 CAPPED, GREEDY, QUIET = (
     Tenant("capped", ("c",), (), 1),
@@ -24,7 +23,7 @@ CAPPED, GREEDY, QUIET = (
 @pytest.fixture
 def admission(tmp_path):
     limits = {"max_concurrent_requests": 1024, "payload_limit": 2_000_000}
-    return Admission(router_config(tmp_path, tenants=(CAPPED, GREEDY, QUIET), **limits))
+    return Admission(make_configs(tmp_path, tenants=(CAPPED, GREEDY, QUIET), **limits)[1])
 
 
 def fill(take):
@@ -59,7 +58,7 @@ def test_a_tenant_without_a_limit_leaves_places_for_others(admission):
 
 
 def test_the_only_tenant_may_take_every_place(tmp_path):
-    admission = Admission(router_config(tmp_path, tenants=(GREEDY,), max_concurrent_requests=8))
+    admission = Admission(make_configs(tmp_path, tenants=(GREEDY,), max_concurrent_requests=8)[1])
     with ExitStack() as held:
         assert fill(lambda: held.enter_context(admission.prompts(Caller(GREEDY), 1))) == 8
 
@@ -76,7 +75,7 @@ def test_a_long_reply_is_made_only_as_it_is_read():
                 await reading.wait()
 
         items = (made.append(at) or "x" * 1000 for at in range(1000))
-        reply = Reply(send, RequestContext.of("POST /", None, {}), "")
+        reply = Reply(send, "id")
         writing = asyncio.create_task(reply.long_json({"items": items, "none": {}}))
         while len(chunks) < 2:
             await asyncio.sleep(0)

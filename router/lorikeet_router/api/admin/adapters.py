@@ -2,45 +2,47 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from difflib import get_close_matches
 from pathlib import PurePosixPath
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
+from starlette.responses import JSONResponse, Response
 from typing_extensions import TypedDict
 
 from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.listing import MAX_LISTED
 from lorikeet_router.adapters.model_names import names_the_base
-from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.adapters.usage import Entry
 from lorikeet_router.api.fields.base import AdapterId, Fields
+from lorikeet_router.api.fields.misplaced import find_misspelt
 from lorikeet_router.api.http.errors import StatusError
-from lorikeet_router.api.http.exchange import Reply
+from lorikeet_router.api.http.exchange import Exchange
+from lorikeet_router.api.http.route import Route
 from lorikeet_router.auth.keys import Caller
-from lorikeet_router.config import RouterConfig
-from lorikeet_router.engine.interface import AdapterLocation, Strategy, TokenEngine
+from lorikeet_router.config import RuntimeConfig
+from lorikeet_router.engine.interface import AdapterLocation, Strategy
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError, InvalidRequestError, NameRefusedError
+from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.storage.files import AdapterSource
 
 _PAGING = ("after", "after_id", "before", "before_id", "cursor", "offset", "page")
+# These fields of vLLM's change how the adapter's weights are read.
+_UNSUPPORTED = ("is_3d_lora_weight", "tensorizer_config_dict")
+_OTHER_NAMES = {"pin": "pinned", "inplace": "load_inplace", "lora_source": "adapter_source"}
 
 
 class UnloadBody(Fields):
     lora_name: AdapterId = ""
     api_token: Annotated[str, Field(repr=False)] = ""
 
-    # vLLM's and SGLang's own handles for an adapter or a call. There too, the name alone decides.
-    _HANDLES: ClassVar[tuple[str, ...]] = ("lora_int_id", "lora_id", "rid", "http_worker_ipc", "lora_path")
-
     @model_validator(mode="after")
-    def _refuse_unknown_fields(self) -> Self:
+    def _refuse_ignored_fields(self) -> Self:
         fields = type(self).model_fields
-        for name, value in self.unknown.items():
-            if value and name not in self._HANDLES:
-                close = get_close_matches(name[:40].lower(), fields, 1)
-                remedy = f"did you mean `{close[0]}`?" if close else f"the fields are {', '.join(fields)}"
-                raise InvalidRequestError(f"the field {name[:40]!r} would be ignored here; {remedy}")
+        spellings = {name: name for name in fields} | {k: v for k, v in _OTHER_NAMES.items() if v in fields}
+        if found := find_misspelt(self.unknown, spellings):
+            raise InvalidRequestError(
+                f"the field {found[0]!r} would be ignored here; did you mean `{found[1]}`?"
+            )
         return self
 
 
@@ -50,6 +52,13 @@ class LoadBody(UnloadBody):
     pinned: bool = Field(False, description="Keep the adapter in the pool until it is unloaded.")
     adapter_source: AdapterSource | None = None
     base_model_name: AdapterId = Field("", description="If given, it must be a name of the server's model.")
+
+    @model_validator(mode="after")
+    def _refuse_unsupported_fields(self) -> Self:
+        for name in _UNSUPPORTED:
+            if self.unknown.get(name):
+                raise InvalidRequestError(f"`{name}` is not supported on this route; leave it out")
+        return self
 
 
 class ListingQuery(NamedTuple):
@@ -114,68 +123,67 @@ class AdapterList(TypedDict):
     adapter_memory: int
 
 
-class AdapterRoutes:
-    def __init__(self, config: RouterConfig, engine: TokenEngine, catalog: AdapterRegistry) -> None:
-        self._config = config
-        self._engine = engine
-        self._catalog = catalog
+async def list_adapters(runtime: ModelRuntime, caller: Caller, query: Mapping[str, str]) -> AdapterList:
+    listings, (prefix, limit) = runtime.registry.listings, ListingQuery.parse(query)
+    available, truncated = await listings.available(caller, prefix, limit)
+    entries = [one for one in await listings.used(caller) if one.id.startswith(prefix)]
+    placements = await runtime.engine.locate_adapters([entry.ref for entry in entries])
+    return {
+        "adapters": list(map(_card, entries, placements)),
+        "available": [{"id": one.id, "source": one.source} for one in available],
+        "truncated": truncated,
+        "adapter_memory": runtime.engine.info.adapter_memory,
+    }
 
-    async def listing(self, caller: Caller, query: Mapping[str, str] | None = None) -> AdapterList:
-        prefix, limit = ListingQuery.parse(query or {})
-        available, truncated = await self._catalog.listings.available(caller, prefix, limit)
-        entries = [one for one in await self._catalog.listings.used(caller) if one.id.startswith(prefix)]
-        placements = await self._engine.locate_adapters([entry.ref for entry in entries])
-        return {
-            "adapters": list(map(_card, entries, placements)),
-            "available": [{"id": one.id, "source": one.source} for one in available],
-            "truncated": truncated,
-            "adapter_memory": self._engine.info.adapter_memory,
-        }
 
-    async def load(self, raw: dict[str, Any], reply: Reply) -> None:
-        reply.record.caller.require_admin()
-        body = LoadBody.parse(raw)
-        reply.record.adapter_id = body.lora_name
-        with _as_in_vllm():
-            self._check_name(body.lora_name)
-            if not body.lora_path:
-                raise NameRefusedError("`lora_path` is empty; give the adapter's id or its folder")
-            self._check_base(body.base_model_name)
-            target = AdapterName(body.lora_path, body.adapter_source, body.api_token.strip() or None)
-            adapter = await self._catalog.load(
-                body.lora_name, target, in_place=body.load_inplace, pinned=body.pinned
-            )
-        reply.headers["x-adapter-version"] = adapter.ref.version
-        await reply.text(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
+async def listing(exchange: Exchange) -> Response:
+    caller, query = exchange.context.caller, exchange.http.query_params
+    return JSONResponse(await list_adapters(exchange.runtime, caller, query))
 
-    async def unload(self, raw: dict[str, Any], reply: Reply) -> None:
-        reply.record.caller.require_admin()
-        body = UnloadBody.parse(raw)
-        reply.record.adapter_id = body.lora_name
-        with _as_in_vllm():
-            self._check_name(body.lora_name)
-            name = AdapterName(body.lora_name, token=body.api_token.strip() or None)
-            await self._catalog.unload(name, reply.record.caller)
-        await reply.text(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
-    def _check_name(self, name: str) -> None:
-        if not name:
-            raise NameRefusedError("`lora_name` is empty; give the adapter's name")
-        if names_the_base(name, self._config) or name == self._config.default_adapter:
-            raise NameRefusedError(
-                f"{name!r} names the model that the server was started with; choose another"
-            )
+async def load(exchange: Exchange) -> None:
+    exchange.context.caller.require_admin()
+    body, runtime = LoadBody.parse(exchange.body), exchange.runtime
+    exchange.context.adapter_id = body.lora_name
+    with _as_in_vllm():
+        _check_name(body.lora_name, runtime.config)
+        if not body.lora_path:
+            raise NameRefusedError("`lora_path` is empty; give the adapter's id or its folder")
+        _check_base(body.base_model_name, runtime.config)
+        target = AdapterName(body.lora_path, body.adapter_source, body.api_token.strip() or None)
+        adapter = await runtime.registry.load(
+            body.lora_name, target, in_place=body.load_inplace, pinned=body.pinned
+        )
+    exchange.reply.headers["x-adapter-version"] = adapter.ref.version
+    await exchange.reply.text(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
-    def _check_base(self, name: str) -> None:
-        """Compare only the last parts, since the model may be served from a folder of that name."""
-        known = (self._config.model_id, *self._config.served_names)
-        if name and PurePosixPath(name).name.lower() not in (
-            PurePosixPath(one).name.lower() for one in known
-        ):
-            raise NameRefusedError(
-                f"`base_model_name` is {name!r}, and the model is {self._config.listed_names[0]!r}; "
-                "correct it or leave it out"
-            )
+
+async def unload(exchange: Exchange) -> None:
+    exchange.context.caller.require_admin()
+    body = UnloadBody.parse(exchange.body)
+    exchange.context.adapter_id = body.lora_name
+    with _as_in_vllm():
+        _check_name(body.lora_name, exchange.runtime.config)
+        name = AdapterName(body.lora_name, token=body.api_token.strip() or None)
+        await exchange.runtime.registry.unload(name, exchange.context.caller)
+    await exchange.reply.text(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+
+def _check_name(name: str, config: RuntimeConfig) -> None:
+    if not name:
+        raise NameRefusedError("`lora_name` is empty; give the adapter's name")
+    if names_the_base(name, config) or name == config.default_adapter:
+        raise NameRefusedError(f"{name!r} names the model that the server was started with; choose another")
+
+
+def _check_base(name: str, config: RuntimeConfig) -> None:
+    """Compare only the names' last parts, since the model may be served from a folder of that name."""
+    known = {PurePosixPath(one).name.lower() for one in (config.model.model_id, *config.listed_names)}
+    if name and PurePosixPath(name).name.lower() not in known:
+        raise NameRefusedError(
+            f"`base_model_name` is {name!r}, and the model is {config.listed_names[0]!r}; "
+            "correct it or leave it out"
+        )
 
 
 def _card(entry: Entry, placement: AdapterLocation) -> AdapterCard:
@@ -215,6 +223,32 @@ def _as_in_vllm() -> Iterator[None]:
     except AdapterNotFoundError as error:
         raise StatusError(404, "NotFoundError", str(error)) from error
     except AdapterError as error:
-        failure = StatusError(500, "InternalServerError", str(error))
-        failure.retry_after = error.retry_after
-        raise failure from error
+        raise StatusError(500, "InternalServerError", str(error)) from error
+
+
+_STOPPING = {424: "`generation`: the server is stopping"}
+_FAILURES = _STOPPING | {
+    400: "`InvalidUserInput`: the name or the pin is refused; or `validation`: the body is not JSON",
+    404: "`NotFoundError`: no such adapter or name",
+    500: "`InternalServerError`: the adapter was refused, or couldn't be fetched",
+}
+_LOAD = {"Another name for an adapter": {"lora_name": "captain", "lora_path": "pirate"}}
+_UNLOAD = {"That name": {"lora_name": "captain"}}
+_LISTING = "List the adapters in use, and those under the roots"
+ROUTES = [Route("/adapters", listing, _LISTING, reply=AdapterList, failures=_STOPPING)] + [
+    Route(
+        f"{prefix}/{handler.__name__}_lora_adapter",
+        handler,
+        f"{summary}, as in {server}",
+        runs_prompts=False,
+        body=body,
+        examples=examples,
+        media_type="text/plain",
+        failures=_FAILURES,
+    )
+    for prefix, server in (("/v1", "vLLM"), ("", "SGLang"))
+    for handler, summary, body, examples in (
+        (load, "Load an adapter under a name", LoadBody, _LOAD),
+        (unload, "Unload an adapter", UnloadBody, _UNLOAD),
+    )
+]

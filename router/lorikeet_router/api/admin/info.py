@@ -1,12 +1,12 @@
-"""What the server says of its model and limits."""
+"""GET /info: the model and the limits."""
 
-from fastapi import APIRouter
-from fastapi.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response
 from typing_extensions import TypedDict
 
-from lorikeet_router.config import RouterConfig
-from lorikeet_router.engine.interface import TokenEngine
-from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.api.http.exchange import Exchange
+from lorikeet_router.api.http.route import Route
+from lorikeet_router.config import VERSION, ServerConfig
+from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.text.tokenizer_pool import TOKENIZER_THREADS
 
 
@@ -42,45 +42,42 @@ class Info(TypedDict):
     request_logger_url: None
 
 
-def status_routes(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> APIRouter:
-    routes = APIRouter()
-
-    @routes.get("/info")
-    async def info() -> Response:
-        return JSONResponse(server_info(config, engine, tokenizer))
-
-    return routes
-
-
-def server_info(config: RouterConfig, engine: TokenEngine, tokenizer: Tokenizer) -> Info:
-    model = engine.info
+def server_info(server: ServerConfig, runtime: ModelRuntime) -> Info:
+    config, engine, model = runtime.config, runtime.engine, runtime.engine.info
     return {
-        "model_id": config.model_id,
+        "model_id": config.model.model_id,
         "model_sha": config.model_sha,
         "model_dtype": model.dtype,
         "model_device_type": model.device,
         "model_pipeline_tag": "text-generation",
         "quantize": model.quantize or None,
         "kernels": model.kernels,
-        "has_chat_template": tokenizer.chat_template is not None,
+        "has_chat_template": runtime.tokenizer.chat_template is not None,
         "steps_outgrowing_graphs": engine.eager_fallbacks,
-        "max_concurrent_requests": config.max_concurrent_requests,
-        "max_best_of": config.max_best_of,
-        "max_stop_sequences": config.max_stop_sequences,
-        "max_top_n_tokens": config.max_top_n_tokens,
-        "max_input_length": config.max_input_tokens,
-        "max_input_tokens": config.max_input_tokens,
-        "max_total_tokens": config.max_total_tokens,
+        "max_concurrent_requests": server.network.max_concurrent_requests,
+        "max_best_of": config.limits.max_best_of,
+        "max_stop_sequences": config.limits.max_stop_sequences,
+        "max_top_n_tokens": config.limits.max_top_n_tokens,
+        "max_input_length": config.limits.max_input_tokens,
+        "max_input_tokens": config.limits.max_input_tokens,
+        "max_total_tokens": config.limits.max_total_tokens,
         "max_batch_total_tokens": model.block_count * model.block_size,
-        "max_client_batch_size": config.max_client_batch_size,
+        "max_client_batch_size": config.limits.max_client_batch_size,
         # In LoRAX's terms: a waiting request joins the next step that has room, however many are running.
         "waiting_served_ratio": 0.0,
         "max_waiting_tokens": 0,
         "eager_prefill": True,
         "validation_workers": TOKENIZER_THREADS,
         "router": "lorikeet",
-        "version": config.version,
+        "version": VERSION,
         "sha": None,
         "docker_label": None,
         "request_logger_url": None,
     }
+
+
+async def info(exchange: Exchange) -> Response:
+    return JSONResponse(server_info(exchange.state.config, exchange.runtime))
+
+
+ROUTES = [Route("/info", info, "Describe the model and the limits", reply=Info)]

@@ -1,11 +1,12 @@
 """How a body chooses its adapter, or several that LoRAX's `merged_adapters` makes into one."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.api.fields.base import BASE_MODEL, BASE_MODEL_IDS, AdapterId, Fields, GenerationFields
+from lorikeet_router.auth.keys import Caller
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.storage.files import AdapterSource
 
@@ -45,8 +46,8 @@ class MergedAdapters(Fields):
         return self
 
 
-class AdapterChoice(Fields):
-    """What every dialect says of a request's adapter, but for its id."""
+class AdapterSelection(Fields):
+    """The fields that select an adapter in every dialect. Each dialect adds its own field for the id."""
 
     adapter_source: AdapterSource | None = Field(None, description="By default the roots, then the hub.")
     api_token: str = Field("", repr=False, description="For a private adapter on the hub.")
@@ -86,5 +87,14 @@ class AdapterChoice(Fields):
         )
 
 
-class AdapterFields(AdapterChoice, GenerationFields):
-    """What the generating routes of every dialect share."""
+class AdapterFields(AdapterSelection, GenerationFields):
+    """The fields that the generating routes of every dialect share."""
+
+
+def adopt_bearer(body: dict[str, Any], caller: Caller) -> None:
+    """Let a bearer that is no key stand in for a missing `api_token`, as in LoRAX."""
+    if not caller.hub_token:
+        return
+    fields = body.get("parameters") if "inputs" in body else body
+    if isinstance(fields, dict) and fields.get("api_token") in (None, ""):
+        fields["api_token"] = caller.hub_token

@@ -1,7 +1,6 @@
 """What the dialects' bodies share: strict types, ranges, and null as absent."""
 
 import re
-import secrets
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -107,10 +106,6 @@ class GenerationFields(Fields):
     ] = Field([], description="The answer ends at the first of these.")
     ignore_eos_token: bool = Field(False, description="Go on past end tokens.")
     ignore_eos: bool = Field(False, description="vLLM's name for `ignore_eos_token`.")
-
-
-def random_seed() -> int:
-    return secrets.randbits(53)  # more would be rounded by a JavaScript client that wants to send it back
 
 
 def _explain(location: tuple[int | str, ...], kind: str, message: str) -> str:

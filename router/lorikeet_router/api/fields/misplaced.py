@@ -26,18 +26,23 @@ def refuse_stray_adapter(unknown: Mapping[str, object], remedy: str) -> None:
 def refuse_stray_parameter(unknown: Mapping[str, object], fields: Iterable[str], place: str) -> None:
     """Foreign parameters that are spelt and placed right are left to `refuse_foreign`."""
     rest = {name: value for name, value in unknown.items() if name not in FOREIGN}
-    if not rest:
-        return
-    spellings = {_letters(field): field for field in (*FOREIGN, *fields)}
-    for name in _names(rest):
-        for close in get_close_matches(_letters(name), spellings, 1, 0.9):
-            raise InvalidRequestError(
-                f"the field {name!r} would be ignored here; send it as `{spellings[close]}` {place}"
-            )
+    if rest and (found := find_misspelt(rest, {field: field for field in (*FOREIGN, *fields)})):
+        raise InvalidRequestError(
+            f"the field {found[0]!r} would be ignored here; send it as `{found[1]}` {place}"
+        )
+
+
+def find_misspelt(unknown: Mapping[str, object], spellings: Mapping[str, str]) -> tuple[str, str] | None:
+    """Return the first unknown field, at any depth, that resembles a spelling, and that spelling's field."""
+    fields = {_letters(spelling): field for spelling, field in spellings.items()}
+    for name in _names(unknown):
+        for close in get_close_matches(_letters(name), fields, 1, 0.9):
+            return name, fields[close]
+    return None
 
 
 def _names(unknown: Mapping[str, object]) -> Iterator[str]:
-    """Of the fields that have a value, at any depth."""
+    """Yield the names of the fields that have a value, at any depth."""
     pending = [{name: value for name, value in unknown.items() if name not in _NOTES}]
     seen = 0
     while pending:

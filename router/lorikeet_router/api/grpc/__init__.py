@@ -1,1 +1,1 @@
-"""The public gRPC service, lorikeet.v1.Inference. It translates to and from the native routes."""
+"""The public gRPC service, lorikeet.v1.Inference. Its messages have the fields of the TGI dialect."""

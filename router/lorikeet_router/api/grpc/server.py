@@ -10,9 +10,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from lorikeet_proto import inference_pb2, inference_pb2_grpc
-from lorikeet_router.api.grpc.call import Context
-from lorikeet_router.api.grpc.service import Inference
+from lorikeet_router.api.grpc.service import Call, Inference
 from lorikeet_router.api.http.errors import NO_KEY
+from lorikeet_router.api.state import AppState
 from lorikeet_router.auth.keys import Keys
 from lorikeet_router.utils.descriptors import max_grpc_connections
 
@@ -21,14 +21,14 @@ _HEALTH_SECONDS = 0.25
 
 
 class _Reflection(reflection.aio.ReflectionServicer):
-    """It takes a key, as the OpenAPI document does."""
+    """Server reflection that needs a key, as the OpenAPI document does."""
 
     def __init__(self, keys: Keys) -> None:
         super().__init__((SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME))
         self._keys = keys
 
     # The stubs take the library's generator for a coroutine.
-    async def ServerReflectionInfo(self, request_iterator: Any, context: Context) -> AsyncIterator[Any]:  # type: ignore[override]
+    async def ServerReflectionInfo(self, request_iterator: Any, context: Call) -> AsyncIterator[Any]:  # type: ignore[override]
         authorization = dict(context.invocation_metadata() or ()).get("authorization", "")
         if self._keys.caller(str(authorization)) is None:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, NO_KEY)
@@ -37,21 +37,21 @@ class _Reflection(reflection.aio.ReflectionServicer):
 
 
 class RpcServer:
-    def __init__(self, service: Inference, port: int, payload_limit: int, grace_seconds: float) -> None:
-        self._engine = service.engine
+    def __init__(self, state: AppState, port: int, grace_seconds: float) -> None:
+        self._engine = state.runtime.engine
         self._port = port
         self._grace_seconds = grace_seconds
         options = [
-            ("grpc.max_receive_message_length", payload_limit),
+            ("grpc.max_receive_message_length", state.config.network.payload_limit),
             ("grpc.max_allowed_incoming_connections", max_grpc_connections()),
             ("grpc.max_connection_idle_ms", 620_000),  # as for HTTP, above load balancers' own limits
             ("grpc.so_reuseport", 0),  # or a second server would share the port, and take half of the calls
         ]
         self._server = grpc.aio.server(options=options)
         self._health = health.aio.HealthServicer()
-        inference_pb2_grpc.add_InferenceServicer_to_server(service, self._server)
+        inference_pb2_grpc.add_InferenceServicer_to_server(Inference(state), self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(service.keys), self._server)  # type: ignore[no-untyped-call]
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(state.keys), self._server)  # type: ignore[no-untyped-call]
 
     async def start(self, host: str) -> str:
         """Return the address that it listens on. Raises OSError if it can't."""
@@ -65,7 +65,7 @@ class RpcServer:
         return f"{host}:{port}"
 
     async def serve_until(self, closing: asyncio.Event) -> None:
-        """Keep the health true until then. Refuse later calls, and cancel those that outlast the grace."""
+        """Report the engine's health until `closing`, then stop. Open calls get the grace period."""
         serving, statuses = True, health_pb2.HealthCheckResponse
         while not closing.is_set():
             if serving != self._engine.progressing:

@@ -2,26 +2,28 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
 from google.protobuf.message import Message
 from grpc import StatusCode
-from grpc.aio import InternalError
+from grpc.aio import InternalError, ServicerContext
 
 from lorikeet_proto import inference_pb2 as messages
 from lorikeet_proto.inference_pb2_grpc import InferenceServicer
-from lorikeet_router.api.admin.adapters import AdapterRoutes
+from lorikeet_router.api.admin.adapters import list_adapters
 from lorikeet_router.api.admin.info import server_info
-from lorikeet_router.api.grpc.call import Call, Context
+from lorikeet_router.api.fields.adapter import adopt_bearer
 from lorikeet_router.api.grpc.translation import body_of, info_message, result_message
-from lorikeet_router.api.http.auth import adopt_bearer
-from lorikeet_router.api.http.errors import NO_KEY, UNEXPECTED, Failure
-from lorikeet_router.api.http.exchange import Answer
-from lorikeet_router.api.tgi.generate import NativeRoutes
-from lorikeet_router.api.tgi.tokenize import TokenizeRoutes
+from lorikeet_router.api.http.errors import NATIVE, NO_KEY, UNEXPECTED
+from lorikeet_router.api.http.headers import cost_headers, model_headers
+from lorikeet_router.api.http.reply import Headers, header_value
+from lorikeet_router.api.state import AppState
+from lorikeet_router.api.tgi.body import GenerateBody, TokenizeBody
+from lorikeet_router.api.tgi.replies import EventWriter, result
+from lorikeet_router.api.tgi.tokenize import prompt_tokens
 from lorikeet_router.errors import (
     AdapterError,
     AdapterNotFoundError,
@@ -31,12 +33,15 @@ from lorikeet_router.errors import (
     RequestError,
     UnauthorizedError,
 )
+from lorikeet_router.pipeline.admission import STALL_SECONDS
 from lorikeet_router.pipeline.context import ID_HEADER, RequestContext
 from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.utils.concurrency import yield_to_loop
 from lorikeet_router.utils.fair_share import FairSemaphore, current_tenant
 
 logger = logging.getLogger(__name__)
+
+Call = ServicerContext[Any, Any]
 
 # A unary reply is built whole. This is about three times what fits a client's default limit of 4 MiB.
 _MAX_REPLY_TOKENS = 600_000
@@ -49,104 +54,120 @@ _STATUSES = (  # the first that fits counts
     (AdapterError, StatusCode.FAILED_PRECONDITION),
 )
 _LONGEST_MESSAGE = 2000  # bytes; it travels percent-encoded in metadata, of which clients take 8 KiB
+_LONGEST_HEADER = 2048  # longer ones, such as a blend's ids, are left out for the same reason
 
 
 class Inference(InferenceServicer):
     """gRPC cancels a method's task at its deadline or its cancellation, which frees the request."""
 
-    def __init__(self, runtime: ModelRuntime) -> None:
-        config, engine = runtime.config, runtime.engine
-        self.keys = runtime.keys
-        self.engine = engine
-        self._runtime = runtime
-        self._native = NativeRoutes(config, engine.info.device, runtime.pipeline)
-        self._tokenizing = TokenizeRoutes(config, runtime.pipeline)
+    def __init__(self, state: AppState) -> None:
+        self._state = state
         self._tokenize_replies = FairSemaphore(2)
-        self._adapters = AdapterRoutes(config, engine, runtime.catalog)
 
-    async def Generate(
-        self, request: messages.GenerateRequest, context: Context
-    ) -> messages.GenerateResponse:
-        return result_message(await self._route(self._native.generate, request, context))
+    async def Generate(self, message: messages.GenerateRequest, call: Call) -> messages.GenerateResponse:
+        async with self._serving(message, call) as (runtime, context):
+            with self._admitted(message, context) as fields:
+                body = GenerateBody.parse(fields)
+                (samples,) = await runtime.pipeline.generate(body.whole_request(runtime.config), context)
+                best = samples[0].generation
+                headers = {**model_headers(runtime, best.adapter, len(body.inputs)), **cost_headers(best)}
+                await _send_headers(call, context, headers)
+                return result_message(result(samples, body.parameters, body.text_prefix()))
 
-    async def GenerateStream(self, request: messages.GenerateStreamRequest, context: Context) -> None:  # type: ignore[override]
-        await self._route(self._native.generate_stream, request, context)
+    async def GenerateStream(self, message: messages.GenerateStreamRequest, call: Call) -> None:  # type: ignore[override]
+        async with self._serving(message, call) as (runtime, context):
+            with self._admitted(message, context) as fields:
+                body = GenerateBody.parse(fields)
+                async with runtime.pipeline.run(body.streamed_request(runtime.config), context) as (
+                    generation,
+                ):
+                    headers = model_headers(runtime, generation.adapter, len(body.inputs))
+                    writer = EventWriter(generation, body.parameters, body.text_prefix())
+                    async for token in generation:
+                        if generation.generated_tokens == 1:
+                            await _send_headers(call, context, headers)
+                        try:
+                            async with asyncio.timeout(STALL_SECONDS):
+                                await call.write(messages.GenerateStreamResponse(**writer.write(token)))  # type: ignore[arg-type]
+                        except TimeoutError:  # the caller has stopped reading, which counts as hanging up
+                            raise asyncio.CancelledError from None
 
-    async def Tokenize(
-        self, request: messages.TokenizeRequest, context: Context
-    ) -> messages.TokenizeResponse:
-        response = messages.TokenizeResponse()
-        tokens = await self._route(self._tokenizing.tokenize, request, context)
-        async with self._tokenize_replies.slot():
-            async for token in yield_to_loop(islice(tokens, _MAX_REPLY_TOKENS)):
-                response.tokens.add(**token)
-        if next(tokens, None) is not None:
-            await context.abort(
-                StatusCode.INVALID_ARGUMENT,
-                f"a gRPC reply holds at most {_MAX_REPLY_TOKENS} tokens; split the text, or use /tokenize",
-            )
-        return response
+    async def Tokenize(self, message: messages.TokenizeRequest, call: Call) -> messages.TokenizeResponse:
+        async with self._serving(message, call) as (runtime, context):
+            with self._admitted(message, context) as fields:
+                body, response = TokenizeBody.parse(fields), messages.TokenizeResponse()
+                tokenizing = runtime.pipeline.tokenize(
+                    body.request(runtime.config), context, body.add_special_tokens
+                )
+                async with tokenizing as tokenized, self._tokenize_replies.slot():
+                    tokens = prompt_tokens(tokenized)
+                    async for token in yield_to_loop(islice(tokens, _MAX_REPLY_TOKENS)):
+                        response.tokens.add(**token)
+                if next(tokens, None) is not None:
+                    raise InvalidRequestError(
+                        f"a gRPC reply holds at most {_MAX_REPLY_TOKENS} tokens; "
+                        "split the text, or use /tokenize"
+                    )
+                await _send_headers(call, context, {})
+                return response
 
-    async def Info(self, request: messages.InfoRequest, context: Context) -> messages.InfoResponse:
-        async with self._serving(request, context, watched=False):
-            return info_message(
-                server_info(self._runtime.config, self._runtime.engine, self._runtime.tokenizer)
-            )
+    async def Info(self, message: messages.InfoRequest, call: Call) -> messages.InfoResponse:
+        async with self._serving(message, call, watched=False) as (runtime, _):
+            return info_message(server_info(self._state.config, runtime))
 
     async def ListAdapters(
-        self, request: messages.ListAdaptersRequest, context: Context
+        self, message: messages.ListAdaptersRequest, call: Call
     ) -> messages.ListAdaptersResponse:
-        async with self._serving(request, context, watched=False) as record:
-            query = {field.name: str(value) for field, value in request.ListFields()}
-            listing: Mapping[str, Any] = await self._adapters.listing(record.caller, query)
+        async with self._serving(message, call, watched=False) as (runtime, context):
+            query = {field.name: str(value) for field, value in message.ListFields()}
+            listing: Mapping[str, Any] = await list_adapters(runtime, context.caller, query)
         return messages.ListAdaptersResponse(**listing)
 
-    async def _route(
-        self, handler: Callable[[dict[str, Any], Answer], Awaitable[None]], request: Message, context: Context
-    ) -> Any:
-        admission = self._runtime.admission
-        async with self._serving(request, context, watched=True) as record:
-            admission.require_room(record.caller)
-            with admission.request(record.caller) as has_grown:
-                has_grown(request.ByteSize())
-                call, body = Call(context, record), body_of(request)
-                adopt_bearer(body, record.caller)
-                try:
-                    await handler(body, call)
-                except RequestError:
-                    await call.end_stream()  # the tokens before the failure
-                    raise
-        return call.document
+    @contextmanager
+    def _admitted(self, message: Message, context: RequestContext) -> Iterator[dict[str, Any]]:
+        """Charge a message to its tenant, and yield its fields as the TGI dialect's bodies take them."""
+        self._state.admission.require_room(context.caller)
+        with self._state.admission.request(context.caller) as has_grown:
+            has_grown(message.ByteSize())
+            fields = body_of(message)
+            adopt_bearer(fields, context.caller)
+            yield fields
 
     @asynccontextmanager
     async def _serving(
-        self, request: Message, context: Context, watched: bool
-    ) -> AsyncIterator[RequestContext]:
-        """Checks the key, and turns failures into statuses. A wrong key is logged even if not `watched`."""
-        metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
-        caller = self.keys.caller(metadata.get("authorization", ""))
-        record = RequestContext.of(
-            f"gRPC {request.DESCRIPTOR.name.removesuffix('Request')}", caller, metadata
+        self, message: Message, call: Call, watched: bool = True
+    ) -> AsyncIterator[tuple[ModelRuntime, RequestContext]]:
+        """Check the key, and turn failures into statuses. A wrong key is logged even if not `watched`."""
+        state, runtime = self._state, self._state.runtime
+        metadata = {name: str(value) for name, value in call.invocation_metadata() or ()}
+        caller = state.keys.caller(NATIVE.authorization(metadata))
+        context = state.new_context(
+            f"gRPC {message.DESCRIPTOR.name.removesuffix('Request')}", caller, metadata
         )
-        with self._runtime.monitor.watching(record) if watched or caller is None else nullcontext():
+        with state.monitor.watching(context) if watched or caller is None else nullcontext():
             try:
                 if caller is None:
                     raise UnauthorizedError(NO_KEY)
                 current_tenant.set(caller.tenant_name)
-                yield record
-                record.succeeded()
+                yield runtime, context
+                context.succeeded()
                 return
             except RequestError as error:
-                otherwise = StatusCode.INTERNAL if self._runtime.engine.healthy else StatusCode.UNAVAILABLE
+                otherwise = StatusCode.INTERNAL if runtime.engine.healthy else StatusCode.UNAVAILABLE
                 status = next((code for kind, code in _STATUSES if isinstance(error, kind)), otherwise)
-                failure = Failure.of(error, "/generate")
-                record.failed(failure.status, error)
+                failure = NATIVE.failure(error)
+                context.failed(failure.status, error)
             except InternalError:  # the caller went away during a write
                 raise asyncio.CancelledError from None
             except Exception as error:
-                logger.exception("The gRPC call %s failed unexpectedly", record.id)
+                logger.exception("The gRPC call %s failed unexpectedly", context.id)
                 status, failure = StatusCode.INTERNAL, UNEXPECTED
-                record.failed(failure.status, error)
-        message = failure.message.encode(errors="replace")[:_LONGEST_MESSAGE].decode(errors="ignore")
-        trailers = {"error-type": failure.kind, ID_HEADER: record.id, **failure.headers}
-        await context.abort(status, message, tuple(trailers.items()))
+                context.failed(failure.status, error)
+        details = failure.message.encode(errors="replace")[:_LONGEST_MESSAGE].decode(errors="ignore")
+        trailers = {"error-type": failure.kind, ID_HEADER: context.id, **failure.headers}
+        await call.abort(status, details, tuple(trailers.items()))
+
+
+async def _send_headers(call: Call, context: RequestContext, headers: Headers) -> None:
+    values = {name: header_value(value) for name, value in {ID_HEADER: context.id, **headers}.items()}
+    await call.send_initial_metadata(tuple(one for one in values.items() if len(one[1]) <= _LONGEST_HEADER))

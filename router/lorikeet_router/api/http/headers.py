@@ -1,35 +1,19 @@
 """The response headers of LoRAX and TGI."""
 
 from lorikeet_router.adapters.store import Adapter
-from lorikeet_router.api.http.exchange import Headers
+from lorikeet_router.api.http.reply import Headers
 from lorikeet_router.pipeline.generation import Generation
-from lorikeet_router.pipeline.pipeline import PoolingOutput
+from lorikeet_router.runtime import ModelRuntime
 
 
-def model_headers(model_id: str, generation: Generation) -> Headers:
-    """What answered. Known before the first token, so streams have these too."""
-    return _answered_by(model_id, generation.adapter)
-
-
-def pooling_headers(model_id: str, pooled: PoolingOutput) -> Headers:
-    counts = dict.fromkeys(("x-prompt-tokens", "x-total-tokens"), pooled.prompt_tokens)
-    return {**_answered_by(model_id, pooled.adapter), **counts}
-
-
-def _answered_by(model_id: str, adapter: Adapter | None) -> Headers:
-    if adapter is None:
-        return {"x-model-id": model_id}
-    return {
-        "x-model-id": model_id,
-        "x-adapter-id": adapter.id,
-        "x-adapter-source": adapter.source,
-        "x-adapter-version": adapter.ref.version,
-    }
-
-
-def compute_headers(device: str, characters: int) -> Headers:
-    kind = "cpu" if device == "cpu" else "gpu"
-    return {"x-compute-type": f"{kind}+optimized", "x-compute-characters": characters}
+def model_headers(runtime: ModelRuntime, adapter: Adapter | None, characters: int) -> Headers:
+    """The headers that are known before the first token, so that streams have them too."""
+    headers: dict[str, str | int] = {"x-model-id": runtime.config.model.model_id}
+    if adapter is not None:
+        headers["x-adapter-id"], headers["x-adapter-source"] = adapter.id, adapter.source
+        headers["x-adapter-version"] = adapter.ref.version
+    kind = "cpu" if runtime.engine.info.device == "cpu" else "gpu"
+    return headers | {"x-compute-type": f"{kind}+optimized", "x-compute-characters": characters}
 
 
 def cost_headers(generation: Generation) -> Headers:

@@ -1,4 +1,4 @@
-"""Turns the table of operations into OpenAPI 3.1."""
+"""Turns the route table into OpenAPI 3.1."""
 
 import re
 from collections.abc import Mapping
@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, JsonSchemaValue
 from pydantic_core import core_schema
+from starlette.routing import compile_path
 
-from lorikeet_router.api.http.auth import needs_key
-from lorikeet_router.api.http.errors import NativeError, OpenAiError, is_openai
-from lorikeet_router.api.http.routes import OPERATIONS, Operation
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.api.http.route import Route
+from lorikeet_router.api.http.routes import DIALECTS, ROUTES, SECTIONS, dialect_at
+from lorikeet_router.config import VERSION, ServerConfig
 
 Json = dict[str, Any]
 Schemas = Mapping[tuple[object, JsonSchemaMode], Json]
@@ -61,18 +61,18 @@ class _Generator(GenerateJsonSchema):
         )
 
 
-def openapi_document(config: RouterConfig) -> Json:
+def openapi_document(config: ServerConfig) -> Json:
     schemas, definitions = _schemas()
     paths: dict[str, Json] = {}
-    for heading, operations in OPERATIONS.items():
-        for operation in operations:
-            method = "get" if operation.body is None else "post"
-            described = _described(operation, method, schemas, has_key=config.needs_keys)
-            paths.setdefault(operation.path, {})[method] = {"tags": [heading], **described}
+    for heading, routes in SECTIONS.items():
+        for route in routes:
+            if route.summary:
+                described = {"tags": [heading], **_described(route, schemas, config.auth.needs_keys)}
+                paths.setdefault(compile_path(route.path)[1], {})[route.method.lower()] = described
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Lorikeet", "version": config.version, "description": _ABOUT},
-        "tags": [{"name": heading} for heading in OPERATIONS],
+        "info": {"title": "Lorikeet", "version": VERSION, "description": _ABOUT},
+        "tags": [{"name": heading} for heading in SECTIONS],
         "paths": paths,
         "components": {"schemas": definitions, "securitySchemes": {"bearer": _BEARER}},
     }
@@ -80,13 +80,9 @@ def openapi_document(config: RouterConfig) -> Json:
 
 def _schemas() -> tuple[Schemas, Json]:
     """Each type's schema, and the definitions that those refer to."""
-    wanted: list[tuple[Any, JsonSchemaMode]] = [
-        (NativeError, "serialization"),
-        (OpenAiError, "serialization"),
-    ]
-    for operations in OPERATIONS.values():
-        for one in operations:
-            wanted += [(one.body, "validation"), (one.reply, "serialization"), (one.event, "serialization")]
+    wanted: list[tuple[Any, JsonSchemaMode]] = [(one.error_schema, "serialization") for one in DIALECTS]
+    for route in ROUTES:
+        wanted += [(route.body, "validation"), (route.reply, "serialization"), (route.event, "serialization")]
     schemas, shared = TypeAdapter.json_schemas(
         [(kind, mode, TypeAdapter(kind)) for kind, mode in dict.fromkeys(wanted) if kind is not None],
         ref_template="#/components/schemas/{model}",
@@ -95,47 +91,48 @@ def _schemas() -> tuple[Schemas, Json]:
     return schemas, dict(sorted(shared["$defs"].items()))
 
 
-def _described(operation: Operation, method: str, schemas: Schemas, has_key: bool) -> Json:
+def _described(route: Route, schemas: Schemas, has_key: bool) -> Json:
+    path = compile_path(route.path)[1]
     described: Json = {
-        "operationId": "_".join([method, *(re.findall(r"\w+", operation.path) or ["root"])]),
-        "summary": operation.summary,
+        "operationId": "_".join([route.method.lower(), *(re.findall(r"\w+", path) or ["root"])]),
+        "summary": route.summary,
     }
-    failures = dict(operation.failures)
-    if needs_key(method.upper(), operation.path):
+    failures = dict(route.failures)
+    if route.needs_key:
         described["security"] = [{"bearer": []}] if has_key else [{}, {"bearer": []}]
         failures |= _STOPPING | (_NO_KEY if has_key else {})
-    if names := re.findall(r"\{(\w+)\}", operation.path):
+    if names := re.findall(r"\{(\w+)\}", path):
         described["parameters"] = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
         ]
-    if operation.body is not None:
+    if route.body is not None:
         examples = {
             re.sub(r"\W+", "_", caption.lower()): {"summary": caption, "value": body}
-            for caption, body in operation.bodies.items()
+            for caption, body in route.examples.items()
         }
-        content = {"schema": schemas[operation.body, "validation"], "examples": examples}
+        content = {"schema": schemas[route.body, "validation"], "examples": examples}
         described["requestBody"] = {"required": True, "content": {"application/json": content}}
         failures = _ON_EVERY_POST | failures
-    error = schemas[OpenAiError if is_openai(operation.path) else NativeError, "serialization"]
-    described["responses"] = {"200": _success(operation, schemas, error)} | {
+    error = schemas[dialect_at(route.path).error_schema, "serialization"]
+    described["responses"] = {"200": _success(route, schemas, error)} | {
         str(status): {"description": failures[status], "content": {"application/json": {"schema": error}}}
         for status in sorted(failures)
     }
     return described
 
 
-def _success(operation: Operation, schemas: Schemas, error: Json) -> Json:
+def _success(route: Route, schemas: Schemas, error: Json) -> Json:
     description, content = "Success", dict[str, Json]()
-    if operation.reply is not None:
-        example = {} if operation.reply_example is None else {"example": operation.reply_example}
-        content["application/json"] = {"schema": schemas[operation.reply, "serialization"], **example}
-    if operation.event is not None:
+    if route.reply is not None:
+        example = {} if route.reply_example is None else {"example": route.reply_example}
+        content["application/json"] = {"schema": schemas[route.reply, "serialization"], **example}
+    if route.event is not None:
         # Before OpenAPI 3.2, a `schema` here would describe the whole stream, and not its events.
-        event = schemas[operation.event, "serialization"]
+        event = schemas[route.event, "serialization"]
         events = event.get("anyOf", [event])
         content["text/event-stream"] = {"x-event-data": {"anyOf": [*events, error]}}
         names = " or ".join(f"`{one['$ref'].rpartition('/')[2]}`" for one in events)
         description += ". " + _ABOUT_STREAMS.format(events=names)
-    if operation.media_type is not None:
-        content[operation.media_type] = {"schema": {"type": "string"}}
+    if route.media_type is not None:
+        content[route.media_type] = {"schema": {"type": "string"}}
     return {"description": description, "content": content} if content else {"description": "An empty body"}

@@ -1,11 +1,14 @@
 """GET /ui: the playground's static files. They hold no secret, so they need no key."""
 
+from functools import cache
 from importlib.resources import files
 from pathlib import PurePath
 
-from fastapi import APIRouter
-from fastapi.responses import RedirectResponse, Response
 from starlette.exceptions import HTTPException
+from starlette.responses import RedirectResponse, Response
+
+from lorikeet_router.api.http.exchange import Exchange
+from lorikeet_router.api.http.route import Route
 
 # Not `mimetypes`, which goes by the system's tables: a browser refuses a module of the wrong type.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -28,28 +31,28 @@ _HEADERS = {
 }
 
 
-def playground_routes() -> APIRouter:
-    routes = APIRouter(include_in_schema=False)
-    contents = {
-        file.name: file.read_bytes()
-        for file in (files("lorikeet_router.api.http") / "ui").iterdir()
-        if PurePath(file.name).suffix in _MEDIA_TYPES
+@cache
+def _contents() -> dict[str, bytes]:
+    folder = files("lorikeet_router.api.http") / "ui"
+    return {
+        one.name: one.read_bytes() for one in folder.iterdir() if PurePath(one.name).suffix in _MEDIA_TYPES
     }
 
-    @routes.api_route("/ui", methods=["GET", "HEAD"])
-    async def page() -> Response:
-        return await asset("index.html")
 
-    @routes.api_route("/ui/", methods=["GET", "HEAD"])
-    @routes.api_route("/ui/index.html", methods=["GET", "HEAD"])
-    async def elsewhere() -> Response:
-        # Every address in and of the page is relative, since a proxy may have put a prefix before it.
-        return RedirectResponse("../ui")
+async def asset(exchange: Exchange) -> Response:
+    if (name := exchange.http.path_params.get("name", "index.html")) not in _contents():
+        raise HTTPException(404)
+    return Response(_contents()[name], headers=_HEADERS, media_type=_MEDIA_TYPES[PurePath(name).suffix])
 
-    @routes.api_route("/ui/{name}", methods=["GET", "HEAD"])
-    async def asset(name: str) -> Response:
-        if name not in contents:
-            raise HTTPException(404)
-        return Response(contents[name], headers=_HEADERS, media_type=_MEDIA_TYPES[PurePath(name).suffix])
 
-    return routes
+async def redirect(_: Exchange) -> Response:
+    # Every address in and of the page is relative, since a proxy may have put a prefix before it.
+    return RedirectResponse("../ui")
+
+
+ROUTES = [
+    Route("/ui", asset, "The playground", needs_key=False, media_type="text/html"),
+    Route("/ui/", redirect, needs_key=False),
+    Route("/ui/index.html", redirect, needs_key=False),
+    Route("/ui/{name}", asset, needs_key=False),
+]

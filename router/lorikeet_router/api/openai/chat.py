@@ -2,89 +2,86 @@
 
 import secrets
 import string
+from dataclasses import replace
+from typing import Annotated, Any, Self
 
-from lorikeet_router.api.openai.chat_body import ChatBody
-from lorikeet_router.api.openai.choice import Choice, Json
-from lorikeet_router.api.openai.route import OpenAiRoute
-from lorikeet_router.pipeline.generation import Generation
-from lorikeet_router.pipeline.request import Request, Token, Tools
-from lorikeet_router.structured.tools.parser import CallPart, CallReader
-from lorikeet_router.structured.tools.syntax import CallSyntax
-from lorikeet_router.text.stops import StopMatcher
+from pydantic import ConfigDict, Field, PlainValidator, model_validator
+
+from lorikeet_router.api.fields.base import Count
+from lorikeet_router.api.fields.messages import MessageShape, read_messages
+from lorikeet_router.api.fields.tools import ToolFields
+from lorikeet_router.api.http.examples import CITY, MESSAGES
+from lorikeet_router.api.http.exchange import Exchange
+from lorikeet_router.api.http.route import Route
+from lorikeet_router.api.openai.choices import ChoiceWriter, Json, OpenAiBody, respond
+from lorikeet_router.api.openai.dialect import OPENAI_FAILURES
+from lorikeet_router.api.openai.replies import ChatChunk, ChatCompletion
+from lorikeet_router.config import RuntimeConfig
+from lorikeet_router.errors import InvalidRequestError
+from lorikeet_router.pipeline.request import Chat, Message, Request, Token, ToolCallDelta
 from lorikeet_router.text.tokenizer import Tokenizer
 
-
-class ChatRoute(OpenAiRoute[ChatBody]):
-    _body = ChatBody
-    _id_prefix = "chatcmpl"
-    _object = "chat.completion"
-    _streamed_object = "chat.completion.chunk"
-
-    async def _choice(self, body: ChatBody, request: Request, generation: Generation) -> Choice:
-        if request.callable_tools is None:
-            return _ChatChoice(body, generation)
-        syntax = await self._pipeline.call_syntax(generation.tokenizer)
-        return _CallingChoice(body, generation, request.callable_tools, syntax)
+_EXAMPLE: dict[str, Any] = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}
+_Shape = Annotated[list[MessageShape], Field(min_length=1)]
 
 
-class _ChatChoice(Choice):
-    def __init__(self, body: ChatBody, generation: Generation) -> None:
-        super().__init__(body, generation)
-        self._body = body
+class ChatBody(OpenAiBody, ToolFields):
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+
+    messages: Annotated[tuple[Message, ...], PlainValidator(read_messages, json_schema_input_type=_Shape)]
+    logprobs: bool = Field(False, description="Report each token's logprob.")
+    top_logprobs: Count = Field(0, description="With `logprobs`, this many likeliest tokens beside each.")
+    add_generation_prompt: bool = Field(True, description="Have the template open the assistant's turn.")
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the chat template.")
+    guideline: str = Field("", description="For a chat template that has this variable, as ShieldGemma's.")
+
+    @model_validator(mode="after")
+    def _refuse_ignored_fields(self) -> Self:
+        implied = {"add_special_tokens": False, "apply_chat_template": True, "best_of": self.n}
+        self._refuse_ignored("beside `messages`", implied)
+        if self.unknown.get("prompt"):
+            raise InvalidRequestError("`prompt` would be ignored here; post it to /v1/completions")
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError('`top_logprobs` would be ignored; send "logprobs": true with it')
+        for name in ("messages", "add_generation_prompt", "continue_final_message", "tools", "documents"):
+            if name in self.chat_template_kwargs:
+                raise InvalidRequestError(f"`chat_template_kwargs` can't set `{name}`; leave it out there")
+        return self
+
+    @property
+    def characters(self) -> int:
+        return sum(len(str(message["content"])) for message in self.messages)
+
+    def request(self, config: RuntimeConfig) -> Request:
+        variables = self.chat_template_kwargs | ({"guideline": self.guideline} if self.guideline else {})
+        request = self._request(config, (), self.top_logprobs)
+        chat = Chat(self.messages, self.add_generation_prompt, variables, self.offered_tools(request.grammar))
+        return replace(request, prompts=(chat,))
+
+
+class _ChatWriter(ChoiceWriter[ChatBody]):
+    id_prefix, reply_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _content(self, tokens: list[Token]) -> Json:
-        message = self._message(tokens)
+        message: Json = {"content": "".join([token.text for token in tokens])}
+        if self._generation.has_tool_calls:
+            message["content"] = message["content"] or None
+            by_call: dict[int, list[ToolCallDelta]] = {}
+            for delta in (delta for token in tokens for delta in token.calls):
+                by_call.setdefault(delta.position, []).append(delta)
+            if by_call:
+                message["tool_calls"] = [self._call(deltas) for deltas in by_call.values()]
         # OpenAI's client would join the roles of all chunks into one word. TGI's needs these in each.
         if self._is_first or self._body.model == "tgi":
             message = {"role": "assistant", "tool_calls": None} | message
         logprobs = None
         if self._body.logprobs:
-            logprobs = {"content": [_logprobs(self.generation.tokenizer, token) for token in tokens]}
+            logprobs = {"content": [_logprobs(self._generation.tokenizer, token) for token in tokens]}
         return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
 
-    def _message(self, tokens: list[Token]) -> Json:
-        return {"content": "".join([token.text for token in tokens])}
-
-
-class _CallingChoice(_ChatChoice):
-    """An answer that may call tools. Stop strings end its text, but never a call."""
-
-    def __init__(self, body: ChatBody, generation: Generation, tools: Tools, syntax: CallSyntax) -> None:
-        super().__init__(body, generation)
-        self._reader = CallReader(tools, syntax)
-        self._special = dict(syntax.special) | ({} if syntax.lead is None else {syntax.lead: ""})
-        self._stops = StopMatcher(body.stop, keep=False)
-        self._text: list[str] = []
-        self._parts: dict[int, list[CallPart]] = {}
-
-    def _add(self, token: Token) -> None:
-        super()._add(token)
-        is_last, was_calling = token.finish is not None, self._reader.calls > 0
-        tokenizer = self.generation.tokenizer
-        interrupts = tokenizer.is_special(token.id) and token.id not in self._special
-        text, parts = self._reader.add(token.text + self._special.get(token.id, ""), is_last or interrupts)
-        if not was_calling:
-            self._text.append(self._stops.add(text, tokenizer.label(token.id) if interrupts else ""))
-            if self._stops.stopped:
-                self.finish_reason = "stop"
-                self.generation.stop()
-                return
-            if is_last or parts:
-                self._text.append(self._stops.flush())
-        for part in parts:
-            self._parts.setdefault(part.position, []).append(part)
-        if token.finish == "eos_token" and self._reader.calls:
-            self.finish_reason = "tool_calls"
-
-    def _message(self, tokens: list[Token]) -> Json:
-        text, calls = "".join(self._text), [self._call(parts) for parts in self._parts.values()]
-        self._text, self._parts = [], {}
-        message: Json = {"content": text or (None if self._reader.calls else "")}
-        return message | {"tool_calls": calls} if calls else message
-
-    def _call(self, parts: list[CallPart]) -> Json:
-        position, name, _ = parts[0]
-        function = {"arguments": "".join([part.arguments for part in parts])}
+    def _call(self, deltas: list[ToolCallDelta]) -> Json:
+        position, name, _ = deltas[0]
+        function = {"arguments": "".join([delta.arguments for delta in deltas])}
         call: Json = {"index": position} if self._body.stream else {}
         if name is not None:
             return call | {"id": _call_id(), "type": "function", "function": {"name": name} | function}
@@ -94,7 +91,7 @@ class _CallingChoice(_ChatChoice):
 
 
 def _call_id() -> str:
-    """It comes back in later turns, where Mistral's templates insist on nine letters and digits."""
+    """Make an id of nine letters and digits, which Mistral's templates insist on in later turns."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
@@ -106,3 +103,35 @@ def _logprobs(tokenizer: Tokenizer, token: Token) -> Json:
 def _logprob(tokenizer: Tokenizer, token_id: int, logprob: float) -> Json:
     raw = tokenizer.bytes_of(token_id)
     return {"token": tokenizer.label(token_id), "logprob": logprob, "bytes": list(raw) or None}
+
+
+async def complete(exchange: Exchange) -> None:
+    await respond(exchange, ChatBody, _ChatWriter)
+
+
+def _example(**fields: object) -> dict[str, object]:
+    return {"messages": MESSAGES, "max_tokens": 48, **fields}
+
+
+_TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
+_FORMAT = {"type": "json_schema", "json_schema": {"name": "a", "schema": CITY}}
+EXAMPLES = {
+    "The base model": _example(),
+    "An adapter, with logprobs": _example(model="pirate", logprobs=True, top_logprobs=2),
+    "A stream": _example(stream=True, stream_options={"include_usage": True}),
+    "A JSON schema": _example(response_format=_FORMAT),
+    "A tool call": _example(tools=_TOOLS, tool_choice="required"),
+    "A streamed tool call": _example(tools=_TOOLS, tool_choice="required", stream=True),
+}
+ROUTES = [
+    Route(
+        "/v1/chat/completions",
+        complete,
+        "Answer a conversation",
+        body=ChatBody,
+        reply=ChatCompletion,
+        event=ChatChunk,
+        examples=EXAMPLES,
+        failures=OPENAI_FAILURES,
+    )
+]

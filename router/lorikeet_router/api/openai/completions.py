@@ -1,42 +1,97 @@
 """OpenAI's /v1/completions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
 
-from lorikeet_router.api.openai.choice import Choice, Json
-from lorikeet_router.api.openai.completions_body import CompletionsBody
-from lorikeet_router.api.openai.route import OpenAiRoute
+from pydantic import ConfigDict, Field, model_validator
+
+from lorikeet_router.api.fields.base import MAX_UINT32, Count
+from lorikeet_router.api.fields.prompts import Prompts
+from lorikeet_router.api.http.errors import StatusError
+from lorikeet_router.api.http.examples import PROMPT
+from lorikeet_router.api.http.exchange import Exchange
+from lorikeet_router.api.http.route import Route
+from lorikeet_router.api.openai.choices import MOST_CHOICES, ChoiceWriter, Json, OpenAiBody, respond
+from lorikeet_router.api.openai.dialect import OPENAI_FAILURES
+from lorikeet_router.api.openai.replies import Completion
+from lorikeet_router.config import RuntimeConfig
 from lorikeet_router.engine.interface import SampledToken
+from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.pipeline.generation import Generation
-from lorikeet_router.pipeline.request import Request, Token
+from lorikeet_router.pipeline.request import Prompt, Request, Token
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.concurrency import yield_to_loop
 
 
-class CompletionsRoute(OpenAiRoute[CompletionsBody]):
-    _body = CompletionsBody
-    _id_prefix = "cmpl"
-    _object = _streamed_object = "text_completion"
+class CompletionsBody(OpenAiBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The sky is", "max_tokens": 16}]})
 
-    async def _choice(self, body: CompletionsBody, request: Request, generation: Generation) -> Choice:
-        if not body.echo:
-            return _CompletionChoice(body, generation, "", [])
-        sent = request.prompt if isinstance(request.prompt, str) else None
-        return _CompletionChoice(body, generation, *await _echo(generation, sent))
+    prompt: Prompts = Field(description="A text, a list of token ids, or a list of either.")
+    max_tokens: int | None = Field(
+        None,
+        ge=0,
+        le=MAX_UINT32,
+        description="By default all that fit. With `echo`, 0 only scores the prompt.",
+    )
+    logprobs: Count | None = Field(None, description="Report logprobs, with this many likeliest tokens each.")
+    echo: bool = Field(False, description="Put the prompt in front of the text, and of the logprobs.")
+    best_of: int | None = Field(
+        None, ge=1, le=MOST_CHOICES, description="Sample this many answers, and return the likeliest `n`."
+    )
+
+    @model_validator(mode="after")
+    def _refuse_ignored_fields(self) -> Self:
+        if self.unknown.get("suffix"):
+            raise StatusError(422, "suffix not supported", "`suffix` is not supported; leave it out")
+        self._refuse_ignored("beside `prompt`", {"add_special_tokens": True, "apply_chat_template": False})
+        if self.only_echoes and not self.echo:
+            raise InvalidRequestError('`max_tokens` 0 would give nothing; raise it, or send "echo": true')
+        if self.samples < self.n:
+            raise InvalidRequestError(f"`best_of` must be at least `n`, which is {self.n}")
+        if self.samples > self.n and (self.stream or self.temperature == 0):
+            raise InvalidRequestError(
+                "`best_of` picks among finished samples; send it unstreamed, with a temperature above 0"
+            )
+        return self
+
+    @property
+    def characters(self) -> int:
+        return sum(len(prompt) for prompt in self.prompt if isinstance(prompt, str))
+
+    @property
+    def samples(self) -> int:
+        # Clients such as LangChain's send the default of 1 beside any `n`.
+        return self.n if self.best_of is None or self.best_of == 1 else self.best_of
+
+    @property
+    def only_echoes(self) -> bool:
+        return self.max_tokens == 0 and self.max_completion_tokens is None
+
+    def request(self, config: RuntimeConfig) -> Request:
+        if len(self.prompt) > config.limits.max_client_batch_size:
+            raise StatusError(
+                422,
+                "batch size exceeded",
+                f"`prompt` may hold at most {config.limits.max_client_batch_size} prompts "
+                f"(--max-client-batch-size), and has {len(self.prompt)}",
+            )
+        request = self._request(config, tuple(self.prompt), self.logprobs or 0)
+        if self.only_echoes:  # the step that scores the prompt's end yields a token anyway
+            request = replace(request, max_new_tokens=1)
+        return replace(request, best_of=self.samples, prompt_logprobs=self.echo and self.logprobs is not None)
 
 
-class _CompletionChoice(Choice):
-    def __init__(self, body: CompletionsBody, generation: Generation, echo: str, offsets: list[int]) -> None:
-        super().__init__(body, generation)
-        self._body = body
-        self._echo = echo
-        self._echo_offsets = offsets
+class _CompletionWriter(ChoiceWriter[CompletionsBody]):
+    id_prefix, reply_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    _echo = ""
+    _echo_offsets: Sequence[int] = ()
 
-    def _add(self, token: Token) -> None:
-        if self._body.only_echoes:
-            self.finish_reason = "length"
-        else:
-            super()._add(token)
+    async def prepare(self, prompt: Prompt) -> None:
+        if self._body.echo:
+            sent = prompt if isinstance(prompt, str) else None
+            self._echo, self._echo_offsets = await _echo(self._generation, sent)
 
     def _content(self, tokens: list[Token]) -> Json:
         text = "".join([token.text for token in tokens])
@@ -46,12 +101,12 @@ class _CompletionChoice(Choice):
         }
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
-        generation, tokenizer = self.generation, self.generation.tokenizer
+        generation, tokenizer = self._generation, self._generation.tokenizer
         scored: list[SampledToken | Token] = [*tokens]
         offsets = [len(self._echo) + token.offset for token in tokens]
         unscored: Sequence[int] = ()  # nothing predicts a prompt's first token
         if self._body.echo and self._is_first:
-            scored, offsets = [*generation.prompt_logprobs, *tokens], self._echo_offsets + offsets
+            scored, offsets = [*generation.prompt_logprobs, *tokens], [*self._echo_offsets, *offsets]
             unscored = generation.prompt[:1]
         nulls = [None] * len(unscored)
         return {
@@ -63,7 +118,7 @@ class _CompletionChoice(Choice):
 
 
 async def _echo(generation: Generation, sent: str | None) -> tuple[str, list[int]]:
-    """The prompt's text, which is as it was sent unless it came as ids, and where each token starts in it."""
+    """Return the prompt's text (as sent, or decoded if it came as ids) and each token's offset in it."""
     tokenizer, detokenizer = generation.tokenizer, Detokenizer(generation.tokenizer, ())
     pieces, offsets, at = [], [], 0
     async for token in yield_to_loop(generation.prompt):
@@ -94,3 +149,29 @@ def _top_logprobs(tokenizer: Tokenizer, token: SampledToken | Token) -> dict[str
     for token_id, logprob in (*token.top, (token.id, token.logprob)):
         top.setdefault(tokenizer.label(token_id), logprob)
     return top
+
+
+async def complete(exchange: Exchange) -> None:
+    await respond(exchange, CompletionsBody, _CompletionWriter)
+
+
+_SHORT = {"prompt": PROMPT, "max_tokens": 16}
+_STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+EXAMPLES: dict[str, dict[str, object]] = {
+    "The base model": _SHORT,
+    "An adapter, streamed": {**_SHORT, "model": "pirate", **_STREAM},
+    "Scoring a text": {"prompt": PROMPT, "max_tokens": 0, "echo": True, "logprobs": 1},
+    "Two answers, as ids too": {**_SHORT, "n": 2, "return_token_ids": True},
+}
+ROUTES = [
+    Route(
+        "/v1/completions",
+        complete,
+        "Continue a text",
+        body=CompletionsBody,
+        reply=Completion,
+        event=Completion,
+        examples=EXAMPLES,
+        failures=OPENAI_FAILURES,
+    )
+]

@@ -3,19 +3,20 @@
 import time
 from typing import Literal
 
-from fastapi import APIRouter
-from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel, Field
-from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
 
 from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.model_names import adapter_id_in
-from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.api.admin.adapters import ListingQuery
-from lorikeet_router.api.http.auth import caller_of
 from lorikeet_router.api.http.errors import Failure
+from lorikeet_router.api.http.exchange import Exchange
+from lorikeet_router.api.http.route import Route
 from lorikeet_router.auth.keys import Caller
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.config import RuntimeConfig
+from lorikeet_router.runtime import ModelRuntime
+
+_STARTED_AT = int(time.time())
 
 
 class ModelCard(BaseModel):
@@ -34,52 +35,60 @@ class ModelList(BaseModel):
     truncated: bool = Field(description="Whether there may be more adapters than are listed.")
 
 
-def model_routes(config: RouterConfig, catalog: AdapterRegistry) -> APIRouter:
-    routes = APIRouter()
-    started_at = int(time.time())
-    base = config.listed_names[0]
+async def models(exchange: Exchange) -> Response:
+    """List the base model, the public adapters that have names, and the adapters under the roots."""
+    runtime, caller = exchange.runtime, exchange.context.caller
+    prefix, limit = ListingQuery.parse(exchange.http.query_params)
+    available, truncated = await runtime.registry.listings.available(caller, prefix, limit)
+    cards = {one.id: one for one in _named(runtime, caller) if one.id.startswith(prefix)}
+    cards |= {one.id: _card(runtime.config, one.id, one.id) for one in available if one.id not in cards}
+    listing = ModelList(data=list(cards.values())[:limit], truncated=truncated or len(cards) > limit)
+    return Response(listing.model_dump_json(), media_type="application/json")
 
-    def card(name: str, root: str, parent: str | None) -> ModelCard:
-        length = config.max_total_tokens
-        return ModelCard(id=name, created=started_at, root=root, parent=parent, max_model_len=length)
 
-    def named(caller: Caller) -> list[ModelCard]:
-        cards = [card(name, config.model_id, None) for name in config.listed_names]
-        for one in catalog.listings.names(caller):
-            # A published adapter's repository may be private, so only its name is shown.
-            is_open = not one.published and caller.may_use(one.target.id)
-            cards.append(card(one.name, one.target.id if is_open else one.name, base))
-        return cards
+async def model(exchange: Exchange) -> Response:
+    """Describe a listed model, or any adapter that the caller could name in a request."""
+    runtime, caller, name = exchange.runtime, exchange.context.caller, exchange.http.path_params["name"]
+    config, registry = runtime.config, runtime.registry
+    found = next((one for one in _named(runtime, caller) if one.id == name), None)
+    if found is None and name == config.model.model_id:
+        found = _card(config, name, None)
+    adapter_id = adapter_id_in(name, config)
+    if found is None and adapter_id and name.isprintable() and caller.may_use(adapter_id):
+        opens = await registry.opens(AdapterName(adapter_id, token=caller.hub_token or None))
+        found = _card(config, name, adapter_id) if opens else None
+    if found is not None:
+        return JSONResponse(found.model_dump())
+    # A private adapter gets the same words as one that doesn't exist.
+    hint = await registry.listings.hint(AdapterName(name), caller)
+    message = f"Model not found: no model or adapter is called {name[:200]!r}{hint}"
+    return exchange.dialect.response(Failure(404, "not_found", message))
 
-    async def opens(name: str, caller: Caller) -> bool:
-        return caller.may_use(name) and await catalog.opens(AdapterName(name, token=caller.hub_token or None))
 
-    @routes.get("/v1/models", response_model=ModelList)
-    async def models(http: HttpRequest) -> Response:
-        """The base model, the public adapters that have been given names, and those under the roots."""
-        caller, (prefix, limit) = caller_of(http.scope), ListingQuery.parse(http.query_params)
-        available, truncated = await catalog.listings.available(caller, prefix, limit)
-        cards = {one.id: one for one in named(caller) if one.id.startswith(prefix)}
-        cards |= {one.id: card(one.id, one.id, base) for one in available if one.id not in cards}
-        listing = ModelList(data=list(cards.values())[:limit], truncated=truncated or len(cards) > limit)
-        return Response(listing.model_dump_json(), media_type="application/json")
+def _named(runtime: ModelRuntime, caller: Caller) -> list[ModelCard]:
+    cards = [_card(runtime.config, name, None) for name in runtime.config.listed_names]
+    for one in runtime.registry.listings.names(caller):
+        # A published adapter's repository may be private, so only its name is shown.
+        is_open = not one.published and caller.may_use(one.target.id)
+        cards.append(_card(runtime.config, one.name, one.target.id if is_open else one.name))
+    return cards
 
-    @routes.get("/v1/models/{name:path}", response_model=ModelCard)
-    async def model(name: str, http: HttpRequest) -> Response:
-        """A listed model, or any adapter that the caller could name in a request."""
-        caller = caller_of(http.scope)
-        found = next((one for one in named(caller) if one.id == name), None)
-        if found is None and name == config.model_id:
-            found = card(name, name, None)
-        adapter_id = adapter_id_in(name, config)
-        if found is None and adapter_id and name.isprintable() and await opens(adapter_id, caller):
-            found = card(name, adapter_id, base)
-        if found is not None:
-            return JSONResponse(found.model_dump())
-        # A private adapter gets the same words as one that doesn't exist.
-        hint = await catalog.listings.hint(AdapterName(name), caller)
-        message = f"Model not found: no model or adapter is called {name[:200]!r}{hint}"
-        failure = Failure(404, "not_found", message)
-        return JSONResponse(failure.body(http.scope["path"]), failure.status)
 
-    return routes
+def _card(config: RuntimeConfig, name: str, adapter_id: str | None) -> ModelCard:
+    """`adapter_id` is None for the base model."""
+    root, parent = (adapter_id, config.listed_names[0]) if adapter_id else (config.model.model_id, None)
+    length = config.limits.max_total_tokens
+    return ModelCard(id=name, created=_STARTED_AT, root=root, parent=parent, max_model_len=length)
+
+
+_MISSING = {404: "`not_found`: no such model or adapter"}
+ROUTES = [
+    Route("/v1/models", models, "List the base model and the adapters that have names", reply=ModelList),
+    Route(
+        "/v1/models/{name:path}",
+        model,
+        "Describe the model or an adapter",
+        reply=ModelCard,
+        failures=_MISSING,
+    ),
+]

@@ -1,7 +1,6 @@
 """The bodies of LoRAX's and TGI's generate and tokenize routes."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -15,13 +14,12 @@ from lorikeet_router.api.fields.base import (
     Positive,
     Text,
     fits_float32,
-    random_seed,
 )
 from lorikeet_router.api.fields.formats import FormatFields
 from lorikeet_router.api.fields.messages import messages_in_text
 from lorikeet_router.api.fields.misplaced import refuse_stray_adapter, refuse_stray_parameter
 from lorikeet_router.api.fields.unsupported import refuse_foreign
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.config import RuntimeConfig
 from lorikeet_router.engine.interface import SamplingParams
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.pipeline.request import Chat, Request
@@ -70,18 +68,17 @@ class Parameters(AdapterFields, FormatFields):
         cuts = self.top_k is not None or self.top_p < 1 or self.typical_p < 1
         return self.temperature > 0 and (self.do_sample or self.temperature != 1 or cuts)
 
-    def sampling(self, config: RouterConfig) -> SamplingParams:
+    def sampling(self, config: RuntimeConfig) -> SamplingParams:
         return SamplingParams(
             temperature=self.temperature if self.samples else 0.0,
             top_k=self.top_k or 0,
             top_p=self.top_p,
             typical_p=self.typical_p,
-            watermark=config.watermark if self.watermark else None,
+            watermark=config.generation.watermark if self.watermark else None,
             repetition_penalty=self.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
             penalize_prompt=True,
-            seed=random_seed() if self.seed is None else self.seed,
             top_n=self.top_n,
         )
 
@@ -98,12 +95,14 @@ class GenerateBody(Fields):
         refuse_ignored(self, self.parameters, implied)
         return self
 
-    def request(self, config: RouterConfig) -> Request:
+    def request(self, config: RuntimeConfig) -> Request:
         given = self.parameters
         return Request(
-            prompt=Chat(messages_in_text(self.inputs)) if given.apply_chat_template else self.inputs,
+            prompts=(Chat(messages_in_text(self.inputs)) if given.apply_chat_template else self.inputs,),
             adapter=given.native_adapter(given.adapter_id, config.default_adapter),
             sampling=given.sampling(config),
+            seed=given.seed,
+            best_of=given.best_of,
             max_new_tokens=given.max_new_tokens,
             truncate=given.truncate,
             ignore_eos=given.ignore_eos_token or given.ignore_eos,
@@ -113,21 +112,15 @@ class GenerateBody(Fields):
             grammar=given.answer_format(),
         )
 
-    def candidates(self, config: RouterConfig) -> list[Request]:
-        """`best_of` requests. They differ only in their seeds."""
-        given, first = self.parameters, self.request(config)
-        if given.best_of > config.max_best_of:
-            raise InvalidRequestError(
-                f"`best_of` may be at most {config.max_best_of} (--max-best-of), and is {given.best_of}"
-            )
+    def whole_request(self, config: RuntimeConfig) -> Request:
+        given, request = self.parameters, self.request(config)
         if given.best_of > 1 and not given.samples:
             raise InvalidRequestError("`best_of` needs sampling; set `do_sample` and a temperature above 0")
         if given.best_of > 1 and given.seed is not None:
             raise InvalidRequestError("`best_of` draws a seed for each answer; leave `seed` out")
-        others = [given.sampling(config) for _ in range(given.best_of - 1)]
-        return [first, *(replace(first, sampling=other) for other in others)]
+        return request
 
-    def streamed_request(self, config: RouterConfig) -> Request:
+    def streamed_request(self, config: RuntimeConfig) -> Request:
         if self.parameters.best_of > 1:
             raise InvalidRequestError("`best_of` picks among finished answers; ask for it without a stream")
         if self.parameters.decoder_input_details:
@@ -135,6 +128,11 @@ class GenerateBody(Fields):
                 "a stream has no `prefill`; ask for `decoder_input_details` without one"
             )
         return self.request(config)
+
+    def text_prefix(self, by_default: bool = False) -> str:
+        """What `generated_text` starts with. Decoding the prompt's tokens wouldn't always give it back."""
+        wanted = self.parameters.return_full_text
+        return self.inputs if (by_default if wanted is None else wanted) else ""
 
 
 class TokenizeBody(GenerateBody):

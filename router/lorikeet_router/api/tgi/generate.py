@@ -1,139 +1,110 @@
-"""LoRAX's and TGI's generate routes. The gRPC service answers through them too."""
+"""LoRAX's and TGI's generate routes, and SageMaker's /invocations."""
 
-from statistics import fmean
-from typing import Any, NamedTuple
+from functools import partial
 
-from lorikeet_router.api.http.exchange import Answer
-from lorikeet_router.api.http.headers import compute_headers, cost_headers, model_headers
-from lorikeet_router.api.tgi.body import GenerateBody, Parameters
-from lorikeet_router.api.tgi.replies import (
-    Details,
-    PrefillToken,
-    Result,
-    StreamEvent,
-    TokenDetails,
-    ending,
-    generated_token,
-    prefill_tokens,
-    top_tokens,
-)
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.api.http.examples import CITY, PROMPT
+from lorikeet_router.api.http.exchange import Exchange
+from lorikeet_router.api.http.headers import cost_headers, model_headers
+from lorikeet_router.api.http.route import GENERATION_FAILURES, Route
+from lorikeet_router.api.openai import chat, completions
+from lorikeet_router.api.openai.replies import ChatChunk, ChatCompletion, Completion
+from lorikeet_router.api.tgi.body import GenerateBody
+from lorikeet_router.api.tgi.replies import EventWriter, Result, StreamEvent, result
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.pipeline.generation import Generation
-from lorikeet_router.pipeline.pipeline import Pipeline
-from lorikeet_router.pipeline.request import Token
-from lorikeet_router.utils.concurrency import gather
+from lorikeet_router.pipeline.generation import collect
 
 
-class _Finished(NamedTuple):
-    generation: Generation
-    tokens: list[Token]
-
-    @property
-    def text(self) -> str:
-        return "".join([token.text for token in self.tokens])
-
-    @property
-    def mean_logprob(self) -> float:
-        return fmean([token.logprob for token in self.tokens])
+async def generate(exchange: Exchange) -> None:
+    body = GenerateBody.parse(exchange.body)
+    if body.stream:
+        raise InvalidRequestError("`stream` would be ignored here; post to /generate_stream or to /")
+    await exchange.reply.json(await _result(exchange, body, body.text_prefix()))
 
 
-class NativeRoutes:
-    def __init__(self, config: RouterConfig, device: str, pipeline: Pipeline) -> None:
-        self._config = config
-        self._device = device
-        self._pipeline = pipeline
-
-    async def generate(self, raw: dict[str, Any], reply: Answer) -> None:
-        body = GenerateBody.parse(raw)
-        if body.stream:
-            raise InvalidRequestError("`stream` would be ignored here; post to /generate_stream or to /")
-        await reply.json(await self._result(body, _opening(body), reply))
-
-    async def generate_stream(self, raw: dict[str, Any], reply: Answer) -> None:
-        body = GenerateBody.parse(raw)
-        await self._stream(body, _opening(body), reply)
-
-    async def root(self, raw: dict[str, Any], reply: Answer) -> None:
-        body = GenerateBody.parse(raw)
-        opening = _opening(body, by_default=self._config.return_full_text)
-        if body.stream:
-            await self._stream(body, opening, reply)
-        else:
-            await reply.json([await self._result(body, opening, reply)])
-
-    async def _result(self, body: GenerateBody, opening: str, reply: Answer) -> Result:
-        async def finish(generation: Generation) -> _Finished:
-            return _Finished(generation, [token async for token in generation])
-
-        parameters = body.parameters
-        async with self._pipeline.run(body.candidates(self._config), reply.record) as generations:
-            self._announce(body, generations[0], reply)
-            finished = await gather([finish(generation) for generation in generations])
-        best, *losers = sorted(finished, key=lambda one: -one.mean_logprob)
-        reply.headers.update(cost_headers(best.generation))
-        if not parameters.wants_details:
-            return {"generated_text": opening + best.text}
-        prefill = prefill_tokens(generations[0]) if parameters.decoder_input_details else []
-        details: Details = {  # mypy misses that a key is optional
-            **_token_details(best, prefill, parameters),  # type: ignore[typeddict-item]
-            "prompt_tokens": len(best.generation.prompt),
-            "skipped_tokens": 0,
-        }
-        if losers:
-            details["best_of_sequences"] = [
-                {"generated_text": opening + loser.text, **_token_details(loser, prefill, parameters)}
-                for loser in losers
-            ]
-        return {"generated_text": opening + best.text, "details": details}
-
-    async def _stream(self, body: GenerateBody, opening: str, reply: Answer) -> None:
-        request, parameters = body.streamed_request(self._config), body.parameters
-        pieces = [opening]
-        async with self._pipeline.run([request], reply.record) as (generation,), reply.kept_alive():
-            self._announce(body, generation, reply)
-            async for token in generation:
-                pieces.append(token.text)
-                event: StreamEvent = {
-                    "index": generation.generated_tokens,
-                    "token": generated_token(generation.tokenizer, token, parameters.return_k_alternatives),
-                    "generated_text": None,
-                    "details": None,
-                }
-                if parameters.top_n_tokens:
-                    event["top_tokens"] = top_tokens(generation.tokenizer, token, parameters.top_n_tokens)
-                if token.finish is not None:
-                    event["generated_text"] = "".join(pieces)
-                    if parameters.wants_details:
-                        count = len(generation.prompt)
-                        event["details"] = {
-                            **ending(generation),
-                            "prompt_tokens": count,
-                            "input_length": count,
-                        }
-                reply.add_event(event)
-                if not generation.has_more:
-                    await reply.flush()
-        await reply.end_stream()
-
-    def _announce(self, body: GenerateBody, generation: Generation, reply: Answer) -> None:
-        reply.headers.update(model_headers(self._config.model_id, generation))
-        reply.headers.update(compute_headers(self._device, len(body.inputs)))
+async def generate_stream(exchange: Exchange) -> None:
+    body = GenerateBody.parse(exchange.body)
+    await _stream(exchange, body, body.text_prefix())
 
 
-def _opening(body: GenerateBody, by_default: bool = False) -> str:
-    """What `generated_text` starts with. Decoding the prompt's tokens wouldn't always give it back."""
-    wanted = body.parameters.return_full_text
-    return body.inputs if (by_default if wanted is None else wanted) else ""
+async def root(exchange: Exchange) -> None:
+    body = GenerateBody.parse(exchange.body)
+    prefix = body.text_prefix(by_default=exchange.runtime.config.generation.return_full_text)
+    if body.stream:
+        await _stream(exchange, body, prefix)
+    else:
+        await exchange.reply.json([await _result(exchange, body, prefix)])
 
 
-def _token_details(finished: _Finished, prefill: list[PrefillToken], parameters: Parameters) -> TokenDetails:
-    tokenizer, tokens = finished.generation.tokenizer, finished.tokens
-    details: TokenDetails = {  # mypy misses that a key is optional
-        **ending(finished.generation),  # type: ignore[typeddict-item]
-        "prefill": prefill,
-        "tokens": [generated_token(tokenizer, token, parameters.return_k_alternatives) for token in tokens],
-    }
-    if parameters.top_n_tokens:
-        details["top_tokens"] = [top_tokens(tokenizer, token, parameters.top_n_tokens) for token in tokens]
-    return details
+async def invocations(exchange: Exchange) -> None:
+    """SageMaker knows this one address, so the body tells which route is meant."""
+    by_field = {"inputs": root, "messages": chat.complete, "prompt": completions.complete}
+    await next((by_field[name] for name in by_field if exchange.body.get(name)), root)(exchange)
+
+
+async def _result(exchange: Exchange, body: GenerateBody, prefix: str) -> Result:
+    runtime, reply = exchange.runtime, exchange.reply
+    request = body.whole_request(runtime.config)
+    async with runtime.pipeline.run(request, exchange.context) as generations:
+        reply.headers.update(model_headers(runtime, generations[0].adapter, len(body.inputs)))
+        (samples,) = await collect(request, generations)
+    reply.headers.update(cost_headers(samples[0].generation))
+    return result(samples, body.parameters, prefix)
+
+
+async def _stream(exchange: Exchange, body: GenerateBody, prefix: str) -> None:
+    runtime, reply = exchange.runtime, exchange.reply
+    request = body.streamed_request(runtime.config)
+    async with runtime.pipeline.run(request, exchange.context) as (generation,), reply.kept_alive():
+        reply.headers.update(model_headers(runtime, generation.adapter, len(body.inputs)))
+        writer = EventWriter(generation, body.parameters, prefix)
+        async for token in generation:
+            reply.add_event(writer.write(token))
+            if not generation.has_more:
+                await reply.flush()
+    await reply.end_stream()
+
+
+def _example(**parameters: object) -> dict[str, object]:
+    return {"inputs": PROMPT, "parameters": {**parameters, "max_new_tokens": 16}}
+
+
+_BLEND = {"ids": ["pirate", "json"], "weights": [0.8, 0.6], "merge_strategy": "cat"}
+_STREAMED = {
+    "The base model": _example(),
+    "An adapter": _example(adapter_id="pirate"),
+    "A blend of adapters": _example(merged_adapters=_BLEND),
+    "Sampling, with the likeliest tokens": _example(temperature=0.7, top_n_tokens=2, return_k_alternatives=2),
+    "A JSON schema": _example(grammar={"type": "json", "value": CITY}),
+}
+_WHOLE = _STREAMED | {
+    "The prompt's logprobs": _example(decoder_input_details=True),
+    "The better of two": _example(do_sample=True, best_of=2, details=True),
+}
+_EITHER = {"One result": _example(), "A stream": _example(details=True) | {"stream": True}}
+_OPENAI = {"A chat": chat.EXAMPLES["The base model"], "A completion": completions.EXAMPLES["The base model"]}
+_RESULT = {"generated_text": " blue."}
+_route = partial(Route, body=GenerateBody, failures=GENERATION_FAILURES)
+ROUTES = [
+    _route(
+        "/generate", generate, "Generate one result", reply=Result, examples=_WHOLE, reply_example=_RESULT
+    ),
+    _route("/generate_stream", generate_stream, "Stream tokens", event=StreamEvent, examples=_STREAMED),
+    _route(
+        "/",
+        root,
+        "Generate a list of one result, or a stream",
+        reply=list[Result],
+        event=StreamEvent,
+        examples=_EITHER,
+        reply_example=[_RESULT],
+    ),
+    _route(
+        "/invocations",
+        invocations,
+        "For SageMaker: as /, chat or completions, by the body",
+        body=GenerateBody | chat.ChatBody | completions.CompletionsBody,
+        reply=list[Result] | ChatCompletion | Completion,
+        event=StreamEvent | ChatChunk | Completion,
+        examples=_EITHER | _OPENAI,
+    ),
+]

@@ -4,7 +4,8 @@ from typing import NotRequired
 
 from typing_extensions import TypedDict  # pydantic, which describes these, needs it before Python 3.12
 
-from lorikeet_router.pipeline.generation import Generation
+from lorikeet_router.api.tgi.body import Parameters
+from lorikeet_router.pipeline.generation import Generation, Output
 from lorikeet_router.pipeline.request import FinishReason, Token
 from lorikeet_router.text.tokenizer import Tokenizer
 
@@ -79,6 +80,64 @@ class StreamEvent(TypedDict):
     top_tokens: NotRequired[list[TopToken]]
     generated_text: str | None
     details: StreamDetails | None
+
+
+def result(samples: list[Output], parameters: Parameters, prefix: str) -> Result:
+    """Describe a prompt's samples, of which the first is the best."""
+    best, *losers = samples
+    if not parameters.wants_details:
+        return {"generated_text": prefix + best.text}
+    prefill = prefill_tokens(best.generation) if parameters.decoder_input_details else []
+    details: Details = {  # mypy misses that a key is optional
+        **_token_details(best, prefill, parameters),  # type: ignore[typeddict-item]
+        "prompt_tokens": len(best.generation.prompt),
+        "skipped_tokens": 0,
+    }
+    if losers:
+        details["best_of_sequences"] = [
+            {"generated_text": prefix + loser.text, **_token_details(loser, prefill, parameters)}
+            for loser in losers
+        ]
+    return {"generated_text": prefix + best.text, "details": details}
+
+
+class EventWriter:
+    """Turns each token of a sequence into a stream's event."""
+
+    def __init__(self, generation: Generation, parameters: Parameters, prefix: str) -> None:
+        self._generation = generation
+        self._parameters = parameters
+        self._pieces = [prefix]
+
+    def write(self, token: Token) -> StreamEvent:
+        generation, parameters = self._generation, self._parameters
+        self._pieces.append(token.text)
+        event: StreamEvent = {
+            "index": generation.generated_tokens,
+            "token": generated_token(generation.tokenizer, token, parameters.return_k_alternatives),
+            "generated_text": None,
+            "details": None,
+        }
+        if parameters.top_n_tokens:
+            event["top_tokens"] = top_tokens(generation.tokenizer, token, parameters.top_n_tokens)
+        if token.finish is not None:
+            event["generated_text"] = "".join(self._pieces)
+            if parameters.wants_details:
+                count = len(generation.prompt)
+                event["details"] = {**ending(generation), "prompt_tokens": count, "input_length": count}
+        return event
+
+
+def _token_details(output: Output, prefill: list[PrefillToken], parameters: Parameters) -> TokenDetails:
+    tokenizer, tokens = output.generation.tokenizer, output.tokens
+    details: TokenDetails = {  # mypy misses that a key is optional
+        **ending(output.generation),  # type: ignore[typeddict-item]
+        "prefill": prefill,
+        "tokens": [generated_token(tokenizer, token, parameters.return_k_alternatives) for token in tokens],
+    }
+    if parameters.top_n_tokens:
+        details["top_tokens"] = [top_tokens(tokenizer, token, parameters.top_n_tokens) for token in tokens]
+    return details
 
 
 def generated_token(tokenizer: Tokenizer, token: Token, alternatives: int) -> GeneratedToken:

@@ -1,15 +1,14 @@
 """/tokenize and /chat_tokenize, which return the tokens of a prompt of any length."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from typing_extensions import TypedDict
 
-from lorikeet_router.api.http.exchange import Answer
-from lorikeet_router.api.openai.chat_body import ChatBody
+from lorikeet_router.api.http.examples import MESSAGES, PROMPT
+from lorikeet_router.api.http.exchange import Exchange
+from lorikeet_router.api.http.route import GENERATION_FAILURES, Route
+from lorikeet_router.api.openai.chat import ChatBody
 from lorikeet_router.api.tgi.body import TokenizeBody
-from lorikeet_router.config import RouterConfig
-from lorikeet_router.pipeline.pipeline import Pipeline
 from lorikeet_router.pipeline.request import Tokenized
 
 
@@ -28,24 +27,21 @@ class ChatTokens(TypedDict):
     templated_text: str
 
 
-class TokenizeRoutes:
-    def __init__(self, config: RouterConfig, pipeline: Pipeline) -> None:
-        self._config = config
-        self._pipeline = pipeline
-
-    async def tokenize(self, raw: dict[str, Any], reply: Answer) -> None:
-        body = TokenizeBody.parse(raw)
-        request = body.request(self._config)
-        async with self._pipeline.tokenize(request, reply.record, body.add_special_tokens) as tokenized:
-            await reply.long_json(_tokens(tokenized))
-
-    async def chat_tokenize(self, raw: dict[str, Any], reply: Answer) -> None:
-        request, *_ = ChatBody.parse(raw).requests(self._config)
-        async with self._pipeline.tokenize(request, reply.record) as tokenized:
-            await reply.long_json({"tokenize_response": _tokens(tokenized), "templated_text": tokenized.text})
+async def tokenize(exchange: Exchange) -> None:
+    body, runtime = TokenizeBody.parse(exchange.body), exchange.runtime
+    request = body.request(runtime.config)
+    async with runtime.pipeline.tokenize(request, exchange.context, body.add_special_tokens) as tokenized:
+        await exchange.reply.long_json(prompt_tokens(tokenized))
 
 
-def _tokens(tokenized: Tokenized) -> Iterator[PromptToken]:
+async def chat_tokenize(exchange: Exchange) -> None:
+    request = ChatBody.parse(exchange.body).request(exchange.runtime.config)
+    async with exchange.runtime.pipeline.tokenize(request, exchange.context) as tokenized:
+        document = {"tokenize_response": prompt_tokens(tokenized), "templated_text": tokenized.text}
+        await exchange.reply.long_json(document)
+
+
+def prompt_tokens(tokenized: Tokenized) -> Iterator[PromptToken]:
     """Make each token's entry only when it is sent. A list of them could take hundreds of megabytes."""
     for token_id, piece, (start, stop) in tokenized.spans:
         yield {
@@ -55,3 +51,26 @@ def _tokens(tokenized: Tokenized) -> Iterator[PromptToken]:
             "start": start,
             "stop": stop,
         }
+
+
+ROUTES = [
+    Route(
+        "/tokenize",
+        tokenize,
+        "Split a prompt",
+        body=TokenizeBody,
+        reply=list[PromptToken],
+        examples={"A text": {"inputs": PROMPT}},
+        reply_example=[{"id": 1, "text": " sky", "piece": "Ġsky", "start": 3, "stop": 7}],
+        failures=GENERATION_FAILURES,
+    ),
+    Route(
+        "/chat_tokenize",
+        chat_tokenize,
+        "Render and split a chat",
+        body=ChatBody,
+        reply=ChatTokens,
+        examples={"A conversation": {"messages": MESSAGES}},
+        failures=GENERATION_FAILURES,
+    ),
+]

@@ -1,20 +1,10 @@
 """Splits an answer that follows `calls_grammar` into its text and its calls, as it arrives."""
 
-from typing import NamedTuple
-
 import regex
 
-from lorikeet_router.pipeline.request import Tools
+from lorikeet_router.pipeline.request import ToolCallDelta, Tools
 from lorikeet_router.structured.tools.grammar import first_call_pattern
 from lorikeet_router.structured.tools.syntax import ANY_GAP, NAME, CallSyntax
-
-
-class CallPart(NamedTuple):
-    """A streamed piece of a tool call."""
-
-    position: int  # the call's index in the answer
-    name: str | None  # set in a call's first part
-    arguments: str  # the next piece of the arguments' JSON
 
 
 class CallReader:
@@ -31,10 +21,10 @@ class CallReader:
         # Each step takes what it can of `_unread`, and says whether the next step should run.
         self._step = self._read_text if self._tag and tools.text_format is None else self._read_start
         self._text = ""
-        self._parts: list[CallPart] = []
+        self._parts: list[ToolCallDelta] = []
         self._depth, self._in_string, self._escaped = 0, False, False
 
-    def add(self, piece: str, flush: bool = False) -> tuple[str, list[CallPart]]:
+    def add(self, piece: str, flush: bool = False) -> tuple[str, list[ToolCallDelta]]:
         """Return the text and the parts of calls that can be sent now; at most one part for each call.
 
         With `flush`, the answer ends or a special token interrupts it, so held-back text starts no call.
@@ -75,7 +65,7 @@ class CallReader:
         """Read what comes before a call's arguments."""
         if (found := self._head.match(self._unread)) is None:
             return False
-        self._parts.append(CallPart(self.calls, found[1], ""))
+        self._parts.append(ToolCallDelta(self.calls, found[1], ""))
         self.calls += 1
         self._unread, self._head = self._unread[found.end() :], self._later_head
         self._step = self._read_arguments
@@ -90,7 +80,7 @@ class CallReader:
         if self._parts and self._parts[-1].position == self.calls - 1:
             self._parts[-1] = self._parts[-1]._replace(arguments=taken)
         elif taken:
-            self._parts.append(CallPart(self.calls - 1, None, taken))
+            self._parts.append(ToolCallDelta(self.calls - 1, None, taken))
         if end is not None:
             self._step = self._read_head
         return end is not None

@@ -4,14 +4,14 @@ import json
 from contextlib import ExitStack
 
 import pytest
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 
 from lorikeet_router.adapters.ids import AdapterName
-from lorikeet_router.api.http.app import create_app
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError
 from tests.support.fake_engine import write_adapter
-from tests.support.http_app import events, router_config, source_config
+from tests.support.http_app import events, source_config
+from tests.support.live_app import make_app
 
 BLEND = {"ids": ["a", "b"], "weights": [1, 0.5]}
 OWNER = {"authorization": "Bearer owner"}
@@ -27,9 +27,9 @@ def start(hub, tmp_path, engine, tokenizer):
     with ExitStack() as stack:
 
         def start(**changes):
-            app = create_app(router_config(tmp_path, **changes), engine, tokenizer)
+            app = make_app(tmp_path, engine, tokenizer, **changes)
             client = stack.enter_context(TestClient(app))
-            client.portal.call(app.state.catalog.preload)
+            client.portal.call(app.state.server.runtime.registry.preload)
             return client
 
         yield start

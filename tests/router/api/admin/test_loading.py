@@ -199,6 +199,9 @@ def test_a_name_closes_with_its_repository(start, hub, tmp_path):
         ({"pin": True}, 422, "did you mean `pinned`"),
         ({"loadInplace": True}, 422, "did you mean `load_inplace`"),
         ({"is_3d_lora_weight": True}, 422, "is_3d_lora_weight"),
+        ({"tensorizer_config_dict": {"tensorizer_uri": "a"}}, 422, "tensorizer_config_dict"),
+        ({"parameters": {"pinned": True}}, 422, "did you mean `pinned`"),
+        ({"user": "me", "lora_rank": 8, "model": "org/base", "metadata": {"pinned": 1}}, 200, "Success"),
         ({"base_model_name": "org/other"}, 400, "base_model_name"),
         ({"is_3d_lora_weight": False, "base_model_name": "/models/Base", "lora_id": "7"}, 200, "Success"),
     ],
@@ -206,6 +209,14 @@ def test_a_name_closes_with_its_repository(start, hub, tmp_path):
 def test_a_field_that_would_have_no_effect_is_refused(client, pirate, fields, status, words):
     reply = load(client, "captain", pirate, **fields)
     assert (reply.status_code, words in reply.text) == (status, True), reply.text
+
+
+def test_unloading_ignores_unknown_fields_but_not_misspelt_ones(client, pirate):
+    assert load(client, "captain", pirate).status_code == 200
+    refused = client.post("/v1/unload_lora_adapter", json={"loraName": "captain"})
+    assert (refused.status_code, "did you mean `lora_name`" in refused.text) == (422, True)
+    body = {"lora_name": "captain", "lora_int_id": 3, "lora_path": "pirate", "pinned": True, "user": "me"}
+    assert client.post("/v1/unload_lora_adapter", json=body).status_code == 200
 
 
 def test_a_refusal_keeps_its_retry_after(client, engine, pirate):

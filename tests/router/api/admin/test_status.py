@@ -1,5 +1,6 @@
 import pytest
 
+from lorikeet_router.config import VERSION
 from lorikeet_router.errors import GenerationError
 
 
@@ -26,7 +27,7 @@ def test_info_and_models(client):
         "waiting_served_ratio": 0,
         "max_waiting_tokens": 0,
         "eager_prefill": True,
-        "version": "1.2.3",
+        "version": VERSION,
     }
     assert client.get("/info").json().items() >= expected.items()
     assert [card["id"] for card in client.get("/v1/models").json()["data"]] == ["org/base"]

@@ -8,24 +8,23 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
-from fastapi.testclient import TestClient
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
+from starlette.testclient import TestClient
 
 from lorikeet_proto import inference_pb2 as messages
 from lorikeet_proto.inference_pb2_grpc import InferenceStub
 from lorikeet_router.api.admin.adapters import AdapterCard
 from lorikeet_router.api.fields.adapter import MergedAdapters
 from lorikeet_router.api.grpc.server import RpcServer
-from lorikeet_router.api.grpc.service import Inference
-from lorikeet_router.api.http.app import create_app
 from lorikeet_router.api.tgi.body import Parameters
 from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.errors import AdapterError, GenerationError
 from tests.support.fake_engine import STALL
-from tests.support.http_app import events, router_config, wait_until
+from tests.support.http_app import events, wait_until
+from tests.support.live_app import make_app
 from tests.support.tiny_tokenizers import END
 
 Code = grpc.StatusCode
@@ -37,13 +36,11 @@ def start(tmp_path, engine, tokenizer, pirate, caplog):
     with ExitStack() as stack:
 
         def start(**changes):
-            config = router_config(tmp_path, **changes)
-            app = create_app(config, engine, tokenizer)
+            app = make_app(tmp_path, engine, tokenizer, **changes)
             rest, closing = stack.enter_context(TestClient(app)), asyncio.Event()
-            service = Inference(app.state.runtime)
 
             async def listen(port=0):
-                server = RpcServer(service, port, config.payload_limit, grace_seconds=0.1)
+                server = RpcServer(app.state.server, port, grace_seconds=0.1)
                 return server, await server.start("127.0.0.1")
 
             def close():
@@ -241,8 +238,19 @@ def test_a_tenant_is_confined_as_over_rest(start, engine, caplog):
     assert [job.tenant for job in engine.jobs] == ["", "acme"]
 
 
+def test_a_tokenize_reply_has_a_limit(start, monkeypatch):
+    stub, request = start().stub, messages.TokenizeRequest(inputs="hello world again")
+    count = len(stub.Tokenize(request).tokens)
+    monkeypatch.setattr("lorikeet_router.api.grpc.service._MAX_REPLY_TOKENS", count)
+    assert len(stub.Tokenize(request).tokens) == count
+    monkeypatch.setattr("lorikeet_router.api.grpc.service._MAX_REPLY_TOKENS", count - 1)
+    call = stub.Tokenize.future(request)
+    assert call.code() == Code.INVALID_ARGUMENT
+    assert f"at most {count - 1} tokens" in call.details()
+
+
 def test_a_caller_that_stops_reading_loses_its_place(start, engine, monkeypatch):
-    monkeypatch.setattr("lorikeet_router.api.grpc.call.STALL_SECONDS", 0.2)
+    monkeypatch.setattr("lorikeet_router.api.grpc.service.STALL_SECONDS", 0.2)
     server = start(max_concurrent_requests=1, max_total_tokens=10**9)
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
     with grpc.insecure_channel(server.address, small_window) as channel:

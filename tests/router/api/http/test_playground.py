@@ -3,14 +3,13 @@
 import re
 
 import pytest
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 
-from lorikeet_router.api.http.app import create_app
-from tests.support.http_app import router_config
+from tests.support.live_app import make_app
 
 
 def test_the_page_and_all_that_it_loads_need_no_key(tmp_path, engine, tokenizer):
-    client = TestClient(create_app(router_config(tmp_path, api_key="secret"), engine, tokenizer))
+    client = TestClient(make_app(tmp_path, engine, tokenizer, api_key="secret"))
     page = client.get("/ui")
     assert page.headers["content-type"] == "text/html; charset=utf-8"
     assert page.headers["content-security-policy"].startswith("default-src 'none'; script-src 'self';")

@@ -1,13 +1,12 @@
 import json
 
 import pytest
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 
 from lorikeet_router.api.fields.formats import FormatFields
-from lorikeet_router.api.http.app import create_app
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.pipeline.request import Grammar
-from tests.support.http_app import router_config
+from tests.support.live_app import make_app
 
 SCHEMA = {"enum": [None, 7]}
 NAMED = {"name": "n", "schema": SCHEMA, "strict": True}
@@ -83,6 +82,6 @@ def test_a_format_reaches_the_engine(client):
 
 
 def test_grammars_can_be_turned_off(tmp_path, engine, tokenizer):
-    with TestClient(create_app(router_config(tmp_path, grammars=False), engine, tokenizer)) as client:
+    with TestClient(make_app(tmp_path, engine, tokenizer, grammars=False)) as client:
         response = client.post("/v1/completions", json={"prompt": "a", "guided_regex": "a"})
     assert (response.status_code, "--disable-grammar-support" in response.text) == (422, True)

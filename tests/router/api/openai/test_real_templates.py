@@ -7,13 +7,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from lorikeet_router.api.http.app import create_app
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.support.fake_engine import FakeEngine, write_adapter
-from tests.support.http_app import router_config
+from tests.support.live_app import make_app
 from tests.support.tiny_tokenizers import END, write_tokenizer
 
 FAMILIES = r"phi[34]|llama3|mistral|smollm2|qwen[23]|gemma3?$|deepseek_r1_distill"
@@ -68,14 +67,15 @@ def server(tmp_path_factory):
     ends = {"eos_token_id": list(map(backend.token_to_id, ENDS))}
     (folder / "model" / "generation_config.json").write_text(json.dumps(ends))
     tokenizer = Tokenizer.load(folder / "model")
-    config = router_config(folder, max_input_tokens=9000, max_total_tokens=9200)
 
     def add(name, source, file="chat_template.jinja"):
         (write_adapter(folder / "adapters" / name) / file).write_text(source)
 
     for name, source in TEMPLATES.items():
         add(name, source)
-    with TestClient(create_app(config, engine, tokenizer)) as client:
+    with TestClient(
+        make_app(folder, engine, tokenizer, max_input_tokens=9000, max_total_tokens=9200)
+    ) as client:
 
         def chat(model, says, messages=(ASK,), **fields):
             engine.script = tokenizer.encode(says + END)

@@ -3,16 +3,16 @@ from types import SimpleNamespace
 
 import jsonschema
 import pytest
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from lorikeet_router.api.http.app import create_app
 from lorikeet_router.pipeline.request import Tools
 from lorikeet_router.structured.tools.parser import CallReader
 from lorikeet_router.structured.tools.syntax import COMMON
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.support.fake_engine import FakeEngine, write_adapter
-from tests.support.http_app import events, router_config
+from tests.support.http_app import events
+from tests.support.live_app import make_app
 from tests.support.tiny_tokenizers import END, USER, write_tokenizer
 
 
@@ -76,8 +76,9 @@ def server(tmp_path_factory):
     tokenizer = Tokenizer.load(folder / "model", chat_template=TEMPLATES["ignoring"])
     for name, source in TEMPLATES.items():
         (write_adapter(folder / "adapters" / name) / "chat_template.jinja").write_text(source)
-    config = router_config(folder, max_input_tokens=2000, max_total_tokens=2400)
-    with TestClient(create_app(config, engine, tokenizer)) as client:
+    with TestClient(
+        make_app(folder, engine, tokenizer, max_input_tokens=2000, max_total_tokens=2400)
+    ) as client:
 
         def post(says="", headers=None, **fields):
             engine.script = tokenizer.encode(says + END)
