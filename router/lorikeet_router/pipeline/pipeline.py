@@ -237,7 +237,8 @@ class Pipeline:
                     grammar, tokenizer, vocab_size, job.end_ids, opens_text, held
                 )
                 job = replace(job, constraint=constraint)
-            samples.append((job, tools and ToolCallParser(tools, syntax, tokenizer, request.stop)))
+            parser = None if tools is None else ToolCallParser(tools, syntax, tokenizer, request.stop)
+            samples.append((job, parser))
         return samples
 
     def _tokenizer_of(self, adapter: Adapter | None) -> Tokenizer:
