@@ -21,7 +21,6 @@ def test_importing_the_clients_imports_nothing_of_the_server():
     assert not modules & {
         "torch",
         "numpy",
-        "fastapi",
         "starlette",
         "pydantic",
         "uvicorn",

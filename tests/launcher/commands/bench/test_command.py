@@ -213,4 +213,4 @@ def test_bad_input_is_explained(bench, server, tmp_path):
 def test_the_client_imports_nothing_heavy():
     code = "import sys, lorikeet.cli, lorikeet.commands.bench.command; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {"torch", "numpy", "fastapi", "grpc"}.isdisjoint(modules)
+    assert {"torch", "numpy", "starlette", "grpc"}.isdisjoint(modules)
