@@ -1,62 +1,22 @@
 """Blends, names, listings, and an adapter's own text, over HTTP."""
 
 import json
-from contextlib import ExitStack
 
 import pytest
-from starlette.testclient import TestClient
 
 from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError
+from tests.support.adapter_routes import OWNER, generate, listed, load, unload, weights
 from tests.support.fake_engine import write_adapter
 from tests.support.http_app import events, source_config
-from tests.support.live_app import make_app
 
 BLEND = {"ids": ["a", "b"], "weights": [1, 0.5]}
-OWNER = {"authorization": "Bearer owner"}
 
 
 @pytest.fixture(autouse=True)
 def adapters(tmp_path):
     return {name: write_adapter(tmp_path / "adapters" / name, name.encode()) for name in "ab"}
-
-
-@pytest.fixture
-def start(hub, tmp_path, engine, tokenizer):
-    with ExitStack() as stack:
-
-        def start(**changes):
-            app = make_app(tmp_path, engine, tokenizer, **changes)
-            client = stack.enter_context(TestClient(app))
-            client.portal.call(app.state.server.runtime.registry.preload)
-            return client
-
-        yield start
-
-
-def generate(client, headers=None, **parameters):
-    body = {"inputs": "hi", "parameters": {"max_new_tokens": 2} | parameters}
-    return client.post("/generate", json=body, headers=headers)
-
-
-def weights(engine):
-    """Of the last job's adapter."""
-    ref = engine.jobs[-1].adapter
-    return ref and (ref.folder / "adapter_model.safetensors").read_bytes()
-
-
-def load(client, name, path, headers=None, **fields):
-    body = {"lora_name": name, "lora_path": str(path)} | fields
-    return client.post("/v1/load_lora_adapter", json=body, headers=headers)
-
-
-def unload(client, name, headers=None):
-    return client.post("/v1/unload_lora_adapter", json={"lora_name": name}, headers=headers)
-
-
-def listed(client, headers=None):
-    return {card["id"]: card for card in client.get("/adapters", headers=headers).json()["adapters"]}
 
 
 def models(client):

@@ -12,13 +12,10 @@ from lorikeet_router.auth.tenants import Tenant
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.monitoring import metrics
 from lorikeet_router.storage.s3_address import S3Address
-from tests.router.api.admin import test_adapters
-from tests.router.api.admin.test_adapters import OWNER, generate, listed, load, unload, weights
+from tests.support.adapter_routes import OWNER, generate, listed, load, unload, weights
 from tests.support.fake_engine import write_adapter
 from tests.support.http_app import source_config, wait_until
 from tests.support.mock_s3 import serve_mock_s3
-
-start = test_adapters.start
 
 TENANTS = (Tenant("acme", ("a",), ("acme",)), Tenant("zed", ("z",), ("zed", "zed/", "z-*")))
 ACME, ZED, OWN = ({"authorization": f"Bearer {key}"} for key in ("a", "z", "own"))
