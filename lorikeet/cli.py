@@ -65,7 +65,7 @@ def main() -> None:
 
 def _run(command: str, settings: Settings) -> None:
     # The imports wait until now, so that --help is quick and the hub's client is configured first.
-    from lorikeet_router.storage.download_log import adopt_hub_log
+    from lorikeet_router.storage.model_source import adopt_hub_log
 
     if command == "serve":
         from lorikeet.commands.serve.command import serve

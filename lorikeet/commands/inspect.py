@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorikeet_proto.shard_pb2 import Inspection
-from lorikeet_router.adapters.ids import AdapterName
-from lorikeet_router.adapters.names import Names
+from lorikeet_router.adapters.resolver import Resolver
 from lorikeet_router.adapters.tokenizers import Tokenizers
 from lorikeet_router.config import RuntimeConfig
 from lorikeet_router.engine.interface import AdapterTraits
@@ -72,7 +71,8 @@ def _inspect_base(model: LocalModel, folder: Path) -> Inspection:
 async def _inspect_adapter(model: LocalModel, folder: Path, name: str, leases: ExitStack) -> InspectedAdapter:
     """Make the checks that a request for the adapter would make."""
     config, tokenizers = model.config, Tokenizers(load_tokenizer(model.config, model.folder))
-    files = await Names(config.sources, config.named_adapters).find(AdapterName(name), leases)
+    named = next(one for one in config.named_adapters if one.name == name)
+    files = await Resolver(config.sources).resolve_named(named, leases=leases)
     found = inspect_model(config, folder, adapter=files.folder).adapter
     lists = {field: tuple(getattr(found, field)) for field in ("invocation", "changes", "labels")}
     traits = AdapterTraits(found.size_bytes, found.rank, found.vocab_size, **lists)

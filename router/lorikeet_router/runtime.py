@@ -5,13 +5,10 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Self
 
 from lorikeet_proto.shard_pb2 import InfoResponse
-from lorikeet_router.adapters.names import Names
 from lorikeet_router.adapters.registry import AdapterRegistry
-from lorikeet_router.adapters.store import AdapterStore, is_resident
 from lorikeet_router.config import HardwareConfig, RuntimeConfig
 from lorikeet_router.engine.engine import Engine
 from lorikeet_router.engine.interface import TokenEngine
@@ -23,6 +20,7 @@ from lorikeet_router.monitoring.counts import EngineCounts
 from lorikeet_router.pipeline.pipeline import Pipeline
 from lorikeet_router.startup.inspection import resolve_limits
 from lorikeet_router.startup.model import LocalModel, fetch_model, load_tokenizer, spawn_shards
+from lorikeet_router.storage.files import MODEL_CONFIG
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.sizes import format_size
 
@@ -56,10 +54,8 @@ class ModelRuntime:
         self.engine = engine
         self.tokenizer = tokenizer
         self.counts = counts or EngineCounts()
-        names = Names(config.sources, config.named_adapters, partial(is_resident, engine))
-        store = AdapterStore(names, engine, tokenizer)
-        self.registry = AdapterRegistry(config, names, store, engine)
-        self.pipeline = Pipeline(config, engine, tokenizer, store, self.registry)
+        self.registry = AdapterRegistry(config, engine, tokenizer)
+        self.pipeline = Pipeline(config, engine, tokenizer, self.registry)
 
     @classmethod
     @asynccontextmanager
@@ -117,7 +113,7 @@ async def _load_tokenizer(model: LocalModel, processes: ShardProcesses) -> Token
     try:
         return await asyncio.to_thread(load_tokenizer, model.config, model.folder)
     except LaunchError:
-        if not (model.folder / "config.json").exists():
+        if not (model.folder / MODEL_CONFIG).exists():
             await _wait_until_ready(processes)  # the folder holds no model, which the shard explains better
         raise
 

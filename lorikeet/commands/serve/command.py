@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import threading
-from dataclasses import replace
 from pathlib import Path
 
 from lorikeet.commands.serve.listener import listen
@@ -49,13 +48,13 @@ def serve(config: RuntimeConfig, server: ServerConfig) -> None:
 
 def _download(config: RuntimeConfig) -> None:
     """Fetch the model and the adapters that flags name, so that a later start needs no network."""
-    from lorikeet_router.adapters.names import Names  # a server's shards shouldn't wait for this import
+    from lorikeet_router.adapters.resolver import Resolver  # the shards shouldn't wait for this import
 
     async def download_adapters(config: RuntimeConfig) -> None:
-        names = Names(config.sources, config.named_adapters)
+        resolver = Resolver(config.sources)
         for named in config.named_adapters:
             try:
-                await names.find(replace(named.target, id=named.name))
+                await resolver.resolve_named(named, named.target.token)
             except AdapterError as error:
                 raise LaunchError(f"can't download adapter {named.name!r}: {error}") from error
 

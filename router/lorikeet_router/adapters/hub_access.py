@@ -1,22 +1,23 @@
-"""With whose token the hub is asked, and which of its refusals are remembered to spare its rate limit."""
+"""Chooses the token for each hub lookup, and caches the hub's refusals to spare its rate limit."""
 
 import re
 import time
-from collections import OrderedDict
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
+from cachetools import LRUCache
+
 from lorikeet_router.adapters.ids import AdapterName
-from lorikeet_router.adapters.versions import Versions, remember
+from lorikeet_router.adapters.versions import MAX_CACHED, Versions
 from lorikeet_router.errors import AdapterNotFoundError
 from lorikeet_router.storage.files import AdapterFiles
-from lorikeet_router.storage.hub import DeniedError, HubFolder, UnknownTokenError
+from lorikeet_router.storage.hub import DeniedError, HubFolder, MissQuota, UnknownTokenError
 from lorikeet_router.storage.location import OutageError, RateLimitError
-from lorikeet_router.storage.transfer import retried
+from lorikeet_router.storage.transfer import with_retries
 
-_VERDICT_SECONDS = 30.0  # the longest that an approval or a refusal counts without asking the hub again
-_TOKEN = re.compile(r"[!-~]{1,4096}")  # anything else can't be a header's value, so it opens nothing
+_ACCESS_TTL = 30.0  # seconds for which a token's access, or a refusal, is cached at most
+_TOKEN = re.compile(r"[!-~]{1,4096}")  # anything else can't be a header's value, so it isn't sent
 
 
 class _Refusal(NamedTuple):
@@ -29,58 +30,61 @@ class HubAccess:
     def __init__(self, versions: Versions, own_token: str | None) -> None:
         self._versions = versions
         self._own_token = own_token
-        self._refusals: OrderedDict[HubFolder, _Refusal] = OrderedDict()
+        self._refusals: LRUCache[HubFolder, _Refusal] = LRUCache(MAX_CACHED)
+        # All tenants share two of the hub's rate limits: the anonymous one, and that of the server's token.
+        self._quotas = {token: MissQuota() for token in (None, own_token)}
 
-    async def find(self, name: AdapterName, public: HubFolder, held: ExitStack, fresh: bool) -> AdapterFiles:
-        """Ask without a token first, so that a junk token does no harm, unless that has been refused."""
-        seconds = min(public.trusted_seconds, _VERDICT_SECONDS)
+    async def current(
+        self, name: AdapterName, public: HubFolder, leases: ExitStack, fresh: bool
+    ) -> AdapterFiles:
+        """Try without a token, so that a junk token does no harm, then with the caller's and the server's."""
+        seconds = min(public.ttl, _ACCESS_TTL)
         tokens = [token for token in (name.token, self._own_token) if token and _TOKEN.fullmatch(token)]
         folders = [
-            public,
-            *(replace(public, token=one, trusted_seconds=seconds) for one in dict.fromkeys(tokens)),
+            replace(public, token=one, ttl=seconds if one else public.ttl, quota=self._quotas.get(one))
+            for one in dict.fromkeys([None, *tokens])
         ]
 
         async def with_each_token() -> AdapterFiles:
             errors: dict[HubFolder, DeniedError | RateLimitError] = {}
+            # A token that has just worked goes first, and one that was refused goes last.
             order = sorted(
-                folders, key=lambda one: (not self._versions.knows(name.id, one), one in self._refusals)
+                folders, key=lambda one: (not self._versions.is_cached(name.id, one), one in self._refusals)
             )
             for folder in order:
                 try:
-                    return await self._ask(name.id, folder, held, fresh)
+                    return await self._try(name.id, folder, leases, fresh)
                 except (DeniedError, RateLimitError) as error:
                     errors[folder] = error
-            raise _most_telling([errors[folder] for folder in folders])
+            raise _most_informative([errors[folder] for folder in folders])
 
-        files = await retried(with_each_token, lambda error: isinstance(error, RateLimitError))
-        if fresh:  # the upload may be what other ids and tokens were refused for
+        files = await with_retries(with_each_token, lambda error: isinstance(error, RateLimitError))
+        if fresh:  # a load follows an upload, which may have repaired what was refused
             for folder in [folder for folder in self._refusals if folder.repo == public.repo]:
                 self._refusals[folder] = self._refusals[folder]._replace(expires_at=0.0)
         if not files.private:
             self._refusals.pop(public, None)
         return files
 
-    async def _ask(self, adapter_id: str, folder: HubFolder, held: ExitStack, fresh: bool) -> AdapterFiles:
+    async def _try(self, adapter_id: str, folder: HubFolder, leases: ExitStack, fresh: bool) -> AdapterFiles:
         last = self._refusals.get(folder)
         if last is not None and not fresh and time.monotonic() < last.expires_at:
             raise last.kind(last.message)
         try:
-            files = await self._versions.current(adapter_id, folder, held, fresh)
+            files = await self._versions.current(adapter_id, folder, leases, fresh)
         except AdapterNotFoundError as error:
             if not isinstance(error, OutageError):
-                # A first refusal doesn't count yet, so that trying, uploading and trying again works.
-                seconds = min(folder.trusted_seconds, _VERDICT_SECONDS) if last else 0.0
-                remember(
-                    self._refusals, folder, _Refusal(type(error), str(error), time.monotonic() + seconds)
-                )
+                # A first refusal expires at once, so that trying, uploading and trying again works.
+                seconds = min(folder.ttl, _ACCESS_TTL) if last else 0.0
+                self._refusals[folder] = _Refusal(type(error), str(error), time.monotonic() + seconds)
             raise
         assert files is not None  # the hub refuses instead
         self._refusals.pop(folder, None)
         return files
 
 
-def _most_telling(errors: list[DeniedError | RateLimitError]) -> DeniedError | RateLimitError:
-    """Choose among the failures without a token, which is the first, and with each token."""
+def _most_informative(errors: list[DeniedError | RateLimitError]) -> DeniedError | RateLimitError:
+    """Choose the error to report. The first is the anonymous lookup's, and the rest are the tokens'."""
     anonymous, *with_tokens = errors
     if limits := [error for error in with_tokens if isinstance(error, RateLimitError)]:
         return min(limits, key=lambda error: error.wait)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from lorikeet_router.engine.interface import SignMethod, Strategy
 from lorikeet_router.storage.files import AdapterSource
 
+BASE_MODEL = "__base_model__"  # the id of the base model, even on a server that has a default adapter
+
 
 @dataclass(frozen=True, slots=True)
 class AdapterName:

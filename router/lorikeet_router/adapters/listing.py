@@ -2,92 +2,94 @@
 
 import asyncio
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from itertools import islice, pairwise
 
 from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.model_names import adapter_id_in
-from lorikeet_router.adapters.names import Names
 from lorikeet_router.adapters.roots import Available, RootIndex
 from lorikeet_router.adapters.usage import Entry, UsageTable
 from lorikeet_router.auth.keys import Caller
-from lorikeet_router.config import NamedAdapter, RouterConfig
+from lorikeet_router.config import NamedAdapter, RuntimeConfig
 
 MAX_LISTED = 5000
-_PATIENCE_SECONDS = 2.0  # for which a listing waits for a root's scan, or for the hub
-_SUGGESTION_PATIENCE_SECONDS = 0.25
+_TIMEOUT_SECONDS = 2.0  # for which a listing waits for a root's scan, or for the hub
+_SUGGESTION_TIMEOUT_SECONDS = 0.25
 # Any request can ask for suggestions, so these bound the work for one.
 _CANDIDATES, _NEIGHBOURS, _FINALISTS, _COMPARED_LENGTH = 300, 50, 8, 100
 
 
+@dataclass(frozen=True)
 class Listings:
-    def __init__(self, config: RouterConfig, names: Names, usage: UsageTable) -> None:
-        self._config = config
-        self._names = names
-        self._usage = usage
-        self.roots = RootIndex(config, names.sources.buckets)
+    _config: RuntimeConfig
+    _names: Mapping[str, NamedAdapter]
+    _usage: UsageTable
+    _roots: RootIndex
+    _opens: Callable[..., Coroutine[None, None, bool]]  # `AdapterRegistry.opens`
 
     def names(self, caller: Caller) -> list[NamedAdapter]:
-        """The public adapters that flags or loads have named."""
-        return [one for one in self._names.given.values() if not one.private and caller.may_use(one.name)]
+        """Return the public names that flags or loads have registered."""
+        return [one for one in self._names.values() if not one.private and caller.may_use(one.name)]
 
     async def used(self, caller: Caller) -> list[Entry]:
-        """The public entries, and the private ones that the caller's token has opened and still opens."""
-        own = self._usage.held_by(caller.hub_token) if caller.hub_token else []
-        checks = [asyncio.create_task(self._names.opens(one.members, caller.hub_token)) for one in own]
+        """Return the public usage entries, and the private ones that the caller's token can still read."""
+        own = self._usage.entries(caller.hub_token) if caller.hub_token else []
+        names = [[replace(member, token=caller.hub_token) for member in one.members] for one in own]
+        checks = [asyncio.create_task(self._opens(*members)) for members in names]
         try:
-            done = (await asyncio.wait(checks, timeout=_PATIENCE_SECONDS))[0] if checks else set()
+            done = (await asyncio.wait(checks, timeout=_TIMEOUT_SECONDS))[0] if checks else set()
         finally:
             for check in checks:
                 check.cancel()
         opened = [entry for entry, check in zip(own, checks, strict=True) if check in done and check.result()]
-        entries = self._usage.held_by(None) + opened
+        entries = self._usage.entries(None) + opened
         return [entry for entry in entries if all(caller.may_use(member.id) for member in entry.members)]
 
     async def available(self, caller: Caller, prefix: str, limit: int) -> tuple[list[Available], bool]:
         """Return the first adapters that the roots hold for the caller, and whether there may be more."""
-        await self.roots.refresh(_PATIENCE_SECONDS)
+        await self._roots.refresh(_TIMEOUT_SECONDS, caller.tenant.adapters if caller.tenant else ())
         found = list(islice(self._in_roots(caller, prefix), limit + 1))
-        return found[:limit], len(found) > limit or not self.roots.complete
+        return found[:limit], len(found) > limit or not self._roots.complete
 
     async def hint(self, name: AdapterName, caller: Caller) -> str:
         """Return the words to append to "not found", which may be none."""
-        recipes = (one for one in self._usage.held_by(None) if one.id == name.id) if "," in name.id else ()
+        recipes = (one for one in self._usage.entries(None) if one.id == name.id) if "," in name.id else ()
         if any(one.ref.blend and all(caller.may_use(part.id) for part in one.members) for one in recipes):
             return "; to use that blend, send the `merged_adapters` that GET /adapters shows for it"
-        await self.roots.refresh(_SUGGESTION_PATIENCE_SECONDS)
+        await self._roots.refresh(_SUGGESTION_TIMEOUT_SECONDS)
         known = {
             *self._config.listed_names,
             *(named.name for named in self.names(caller)[-_CANDIDATES:]),
             *(one.id for one in islice(self._in_roots(caller, ""), _CANDIDATES)),
-            *filter(caller.may_use, self.roots.around(name.id, _NEIGHBOURS)),
+            *filter(caller.may_use, self._roots.around(name.id, _NEIGHBOURS)),
         }
-        near = _near(name.id, known - {name.id})
-        return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+        similar = _similar(name.id, known - {name.id})
+        return f"; did you mean {' or '.join(map(repr, similar))}?" if similar else ""
 
     def _in_roots(self, caller: Caller, prefix: str) -> Iterator[Available]:
         if caller.tenant is None:
-            found = self.roots.starting_with([prefix])
+            found = self._roots.starting_with([prefix])
         else:
             # Only the tenant's own ranges are read, however many adapters the others have.
             opened = caller.tenant.adapters
             wholes = [one.rstrip("/") for one in opened if not one.endswith("*")]
             stems = [one[:-1] for one in opened if one.endswith("*")] + [f"{whole}/" for whole in wholes]
             shared = [one for one in stems if one.startswith(prefix) or prefix.startswith(one)]
-            firsts = (next(self.roots.starting_with([whole]), None) for whole in sorted(set(wholes)))
+            firsts = (next(self._roots.starting_with([whole]), None) for whole in sorted(set(wholes)))
             exact = {one for one in firsts if one and one.id in wholes and one.id.startswith(prefix)}
-            below = self.roots.starting_with(max(stem, prefix, key=len) for stem in shared)
+            below = self._roots.starting_with(max(stem, prefix, key=len) for stem in shared)
             found = heapq.merge(sorted(exact), (one for one in below if one not in exact))
         for one in found:
             # A folder is left out if its name means something else to a request.
-            named = self._names.given.get(one.id)
+            named = self._names.get(one.id)
             is_hidden = named is not None and (named.private or named.target.id != one.id)
             if caller.may_use(one.id) and not is_hidden and adapter_id_in(one.id, self._config) == one.id:
                 yield one
 
 
-def _near(wanted: str, known: set[str]) -> list[str]:
+def _similar(wanted: str, known: set[str]) -> list[str]:
     """Return up to three ids that are spelt like the wanted one, or whose last folder is."""
     wanted = wanted[-_COMPARED_LENGTH:].lower()
     spellings: dict[str, str] = {}

@@ -1,20 +1,27 @@
-"""The way from a caller to an adapter, and loading, pinning and unloading adapters by name."""
+"""The adapter registry: finds each request's adapter, and loads, pins and unloads adapters by name.
+
+A name is registered by a flag or by vLLM's load route, and points to a target: an id or a folder. It follows
+the target's new versions, and keeps the last good one in case the target disappears.
+"""
 
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from weakref import WeakValueDictionary
 
+from lorikeet_router.adapters.adapter import Adapter, AdapterValidator, explain
 from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.adapters.listing import Listings
 from lorikeet_router.adapters.model_names import adapter_id_in
-from lorikeet_router.adapters.names import Names
-from lorikeet_router.adapters.store import Adapter, AdapterStore, blaming
+from lorikeet_router.adapters.resolver import Resolver
+from lorikeet_router.adapters.roots import RootIndex
 from lorikeet_router.adapters.usage import UsageTable
 from lorikeet_router.auth.keys import Caller
-from lorikeet_router.config import NamedAdapter, RouterConfig
+from lorikeet_router.config import NamedAdapter, RuntimeConfig
 from lorikeet_router.engine.interface import AdapterRef, Job, TokenEngine
 from lorikeet_router.errors import (
     AdapterError,
@@ -24,152 +31,254 @@ from lorikeet_router.errors import (
     NameRefusedError,
     RequestError,
 )
+from lorikeet_router.storage.files import AdapterFiles
+from lorikeet_router.storage.location import MissingError, NoWeightsError
 from lorikeet_router.storage.transfer import waiting_out_rate_limits
+from lorikeet_router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 _MAX_NAMES = 4096
 
 
+@dataclass(slots=True)
+class _Loaded:
+    """A name's last good version."""
+
+    files: AdapterFiles
+    release: Callable[[], None]  # lets the disk cache evict the files
+    pin: AdapterRef | None
+    reloading: bool = False  # a load is in progress, and this version is served until it succeeds
+    rejected: set[str] = field(default_factory=set)  # versions that failed to load
+    target_is_broken: bool = False  # the target has vanished, or failed to load
+
+
 class AdapterRegistry:
-    def __init__(self, config: RouterConfig, names: Names, store: AdapterStore, engine: TokenEngine) -> None:
+    def __init__(self, config: RuntimeConfig, engine: TokenEngine, tokenizer: Tokenizer) -> None:
         self._config = config
-        self._names = names
-        self._store = store
         self._engine = engine
+        self._resolver = Resolver(config.sources, self._is_resident)
+        self._validator = AdapterValidator(engine, tokenizer)
+        self._from_flags = {named.name: named for named in config.named_adapters}
+        self._names = dict(self._from_flags)
+        self._loaded: dict[str, _Loaded] = {}  # a flag's name is missing until `preload` reaches it
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._pins: dict[str, AdapterRef] = {}  # by name
-        self.usage = UsageTable(engine, names.given)
-        self.listings = Listings(config, names, self.usage)
+        self._roots = RootIndex(config.sources, self._resolver.s3)
+        self.usage = UsageTable(engine, self._names)
+        self.listings = Listings(config, self._names, self.usage, self._roots, self.opens)
 
-    async def fetch(self, name: AdapterName | BlendName, caller: Caller, held: ExitStack) -> Adapter | None:
-        """Return a request's adapter, or None for the base model. Its files stay until `held` is closed."""
-
-        async def on_missing(missing: AdapterName) -> str:
-            self.usage.drop_missing(missing)
-            return await self.listings.hint(missing, caller)
-
+    async def fetch(self, name: AdapterName | BlendName, caller: Caller, leases: ExitStack) -> Adapter | None:
+        """Return a request's adapter, or None for the base model. `leases` keeps its files on disk."""
+        asked = name.members if isinstance(name, BlendName) else (name,)
+        names = tuple(filter(None, [await self._unalias(one, caller) for one in asked]))
         if isinstance(name, BlendName):
-            members = [await self._meant_by(member, caller) for member in name.members]
-            if not all(members):
+            if len(names) < len(asked):
                 raise InvalidRequestError(
                     "`merged_adapters` names the base model in `ids`; leave it out, as every blend has it"
                 )
-            name = replace(name, members=tuple(filter(None, members)))
-        elif meant := await self._meant_by(name, caller):
-            name = meant
+            caller.require_use(replace(name, members=names))
+            try:
+                # A task group stops the others after a failure, or they would add to closed `leases`.
+                async with asyncio.TaskGroup() as group:
+                    tasks = [group.create_task(self._get(one, leases, caller)) for one in names]
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+            adapter = await self._validator.validate_blend(name, tuple(task.result() for task in tasks))
+        elif names:
+            caller.require_use(names[0])
+            adapter = await self._get(names[0], leases, caller)
         else:
             return None
-        caller.require_use(name)
-        adapter = await self._store.fetch(name, held, on_missing)
-        asked = name.members if isinstance(name, BlendName) else (name,)
-        for member, found in zip(asked, adapter.members or [adapter], strict=True):
-            if self._is_new(found) and not self._lock(found.id).locked():
-                await self._follow(member)
+        for one, found in zip(names, adapter.members or [adapter], strict=True):
+            if self._differs_from_loaded(found) and not self._lock(found.id).locked():
+                await self._follow_target(one)
         return adapter
 
     def count_request(self, name: AdapterName | BlendName, adapter: Adapter) -> None:
         # A request that a load or an unload has overtaken must not bring the old state back.
-        parts = adapter.members or [adapter]
-        if not any(one.named and (one.id not in self._names.given or self._is_new(one)) for one in parts):
-            entry = self.usage.note(name, adapter)
+        named = [one for one in adapter.members or [adapter] if one.named]
+        if not any(one.id not in self._names or self._differs_from_loaded(one) for one in named):
+            entry = self.usage.record(name, adapter)
             entry.requests += 1
             entry.last_used = int(time.time())
 
-    async def opens(self, name: AdapterName) -> bool:
-        """Whether a source has the adapter, for the name's token."""
-        return await self._names.opens((name,), name.token)
+    def invalidate(self, adapter: Adapter) -> None:
+        """Ask the source again next time. Faults such as NaN weights show only in use, and get repaired."""
+        for member in adapter.members or [adapter]:
+            self._invalidate(member.id)
+
+    async def opens(self, *names: AdapterName) -> bool:
+        """Whether all of these adapters exist, and their tokens may read them."""
+        with suppress(AdapterError), ExitStack() as leases:
+            for name in names:
+                await self._resolve(name, leases)
+            return True
+        return False
 
     async def preload(self) -> int:
         """Load the adapters that the flags name, and return the bytes that they take together."""
-        await self.listings.roots.refresh(patience=0)
-        sizes = {}
-        for named in list(self._names.given.values()):
-            with waiting_out_rate_limits(), ExitStack() as held:
+        await self._roots.refresh(timeout=0)
+        refs = set()
+        for named in self._from_flags.values():
+            with waiting_out_rate_limits(), ExitStack() as leases:
                 name = replace(named.target, id=named.name)
-                adapter = await self._store.fetch(name, held)
+                adapter = await self._get(name, leases)
                 try:
                     await self._install(named, adapter)
                 except NameRefusedError as error:
-                    raise adapter.blame(AdapterError(error)) from error
-            self.usage.note(name, adapter)
-            sizes[adapter.ref] = adapter.ref.size_bytes
-        return sum(sizes.values())
+                    raise adapter.explain(AdapterError(error)) from error
+            self.usage.record(name, adapter)
+            refs.add(adapter.ref)
+        return sum(ref.size_bytes for ref in refs)
 
     async def load(self, name: str, target: AdapterName, *, in_place: bool, pinned: bool) -> Adapter:
-        """Give a name to what the source has at this moment. After a failure, the name is as it was."""
+        """Register a name for what the target holds at this moment. A failure leaves the name as it was."""
         # Loads of one name read their files in the order of arrival, so the last one's are the newest.
         async with self._lock(name):
-            with self._names.reloading(name) as refuse, ExitStack() as held:
-                if await self._names.is_path_of(name, target):
+            with ExitStack() as leases:
+                if old := self._loaded.get(name):
+                    old.reloading = True
+                    leases.callback(setattr, old, "reloading", False)
+                if await self._spells_out(name, target):
                     target = replace(target, id=name)
-                await self._require_free(name, target, in_place)
-                named, files = replace(self._names.resolve(name, target), pinned=pinned), None
+                await self._require_available(name, target, in_place)
+                named = self._flag_for(name, target) or self._registered(target)
+                named = named or NamedAdapter(name, replace(target, token=None))
+                named, files = replace(named, name=name, pinned=pinned), None
                 try:
-                    with blaming(target.id):
-                        files = await self._names.find_target(named, target.token, held, fresh=True)
-                    adapter = await self._store.check(target.id, files)
+                    try:
+                        files = await self._resolver.resolve_named(named, target.token, leases, fresh=True)
+                    except AdapterError as error:
+                        raise explain(error, target.id) from error
+                    adapter = await self._validate(target.id, files)
                     await self._install(named, adapter)
                 except RequestError:
-                    refuse(files)
+                    if old:
+                        old.target_is_broken = True
+                        old.rejected.update([files.version] if files else [])
                     raise
             adapter = replace(adapter, id=name)
             self.usage.drop(name, but=adapter.ref)
-            self.usage.note(target, adapter)
+            self.usage.record(target, adapter)
         return adapter
 
     async def unload(self, name: AdapterName, caller: Caller) -> None:
-        """Forget a name, or an id's use. The memory is freed as its running requests end."""
+        """Unregister a name, or forget an id's usage. The memory is freed as its running requests end."""
         async with self._lock(name.id):
-            if named := self._names.given.get(name.id):
+            if named := self._names.get(name.id):
                 known = await self._may_change(named, name.token)
             else:
                 used = await self.listings.used(replace(caller, hub_token=name.token or ""))
-                known = any(entry.id == name.id for entry in used) or await self._names.is_in_a_root(name.id)
+                known = any(entry.id == name.id for entry in used) or await self._resolver.in_a_root(name.id)
             if not known:
                 raise AdapterNotFoundError(f"no adapter is loaded as {name.id!r}; GET /adapters lists them")
-            self._names.forget(name.id)
-            self._unpin(name.id)
+            self._names.pop(name.id, None)
+            if loaded := self._loaded.pop(name.id, None):
+                loaded.release()
+                if loaded.pin:
+                    self._engine.unpin_adapter(loaded.pin)
             self.usage.drop(name.id)
 
-    async def _meant_by(self, name: AdapterName, caller: Caller) -> AdapterName | None:
-        """Read the model's own names as `model` does, unless a root has an adapter of that name."""
+    # Finding a request's adapter
+
+    async def _unalias(self, name: AdapterName, caller: Caller) -> AdapterName | None:
+        """Read the base model's own names as `model` does, unless a root has an adapter of that name."""
         config = self._config
-        if name.id != config.model_id and name.id not in config.served_names:
+        if name.id != config.model.model_id and name.id not in config.model.served_model_name:
             return name
-        if caller.may_use(name.id) and await self._names.is_in_a_root(name.id):
+        if caller.may_use(name.id) and await self._resolver.in_a_root(name.id):
             return name
         default = None if adapter_id_in(name.id, config) is None else config.default_adapter
         return replace(name, id=default) if default else None
 
+    async def _get(self, name: AdapterName, leases: ExitStack, caller: Caller | None = None) -> Adapter:
+        """Resolve and validate one adapter. With a caller, "not found" suggests similar names."""
+        is_named = self._registered(name) is not None
+        try:
+            files = await self._resolve(name, leases)
+        except AdapterError as error:
+            hint = ""
+            if caller and isinstance(error, AdapterNotFoundError):
+                self.usage.drop_missing(name)
+                hint = await self.listings.hint(name, caller)
+            raise explain(error, name.id, hint=hint) from error
+        return replace(await self._validate(name.id, files), named=is_named)
+
+    async def _resolve(self, name: AdapterName, leases: ExitStack) -> AdapterFiles:
+        """Return the files for an id or a registered name. A name can fall back on its last good version."""
+        if (named := self._registered(name)) is None:
+            return await self._resolver.resolve(name, leases)
+        if (loaded := self._loaded.get(name.id)) is None:
+            return await self._resolver.resolve_named(named, name.token, leases)
+        leases.callback(self._resolver.cache.retain(loaded.files))
+        if (source := loaded.files.source) != "hub":
+            # A pruned "run/checkpoint-2" must not become the hub's repository of that name.
+            named = replace(named, target=replace(named.target, source=named.target.source or source))
+        try:
+            files = await self._resolver.resolve_named(named, name.token, leases)
+        except AdapterError as error:
+            is_pruned = isinstance(error, MissingError | NoWeightsError)
+            if source == "hub" or not (is_pruned or loaded.target_is_broken):
+                raise  # on the hub, "not found" is also how an owner withdraws an adapter
+            if not loaded.target_is_broken:
+                version = loaded.files.version
+                logger.warning("The files of %r are gone; it stays at version %s", name.id, version)
+            loaded.target_is_broken = True
+            return loaded.files
+        if loaded.reloading or files.version in loaded.rejected:
+            return replace(loaded.files, private=files.private)
+        return files
+
+    async def _validate(self, adapter_id: str, files: AdapterFiles) -> Adapter:
+        try:
+            return await self._validator.validate(adapter_id, files)
+        except AdapterError as error:
+            self._invalidate(adapter_id)
+            raise explain(error, adapter_id, files) from error
+
+    def _registered(self, name: AdapterName) -> NamedAdapter | None:
+        """Return the registered name that a request means, if any."""
+        named, loaded = self._names.get(name.id), self._loaded.get(name.id)
+        is_plain_id = named and named.target.id == name.id and named.folder is None and not named.published
+        # An id that was loaded under its own name keeps its meaning in the other sources.
+        return None if is_plain_id and name.source not in (None, loaded and loaded.files.source) else named
+
+    def _invalidate(self, adapter_id: str) -> None:
+        named = self._names.get(adapter_id)
+        self._resolver.invalidate(adapter_id if named is None else str(named.folder or named.target.id))
+
+    def _is_resident(self, folder: Path) -> bool:
+        """Whether the pool holds the adapter in this folder of the disk cache, or a blend with it."""
+        refs = self._engine.occupancy().resident_adapters
+        return any(folder in (ref.blend.folders if ref.blend else (ref.folder,)) for ref in refs)
+
+    # Changing a name's version
+
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
-    def _is_new(self, adapter: Adapter) -> bool:
-        """Whether it was fetched by a given name, and is not the version that the name keeps."""
-        kept = self._names.kept_files(adapter.id) if adapter.named else None
-        return kept is not None and kept.folder != adapter.ref.folder
+    def _differs_from_loaded(self, adapter: Adapter) -> bool:
+        loaded = self._loaded.get(adapter.id) if adapter.named else None
+        return loaded is not None and loaded.files.folder != adapter.ref.folder
 
-    async def _follow(self, name: AdapterName) -> None:
-        """Move a name's kept files and its pin to the source's new version."""
+    async def _follow_target(self, name: AdapterName) -> None:
+        """Move a name and its pin to its target's new version."""
         async with self._lock(name.id):
-            # The request that got here meets a failure by itself, and the next one tries again.
-            with suppress(RequestError), ExitStack() as held:
-                adapter = await self._store.fetch(name, held)
-                if not self._is_new(adapter):
+            # After a failure the calling request goes on, and the next request tries again.
+            with suppress(RequestError), ExitStack() as leases:
+                adapter = await self._get(name, leases)
+                if not self._differs_from_loaded(adapter):
                     return
-                named = self._names.given[name.id]
+                named = self._names[name.id]
                 try:
-                    await self._repin(named, adapter.ref)
+                    await self._commit(named, adapter, pin=named.pinned)
                 except NameRefusedError as error:
                     logger.warning("The adapter %r is not pinned at its new version: %s", name.id, error)
-                    self._unpin(name.id)
-                self._names.keep(named, adapter.files)
-                self.usage.note(name, adapter)
+                    await self._commit(named, adapter, pin=False)
+                self.usage.record(name, adapter)
 
     async def _install(self, named: NamedAdapter, adapter: Adapter) -> None:
-        """Try the adapter out and pin it. Only if both work does the name get it."""
-        # A job of one token waits for room like any other, and shows faults that a check can't.
+        """Run one token through the adapter, which shows faults that validation can't, and then commit it."""
         job = Job(adapter.ref.invocation or (0,), max_new_tokens=1, adapter=adapter.ref)
         try:
             if adapter.traits.labels:
@@ -177,50 +286,71 @@ class AdapterRegistry:
             else:
                 with closing(self._engine.submit(job)) as stream:
                     await anext(stream)
-            await self._repin(named, adapter.ref)
+            await self._commit(replace(named, private=adapter.private), adapter, pin=named.pinned)
         except (AdapterError, GenerationError) as error:
             if not self._engine.healthy:
                 raise
-            self._store.failed(adapter)
-            raise adapter.blame(error if isinstance(error, AdapterError) else AdapterError(error)) from error
-        self._names.keep(replace(named, private=adapter.private), adapter.files)
+            self.invalidate(adapter)
+            raise adapter.explain(
+                error if isinstance(error, AdapterError) else AdapterError(error)
+            ) from error
 
-    async def _repin(self, named: NamedAdapter, ref: AdapterRef) -> None:
-        if not named.pinned:
-            self._unpin(named.name)
-            return
-        try:
-            await self._engine.pin_adapter(ref, replaces=self._pins.get(named.name))
-        except InvalidRequestError as error:
-            raise NameRefusedError(str(error)) from error
-        self._pins[named.name] = ref
+    async def _commit(self, named: NamedAdapter, adapter: Adapter, *, pin: bool) -> None:
+        """Make this the name's version. If the pin is refused, nothing changes."""
+        old = self._loaded.get(named.name)
+        if pin:
+            try:
+                await self._engine.pin_adapter(adapter.ref, replaces=old.pin if old else None)
+            except InvalidRequestError as error:
+                raise NameRefusedError(str(error)) from error
+        elif old and old.pin:
+            self._engine.unpin_adapter(old.pin)
+        release = self._resolver.cache.retain(adapter.files)
+        self._names[named.name] = named
+        self._loaded[named.name] = _Loaded(adapter.files, release, adapter.ref if pin else None)
+        if old:
+            old.release()
 
-    def _unpin(self, name: str) -> None:
-        if ref := self._pins.pop(name, None):
-            self._engine.unpin_adapter(ref)
+    # Which names a load may take
 
-    async def _require_free(self, name: str, target: AdapterName, in_place: bool) -> None:
-        if await self._could_hide(name, target):
+    async def _require_available(self, name: str, target: AdapterName, in_place: bool) -> None:
+        if await self._could_shadow(name, target):
             raise NameRefusedError(
                 f"{name!r} could be another adapter's id; choose a name that has no slash, and no root has"
             )
-        if named := self._names.given.get(name):
+        if named := self._names.get(name):
             if not (in_place and await self._may_change(named, target.token)):
                 raise NameRefusedError(
                     f"the name {name!r} is taken; choose another, or replace yours with `load_inplace`"
                 )
-        elif len(self._names.given) >= _MAX_NAMES:
+        elif len(self._names) >= _MAX_NAMES:
             raise NameRefusedError(f"the server holds at most {_MAX_NAMES} names; unload some")
 
-    async def _could_hide(self, name: str, target: AdapterName) -> bool:
-        """Whether one caller would then answer in the place of another's adapter."""
+    async def _could_shadow(self, name: str, target: AdapterName) -> bool:
+        """Whether the target would then answer the requests that are meant for another adapter."""
+        named = self._names.get(name)
         if name == target.id:
-            return target.source is not None and not await self._names.is_default_source(target)
-        if (named := self._names.given.get(name)) and named.target.id != name:
-            return False  # it is a name already, and not an id that was only loaded
-        if self._names.is_flags_folder(name, target):
+            if target.source is None or self._registered(target):
+                return False
+            return not await self._resolver.same_files(replace(target, source=None), target)
+        if (named and named.target.id != name) or self._flag_for(name, target):
+            return False  # it is a name already, and no adapter's own id
+        return "/" in name or await self._resolver.in_a_root(name)
+
+    async def _spells_out(self, name: str, target: AdapterName) -> bool:
+        """Whether the target is only the full path of the name, as /srv/adapters/sql is for sql."""
+        named, roots = self._names.get(name), self._config.sources.adapter_root
+        if self._flag_for(name, target) or (named and named.target.id != name):
             return False
-        return "/" in name or await self._names.is_in_a_root(name)
+        if not any(target.id.rstrip("/") == f"{root}/{name}" for root in roots):
+            return False
+        return len(roots) == 1 or await self._resolver.same_files(AdapterName(name), target)
+
+    def _flag_for(self, name: str, target: AdapterName) -> NamedAdapter | None:
+        """Return the flag that gave this folder the name. A load may then use it, even outside the roots."""
+        if (flag := self._from_flags.get(name)) is None or flag.folder is None:
+            return None
+        return flag if target.id.rstrip("/") in (flag.target.id.rstrip("/"), str(flag.folder)) else None
 
     async def _may_change(self, named: NamedAdapter, token: str | None) -> bool:
-        return not named.private or await self._names.opens((AdapterName(named.name),), token)
+        return not named.private or await self.opens(AdapterName(named.name, token=token))

@@ -8,17 +8,17 @@ import time
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import aclosing, suppress
+from functools import partial
 from itertools import groupby, islice, takewhile
 from pathlib import Path
-from threading import Thread
 from typing import NamedTuple
 
-from lorikeet_router.config import RouterConfig
+from lorikeet_router.config import SourceConfig
 from lorikeet_router.errors import AdapterError
-from lorikeet_router.storage.buckets import Buckets
-from lorikeet_router.storage.files import CONFIG, WEIGHTS, AdapterSource
+from lorikeet_router.storage.disk import in_background
+from lorikeet_router.storage.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterSource, is_complete_adapter
+from lorikeet_router.storage.s3 import S3Client
 from lorikeet_router.storage.s3_address import S3Address
 
 logger = logging.getLogger(__name__)
@@ -41,21 +41,20 @@ class Available(NamedTuple):
 class RootIndex:
     """The ids under the roots that a request reaches without naming a source."""
 
-    def __init__(self, config: RouterConfig, buckets: Buckets) -> None:
+    def __init__(self, config: SourceConfig, s3: S3Client) -> None:
         searched = {None: ("local", "s3"), "local": ("local", "s3"), "s3": ("s3",), "hub": ()}
-        usable = set(searched[config.sources.default_source]).intersection(config.sources.allowed)
-        stems = {prefix.removesuffix("*") for tenant in config.tenants for prefix in tenant.adapters} - {""}
-        scanners = (_Scanner(root, buckets, stems) for root in config.sources.roots)
+        usable = set(searched[config.default_adapter_source]).intersection(config.allowed_adapter_sources)
+        scanners = (_Scanner(root, s3) for root in config.adapter_root)
         self._scanners = [scanner for scanner in scanners if scanner.source in usable]
 
     @property
     def complete(self) -> bool:
         return all(scanner.complete for scanner in self._scanners)
 
-    async def refresh(self, patience: float) -> None:
-        """Start the scans that are due, and wait until each has ended or is `patience` seconds old."""
-        for task, started_at in [scanner.start() for scanner in self._scanners]:
-            if not task.done() and (left := started_at + patience - time.monotonic()) > 0:
+    async def refresh(self, timeout: float, tenant_prefixes: Collection[str] = ()) -> None:
+        """Start the scans that are due, and wait until each has ended or is `timeout` seconds old."""
+        for task, started_at in [scanner.start(tenant_prefixes) for scanner in self._scanners]:
+            if not task.done() and (left := started_at + timeout - time.monotonic()) > 0:
                 await asyncio.wait([task], timeout=left)
 
     def starting_with(self, prefixes: Iterable[str]) -> Iterator[Available]:
@@ -67,42 +66,47 @@ class RootIndex:
     def around(self, adapter_id: str, count: int) -> Iterator[str]:
         """Yield the ids that sort next to this one: `count` on each side, in each root."""
         for scanner in self._scanners:
-            place = bisect_left(ids := scanner.ids, adapter_id)
-            yield from ids[max(0, place - count) : place + count]
+            index = bisect_left(ids := scanner.ids, adapter_id)
+            yield from ids[max(0, index - count) : index + count]
 
 
 class _Scanner:
     """Scans one root, one scan at a time, so that a stalled root costs one thread and no more."""
 
-    def __init__(self, root: Path | S3Address, buckets: Buckets, tenant_stems: Collection[str]) -> None:
+    def __init__(self, root: Path | S3Address, s3: S3Client) -> None:
         self.source: AdapterSource = "local" if isinstance(root, Path) else "s3"
         self.ids: list[str] = []  # sorted; replaced, and never changed in place
         self.complete = False
         self._root = root
-        self._buckets = buckets
-        self._tenant_stems = tenant_stems
+        self._s3 = s3
+        self._tenant_prefixes: set[str] = set()  # of the tenants that have asked for a listing
         self._scan: tuple[asyncio.Task[None], float] | None = None
         self._due_at = 0.0
+        self._found: list[str] = []  # by the running scan
+        self._publish_at = 0.0
 
-    def start(self) -> tuple[asyncio.Task[None], float]:
+    def start(self, tenant_prefixes: Collection[str]) -> tuple[asyncio.Task[None], float]:
         """Start a scan if one is due. Return the latest scan, and the time at which it began."""
         now = time.monotonic()
+        if new := {prefix.removesuffix("*") for prefix in tenant_prefixes} - self._tenant_prefixes - {""}:
+            self._tenant_prefixes |= new
+            if not self.complete:
+                self._due_at = now
         if self._scan is None or (self._scan[0].done() and now >= self._due_at):
             self._scan = asyncio.create_task(self._run(now)), now
         return self._scan
 
     def starting_with(self, prefix: str) -> Iterator[Available]:
         ids = self.ids
-        onward = (ids[place] for place in range(bisect_left(ids, prefix), len(ids)))
+        onward = (ids[index] for index in range(bisect_left(ids, prefix), len(ids)))
         return (Available(one, self.source) for one in takewhile(lambda one: one.startswith(prefix), onward))
 
     async def _run(self, started_at: float) -> None:
+        self._found = []
+        self._publish_at = float("inf") if self.ids else started_at + _PROGRESS_SECONDS
         try:
             if isinstance(self._root, Path):
-                # An executor's thread is joined at exit, so a stalled volume would keep the server alive.
-                ended: Future[None] = Future()
-                Thread(target=self._scan_folder, args=(self._root, ended), daemon=True).start()
-                await asyncio.wrap_future(ended)
+                await asyncio.wrap_future(in_background(partial(self._scan_folder, self._root)))
             else:
                 await self._scan_bucket(self._root)
         except (OSError, AdapterError) as error:
@@ -112,62 +116,44 @@ class _Scanner:
             now, least = time.monotonic(), _MIN_S3_PAUSE_SECONDS if self.source == "s3" else 0
             self._due_at = now + max(least, min(_PAUSE_FACTOR * (now - started_at), _MAX_PAUSE_SECONDS))
 
-    def _scan_folder(self, root: Path, ended: Future[None]) -> None:
-        if not ended.set_running_or_notify_cancel():
-            return
-        try:
-            progress, folders = _Progress(self), _walk(root)
-            for folder in islice(folders, MAX_FOLDERS):
-                progress.add(*folder)
-            progress.finish(next(folders, None) is None)
-            ended.set_result(None)
-        except Exception as error:
-            ended.set_exception(error)
+    def _scan_folder(self, root: Path) -> None:
+        folders = _walk(root)
+        for folder in islice(folders, MAX_FOLDERS):
+            self._add(*folder)
+        self._publish(complete=next(folders, None) is None)
 
     async def _scan_bucket(self, root: S3Address) -> None:
-        progress = _Progress(self)
-
         async def scan(stem: str) -> bool:
             files = defaultdict[str, set[str]](set)
-            async with aclosing(self._buckets.keys(root, stem)) as keys:
+            async with aclosing(self._s3.keys(root, stem)) as keys:
                 for _count in range(MAX_FOLDERS):
                     if (key := await anext(keys, None)) is None:
                         return True
                     folder, _, name = key.rpartition("/")
-                    if name == CONFIG or name in WEIGHTS:
+                    if name == ADAPTER_CONFIG or name in ADAPTER_WEIGHTS:
                         files[folder].add(name)
-                        if _is_adapter(files[folder]):
-                            progress.add(folder, files.pop(folder))
+                        if is_complete_adapter(files[folder]):
+                            self._add(folder, files.pop(folder))
             return False
 
         if not (complete := await scan("")):
-            for stem in self._tenant_stems:  # keys come sorted, so a cut would always hit the same tenants
+            # Keys come sorted, so the limit would always cut off the same tenants.
+            scanned: set[str] = set()
+            while left := self._tenant_prefixes - scanned:
+                scanned.add(stem := left.pop())
                 await scan(stem)
-        progress.finish(complete)
+        self._publish(complete)
 
-
-class _Progress:
-    """Collects one scan's ids. A scanner that has none yet gets them as they are found."""
-
-    def __init__(self, scanner: _Scanner) -> None:
-        self._scanner = scanner
-        self._found: list[str] = []
-        self._publish_at = float("inf") if scanner.ids else time.monotonic() + _PROGRESS_SECONDS
-
-    def add(self, folder: str, files: Collection[str]) -> None:
-        if _is_adapter(files) and _is_listed(folder):
+    def _add(self, folder: str, files: Collection[str]) -> None:
+        if is_complete_adapter(files) and _is_listed(folder):
             self._found.append(folder)
         if time.monotonic() > self._publish_at:
-            self.finish(False)
+            self._publish(complete=False)
             self._publish_at = time.monotonic() + _PROGRESS_SECONDS
 
-    def finish(self, complete: bool) -> None:
+    def _publish(self, complete: bool) -> None:
         self._found.sort()
-        self._scanner.ids, self._scanner.complete = list(dict.fromkeys(self._found)), complete
-
-
-def _is_adapter(files: Collection[str]) -> bool:
-    return CONFIG in files and any(name in files for name in WEIGHTS)
+        self.ids, self.complete = list(dict.fromkeys(self._found)), complete
 
 
 def _is_listed(adapter_id: str) -> bool:
@@ -179,7 +165,7 @@ def _is_listed(adapter_id: str) -> bool:
 def _walk(root: Path) -> Iterator[tuple[str, Collection[str]]]:
     """Yield each folder's id and its files' names. Raises OSError only if the root itself can't be read.
 
-    Folders take turns to have a subfolder visited, so that a huge one can't use up the scan.
+    Folders are visited round-robin, one subfolder at a time, so that a huge one can't use up the scan.
     """
     # A row has a folder's id and a slash, the real paths from the root to it, and its unvisited subfolders.
     queue: deque[tuple[str, tuple[str, ...], list[tuple[str, bool]]]] = deque()
@@ -209,7 +195,7 @@ def _read_folder(path: str) -> tuple[list[str], list[tuple[str, bool]]]:
     with os.scandir(path) as entries:
         for entry in entries:
             with suppress(OSError):  # such as a link to itself
-                if entry.name == CONFIG or entry.name in WEIGHTS:
+                if entry.name == ADAPTER_CONFIG or entry.name in ADAPTER_WEIGHTS:
                     files += [entry.name] if entry.is_file() else []
                 elif entry.name[0] != "." and entry.is_dir():
                     subfolders.append((entry.name, entry.is_symlink()))

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from lorikeet_router.errors import AdapterError, OverloadedError
+from lorikeet_router.storage.files import ADAPTER_TEXT_FILES
 from lorikeet_router.text import comparison
-from lorikeet_router.text.config import TOKENIZER_FILES, Changes
+from lorikeet_router.text.config import Changes
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.fair_share import FairSemaphore, current_tenant
 from lorikeet_router.utils.helper_process import HelperError, HelperLostError, HelperPool, RemoteError
@@ -163,7 +164,7 @@ def _explain(error: HelperError, folder: Path) -> AdapterError | OverloadedError
 
 def _digests(folder: Path) -> Digests:
     digests = set()
-    for name in TOKENIZER_FILES:
+    for name in ADAPTER_TEXT_FILES:
         try:
             if not (path := folder / name).is_file():
                 continue

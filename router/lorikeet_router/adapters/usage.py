@@ -1,14 +1,14 @@
 """The adapters and blends that have been used or loaded, with their latest versions and request counts."""
 
 import hashlib
-from collections import OrderedDict
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from typing import NamedTuple, get_args
 
+from lorikeet_router.adapters.adapter import Adapter
 from lorikeet_router.adapters.ids import AdapterName, BlendName
-from lorikeet_router.adapters.store import Adapter
 from lorikeet_router.engine.interface import AdapterRef, AdapterTraits, Blend, TokenEngine
 from lorikeet_router.storage.files import AdapterSource
 from lorikeet_router.utils.fair_share import current_tenant
@@ -19,13 +19,13 @@ MAX_ENTRIES = 16384  # under a kilobyte each
 class _Key(NamedTuple):
     id: str
     source: AdapterSource
-    holder: bytes  # the hash of the token for a private one, so that each holder has an entry
+    owner: bytes  # for a private adapter, the hash of the token, so that each token has its own entry
     recipe: Blend | None  # without its folders, which change with its members' versions
 
 
 @dataclass(slots=True)
 class Entry:
-    """An id's latest version. It holds no tokenizer, so that those can be forgotten."""
+    """An id's latest version. It holds no tokenizer, so that tokenizers can be evicted."""
 
     id: str
     source: AdapterSource
@@ -38,49 +38,51 @@ class Entry:
 
 
 class UsageTable:
-    """When it is full, the tenant with the most entries loses its longest unused one."""
+    """A bounded table. When it is full, the tenant with the most entries loses its least recently used."""
 
-    def __init__(self, engine: TokenEngine, given_names: Container[str]) -> None:
+    def __init__(self, engine: TokenEngine, registered: Container[str]) -> None:
         self._engine = engine
-        self._given_names = given_names
-        self._entries: OrderedDict[_Key, Entry] = OrderedDict()  # the longest unused first
-        self._evictable: dict[str, OrderedDict[_Key, None]] = {}  # by tenant, in the same order
+        self._registered = registered
+        self._entries: dict[_Key, Entry] = {}  # least recently used first, which is the order of listings
+        self._evictable: defaultdict[str, dict[_Key, None]] = defaultdict(
+            dict
+        )  # by tenant, in the same order
         self._public: dict[AdapterRef, dict[_Key, Entry]] = {}
 
-    def held_by(self, token: str | None) -> list[Entry]:
-        """The private entries that this token has opened or, for None, the public entries."""
-        holder = _hashed(token)
-        return [entry for key, entry in self._entries.items() if key.holder == holder]
+    def entries(self, token: str | None) -> list[Entry]:
+        """Return the private entries that this token has opened or, for None, the public entries."""
+        owner = _hashed(token)
+        return [entry for key, entry in self._entries.items() if key.owner == owner]
 
     def public_ids(self, refs: Iterable[AdapterRef]) -> Iterator[str]:
-        """Yield every public name of these adapters. Tenants take turns, so that any start is fair."""
+        """Yield every public name of these adapters. Tenants alternate, so that a cut-off list is fair."""
         by_tenant: dict[str, dict[AdapterRef, list[str]]] = {}
         for ref in refs:
             for entry in self._public.get(ref, {}).values():
                 by_tenant.setdefault(entry.tenant, {}).setdefault(ref, []).append(entry.id)
         return _round_robin(_round_robin(by_ref.values()) for by_ref in by_tenant.values())
 
-    def note(self, name: AdapterName | BlendName, adapter: Adapter) -> Entry:
+    def record(self, name: AdapterName | BlendName, adapter: Adapter) -> Entry:
         """Record the version that a name stands for now, and free the one that it replaces."""
         asked = name.members[0] if isinstance(name, BlendName) else name  # members share source and token
-        holder, blend = _hashed(asked.token) if adapter.private else b"", adapter.ref.blend
-        key = _Key(adapter.id, adapter.source, holder, blend and replace(blend, folders=()))
-        if (entry := self._entries.get(key)) is None:
+        owner, blend = _hashed(asked.token) if adapter.private else b"", adapter.ref.blend
+        key = _Key(adapter.id, adapter.source, owner, blend and replace(blend, folders=()))
+        if (entry := self._entries.pop(key, None)) is None:
             self._make_room()
             members = tuple(AdapterName(one.id, asked.source) for one in adapter.members or [adapter])
-            entry = self._entries[key] = Entry(
+            entry = Entry(
                 adapter.id, adapter.source, adapter.ref, adapter.traits, members, current_tenant.get()
             )
         elif entry.ref != adapter.ref:
             self._engine.unload_adapter(entry.ref)
             self._unindex(key, entry)
             entry.ref, entry.traits = adapter.ref, adapter.traits
-        self._entries.move_to_end(key)
-        if not holder and blend is None:
+        self._entries[key] = entry
+        if not owner and blend is None:
             self._public.setdefault(adapter.ref, {})[key] = entry
-        if holder or blend is not None or adapter.id not in self._given_names:
-            (own := self._evictable.setdefault(entry.tenant, OrderedDict()))[key] = None
-            own.move_to_end(key)
+        if owner or blend is not None or adapter.id not in self._registered:
+            own = self._evictable[entry.tenant]
+            own[key] = own.pop(key, None)  # moves it to the end
         return entry
 
     def drop(self, adapter_id: str, but: AdapterRef | None = None) -> None:
@@ -95,7 +97,7 @@ class UsageTable:
         """Stop listing a public adapter that its source no longer has."""
         for source in get_args(AdapterSource):
             entry = self._entries.get(key := _Key(name.id, source, b"", None))
-            if entry and entry.members[0].source == name.source and name.id not in self._given_names:
+            if entry and entry.members[0].source == name.source and name.id not in self._registered:
                 self._remove(key)
 
     def _make_room(self) -> None:
@@ -105,7 +107,7 @@ class UsageTable:
 
     def _remove(self, key: _Key) -> None:
         entry = self._entries.pop(key)
-        self._evictable.get(entry.tenant, OrderedDict()).pop(key, None)
+        self._evictable[entry.tenant].pop(key, None)
         self._unindex(key, entry)
 
     def _unindex(self, key: _Key, entry: Entry) -> None:

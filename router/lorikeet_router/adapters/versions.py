@@ -1,235 +1,239 @@
-"""Which version a place serves right now: after a change, during a rewrite, and in an outage."""
+"""Tracks which version each location serves: after a change, during a rewrite, and in an outage.
+
+A request uses the location's last listing until its TTL ends. A changed listing counts only once its files
+have stopped changing, and until then the previous version is served. An explicit load skips both waits.
+"""
 
 import asyncio
 import itertools
 import logging
 import time
-from collections import OrderedDict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from lorikeet_router.errors import AdapterNotFoundError
-from lorikeet_router.storage.downloads import Downloads
+from lorikeet_router.storage.adapter_cache import AdapterCache
 from lorikeet_router.storage.files import AdapterFiles
+from lorikeet_router.storage.hub import HubFolder
 from lorikeet_router.storage.location import Listing, Location, OutageError, RateLimitError, RewrittenError
-from lorikeet_router.storage.transfer import in_time, retried
+from lorikeet_router.storage.transfer import with_retries, with_timeout
 from lorikeet_router.utils.fair_share import FairSemaphore
 from lorikeet_router.utils.single_flight import SingleFlight
 
 logger = logging.getLogger(__name__)
 
-K = TypeVar("K")
-V = TypeVar("V")
 
-PATIENCE_WITH_A_COPY = 3.0  # seconds that a look may take when there is a copy to serve instead
-_REMEMBERED = 16384  # about a kilobyte each; a forgotten one is only looked up again
-_LOOKS_AT_ONCE = 32  # at the hub and S3
-_TRIES = 4  # to find the files at rest
+TIMEOUT_WITH_FALLBACK = 3.0  # seconds for a listing, when a cached version can be served instead
+MAX_CACHED = 16384  # locations, about a kilobyte each; an evicted one is listed again
+_MAX_REMOTE_LOOKUPS = 32  # at once, for the hub and S3 together
+_TRIES = 4  # to list and copy the files without their changing
 
 
-class _Answer(NamedTuple):
-    listing: Listing | None
-    order: int  # a look that started later has a higher one
+class _Lookup(NamedTuple):
+    listing: Listing | None  # None if the location holds nothing
+    serial: int  # a lookup that started later has a higher one; 0 for one saved by an earlier run
 
 
 @dataclass(slots=True, eq=False)
 class _State:
-    """What is known about one place."""
+    """What is known about one location."""
 
-    place: Location
+    location: Location
     adapter_id: str
-    seen: _Answer | None = None  # the version to serve
-    expires_at: float = 0.0  # of `seen`, by the monotonic clock
-    served: _Answer | None = None  # the last one whose files reached the cache
-    looks: int = 0  # at a folder, counted as they start
-    looking: FairSemaphore = field(default_factory=lambda: FairSemaphore(1))
+    latest: _Lookup | None = None  # the version to serve
+    expires_at: float = 0.0  # of `latest`, by the monotonic clock
+    served: _Lookup | None = None  # the last lookup whose files reached the cache
+    started: int = 0  # counts the lookups of a local folder
+    lock: FairSemaphore = field(default_factory=lambda: FairSemaphore(1))
 
 
 class Versions:
-    def __init__(self, downloads: Downloads, quiet_seconds: float) -> None:
-        self._downloads = downloads
+    def __init__(self, cache: AdapterCache, quiet_seconds: float) -> None:
+        self._cache = cache
         self._quiet_seconds = quiet_seconds
-        self._states: OrderedDict[tuple[str, Location], _State] = OrderedDict()
-        self._loaded: OrderedDict[str, _Answer] = OrderedDict()  # by target and by location
-        self._order = itertools.count(1)
-        self._looks = FairSemaphore(_LOOKS_AT_ONCE)
+        self._states: LRUCache[tuple[str, Location], _State] = LRUCache(MAX_CACHED)
+        # What explicit loads have found, by target and by location, so that every spelling of an id sees it.
+        self._loaded: LRUCache[str, _Lookup] = LRUCache(MAX_CACHED)
+        self._serials = itertools.count(1)
+        self._slots = FairSemaphore(_MAX_REMOTE_LOOKUPS)
         self._refreshing = SingleFlight(self._refresh, capacity=0)
 
     async def current(
-        self, adapter_id: str, place: Location, held: ExitStack, fresh: bool = False
+        self, adapter_id: str, location: Location, leases: ExitStack, fresh: bool = False
     ) -> AdapterFiles | None:
-        """Return the place's version, in the disk cache. None if there is nothing at the place."""
-        state = self._states.get((adapter_id, place)) or _State(place, adapter_id)
-        remember(self._states, (adapter_id, place), state)
+        """Return the location's version, copied to the disk cache, or None if the location holds nothing."""
+        if (state := self._states.get((adapter_id, location))) is None:
+            state = self._states[adapter_id, location] = _State(location, adapter_id)
         try:
-            return await (self._load(state, held) if fresh else self._request(state, held))
+            return await (self._load(state, leases) if fresh else self._request(state, leases))
         except AdapterNotFoundError as error:
             if not isinstance(error, OutageError):
-                await self._close(state)
+                await self._revoke(state)
             raise
 
-    def knows(self, adapter_id: str, place: Location) -> bool:
-        """Whether the place's last answer is still trusted."""
-        state = self._states.get((adapter_id, place))
-        return state is not None and state.seen is not None and time.monotonic() < state.expires_at
+    def is_cached(self, adapter_id: str, location: Location) -> bool:
+        """Whether the location's last listing is within its TTL."""
+        state = self._states.get((adapter_id, location))
+        return state is not None and state.latest is not None and time.monotonic() < state.expires_at
 
-    def forget(self, adapter_id: str, only_misses: bool = False) -> None:
-        for key, state in [item for item in self._states.items() if item[0][0] == adapter_id]:
-            if not (only_misses and state.seen and state.seen.listing):
+    def invalidate(self, adapter_id: str, only_misses: bool = False) -> None:
+        for key in [key for key in self._states if key[0] == adapter_id]:
+            if not (only_misses and (latest := self._states[key].latest) and latest.listing):
                 del self._states[key]
 
-    async def _load(self, state: _State, held: ExitStack) -> AdapterFiles | None:
-        """Serve what the place holds at this moment, or fail."""
-        order = next(self._order)
-        answer = _Answer(listing := await self._look(state.place), order)
+    async def _load(self, state: _State, leases: ExitStack) -> AdapterFiles | None:
+        """Serve what the location holds at this moment, or fail."""
+        serial = next(self._serials)
+        lookup = _Lookup(listing := await self._list_files(state), serial)
         if listing is not None:
-            if lack := listing.lack():
-                raise lack
-            if listing.cut_short:
+            if error := listing.validate():
+                raise error
+            if listing.truncated:
                 raise RewrittenError("its files are only partly written; try again when they are whole")
-            await self._downloads.fetch(state.place, listing, held)
-            if listing.source != "hub" and await self._look(state.place) != listing:  # a commit can't change
+            await self._cache.fetch(state.location, listing, leases)
+            if listing.source != "hub" and await self._list_files(state) != listing:  # a commit can't change
                 raise RewrittenError
             for key in (listing.target, listing.location):
-                if key not in self._loaded or self._loaded[key].order < order:
-                    remember(self._loaded, key, answer)
-        self._trust(state, answer, state.place.trusted_seconds)
-        return await self._serve(state, answer, held)
+                if key not in self._loaded or self._loaded[key].serial < serial:
+                    self._loaded[key] = lookup
+        self._remember(state, lookup, state.location.ttl)
+        return await self._serve(state, lookup, leases)
 
-    async def _request(self, state: _State, held: ExitStack) -> AdapterFiles | None:
+    async def _request(self, state: _State, leases: ExitStack) -> AdapterFiles | None:
         for _ in range(_TRIES):
             with suppress(RewrittenError):
                 try:
-                    if not self._outdated(answer := await self._answer(state)):
-                        return await self._serve(state, self._updated(answer), held)
+                    if not self._became_private(lookup := await self._lookup(state)):
+                        return await self._serve(state, self._superseded(lookup), leases)
                 except OutageError as error:
-                    if (copy := await self._copy(state)) is None:
+                    if (fallback := await self._fallback(state)) is None:
                         raise
-                    self._fall_back(state, copy, error)
-                    return await self._serve(state, copy, held)
+                    self._fall_back(state, fallback, error)
+                    return await self._serve(state, fallback, leases)
         raise RewrittenError
 
-    async def _answer(self, state: _State) -> _Answer:
-        if state.seen and time.monotonic() < state.expires_at and not self._outdated(state.seen):
-            return state.seen
-        # Requests share only a look at a folder that is yet to start, as a running one may miss a moved link.
-        return await self._refreshing.get((state, state.looks))
+    async def _lookup(self, state: _State) -> _Lookup:
+        if state.latest and time.monotonic() < state.expires_at and not self._became_private(state.latest):
+            return state.latest
+        # Requests share a local lookup only before it starts, since a running one may miss a moved symlink.
+        return await self._refreshing.get((state, state.started))
 
-    async def _serve(self, state: _State, answer: _Answer, held: ExitStack) -> AdapterFiles | None:
-        place, listing, files = state.place, answer.listing, None
+    async def _serve(self, state: _State, lookup: _Lookup, leases: ExitStack) -> AdapterFiles | None:
+        location, listing, files = state.location, lookup.listing, None
         if listing is not None:
             try:
                 with ExitStack() as attempt:
-                    folder = await self._downloads.fetch(place, listing, attempt)
-                    held.push(attempt.pop_all())
+                    folder = await self._cache.fetch(location, listing, attempt)
+                    leases.push(attempt.pop_all())
             except RewrittenError:
                 state.expires_at = 0.0
-                if state.served is not None and self._updated(state.served).listing == listing:
+                if state.served is not None and self._superseded(state.served).listing == listing:
                     state.served = None  # it has left both the cache and its source
                 raise
             files = AdapterFiles(listing.source, folder, listing.version, listing.private)
         last = state.served
-        if last is None or last.order < answer.order:
-            state.served = answer
+        if last is None or last.serial < lookup.serial:
+            state.served = lookup
             if listing is not None and (last is None or last.listing != listing):
                 logger.info(
                     "The adapter %r is at version %s (%s)", state.adapter_id, listing.version, listing.source
                 )
-            if place.address is not None and answer.order:
-                await self._downloads.note(place.address, listing)
+            if location.address is not None and lookup.serial:
+                await self._cache.save_listing(location.address, listing)
         return files
 
-    async def _refresh(self, key: tuple[_State, int]) -> _Answer:
-        state, place = key[0], key[0].place
-        has_copy = (copy := await self._copy(state)) is not None and (not place.remote or bool(copy.listing))
-        async with state.looking.slot():
-            state.looks += not place.remote
-            order = next(self._order)
-            listing = await self._look(place, has_copy)
-        served = state.served and self._updated(state.served)
+    async def _refresh(self, key: tuple[_State, int]) -> _Lookup:
+        state, location = key[0], key[0].location
+        has_fallback = (fallback := await self._fallback(state)) is not None and (
+            not location.remote or bool(fallback.listing)
+        )
+        async with state.lock.slot():
+            state.started += not location.remote
+            serial = next(self._serials)
+            listing = await self._list_files(state, has_fallback)
+        served = state.served and self._superseded(state.served)
         last, loaded = served and served.listing, listing and self._loaded.get(listing.location)
         if listing is None or listing == last or (loaded and listing == loaded.listing):
-            return self._trust(state, _Answer(listing, order), place.trusted_seconds)
-        # Files are written one by one, so a version counts only once they have all been at rest for a while.
+            return self._remember(state, _Lookup(listing, serial), location.ttl)
+        # Files are written one by one, so a version counts only once none has changed for a while.
         age = time.time() - listing.written_at
         if served and last and last.target == listing.target:
-            # An upload over older files can be slow, and all of the promised time can go to that.
+            # An upload over older files can be slow, so it gets the whole refresh interval.
             overwritten = last.location == listing.location
-            rest = max(self._quiet_seconds, place.trusted_seconds if overwritten else 0)
+            rest = max(self._quiet_seconds, location.ttl if overwritten else 0)
             if 0 <= age < rest:
-                return self._trust(state, served, min(rest - age, place.trusted_seconds))
+                return self._remember(state, served, min(rest - age, location.ttl))
         if age < self._quiet_seconds:
             await asyncio.sleep(self._quiet_seconds - max(age, 0))  # the source's clock may be ahead
-            if await self._look(place, has_copy) != listing:
+            if await self._list_files(state, has_fallback) != listing:
                 raise RewrittenError
-        if lack := listing.lack():
+        if error := listing.validate():
             state.served = None
-            raise lack
-        return self._trust(state, _Answer(listing, order), place.trusted_seconds)
+            raise error
+        return self._remember(state, _Lookup(listing, serial), location.ttl)
 
-    async def _look(self, place: Location, has_copy: bool = False) -> Listing | None:
-        async def look() -> Listing | None:
-            if not place.remote:
-                return await place.look()
-            async with self._looks.slot():
-                return await place.look()
+    async def _list_files(self, state: _State, has_fallback: bool = False) -> Listing | None:
+        location = state.location
 
-        if has_copy:
-            return await in_time(look(), PATIENCE_WITH_A_COPY)
+        async def list_files() -> Listing | None:
+            if not location.remote:
+                return await location.list_files()
+            async with self._slots.slot():
+                if isinstance(location, HubFolder) and not (has_fallback or state.served):
+                    return await location.list_new_files()
+                return await location.list_files()
+
+        if has_fallback:
+            return await with_timeout(list_files(), TIMEOUT_WITH_FALLBACK)
         # A rate limit is left to the caller, which may have a token to try first.
-        return await retried(
-            lambda: in_time(look()), lambda error: place.remote and not isinstance(error, RateLimitError)
+        return await with_retries(
+            lambda: with_timeout(list_files()),
+            lambda error: location.remote and not isinstance(error, RateLimitError),
         )
 
-    async def _copy(self, state: _State) -> _Answer | None:
-        """Return the answer that stands in an outage. What took a token has none."""
-        address = state.place.address
-        if address is None and state.place.remote:
+    async def _fallback(self, state: _State) -> _Lookup | None:
+        """Return the lookup to serve during an outage. A private adapter has none: access needs the hub."""
+        address = state.location.address
+        if address is None and state.location.remote:
             return None
-        copy = state.served
-        if copy is None and address and (noted := await self._downloads.recall(address)):
-            copy = _Answer(noted, 0)
-        return None if copy is None or self._outdated(copy) else self._updated(copy)
+        fallback = state.served
+        if fallback is None and address and (saved := await self._cache.load_listing(address)):
+            fallback = _Lookup(saved, 0)
+        return None if fallback is None or self._became_private(fallback) else self._superseded(fallback)
 
-    def _fall_back(self, state: _State, copy: _Answer, error: OutageError) -> None:
-        if copy.listing is not None:
+    def _fall_back(self, state: _State, fallback: _Lookup, error: OutageError) -> None:
+        if fallback.listing is not None:
             logger.warning(
                 "The adapter %r is served from the cache, at version %s, as its source can't be asked: %s",
-                *(state.adapter_id, copy.listing.version, str(error).partition(";")[0]),
+                *(state.adapter_id, fallback.listing.version, str(error).partition(";")[0]),
             )
-        state.seen = copy
-        state.expires_at = time.monotonic() + max(state.place.trusted_seconds, error.retry_after or 0)
+        state.latest = fallback
+        state.expires_at = time.monotonic() + max(state.location.ttl, error.retry_after or 0)
 
-    async def _close(self, state: _State) -> None:
-        """Forget a refused place, as an outage must not reopen what its owner has closed."""
-        state.seen = state.served = None
-        if state.place.address is not None:
-            await self._downloads.note(state.place.address, None)
+    async def _revoke(self, state: _State) -> None:
+        """Forget a location that refused us, so that an outage can't bring a withdrawn adapter back."""
+        state.latest = state.served = None
+        if state.location.address is not None:
+            await self._cache.save_listing(state.location.address, None)
 
-    def _trust(self, state: _State, answer: _Answer, seconds: float) -> _Answer:
-        if state.seen is None or state.seen.order <= answer.order or not state.expires_at:
-            state.seen = answer
+    def _remember(self, state: _State, lookup: _Lookup, seconds: float) -> _Lookup:
+        if state.latest is None or state.latest.serial <= lookup.serial or not state.expires_at:
+            state.latest = lookup
         state.expires_at = time.monotonic() + seconds
-        return answer
+        return lookup
 
-    def _outdated(self, answer: _Answer) -> bool:
-        """Whether a load has since needed a token for what this answer took to be public."""
-        old, new = answer.listing, self._updated(answer).listing
+    def _became_private(self, lookup: _Lookup) -> bool:
+        """Whether a later load has needed a token for what this lookup found to be public."""
+        old, new = lookup.listing, self._superseded(lookup).listing
         return old is not None and new is not None and new.private and not old.private
 
-    def _updated(self, answer: _Answer) -> _Answer:
-        """Return the answer, or else what an explicit load has since found at the same place."""
-        if (old := answer.listing) is not None:
+    def _superseded(self, lookup: _Lookup) -> _Lookup:
+        """Return what a later explicit load has found at the same location, or else the lookup itself."""
+        if (old := lookup.listing) is not None:
             for key in (old.target, old.location):
-                if (loaded := self._loaded.get(key)) and loaded.listing and loaded.order > answer.order:
-                    answer = _Answer(replace(loaded.listing, target=old.target), loaded.order)
-        return answer
-
-
-def remember(recent: OrderedDict[K, V], key: K, value: V) -> None:
-    """Store a value as the newest in a bounded map."""
-    recent[key] = value
-    recent.move_to_end(key)
-    if len(recent) > _REMEMBERED:
-        recent.popitem(last=False)
+                if (loaded := self._loaded.get(key)) and loaded.listing and loaded.serial > lookup.serial:
+                    lookup = _Lookup(replace(loaded.listing, target=old.target), loaded.serial)
+        return lookup

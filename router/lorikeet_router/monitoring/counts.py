@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
-from lorikeet_router.adapters.store import Adapter
+from lorikeet_router.adapters.adapter import Adapter
 from lorikeet_router.engine.interface import Observer, StepReport
 from lorikeet_router.monitoring.exposition import Histogram, labels
 from lorikeet_router.pipeline.context import CAUSES, RequestContext

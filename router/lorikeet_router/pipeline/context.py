@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
-from lorikeet_router.adapters.store import Adapter
+from lorikeet_router.adapters.adapter import Adapter
 from lorikeet_router.auth.keys import Caller
 from lorikeet_router.errors import (
     AdapterError,

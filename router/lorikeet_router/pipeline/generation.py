@@ -7,7 +7,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
-from lorikeet_router.adapters.store import Adapter
+from lorikeet_router.adapters.adapter import Adapter
 from lorikeet_router.engine.interface import Job, SampledToken, TokenStream
 from lorikeet_router.errors import AdapterError, IncompleteError
 from lorikeet_router.pipeline.request import (
@@ -145,7 +145,7 @@ class Generation:
         except AdapterError as error:
             if self.adapter is None:
                 raise
-            raise self.adapter.blame(error) from error
+            raise self.adapter.explain(error) from error
         self._last_token_at = time.perf_counter()
         if self.generated_tokens == 0:
             self._first_token_at = self._last_token_at

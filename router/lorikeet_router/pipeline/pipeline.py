@@ -7,9 +7,9 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+from lorikeet_router.adapters.adapter import Adapter
 from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.adapters.registry import AdapterRegistry
-from lorikeet_router.adapters.store import Adapter, AdapterStore
 from lorikeet_router.config import RuntimeConfig
 from lorikeet_router.engine.interface import Job, TokenEngine
 from lorikeet_router.errors import AdapterError, ContextOverflowError, GenerationError, InvalidRequestError
@@ -48,14 +48,12 @@ class Pipeline:
         config: RuntimeConfig,
         engine: TokenEngine,
         tokenizer: Tokenizer,
-        adapters: AdapterStore,
-        catalog: AdapterRegistry,
+        registry: AdapterRegistry,
     ) -> None:
         self._config = config
         self._engine = engine
         self._tokenizer = tokenizer
-        self._adapters = adapters
-        self._catalog = catalog
+        self._registry = registry
         self._tokenizer_pool = TokenizerPool()
         self._prompter = Prompter(Renderer())
         self._compiler = Compiler()
@@ -87,7 +85,7 @@ class Pipeline:
                     stream = self._engine.submit(job)
                     running.callback(stream.close)
                     if name is not None and adapter is not None:
-                        self._catalog.count_request(name, adapter)
+                        self._registry.count_request(name, adapter)
                     generations.append(
                         Generation(
                             request,
@@ -107,7 +105,7 @@ class Pipeline:
                 yield generations
             except (AdapterError, GenerationError):
                 if adapter is not None:
-                    self._adapters.failed(adapter)
+                    self._registry.invalidate(adapter)
                 raise
 
     async def pool(self, request: PoolRequest, context: RequestContext) -> PoolingOutput:
@@ -124,14 +122,14 @@ class Pipeline:
                 async for prompt in yield_to_loop(request.prompts)
             ]
             if request.adapter is not None and adapter is not None:
-                self._catalog.count_request(request.adapter, adapter)
+                self._registry.count_request(request.adapter, adapter)
             try:
                 vectors = await gather([self._engine.pool(job, request.pooling) for job in jobs])
             except (AdapterError, GenerationError) as error:
                 if adapter is not None:
-                    self._adapters.failed(adapter)
+                    self._registry.invalidate(adapter)
                     if isinstance(error, AdapterError):
-                        raise adapter.blame(error) from error
+                        raise adapter.explain(error) from error
                 raise
         context.pooled_tokens = sum(len(job.prompt) for job in jobs)
         return PoolingOutput(vectors, context.pooled_tokens, adapter)
@@ -163,7 +161,7 @@ class Pipeline:
         context.adapter_id = (
             name.id if isinstance(name, AdapterName) else ",".join(one.id for one in name.members)
         )
-        context.adapter = await self._catalog.fetch(name, context.caller, held)
+        context.adapter = await self._registry.fetch(name, context.caller, held)
         return context.adapter
 
     def _check_parameters(self, request: Request) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lorikeet_router.config import RuntimeConfig
 from lorikeet_router.errors import LaunchError
-from lorikeet_router.storage.model_files import ADAPTER_CONFIG
+from lorikeet_router.storage.files import ADAPTER_CONFIG
 from lorikeet_router.storage.model_name import HubModel
 from lorikeet_router.storage.s3_address import S3Address
 from lorikeet_router.text.config import TokenizerError, read_json

@@ -15,7 +15,6 @@ from lorikeet_router.config.aliases import Alias
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.storage.checkpoints import is_folder
 from lorikeet_router.storage.files import AdapterSource
-from lorikeet_router.storage.model_bucket import own_cache
 from lorikeet_router.storage.s3_address import SCHEME, S3Address
 
 
@@ -29,9 +28,7 @@ def with_adapters_resolved(config: RuntimeConfig) -> RuntimeConfig:
         raise LaunchError("--use-global-hf-token finds no token; set HF_TOKEN, or leave the flag out")
     return replace(
         config,
-        sources=replace(
-            sources, hub_token=token, adapter_cache=sources.adapter_cache or own_cache() / "adapters"
-        ),
+        sources=replace(sources, hub_token=token),
         named_adapters=_named_adapters(config, default),
         default_adapter=default.name if default else None,
     )

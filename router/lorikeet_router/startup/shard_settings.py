@@ -8,7 +8,8 @@ from pathlib import Path
 from lorikeet_proto import shard_pb2
 from lorikeet_router.config import ModelConfig, RuntimeConfig
 from lorikeet_router.errors import LaunchError
-from lorikeet_router.storage.model_files import CONFIG, has_all_weights
+from lorikeet_router.storage.files import MODEL_CONFIG
+from lorikeet_router.storage.model_files import has_all_weights
 
 
 def shard_settings(config: RuntimeConfig, folder: Path) -> shard_pb2.Settings:
@@ -50,7 +51,7 @@ def model_links(config: ModelConfig, folder: Path) -> dict[str, Path] | None:
             f"--weights-cache-override {weights} lacks the model's weights, or a part of them; "
             "put them there, or give a cache for downloads as --huggingface-hub-cache"
         )
-    return {path.name: path for path in (*weights.iterdir(), folder / CONFIG)}
+    return {path.name: path for path in (*weights.iterdir(), folder / MODEL_CONFIG)}
 
 
 @contextmanager

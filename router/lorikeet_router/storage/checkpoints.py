@@ -5,7 +5,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +18,7 @@ def is_checkpoint(name: str) -> bool:
     return _CHECKPOINT.fullmatch(name) is not None
 
 
-def among(paths: Iterable[str]) -> list[str]:
+def sort_newest_first(paths: Iterable[str]) -> list[str]:
     """Return the checkpoints that these relative paths name or lie in, the highest first."""
     names = {name for path in paths if is_checkpoint(name := path.partition("/")[0])}
     return sorted(names, key=lambda name: (int(name.partition("-")[2]), name), reverse=True)
@@ -27,7 +27,7 @@ def among(paths: Iterable[str]) -> list[str]:
 def in_folder(run: Path) -> list[str]:
     """Return the checkpoints in a folder, the highest first. A folder that can't be read has none."""
     with suppress(OSError, ValueError):
-        return among(os.listdir(run))
+        return sort_newest_first(os.listdir(run))
     return []
 
 
@@ -39,6 +39,19 @@ def means_latest(path: Path) -> bool:
 def is_folder(path: str | Path) -> bool:
     """Whether the path is a folder, or the `latest` of a run that has checkpoints."""
     return os.path.isdir(path) or (means_latest(Path(path)) and bool(in_folder(Path(path).parent)))
+
+
+def select(paths: Collection[str], subfolder: str, is_complete: Callable[[Collection[str]], bool]) -> str:
+    """Resolve `latest` among a repository's paths. A subfolder is empty or ends with a slash."""
+    run = subfolder.removesuffix(f"{LATEST}/")
+    if not f"/{subfolder}".endswith(f"/{LATEST}/") or under(paths, subfolder):
+        return subfolder
+    candidates = (f"{run}{name}/" for name in sort_newest_first(under(paths, run)))
+    return next((one for one in candidates if is_complete(under(paths, one))), subfolder)
+
+
+def under(paths: Iterable[str], subfolder: str) -> list[str]:
+    return [path.removeprefix(subfolder) for path in paths if path.startswith(subfolder)]
 
 
 def advice(checkpoints: Sequence[str]) -> str:

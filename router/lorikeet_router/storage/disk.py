@@ -1,7 +1,7 @@
 """Runs blocking file-system calls on threads of their own, with a deadline.
 
-A call on a stalled volume can't be interrupted. It would use up asyncio's default executor, which the rest of
-the server needs, and keep the process from exiting. So each volume gets a few daemon threads.
+A call on a stalled volume can't be interrupted. In a ThreadPoolExecutor it would keep the process from
+exiting, so each volume gets a few daemon threads instead.
 """
 
 import asyncio
@@ -62,7 +62,7 @@ class Disk:
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:
-    """Start the call on a daemon thread at once. Outside `Disk`, this is for closing what is already open."""
+    """Start the call on a daemon thread at once, with no deadline and no limit on threads."""
     done: Future[T] = Future()
     done.set_running_or_notify_cancel()
     try:

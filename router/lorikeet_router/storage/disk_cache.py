@@ -1,4 +1,4 @@
-"""Copies of adapters on disk, within a budget. Several servers may share the folder, and any may be killed.
+"""The disk cache's layout and eviction. Several servers may share the folder, and any may be killed.
 
     v1/KEY/          one version's files, whole: the folder gets this name by a rename
     v1/KEY.partial/  the same while it is written or removed
@@ -30,11 +30,11 @@ from lorikeet_router.utils.sizes import format_size
 T = TypeVar("T")
 
 FORMAT = "v1"  # another layout takes another folder, so that old and new servers can share a volume
-_SPARE_EVERY = 50
-_NOTED_FIELDS = ("source", "version", "files", "within", "private", "written_at")  # fixed by the format
+_SPARE_EVERY = 50  # a large cache evicts a fiftieth more than it must, so that it needn't count every time
+_SAVED_FIELDS = ("source", "version", "files", "within", "private", "written_at")  # fixed in v1
 
 
-class Lock:
+class FileLock:
     """A `flock` that threads take and close. Closing waits for work in progress, and prevents later work."""
 
     def __init__(self, path: Path, how: int) -> None:
@@ -91,9 +91,9 @@ class DiskCache:
         folder = self.folder(listing)
         return all((folder / file.name).exists() for file in listing.files)
 
-    def claim(self, listing: Listing) -> Lock:
+    def claim(self, listing: Listing) -> FileLock:
         """Return the lock, not yet taken, that gives the right to fill a leased entry."""
-        return Lock(self.folder(listing).with_suffix(".writer"), fcntl.LOCK_EX)
+        return FileLock(self.folder(listing).with_suffix(".writer"), fcntl.LOCK_EX)
 
     def begin(self, listing: Listing) -> Path | None:
         """Make room for a claimed entry, and return the folder to fill. It counts in full from now on.
@@ -133,7 +133,7 @@ class DiskCache:
         shutil.rmtree(self.folder(listing).with_suffix(".partial"), ignore_errors=True)
 
     def evict(self, size: int) -> int:
-        """Remove the longest unused idle entries until `size` bytes are freed. Return the bytes freed."""
+        """Free `size` bytes by removing the least recently used idle entries. Return the bytes freed."""
         freed = 0
         for key in sorted(_keys(os.listdir(self._root)), key=self._last_use):  # noqa: PTH208
             if freed >= size:
@@ -143,9 +143,9 @@ class DiskCache:
             freed += size_of(folder) if self._remove(key) and exists else 0
         return freed
 
-    def note(self, address: str, listing: Listing | None) -> None:
-        """Keep what the address stood for, for when its source can't be asked. None forgets it."""
-        path = self._note_path(address)
+    def save_listing(self, address: str, listing: Listing | None) -> None:
+        """Save an address's listing, to serve it during an outage. None deletes it."""
+        path = self._listing_path(address)
         if listing is None:
             path.unlink(missing_ok=True)
             return
@@ -153,20 +153,20 @@ class DiskCache:
         fields = asdict(listing)
         with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
             draft = Path(drafts, path.name)
-            draft.write_text(json.dumps({name: fields[name] for name in _NOTED_FIELDS}))
+            draft.write_text(json.dumps({name: fields[name] for name in _SAVED_FIELDS}))
             draft.replace(path)
 
-    def recall(self, address: str) -> Listing | None:
-        """Return what was noted, if its files are still here."""
+    def load_listing(self, address: str) -> Listing | None:
+        """Return the saved listing, if its files are still here."""
         with suppress(OSError, ValueError, LookupError, TypeError):
-            fields = json.loads(self._note_path(address).read_bytes())
+            fields = json.loads(self._listing_path(address).read_bytes())
             fields["files"] = tuple(File(**file) for file in fields["files"])
             listing = Listing(**fields, target=address, location=address)
             if self.has(listing):
                 return listing
         return None
 
-    def _note_path(self, address: str) -> Path:
+    def _listing_path(self, address: str) -> Path:
         return self._root / "names" / digest([address], 32)
 
     def _make_room(self, size: int) -> int:
@@ -179,7 +179,7 @@ class DiskCache:
         counted = whole | {key for key in unfinished if f"{key}.partial" in names}
         total = size + sum(size_of(self._root / key) for key in counted)
         if total > self._budget:
-            spare = total // _SPARE_EVERY if len(whole) >= _SPARE_EVERY else 0  # saves the next ones a count
+            spare = total // _SPARE_EVERY if len(whole) >= _SPARE_EVERY else 0
             total -= self.evict(total - self._budget + spare)
         if total <= self._budget:
             return total
@@ -205,9 +205,9 @@ class DiskCache:
         return True
 
 
-def lease_of(folder: Path) -> Lock:
+def lease_of(folder: Path) -> FileLock:
     """Return the lock, not yet taken, that keeps an entry from being removed, even before it is filled."""
-    return Lock(folder.with_suffix(".lease"), fcntl.LOCK_SH)
+    return FileLock(folder.with_suffix(".lease"), fcntl.LOCK_SH)
 
 
 def size_of(folder: Path) -> int:

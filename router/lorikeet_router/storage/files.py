@@ -1,4 +1,4 @@
-"""Which files make an adapter, and where one version of them lies on disk."""
+"""The names of the files that make up a model or an adapter. Trainers save many more, which are ignored."""
 
 import json
 import os
@@ -8,37 +8,76 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from lorikeet_router.text.config import TOKENIZER_FILES as TEXT_FILES
-
 AdapterSource = Literal["local", "hub", "s3"]
 
-CONFIG = "adapter_config.json"
-# PEFT's two and MLX's. The first that an adapter has is used.
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
-_MODEL_CONFIG = "config.json"  # a classifier's has its labels
+MODEL_CONFIG = "config.json"  # a classifier adapter has one too, for its labels
+ADAPTER_CONFIG = "adapter_config.json"
+# Weights are in order of preference. An adapter's are PEFT's two and MLX's.
+MODEL_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+WEIGHT_SUFFIXES = (".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".pt", ".pth", ".safetensors")
+TOKENIZER_EXTRAS = (
+    "added_tokens.json",
+    "additional_chat_templates/tool_use.jinja",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
+ADAPTER_TEXT_FILES = tuple(sorted((*TOKENIZER_EXTRAS, "tokenizer.json")))  # a version's hash has this order
+ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *ADAPTER_TEXT_FILES, MODEL_CONFIG)
+_VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+_QUANTIZATION_CONFIGS = ("quantize_config.json", "quant_config.json")  # GPTQ's and AWQ's
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-ALL_FILES = (CONFIG, *WEIGHTS, *TEXT_FILES, _MODEL_CONFIG)
 
 
 @dataclass(frozen=True, slots=True)
 class AdapterFiles:
+    """One version of an adapter in the disk cache."""
+
     source: AdapterSource
-    folder: Path  # its files never change, but may be evicted once no request holds them
+    folder: Path  # its files never change, but may be evicted once nobody leases them
     version: str  # changes whenever the files do
-    private: bool = False  # it took a token, so only those who bring one may be shown it
+    private: bool = False  # it needed a token, so callers without one must not see it
 
 
-def wanted_files(names: Collection[str]) -> list[str]:
-    """Those of `names` that are read. Trainers save many more, such as the optimizer's state."""
-    weights = [name for name in WEIGHTS if name in names][:1]
-    return [name for name in (CONFIG, *TEXT_FILES, _MODEL_CONFIG, *weights) if name in names]
+def adapter_files(names: Collection[str]) -> list[str]:
+    """Select the files that are needed to serve an adapter."""
+    weights = [name for name in ADAPTER_WEIGHTS if name in names][:1]
+    return [name for name in (ADAPTER_CONFIG, *ADAPTER_TEXT_FILES, MODEL_CONFIG, *weights) if name in names]
+
+
+def metadata_files(names: Collection[str]) -> list[str]:
+    """Select the files that are needed to serve a model, except for its weights."""
+    vocabulary = next((files for files in _VOCABULARIES if all(name in names for name in files)), ())
+    weights = next((name for name in MODEL_WEIGHTS if name in names), "")
+    index = [weights] if weights.endswith(".index.json") else []
+    wanted = (MODEL_CONFIG, *_QUANTIZATION_CONFIGS, *vocabulary, *TOKENIZER_EXTRAS, *index)
+    return [name for name in wanted if name in names]
+
+
+def is_complete_adapter(names: Collection[str]) -> bool:
+    return ADAPTER_CONFIG in names and any(name in names for name in ADAPTER_WEIGHTS)
+
+
+def is_complete(names: Collection[str]) -> bool:
+    """Whether the files include a config and weights, of a model or of an adapter."""
+    return is_complete_adapter(names) or (
+        MODEL_CONFIG in names and any(one in names for one in MODEL_WEIGHTS)
+    )
 
 
 def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def is_cut_short(path: Path) -> bool:
+def is_truncated(path: Path) -> bool:
     """Whether a file is empty, or is a safetensors file with fewer bytes than its header promises."""
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError), path.open("rb") as file:
         size, start = os.fstat(file.fileno()).st_size, file.read(9)

@@ -1,4 +1,8 @@
-"""HTTP requests to the hub and to S3. Callers limit the time, and retry."""
+"""HTTP requests to the hub and to S3. Callers set the timeouts, and retry.
+
+DNS lookups run in asyncio's default executor. Nothing else in a running server may use that executor, so that
+a stalled DNS server holds up only these requests.
+"""
 
 import re
 import ssl
@@ -21,7 +25,7 @@ BAD_PROXY = "ALL_PROXY, HTTPS_PROXY or HTTP_PROXY is not an http://, https:// or
 
 
 @asynccontextmanager
-async def ask(
+async def request(
     service: str, method: str, url: str, headers: Mapping[str, str], follow_redirects: bool = False
 ) -> AsyncIterator[httpx2.Response]:
     """Yield the response before its body is read. A failed connection raises OutageError."""

@@ -6,9 +6,12 @@ whoever asks. So only its settings are used here: HF_ENDPOINT and HF_HUB_OFFLINE
 
 import hashlib
 import re
+import time
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -18,9 +21,12 @@ from huggingface_hub import constants
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
 from lorikeet_router.storage import checkpoints
 from lorikeet_router.storage import http_client as web
-from lorikeet_router.storage.files import CONFIG, is_gguf, wanted_files
+from lorikeet_router.storage.files import ADAPTER_CONFIG, adapter_files, is_complete_adapter, is_gguf
 from lorikeet_router.storage.location import File, Listing, OutageError, RateLimitError
+from lorikeet_router.storage.transfer import RATE_WINDOW_SECONDS
+from lorikeet_router.utils.fair_share import current_tenant
 
+MAX_MISSES = 400  # in one window, in which the hub allows an address 500 anonymous calls
 _PART = r"\w[\w.+=-]*"
 _HUB_ID = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)((?:/{_PART})*)(?:@({_PART}(?:/{_PART})*))?", re.ASCII)
 _DISABLED = "the hub has disabled its repository; ask its owner, or choose another adapter"
@@ -35,7 +41,39 @@ class UnknownTokenError(DeniedError):
 
 
 class OfflineError(OutageError, AdapterNotFoundError):
-    pass
+    """HF_HUB_OFFLINE is set. A cached copy is served, and anything else is not found."""
+
+
+class MissQuota:
+    """Shares one of the hub's rate limits among tenants, by counting their lookups that found no adapter.
+
+    A tenant may miss as often as there are misses left: 200 times if it is alone, and the next tenant 100.
+    """
+
+    def __init__(self) -> None:
+        self._expiries = defaultdict[str, deque[float]](deque)  # by tenant, when each miss stops counting
+
+    def check(self) -> None:
+        now = time.monotonic()
+        for expiries in self._expiries.values():
+            while expiries and expiries[0] <= now:
+                expiries.popleft()
+        own, left = self._expiries[current_tenant.get()], MAX_MISSES - sum(map(len, self._expiries.values()))
+        if current_tenant.get() and own and len(own) >= left:
+            raise RateLimitError(
+                f"{len(own)} of your recent hub lookups found nothing, and the rest of the hub's rate limit "
+                "is kept for other tenants; check your adapter ids, send a token as `api_token`, "
+                f"or try again in {own[0] - now:.0f} seconds",
+                own[0] - now,
+            )
+
+    def charge(self) -> None:
+        self._expiries[current_tenant.get()].append(time.monotonic() + RATE_WINDOW_SECONDS)
+
+
+def cache_root() -> Path:
+    """Return Lorikeet's folder inside the hub's cache, which deployments already put on a volume."""
+    return Path(constants.HF_HUB_CACHE).absolute() / "lorikeet"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,25 +81,26 @@ class HubFolder:
     repo: str
     subfolder: str  # empty, or with a closing slash
     revision: str
-    trusted_seconds: float
+    ttl: float
     token: str | None = field(default=None, repr=False)
+    quota: MissQuota | None = field(default=None, compare=False)  # if tenants share this token's rate limit
     remote = True
 
     @classmethod
-    def parse(cls, adapter_id: str, trusted_seconds: float) -> "HubFolder | None":
-        """From `org/name[/subfolder][@revision]`."""
+    def parse(cls, adapter_id: str, ttl: float) -> "HubFolder | None":
+        """Parse `org/name[/subfolder][@revision]`."""
         found = _HUB_ID.fullmatch(adapter_id)
         if found is None or "--" in found[1] or ".." in adapter_id:
             return None
-        return cls(found[1], f"{found[2]}/"[1:], found[3] or "main", trusted_seconds)
+        return cls(found[1], f"{found[2]}/"[1:], found[3] or "main", ttl)
 
     @property
     def address(self) -> str | None:
         return None if self.token else self._address(self.subfolder)
 
-    async def look(self) -> Listing:
+    async def list_files(self) -> Listing:
         path = f"api/models/{self.repo}/revision/{quote(self.revision, safe='')}?blobs=true"
-        async with self._ask("GET", path) as response:
+        async with self._request("GET", path) as response:
             await response.aread()
         try:
             info = response.json()
@@ -72,14 +111,31 @@ class HubFolder:
             ) from None
         if info.get("disabled"):
             raise AdapterNotFoundError(_DISABLED)
-        if info.get("gated") and not listing.lack():  # anyone may list it, so only a file tells who may read
-            async with self._ask("HEAD", self._path(listing, CONFIG)):
+        if (
+            info.get("gated") and not listing.validate()
+        ):  # anyone may list it, so only a file tells who may read
+            async with self._request("HEAD", self._path(listing, ADAPTER_CONFIG)):
                 pass
+        return listing
+
+    async def list_new_files(self) -> Listing:
+        """List an adapter that has not been served yet, within the tenant's quota of misses."""
+        if self.quota is None:
+            return await self.list_files()
+        self.quota.check()
+        try:
+            listing = await self.list_files()
+        except AdapterNotFoundError as error:
+            if not isinstance(error, OfflineError):
+                self.quota.charge()
+            raise
+        if listing.validate():
+            self.quota.charge()
         return listing
 
     async def read(self, listing: Listing, file: File) -> AsyncGenerator[bytes, None]:
         checksum = hashlib.sha256()
-        async with self._ask("GET", self._path(listing, file.name)) as response:
+        async with self._request("GET", self._path(listing, file.name)) as response:
             async for chunk in response.aiter_bytes(web.CHUNK_BYTES):
                 checksum.update(chunk)
                 yield chunk
@@ -101,34 +157,24 @@ class HubFolder:
         siblings = {file["rfilename"]: file for file in info["siblings"]}
         is_public = self.token is None or (info.get("private") is False and not info.get("gated"))
 
-        def under(subfolder: str) -> dict[str, Any]:
-            return {k.removeprefix(subfolder): v for k, v in siblings.items() if k.startswith(subfolder)}
-
-        def listed(subfolder: str) -> Listing:
-            found = under(subfolder)
-            if is_gguf(name := subfolder.rstrip("/")) and name in siblings:
-                found = {name: siblings[name]}
-            # Only files in large-file storage have a checksum of their content.
-            files = tuple(
-                File(name, int(found[name]["size"]), (found[name].get("lfs") or {}).get("sha256", ""))
-                for name in wanted_files(found)
-            )
-            return Listing(
-                *("hub", info["sha"], files, self._within(subfolder), not is_public),
-                target=self._address(self.subfolder),
-                location=self._address(subfolder),
-                instead=() if CONFIG in found else tuple(found),
-            )
-
-        run = self.subfolder.removesuffix(f"{checkpoints.LATEST}/")
-        if f"/{self.subfolder}".endswith(f"/{checkpoints.LATEST}/") and not under(self.subfolder):
-            for name in checkpoints.among(under(run)):
-                if not (listing := listed(f"{run}{name}/")).lack():
-                    return listing
-        return listed(self.subfolder)
+        subfolder = checkpoints.select(siblings, self.subfolder, is_complete_adapter)
+        found = {name: siblings[subfolder + name] for name in checkpoints.under(siblings, subfolder)}
+        if is_gguf(path := subfolder.rstrip("/")) and path in siblings:
+            found = {path: siblings[path]}
+        # Only files in large-file storage have a checksum of their content.
+        files = tuple(
+            File(name, int(found[name]["size"]), (found[name].get("lfs") or {}).get("sha256", ""))
+            for name in adapter_files(found)
+        )
+        return Listing(
+            *("hub", info["sha"], files, self._within(subfolder), not is_public),
+            target=self._address(self.subfolder),
+            location=self._address(subfolder),
+            other_names=() if ADAPTER_CONFIG in found else tuple(found),
+        )
 
     @asynccontextmanager
-    async def _ask(self, method: str, path: str) -> AsyncIterator[httpx2.Response]:
+    async def _request(self, method: str, path: str) -> AsyncIterator[httpx2.Response]:
         if constants.HF_HUB_OFFLINE:
             raise OfflineError(
                 "the hub isn't asked, as HF_HUB_OFFLINE is set; put a copy under an adapter root"
@@ -136,12 +182,12 @@ class HubFolder:
         headers = {"authorization": f"Bearer {self.token}"} if self.token else {}
         # The client drops the token when it is redirected to another host.
         url = f"{constants.ENDPOINT}/{path}"
-        async with web.ask("the hub", method, url, headers, follow_redirects=True) as response:
+        async with web.request("the hub", method, url, headers, follow_redirects=True) as response:
             if not response.is_success:
-                raise self._refusal(response.status_code, response.headers)
+                raise self._error_for(response.status_code, response.headers)
             yield response
 
-    def _refusal(self, status: int, headers: Mapping[str, str]) -> AdapterError:
+    def _error_for(self, status: int, headers: Mapping[str, str]) -> AdapterError:
         code, message = headers.get("x-error-code"), headers.get("x-error-message", "")
         if code == "RevisionNotFound":
             return AdapterNotFoundError(

@@ -1,4 +1,4 @@
-"""Which entries of the disk cache this process needs, and for which tenants. All users share one lease."""
+"""Tracks which disk cache entries this process needs, and for which tenants. An entry has one lease."""
 
 import resource
 from collections import Counter
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from lorikeet_router.storage.disk import DiskError, in_background
-from lorikeet_router.storage.disk_cache import Lock, lease_of, size_of
+from lorikeet_router.storage.disk_cache import FileLock, lease_of, size_of
 from lorikeet_router.utils.fair_share import current_tenant
 from lorikeet_router.utils.sizes import format_size
 
@@ -19,30 +19,30 @@ _SHARE = 3
 @dataclass(slots=True)
 class _Lease:
     size: int
-    lock: Lock | None = None
+    lock: FileLock | None = None
     holders: Counter[str] = field(default_factory=Counter)  # by tenant
     locking: int = 0  # the holders that need the lock
 
 
 class Leases:
-    """Nothing here blocks, but for `in_use`, which the cache calls on its own threads."""
+    """The leases of one cache. Only `in_use` blocks, and the cache calls it on its own threads."""
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self._leases: dict[Path, _Lease] = {}
-        self._closing: dict[Path, Lock] = {}
+        self._closing: dict[Path, FileLock] = {}
         # A lock is an open file. Loaded names can be thousands, so beyond this they go without one.
         self._spare_locks = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 
-    def keep(self, folder: Path) -> Callable[[], None]:
+    def retain(self, folder: Path) -> Callable[[], None]:
         """Keep this process from evicting the entry, and return the function that ends that."""
         lease, tenant = self._leases.setdefault(folder, _Lease(size_of(folder))), current_tenant.get()
         lease.holders[tenant] += 1
         return partial(self._release, folder, tenant, locking=False)
 
-    def hold(self, folder: Path) -> tuple[Lock, Callable[[], None]]:
-        """Like `keep`, and also return the lock to take, which keeps other processes from evicting it."""
-        self.keep(folder)
+    def acquire(self, folder: Path) -> tuple[FileLock, Callable[[], None]]:
+        """Like `retain`, and also return the lock to take, which keeps other processes from evicting it."""
+        self.retain(folder)
         lease = self._leases[folder]
         lease.locking += 1
         if lease.lock is None:
@@ -79,7 +79,7 @@ class Leases:
         if not lease.holders:
             del self._leases[folder]
 
-    def _close(self, folder: Path, lock: Lock) -> None:
+    def _close(self, folder: Path, lock: FileLock) -> None:
         lock.close()
         if self._closing.get(folder) is lock:
             self._closing.pop(folder, None)

@@ -14,8 +14,15 @@ from pathlib import Path, PurePath
 from lorikeet_router.errors import AdapterError
 from lorikeet_router.storage import checkpoints
 from lorikeet_router.storage.disk import Disk, in_background
-from lorikeet_router.storage.files import ALL_FILES, CONFIG, WEIGHTS, is_cut_short, is_gguf, wanted_files
-from lorikeet_router.storage.location import File, Listing, RewrittenError, version_of
+from lorikeet_router.storage.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    ADAPTER_WEIGHTS,
+    adapter_files,
+    is_gguf,
+    is_truncated,
+)
+from lorikeet_router.storage.location import File, Listing, OutageError, RewrittenError, version_of
 
 _CHUNK_BYTES = 8 << 20
 
@@ -24,22 +31,22 @@ _CHUNK_BYTES = 8 << 20
 class LocalFolder:
     path: Path
     disk: Disk = field(compare=False)
-    root: Path | None = None  # if set, the path counts only while this link leads to a folder above it
+    root: Path | None = None  # set for an absolute id, which must lie under this root's real path
     remote = False
     address = None
-    trusted_seconds = 0.0
+    ttl = 0.0
 
     @classmethod
     def under(cls, root: Path, adapter_id: str, disk: Disk) -> "LocalFolder | None":
-        """The id is confined by its spelling. Links in a root are the operator's own, and are followed."""
+        """Return an id's folder, or None if it has `..`. The operator's symlinks are followed."""
         name = PurePath(adapter_id)
         if ".." in name.parts or "\0" in adapter_id:
             return None
         path = root / name
         return cls(path, disk, None if path.is_relative_to(root) else root)
 
-    async def look(self) -> Listing | None:
-        return await self.disk.run(self._look)
+    async def list_files(self) -> Listing | None:
+        return await self.disk.run(self._list_files)
 
     async def read(self, listing: Listing, file: File) -> AsyncGenerator[bytes, None]:
         with _explained(file.name):
@@ -54,11 +61,11 @@ class LocalFolder:
             finally:
                 in_background(opened.close)
 
-    def _look(self) -> Listing | None:
+    def _list_files(self) -> Listing | None:
         if self.root is not None and not self.path.is_relative_to(os.path.realpath(self.root)):
             return None
         if is_gguf(self.path.name) and os.path.isfile(self.path):
-            return Listing("local", "", (), instead=(self.path.name,))
+            return Listing("local", "", (), other_names=(self.path.name,))
         if not checkpoints.is_folder(self.path):
             return None
         target = Path(os.path.realpath(self.path))
@@ -68,14 +75,20 @@ class LocalFolder:
         return listing and replace(listing, target=str(target))
 
 
+def stalled() -> OutageError:
+    return OutageError(
+        "the disk of its folder doesn't answer; try again, or have the operator check the volume"
+    )
+
+
 def _latest(run: Path) -> Listing | None:
-    """List the highest complete checkpoint. Without one, list the highest, so that its lack is reported."""
+    """List the highest complete checkpoint. Without one, list the highest, so that its fault is reported."""
     highest = None
     for name in checkpoints.in_folder(run):
         with suppress(RewrittenError):  # it is being pruned
             if os.path.isdir(run / name):
                 listing = _list(Path(os.path.realpath(run / name)))
-                if not listing.lack() and not listing.cut_short:
+                if not listing.validate() and not listing.truncated:
                     return listing
                 highest = highest or listing
     return highest
@@ -83,25 +96,27 @@ def _latest(run: Path) -> Listing | None:
 
 def _list(folder: Path) -> Listing:
     found = {}
-    for name in ALL_FILES:
+    for name in ADAPTER_FILES:
         with _explained(name), suppress(FileNotFoundError, NotADirectoryError):
             if stat.S_ISREG((status := (folder / name).stat()).st_mode):
                 found[name] = status
-    files = tuple(File(name, found[name].st_size, _stamp(found[name])) for name in wanted_files(found))
-    cut_short = any(_is_cut_short(folder, file) for file in files if file.name in (CONFIG, *WEIGHTS))
-    listing = Listing("local", version_of(files), files, location=str(folder), cut_short=cut_short)
+    files = tuple(File(name, found[name].st_size, _stamp(found[name])) for name in adapter_files(found))
+    truncated = any(
+        _is_truncated(folder, file) for file in files if file.name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
+    )
+    listing = Listing("local", version_of(files), files, location=str(folder), truncated=truncated)
     times = [found[file.name].st_ctime for file in files]
-    if listing.lack():  # perhaps a file has just been removed, to be written again
+    if listing.validate():  # perhaps a file has just been removed, to be written again
         with _explained("folder"):
             times.append(folder.stat().st_ctime)
-            listing = replace(listing, instead=tuple(os.listdir(folder)))
+            listing = replace(listing, other_names=tuple(os.listdir(folder)))
     return replace(listing, written_at=max(times))
 
 
 @lru_cache(maxsize=4096)
-def _is_cut_short(folder: Path, file: File) -> bool:
+def _is_truncated(folder: Path, file: File) -> bool:
     """Read each version's header only once. The file's stamp is a part of the key."""
-    return is_cut_short(folder / file.name)
+    return is_truncated(folder / file.name)
 
 
 def _linked_at(path: Path) -> float:

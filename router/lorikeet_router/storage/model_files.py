@@ -1,4 +1,4 @@
-"""Which of a model's files the router and the shard read. Repositories hold many more."""
+"""Checks that a folder, repository or prefix holds a model that can be served."""
 
 import json
 from collections.abc import Collection
@@ -6,44 +6,20 @@ from pathlib import Path
 
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.storage import checkpoints
-from lorikeet_router.storage.files import WEIGHTS as ADAPTER_WEIGHTS
-from lorikeet_router.storage.files import is_gguf
-
-CONFIG = "config.json"
-ADAPTER_CONFIG = "adapter_config.json"
-# The first that a model has is used.
-WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
+from lorikeet_router.storage.files import (
+    ADAPTER_CONFIG,
+    MODEL_CONFIG,
+    MODEL_WEIGHTS,
+    WEIGHT_SUFFIXES,
+    is_complete,
+    is_gguf,
 )
-_WEIGHT_SUFFIXES = (".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".pt", ".pth", ".safetensors")
-_VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
-_BESIDE_THE_CONFIG = ("quantize_config.json", "quant_config.json")  # of GPTQ and AWQ
-BESIDE_THE_VOCABULARY = (
-    "added_tokens.json",
-    "additional_chat_templates/tool_use.jinja",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-)
-
-
-def small_files(names: Collection[str]) -> list[str]:
-    """All that is needed of `names`, but for the weights themselves."""
-    vocabulary = next((files for files in _VOCABULARIES if all(name in names for name in files)), ())
-    index = [name for name in WEIGHTS if name in names][:1]
-    wanted = [CONFIG, *_BESIDE_THE_CONFIG, *vocabulary, *BESIDE_THE_VOCABULARY, *filter(_is_index, index)]
-    return [name for name in wanted if name in names]
 
 
 def weight_files(names: Collection[str], folder: Path) -> list[str]:
-    """Those that a model of these `names` needs, if it has any. `folder` has its small files."""
-    first = next((name for name in WEIGHTS if name in names), None)
-    if first is None or not _is_index(first):
+    """Return the weight files of a model that has these `names`. `folder` holds its index, if any."""
+    first = next((name for name in MODEL_WEIGHTS if name in names), None)
+    if first is None or not first.endswith(".index.json"):
         return [first] if first else []
     try:
         return sorted(set(map(str, json.loads((folder / first).read_bytes())["weight_map"].values())))
@@ -60,41 +36,37 @@ def gguf_refusal(model: str) -> LaunchError:
     )
 
 
-def refuse_a_run(model: str, names: Collection[str]) -> None:
+def reject_training_run(model: str, names: Collection[str]) -> None:
     """Refuse a folder that holds checkpoints, and no model or adapter of its own."""
-    if not any(name in names for name in (ADAPTER_CONFIG, *WEIGHTS)) and (found := checkpoints.among(names)):
+    if not any(name in names for name in (ADAPTER_CONFIG, *MODEL_WEIGHTS)) and (
+        found := checkpoints.sort_newest_first(names)
+    ):
         raise LaunchError(f"{model} is no model or adapter, as {checkpoints.advice(found)}")
 
 
-def is_complete(names: Collection[str]) -> bool:
-    """Whether a checkpoint has a config and weights, of a model or of an adapter."""
-    kinds = ((CONFIG, WEIGHTS), (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
-    return any(config in names and any(name in names for name in weights) for config, weights in kinds)
-
-
-def refuse_other_kinds(repo: str, names: Collection[str]) -> None:
-    refuse_a_run(repo, names)
+def require_model(repo: str, names: Collection[str]) -> None:
+    reject_training_run(repo, names)
     if any(map(is_gguf, names)) and not is_complete(names):
         raise gguf_refusal(repo)
-    if CONFIG not in names:
-        raise LaunchError(f"{repo} is not a transformers model, as it has no {CONFIG}; choose another")
-    if not any(name in names for name in WEIGHTS):
+    if MODEL_CONFIG not in names:
+        raise LaunchError(f"{repo} is not a transformers model, as it has no {MODEL_CONFIG}; choose another")
+    if not any(name in names for name in MODEL_WEIGHTS):
         raise LaunchError(
             f"{repo} has no model.safetensors or pytorch_model.bin; choose a copy that transformers saved"
         )
 
 
 def weights_in(folder: Path) -> list[str]:
-    """Those of `WEIGHTS` that are there."""
+    """Return the weight files and indexes that the folder has."""
     try:
-        return [name for name in WEIGHTS if (folder / name).exists()]
+        return [name for name in MODEL_WEIGHTS if (folder / name).exists()]
     except OSError as error:
         raise LaunchError(f"{folder} can't be read ({error.strerror}); check its permissions") from error
 
 
 def has_any_weights(folder: Path) -> bool:
-    """Also those that can't be served, such as GGUF, or shards without their index."""
-    return bool(weights_in(folder)) or any(path.suffix in _WEIGHT_SUFFIXES for path in folder.glob("*"))
+    """Whether the folder has weights, even ones that can't be served: GGUF, or shards without an index."""
+    return bool(weights_in(folder)) or any(path.suffix in WEIGHT_SUFFIXES for path in folder.glob("*"))
 
 
 def has_all_weights(folder: Path) -> bool:
@@ -103,13 +75,9 @@ def has_all_weights(folder: Path) -> bool:
 
 
 def is_adapter(names: Collection[str]) -> bool:
-    """Some trainers save the base's config.json beside an adapter, but never its weights."""
-    return ADAPTER_CONFIG in names and not any(name in names for name in WEIGHTS)
+    """Whether the files are an adapter's. Some trainers save the base's config.json beside one."""
+    return ADAPTER_CONFIG in names and not any(name in names for name in MODEL_WEIGHTS)
 
 
 def holds_adapter(folder: Path) -> bool:
     return not weights_in(folder) and (folder / ADAPTER_CONFIG).exists()
-
-
-def _is_index(name: str) -> bool:
-    return name.endswith(".index.json")

@@ -1,4 +1,4 @@
-"""What --model-id means, however it was typed: a folder, a model on the hub, or one in S3."""
+"""Parses --model-id, which is a folder, a model on the hub or a prefix in S3."""
 
 # Unlike Path's methods, os.path's don't raise on an unknown user, an overlong name or a closed folder.
 # ruff: noqa: PTH111, PTH112, PTH113

@@ -1,7 +1,14 @@
-"""From a model on the hub or in S3 to a folder on disk."""
+"""Finds the base model's folder, and downloads it from the hub or S3 if need be.
 
+Hub models go through the hub's own client, so that they share its cache with other programs.
+"""
+
+import asyncio
+import fcntl
+import io
 import logging
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,36 +16,45 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from tqdm import tqdm
 
-from lorikeet_router.errors import LaunchError
+from lorikeet_router.errors import AdapterError, LaunchError
 from lorikeet_router.storage import checkpoints
 from lorikeet_router.storage import http_client as web
-from lorikeet_router.storage.download_log import progress_display
-from lorikeet_router.storage.files import is_cut_short
-from lorikeet_router.storage.model_bucket import download_model
-from lorikeet_router.storage.model_files import (
+from lorikeet_router.storage.files import (
     ADAPTER_CONFIG,
-    CONFIG,
+    MODEL_CONFIG,
+    MODEL_WEIGHTS,
+    TOKENIZER_EXTRAS,
+    is_complete,
+    is_truncated,
+    metadata_files,
+)
+from lorikeet_router.storage.hub import cache_root
+from lorikeet_router.storage.location import digest, version_of
+from lorikeet_router.storage.model_files import (
     has_all_weights,
     holds_adapter,
     is_adapter,
-    is_complete,
-    refuse_a_run,
-    refuse_other_kinds,
-    small_files,
+    reject_training_run,
+    require_model,
     weight_files,
 )
 from lorikeet_router.storage.model_name import HubModel
+from lorikeet_router.storage.s3 import S3Client, endpoint
 from lorikeet_router.storage.s3_address import S3Address
-from lorikeet_router.storage.transfer import LONGEST_PAUSE_AT_START
+from lorikeet_router.storage.transfer import RATE_WINDOW_SECONDS, save, waiting_out_rate_limits, with_retries
 
 logger = logging.getLogger(__name__)
 
+LOCK_SECONDS = 360.0  # longer than a rate limit that the holder of the lock may be waiting out
 _LOOKUP_SECONDS = 20.0
+_SECONDS_BETWEEN_LINES = 5.0  # of progress in the log
 
-# Is shown the folder with the small files before any weights are downloaded, and raises to prevent that.
+# Checks a model's config and tokenizer before its weights are downloaded, and raises to stop the download.
 Approval = Callable[[Path], None]
 
 
@@ -49,14 +65,15 @@ class ModelSource:
 
 
 def find_model(model: Path | HubModel | S3Address, approve: Approval | None) -> ModelSource:
-    """Without `approve`, the weights aren't wanted. Of an adapter, only the config is fetched."""
+    """Return the model's folder. Without `approve` it may lack weights. For an adapter it has the config."""
     if isinstance(model, Path):
         return ModelSource(_local(model), None)
     if isinstance(model, S3Address):
-        folder = download_model(model, approve)
+        with _s3_errors_explained(model), waiting_out_rate_limits():
+            folder = _from_s3(model, approve)
         return ModelSource(folder, folder.name)
     with _hub_errors_explained(model):
-        folder = _snapshot(model, approve)
+        folder = _from_hub(model, approve)
     return ModelSource(folder, (folder.parent if model.checkpoint else folder).name)
 
 
@@ -64,16 +81,88 @@ def _local(folder: Path) -> Path:
     """Return the folder, or the highest complete checkpoint if it is a run's `latest`."""
     if not checkpoints.means_latest(folder):
         with suppress(OSError):  # whoever reads its files explains that
-            refuse_a_run(str(folder), {path.name for path in folder.iterdir()})
+            reject_training_run(str(folder), {path.name for path in folder.iterdir()})
         return folder
     for checkpoint in (folder.parent / name for name in checkpoints.in_folder(folder.parent)):
-        names = {path.name for path in checkpoint.glob("*") if not is_cut_short(path)}
+        names = {path.name for path in checkpoint.glob("*") if not is_truncated(path)}
         if is_complete(names) and (is_adapter(names) or names.issuperset(weight_files(names, checkpoint))):
             return checkpoint
     raise LaunchError(f"{folder.parent} has no checkpoint with a config and whole weights; wait for one")
 
 
-def _snapshot(model: HubModel, approve: Approval | None, pauses: int = 2) -> Path:
+def _from_s3(address: S3Address, approve: Approval | None) -> Path:
+    """Download to a folder that is named by the files' version."""
+    client = S3Client()
+    listing = partial(client.list_checkpoint, address, TOKENIZER_EXTRAS, is_complete)
+    address, page = asyncio.run(with_retries(listing))
+    files = page.by_name
+    reject_training_run(str(address), [*files, *page.folders])
+    if not files:
+        raise LaunchError(f"{address} has no objects; give --model-id the prefix that holds config.json")
+    if is_adapter(files):
+        metadata, approve = [ADAPTER_CONFIG], None
+    else:
+        require_model(str(address), files)
+        metadata = metadata_files(files)
+    # The index has yet to be downloaded, so the version covers every file that it could name.
+    weights = [name for name in files if name in MODEL_WEIGHTS or name.endswith((".safetensors", ".bin"))]
+    version = version_of(files[name] for name in sorted({*metadata, *weights}))
+    folder = cache_root() / "models" / digest([address, endpoint()]) / version
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder.with_suffix(".partial")
+
+    def download(names: Iterable[str]) -> None:
+        for name in (name for name in names if not (folder / name).exists()):
+            if name not in files:
+                raise LaunchError(f"{address} lacks {name}, which its index names; upload it")
+            with _locked(folder.with_suffix(".lock"), draft):  # servers that start together share the work
+                if not (folder / name).exists():
+                    logger.info("Downloading %s", name)
+                    asyncio.run(save(partial(client.read, address, files[name]), files[name], draft))
+                    (folder / name).parent.mkdir(exist_ok=True)
+                    draft.rename(folder / name)
+
+    download(metadata)
+    if approve is not None and not has_all_weights(folder):
+        approve(folder)
+        download(weight_files(files, folder))
+    return folder
+
+
+@contextmanager
+def _locked(path: Path, draft: Path) -> Iterator[None]:
+    """Take the lock. Its holder is waited for as long as its download into `draft` goes on."""
+    progress, deadline = None, time.monotonic() + LOCK_SECONDS
+    with path.open("ab") as lock:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            with suppress(FileNotFoundError):
+                if (written_at := draft.stat().st_mtime_ns) != progress:
+                    progress, deadline = written_at, time.monotonic() + LOCK_SECONDS
+            if time.monotonic() > deadline:
+                raise LaunchError(
+                    f"another process has held {path} for {LOCK_SECONDS:g} seconds and downloaded nothing; "
+                    "end it, or give another --huggingface-hub-cache"
+                )
+            time.sleep(0.1)
+        yield
+
+
+@contextmanager
+def _s3_errors_explained(address: S3Address) -> Iterator[None]:
+    try:
+        yield
+    except AdapterError as error:
+        raise LaunchError(f"{address} could not be downloaded: {error}") from error
+    except OSError as error:
+        raise LaunchError(
+            f"{address} could not be saved ({error}); make room, or give another --huggingface-hub-cache"
+        ) from error
+
+
+def _from_hub(model: HubModel, approve: Approval | None, pauses: int = 2) -> Path:
     repo, revision = model.repo, model.revision
     try:
         info = HfApi().model_info(repo, revision=revision, timeout=_LOOKUP_SECONDS)
@@ -87,20 +176,22 @@ def _snapshot(model: HubModel, approve: Approval | None, pauses: int = 2) -> Pat
             return cached
         if not isinstance(error, errors.HfHubHTTPError) or error.response.status_code != 429:
             raise
-        if not pauses or (wait := web.retry_after(error.response.headers) or 1.0) > LONGEST_PAUSE_AT_START:
+        if not pauses or (wait := web.retry_after(error.response.headers) or 1.0) > RATE_WINDOW_SECONDS:
             raise
         logger.warning("Waiting %.0f seconds, as the hub's rate limit is used up", wait)
         time.sleep(wait)
-        return _snapshot(model, approve, pauses - 1)
+        return _from_hub(model, approve, pauses - 1)
 
-    subfolder, names = _checkpoint(model, {file.rfilename for file in info.siblings or ()})
+    paths = [file.rfilename for file in info.siblings or ()]
+    subfolder = checkpoints.select(paths, model.checkpoint and f"{model.checkpoint}/", is_complete)
+    names, subfolder = checkpoints.under(paths, subfolder), subfolder.rstrip("/")
     fetch = partial(hf_hub_download, repo, subfolder=subfolder)
     if is_adapter(names):
         return Path(fetch(ADAPTER_CONFIG, revision=revision)).parent
-    refuse_other_kinds(f"{repo}/{subfolder}".rstrip("/"), names)
-    folder = Path(fetch(CONFIG, revision=info.sha)).parent
+    require_model(f"{repo}/{subfolder}".rstrip("/"), names)
+    folder = Path(fetch(MODEL_CONFIG, revision=info.sha)).parent
     download = partial(_download, partial(fetch, revision=info.sha), folder)
-    download(small_files(names))
+    download(metadata_files(names))
     weights = weight_files(names, folder)
     if lacking := [name for name in weights if name not in names]:
         raise LaunchError(f"{repo} lacks {lacking[0]}, which its index names; choose another --revision")
@@ -110,25 +201,13 @@ def _snapshot(model: HubModel, approve: Approval | None, pauses: int = 2) -> Pat
     elif not has_all_weights(folder):
         approve(folder)
         download(weights)
-    # By the revision's name, which tells the cache its commit for when the hub can't be asked. This comes
+    # Fetching by the revision's name records its commit in the cache, for use offline. This comes
     # last, so that an interrupted update leaves the name on the older copy, which is whole.
-    named = Path(fetch(CONFIG, revision=revision)).parent
+    named = Path(fetch(MODEL_CONFIG, revision=revision)).parent
     if named == folder or revision == info.sha:
         return folder
     # A branch can move during a long download.
-    return _snapshot(replace(model, revision=(named.parent if subfolder else named).name), approve)
-
-
-def _checkpoint(model: HubModel, paths: set[str]) -> tuple[str, set[str]]:
-    """Return the subfolder of the repository that the model names, and the files in it."""
-
-    def under(subfolder: str) -> set[str]:
-        return {path.removeprefix(f"{subfolder}/") for path in paths if path.startswith(f"{subfolder}/")}
-
-    name = model.checkpoint
-    if name == checkpoints.LATEST and not under(name):
-        name = next((one for one in checkpoints.among(paths) if is_complete(under(one))), name)
-    return name, under(name) if name else paths
+    return _from_hub(replace(model, revision=(named.parent if subfolder else named).name), approve)
 
 
 def _download(fetch: Callable[..., object], folder: Path, names: Iterable[str]) -> None:
@@ -136,15 +215,15 @@ def _download(fetch: Callable[..., object], folder: Path, names: Iterable[str]) 
         if not (folder / name).exists():
             if name.endswith((".safetensors", ".bin")):
                 logger.info("Downloading %s", name)
-            fetch(name, tqdm_class=progress_display())
+            fetch(name, tqdm_class=None if sys.stderr.isatty() else _ProgressLines)
 
 
 def _cached(model: HubModel) -> Path | None:
     subfolders = [model.checkpoint]
     if model.checkpoint == checkpoints.LATEST:
         snapshots = Path(constants.HF_HUB_CACHE, f"models--{model.repo.replace('/', '--')}", "snapshots")
-        subfolders += checkpoints.among(path.name for path in snapshots.glob("*/*"))
-    for subfolder, name in product(subfolders, (CONFIG, ADAPTER_CONFIG)):
+        subfolders += checkpoints.sort_newest_first(path.name for path in snapshots.glob("*/*"))
+    for subfolder, name in product(subfolders, (MODEL_CONFIG, ADAPTER_CONFIG)):
         config = try_to_load_from_cache(model.repo, str(Path(subfolder, name)), revision=model.revision)
         if isinstance(config, str):
             return Path(config).parent
@@ -189,3 +268,24 @@ def _cause(error: Exception) -> str:
         return web.BAD_PROXY.partition(";")[0]
     first_sentence = re.split(r"\.\s|\.$|\n", str(error))[0]
     return first_sentence[:200] or type(error).__name__
+
+
+class _ProgressLines(tqdm):  # type: ignore[type-arg]  # it is generic only in the stubs
+    """Logs a download's progress. The hub client's own bar shows nothing without a terminal."""
+
+    def __init__(self, **options: Any) -> None:
+        options |= {"delay": _SECONDS_BETWEEN_LINES, "mininterval": _SECONDS_BETWEEN_LINES, "miniters": 1}
+        super().__init__(file=io.StringIO(), **options)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if self.total:
+            logger.info("%s: %d%%", self.desc.rpartition("/")[2], 100 * self.n // self.total)
+
+
+def adopt_hub_log() -> None:
+    """Route the hub client's log through ours. Its own handler would print each warning a second time."""
+    logging.getLogger("huggingface_hub").handlers.clear()
+    # The hub says this to everyone without a token, and a public model needs none.
+    logging.getLogger("huggingface_hub.utils._http").addFilter(
+        lambda record: "unauthenticated requests" not in record.getMessage()
+    )

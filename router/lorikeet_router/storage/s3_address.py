@@ -13,12 +13,12 @@ class S3Address:
 
     @classmethod
     def parse(cls, text: str) -> "S3Address":
-        """From `s3://bucket/prefix` or `bucket/prefix`. Raises ValueError."""
+        """Parse `s3://bucket/prefix` or `bucket/prefix`. Raises ValueError."""
         bucket, *parts = text.removeprefix(SCHEME).rstrip("/").split("/")
         text.encode()  # a key is UTF-8, and a lone surrogate raises a ValueError
         # Some stores and proxies resolve dots and backslashes, which would lead out of a prefix.
-        crooked = "\\" in text or not {"", ".", ".."}.isdisjoint(parts)
-        if crooked or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", bucket):
+        could_escape = "\\" in text or not {"", ".", ".."}.isdisjoint(parts)
+        if could_escape or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", bucket):
             raise ValueError(f"{text!r} is not of the form {SCHEME}bucket/prefix")
         return cls(bucket, tuple(parts))
 

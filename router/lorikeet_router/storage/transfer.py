@@ -1,4 +1,4 @@
-"""Moving one file from its source to the disk: time-outs, retries, and taking turns."""
+"""Downloads one file of a model or an adapter, with timeouts and retries."""
 
 import asyncio
 import logging
@@ -19,26 +19,26 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-SILENCE_SECONDS = 20.0  # after which a source counts as gone
+IDLE_TIMEOUT_SECONDS = 20.0  # after which a source counts as gone
 PAUSES = (0.25, 1.0)  # before the second and the third try
-STALL_SECONDS = 1.0  # after which a download lets another have its turn
-LONGEST_PAUSE_AT_START = 300.0  # the hub counts calls in windows of five minutes
+STALL_SECONDS = 1.0  # after which a download gives up its slot
+RATE_WINDOW_SECONDS = 300.0  # the hub counts calls in windows of five minutes
 # If a source asks for a longer pause, the caller is told so and isn't kept waiting.
 _longest_pause = ContextVar("longest_pause", default=30.0)
 
 
 @contextmanager
 def waiting_out_rate_limits() -> Iterator[None]:
-    """Wait longer for a source that asks for it. At the start that beats exiting, and asking again."""
-    token = _longest_pause.set(LONGEST_PAUSE_AT_START)
+    """Wait out a whole rate-limit window. At start-up, that is better than exiting and being restarted."""
+    token = _longest_pause.set(RATE_WINDOW_SECONDS)
     try:
         yield
     finally:
         _longest_pause.reset(token)
 
 
-async def in_time(work: Awaitable[T], seconds: float | None = None) -> T:
-    seconds = seconds or SILENCE_SECONDS
+async def with_timeout(work: Awaitable[T], seconds: float | None = None) -> T:
+    seconds = seconds or IDLE_TIMEOUT_SECONDS
     try:
         async with asyncio.timeout(seconds):
             return await work
@@ -46,7 +46,7 @@ async def in_time(work: Awaitable[T], seconds: float | None = None) -> T:
         raise OutageError(f"its source was silent for {seconds:g} seconds; try again") from None
 
 
-async def retried(
+async def with_retries(
     work: Callable[[], Awaitable[T]], only_if: Callable[[OutageError], bool] = lambda _: True
 ) -> T:
     for pause in PAUSES:
@@ -63,7 +63,7 @@ async def retried(
     return await work()
 
 
-class Turn:
+class DownloadSlot:
     """One of the limited slots for downloads. It is kept only while bytes arrive."""
 
     def __init__(self, slots: FairSemaphore) -> None:
@@ -90,7 +90,7 @@ async def save(
     file: File,
     path: Path,
     run: Callable[[Callable[[], Any]], Awaitable[Any]] = asyncio.to_thread,
-    turn: Turn | None = None,
+    slot: DownloadSlot | None = None,
 ) -> None:
     """Write exactly the listed number of bytes, through to the disk. The disk's faults raise OSError.
 
@@ -103,9 +103,9 @@ async def save(
         try:
             async with aclosing(read()) as chunks:
                 while True:
-                    if turn is not None:
-                        await turn.renew()
-                    chunk = await in_time(anext(chunks, b""))
+                    if slot is not None:
+                        await slot.renew()
+                    chunk = await with_timeout(anext(chunks, b""))
                     received += len(chunk)
                     if not chunk or received > file.size:
                         break
@@ -116,7 +116,7 @@ async def save(
         finally:
             in_background(target.close)
 
-    await retried(attempt)
+    await with_retries(attempt)
 
 
 def _create(path: Path) -> BinaryIO:

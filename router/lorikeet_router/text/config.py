@@ -11,17 +11,6 @@ T = TypeVar("T")
 
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 
-# The files of an adapter that decide how its requests are tokenized.
-TOKENIZER_FILES = (
-    "added_tokens.json",
-    TOOL_TEMPLATE_FILE,
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-)
 
 _END_OF_TEXT = "<|endoftext|>"
 _GPT2_TOKENS = {"bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT}

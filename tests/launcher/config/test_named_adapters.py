@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from lorikeet_router.adapters.ids import AdapterName
-from lorikeet_router.adapters.names import Names
+from lorikeet_router.adapters.resolver import Resolver
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.startup import named_adapters as module
 from lorikeet_router.startup.adapter_base import on_its_base
@@ -60,10 +59,10 @@ def test_a_named_folder_follows_a_link_that_is_moved(parse, tmp_path, monkeypatc
     for run in ("v1", "v2"):
         write_adapter(tmp_path / run / "sql", run.encode())
     (tmp_path / "latest").symlink_to("v1")
-    names = Names(source_config(tmp_path), named_adapters(parse("--lora-modules", f"sql={path}")))
+    (named,) = named_adapters(parse("--lora-modules", f"sql={path}"))
     (tmp_path / "latest").unlink()
     (tmp_path / "latest").symlink_to("v2")
-    files = asyncio.run(names.find(AdapterName("sql")))
+    files = asyncio.run(Resolver(source_config(tmp_path)).resolve_named(named))
     assert (files.folder / "adapter_model.safetensors").read_bytes() == b"v2"
 
 

@@ -18,15 +18,17 @@ class Server:
     def __init__(self, config):
         self.sources = Resolver(config)
 
-    def find(self, adapter_id, source=None, token=None, held=None, fresh=False):
-        return asyncio.run(self.sources.find(AdapterName(adapter_id, source, token), held, fresh))
+    def find(self, adapter_id, source=None, token=None, leases=None, fresh=False):
+        return asyncio.run(self.sources.resolve(AdapterName(adapter_id, source, token), leases, fresh))
 
     def weights(self, *name, **options):
         return (self.find(*name, **options).folder / "adapter_model.safetensors").read_bytes()
 
     def find_at_once(self, adapter_id, count):
         async def all_of_them():
-            return await asyncio.gather(*(self.sources.find(AdapterName(adapter_id)) for _ in range(count)))
+            return await asyncio.gather(
+                *(self.sources.resolve(AdapterName(adapter_id)) for _ in range(count))
+            )
 
         return set(asyncio.run(all_of_them()))
 
@@ -61,4 +63,5 @@ def clock(monkeypatch):
     clock.monotonic = lambda: time.monotonic() + clock.ahead
     monkeypatch.setattr(versions, "time", clock)
     monkeypatch.setattr(hub_access, "time", clock)
+    monkeypatch.setattr("lorikeet_router.storage.hub.time", clock)
     return clock

@@ -21,10 +21,10 @@ def test_the_longest_unused_goes_and_never_one_that_any_server_holds(start, hub)
     a, b, _, c = (one.find(f"org/{name}").folder for name in "abac")
     assert (a.exists(), b.exists(), c.exists()) == (True, False, True)
 
-    with ExitStack() as held:
-        one.find("org/a", held=held)
+    with ExitStack() as leases:
+        one.find("org/a", leases=leases)
         one.find("org/c")
-        d = other.find("org/d", held=held).folder
+        d = other.find("org/d", leases=leases).folder
         assert (a.exists(), c.exists(), d.exists()) == (True, False, True)
         with pytest.raises(AdapterError, match=r"taken by adapters in use; .*--adapter-cache-size"):
             one.find("org/b")
@@ -37,7 +37,7 @@ def test_two_servers_share_one_download(start, hub):
     hub.publish("org/a")
 
     async def both():
-        return await asyncio.gather(*(start().sources.find(AdapterName("org/a")) for _ in range(2)))
+        return await asyncio.gather(*(start().sources.resolve(AdapterName("org/a")) for _ in range(2)))
 
     assert len(set(asyncio.run(both()))) == 1
     assert sorted(hub.downloads) == sorted(ADAPTER)
@@ -59,7 +59,7 @@ from lorikeet_router.storage.disk import Disk
 from lorikeet_router.storage.local import LocalFolder
 cache, locks = DiskCache(Path(sys.argv[1]), 1 << 20, lambda _: False), []
 for folder in sys.argv[2:]:
-    listing = asyncio.run(LocalFolder(Path(folder), Disk(None)).look())
+    listing = asyncio.run(LocalFolder(Path(folder), Disk(None)).list_files())
     locks += [lease_of(cache.folder(listing)), cache.claim(listing)]
     assert all(lock.take() for lock in locks)
     draft = cache.begin(listing)

@@ -15,7 +15,7 @@ from lorikeet_router.adapters import versions
 from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.resolver import Resolver
 from lorikeet_router.errors import AdapterError
-from lorikeet_router.storage import disk, downloads, local, transfer
+from lorikeet_router.storage import adapter_cache, disk, local, transfer
 from lorikeet_router.storage import disk_cache as cache
 from lorikeet_router.storage.disk import DiskError
 from lorikeet_router.utils.fair_share import current_tenant
@@ -54,10 +54,10 @@ def test_a_failing_cache_is_named_and_resident_adapters_go_on(
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
     async def scenario(locks):
-        hot = {name: await sources.find(AdapterName(name)) for name in ("hot", "org/hot")}
+        hot = {name: await sources.resolve(AdapterName(name)) for name in ("hot", "org/hot")}
         resident.update(files.folder for files in hot.values())
-        monkeypatch.setattr(downloads, "LOCK_SECONDS", 0.1)
-        monkeypatch.setattr(downloads, "OPTIONAL_SECONDS", 0.01)
+        monkeypatch.setattr(adapter_cache, "LOCK_SECONDS", 0.1)
+        monkeypatch.setattr(adapter_cache, "OPTIONAL_SECONDS", 0.01)
         shutil.rmtree(copies)
         if fault == "locked":
             (copies / "v1").mkdir(parents=True)
@@ -70,10 +70,10 @@ def test_a_failing_cache_is_named_and_resident_adapters_go_on(
         if fault == "stalled":
             monkeypatch.setattr(disk, "DEADLINE_SECONDS", 1.5)
         cold = asyncio.gather(
-            *(sources.find(AdapterName(name)) for name in "abcdefghijkl"), return_exceptions=True
+            *(sources.resolve(AdapterName(name)) for name in "abcdefghijkl"), return_exceptions=True
         )
         for clock.ahead in (0, 700):
-            assert {name: await sources.find(AdapterName(name)) for name in hot} == hot
+            assert {name: await sources.resolve(AdapterName(name)) for name in hot} == hot
         for error in await cold:
             assert isinstance(error, DiskError) and "--adapter-cache" in str(error) and error.retry_after
 
@@ -85,8 +85,8 @@ def test_a_stalled_root_serves_what_it_last_held(server, roots, hub, monkeypatch
     write_adapter(roots[0] / "a")
     hub.publish("org/b")
     before = [server.find(name) for name in ("a", "org/b")]
-    monkeypatch.setattr(local.LocalFolder, "_look", stall)
-    monkeypatch.setattr(versions, "PATIENCE_WITH_A_COPY", 0.01)
+    monkeypatch.setattr(local.LocalFolder, "_list_files", stall)
+    monkeypatch.setattr(versions, "TIMEOUT_WITH_FALLBACK", 0.01)
     assert [server.find(name) for name in ("a", "org/b")] == before
     monkeypatch.setattr(disk, "DEADLINE_SECONDS", 0.01)
     for name, fresh in (("new", False), ("a", True)):
@@ -113,8 +113,11 @@ def test_a_disk_smaller_than_the_budget(server, hub, tmp_path, monkeypatch, repo
     )
     for name in "abcd":
         hub.publish(f"org/{name}")
-    with ExitStack() as held:
-        folders = [server.find("org/a", held=held).folder, *(server.find(f"org/{x}").folder for x in "bcd")]
+    with ExitStack() as leases:
+        folders = [
+            server.find("org/a", leases=leases).folder,
+            *(server.find(f"org/{x}").folder for x in "bcd"),
+        ]
         assert [folder.exists() for folder in folders] == [True, False, False, True]
 
 
@@ -127,14 +130,14 @@ def test_requests_share_one_open_file_and_kept_versions_take_few(start, hub, roo
     server, releases = start(cache_bytes=5 * SIZE), []
     for name in "abcdefg":
         hub.publish(f"org/{name}")
-    with ExitStack() as held:
+    with ExitStack() as leases:
         for _ in range(20):
-            server.find("org/a", held=held)
+            server.find("org/a", leases=leases)
         assert open_leases() == 1
     for name in "abcd":
-        with ExitStack() as held:
-            files = server.find(f"org/{name}", held=held)
-            releases.append((files.folder, server.sources.keep(files)))
+        with ExitStack() as leases:
+            files = server.find(f"org/{name}", leases=leases)
+            releases.append((files.folder, server.sources.cache.retain(files)))
     asyncio.run(until(lambda: open_leases() == 2))
     for name in "efg":
         server.find(f"org/{name}")
@@ -149,22 +152,22 @@ def test_one_tenant_leaves_room_in_the_cache_for_others(start, hub):
     for name in "abcd":
         hub.publish(f"org/{name}")
 
-    async def scenario(held):
+    async def scenario(leases):
         current_tenant.set("greedy")
         for name in "abc":
-            await sources.find(AdapterName(f"org/{name}"), held)
+            await sources.resolve(AdapterName(f"org/{name}"), leases)
         with pytest.raises(DiskError, match="kept for other tenants"):
-            await sources.find(AdapterName("org/d"), held)
+            await sources.resolve(AdapterName("org/d"), leases)
         current_tenant.set("other")
-        await sources.find(AdapterName("org/d"), held)
+        await sources.resolve(AdapterName("org/d"), leases)
 
-    with ExitStack() as held:
-        asyncio.run(scenario(held))
+    with ExitStack() as leases:
+        asyncio.run(scenario(leases))
 
 
 def test_one_tenants_downloads_leave_a_turn_and_end_with_their_requests(start, hub, tmp_path, monkeypatch):
     monkeypatch.setattr(transfer, "STALL_SECONDS", 600)
-    monkeypatch.setattr(downloads, "LINGER_SECONDS", 0)
+    monkeypatch.setattr(adapter_cache, "LINGER_SECONDS", 0)
     sources, hub.stalled = start(downloads_at_once=2).sources, {f"org/{name}" for name in "abc"}
     for repo in (*hub.stalled, "org/quick"):
         hub.publish(repo)
@@ -172,16 +175,16 @@ def test_one_tenants_downloads_leave_a_turn_and_end_with_their_requests(start, h
 
     async def scenario():
         current_tenant.set("greedy")
-        slow = [asyncio.create_task(sources.find(AdapterName(repo))) for repo in hub.stalled]
+        slow = [asyncio.create_task(sources.resolve(AdapterName(repo))) for repo in hub.stalled]
         await until(lambda: hub.downloads)
         current_tenant.set("other")
-        await sources.find(AdapterName("org/quick"))
+        await sources.resolve(AdapterName("org/quick"))
         assert len(list(tmp_path.glob("copies/v1/*.partial"))) == 1
         for task in slow:
             task.cancel()
         await until(lambda: len(asyncio.all_tasks()) == 1 and not list(tmp_path.glob("copies/v1/*.partial")))
         hub.flowing.set()
-        files = await sources.find(AdapterName("org/a"))
+        files = await sources.resolve(AdapterName("org/a"))
         assert {path.name: path.read_bytes() for path in files.folder.iterdir()} == ADAPTER
 
     asyncio.run(scenario())

@@ -68,8 +68,8 @@ def test_a_full_disk_fails_one_try_and_shows_no_path(server, hub, tmp_path, monk
 
     hub.publish("org/a")
     hub.publish("org/cached")
-    with ExitStack() as held, monkeypatch.context() as patch:
-        server.find("org/cached", held=held)
+    with ExitStack() as leases, monkeypatch.context() as patch:
+        server.find("org/cached", leases=leases)
         patch.setattr(os, "fsync", full)
         with pytest.raises(AdapterError, match=r"No space left.*--adapter-cache") as raised:
             server.find("org/a")
@@ -85,7 +85,7 @@ def test_a_stalled_download_times_out_and_the_next_try_works(start, hub, monkeyp
         start(download_seconds=0.1).find("org/a")
     server = start()
     with monkeypatch.context() as patch, pytest.raises(AdapterError, match=r"silent for 0\.05 seconds"):
-        patch.setattr(transfer, "SILENCE_SECONDS", 0.05)
+        patch.setattr(transfer, "IDLE_TIMEOUT_SECONDS", 0.05)
         server.find("org/a")
     hub.flowing.set()
     assert server.weights("org/a") == b"weights"
@@ -102,11 +102,11 @@ def test_downloads_take_turns_and_a_stalled_one_gives_up_its_own(start, hub, roo
     sources = start(downloads_at_once=1).sources
 
     async def scenario():
-        slow = asyncio.create_task(sources.find(AdapterName("org/slow")))
+        slow = asyncio.create_task(sources.resolve(AdapterName("org/slow")))
         while not hub.downloads:
             await asyncio.sleep(0.005)
-        following = asyncio.create_task(sources.find(AdapterName("org/next")))
-        await sources.find(AdapterName("near"))
+        following = asyncio.create_task(sources.resolve(AdapterName("org/next")))
+        await sources.resolve(AdapterName("near"))
         await asyncio.wait([following], timeout=None if is_stalled else 0.3)
         assert (slow.done(), following.done()) == (False, is_stalled)
         hub.flowing.set()

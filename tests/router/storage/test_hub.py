@@ -1,12 +1,14 @@
 import asyncio
 import logging
+from contextvars import copy_context
 
 import pytest
 from huggingface_hub import constants
 
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
-from lorikeet_router.storage.files import ALL_FILES
+from lorikeet_router.storage.files import ADAPTER_FILES
 from lorikeet_router.storage.transfer import waiting_out_rate_limits
+from lorikeet_router.utils.fair_share import current_tenant
 from tests.support.fake_engine import write_adapter
 from tests.support.mock_hub import ADAPTER
 from tests.support.mock_socks import serve_mock_socks
@@ -31,12 +33,14 @@ def test_fifty_requests_download_once_and_without_the_servers_token(server, hub,
 
 
 def test_only_the_first_weights_come_with_the_text_files(server, hub):
-    names = set(ALL_FILES)
+    names = set(ADAPTER_FILES)
     for weights in ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"):
         commit = hub.publish("org/a", dict.fromkeys(names, b"x"))
         found = {path.name for path in server.find(f"org/a@{commit}").folder.iterdir()}
         assert {name for name in found if name.startswith("adapter")} == {"adapter_config.json", weights}
-        assert len(found) == len(ALL_FILES) - 2 and "config.json" in found  # which has a classifier's labels
+        assert (
+            len(found) == len(ADAPTER_FILES) - 2 and "config.json" in found
+        )  # which has a classifier's labels
         names.remove(weights)
 
 
@@ -257,3 +261,27 @@ def test_a_socks_proxy(server, hub, monkeypatch):
         with pytest.raises(AdapterError, match="ALL_PROXY") as raised:
             server.find("org/b")
         assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("spelling", ["org/typo-{}", "org/cached/typo-{}"])
+def test_one_tenants_misses_leave_the_rate_limit_to_others(server, hub, clock, monkeypatch, spelling):
+    def find(tenant, *name, **options):
+        (context := copy_context()).run(current_tenant.set, tenant)
+        return context.run(server.find, *name, **options)
+
+    monkeypatch.setattr("lorikeet_router.storage.hub.MAX_MISSES", 8)
+    for repo in ("org/cached", "org/private", "org/new", "org/later"):
+        hub.publish(repo)
+    hub.tokens["org/private"] = ["key"]
+    find("careless", "org/cached")
+    hub.requests.clear()
+    for number in range(20):
+        with pytest.raises(AdapterError, match="kept for other tenants" if number >= 4 else "has no"):
+            find("careless", spelling.format(number))
+    assert len(hub.requests) == 4
+    assert find("other", "org/new").source == "hub"
+    assert find("careless", "org/private", token="key").private
+    commit = hub.publish("org/cached", RETRAINED)
+    assert find("careless", "org/cached", fresh=True).version == commit
+    clock.ahead = 301
+    assert find("careless", "org/later").source == "hub"

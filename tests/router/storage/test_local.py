@@ -57,8 +57,8 @@ def test_a_folder_without_a_config_does_not_fall_through_to_the_hub(server, root
 def test_a_replaced_file_is_a_new_version_even_with_the_old_size_and_time(server, roots, name):
     path = write_adapter(roots[0] / "a") / name
     path.write_bytes(b"old")
-    with ExitStack() as held:
-        before, stat = server.find("a", held=held), path.stat()
+    with ExitStack() as leases:
+        before, stat = server.find("a", leases=leases), path.stat()
         draft = path.with_suffix(".new")
         draft.write_bytes(b"new")
         os.utime(draft, ns=(stat.st_atime_ns, stat.st_mtime_ns))

@@ -9,7 +9,7 @@ from huggingface_hub import close_session, constants, hf_hub_download
 
 from lorikeet_router.config.model import DEFAULT_MODEL
 from lorikeet_router.errors import LaunchError
-from lorikeet_router.storage import download_log, model_source
+from lorikeet_router.storage import model_source
 from lorikeet_router.storage.model_name import parse_model_name
 from lorikeet_router.storage.model_source import ModelSource
 from tests.support.mock_hub import ADAPTER, serve_mock_hub
@@ -226,9 +226,9 @@ def test_a_folder_needs_no_hub(hub, tmp_path, monkeypatch):
 def test_downloads_show_progress(hub, monkeypatch, caplog, capsys, terminal):
     hub.publish("org/m", MODEL | {LAST_SHARD: bytes(400)})
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 100)
-    monkeypatch.setattr(download_log, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(model_source, "_SECONDS_BETWEEN_LINES", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    caplog.set_level(logging.INFO, "lorikeet")
+    caplog.set_level(logging.INFO, "lorikeet_router")
     find_model("org/m", None)
     assert f"Downloading {LAST_SHARD}" in caplog.messages
     assert (f"{LAST_SHARD}: 50%" in caplog.messages) != terminal

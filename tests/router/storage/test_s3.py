@@ -9,14 +9,14 @@ from botocore.config import Config
 from moto.s3.models import s3_backends
 
 from lorikeet_router.adapters.ids import AdapterName
-from lorikeet_router.adapters.names import Names
+from lorikeet_router.adapters.resolver import Resolver
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError, LaunchError
-from lorikeet_router.storage import model_bucket
-from lorikeet_router.storage.buckets import Buckets
+from lorikeet_router.storage import model_source
 from lorikeet_router.storage.location import File
 from lorikeet_router.storage.model_name import parse_model_name
 from lorikeet_router.storage.model_source import find_model
+from lorikeet_router.storage.s3 import S3Client
 from lorikeet_router.storage.s3_address import S3Address
 from tests.support.http_app import source_config
 from tests.support.mock_hub import ADAPTER
@@ -94,11 +94,11 @@ def test_a_new_upload_takes_effect_once_it_is_at_rest(start, s3, clock):
 def test_a_repair_needs_no_wait_in_a_prefix_that_a_flag_names(s3, tmp_path):
     address = "s3://adapters/team/a"
     named = NamedAdapter("mine", AdapterName(address), S3Address.parse(address))
-    names = Names(source_config(tmp_path), [named])
-    asyncio.run(names.find(AdapterName("mine")))
+    resolver = Resolver(source_config(tmp_path))
+    asyncio.run(resolver.resolve_named(named))
     s3.put("adapters/team/a", {WEIGHTS: b"repaired"})
-    names.invalidate("mine")
-    assert (asyncio.run(names.find(AdapterName("mine"))).folder / WEIGHTS).read_bytes() == b"repaired"
+    resolver.invalidate(address)
+    assert (asyncio.run(resolver.resolve_named(named)).folder / WEIGHTS).read_bytes() == b"repaired"
 
 
 def test_an_object_replaced_during_the_download_never_gets_the_old_version(start, s3):
@@ -172,7 +172,7 @@ def test_a_model_is_approved_before_its_weights_and_downloaded_once(s3):
 
 
 def test_a_model_download_does_not_wait_for_good_on_another_process(s3, monkeypatch):
-    monkeypatch.setattr(model_bucket, "LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(model_source, "LOCK_SECONDS", 0.05)
     s3.put("adapters/base", {"config.json": b"{}", "model.safetensors": b"weights"})
     address = parse_model_name("s3://adapters/base", None)
     folder = find_model(address, None).folder
@@ -202,7 +202,7 @@ def test_odd_keys_hide_no_adapter(start, s3):
     assert start(roots=TEAM).weights("a") == b"weights"
 
     async def keys():
-        return {key async for key in Buckets().keys(TEAM[0], "a/")}
+        return {key async for key in S3Client().keys(TEAM[0], "a/")}
 
     assert asyncio.run(keys()) == {f"a/{key}" for key in (*odd, *ADAPTER, "optimizer.pt")}
 
@@ -217,7 +217,7 @@ def test_an_adapter_is_found_behind_a_page_of_other_keys(start, s3, monkeypatch)
 def test_requests_are_signed_as_boto3_signs_them(s3, monkeypatch):
     monkeypatch.setattr("botocore.auth.get_current_datetime", lambda: datetime(2026, 1, 1))
     s3.put("adapters/team/new one+é", ADAPTER)
-    address, buckets = S3Address.parse("adapters/team/new one+é"), Buckets()
+    address, buckets = S3Address.parse("adapters/team/new one+é"), S3Client()
 
     async def ours():
         await buckets.list(address)

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from lorikeet_router.adapters.ids import AdapterName, BlendName
-from lorikeet_router.api.fields.base import BASE_MODEL, BASE_MODEL_IDS, AdapterId, Fields, GenerationFields
+from lorikeet_router.adapters.ids import BASE_MODEL, AdapterName, BlendName
+from lorikeet_router.api.fields.base import BASE_MODEL_IDS, AdapterId, Fields, GenerationFields
 from lorikeet_router.auth.keys import Caller
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.storage.files import AdapterSource

@@ -13,9 +13,9 @@ from pydantic import (
     model_validator,
 )
 
+from lorikeet_router.adapters.ids import BASE_MODEL
 from lorikeet_router.errors import InvalidRequestError
 
-BASE_MODEL = "__base_model__"
 BASE_MODEL_IDS = ("", BASE_MODEL)
 MAX_UINT32 = 2**32 - 1
 # The shard scales logits in float32. Within these bounds, two such factors together can't overflow it.

@@ -1,6 +1,6 @@
 """The response headers of LoRAX and TGI."""
 
-from lorikeet_router.adapters.store import Adapter
+from lorikeet_router.adapters.adapter import Adapter
 from lorikeet_router.api.http.reply import Headers
 from lorikeet_router.pipeline.generation import Generation
 from lorikeet_router.runtime import ModelRuntime

@@ -5,16 +5,9 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from lorikeet_router.adapters.ids import BASE_MODEL
 from lorikeet_router.api.fields.adapter import AdapterFields
-from lorikeet_router.api.fields.base import (
-    BASE_MODEL,
-    AdapterId,
-    Count,
-    Fields,
-    Positive,
-    Text,
-    fits_float32,
-)
+from lorikeet_router.api.fields.base import AdapterId, Count, Fields, Positive, Text, fits_float32
 from lorikeet_router.api.fields.formats import FormatFields
 from lorikeet_router.api.fields.messages import messages_in_text
 from lorikeet_router.api.fields.misplaced import refuse_stray_adapter, refuse_stray_parameter

@@ -25,8 +25,8 @@ KEYED = {"tenants": TENANTS, "api_key": "own"}
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """A busy machine must not cut a listing short."""
-    monkeypatch.setattr(listing, "_PATIENCE_SECONDS", 60)
-    monkeypatch.setattr(listing, "_SUGGESTION_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(listing, "_TIMEOUT_SECONDS", 60)
+    monkeypatch.setattr(listing, "_SUGGESTION_TIMEOUT_SECONDS", 60)
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_a_stalled_root_costs_one_thread_and_hides_no_other(start, save, tmp_pat
         return read(path)
 
     monkeypatch.setattr(roots, "_read_folder", stalling)
-    monkeypatch.setattr(listing, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(listing, "_TIMEOUT_SECONDS", 0)
     client = start(sources=source_config(tmp_path, roots=(tmp_path / "stalled", tmp_path / "adapters")))
     wait_until(lambda: stalls and available(client) == (["sql"], True))
     assert (model_ids(client), len(stalls)) == (["org/base", "sql"], 1)
