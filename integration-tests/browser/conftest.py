@@ -39,7 +39,7 @@ def page(context):
 @pytest.fixture
 def start(tmp_path):
     """Starts a router over a scripted engine, with local adapters only."""
-    sources = source_config(tmp_path, allowed=("local",))
+    sources = source_config(tmp_path, allowed_adapter_sources=("local",))
     with ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(
             live_app(tmp_path, *args, sources=sources, **options)

@@ -46,10 +46,7 @@ class ModelRuntime:
         counts: EngineCounts | None = None,
     ) -> None:
         """`counts` is the observer that the engine was given."""
-        from lorikeet_router.config import RouterConfig, ServerConfig  # SHIM
 
-        if not isinstance(config, RouterConfig):  # SHIM
-            config = RouterConfig(**vars(config), server=ServerConfig())  # SHIM
         self.config = config
         self.engine = engine
         self.tokenizer = tokenizer

@@ -5,8 +5,7 @@ import time
 from dataclasses import replace
 
 from lorikeet.config.settings import Settings
-from lorikeet_router.config import CorsConfig, RouterConfig, RuntimeConfig
-from lorikeet_router.config.model import OLD_SOURCE_NAMES
+from lorikeet_router.config import RuntimeConfig
 
 _SMALL = {
     "model_id": "org/base",
@@ -29,7 +28,6 @@ _SMALL = {
 
 def make_configs(folder, **flags):
     """A RuntimeConfig and a ServerConfig with small limits. Keywords are flags, or fields of the first."""
-    flags = _renamed(flags)  # SHIM
     fields = {name: flags.pop(name) for name in RuntimeConfig.__annotations__ if name in flags}
     folders = {"adapter_cache": folder / "copies", "adapter_root": (folder / "adapters",)}
     settings = Settings(**_SMALL | folders | flags)
@@ -38,23 +36,6 @@ def make_configs(folder, **flags):
 
 def source_config(folder, **flags):
     return make_configs(folder, **flags)[0].sources
-
-
-def _renamed(flags):
-    old = OLD_SOURCE_NAMES | {"served_names": "served_model_name", "tenants": "tenant_keys"}
-    flags = {old.get(name, name): value for name, value in flags.items()}
-    if "grammars" in flags:
-        flags["disable_grammar_support"] = not flags.pop("grammars")
-    if "watermark" in flags:
-        mark = flags.pop("watermark")
-        flags |= {"watermark_gamma": mark.gamma, "watermark_delta": mark.delta}
-    cors = flags.pop("cors", None) or ()
-    return flags | dict(zip(CorsConfig.__annotations__, cors, strict=False))
-
-
-def router_config(folder, **flags):
-    runtime, server = make_configs(folder, **flags)
-    return RouterConfig(**vars(runtime), server=server, version="1.2.3")
 
 
 def wait_until(condition):

@@ -14,7 +14,7 @@ from lorikeet_router.api.state import AppState
 from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.support.fake_engine import FakeEngine, FakeStream, write_adapter
-from tests.support.http_app import router_config
+from tests.support.http_app import make_configs
 from tests.support.tiny_tokenizers import END, write_tokenizer
 
 TEMPLATE = "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
@@ -58,8 +58,8 @@ def _speech(adapter):
 
 
 def make_app(folder, engine, tokenizer, **flags):
-    config = router_config(folder, **flags)  # SHIM
-    return create_app(AppState(config.server, ModelRuntime(config, engine, tokenizer)))
+    config, server = make_configs(folder, **flags)
+    return create_app(AppState(server, ModelRuntime(config, engine, tokenizer)))
 
 
 @dataclass

@@ -19,7 +19,7 @@ from lorikeet_router.api.http.app import create_app
 from lorikeet_router.api.http.connection import Connection
 from lorikeet_router.api.http.middleware import DrainMiddleware
 from lorikeet_router.api.state import AppState
-from lorikeet_router.config import NetworkConfig, RouterConfig, ServerConfig
+from lorikeet_router.config import NetworkConfig, ServerConfig
 from lorikeet_router.engine.processes import ShardProcesses
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.monitoring.metrics import Metrics
@@ -63,7 +63,6 @@ def run_server(server: ServerConfig, model: LocalModel, processes: ShardProcesse
 
 async def _run(server: ServerConfig, model: LocalModel, processes: ShardProcesses) -> None:
     server = replace(server, network=_within_open_file_limit(server.network))
-    model = replace(model, config=RouterConfig(**vars(model.config), server=server))  # SHIM
     async with ModelRuntime.attach(model, processes) as runtime:
         _log_limits(server.network, runtime)
         state = AppState(server, runtime)

@@ -23,13 +23,11 @@ from lorikeet_router.config.server import (
     NetworkConfig,
     ServerConfig,
 )
-from lorikeet_router.config.shim import Cors, RouterConfig  # SHIM
 
 __all__ = [
     "VERSION",
     "AdapterConfig",
     "AuthConfig",
-    "Cors",  # SHIM
     "CorsConfig",
     "DownloadConfig",
     "GenerationConfig",
@@ -39,7 +37,6 @@ __all__ = [
     "MonitoringConfig",
     "NamedAdapter",
     "NetworkConfig",
-    "RouterConfig",  # SHIM
     "RuntimeConfig",
     "ServerConfig",
     "SourceConfig",

@@ -4,7 +4,6 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.config import aliases, values
@@ -126,27 +125,6 @@ class SourceConfig:
 
     hub_token: str | None = field(default=None, repr=False)  # the server's, found for --use-global-hf-token
     quiet_seconds: float = 1.5  # how long an adapter's files must be unchanged to count as a version
-
-    def __getattr__(self, name: str) -> Any:  # SHIM
-        if name == "cache_folder":
-            return self.adapter_cache
-        if name not in OLD_SOURCE_NAMES:
-            raise AttributeError(name)
-        return getattr(self, OLD_SOURCE_NAMES[name])
-
-
-OLD_SOURCE_NAMES = {  # SHIM
-    "cache_folder": "adapter_cache",
-    "roots": "adapter_root",
-    "default_source": "default_adapter_source",
-    "allowed": "allowed_adapter_sources",
-    "buckets": "allowed_s3_buckets",
-    "cache_bytes": "adapter_cache_size",
-    "max_adapter_bytes": "max_adapter_size",
-    "downloads_at_once": "max_concurrent_downloads",
-    "download_seconds": "adapter_download_timeout",
-    "refresh_seconds": "adapter_refresh_interval",
-}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,18 @@
 """The settings that decide who may call, and what a name in a request means."""
 
 from lorikeet_router.api.http.routes import ROUTES
-from lorikeet_router.config import Cors
 from tests.support.http_app import source_config
 
 GENERATE = {"inputs": "Hi", "parameters": {"max_new_tokens": 1}}
 COMPLETE = {"prompt": "Hi", "max_tokens": 1}
 SITE = "https://app.test"
-CORS = Cors((SITE,), ("post",), ("x-sent",), ("x-model-id",), credentials=True)
+CORS = {
+    "cors_allow_origin": (SITE,),
+    "cors_allow_method": ("post",),
+    "cors_allow_header": ("x-sent",),
+    "cors_expose_header": ("x-model-id",),
+    "cors_allow_credentials": True,
+}
 
 
 def test_only_the_key_as_a_bearer_will_do(client_with):
@@ -38,7 +43,7 @@ def test_by_default_no_site_is_allowed(client):
 
 
 def test_a_named_site_passes_the_preflight_without_the_key(client_with):
-    client = client_with(api_key="sesame", cors=CORS)
+    client = client_with(api_key="sesame", **CORS)
 
     def preflight(origin=SITE, method="POST", headers="authorization, content-type, x-sent"):
         asked = {"access-control-request-method": method, "access-control-request-headers": headers}
@@ -53,7 +58,7 @@ def test_a_named_site_passes_the_preflight_without_the_key(client_with):
 
 
 def test_served_names_are_listed_and_mean_the_base_model(client_with):
-    client = client_with(served_names=("phi", "small"))
+    client = client_with(served_model_name=("phi", "small"))
     assert [card["id"] for card in client.get("/v1/models").json()["data"]] == ["phi", "small"]
     for asked, answered in ((None, "phi"), ("small", "small"), ("org/base", "org/base")):
         response = client.post("/v1/completions", json=COMPLETE | {"model": asked})
@@ -62,7 +67,7 @@ def test_served_names_are_listed_and_mean_the_base_model(client_with):
 
 def test_the_default_source_holds_unless_a_request_names_another(client_with, hub, tmp_path):
     hub.publish("org/adapter")
-    with client_with(sources=source_config(tmp_path, default_source="local")) as client:
+    with client_with(sources=source_config(tmp_path, default_adapter_source="local")) as client:
         body = COMPLETE | {"model": "org/adapter"}
         assert client.post("/v1/completions", json=body).status_code == 404
         assert hub.requests == []

@@ -69,7 +69,7 @@ def test_a_full_server_says_when_to_retry_before_it_reads_the_body(start, engine
 
 
 def test_a_tenant_at_its_limit_leaves_the_rest_to_others(start, engine):
-    client = start(tenants=(Tenant("acme", ("a",), (), 1), Tenant("zed", ("z",), ())))
+    client = start(tenant_keys=(Tenant("acme", ("a",), (), 1), Tenant("zed", ("z",), ())))
     engine.script = [70, STALL]
 
     def status(key):

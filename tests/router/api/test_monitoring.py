@@ -124,7 +124,7 @@ def test_promtool_objects_only_to_the_colon_in_the_gateways_names(client_with, t
         return done.returncode, sorted((done.stdout + done.stderr).splitlines())
 
     write_adapter(tmp_path / "adapters" / ODD)
-    with client_with(api_key="own", tenants=(Tenant("acme", ("a",), ("*",)),)) as client:
+    with client_with(api_key="own", tenant_keys=(Tenant("acme", ("a",), ("*",)),)) as client:
         assert generate(client, {"authorization": "Bearer a"}, adapter_id=ODD).status_code == 200
         page = client.get("/metrics", headers={"authorization": "Bearer own"}).text.splitlines(keepends=True)
     assert len(page) > 500 and check(line for line in page if "vllm:" not in line) == (0, [])
@@ -142,7 +142,7 @@ def test_promtool_takes_the_alerts_in_the_docs_and_their_series_exist(client, tm
 
 
 def test_a_request_gets_one_line_with_its_id_and_no_secret(client_with, pirate, lines, caplog):
-    with client_with(tenants=(Tenant("acme", ("s3cret",), ("pirate",)),)) as client:
+    with client_with(tenant_keys=(Tenant("acme", ("s3cret",), ("pirate",)),)) as client:
         key = {"authorization": "Bearer s3cret"}
         ids = [
             response.headers["x-request-id"]

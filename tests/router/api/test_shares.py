@@ -23,7 +23,7 @@ CAPPED, GREEDY, QUIET = (
 @pytest.fixture
 def admission(tmp_path):
     limits = {"max_concurrent_requests": 1024, "payload_limit": 2_000_000}
-    return Admission(make_configs(tmp_path, tenants=(CAPPED, GREEDY, QUIET), **limits)[1])
+    return Admission(make_configs(tmp_path, tenant_keys=(CAPPED, GREEDY, QUIET), **limits)[1])
 
 
 def fill(take):
@@ -58,7 +58,7 @@ def test_a_tenant_without_a_limit_leaves_places_for_others(admission):
 
 
 def test_the_only_tenant_may_take_every_place(tmp_path):
-    admission = Admission(make_configs(tmp_path, tenants=(GREEDY,), max_concurrent_requests=8)[1])
+    admission = Admission(make_configs(tmp_path, tenant_keys=(GREEDY,), max_concurrent_requests=8)[1])
     with ExitStack() as held:
         assert fill(lambda: held.enter_context(admission.prompts(Caller(GREEDY), 1))) == 8
 

@@ -21,7 +21,7 @@ def start(client_with, tokenizer, tmp_path):
     with ExitStack() as stack:
 
         def start(**changes):
-            config = {"tenants": TENANTS, "api_key": "own", "admin_key": "admin"} | changes
+            config = {"tenant_keys": TENANTS, "api_key": "own", "admin_key": "admin"} | changes
             client = stack.enter_context(client_with(chatty, **config))
             client.portal.call(client.app.state.server.runtime.registry.preload)
             return client
@@ -117,7 +117,7 @@ def test_tenants_have_the_base_model_and_the_default_adapter(start):
     [
         ({}, ["a", "own"], "admin"),
         ({"admin_key": None}, ["a"], "own"),
-        ({"api_key": None, "tenants": ()}, ["anyone"], "admin"),
+        ({"api_key": None, "tenant_keys": ()}, ["anyone"], "admin"),
     ],
 )
 def test_only_the_admin_loads_and_unloads(start, changes, refused, admin):
@@ -132,6 +132,6 @@ def test_only_the_admin_loads_and_unloads(start, changes, refused, admin):
 
 
 def test_no_key_reaches_the_hub(start, hub):
-    for changes, key in (({}, "a"), ({"api_key": None, "tenants": ()}, "admin")):
+    for changes, key in (({}, "a"), ({"api_key": None, "tenant_keys": ()}, "admin")):
         assert generate(start(**changes), key, adapter_id="acme/remote").status_code == 424
     assert {authorization for *_, authorization in hub.requests} == {None}

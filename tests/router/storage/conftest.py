@@ -47,7 +47,7 @@ def roots(tmp_path):
 
 @pytest.fixture
 def start(tmp_path, roots):
-    return lambda **changes: Server(source_config(tmp_path, **{"roots": roots} | changes))
+    return lambda **changes: Server(source_config(tmp_path, **{"adapter_root": roots} | changes))
 
 
 @pytest.fixture

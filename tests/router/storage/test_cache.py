@@ -17,7 +17,7 @@ SIZE = sum(map(len, ADAPTER.values()))
 def test_the_longest_unused_goes_and_never_one_that_any_server_holds(start, hub):
     for name in "abcd":
         hub.publish(f"org/{name}")
-    one, other = start(cache_bytes=2 * SIZE), start(cache_bytes=2 * SIZE)
+    one, other = start(adapter_cache_size=2 * SIZE), start(adapter_cache_size=2 * SIZE)
     a, b, _, c = (one.find(f"org/{name}").folder for name in "abac")
     assert (a.exists(), b.exists(), c.exists()) == (True, False, True)
 
@@ -30,7 +30,7 @@ def test_the_longest_unused_goes_and_never_one_that_any_server_holds(start, hub)
             one.find("org/b")
     assert one.weights("org/b") == b"weights"
     with pytest.raises(AdapterError, match="and the disk cache"):
-        start(cache_bytes=SIZE - 1).find("org/c")
+        start(adapter_cache_size=SIZE - 1).find("org/c")
 
 
 def test_two_servers_share_one_download(start, hub):

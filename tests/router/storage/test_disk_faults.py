@@ -45,7 +45,7 @@ def test_a_failing_cache_is_named_and_resident_adapters_go_on(
     tmp_path, roots, hub, monkeypatch, stall, clock, fault
 ):
     resident, copies = set(), tmp_path / "copies"
-    sources = Resolver(source_config(tmp_path, roots=roots), resident.__contains__)
+    sources = Resolver(source_config(tmp_path, adapter_root=roots), resident.__contains__)
     hub.publish("org/hot")
     for name in ("hot", *"abcdefghijkl"):
         write_adapter(roots[0] / name)
@@ -127,7 +127,7 @@ def test_requests_share_one_open_file_and_kept_versions_take_few(start, hub, roo
         return sum(link.endswith(".lease") and link.startswith(str(tmp_path)) for link in links)
 
     monkeypatch.setattr("resource.getrlimit", lambda _: (8, 8))
-    server, releases = start(cache_bytes=5 * SIZE), []
+    server, releases = start(adapter_cache_size=5 * SIZE), []
     for name in "abcdefg":
         hub.publish(f"org/{name}")
     with ExitStack() as leases:
@@ -148,7 +148,7 @@ def test_requests_share_one_open_file_and_kept_versions_take_few(start, hub, roo
 
 
 def test_one_tenant_leaves_room_in_the_cache_for_others(start, hub):
-    sources = start(cache_bytes=4 * SIZE).sources
+    sources = start(adapter_cache_size=4 * SIZE).sources
     for name in "abcd":
         hub.publish(f"org/{name}")
 
@@ -168,7 +168,7 @@ def test_one_tenant_leaves_room_in_the_cache_for_others(start, hub):
 def test_one_tenants_downloads_leave_a_turn_and_end_with_their_requests(start, hub, tmp_path, monkeypatch):
     monkeypatch.setattr(transfer, "STALL_SECONDS", 600)
     monkeypatch.setattr(adapter_cache, "LINGER_SECONDS", 0)
-    sources, hub.stalled = start(downloads_at_once=2).sources, {f"org/{name}" for name in "abc"}
+    sources, hub.stalled = start(max_concurrent_downloads=2).sources, {f"org/{name}" for name in "abc"}
     for repo in (*hub.stalled, "org/quick"):
         hub.publish(repo)
     hub.flowing.clear()

@@ -82,7 +82,7 @@ def test_a_stalled_download_times_out_and_the_next_try_works(start, hub, monkeyp
     hub.publish("org/a")
     hub.flowing.clear()
     with pytest.raises(AdapterError, match=r"within 0\.1 seconds; .*--adapter-download-timeout"):
-        start(download_seconds=0.1).find("org/a")
+        start(adapter_download_timeout=0.1).find("org/a")
     server = start()
     with monkeypatch.context() as patch, pytest.raises(AdapterError, match=r"silent for 0\.05 seconds"):
         patch.setattr(transfer, "IDLE_TIMEOUT_SECONDS", 0.05)
@@ -99,7 +99,7 @@ def test_downloads_take_turns_and_a_stalled_one_gives_up_its_own(start, hub, roo
         hub.publish(repo)
     hub.stalled = {"org/slow"}
     hub.flowing.clear()
-    sources = start(downloads_at_once=1).sources
+    sources = start(max_concurrent_downloads=1).sources
 
     async def scenario():
         slow = asyncio.create_task(sources.resolve(AdapterName("org/slow")))

@@ -57,12 +57,16 @@ def test_the_request_and_the_operator_restrict_the_search(start, hub, roots):
     with pytest.raises(AdapterNotFoundError, match="no adapter root"):
         start().find("org/a", "local")
     with pytest.raises(AdapterNotFoundError, match="no adapter root"):
-        start(allowed=("local",)).find("org/a")
+        start(allowed_adapter_sources=("local",)).find("org/a")
     with pytest.raises(AdapterNotFoundError, match="'hub' is turned off"):
-        start(allowed=("local",)).find("org/a", "hub")
+        start(allowed_adapter_sources=("local",)).find("org/a", "hub")
     assert hub.requests == []
     write_adapter(roots[0] / "org/a")
-    assert start().find("org/a", "hub").source == start(allowed=("hub",)).find("org/a").source == "hub"
+    assert (
+        start().find("org/a", "hub").source
+        == start(allowed_adapter_sources=("hub",)).find("org/a").source
+        == "hub"
+    )
 
 
 def test_a_malformed_id_never_reaches_the_hub(server, hub):

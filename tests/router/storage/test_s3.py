@@ -35,13 +35,13 @@ def s3(monkeypatch):
 
 
 def test_fifty_requests_and_every_spelling_share_one_download(start, s3):
-    server = start(roots=TEAM)
+    server = start(adapter_root=TEAM)
     (files,) = server.find_at_once("s3://adapters/team/a", 50)
     assert (files.source, files.private) == ("s3", False)
     assert {path.name: path.read_bytes() for path in files.folder.iterdir()} == ADAPTER
     for name in [("a",), ("a", "s3"), ("a", "local"), ("adapters/team/a/", "s3")]:
         assert server.find(*name) == files
-    assert start(buckets=TEAM, default_source="hub").find("s3://adapters/team/a") == files
+    assert start(allowed_s3_buckets=TEAM, default_adapter_source="hub").find("s3://adapters/team/a") == files
     assert sorted(s3.downloads) == sorted(ADAPTER)
 
 
@@ -52,8 +52,8 @@ def test_only_what_the_operator_names_is_asked_for(start, s3):
     with pytest.raises(AdapterNotFoundError, match="S3 is off until"):
         start().find("s3://adapters/team/a")
     with pytest.raises(AdapterNotFoundError, match="'s3' is turned off"):
-        start(buckets=TEAM, allowed=("local",)).find("s3://adapters/team/a")
-    server = start(roots=TEAM)
+        start(allowed_s3_buckets=TEAM, allowed_adapter_sources=("local",)).find("s3://adapters/team/a")
+    server = start(adapter_root=TEAM)
     for name in (
         "s3://secrets/team/a",
         "s3://adapters/team-b",
@@ -70,7 +70,7 @@ def test_only_what_the_operator_names_is_asked_for(start, s3):
 
 
 def test_the_hub_comes_after_a_root_and_an_upload_is_found_at_once(start, s3, hub):
-    server = start(roots=TEAM)
+    server = start(adapter_root=TEAM)
     hub.publish("org/a")
     assert server.find("org/a").source == "hub"
     with pytest.raises(AdapterNotFoundError):
@@ -80,7 +80,7 @@ def test_the_hub_comes_after_a_root_and_an_upload_is_found_at_once(start, s3, hu
 
 
 def test_a_new_upload_takes_effect_once_it_is_at_rest(start, s3, clock):
-    server = start(roots=TEAM)
+    server = start(adapter_root=TEAM)
     clock.ahead = -600  # so that the next look is due when the upload is fresh
     old = server.find("a")
     s3.put("adapters/team/a", {WEIGHTS: b"new, beside the old config"})
@@ -103,12 +103,12 @@ def test_a_repair_needs_no_wait_in_a_prefix_that_a_flag_names(s3, tmp_path):
 
 def test_an_object_replaced_during_the_download_never_gets_the_old_version(start, s3):
     s3.faults = [lambda: s3.put("adapters/team/a", {WEIGHTS: b"WEIGHTS"})]
-    assert start(roots=TEAM).find("a") == start(roots=TEAM).find("a")
-    assert start(roots=TEAM).weights("a") == b"WEIGHTS"
+    assert start(adapter_root=TEAM).find("a") == start(adapter_root=TEAM).find("a")
+    assert start(adapter_root=TEAM).weights("a") == b"WEIGHTS"
 
 
 def test_faults_fail_one_try_and_a_cached_copy_outlasts_an_outage(start, s3):
-    server = start(roots=TEAM)
+    server = start(adapter_root=TEAM)
     for s3.status, s3.faults, message in [
         ("403 Forbidden", [], "refuses the server's credentials"),
         ("503 Slow Down", [], "no usable answer"),
@@ -119,9 +119,9 @@ def test_faults_fail_one_try_and_a_cached_copy_outlasts_an_outage(start, s3):
         assert s3.url not in str(raised.value)
     files = server.find("a")
     with pytest.raises(AdapterNotFoundError, match="no such bucket"):
-        start(buckets=(S3Address("absent"),)).find("s3://absent/a")
+        start(allowed_s3_buckets=(S3Address("absent"),)).find("s3://absent/a")
     s3.status = "503 Slow Down"
-    assert start(roots=TEAM).find("a") == files
+    assert start(adapter_root=TEAM).find("a") == files
 
 
 def test_a_profile_and_loraxs_endpoint_variable(start, s3, monkeypatch, tmp_path):
@@ -132,7 +132,7 @@ def test_a_profile_and_loraxs_endpoint_variable(start, s3, monkeypatch, tmp_path
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"{s3.url}/elsewhere")
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)
-    start(roots=TEAM).find("a")
+    start(adapter_root=TEAM).find("a")
     assert all("Credential=from-profile/" in authorization for *_, authorization in s3.requests)
 
 
@@ -142,7 +142,7 @@ def test_a_workloads_identity(start, s3, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("AWS_ENDPOINT_URL_STS", s3.url)
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)
-    server = start(roots=TEAM)
+    server = start(adapter_root=TEAM)
     with pytest.raises(AdapterError, match="credentials"):
         server.find("a")
     (tmp_path / "identity").write_text("a dummy identity")
@@ -188,10 +188,10 @@ def test_retry_after_is_honoured_and_passed_on(start, s3, monkeypatch):
     monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
     s3.slow_downs = ["120"]
     with pytest.raises(AdapterError, match="try again in 120 seconds") as raised:
-        start(roots=TEAM).find("a")
+        start(adapter_root=TEAM).find("a")
     assert raised.value.retry_after == 120
     s3.slow_downs = ["7"]
-    assert start(roots=TEAM).weights("a") == b"weights"
+    assert start(adapter_root=TEAM).weights("a") == b"weights"
     assert [pause for pause in pauses if pause] == [7]
 
 
@@ -199,7 +199,7 @@ def test_odd_keys_hide_no_adapter(start, s3):
     odd = ["logs//run.txt", "/doubled", "", "tab\there", "bell\a", "100%+é &", "x/../y"]
     for key in odd:
         s3_backends["123456789012"]["aws"].put_object("adapters", f"team/a/{key}", b"")
-    assert start(roots=TEAM).weights("a") == b"weights"
+    assert start(adapter_root=TEAM).weights("a") == b"weights"
 
     async def keys():
         return {key async for key in S3Client().keys(TEAM[0], "a/")}
@@ -210,7 +210,7 @@ def test_odd_keys_hide_no_adapter(start, s3):
 def test_an_adapter_is_found_behind_a_page_of_other_keys(start, s3, monkeypatch):
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
     s3.put("adapters/team/a", dict.fromkeys("012", b""))
-    assert start(roots=TEAM).weights("a") == b"weights"
+    assert start(adapter_root=TEAM).weights("a") == b"weights"
     assert sum(path == "/adapters" for _, path, _ in s3.requests) == 3
 
 
@@ -235,7 +235,7 @@ def test_requests_are_signed_as_boto3_signs_them(s3, monkeypatch):
 def test_a_runs_checkpoints(start, s3, clock):
     for step, files in {9: ADAPTER, 10: ADAPTER | {WEIGHTS: b"ten"}, 11: {WEIGHTS: b"eleven"}}.items():
         s3.put(f"adapters/team/run/checkpoint-{step}", files)
-    server, run = start(roots=TEAM), "s3://adapters/team/run"
+    server, run = start(adapter_root=TEAM), "s3://adapters/team/run"
     with pytest.raises(AdapterNotFoundError, match="checkpoint-11, checkpoint-10, checkpoint-9"):
         server.find("run")
     with pytest.raises(LaunchError, match="checkpoint-11, checkpoint-10, checkpoint-9"):
@@ -248,11 +248,11 @@ def test_a_runs_checkpoints(start, s3, clock):
 
 
 def test_a_load_sees_an_upload_at_once_for_every_spelling_and_takes_no_outage_copy(start, s3):
-    server = start(roots=TEAM)
+    server = start(adapter_root=TEAM)
     assert server.weights("a") == server.weights("s3://adapters/team/a") == b"weights"
     s3.put("adapters/team/a", {WEIGHTS: b"newer"})
     assert server.weights("a", fresh=True) == server.weights("s3://adapters/team/a") == b"newer"
     s3.status = "503 Slow Down"
     with pytest.raises(AdapterError, match="no usable answer"):
         server.find("a", fresh=True)
-    assert start(roots=TEAM).weights("a") == b"newer"
+    assert start(adapter_root=TEAM).weights("a") == b"newer"

@@ -157,7 +157,7 @@ def test_loading_an_id_does_not_change_what_it_means(client, engine, hub, tmp_pa
 
 def test_a_name_cannot_hide_a_folder_that_is_not_searched_first_or_not_yet_whole(start, tmp_path, adapters):
     (adapters["b"] / "adapter_model.safetensors").unlink()
-    client = start(sources=source_config(tmp_path, default_source="hub"))
+    client = start(sources=source_config(tmp_path, default_adapter_source="hub"))
     statuses = [load(client, name, "a/", adapter_source="local").status_code for name in "abc"]
     assert statuses == [400, 400, 200]
 

@@ -19,7 +19,7 @@ from tests.support.mock_s3 import serve_mock_s3
 
 TENANTS = (Tenant("acme", ("a",), ("acme",)), Tenant("zed", ("z",), ("zed", "zed/", "z-*")))
 ACME, ZED, OWN = ({"authorization": f"Bearer {key}"} for key in ("a", "z", "own"))
-KEYED = {"tenants": TENANTS, "api_key": "own"}
+KEYED = {"tenant_keys": TENANTS, "api_key": "own"}
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +56,7 @@ def test_the_roots_are_listed_nested_after_the_base_and_without_being_read(start
         (root / link).symlink_to(target)
     for name in ("run", "second"):
         write_adapter(tmp_path / "more" / name)
-    client = start(sources=source_config(tmp_path, roots=(root, tmp_path / "more", tmp_path / "none")))
+    client = start(sources=source_config(tmp_path, adapter_root=(root, tmp_path / "more", tmp_path / "none")))
     ids = ["a b/é", "run", "run/best", "run/checkpoint-2", "second"]
     assert (available(client), model_ids(client), listed(client)) == ((ids, False), ["org/base", *ids], {})
     assert engine.checked == []
@@ -87,7 +87,9 @@ def test_a_stalled_root_costs_one_thread_and_hides_no_other(start, save, tmp_pat
 
     monkeypatch.setattr(roots, "_read_folder", stalling)
     monkeypatch.setattr(listing, "_TIMEOUT_SECONDS", 0)
-    client = start(sources=source_config(tmp_path, roots=(tmp_path / "stalled", tmp_path / "adapters")))
+    client = start(
+        sources=source_config(tmp_path, adapter_root=(tmp_path / "stalled", tmp_path / "adapters"))
+    )
     wait_until(lambda: stalls and available(client) == (["sql"], True))
     assert (model_ids(client), len(stalls)) == (["org/base", "sql"], 1)
     release.set()
@@ -105,7 +107,7 @@ def test_a_tenant_sees_its_own_however_many_the_others_have(start, save, monkeyp
 
 def test_an_s3_root_is_listed_and_a_tenants_part_even_if_the_scan_is_cut(start, tmp_path, monkeypatch):
     files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
-    sources = source_config(tmp_path, roots=(S3Address("adapters", ("team",)),))
+    sources = source_config(tmp_path, adapter_root=(S3Address("adapters", ("team",)),))
     with serve_mock_s3(monkeypatch) as s3:
         for name in ("team/acme/1", "team/acme/2", "team/acme/3", "team/z-1", "team/zed/run/sql", "teams/x"):
             s3.put(f"adapters/{name}", files)
@@ -135,7 +137,7 @@ def test_every_listed_name_works_wherever_a_name_is_taken(start, engine, save, t
     save("run/checkpoint-2", "a,b")
     folder = write_adapter(tmp_path / "outside", b"flagged")
     named = (NamedAdapter("flagged", AdapterName(str(folder)), folder),)
-    client = start(served_names=("gpt",), named_adapters=named)
+    client = start(served_model_name=("gpt",), named_adapters=named)
     base, *names = model_ids(client)
     assert (base, names) == ("gpt", ["flagged", "a,b", "run/checkpoint-2"])
     for name in ("gpt", "org/base"):
@@ -156,7 +158,7 @@ def test_every_listed_name_works_wherever_a_name_is_taken(start, engine, save, t
 def test_a_served_name_means_the_default_adapter_unless_a_root_has_it(start, engine, save):
     save("sql", "default")
     named = (NamedAdapter("default", AdapterName("default")),)
-    client = start(served_names=("gpt", "sql"), named_adapters=named, default_adapter="default")
+    client = start(served_model_name=("gpt", "sql"), named_adapters=named, default_adapter="default")
     for name, expected in {"gpt": b"default", "org/base": None, "sql": b"sql"}.items():
         assert (generate(client, adapter_id=name).status_code, weights(engine)) == (200, expected)
 

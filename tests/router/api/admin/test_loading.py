@@ -148,7 +148,7 @@ def test_a_flag_can_pin(start, engine, root):
 def test_a_name_keeps_its_last_version_when_its_folder_is_pruned(start, served, hub, tmp_path, root, name):
     folder = write_adapter(root / "run/checkpoint-2", b"first")
     named = (NamedAdapter(name, AdapterName(str(folder)), folder),) if name == "flagged" else ()
-    client = start(sources=source_config(tmp_path, cache_bytes=3500), named_adapters=named)
+    client = start(sources=source_config(tmp_path, adapter_cache_size=3500), named_adapters=named)
     if not named:
         assert load(client, name, "run/checkpoint-2").status_code == 200
     write_adapter(folder, last := b"last" * 250)
@@ -168,7 +168,7 @@ def test_a_name_keeps_its_last_version_when_its_folder_is_pruned(start, served, 
 
 
 def test_a_name_outlives_its_prefix_in_s3(start, served, tmp_path, monkeypatch):
-    sources = source_config(tmp_path, roots=(S3Address("adapters"),), refresh_seconds=0)
+    sources = source_config(tmp_path, adapter_root=(S3Address("adapters"),), adapter_refresh_interval=0)
     with serve_mock_s3(monkeypatch) as s3:
         s3.put(
             "adapters/run/checkpoint-2", {"adapter_config.json": b"{}", "adapter_model.safetensors": b"s3"}
@@ -184,7 +184,7 @@ def test_a_name_outlives_its_prefix_in_s3(start, served, tmp_path, monkeypatch):
 
 def test_a_name_closes_with_its_repository(start, hub, tmp_path):
     hub.publish("org/open")
-    client = start(sources=source_config(tmp_path, refresh_seconds=0))
+    client = start(sources=source_config(tmp_path, adapter_refresh_interval=0))
     assert load(client, "mine", "org/open", pinned=True).status_code == 200
     hub.tokens["org/open"] = {"owner"}
     assert generate(client, adapter_id="mine").status_code == 424

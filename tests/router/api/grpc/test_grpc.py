@@ -223,7 +223,7 @@ def test_the_key_guards_what_it_guards_over_rest(start):
 
 def test_a_tenant_is_confined_as_over_rest(start, engine, caplog):
     caplog.set_level(logging.INFO, "lorikeet_router")
-    stub = start(api_key="sesame", tenants=(Tenant("acme", ("k",), ("acme",)),)).stub
+    stub = start(api_key="sesame", tenant_keys=(Tenant("acme", ("k",), ("acme",)),)).stub
     key, own = [("authorization", "Bearer k"), ("x-request-id", "r1")], [("authorization", "Bearer sesame")]
     request = messages.GenerateRequest(inputs="a", parameters={"adapter_id": "pirate"})
     stub.Generate(request, metadata=own)

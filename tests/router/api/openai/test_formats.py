@@ -82,6 +82,6 @@ def test_a_format_reaches_the_engine(client):
 
 
 def test_grammars_can_be_turned_off(tmp_path, engine, tokenizer):
-    with TestClient(make_app(tmp_path, engine, tokenizer, grammars=False)) as client:
+    with TestClient(make_app(tmp_path, engine, tokenizer, disable_grammar_support=True)) as client:
         response = client.post("/v1/completions", json={"prompt": "a", "guided_regex": "a"})
     assert (response.status_code, "--disable-grammar-support" in response.text) == (422, True)

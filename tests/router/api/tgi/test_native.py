@@ -255,7 +255,7 @@ def test_what_best_of_excludes(client, engine):
 
 
 def test_typical_p_and_the_servers_watermark_reach_the_job(client_with, engine):
-    client = client_with(watermark=Watermark(0.25, 4))
+    client = client_with(watermark_gamma=0.25, watermark_delta=4)
     post(client, typical_p=0.5)
     post(client, watermark=True)
     seen = [(job.sampling.temperature, job.sampling.typical_p, job.sampling.watermark) for job in engine.jobs]
