@@ -50,7 +50,7 @@ def _typed(placeholder: str, annotation: Any, complaint: str, **bounds: float) -
         from pydantic import Field, TypeAdapter, ValidationError  # --help shouldn't wait for this import
 
         try:
-            return TypeAdapter(Annotated[annotation, Field(**bounds)]).validate_python(text)  # type: ignore[call-overload]
+            return TypeAdapter(Annotated[annotation, Field(**bounds)]).validate_python(text)
         except ValidationError:
             raise ValueError(f"{text!r} is {complaint}") from None
 
