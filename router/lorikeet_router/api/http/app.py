@@ -54,7 +54,7 @@ class _Endpoint:
             await send({"type": "websocket.close"})
             return
         exchange, route = Exchange(self._state, scope, receive, send), self._routes.get(scope["method"])
-        if route is not None and route.method == "POST":
+        if route is not None and route.method != "GET":
             await exchange.post(route.handler, route.runs_prompts)
             return
         try:

@@ -36,6 +36,8 @@ class Exchange:
     A GET's handler returns a response.
     """
 
+    has_grown: Callable[[int], None]  # a PUT's handler calls it with the bytes that it holds in memory
+
     def __init__(self, state: AppState, scope: Scope, receive: Receive, send: Send) -> None:
         self.state = state
         self.http = HttpRequest(scope, receive)
@@ -87,6 +89,10 @@ class Exchange:
             admission.require_room(caller)  # so that a full server doesn't even read the body
         with ExitStack() as held:
             has_grown = held.enter_context(admission.request(caller))
+            if http.method != "POST":  # not cancelled by a hang-up, so that a change is never left half made
+                self.has_grown = has_grown
+                await handler(self)
+                return True
             self.body = await read_json(http, self.state.config.network.payload_limit, has_grown)
             adopt_bearer(self.body, caller)
             if http.scope["query_string"]:

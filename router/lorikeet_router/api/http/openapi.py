@@ -111,7 +111,7 @@ def _described(route: Route, schemas: Schemas, has_key: bool) -> Json:
             for caption, body in route.examples.items()
         }
         content = {"schema": schemas[route.body, "validation"], "examples": examples}
-        described["requestBody"] = {"required": True, "content": {"application/json": content}}
+        described["requestBody"] = {"required": True, "content": {route.body_media_type: content}}
         failures = _ON_EVERY_POST | failures
     error = schemas[dialect_at(route.path).error_schema, "serialization"]
     described["responses"] = {"200": _success(route, schemas, error)} | {

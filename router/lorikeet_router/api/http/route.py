@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
 
 from lorikeet_router.api.http.exchange import Handler
 
@@ -13,17 +14,19 @@ GENERATION_FAILURES = {
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """A POST if it has a `body`, and otherwise a GET."""
+    """A POST if it has a `body`, and otherwise a GET, unless `verb` says otherwise."""
 
     path: str
     handler: Handler
     summary: str = ""  # without one, the route is left out of the OpenAPI document
     _: KW_ONLY
+    verb: Literal["PUT", "DELETE"] | None = None  # the handler then reads any body itself
     needs_key: bool = True
     runs_prompts: bool = True  # if so, a full server refuses the POST before it reads the body
 
     # The rest is for the OpenAPI document. `body`, `reply` and `event` are types that pydantic can describe.
     body: object = None
+    body_media_type: str = "application/json"
     reply: object = None
     event: object = None  # of a stream
     examples: Mapping[str, object] = field(default_factory=dict)  # bodies, by their captions
@@ -33,4 +36,4 @@ class Route:
 
     @property
     def method(self) -> str:
-        return "GET" if self.body is None else "POST"
+        return self.verb or ("GET" if self.body is None else "POST")
