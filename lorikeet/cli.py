@@ -36,6 +36,7 @@ def main() -> None:
         sys.exit(bench(argparse.Namespace(**arguments)))
     if (model := arguments.pop("model", None)) is not None:
         arguments["--model"] = [*arguments["--model"], model]
+    _take_model_from_keys(arguments)
     if (adapter := arguments.pop("adapter", None)) is not None:
         arguments["--adapter-id"] = [adapter]
     verifying = arguments.pop("verify", False)
@@ -81,6 +82,16 @@ def _run(command: str, settings: Settings) -> None:
         run = partial(verify, settings.runtime)
     adopt_hub_log()  # after the imports, in which the hub's client sets its log up
     run()
+
+
+def _take_model_from_keys(arguments: dict[str, Any]) -> None:
+    """Read `--api-key KEY MODEL` as one key and the model, if nothing else names a model."""
+    is_named = os.environ.get("MODEL_ID") or any(
+        arguments[name] for name in ("--model", "--model-id", "--config")
+    )
+    is_one_flag = sum(_with_hyphens(word).partition("=")[0] == "--api-key" for word in sys.argv) == 1
+    if not is_named and is_one_flag and len(arguments["--api-key"]) == 2:
+        arguments["--model"] = [arguments["--api-key"].pop()]
 
 
 def _with_hyphens(word: str) -> str:

@@ -76,7 +76,7 @@ class Server:
         return found
 
     def wait_until_ready(self):
-        self.url = self.wait_for(r"Ready on (http://\S+)\n")[1]
+        self.url = self.wait_for(r"Ready on (https?://\S+)\n")[1]
 
     def wait_for_exit(self):
         """Return the exit status, once no process and no socket folder is left."""

@@ -7,15 +7,23 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from lorikeet.config import vllm
 from lorikeet.config.other_servers import FOREIGN, REFUSED, Foreign
 from lorikeet.config.rules import Notice, reconcile
 from lorikeet.config.settings import SECTIONS, Settings
-from lorikeet_router.config import AuthConfig, CorsConfig, GenerationConfig, NetworkConfig
+from lorikeet_router.config import (
+    AuthConfig,
+    CorsConfig,
+    GenerationConfig,
+    ModelConfig,
+    NetworkConfig,
+    ServerConfig,
+)
 from lorikeet_router.config.flag import Flag, Kind, flags_of, variable_of
-from lorikeet_router.config.values import SWITCH
+from lorikeet_router.config.values import FILE, SWITCH
 from lorikeet_router.errors import LaunchError
 
 logger = logging.getLogger(__name__)
@@ -24,18 +32,28 @@ logger = logging.getLogger(__name__)
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.*")
 _ROWS = (*FOREIGN, *vllm.FOREIGN)
 _FOREIGN_KINDS = {name: row.kind for row in _ROWS for name in row.names.split()}
-_FOREIGN_VARIABLES = {variable_of(name) for row in FOREIGN for name in row.names.split()}
+_OTHER_VARIABLES = {variable_of(name) for row in FOREIGN for name in row.names.split()} | {vllm.KEY_VARIABLE}
 _KEYWORD_FLAGS = {
     name
     for names in (*(flag.spellings for flag in flags_of(Settings)), *vllm.SPELLINGS.values(), _FOREIGN_KINDS)
     for name in names
-    if name.startswith("--") and not name.startswith("--no-")
+    if name.startswith("--")
 }
+_ABOUT_CONFIG = "A YAML file of flags, as in `port: 8000`. The command line and variables win over it"
+_SERVER_FIELDS = {
+    flag.field for section in ServerConfig.__annotations__.values() for flag in flags_of(section)
+}
+# These describe one checkpoint, so the items under `models` don't inherit them.
+_CHECKPOINT_FIELDS = {flag.field for flag in flags_of(ModelConfig)} - {"dtype", "quantize"}
+_CHECKPOINT_FIELDS |= {"adapter_id", "preloaded_adapter_ids", "lora_adapters", "lora_modules"}
+
+Texts = Mapping[str, list[str]]  # by the name of a flag or a variable
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Add every flag. argparse only collects their texts, so that flags and variables are parsed alike."""
     ours = set()
+    parser.add_argument("--config", **_options("--config", FILE, _ABOUT_CONFIG))
     for section in SECTIONS:
         group = parser.add_argument_group(section.__doc__)
         for flag in flags_of(section):
@@ -67,35 +85,81 @@ def _options(spelling: str, kind: Kind, meaning: str) -> dict[str, Any]:
 def read_settings(
     arguments: Mapping[str, list[str]], environment: Mapping[str, str], *, serving: bool = True
 ) -> tuple[Settings, list[Notice]]:
-    """Parse each flag's texts, or else its variable. Notices are returned, as the log isn't set up yet."""
-    notices = []
-    texts = {  # by the name of a flag or a variable
-        name: [vllm.VALUES.get(name, {}).get(text, text) for text in given]
-        for name, given in arguments.items()
-    }
-    flags = flags_of(Settings)
-    variables = {name for flag in flags for name in flag.variables} | _FOREIGN_VARIABLES
-    for name in sorted(variables | {vllm.KEY_VARIABLE}):
+    """Read the command line, then the environment, then the file of --config.
+
+    Notices are returned, as the log isn't set up yet.
+    """
+    notices: list[Notice] = []
+    variables = {}
+    for name in sorted({name for flag in flags_of(Settings) for name in flag.variables} | _OTHER_VARIABLES):
         text = environment.get(name, "")
         if name.endswith("PORT") and _SERVICE_LINK.fullmatch(text):
             notices.append((logging.INFO, f"{name} is ignored: {text} is a service's address, not a port"))
         elif text:  # charts and compose files leave a variable empty to unset it
-            texts[name] = [text]
+            variables[name] = [text]
+    layers, items = [_in_our_words(arguments), variables], []
+    if paths := arguments.get("--config"):
+        from lorikeet.config.file import read_config_file  # other starts shouldn't wait for PyYAML
 
+        flags, models = read_config_file(_value("--config", FILE, paths))
+        layers, items = [*layers, _checked(flags)], list(map(_checked, models))
+    values, origins = _parse(layers, notices)
+    if not items:
+        return _settings(values, origins, environment, serving, notices), notices
+
+    own = _CHECKPOINT_FIELDS & values.keys()
+    if own and "model_id" not in own:
+        raise LaunchError(
+            f"{origins[min(own)]} is about one model; put it in that model's item under `models`"
+        )
+    every = [_settings(values, origins, environment, serving, notices)] if own else []
+    inherited = {field: value for field, value in values.items() if field not in own}
+    for number, item in enumerate(items, start=1):
+        its_values, its_origins = _parse([item], notices)
+        if "model_id" not in its_values:
+            raise LaunchError(f"item {number} under `models` names no model; give it a `model-id`")
+        for field in sorted(_SERVER_FIELDS & its_values.keys()):
+            raise LaunchError(
+                f"{its_origins[field]} is the server's, and not a model's; move it out of `models`"
+            )
+        its_origins = {field: origins[field] for field in inherited if field in origins} | its_origins
+        every.append(_settings(inherited | its_values, its_origins, environment, serving, notices))
+    return replace(every[0], models=tuple(one.runtime for one in every)), list(dict.fromkeys(notices))
+
+
+def _parse(layers: list[Texts], notices: list[Notice]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return each field's value from the first layer that sets it, and the flag or variable that did."""
     for name in _FOREIGN_KINDS:
-        notices += _judge_foreign(name, texts)
+        notices += _judge_foreign(
+            name, {key: texts for one in layers[::-1] for key, texts in one.items() if texts}
+        )
     values, origins = {}, {}
-    for flag in flags:
-        names = _given(texts, [*flag.spellings, *vllm.SPELLINGS.get(flag.field, ())])
-        names = names or _given(texts, flag.variables)
-        if flag.field == "api_key" and not names and (names := _given(texts, [vllm.KEY_VARIABLE])):
-            notices.append((logging.INFO, f"{vllm.KEY_VARIABLE} is the server's key"))
-        if names:
+    for flag in flags_of(Settings):
+        spellings = [*flag.spellings, *vllm.SPELLINGS.get(flag.field, ()), *flag.variables]
+        for texts in layers:
+            names = _given(texts, spellings)
+            if flag.field == "api_key" and not names and (names := _given(texts, [vllm.KEY_VARIABLE])):
+                notices.append((logging.INFO, f"{vllm.KEY_VARIABLE} is the server's key"))
+            if not names:
+                continue
             values[flag.field], origins[flag.field] = _agreed_value(flag, names, texts), names[0]
             if not flag.kind.repeats and len(set(texts[names[0]])) > 1:
                 notices.append(
                     (logging.INFO, f"{names[0]} is given more than once, and only the last counts")
                 )
+            if flag.field == "tenant_keys":
+                values["tenants_file"] = _value(names[0], FILE, texts[names[0]])
+            break
+    return values, origins
+
+
+def _settings(
+    values: dict[str, Any],
+    origins: dict[str, str],
+    environment: Mapping[str, str],
+    serving: bool,
+    notices: list[Notice],
+) -> Settings:
     if not serving or values.get("download_only"):
         unused = [
             origins[flag.field]
@@ -107,7 +171,28 @@ def read_settings(
             unused.append(origins["download_only"])
         notices += [(logging.INFO, f"{name} is ignored: no server is started") for name in unused]
     settings, remarks = reconcile(Settings(**values), origins, environment)
-    return settings, notices + remarks
+    notices += remarks
+    return settings
+
+
+def _in_our_words(given: Texts) -> Texts:
+    return {
+        name: [vllm.VALUES.get(name, {}).get(text, text) for text in texts] for name, texts in given.items()
+    }
+
+
+def _checked(given: Texts) -> Texts:
+    """Refuse unknown names among flags that didn't go through argparse, and resolve those with `no-`."""
+    checked = {}
+    for name, texts in given.items():
+        if name not in _KEYWORD_FLAGS:
+            near = difflib.get_close_matches(name, _KEYWORD_FLAGS, n=1)
+            advice = f"did you mean {variable_of(near[0]).lower()}?" if near else "see lorikeet serve --help"
+            raise LaunchError(f"unknown setting {variable_of(name).lower()} ({advice})")
+        if name.startswith("--no-"):
+            texts = ["false"] if texts and _value(name, SWITCH, texts) else []
+        checked[name] = texts
+    return _in_our_words(checked)
 
 
 def settings_from_keywords(**flags: object) -> Settings:
@@ -118,18 +203,14 @@ def settings_from_keywords(**flags: object) -> Settings:
     """
     arguments = {}
     for keyword, value in flags.items():
-        if (name := "--" + keyword.replace("_", "-")) not in _KEYWORD_FLAGS:
-            near = difflib.get_close_matches(name, _KEYWORD_FLAGS, n=1)
-            advice = f"did you mean {variable_of(near[0]).lower()}?" if near else "see lorikeet serve --help"
-            raise LaunchError(f"unknown setting {keyword} ({advice})")
         items = value if isinstance(value, list | tuple) else [value]
-        arguments[name] = [
+        arguments["--" + keyword.replace("_", "-")] = [
             json.dumps(item, default=str) if isinstance(item, dict | bool) else str(item)
             for item in items
             if item is not None
         ]
     gpus = {name: text for name, text in os.environ.items() if name.endswith("_VISIBLE_DEVICES")}
-    settings, notices = read_settings(arguments, gpus)
+    settings, notices = read_settings(_checked(arguments), gpus)
     for level, notice in notices:
         logger.log(level, "%s", notice)
     return settings

@@ -46,7 +46,7 @@ def reconcile(
             f"{origins['allowed_adapter_sources']} leaves out the default source, "
             f"{settings.default_adapter_source}; add it, or choose another default"
         )
-    notices = [*_migration_notices(settings, origins, environment), *_missing_keys(settings, environment)]
+    notices = [*_migration_notices(settings, origins, environment), *_key_notices(settings, environment)]
     notices += [
         (logging.WARNING, f"{origins[field]} has no effect: {reason}")
         for fields, is_idle, reason in _without_effect(settings)
@@ -79,6 +79,8 @@ def _refuse_contradictions(settings: Settings, origins: Origins) -> None:
         raise LaunchError(
             f"{said('adapter_memory')} contradicts {said('adapter_memory_fraction')}; leave one out"
         )
+    if settings.ssl_keyfile and not settings.ssl_certfile:
+        raise LaunchError(f"{origins['ssl_keyfile']} needs its certificate; add --ssl-certfile")
     if settings.cors_allow_credentials and "*" in settings.cors_allow_origin:
         raise LaunchError(
             f"with {origins['cors_allow_credentials']}, any site could call in its visitors' names; "
@@ -90,12 +92,16 @@ def _refuse_shared_keys(settings: Settings, origins: Origins) -> None:
     """A key with two owners would give the less trusted one the other's rights."""
     owners = {key: f"the tenant {one.name}" for one in settings.tenant_keys for key in one.keys}
     for field in ("api_key", "admin_key"):
-        if (key := getattr(settings, field)) and owners.setdefault(key, origins[field]) != origins[field]:
-            raise LaunchError(f"{origins[field]} and {owners[key]} share a key; give each its own")
+        for key in getattr(settings, field):
+            if owners.setdefault(key, origins[field]) != origins[field]:
+                raise LaunchError(f"{origins[field]} and {owners[key]} share a key; give each its own")
 
 
-def _missing_keys(settings: Settings, environment: Mapping[str, str]) -> Iterator[Notice]:
-    if environment.get("ADMIN_KEY") == "" and settings.admin_key is None:
+def _key_notices(settings: Settings, environment: Mapping[str, str]) -> Iterator[Notice]:
+    for name in ("API_KEY", "ADMIN_KEY"):
+        if (count := len(environment.get(name, "").split())) > 1:  # it may have been meant as one passphrase
+            yield logging.INFO, f"{name} has spaces, so each of its {count} words is a key"
+    if environment.get("ADMIN_KEY") == "" and not settings.admin_key:
         yield logging.WARNING, "ADMIN_KEY is empty, so loading and unloading need no key of their own"
     if environment.get("TENANT_KEYS") == "" and not settings.tenant_keys:
         yield logging.WARNING, "TENANT_KEYS is empty, so there are no tenants"

@@ -24,6 +24,10 @@ class Settings(
 ):
     """Every flag's value. The rules between flags read this, and everything else gets sections."""
 
+    models: tuple[
+        RuntimeConfig, ...
+    ] = ()  # all models to serve, if --config lists any; `runtime` is the first
+
     @property
     def runtime(self) -> RuntimeConfig:
         is_plain = not self.json_output and self.log_level <= logging.INFO  # as a shard writes it by itself

@@ -95,6 +95,4 @@ FOREIGN = (
         REFUSED,
         "only tensors are sharded; use --num-shard, or several servers",
     ),
-    Foreign("--ssl-keyfile --ssl-certfile", REFUSED, "the server speaks plain HTTP; put a proxy before it"),
-    Foreign("--config", REFUSED, "no file of flags is read; give them on the command line, or as variables"),
 )

@@ -30,6 +30,9 @@ def make_configs(folder, **flags):
     """A RuntimeConfig and a ServerConfig with small limits. Keywords are flags, or fields of the first."""
     fields = {name: flags.pop(name) for name in RuntimeConfig.__annotations__ if name in flags}
     folders = {"adapter_cache": folder / "copies", "adapter_root": (folder / "adapters",)}
+    flags |= {
+        name: (flags[name],) if flags[name] else () for name in ("api_key", "admin_key") if name in flags
+    }
     settings = Settings(**_SMALL | folders | flags)
     return replace(settings.runtime, **fields), settings.server
 

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import os
+import signal
 import threading
 from pathlib import Path
 
-from lorikeet.commands.serve.listener import listen
+from lorikeet.commands.serve.listener import check_certificate, listen
 from lorikeet_router.config import VERSION, HardwareConfig, RuntimeConfig, ServerConfig
 from lorikeet_router.errors import AdapterError, LaunchError
 from lorikeet_router.startup.inspection import inspect_model
@@ -24,6 +25,9 @@ def serve(config: RuntimeConfig, server: ServerConfig) -> None:
     if server.downloads.download_only:
         _download(config)
         return
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the server handles it; the shards inherit this
+    if server.network.ssl_certfile is not None:
+        check_certificate(server.network.ssl_certfile, server.network.ssl_keyfile)
     # A port that is taken is reported now, not after a download. It is closed again while the model loads,
     # so that a probe is refused and not kept waiting.
     with listen(server.network.hostname, server.network.port):

@@ -1,7 +1,9 @@
-"""The socket that the HTTP server listens on."""
+"""The socket that the HTTP server listens on, and its TLS files."""
 
 import errno
 import socket
+import ssl
+from pathlib import Path
 
 from lorikeet_router.errors import LaunchError
 
@@ -29,6 +31,24 @@ def listen(hostname: str, port: int, flag: str = "--port") -> socket.socket:
         ) from error
 
 
-def url_of(listener: socket.socket) -> str:
+def check_certificate(certificate: Path, key: Path | None) -> None:
+    """Refuse unusable TLS files now, and not after the model has loaded."""
+
+    def refuse_password() -> str:  # or OpenSSL would ask for it on the terminal
+        raise LaunchError("the TLS key is encrypted; remove its passphrase with 'openssl pkey'")
+
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, refuse_password)
+    except OSError as error:
+        cause = getattr(error, "reason", None) or error.strerror
+        raise LaunchError(
+            f"the TLS files can't be used ({cause}); give --ssl-certfile a certificate in PEM format, "
+            "and --ssl-keyfile its own private key"
+        ) from error
+
+
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+    return (
+        f"{scheme}://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"{scheme}://{host}:{port}"
+    )

@@ -19,6 +19,7 @@ from lorikeet_router.api.http.app import create_app
 from lorikeet_router.api.http.connection import Connection
 from lorikeet_router.api.http.middleware import DrainMiddleware
 from lorikeet_router.api.state import AppState
+from lorikeet_router.auth.reloading import TenantsWatcher
 from lorikeet_router.config import NetworkConfig, ServerConfig
 from lorikeet_router.engine.processes import ShardProcesses
 from lorikeet_router.errors import LaunchError
@@ -34,7 +35,7 @@ _FAREWELL_SECONDS = 2  # for sending their errors to the requests that outlast t
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, shutdown_seconds: int) -> None:
+    def __init__(self, app: ASGIApp, shutdown_seconds: int, tls: NetworkConfig | None = None) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
@@ -43,6 +44,8 @@ class _HttpServer(uvicorn.Server):
                 log_config=None,
                 access_log=False,
                 timeout_graceful_shutdown=shutdown_seconds,
+                ssl_certfile=tls.ssl_certfile if tls else None,
+                ssl_keyfile=tls.ssl_keyfile if tls else None,
             )
         )
 
@@ -94,7 +97,7 @@ async def _serve_until_stopped(
     """The first signal drains the open requests within the grace period, and a second ends them at once."""
     loop, listener = asyncio.get_running_loop(), listen(network.hostname, network.port)
     app, stopping = DrainMiddleware(create_app(state)), asyncio.Event()
-    http, grace = _HttpServer(app, _FAREWELL_SECONDS), network.graceful_termination_timeout
+    http, grace = _HttpServer(app, _FAREWELL_SECONDS, network), network.graceful_termination_timeout
 
     def on_signal() -> None:
         if not stopping.is_set():
@@ -112,6 +115,8 @@ async def _serve_until_stopped(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal)
+    tenants = TenantsWatcher(state.config.auth, state.update_keys)
+    loop.add_signal_handler(signal.SIGHUP, tenants.request_reload)
     engine_task.add_done_callback(lambda _: stopping.set())
     grpc = []
     if network.grpc_port is not None:
@@ -122,9 +127,12 @@ async def _serve_until_stopped(
             raise LaunchError(f"{error}; stop what uses the port, or choose another --grpc-port") from error
         grpc.append(rpc.serve_until(stopping))
     gc.freeze()  # or a full collection would walk the tokenizer's tables while streams wait
-    logger.info("Playground: %s/ui", url_of(listener))
-    logger.info("Ready on %s", url_of(listener))
+    url = url_of(listener, "https" if network.ssl_certfile else "http")
+    logger.info("Playground: %s/ui", url)
+    logger.info("Ready on %s", url)
+    watching = asyncio.create_task(tenants.run())
     await asyncio.gather(http.serve([listener]), close_port_once_drained(), *grpc)
+    watching.cancel()
 
 
 def _within_open_file_limit(network: NetworkConfig) -> NetworkConfig:

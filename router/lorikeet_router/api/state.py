@@ -1,9 +1,10 @@
 """The state that a server's HTTP routes and its gRPC service share."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from lorikeet_router.auth.keys import Caller, Keys
-from lorikeet_router.config import ServerConfig
+from lorikeet_router.config import AuthConfig, ServerConfig
 from lorikeet_router.monitoring.monitor import Monitor
 from lorikeet_router.pipeline.admission import Admission
 from lorikeet_router.pipeline.context import RequestContext
@@ -19,6 +20,11 @@ class AppState:
         self.keys = Keys(config.auth, runtime.config.default_adapter)
         self.admission = Admission(config)
         self.monitor = Monitor(config, runtime)
+
+    def update_keys(self, auth: AuthConfig) -> None:
+        self.config = replace(self.config, auth=auth)
+        self.keys.update(auth)
+        self.admission.set_callers(auth)
 
     def new_context(self, route: str, caller: Caller | None, headers: Mapping[str, str]) -> RequestContext:
         """`caller` is None if the route needs no key, or the key was refused."""

@@ -23,6 +23,12 @@ class NetworkConfig:
     grpc_port: int | None = flag(
         None, values.PORT, "Also serve gRPC, on this port of --hostname. With 0, a free one is picked"
     )
+    ssl_certfile: Path | None = flag(
+        None, values.FILE, "Serve HTTPS, and gRPC over TLS, with the certificate chain in this PEM file"
+    )
+    ssl_keyfile: Path | None = flag(
+        None, values.FILE, "The certificate's private key, as a PEM file", "in --ssl-certfile"
+    )
     max_concurrent_requests: int = flag(
         1024, values.COUNT, "The most requests that run or wait at once. Further ones get status 429"
     )
@@ -36,23 +42,29 @@ class NetworkConfig:
 class AuthConfig:
     """Keys"""
 
-    api_key: str | None = flag(
-        None,
-        values.KEY,
-        "Require this bearer token on every route but the health checks and the playground's page",
+    api_key: tuple[str, ...] = flag(
+        (),
+        values.KEYS,
+        "Require this bearer token on every route but the health checks and the playground's page. "
+        "Several are separated by spaces",
         secret=True,
     )
-    admin_key: str | None = flag(
-        None, values.KEY, "The only key that may load and unload adapters", "--api-key", secret=True
+    admin_key: tuple[str, ...] = flag(
+        (), values.ADMIN_KEYS, "The only keys that may load and unload adapters", "--api-key", secret=True
     )
     tenant_keys: tuple[Tenant, ...] = flag(
-        (), values.TENANTS, "A TOML file of tenants, each with its own keys, adapters and prefix cache"
+        (),
+        values.TENANTS,
+        "A TOML file of tenants, each with its own keys, adapters and prefix cache. "
+        "It is read again when it changes, and on SIGHUP",
     )
+
+    tenants_file: Path | None = None  # where `tenant_keys` was read from
 
     @property
     def needs_keys(self) -> bool:
         """Whether requests need a key. An admin key alone guards only loading and unloading."""
-        return self.api_key is not None or bool(self.tenant_keys)
+        return bool(self.api_key or self.tenant_keys)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -120,10 +120,11 @@ def _template(text: str) -> str:
         raise ValueError(f"{text!r} can't be read as text ({error})") from None
 
 
-def _key(text: str) -> str:
-    if not KEY_PATTERN.fullmatch(text.strip()):  # a mounted secret often ends with a newline
-        raise ValueError("a key is one or more visible ASCII characters, without spaces")
-    return text.strip()
+def _keys(text: str) -> tuple[str, ...]:
+    keys = tuple(text.split())  # a comma can be part of a key
+    if not keys or not all(map(KEY_PATTERN.fullmatch, keys)):
+        raise ValueError("a key is one or more visible ASCII characters")
+    return keys
 
 
 def _collector(text: str) -> str | None:
@@ -185,7 +186,8 @@ SOURCE = one_of("hub", "local", "s3")
 SOURCES = Kind("local,hub,s3", lambda text: tuple(map(SOURCE.parse, _words(text) or [text])), repeats=True)
 NEW_FOLDER = Kind("DIR", lambda text: _path(text, bool, "folder's name"))
 TEMPLATE = Kind("FILE|TEXT", _template)
-KEY = Kind("KEY", _key)
+KEYS = Kind("KEY", _keys, repeats=True, nargs="+")
+ADMIN_KEYS = Kind("KEY", _keys, repeats=True)
 TENANTS = Kind("FILE", lambda text: read_tenants(FILE.parse(text)))
 COLLECTOR = Kind("URL", _collector)
 ORIGINS = Kind("URL,...", _origins, repeats=True)

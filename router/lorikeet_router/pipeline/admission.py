@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lorikeet_router.auth.keys import Caller
-from lorikeet_router.config import ServerConfig
+from lorikeet_router.config import AuthConfig, ServerConfig
 from lorikeet_router.errors import InvalidRequestError, OverloadedError
 
 STALL_SECONDS = 60.0  # how long a client may keep its place without sending or reading
@@ -38,7 +38,11 @@ class Admission:
         self._prompts = _Budget(self._limit)
         self._bytes = _Budget(_LARGE_BODIES * config.network.payload_limit)
         self._open_requests: Counter[str] = Counter()
-        self._is_shared = len(config.auth.tenant_keys) + (config.auth.api_key is not None) > 1
+        self.set_callers(config.auth)
+
+    def set_callers(self, auth: AuthConfig) -> None:
+        """Shares apply only if there is more than one kind of caller."""
+        self._is_shared = len(auth.tenant_keys) + bool(auth.api_key) > 1
 
     def require_room(self, caller: Caller, count: int = 1) -> None:
         """Refuse `count` more prompts unless the server and the caller's tenant have room for them."""

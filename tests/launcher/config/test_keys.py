@@ -35,7 +35,7 @@ def test_the_file_is_read_also_as_windows_saves_it(parse, file):
             Tenant("acme", ("s3cret", "older-s3cret"), ("acme/", "café-*"), 8),
             Tenant("zed", ("zeds-s3cret",), ()),
         )
-        assert settings.admin_key == "admins-s3cret" and "s3cret" not in repr(settings)
+        assert settings.admin_key == ("admins-s3cret",) and "s3cret" not in repr(settings)
     with pytest.raises(LaunchError, match="is not UTF-8"):
         parse("--tenant-keys", file(FILE, "utf-16"))
 

@@ -165,7 +165,7 @@ def test_a_prompt_may_be_longer_than_a_step(parse):
         ("--max-num-seqs 9 --max-concurrent-requests 8", {}, "--max-num-seqs has no effect"),
         ("--env --log-level warning", {}, "--env has no effect"),
         ("--source hub", {}, "--source is ignored"),
-        ("--api-key a --api-key b", {}, "only the last counts"),
+        ("--port 1 --port 2", {}, "only the last counts"),
         ("--download-only --port 80", {}, "--port is ignored"),
         ('--lora-modules {"name":"a","path":"b","base_model_name":"c"}', {}, "base_model_name in"),
     ],

@@ -34,9 +34,7 @@ def test_what_changes_nothing_gets_a_line(read):
     assert {notice.split()[0] for notice in notices} == {flag.partition("=")[0] for flag in line.split()}
 
 
-@pytest.mark.parametrize(
-    "flag", ["--tokenizer=org/t", "--load-format=dummy", "--pipeline-parallel-size=12", "--ssl-keyfile=a.pem"]
-)
+@pytest.mark.parametrize("flag", ["--tokenizer=org/t", "--load-format=dummy", "--pipeline-parallel-size=12"])
 def test_what_would_change_something_is_refused_with_a_remedy(parse, flag):
     with pytest.raises(LaunchError, match=r" is refused: .+; .+"):
         parse(flag)
@@ -50,8 +48,8 @@ def test_they_have_no_variables(read):
 
 def test_its_key_still_closes_the_server(read, parse):
     settings, notices = read(VLLM_API_KEY="sesame")
-    assert (settings.api_key, notices) == ("sesame", ["VLLM_API_KEY is the server's key"])
-    assert parse(VLLM_API_KEY="sesame", API_KEY="ours").api_key == "ours"
+    assert (settings.api_key, notices) == (("sesame",), ["VLLM_API_KEY is the server's key"])
+    assert parse(VLLM_API_KEY="sesame", API_KEY="ours").api_key == ("ours",)
 
 
 def test_the_model_as_an_operand_and_underscores(monkeypatch):

@@ -39,6 +39,7 @@ class _Reflection(reflection.aio.ReflectionServicer):
 class RpcServer:
     def __init__(self, state: AppState, port: int, grace_seconds: float) -> None:
         self._engine = state.runtime.engine
+        self._network = state.config.network
         self._port = port
         self._grace_seconds = grace_seconds
         options = [
@@ -57,7 +58,13 @@ class RpcServer:
         """Return the address that it listens on. Raises OSError if it can't."""
         host = f"[{host}]" if ":" in host else host
         try:
-            port = self._server.add_insecure_port(f"{host}:{self._port}")
+            if (certificate := self._network.ssl_certfile) is None:
+                port = self._server.add_insecure_port(f"{host}:{self._port}")
+            else:
+                pair = (self._network.ssl_keyfile or certificate).read_bytes(), certificate.read_bytes()
+                port = self._server.add_secure_port(
+                    f"{host}:{self._port}", grpc.ssl_server_credentials([pair])
+                )
         except RuntimeError as error:
             raise OSError(f"gRPC can't listen on {host}:{self._port}") from error
         await self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
