@@ -117,7 +117,7 @@ def test_a_chat_template_is_a_file_or_its_text(parse, tmp_path):
 def test_the_key_is_never_shown(parse):
     settings = parse(API_KEY="sesame\n")
     assert settings.api_key == ("sesame",) and "sesame" not in repr(settings)
-    for key in ("", "open sesame"):
+    for key in ("", "sesame\u00e9"):
         with pytest.raises(LaunchError, match="visible ASCII") as caught:
             parse("--api-key", key)
         assert "sesame" not in str(caught.value)
