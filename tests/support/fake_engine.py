@@ -45,6 +45,8 @@ class FakeEngine:
         self.labels = {}  # the `weights` given to `write_adapter` -> the labels of that adapter's head
         self.pooled = []  # (job, pooling)
         self.checks_stall = False
+        self.is_paused = False
+        self.controls = []  # the calls of `pause` and `reset_prefix_cache`
         self.refusal = None  # given a folder, returns the error for `check_adapter` to raise
 
     @property
@@ -82,6 +84,16 @@ class FakeEngine:
 
     def unload_adapter(self, ref):
         self.unloaded.append(ref)
+
+    async def pause(self, mode):
+        self.is_paused = True
+        self.controls.append(mode)
+
+    def resume(self):
+        self.is_paused = False
+
+    def reset_prefix_cache(self, recompute_running=False):
+        self.controls.append("reset running" if recompute_running else "reset")
 
     def submit(self, job):
         self.streams.append(FakeStream(job, self.script, self.logprob))

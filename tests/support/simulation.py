@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import zlib
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -62,8 +63,12 @@ def next_token(tokens, seen, seed, mask):
     return followers[-1] if followers and draw % 7 else allowed[draw % len(allowed)]
 
 
-def cache_entry(digest, token, cache, limits, rotary_length):
-    """Like a real key and value, it depends on the adapter, its frequencies and the entries that it sees."""
+def cache_entry(digest, token, cache, limits, rotary_length, job):
+    """Like a real key and value, it depends on the adapter, its frequencies and the entries that it sees.
+
+    It also depends on the tenant and the salt, so that a block shared across those gives a wrong answer.
+    """
+    token += zlib.crc32((job.tenant + job.cache_salt.upper()).encode(errors="replace")) << 8
     rotary, earlier = limits.rotary, cache[max(0, len(cache) + 1 - limits.attention_span) :]
     row = max(0, max(rotary_length, len(cache) + 1) - rotary.switch) if rotary.switch else 0
     return hash((int.from_bytes(digest or b"\1"), token, min(row, 1) if rotary.recomputes else row, *earlier))
@@ -80,7 +85,7 @@ def solo_run(job, limits):
             cache = []
         for token in tokens[len(cache) :]:
             digest = digest_of(job.adapter) if len(cache) >= adapter_from else None
-            cache.append(cache_entry(digest, token, cache, limits, len(tokens)))
+            cache.append(cache_entry(digest, token, cache, limits, len(tokens), job))
         if not answer:
             outputs = cache.copy()
         answer.append(
@@ -94,7 +99,7 @@ def solo_run(job, limits):
 class ShardSequence:
     tokens: list
     adapter: int | None
-    seed: int
+    job: Job
     rotary_length: int
     adapter_from: int
     scored: range
@@ -132,7 +137,7 @@ class FakeShard:
             self.sequences[start.sequence] = ShardSequence(
                 list(start.tokens),
                 start.adapter,
-                start.job.sampling.seed,
+                start.job,
                 start.rotary_length,
                 start.adapter_from,
                 range(0) if start.score_from is None else range(start.score_from, len(start.job.prompt) - 1),
@@ -158,7 +163,11 @@ class FakeShard:
         )
         cache = [self.slots[slot] for slot in slots[: work.position]]
         for position in range(work.position, len(slots)):
-            cache.append(cache_entry(digest, tokens[position], cache, self.limits, sequence.rotary_length))
+            cache.append(
+                cache_entry(
+                    digest, tokens[position], cache, self.limits, sequence.rotary_length, sequence.job
+                )
+            )
             self.slots[slots[position]] = cache[-1]
         scored = [
             SampledToken(sequence.tokens[at + 1], cache[at])
@@ -177,7 +186,7 @@ class FakeShard:
             return [PoolingOutput(sequence.pooled)]
         for drafts, draft in enumerate([*work.drafts, None]):
             mask, seen = work.masks and work.masks[drafts], cache[end + drafts - 1 : end + drafts]
-            sequence.tokens.append(next_token(sequence.tokens, seen, sequence.seed, mask))
+            sequence.tokens.append(next_token(sequence.tokens, seen, sequence.job.sampling.seed, mask))
             results.append(SampledToken(sequence.tokens[-1], seen[0]))
             if sequence.tokens[-1] != draft:
                 break
@@ -210,6 +219,16 @@ class Simulation:
     def cancel(self, number):
         self.scheduler.cancel(number)
         self.endings.setdefault(number, "cancelled")
+
+    def pause(self, mode):
+        self.scheduler.pause(mode, self.now)
+        if mode == "abort":
+            for number in self.open:
+                count = len(self.answers[number]) + 1
+                self.jobs[number] = replace(self.jobs[number], max_new_tokens=count)
+
+    def resume(self):
+        self.scheduler.resume(self.now)
 
     def kill_shard(self):
         """What it had computed but not yet answered is lost too."""
@@ -260,6 +279,7 @@ class Simulation:
 
     def finish(self):
         """Run to the end, and check every answer and that nothing is left held."""
+        self.resume()
         self.run_until(lambda: not self.open)
         self.run_until(lambda: self._plan() or not (self._sent or self._answered or self._loading))
         for number, job in enumerate(self.jobs):

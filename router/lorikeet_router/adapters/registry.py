@@ -279,7 +279,7 @@ class AdapterRegistry:
 
     async def _install(self, named: NamedAdapter, adapter: Adapter) -> None:
         """Run one token through the adapter, which shows faults that validation can't, and then commit it."""
-        job = Job(adapter.ref.invocation or (0,), max_new_tokens=1, adapter=adapter.ref)
+        job = Job(adapter.ref.invocation or (0,), max_new_tokens=1, adapter=adapter.ref, is_probe=True)
         try:
             if adapter.traits.labels:
                 await self._engine.pool(job, "classify")

@@ -21,6 +21,7 @@ from lorikeet_router.engine.interface import (
     ModelInfo,
     Observer,
     Occupancy,
+    PauseMode,
     Pooling,
     SampledToken,
 )
@@ -38,7 +39,7 @@ from lorikeet_router.utils.sizes import format_size
 logger = logging.getLogger(__name__)
 
 _STOPPING = "the server is stopping; send the request again"
-_POLL_SECONDS = 0.05  # how often a call that waits for a restart looks again
+_POLL_SECONDS = 0.05  # how often a call that waits for a restart or a pause looks again
 _HOST_TIER_SECONDS = 0.5
 _Reply = TypeVar("_Reply")
 Restart = Callable[[ShardLostError], Awaitable[Shards]]
@@ -162,8 +163,9 @@ class Engine:
 
     async def _load(self, ref: AdapterRef) -> None:
         """Load an adapter through a minimal job, which queues and is quarantined like any other."""
+        job = Job(ref.invocation or (0,), 1, adapter=ref, tenant=current_tenant.get(), is_probe=True)
         while self._scheduler.count_users(ref) is None:
-            await self.pool(Job(ref.invocation or (0,), 1, adapter=ref, tenant=current_tenant.get()), "last")
+            await self.pool(job, "last")
 
     async def _reload_pinned(self, ref: AdapterRef) -> None:
         try:
@@ -182,6 +184,23 @@ class Engine:
         self._changed.set()
         if self._connected:
             self._tasks.create_task(drop_from_host_tier())
+
+    @property
+    def is_paused(self) -> bool:
+        return self._scheduler.is_paused
+
+    async def pause(self, mode: PauseMode) -> None:
+        self._scheduler.pause(mode, time.monotonic())
+        self._changed.set()
+        await self._wait_connected(lambda: self._scheduler.is_quiet or not self.is_paused)
+
+    def resume(self) -> None:
+        self._scheduler.resume(time.monotonic())
+        self._changed.set()
+
+    def reset_prefix_cache(self, recompute_running: bool = False) -> None:
+        self._scheduler.reset_prefix_cache(recompute_running)
+        self._changed.set()
 
     def submit(self, job: Job) -> OutputStream:
         if job.max_new_tokens < 1:

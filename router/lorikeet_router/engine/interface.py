@@ -9,6 +9,8 @@ Strategy = Literal["linear", "ties", "dare_linear", "dare_ties", "cat"]
 SignMethod = Literal["total", "frequency"]
 # The mean of the final hidden states, the last of them, or the adapter's classification head on the last.
 Pooling = Literal["mean", "last", "classify"]
+# What a pause does with the open jobs: ends them at their next token, lets them finish, or freezes them.
+PauseMode = Literal["abort", "wait", "keep"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +104,10 @@ class Job:
     prompt_logprobs: bool = False
     constraint: Constraint | None = None
     tenant: str = ""  # only jobs of the same tenant share prefix cache blocks
+    cache_salt: str = ""  # and only if their salts are equal
+    sample_group: str = ""  # unique to the samples of one prompt, which share it even without a prefix cache
+    priority: int = 0  # lower goes first, among the waiting jobs that share one part of the batch
+    is_probe: bool = False  # the server's own check of an adapter or of itself, which runs even while paused
 
 
 class SampledToken(NamedTuple):
@@ -228,6 +234,19 @@ class TokenEngine(Protocol):
 
     def unload_adapter(self, ref: AdapterRef) -> None:
         """Free the adapter's memory once it is unpinned and unused. A later job loads it again."""
+
+    @property
+    def is_paused(self) -> bool: ...
+
+    async def pause(self, mode: PauseMode) -> None:
+        """Hold new jobs back, and return once the open ones have ended or are frozen.
+
+        An aborted job finishes with "length", before it has `max_new_tokens`.
+        """
+
+    def resume(self) -> None: ...
+
+    def reset_prefix_cache(self, recompute_running: bool = False) -> None: ...
 
     def submit(self, job: Job) -> TokenStream:
         """Queue a job whose ids and lengths are within the model's limits."""

@@ -14,7 +14,7 @@ from operator import attrgetter
 
 from lorikeet_router.scheduling.blocks import BlockPool
 from lorikeet_router.scheduling.plan import SchedulerLimits
-from lorikeet_router.scheduling.queue import BY_VIRTUAL_FINISH, FairQueue
+from lorikeet_router.scheduling.queue import BY_VIRTUAL_FINISH, FairQueue, most_urgent
 from lorikeet_router.scheduling.sequence import Sequence
 from lorikeet_router.scheduling.time_slices import (
     PATIENCE,
@@ -79,7 +79,7 @@ class Batcher:
         if sequence.protected_until == math.inf and count > sequence.lost_tokens:
             sequence.protected_until = slice_end(sequence.admitted_at, now)
         size, first = self._limits.block_size, sequence.published_blocks
-        if self._limits.prefix_caching and count // size > first:
+        if sequence.cache_salt is not None and count // size > first:
             for index, key in enumerate(sequence.block_hashes(first, count // size, size), first):
                 self.pool.publish(sequence.blocks[index], key)
             sequence.published_blocks = count // size
@@ -140,7 +140,7 @@ class Batcher:
         """Admit waiting sequences, and share the step's token budget among the unfinished prompts."""
         waiting = []
         if len(self._running) < self._limits.batch_size or self._queue.is_contended:
-            waiting = list(islice(self._admissible(self._queue), self._lookahead))
+            waiting = most_urgent(islice(self._admissible(self._queue), self._lookahead))
         if waiting:
             self._preempt_dominant_group(waiting)
         prompts = [each for each in self._running if each not in self._counts and each.is_schedulable]
@@ -209,7 +209,7 @@ class Batcher:
         sequence.blocks = cached + [self.pool.take() for _ in range(self._blocks_for(sequence) - len(cached))]
         sequence.sent_tokens, sequence.published_blocks = len(cached) * self._limits.block_size, len(cached)
         sequence.admitted_at, sequence.protected_until = self._now, math.inf
-        if self._limits.prefix_caching and len(cached) < self._prompt_blocks(sequence):
+        if sequence.cache_salt is not None and len(cached) < self._prompt_blocks(sequence):
             self._prefilling.setdefault(sequence.prompt_hash, sequence)
         self._queue.take(sequence)
         insort(self._running, sequence, key=BY_VIRTUAL_FINISH)

@@ -76,6 +76,9 @@ class BlockPool:
             self._block_by_hash[content_hash] = block
             self._hash_by_block[block] = content_hash
 
+    def withdraw_all(self) -> None:
+        self.withdraw(list(self._block_by_hash))
+
     def withdraw(self, hashes: Iterable[bytes]) -> None:
         """Remove the blocks with these hashes from the prefix cache."""
         for content_hash in hashes:

@@ -78,6 +78,10 @@ class Quarantine:
     def forget(self, sequence: Sequence) -> bool:
         """Drop the record of a sequence, and return whether it was being held back."""
         self._records.pop(sequence, None)
+        return self.withdraw(sequence)
+
+    def withdraw(self, sequence: Sequence) -> bool:
+        """Let the others go on without a sequence, and return whether it was held back. Its strikes stay."""
         if sequence is self._isolated:
             self._isolated = None
         return self._held.pop(sequence, True) is None

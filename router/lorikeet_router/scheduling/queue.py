@@ -3,11 +3,12 @@
 This is self-clocked fair queueing among groups. A group is a tenant or, without tenants, an adapter. A
 sequence's virtual finish time is the count of tokens that its group will have had once it is served. So a
 busy group's requests line up far into the future, and another group's first request goes before most of them.
+A request's `priority` only reorders its own group's waiting sequences, so it wins nothing from other groups.
 """
 
 import itertools
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from operator import attrgetter
 
 from lorikeet_router.scheduling.sequence import Sequence, ShareGroup
@@ -39,10 +40,25 @@ class FairQueue:
             group.members += 1
             group.last_finish = max(self._virtual_time, group.last_finish) + _expected_tokens(sequence)
             finish = group.last_finish
+            if sequence.job.priority < group.worst_priority:
+                finish = self._pass_less_urgent(sequence, finish)
+            group.worst_priority = max(group.worst_priority, sequence.job.priority)
         else:
             finish = max(self._virtual_time, sequence.virtual_finish[0])
         sequence.virtual_finish = finish, next(self._arrivals)
         self.put_back(sequence)
+
+    def _pass_less_urgent(self, sequence: Sequence, finish: int) -> int:
+        """Move the group's less urgent sequences back by this one's tokens, and return its finish time."""
+        group, priority, tokens = sequence.group, sequence.job.priority, _expected_tokens(sequence)
+        passed = [each for each in self._waiting if each.group is group and each.job.priority > priority]
+        if not passed:
+            return finish
+        start = passed[0].virtual_finish[0] - _expected_tokens(passed[0])
+        for each in passed:
+            each.virtual_finish = each.virtual_finish[0] + tokens, each.virtual_finish[1]
+        self._waiting.sort(key=BY_VIRTUAL_FINISH)
+        return max(self._virtual_time, start + tokens)
 
     def leave(self, sequence: Sequence) -> None:
         """Remove a sequence that has ended, and charge its group for the tokens that it really had."""
@@ -79,6 +95,12 @@ class FairQueue:
             after = behind.virtual_finish[0], next(self._arrivals)
             sequence.virtual_finish = max(sequence.virtual_finish, after)
         insort(self._waiting, sequence, key=BY_VIRTUAL_FINISH)
+
+
+def most_urgent(waiting: Iterable[Sequence]) -> list[Sequence]:
+    """Leave out the sequences that wait behind a more urgent one of their own group."""
+    first: dict[ShareGroup | None, int] = {}
+    return [each for each in waiting if each.job.priority <= first.setdefault(each.group, each.job.priority)]
 
 
 def _group_key(sequence: Sequence) -> Hashable:

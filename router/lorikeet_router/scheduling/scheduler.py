@@ -2,13 +2,16 @@
 
 A job becomes a Sequence, which passes through the Quarantine (at once, unless a shard has crashed), waits in
 the AdapterPool for its adapter, and then waits and runs in the Batcher.
+
+A pause takes sequences back to before the Quarantine. They hold no blocks, adapter or place in the batch
+there, so an adapter can always be loaded meanwhile. They find their full blocks again in the prefix cache.
 """
 
 from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from lorikeet_router.engine.interface import AdapterRef, Job, Occupancy, Pooling, SampledToken
+from lorikeet_router.engine.interface import AdapterRef, Job, Occupancy, PauseMode, Pooling, SampledToken
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.scheduling.adapter_pool import AdapterPool
 from lorikeet_router.scheduling.batcher import Batcher
@@ -49,6 +52,8 @@ class _StepInFlight:
 
 class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
+        self.is_paused = False
+        self._parked: dict[Sequence, None] = {}  # frozen, and holding nothing any more
         self._limits = limits
         self._batcher = Batcher(limits)
         self._adapters = AdapterPool(limits.adapter_memory)
@@ -79,25 +84,60 @@ class Scheduler:
     def add(self, sequence_id: int, job: Job, now: float, pooling: Pooling | None = None) -> None:
         """Add a job whose tokens fit in the KV cache. Raises AdapterError if its adapter can never fit."""
         if pooling:
-            job = Job(job.prompt, 1, adapter=job.adapter, tenant=job.tenant)
+            job = replace(job, max_new_tokens=1, prompt_logprobs=False, constraint=None)
         adapter_from = _last_occurrence(job.adapter.invocation, job.prompt) if job.adapter else 0
         if adapter_from is None:  # an aLoRA that isn't invoked changes nothing
             job, adapter_from = replace(job, adapter=None), 0
         if job.adapter is not None:
             self._adapters.check_fits(job.adapter)
-        sequence = Sequence(sequence_id, job, list(job.prompt), adapter_from, pooling)
-        sequence.prompt_hash = hash((job.tenant, job.adapter, job.prompt))
+        sequence = Sequence(sequence_id, job, list(job.prompt), job.max_new_tokens, adapter_from, pooling)
+        sequence.cache_salt = job.cache_salt if self._limits.prefix_caching else job.sample_group or None
+        sequence.prompt_hash = hash((job.tenant, sequence.cache_salt, job.adapter, job.prompt))
         sequence.overdue_at = now + PATIENCE
         self._sequences[sequence_id] = sequence
         if job.constraint is not None:
             self._constrained.add(sequence)
             self._mask_requests[sequence_id] = MaskRequest(sequence_id, job.constraint, ())
-        self._quarantine.hold(sequence)
-        self._leave_quarantine()
+        if self.is_paused and not job.is_probe:
+            sequence.is_frozen, self._parked[sequence] = True, None
+        else:
+            self._quarantine.hold(sequence)
+            self._leave_quarantine()
 
     def cancel(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
             self._end(sequence)
+
+    def pause(self, mode: PauseMode, now: float) -> None:
+        """Hold new sequences back until `resume`. The open ones are dealt with once `is_quiet`."""
+        if mode == "abort":
+            self.resume(now)  # frozen sequences end too
+        self.is_paused = True
+        for sequence in self._sequences.values():
+            if mode == "abort":
+                # Ending at the next token gives every answer a last token, which carries its finish reason.
+                sequence.max_new_tokens = sequence.generated + 1
+            elif mode == "keep" and not (sequence.is_frozen or sequence.job.is_probe):
+                self._freeze(sequence)
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether nothing but probes can have an output before `resume`."""
+        return all(each in self._parked or each.job.is_probe for each in self._sequences.values())
+
+    def resume(self, now: float) -> None:
+        for sequence in self._sequences.values():
+            if sequence.is_frozen:
+                sequence.is_frozen, sequence.overdue_at = False, now + PATIENCE
+            if sequence in self._parked:
+                self._quarantine.hold(sequence)
+        self.is_paused, self._parked = False, {}
+
+    def reset_prefix_cache(self, recompute_running: bool) -> None:
+        if recompute_running:
+            for sequence in list(self._batcher.running):
+                self._evict(sequence)
+        self._batcher.pool.withdraw_all()
 
     def occupancy(self) -> Occupancy:
         running = [each.job.adapter for each in self._sequences.values() if each.blocks]
@@ -119,11 +159,8 @@ class Scheduler:
         moves = self._adapters.plan(now)
         self._queue_ready()
         for sequence in self._adapters.plan_preemptions(now, self._batcher.running):
-            if sequence.id in self._sequences and not sequence.losing_adapter:
-                sequence.losing_adapter = True
-                self._batcher.suspend(sequence)
-                self._drafting.discard(sequence)
-                self._leaving.append(sequence)
+            if sequence.id in self._sequences:
+                self._evict(sequence)
         return moves
 
     @property
@@ -248,8 +285,27 @@ class Scheduler:
         self._leaving, self._in_flight, self._drafting = [], deque(), set()
         for sequence in self._sequences.values():
             sequence.reset_after_shard_loss()
-        self._quarantine.hold_all(self._sequences.values())
+        self._parked = {each: None for each in self._sequences.values() if each.is_frozen}
+        self._quarantine.hold_all(each for each in self._sequences.values() if not each.is_frozen)
         return failures
+
+    def _evict(self, sequence: Sequence) -> None:
+        """Take away a sequence's blocks and adapter. It is queued again once the shard has released it."""
+        if not sequence.losing_adapter:
+            sequence.losing_adapter = True
+            self._batcher.suspend(sequence)
+            self._drafting.discard(sequence)
+            self._leaving.append(sequence)
+
+    def _freeze(self, sequence: Sequence) -> None:
+        sequence.is_frozen = True
+        if self._quarantine.withdraw(sequence):
+            self._parked[sequence] = None
+        elif sequence.job.adapter is not None and sequence.adapter is None:  # it waits for its adapter
+            self._release_adapter(sequence)
+            self._parked[sequence] = None
+        else:
+            self._evict(sequence)
 
     def _leave_quarantine(self) -> None:
         for sequence in self._quarantine.release():
@@ -257,7 +313,9 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence) -> None:
         """Queue a sequence for its adapter or, if it has none, for the batch."""
-        if sequence.job.adapter is None:
+        if sequence.is_frozen:
+            self._parked[sequence] = None
+        elif sequence.job.adapter is None:
             self._batcher.add(sequence)
         else:
             self._adapters.acquire(sequence, sequence.job.adapter)
@@ -311,7 +369,7 @@ class Scheduler:
 
         If a token is still in flight, the drafts only hold the next step back, and are then proposed anew.
         """
-        limits, left = self._limits, sequence.job.max_new_tokens - sequence.generated
+        limits, left = self._limits, sequence.max_new_tokens - sequence.generated
         most = min(limits.speculate, limits.draft_rows // len(self._sequences) - 1, left - 1)
         most = limits.rotary.most_drafts(len(sequence.tokens), most)
         proposer = sequence.proposer = sequence.proposer or NgramProposer()
@@ -327,18 +385,17 @@ class Scheduler:
             self._batcher.add(sequence)
 
     def _forget(self, sequence: Sequence) -> bool:
-        """Drop an ended sequence, and return whether the quarantine held it back."""
+        """Drop an ended sequence, and return whether a pause or the quarantine held it back."""
         del self._sequences[sequence.id]
         self._constrained.discard(sequence)
         self._drafting.discard(sequence)
         self._mask_requests.pop(sequence.id, None)
-        return self._quarantine.forget(sequence)
+        return self._quarantine.forget(sequence) or self._parked.pop(sequence, True) is None
 
     def _end(self, sequence: Sequence) -> None:
-        if self._forget(sequence):
-            return
+        was_held_back = self._forget(sequence)
         self._batcher.remove(sequence)
-        if sequence.losing_adapter:  # its release is already on the way
+        if was_held_back or sequence.losing_adapter:  # it holds nothing, or its release is on the way
             return
         # Its adapter is released only after the next step, since a step in flight may still use it.
         if sequence.on_shard or sequence.adapter is not None:
@@ -364,7 +421,7 @@ def _append_token(sequence: Sequence, sampled: SampledToken) -> SampledToken:
     sequence.tokens.append(sampled.id)
     if sampled.id in sequence.job.end_ids:
         return sampled._replace(finish="eos_token")
-    return sampled._replace(finish="length") if sequence.generated == sequence.job.max_new_tokens else sampled
+    return sampled._replace(finish="length") if sequence.generated == sequence.max_new_tokens else sampled
 
 
 def _make_start(sequence: Sequence) -> Start:

@@ -16,6 +16,7 @@ class ShareGroup:
 
     members: int = 0
     last_finish: int = 0
+    worst_priority: float = -math.inf  # the highest `Job.priority` that a member has had
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +24,7 @@ class Sequence:
     id: int
     job: Job
     tokens: list[int]  # the prompt, then what the shard has reported
+    max_new_tokens: int  # the job's, unless it was aborted
     adapter_from: int = 0  # the first position that its adapter acts on
     pooling: Pooling | None = None  # it then yields a vector in place of a token
     group: ShareGroup | None = None  # once its adapter is loaded
@@ -30,6 +32,7 @@ class Sequence:
     adapter: int | None = None  # the shard's id for its adapter, while that is loaded
     digest: bytes = b""  # of its adapter's weights
     rotary_length: int = 0
+    cache_salt: str | None = None  # None if its blocks stay out of the prefix cache
     prompt_hash: int = 0  # equal for sequences that would compute the same blocks for their prompts
 
     overdue_at: float = 0.0  # while it waits: from when it may preempt others
@@ -37,6 +40,7 @@ class Sequence:
     protected_until: float = math.inf  # the end of its time slice; infinite until the slice has started
     lost_tokens: int = 0  # the most that a preemption has discarded; up to here it is only recomputing
     losing_adapter: bool = False  # preempted to free its adapter, and not yet released by the shard
+    is_frozen: bool = False  # by a pause
 
     scored: int = 0  # the prompt logprobs reported so far
     proposer: NgramProposer | None = None
@@ -67,7 +71,7 @@ class Sequence:
     def uncomputed_tokens(self) -> int:
         """The tokens to compute before its next one can be sampled; 0 if the last is being sampled."""
         length = len(self.tokens) + self.tokens_in_flight
-        return length - self.sent_tokens if length - len(self.job.prompt) < self.job.max_new_tokens else 0
+        return length - self.sent_tokens if length - len(self.job.prompt) < self.max_new_tokens else 0
 
     @property
     def has_started(self) -> bool:
@@ -127,5 +131,5 @@ class Sequence:
             yield self._hashes[index]
 
     def _root_hash(self) -> bytes:
-        salt = hashlib.sha256(b"tenant " + self.job.tenant.encode(errors="surrogatepass")).digest()
+        salt = hashlib.sha256(ascii((self.job.tenant, self.cache_salt)).encode()).digest()
         return block_hash(salt, [self.rotary_length])

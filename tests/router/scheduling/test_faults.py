@@ -47,7 +47,7 @@ def test_nobody_is_blamed_beside_a_load_whose_request_has_hung_up():
     for death in range(3):
         simulation.tick()
         if death == 2:  # as if the request had come, and gone, before the trial began
-            sequence = Sequence(-1, Job((1,), 1), [1])
+            sequence = Sequence(-1, Job((1,), 1), [1], 1)
             simulation.scheduler._adapters.acquire(sequence, abandoned := adapter("abandoned"))
             simulation.tick()
             simulation.scheduler._adapters.release(sequence, abandoned)

@@ -35,6 +35,36 @@ def test_blocks_are_shared_only_within_a_tenant():
     assert hits == [0, 0, 0, 16, 16]
 
 
+def test_blocks_are_shared_only_under_one_salt_of_one_tenant():
+    simulation = Simulation(limits())
+    callers = [("", ""), ("", "a"), ("a", ""), ("a", "a"), ("", "a"), ("a", "a")]
+    hits = [cached_tokens(simulation, PROMPT, tenant=tenant, cache_salt=salt) for tenant, salt in callers]
+    assert hits == [0, 0, 0, 0, 16, 16]
+
+
+def test_a_reset_empties_the_cache():
+    simulation = Simulation(limits())
+    cached_tokens(simulation, PROMPT)
+    simulation.scheduler.reset_prefix_cache(recompute_running=False)
+    assert [cached_tokens(simulation, PROMPT) for _ in range(2)] == [0, 16]
+    simulation.finish()
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+@pytest.mark.parametrize(("length", "last_block"), [(3, 3), (4, 4), (5, 1), (18, 2)])
+def test_the_samples_of_a_prompt_share_all_but_its_last_block(prefix_caching, length, last_block):
+    simulation = Simulation(limits(prefix_caching=prefix_caching))
+    for _ in range(8):
+        simulation.submit(Job(PROMPT[:length], 1, sample_group="one"))
+    simulation.run_until(lambda: not simulation.open)
+    work = [each for step in simulation.steps for each in step.work]
+    assert sum(each.count for each in work) == length + 7 * last_block
+    assert len({tuple(each.new_blocks[:-1]) for each in work if each.new_blocks}) == 1
+    shared = length - last_block if prefix_caching else 0
+    assert cached_tokens(simulation, PROMPT[:length], sample_group="another") == shared
+    simulation.finish()
+
+
 @pytest.mark.parametrize("fields", [{"prompt_logprobs": True}, {"pooling": "mean"}], ids=str)
 def test_a_job_that_needs_every_position_fills_the_cache_but_does_not_read_it(fields):
     simulation = Simulation(limits())

@@ -29,6 +29,20 @@ def random_job(rng, prefixes, adapters, longest):
     )
 
 
+def with_trainers_fields(job, rng):
+    salt, priority = rng.choice(["", "v2"]), rng.choice([0, 0, -1, 5])
+    return replace(job, cache_salt=salt, priority=priority, is_probe=rng.random() < 0.05)
+
+
+def use_controls(simulation, rng, load):
+    if rng.random() < load / 20:
+        simulation.pause(rng.choice(["abort", "wait", "keep", "keep"]))
+    elif simulation.scheduler.is_paused and rng.random() < 0.15:
+        simulation.resume()
+    if rng.random() < load / 50:
+        simulation.scheduler.reset_prefix_cache(recompute_running=rng.random() < 0.5)
+
+
 def simulate(seed, jobs=80):
     rng = random.Random(seed)
     sizes = limits(
@@ -52,11 +66,13 @@ def simulate(seed, jobs=80):
         adapters.append(adapter(name, invocation=tuple(tokens)))
     simulation, load = Simulation(sizes, rng), rng.choice([0.05, 0.3, 1.0])
     scheduler, simulation.tick_seconds = simulation.scheduler, rng.choice([0.01, 0.1, 1.0])
+    has_trainer = seed % 5 == 0
     while len(simulation.jobs) < jobs:
         if rng.random() < load:
             job = random_job(rng, prefixes, adapters, sizes.block_size * sizes.block_count)
             if job.adapter and job.adapter.size_bytes > 100 - sum(e.size_bytes for e in scheduler.pins):
                 job = replace(job, adapter=None)
+            job = with_trainers_fields(job, rng) if has_trainer else job
             simulation.submit(job, "mean" if rng.random() < 0.1 else None)
         if rng.random() < load / 5 and (ref := rng.choice(adapters)):
             if ref in scheduler.pins:
@@ -69,6 +85,8 @@ def simulate(seed, jobs=80):
         # A sequence that is alone at three deaths, with no token between them, would rightly be blamed.
         if rng.random() < load / 20 and not simulation.scheduler._quarantine._records:
             simulation.kill_shard()
+        if has_trainer:
+            use_controls(simulation, rng, load)
         simulation.tick()
     simulation.finish()
     return simulation

@@ -14,7 +14,7 @@ from lorikeet_router.errors import RequestError
 _UNHEALTHY = Failure(503, "healthcheck", "unhealthy")
 _STARTUP_SECONDS = 25  # far above one step, and below the timeout of the chart's probe
 # It has a tenant of its own, so that a queue of the base model's requests doesn't delay it.
-_FIRST_TOKEN = Job((0,), max_new_tokens=1, tenant="\0startup")
+_FIRST_TOKEN = Job((0,), max_new_tokens=1, tenant="\0startup", is_probe=True)
 
 
 async def live(exchange: Exchange) -> Response:
