@@ -33,11 +33,11 @@ class InferenceStub(object):
 
     A call fails with one of these statuses, and the trailing metadata `error-type` has REST's name for the failure:
     INVALID_ARGUMENT     a bad field, or a length over its limit
-    NOT_FOUND            no such adapter
+    NOT_FOUND            no such adapter or model
     FAILED_PRECONDITION  the adapter was refused, or couldn't be fetched
     RESOURCE_EXHAUSTED   too many requests at once, or a message over the size limit
     UNAUTHENTICATED      the key is missing or wrong
-    UNAVAILABLE          the server is stopping
+    UNAVAILABLE          the server is stopping, or the model is loading or has failed
     INTERNAL             the model's step failed
     buf:lint:ignore SERVICE_SUFFIX
     """
@@ -83,11 +83,11 @@ class InferenceServicer(object):
 
     A call fails with one of these statuses, and the trailing metadata `error-type` has REST's name for the failure:
     INVALID_ARGUMENT     a bad field, or a length over its limit
-    NOT_FOUND            no such adapter
+    NOT_FOUND            no such adapter or model
     FAILED_PRECONDITION  the adapter was refused, or couldn't be fetched
     RESOURCE_EXHAUSTED   too many requests at once, or a message over the size limit
     UNAUTHENTICATED      the key is missing or wrong
-    UNAVAILABLE          the server is stopping
+    UNAVAILABLE          the server is stopping, or the model is loading or has failed
     INTERNAL             the model's step failed
     buf:lint:ignore SERVICE_SUFFIX
     """
@@ -171,11 +171,11 @@ class Inference(object):
 
     A call fails with one of these statuses, and the trailing metadata `error-type` has REST's name for the failure:
     INVALID_ARGUMENT     a bad field, or a length over its limit
-    NOT_FOUND            no such adapter
+    NOT_FOUND            no such adapter or model
     FAILED_PRECONDITION  the adapter was refused, or couldn't be fetched
     RESOURCE_EXHAUSTED   too many requests at once, or a message over the size limit
     UNAUTHENTICATED      the key is missing or wrong
-    UNAVAILABLE          the server is stopping
+    UNAVAILABLE          the server is stopping, or the model is loading or has failed
     INTERNAL             the model's step failed
     buf:lint:ignore SERVICE_SUFFIX
     """

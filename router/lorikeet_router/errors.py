@@ -41,6 +41,14 @@ class OverloadedError(RequestError):
     retry_after = 1.0
 
 
+class ModelUnavailableError(RequestError):
+    """The base model is still loading, has failed for good, or none is running."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class ContextOverflowError(InvalidRequestError):
     """The prompt, or the prompt with its answer, has more tokens than a request may."""
 
@@ -55,6 +63,10 @@ class AdapterError(RequestError):
 
 class AdapterNotFoundError(AdapterError):
     """No source has an adapter of that name."""
+
+
+class ModelNotFoundError(AdapterNotFoundError):
+    """The server has no base model of that name."""
 
 
 class GenerationError(RequestError):

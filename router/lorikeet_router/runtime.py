@@ -16,7 +16,7 @@ from lorikeet_router.engine.processes import ShardProcesses
 from lorikeet_router.engine.shard_client import ShardLostError, Shards
 from lorikeet_router.engine.supervisor import Supervisor
 from lorikeet_router.errors import AdapterError, LaunchError
-from lorikeet_router.monitoring.counts import EngineCounts
+from lorikeet_router.monitoring.counts import EngineCounts, RequestCounts
 from lorikeet_router.pipeline.pipeline import Pipeline
 from lorikeet_router.startup.inspection import resolve_limits
 from lorikeet_router.startup.model import LocalModel, fetch_model, load_tokenizer, spawn_shards
@@ -51,8 +51,15 @@ class ModelRuntime:
         self.engine = engine
         self.tokenizer = tokenizer
         self.counts = counts or EngineCounts()
+        self.requests = RequestCounts()
+        self.open_requests = 0  # a termination waits for them
+        self.failure = ""  # why the model has stopped for good, on a server that goes on without it
         self.registry = AdapterRegistry(config, engine, tokenizer)
         self.pipeline = Pipeline(config, engine, tokenizer, self.registry)
+
+    @property
+    def name(self) -> str:
+        return self.config.listed_names[0]
 
     @classmethod
     @asynccontextmanager

@@ -11,6 +11,7 @@ import uvicorn
 from lorikeet_router.api.http.app import create_app
 from lorikeet_router.api.http.connection import Connection
 from lorikeet_router.api.state import AppState
+from lorikeet_router.models import Models
 from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.support.fake_engine import FakeEngine, FakeStream, write_adapter
@@ -59,7 +60,7 @@ def _speech(adapter):
 
 def make_app(folder, engine, tokenizer, **flags):
     config, server = make_configs(folder, **flags)
-    return create_app(AppState(server, ModelRuntime(config, engine, tokenizer)))
+    return create_app(AppState(server, Models([ModelRuntime(config, engine, tokenizer)])))
 
 
 @dataclass

@@ -23,6 +23,7 @@ from lorikeet_router.auth.reloading import TenantsWatcher
 from lorikeet_router.config import NetworkConfig, ServerConfig
 from lorikeet_router.engine.processes import ShardProcesses
 from lorikeet_router.errors import LaunchError
+from lorikeet_router.models import Models
 from lorikeet_router.monitoring.metrics import Metrics
 from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.startup.model import LocalModel
@@ -68,7 +69,7 @@ async def _run(server: ServerConfig, model: LocalModel, processes: ShardProcesse
     server = replace(server, network=_within_open_file_limit(server.network))
     async with ModelRuntime.attach(model, processes) as runtime:
         _log_limits(server.network, runtime)
-        state = AppState(server, runtime)
+        state = AppState(server, Models([runtime]))
         with closing(state.monitor):
             async with _metrics_port(server, state.monitor.metrics):
                 await _serve_until_stopped(server.network, state, runtime.engine_task)

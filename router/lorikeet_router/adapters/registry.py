@@ -94,6 +94,9 @@ class AdapterRegistry:
                 await self._follow_target(one)
         return adapter
 
+    def has_name(self, name: str) -> bool:
+        return name in self._names
+
     def count_request(self, name: AdapterName | BlendName, adapter: Adapter) -> None:
         # A request that a load or an unload has overtaken must not bring the old state back.
         named = [one for one in adapter.members or [adapter] if one.named]
@@ -192,17 +195,21 @@ class AdapterRegistry:
         return replace(name, id=default) if default else None
 
     async def _get(self, name: AdapterName, leases: ExitStack, caller: Caller | None = None) -> Adapter:
-        """Resolve and validate one adapter. With a caller, "not found" suggests similar names."""
+        """Resolve and validate one adapter."""
         is_named = self._registered(name) is not None
+        files = await self.files(name, caller, leases)
+        return replace(await self._validate(name.id, files), named=is_named)
+
+    async def files(self, name: AdapterName, caller: Caller | None, leases: ExitStack) -> AdapterFiles:
+        """Find an adapter's files, unvalidated. With a caller, "not found" suggests similar names."""
         try:
-            files = await self._resolve(name, leases)
+            return await self._resolve(name, leases)
         except AdapterError as error:
             hint = ""
             if caller and isinstance(error, AdapterNotFoundError):
                 self.usage.drop_missing(name)
                 hint = await self.listings.hint(name, caller)
             raise explain(error, name.id, hint=hint) from error
-        return replace(await self._validate(name.id, files), named=is_named)
 
     async def _resolve(self, name: AdapterName, leases: ExitStack) -> AdapterFiles:
         """Return the files for an id or a registered name. A name can fall back on its last good version."""

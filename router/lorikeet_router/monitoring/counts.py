@@ -75,7 +75,7 @@ class RequestCounts:
     """Totals of the requests that have ended."""
 
     def __init__(self) -> None:
-        self.arrived = self.succeeded = self.cached_tokens = 0
+        self.succeeded = self.cached_tokens = 0
         self.failed = Counter(dict.fromkeys(CAUSES, 0))  # a rate needs a series before its first event
         self.seconds = Histogram(_SECONDS)
         self.preparation_seconds = Histogram(_SECONDS)

@@ -6,7 +6,7 @@ so a page must take the event loop well under a millisecond.
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -42,7 +42,8 @@ class Page:
     """A page of metrics. Each method adds one metric, as a single series or a mapping from `labels`."""
 
     def __init__(self) -> None:
-        self._lines: list[str] = []
+        self.common = ""  # labels for every series that is added from now on
+        self._metrics: dict[str, list[str]] = {}  # the format wants each metric's lines together
 
     def gauge(self, name: str, about: str, series: float | Mapping[str, float]) -> None:
         self._numbers(name, "gauge", about, series)
@@ -52,20 +53,23 @@ class Page:
         self._numbers(name, "counter" if name.endswith("_total") else "untyped", about, series)
 
     def histogram(self, name: str, about: str, series: Histogram | Mapping[str, Histogram]) -> None:
-        self._heading(name, "histogram", about)
+        lines = self._lines_of(name, "histogram", about)
         for labelled, one in series.items() if isinstance(series, Mapping) else [("", series)]:
-            self._lines += one.lines(name, labelled)
+            lines += one.lines(name, self._with_common(labelled))
 
     def text(self) -> str:
-        return "\n".join(self._lines) + "\n"
+        return "\n".join(chain.from_iterable(self._metrics.values())) + "\n"
 
     def _numbers(self, name: str, kind: str, about: str, series: float | Mapping[str, float]) -> None:
-        self._heading(name, kind, about)
+        lines = self._lines_of(name, kind, about)
         pairs = series.items() if isinstance(series, Mapping) else [("", series)]
-        self._lines += [_line(name, labelled, value) for labelled, value in pairs]
+        lines += [_line(name, self._with_common(labelled), value) for labelled, value in pairs]
 
-    def _heading(self, name: str, kind: str, about: str) -> None:
-        self._lines += [f"# HELP {name} {about}", f"# TYPE {name} {kind}"]
+    def _lines_of(self, name: str, kind: str, about: str) -> list[str]:
+        return self._metrics.setdefault(name, [f"# HELP {name} {about}", f"# TYPE {name} {kind}"])
+
+    def _with_common(self, labelled: str) -> str:
+        return f"{self.common},{labelled}" if self.common and labelled else self.common or labelled
 
 
 def _line(name: str, labelled: str, value: float) -> str:

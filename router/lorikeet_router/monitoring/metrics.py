@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from lorikeet_router.engine.interface import AdapterRef, Occupancy
+from lorikeet_router.models import Models
 from lorikeet_router.monitoring.counts import RequestCounts, Usage
 from lorikeet_router.monitoring.exposition import Page, labels
 from lorikeet_router.runtime import ModelRuntime
@@ -13,30 +14,50 @@ _MOST_LISTED = 512  # names in one label
 
 
 class Metrics:
+    """On a server with several models, each series that belongs to one has the label `model_name`."""
+
+    def __init__(self, models: Models, max_concurrent_requests: int) -> None:
+        self.arrived = 0  # counted before a request has named its model
+        self.without_model = RequestCounts()  # those that ended before they had one
+        self._models = models
+        self._max_concurrent_requests = max_concurrent_requests
+
+    def text(self) -> str:
+        mirrored, rest = Page(), Page()
+        mirrored.counter("lorax_request_count", "Requests that arrived", self.arrived)
+        if are_several := self._models.are_several:
+            _add_outcomes(mirrored, self.without_model)
+        for runtime in self._models:
+            mirrored.common = rest.common = labels(model_name=runtime.name) if are_several else ""
+            if are_several:
+                rest.gauge("lorikeet_model_up", "1 unless the model has failed", int(runtime.engine.healthy))
+            _ModelMetrics(runtime, self._max_concurrent_requests).add_to(mirrored, rest)
+        lorax = tgi = "\n" + mirrored.text()
+        for opening in ("\n", "\n# HELP ", "\n# TYPE "):
+            tgi = tgi.replace(f"{opening}lorax_", f"{opening}tgi_")
+        return lorax[1:] + tgi[1:] + rest.text()
+
+
+class _ModelMetrics:
     def __init__(self, runtime: ModelRuntime, max_concurrent_requests: int) -> None:
-        self.requests = RequestCounts()
+        self.requests = runtime.requests
         self._runtime = runtime
         self._engine = runtime.engine
         self._work = runtime.counts
         self._max_concurrent_requests = max_concurrent_requests
 
-    def text(self) -> str:
-        held, mirrored, rest = self._engine.occupancy(), Page(), Page()
+    def add_to(self, mirrored: Page, rest: Page) -> None:
+        held = self._engine.occupancy()
         self._add_mirrored(mirrored, held)
         self._add_unmirrored(rest, held)
         self._add_vllm(rest, held)
         self._add_adapters(rest, held)
         self._add_engine(rest)
-        lorax = mirrored.text()  # no label in it comes from a caller, so replacing text is safe
-        return lorax + lorax.replace("lorax_", "tgi_") + rest.text()
 
     def _add_mirrored(self, page: Page, held: Occupancy) -> None:
         """The metrics that LoRAX and TGI both have, under names that differ only in the prefix."""
         requests, work = self.requests, self._work
-        failures = {labels(err=cause): count for cause, count in requests.failed.items()}
-        page.counter("lorax_request_count", "Requests that arrived", requests.arrived)
-        page.counter("lorax_request_success", "Requests that were answered in full", requests.succeeded)
-        page.counter("lorax_request_failure", "Requests that failed, by cause", failures)
+        _add_outcomes(page, requests)
         for name, about, histogram in (
             ("duration", "Seconds per request", requests.seconds),
             (
@@ -70,7 +91,8 @@ class Metrics:
 
     def _add_vllm(self, page: Page, held: Occupancy) -> None:
         """The gauges that the Gateway API Inference Extension reads by default, under vLLM's names."""
-        info, model = self._engine.info, labels(model_name=self._runtime.config.listed_names[0], engine=0)
+        info = self._engine.info
+        model = labels(engine=0) if page.common else labels(model_name=self._runtime.name, engine=0)
         page.gauge("vllm:num_requests_waiting", "Sequences that wait", {model: held.waiting})
         page.gauge("vllm:num_requests_running", "Sequences that run", {model: held.running})
         for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):
@@ -127,6 +149,12 @@ class Metrics:
             ("shard_restarts", "Times that the shards were started again", work.restarts),
         ):
             page.counter(f"lorikeet_{name}_total", about, value)
+
+
+def _add_outcomes(page: Page, requests: RequestCounts) -> None:
+    failures = {labels(err=cause): count for cause, count in requests.failed.items()}
+    page.counter("lorax_request_success", "Requests that were answered in full", requests.succeeded)
+    page.counter("lorax_request_failure", "Requests that failed, by cause", failures)
 
 
 def _add_usage(page: Page, owner: str, usages: Mapping[str, Usage]) -> None:

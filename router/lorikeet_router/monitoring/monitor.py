@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lorikeet_router.config import ServerConfig
+from lorikeet_router.models import Models
 from lorikeet_router.monitoring.metrics import Metrics
 from lorikeet_router.pipeline.context import RequestContext
 from lorikeet_router.runtime import ModelRuntime
@@ -16,29 +17,39 @@ _LONGEST_TEXT = 200  # characters of an adapter id in the log
 
 
 class Monitor:
-    def __init__(self, server: ServerConfig, runtime: ModelRuntime) -> None:
-        self.metrics = Metrics(runtime, server.network.max_concurrent_requests)
+    def __init__(self, server: ServerConfig, models: Models) -> None:
+        self._models = models
+        self.metrics = Metrics(models, server.network.max_concurrent_requests)
         self._tracer = None
         if server.monitoring.otlp_endpoint:
             from lorikeet_router.monitoring.traces import Tracer  # its imports would slow every start
 
-            self._tracer = Tracer(server.monitoring, runtime.config.model.model_id)
+            self._tracer = Tracer(server.monitoring)
 
     @contextmanager
     def watching(self, record: RequestContext) -> Iterator[None]:
-        self.metrics.requests.arrived += 1
+        self.metrics.arrived += 1
         try:
             yield
         finally:
             now, facts = time.perf_counter(), _facts(record)
-            self.metrics.requests.add(record, now)
+            runtime = self._model_of(record)
+            (runtime.requests if runtime else self.metrics.without_model).add(record, now)
+            if record.model and self._models.are_several:
+                facts["model"] = record.model
             if self._tracer is not None:
-                facts["trace_id"] = self._tracer.trace(record, facts, now)
+                model_id = runtime.config.model.model_id if runtime else record.model
+                facts["trace_id"] = self._tracer.trace(record, model_id, facts, now)
             fields = facts | _milliseconds(record, now)
             if record.reason:
                 fields["reason"] = record.reason if logger.isEnabledFor(logging.DEBUG) else record.summary
             level = logging.WARNING if record.is_our_fault else logging.INFO
             logger.log(level, "%s", record.route, extra={"fields": fields})
+
+    def _model_of(self, record: RequestContext) -> ModelRuntime | None:
+        """A server's only model counts every request, even one that was refused before it named any."""
+        models = self._models
+        return next((one for one in models if one.name == record.model or not models.are_several), None)
 
     def close(self) -> None:
         if self._tracer is not None:

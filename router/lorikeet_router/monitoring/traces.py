@@ -26,15 +26,16 @@ _CONVENTIONS = {  # OpenTelemetry's names for fields of the log
 
 
 class Tracer:
-    def __init__(self, config: MonitoringConfig, model_id: str) -> None:
+    def __init__(self, config: MonitoringConfig) -> None:
         service = {"service.name": config.otlp_service_name, "service.version": VERSION}
         self._provider = TracerProvider(resource=Resource.create(service), shutdown_on_exit=False)
         exporter = OTLPSpanExporter(config.otlp_endpoint, timeout=_EXPORT_SECONDS)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("lorikeet", VERSION)
-        self._model = model_id
 
-    def trace(self, record: RequestContext, facts: Mapping[str, str | int], ended_at: float) -> str:
+    def trace(
+        self, record: RequestContext, model_id: str, facts: Mapping[str, str | int], ended_at: float
+    ) -> str:
         """Export a finished request's spans, and return the trace's id."""
         epoch = time.time() - time.perf_counter()
 
@@ -46,7 +47,7 @@ class Tracer:
             record.route,
             TraceContextTextMapPropagator().extract({"traceparent": record.traceparent}),
             SpanKind.SERVER,
-            attributes | {"gen_ai.request.model": self._model},
+            attributes | {"gen_ai.request.model": model_id},
             start_time=nanoseconds(record.arrived_at),
         )
         if request.is_recording() and (timings := record.timings):

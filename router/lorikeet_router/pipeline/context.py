@@ -16,6 +16,7 @@ from lorikeet_router.errors import (
     GenerationError,
     IncompleteError,
     InvalidRequestError,
+    ModelUnavailableError,
     OverloadedError,
     TemplateError,
     UnauthorizedError,
@@ -33,6 +34,7 @@ _CAUSES = {  # LoRAX's names where it has one. The first that fits counts.
     TemplateError: "template",
     InvalidRequestError: "validation",
     OverloadedError: "overloaded",
+    ModelUnavailableError: "overloaded",
     UnauthorizedError: "unauthorized",
     ForbiddenError: "forbidden",
     AdapterNotFoundError: "download_adapter",
@@ -40,7 +42,7 @@ _CAUSES = {  # LoRAX's names where it has one. The first that fits counts.
     IncompleteError: "incomplete",
     GenerationError: "generation",
 }
-CAUSES = (*_CAUSES.values(), "dropped", "internal")
+CAUSES = (*dict.fromkeys(_CAUSES.values()), "dropped", "internal")
 
 
 @dataclass(slots=True)
@@ -55,6 +57,7 @@ class RequestContext:
     status: int = _HUNG_UP  # for a stream or a gRPC call, the status that a plain HTTP reply would have
     cause: str | None = "dropped"
     reason: str = ""  # the error's message, which may quote the request
+    model: str = ""  # the base model's name, once it has been chosen
     adapter_id: str | None = None  # as it was asked for, also if it is refused
     adapter: Adapter | None = None
     generations: list[Generation] = field(default_factory=list)

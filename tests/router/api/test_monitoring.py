@@ -61,9 +61,9 @@ def test_requests_are_counted_under_both_names(client, engine, pirate, tokenizer
 
 
 def test_steps_are_counted_and_a_bucket_includes_its_edge(client, engine):
-    client.app.state.server.runtime.counts.step_done(StepReport(4, 100, 3, 0.5))
-    client.app.state.server.runtime.counts.step_done(StepReport(4, 0, 4, 0.25))
-    client.app.state.server.runtime.counts.drafts_checked(5, 2)
+    client.app.state.server.models.first.counts.step_done(StepReport(4, 100, 3, 0.5))
+    client.app.state.server.models.first.counts.step_done(StepReport(4, 0, 4, 0.25))
+    client.app.state.server.models.first.counts.drafts_checked(5, 2)
     found = scrape(client)
     assert found["tgi_batch_inference_duration_sum"] == {("prefill",): 0.5, ("decode",): 0.25}
     assert found["lorikeet_step_tokens_total"] == {("prefill",): 100, ("decode",): 7}

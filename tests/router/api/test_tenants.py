@@ -23,7 +23,7 @@ def start(client_with, tokenizer, tmp_path):
         def start(**changes):
             config = {"tenant_keys": TENANTS, "api_key": "own", "admin_key": "admin"} | changes
             client = stack.enter_context(client_with(chatty, **config))
-            client.portal.call(client.app.state.server.runtime.registry.preload)
+            client.portal.call(client.app.state.server.models.first.registry.preload)
             return client
 
         yield start

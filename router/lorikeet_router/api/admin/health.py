@@ -19,21 +19,25 @@ _FIRST_TOKEN = Job((0,), max_new_tokens=1, tenant="\0startup", is_probe=True)
 
 async def live(exchange: Exchange) -> Response:
     """Pass while a shard restarts: killing the server meanwhile would end the open streams."""
-    return Response() if exchange.runtime.engine.healthy else NATIVE.response(_UNHEALTHY)
+    return Response() if exchange.state.models.are_live else NATIVE.response(_UNHEALTHY)
 
 
 async def ready(exchange: Exchange) -> Response:
-    engine = exchange.runtime.engine
-    return Response() if engine.healthy and engine.progressing else NATIVE.response(_UNHEALTHY)
+    """Pass while any model makes progress, or with `?model=`, while that one does."""
+    is_ready = exchange.state.models.are_ready
+    if "model" in exchange.http.query_params:
+        is_ready = exchange.runtime.engine.healthy and exchange.runtime.engine.progressing
+    return Response() if is_ready else NATIVE.response(_UNHEALTHY)
 
 
 async def startup(exchange: Exchange) -> Response:
-    """Pass once any request has got a token, so that later probes neither queue nor cause work."""
-    engine = exchange.runtime.engine
+    """Pass once each model has given a token, so that later probes neither queue nor cause work."""
     try:
-        if not engine.has_generated:
-            with closing(engine.submit(_FIRST_TOKEN)) as stream:
-                await asyncio.wait_for(anext(stream), _STARTUP_SECONDS)
+        async with asyncio.timeout(_STARTUP_SECONDS):
+            for runtime in exchange.state.models:
+                if not (runtime.engine.has_generated or runtime.failure):
+                    with closing(runtime.engine.submit(_FIRST_TOKEN)) as stream:
+                        await anext(stream)
     except TimeoutError:
         return NATIVE.response(_UNHEALTHY)
     except RequestError as error:

@@ -38,7 +38,7 @@ class _Reflection(reflection.aio.ReflectionServicer):
 
 class RpcServer:
     def __init__(self, state: AppState, port: int, grace_seconds: float) -> None:
-        self._engine = state.runtime.engine
+        self._models = state.models
         self._network = state.config.network
         self._port = port
         self._grace_seconds = grace_seconds
@@ -72,10 +72,10 @@ class RpcServer:
         return f"{host}:{port}"
 
     async def serve_until(self, closing: asyncio.Event) -> None:
-        """Report the engine's health until `closing`, then stop. Open calls get the grace period."""
+        """Report the models' health until `closing`, then stop. Open calls get the grace period."""
         serving, statuses = True, health_pb2.HealthCheckResponse
         while not closing.is_set():
-            if serving != self._engine.progressing:
+            if serving != self._models.are_ready:
                 serving = not serving
                 for name in ("", SERVICE):
                     await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)

@@ -20,6 +20,7 @@ from lorikeet_router.api.grpc.translation import body_of, info_message, result_m
 from lorikeet_router.api.http.errors import NATIVE, NO_KEY, UNEXPECTED
 from lorikeet_router.api.http.headers import cost_headers, model_headers
 from lorikeet_router.api.http.reply import Headers, header_value
+from lorikeet_router.api.selection import select_for_prompts
 from lorikeet_router.api.state import AppState
 from lorikeet_router.api.tgi.body import GenerateBody, TokenizeBody
 from lorikeet_router.api.tgi.replies import EventWriter, result
@@ -29,6 +30,7 @@ from lorikeet_router.errors import (
     AdapterNotFoundError,
     ForbiddenError,
     InvalidRequestError,
+    ModelUnavailableError,
     OverloadedError,
     RequestError,
     UnauthorizedError,
@@ -50,6 +52,7 @@ _STATUSES = (  # the first that fits counts
     (UnauthorizedError, StatusCode.UNAUTHENTICATED),
     (ForbiddenError, StatusCode.PERMISSION_DENIED),
     (OverloadedError, StatusCode.RESOURCE_EXHAUSTED),
+    (ModelUnavailableError, StatusCode.UNAVAILABLE),
     (AdapterNotFoundError, StatusCode.NOT_FOUND),
     (AdapterError, StatusCode.FAILED_PRECONDITION),
 )
@@ -65,80 +68,95 @@ class Inference(InferenceServicer):
         self._tokenize_replies = FairSemaphore(2)
 
     async def Generate(self, message: messages.GenerateRequest, call: Call) -> messages.GenerateResponse:
-        async with self._serving(message, call) as (runtime, context):
-            with self._admitted(message, context) as fields:
-                body = GenerateBody.parse(fields)
-                (samples,) = await runtime.pipeline.generate(body.whole_request(runtime.config), context)
-                best = samples[0].generation
-                headers = {**model_headers(runtime, best.adapter, len(body.inputs)), **cost_headers(best)}
-                await _send_headers(call, context, headers)
-                return result_message(result(samples, body.parameters, body.text_prefix()))
+        async with (
+            self._serving(message, call) as context,
+            self._admitted(message, context) as (runtime, fields),
+        ):
+            body = GenerateBody.parse(fields)
+            (samples,) = await runtime.pipeline.generate(body.whole_request(runtime.config), context)
+            best = samples[0].generation
+            headers = {**model_headers(runtime, best.adapter, len(body.inputs)), **cost_headers(best)}
+            await _send_headers(call, context, headers)
+            return result_message(result(samples, body.parameters, body.text_prefix()))
 
     async def GenerateStream(self, message: messages.GenerateStreamRequest, call: Call) -> None:  # type: ignore[override]
-        async with self._serving(message, call) as (runtime, context):
-            with self._admitted(message, context) as fields:
-                body = GenerateBody.parse(fields)
-                async with runtime.pipeline.run(body.streamed_request(runtime.config), context) as (
-                    generation,
-                ):
-                    headers = model_headers(runtime, generation.adapter, len(body.inputs))
-                    writer = EventWriter(generation, body.parameters, body.text_prefix())
-                    async for token in generation:
-                        if generation.generated_tokens == 1:
-                            await _send_headers(call, context, headers)
-                        try:
-                            async with asyncio.timeout(STALL_SECONDS):
-                                await call.write(messages.GenerateStreamResponse(**writer.write(token)))  # type: ignore[arg-type]
-                        except TimeoutError:  # the caller has stopped reading, which counts as hanging up
-                            raise asyncio.CancelledError from None
+        async with (
+            self._serving(message, call) as context,
+            self._admitted(message, context) as (runtime, fields),
+        ):
+            body = GenerateBody.parse(fields)
+            async with runtime.pipeline.run(body.streamed_request(runtime.config), context) as (generation,):
+                headers = model_headers(runtime, generation.adapter, len(body.inputs))
+                writer = EventWriter(generation, body.parameters, body.text_prefix())
+                async for token in generation:
+                    if generation.generated_tokens == 1:
+                        await _send_headers(call, context, headers)
+                    try:
+                        async with asyncio.timeout(STALL_SECONDS):
+                            await call.write(messages.GenerateStreamResponse(**writer.write(token)))  # type: ignore[arg-type]
+                    except TimeoutError:  # the caller has stopped reading, which counts as hanging up
+                        raise asyncio.CancelledError from None
 
     async def Tokenize(self, message: messages.TokenizeRequest, call: Call) -> messages.TokenizeResponse:
-        async with self._serving(message, call) as (runtime, context):
-            with self._admitted(message, context) as fields:
-                body, response = TokenizeBody.parse(fields), messages.TokenizeResponse()
-                tokenizing = runtime.pipeline.tokenize(
-                    body.request(runtime.config), context, body.add_special_tokens
+        async with (
+            self._serving(message, call) as context,
+            self._admitted(message, context) as (runtime, fields),
+        ):
+            body, response = TokenizeBody.parse(fields), messages.TokenizeResponse()
+            tokenizing = runtime.pipeline.tokenize(
+                body.request(runtime.config), context, body.add_special_tokens
+            )
+            async with tokenizing as tokenized, self._tokenize_replies.slot():
+                tokens = prompt_tokens(tokenized)
+                async for token in yield_to_loop(islice(tokens, _MAX_REPLY_TOKENS)):
+                    response.tokens.add(**token)
+            if next(tokens, None) is not None:
+                raise InvalidRequestError(
+                    f"a gRPC reply holds at most {_MAX_REPLY_TOKENS} tokens; split the text, or use /tokenize"
                 )
-                async with tokenizing as tokenized, self._tokenize_replies.slot():
-                    tokens = prompt_tokens(tokenized)
-                    async for token in yield_to_loop(islice(tokens, _MAX_REPLY_TOKENS)):
-                        response.tokens.add(**token)
-                if next(tokens, None) is not None:
-                    raise InvalidRequestError(
-                        f"a gRPC reply holds at most {_MAX_REPLY_TOKENS} tokens; "
-                        "split the text, or use /tokenize"
-                    )
-                await _send_headers(call, context, {})
-                return response
+            await _send_headers(call, context, {})
+            return response
 
     async def Info(self, message: messages.InfoRequest, call: Call) -> messages.InfoResponse:
-        async with self._serving(message, call, watched=False) as (runtime, _):
-            return info_message(server_info(self._state.config, runtime))
+        async with self._serving(message, call, watched=False) as context:
+            with self._model_called(message.model, context) as runtime:
+                return info_message(server_info(self._state.config, runtime))
 
     async def ListAdapters(
         self, message: messages.ListAdaptersRequest, call: Call
     ) -> messages.ListAdaptersResponse:
-        async with self._serving(message, call, watched=False) as (runtime, context):
+        async with self._serving(message, call, watched=False) as context:
             query = {field.name: str(value) for field, value in message.ListFields()}
-            listing: Mapping[str, Any] = await list_adapters(runtime, context.caller, query)
+            with self._model_called(message.model, context) as runtime:
+                listing: Mapping[str, Any] = await list_adapters(runtime, context.caller, query)
         return messages.ListAdaptersResponse(**listing)
 
     @contextmanager
-    def _admitted(self, message: Message, context: RequestContext) -> Iterator[dict[str, Any]]:
-        """Charge a message to its tenant, and yield its fields as the TGI dialect's bodies take them."""
+    def _model_called(self, name: str, context: RequestContext) -> Iterator[ModelRuntime]:
+        runtime = self._state.require(self._state.model_called(name), name)
+        with self._state.serving(runtime, context):
+            yield runtime
+
+    @asynccontextmanager
+    async def _admitted(
+        self, message: Message, context: RequestContext
+    ) -> AsyncIterator[tuple[ModelRuntime, dict[str, Any]]]:
+        """Charge a message to its tenant, and yield its model, and its fields as a native body."""
         self._state.admission.require_room(context.caller)
         with self._state.admission.request(context.caller) as has_grown:
             has_grown(message.ByteSize())
             fields = body_of(message)
             adopt_bearer(fields, context.caller)
-            yield fields
+            runtime = await select_for_prompts(self._state.models, fields, context)
+            with self._state.serving(runtime, context):
+                yield self._state.require(runtime), fields
 
     @asynccontextmanager
     async def _serving(
         self, message: Message, call: Call, watched: bool = True
-    ) -> AsyncIterator[tuple[ModelRuntime, RequestContext]]:
+    ) -> AsyncIterator[RequestContext]:
         """Check the key, and turn failures into statuses. A wrong key is logged even if not `watched`."""
-        state, runtime = self._state, self._state.runtime
+        state = self._state
         metadata = {name: str(value) for name, value in call.invocation_metadata() or ()}
         caller = state.keys.caller(NATIVE.authorization(metadata))
         context = state.new_context(
@@ -149,11 +167,12 @@ class Inference(InferenceServicer):
                 if caller is None:
                     raise UnauthorizedError(NO_KEY)
                 current_tenant.set(caller.tenant_name)
-                yield runtime, context
+                yield context
                 context.succeeded()
                 return
             except RequestError as error:
-                otherwise = StatusCode.INTERNAL if runtime.engine.healthy else StatusCode.UNAVAILABLE
+                is_healthy = any(one.engine.healthy for one in state.models if one.name == context.model)
+                otherwise = StatusCode.INTERNAL if is_healthy else StatusCode.UNAVAILABLE
                 status = next((code for kind, code in _STATUSES if isinstance(error, kind)), otherwise)
                 failure = NATIVE.failure(error)
                 context.failed(failure.status, error)

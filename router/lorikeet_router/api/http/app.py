@@ -60,7 +60,8 @@ class _Endpoint:
         try:
             if route is None:
                 raise HTTPException(405 if self._routes else 404)
-            response = await route.handler(exchange)
+            with exchange.by_query():
+                response = await route.handler(exchange)
         except RequestError as error:
             response = exchange.refusal(error)
         except HTTPException as error:  # LoRAX's and TGI's clients can't read Starlette's own reply

@@ -12,6 +12,8 @@ from lorikeet_router.errors import (
     IncompleteError,
     InvalidRequestError,
     MissingVariableError,
+    ModelNotFoundError,
+    ModelUnavailableError,
     OverloadedError,
     RequestError,
     TemplateError,
@@ -98,6 +100,10 @@ class Dialect:
             return Failure(403, "forbidden", f"Forbidden: {error}")
         if isinstance(error, OverloadedError):
             return Failure(429, "overloaded", f"Model is overloaded: {error}")
+        if isinstance(error, ModelNotFoundError):
+            return Failure(404, "not_found", f"Model not found: {error}")
+        if isinstance(error, ModelUnavailableError):
+            return Failure(503, "overloaded", f"Model is unavailable: {error}")
         if isinstance(error, IncompleteError):
             return Failure(500, "incomplete_generation", f"Incomplete generation: {error}")
         return Failure(424, "generation", f"Request failed during generation: {error}")

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 from urllib.parse import quote
 
@@ -18,6 +18,7 @@ from lorikeet_router.api.fields.unsupported import FOREIGN
 from lorikeet_router.api.http.body import read_json
 from lorikeet_router.api.http.errors import UNEXPECTED, Dialect, Failure
 from lorikeet_router.api.http.reply import Reply
+from lorikeet_router.api.selection import select_for_change, select_for_prompts
 from lorikeet_router.api.state import AppState
 from lorikeet_router.errors import InvalidRequestError, RequestError
 from lorikeet_router.pipeline.context import ID_HEADER
@@ -46,11 +47,17 @@ class Exchange:
         self.context = state.new_context(route, scope.get(CALLER), self.http.headers)
         self.body: dict[str, Any] = {}
         self.reply = Reply(send, self.context.id)
+        self._runtime: ModelRuntime | None = None
 
     @property
     def runtime(self) -> ModelRuntime:
         """The model that serves this request. Handlers get it nowhere else."""
-        return self.state.runtime
+        return self.state.require(self._runtime, self.http.query_params.get("model", ""))
+
+    def by_query(self) -> AbstractContextManager[None]:
+        """Choose the model of a request that has no JSON body, by `?model=`."""
+        self._runtime = self.state.model_called(self.http.query_params.get("model", ""))
+        return self.state.serving(self._runtime, self.context)
 
     def refusal(self, error: RequestError, failure: Failure | None = None) -> JSONResponse:
         """Log and count a request that fails outside a POST's handler, and return its response."""
@@ -91,6 +98,7 @@ class Exchange:
             has_grown = held.enter_context(admission.request(caller))
             if http.method != "POST":  # not cancelled by a hang-up, so that a change is never left half made
                 self.has_grown = has_grown
+                held.enter_context(self.by_query())
                 await handler(self)
                 return True
             self.body = await read_json(http, self.state.config.network.payload_limit, has_grown)
@@ -101,6 +109,9 @@ class Exchange:
             async def answer() -> None:
                 # Release the budget in the handler's own task, before the client's next request can arrive.
                 with held:
+                    select = select_for_prompts if runs_prompts else select_for_change
+                    self._runtime = await select(self.state.models, self.body, self.context)
+                    held.enter_context(self.state.serving(self._runtime, self.context))
                     await handler(self)
 
             return await _until_hang_up(answer(), http.receive)

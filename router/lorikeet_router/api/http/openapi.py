@@ -17,7 +17,8 @@ Json = dict[str, Any]
 Schemas = Mapping[tuple[object, JsonSchemaMode], Json]
 
 _ABOUT = """\
-One base model, and a LoRA adapter chosen by each request. The routes are those of LoRAX, TGI and OpenAI.
+A base model, and a LoRA adapter chosen by each request. The routes are those of LoRAX, TGI and OpenAI.
+On a server with several base models, any body may name one as `model`, and any GET as `?model=`.
 
 `null` means absent. An unknown field is ignored, unless it looks meant to change the answer. A body that
 fits its schema still gets 422 if it passes a limit in `/info`, or if its fields contradict each other."""

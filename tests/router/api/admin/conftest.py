@@ -13,7 +13,7 @@ def start(hub, tmp_path, engine, tokenizer):
         def start(**changes):
             app = make_app(tmp_path, engine, tokenizer, **changes)
             client = stack.enter_context(TestClient(app))
-            client.portal.call(app.state.server.runtime.registry.preload)
+            client.portal.call(app.state.server.models.first.registry.preload)
             return client
 
         yield start

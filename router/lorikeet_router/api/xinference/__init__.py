@@ -1,0 +1,1 @@
+"""Xinference's routes, which launch and terminate base models."""
