@@ -20,7 +20,7 @@ class AppState:
     def __init__(self, config: ServerConfig, models: Models) -> None:
         self.config = config
         self.models = models
-        self.keys = Keys(config.auth, None)
+        self.keys = Keys(config.auth)
         self.admission = Admission(config)
         self.monitor = Monitor(config, models)
 

@@ -41,19 +41,14 @@ class Caller:
 class Keys:
     """The server's API key, admin key and tenants' keys."""
 
-    def __init__(self, config: AuthConfig, default_adapter: str | None) -> None:
-        self._default_adapter = default_adapter
+    def __init__(self, config: AuthConfig) -> None:
         self.update(config)
 
     def update(self, config: AuthConfig) -> None:
         """Replace all keys. Requests that are already open go on as the callers that they were."""
         self.are_required = config.needs_keys
         self._unconfined = Caller(is_admin=not config.admin_key)
-        callers = {
-            key: Caller(tenant, default_adapter=self._default_adapter)
-            for tenant in config.tenant_keys
-            for key in tenant.keys
-        }
+        callers = {key: Caller(tenant) for tenant in config.tenant_keys for key in tenant.keys}
         callers |= dict.fromkeys(config.api_key, self._unconfined)
         callers |= dict.fromkeys(config.admin_key, Caller(is_admin=True))
         self._callers = {_hashed(key): caller for key, caller in callers.items()}
