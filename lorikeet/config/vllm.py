@@ -89,7 +89,6 @@ FOREIGN = (
         REFUSED,
         "sampling has no defaults but the API's; send the parameters with each request",
     ),
-    Foreign("--reasoning-parser", REFUSED, "a model's thoughts stay in its answer's text; leave it out"),
     Foreign(
         "--pipeline-parallel-size --data-parallel-size",
         REFUSED,

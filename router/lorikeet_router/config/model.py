@@ -204,6 +204,12 @@ class GenerationConfig:
     disable_grammar_support: bool = flag(
         False, values.SWITCH, "Refuse requests for structured output or tool calls"
     )
+    reasoning_parser: str | None = flag(
+        None,
+        # vLLM's names for the families that think between <think> and </think>. They all act alike.
+        values.one_of("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "olmo3"),
+        "Move a chat completion's thoughts from `content` to `reasoning`",
+    )
     embedding_dim: int | None = flag(
         None, values.COUNT, "Cut embeddings to N dimensions, unless a request gives its own number", "all"
     )

@@ -1,4 +1,4 @@
-"""One sequence's output: the engine's token ids become text and tool calls, until the sequence finishes."""
+"""One sequence's output: the engine's token ids become thoughts, text and tool calls."""
 
 import asyncio
 import time
@@ -11,14 +11,15 @@ from lorikeet_router.adapters.adapter import Adapter
 from lorikeet_router.engine.interface import Job, SampledToken, TokenStream
 from lorikeet_router.errors import AdapterError, IncompleteError
 from lorikeet_router.pipeline.request import (
-    Chat,
     FinishReason,
     Prompt,
     Request,
     Timings,
     Token,
     Tools,
+    starts_own_text,
 )
+from lorikeet_router.structured.reasoning import ThoughtReader
 from lorikeet_router.structured.tools.parser import CallReader
 from lorikeet_router.structured.tools.syntax import CallSyntax
 from lorikeet_router.text.detokenizer import Detokenizer
@@ -69,6 +70,7 @@ class Generation:
         arrived_at: float,
         scorer: "Generation | None",
         parser: ToolCallParser | None,
+        thoughts: ThoughtReader | None,
     ) -> None:
         """`scorer` is the sample of the same prompt that computes the prompt's logprobs, if another does."""
         self.prompt = job.prompt
@@ -81,10 +83,10 @@ class Generation:
         self._stream = stream
         self._scorer = scorer
         self._started = asyncio.Event()
-        # A chat's answer is a text of its own, which doesn't start with SentencePiece's space.
-        self._detokenizer = Detokenizer(tokenizer, () if isinstance(prompt, Chat) else job.prompt)
+        self._detokenizer = Detokenizer(tokenizer, () if starts_own_text(prompt) else job.prompt)
         self._stops = StopMatcher(() if parser else request.stop, keep=request.keep_stop)
         self._parser = parser
+        self._thoughts = thoughts
         self._decoded_length = 0
         self._arrived_at = arrived_at
         self._submitted_at = self._first_token_at = self._last_token_at = time.perf_counter()
@@ -92,6 +94,10 @@ class Generation:
     @property
     def cached_tokens(self) -> int:
         return self._stream.cached_tokens
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return 0 if self._thoughts is None else self._thoughts.tokens
 
     @property
     def has_tool_calls(self) -> bool:
@@ -162,7 +168,12 @@ class Generation:
         self.finish = sampled.finish
         # Some tokenizers don't flag their end token as special. It is no part of the answer either way.
         special = sampled.finish == "eos_token" or self.tokenizer.is_special(sampled.id)
-        piece = "" if special else self._detokenizer.add(sampled.id)
+        if self._thoughts is None:
+            thought, piece = "", "" if special else self._detokenizer.add(sampled.id)
+        else:
+            thought, ids, piece = self._thoughts.add(sampled.id, sampled.finish is not None)
+            piece += "".join(map(self._detokenizer.add, ids[:-1] if special else ids))
+            special = special and bool(ids)  # a stop string ends the answer, never the thoughts
         if sampled.finish is not None:
             piece += self._detokenizer.flush()
         offset = self._decoded_length
@@ -183,6 +194,7 @@ class Generation:
             special=special and not text,
             top=_finite(sampled.top),
             finish=self.finish,
+            thought=thought,
         )
 
 

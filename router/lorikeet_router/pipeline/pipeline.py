@@ -22,8 +22,17 @@ from lorikeet_router.pipeline.request import (
     Request,
     Tokenized,
     callable_tools,
+    starts_own_text,
 )
 from lorikeet_router.structured.grammars.compiler import Compiler
+from lorikeet_router.structured.reasoning import (
+    CLOSING,
+    OPENING,
+    Phase,
+    ThoughtConstraint,
+    ThoughtReader,
+    first_phase,
+)
 from lorikeet_router.structured.tools.grammar import calls_grammar
 from lorikeet_router.structured.tools.prompt import Prompter
 from lorikeet_router.text.renderer import Renderer
@@ -40,6 +49,12 @@ class PoolingOutput(NamedTuple):
     @property
     def labels(self) -> tuple[str, ...]:
         return () if self.adapter is None else self.adapter.traits.labels
+
+
+class _Sample(NamedTuple):
+    job: Job
+    parser: ToolCallParser | None
+    thoughts: ThoughtReader | None
 
 
 class Pipeline:
@@ -81,7 +96,7 @@ class Pipeline:
             ]
             for prompt, samples in zip(request.prompts, prepared, strict=True):
                 scorer = None
-                for job, parser in samples:
+                for job, parser, thoughts in samples:
                     stream = self._engine.submit(job)
                     running.callback(stream.close)
                     if name is not None and adapter is not None:
@@ -97,6 +112,7 @@ class Pipeline:
                             context.admitted_at,
                             scorer,
                             parser,
+                            thoughts,
                         )
                     )
                     if job.prompt_logprobs:
@@ -205,17 +221,23 @@ class Pipeline:
         adapter: Adapter | None,
         context: RequestContext,
         held: ExitStack,
-    ) -> list[tuple[Job, ToolCallParser | None]]:
+    ) -> list[_Sample]:
         """Make the jobs of one prompt's samples. They share its tokens, and only the first scores it."""
         tokenizer, vocab_size = self._tokenizer_of(adapter), self._vocab_size_of(adapter)
         if (biased := max(request.sampling.logit_bias, default=(0, 0))[0]) >= vocab_size:
             raise InvalidRequestError(
                 f"`logit_bias` has the token id {biased}, but the model's ids are 0 to {vocab_size - 1}"
             )
-        ids = tuple(await self._prompt_ids(prompt, request.truncate, adapter))
+        rendered, phase, budget = prompt, Phase.ANSWER, None
+        if isinstance(prompt, Chat):
+            rendered = await self._prompter.render(tokenizer, prompt)
+            if prompt.split_thoughts and self._has_thoughts(tokenizer):
+                phase, budget = first_phase(prompt, rendered), prompt.thinking_budget
+        assert not isinstance(rendered, Chat)
+        ids = tuple(await self._prompt_ids(rendered, request.truncate, adapter, isinstance(prompt, str)))
         shared = Job(
             prompt=ids,
-            max_new_tokens=self._new_tokens(len(ids), request.max_new_tokens),
+            max_new_tokens=self._new_tokens(len(ids), request),
             end_ids=frozenset() if request.ignore_eos else tokenizer.end_ids | self._engine.info.end_ids,
             adapter=None if adapter is None else adapter.ref,
             tenant=context.caller.tenant_name,
@@ -224,20 +246,32 @@ class Pipeline:
         if (tools := callable_tools(prompt)) is not None:
             syntax = await self._prompter.syntax(tokenizer)
             grammar = calls_grammar(tools, syntax)
-        samples: list[tuple[Job, ToolCallParser | None]] = []
+        samples: list[_Sample] = []
         for number in range(request.samples):
             seed, top_k = _seed_of_sample(request.seed, number), min(request.sampling.top_k, vocab_size)
             sampling = replace(request.sampling, seed=seed, top_k=top_k)
             job = replace(shared, sampling=sampling, prompt_logprobs=request.prompt_logprobs and number == 0)
             if grammar is not None:
-                opens_text = isinstance(prompt, Chat) or not any(map(tokenizer.bytes_of, ids))
+                opens_text = starts_own_text(prompt) or not any(map(tokenizer.bytes_of, ids))
                 constraint = await self._compiler.constrain(
                     grammar, tokenizer, vocab_size, job.end_ids, opens_text, held
                 )
                 job = replace(job, constraint=constraint)
             parser = None if tools is None else ToolCallParser(tools, syntax, tokenizer, request.stop)
-            samples.append((job, parser))
+            thoughts = None
+            if phase is not Phase.ANSWER:
+                thoughts = ThoughtReader(tokenizer, phase, grammar is not None)
+                if grammar is not None or (budget is not None and budget < job.max_new_tokens):
+                    job = replace(
+                        job, constraint=ThoughtConstraint(job, tokenizer, vocab_size, phase, budget)
+                    )
+            samples.append(_Sample(job, parser, thoughts))
         return samples
+
+    def _has_thoughts(self, tokenizer: Tokenizer) -> bool:
+        template = tokenizer.chat_template
+        is_in_template = template is not None and (CLOSING in template.source or OPENING in template.source)
+        return is_in_template or self._config.generation.reasoning_parser is not None
 
     def _tokenizer_of(self, adapter: Adapter | None) -> Tokenizer:
         return self._tokenizer if adapter is None else adapter.tokenizer
@@ -246,20 +280,21 @@ class Pipeline:
         return self._engine.info.vocab_size if adapter is None else adapter.traits.vocab_size
 
     async def _prompt_ids(
-        self, prompt: Prompt, truncate: int | None, adapter: Adapter | None
+        self,
+        prompt: str | tuple[int, ...],
+        truncate: int | None,
+        adapter: Adapter | None,
+        add_special_tokens: bool = True,
     ) -> Sequence[int]:
-        ids = await self._tokenize(prompt, self._tokenizer_of(adapter), truncate)
+        ids: Sequence[int]
+        if isinstance(prompt, tuple):
+            ids = prompt[-(truncate or 0) :]
+        else:
+            tokenizer = self._tokenizer_of(adapter)
+            limit = self._config.limits.max_input_tokens if truncate is None else None
+            ids = await self._tokenizer_pool.encode(tokenizer, prompt, add_special_tokens, limit, truncate)
         self._check_prompt(ids, self._vocab_size_of(adapter))
         return ids
-
-    async def _tokenize(self, prompt: Prompt, tokenizer: Tokenizer, truncate: int | None) -> Sequence[int]:
-        if isinstance(prompt, tuple):
-            return prompt[-(truncate or 0) :]
-        add_special_tokens = isinstance(prompt, str)
-        if isinstance(prompt, Chat):
-            prompt = await self._prompter.render(tokenizer, prompt)
-        limit = self._config.limits.max_input_tokens if truncate is None else None
-        return await self._tokenizer_pool.encode(tokenizer, prompt, add_special_tokens, limit, truncate)
 
     def _check_prompt(self, prompt: Sequence[int], vocab_size: int) -> None:
         if not prompt:
@@ -276,10 +311,12 @@ class Pipeline:
                     f"the prompt has the token id {token_id}, but the model's ids are 0 to {vocab_size - 1}"
                 )
 
-    def _new_tokens(self, prompt_length: int, wanted: int | None) -> int:
+    def _new_tokens(self, prompt_length: int, request: Request) -> int:
         limit = self._config.limits.max_total_tokens
         room = limit - prompt_length
-        count = max(room, 1) if wanted is None else wanted
+        count = request.max_new_tokens
+        if count is None or (request.may_fill_context and count > room):
+            count = max(room, 1)
         if count > room:
             raise ContextOverflowError(
                 f"prompt and answer may have at most {limit} tokens together, and {prompt_length} + {count} "

@@ -17,7 +17,7 @@ Message = Mapping[str, object]  # `role` and `content` are strings; any other fi
 class Grammar:
     """What the whole answer has to match. The last three fields are for the Lark grammar of tool calls."""
 
-    kind: Literal["json_schema", "regex", "lark"]
+    kind: Literal["json_schema", "regex", "ebnf", "lark"]  # "ebnf" is a caller's own, in GBNF or Lark
     text: str
     schemas: tuple[tuple[str, str, bool], ...] = ()  # each tool's name, JSON schema and `strict`
     alternative: "Grammar | None" = None  # what the answer may match instead
@@ -43,6 +43,9 @@ class Chat:
     add_generation_prompt: bool = True
     variables: Mapping[str, object] = field(default_factory=dict)  # the template's own switches
     tools: Tools | None = None
+    continue_final_message: bool = False  # the prompt ends inside the last message
+    split_thoughts: bool = False  # where the template or --reasoning-parser says that the model has any
+    thinking_budget: int | None = None  # tokens, after which the thoughts are closed
 
 
 Prompt = str | tuple[int, ...] | Chat
@@ -59,6 +62,7 @@ class Request:
     best_of: int = 1  # if above `n`, this many are sampled, and ranked by their mean logprob
     adapter: AdapterName | BlendName | None = None
     max_new_tokens: int | None = None  # None: as many as fit
+    may_fill_context: bool = False  # `max_new_tokens` is cut to what fits, instead of being refused
     truncate: int | None = None  # keep only this many of the prompt's last tokens
     ignore_eos: bool = False
     stop: tuple[str, ...] = ()
@@ -70,6 +74,11 @@ class Request:
     def samples(self) -> int:
         """How many sequences are generated for each prompt."""
         return max(self.n, self.best_of)
+
+
+def starts_own_text(prompt: Prompt) -> bool:
+    """Whether the answer is a text of its own, which doesn't start with SentencePiece's space."""
+    return isinstance(prompt, Chat) and not prompt.continue_final_message
 
 
 def callable_tools(prompt: Prompt) -> Tools | None:
@@ -100,7 +109,7 @@ class ToolCallDelta(NamedTuple):
 
 
 class Token(NamedTuple):
-    """The event for one generated token: its text, its tool-call deltas, and the finish reason."""
+    """The event for one generated token: its text, thoughts and tool-call deltas, and the finish reason."""
 
     id: int
     logprob: float  # always finite
@@ -110,6 +119,7 @@ class Token(NamedTuple):
     top: tuple[tuple[int, float], ...]  # (id, logprob), likeliest first
     finish: FinishReason | None  # set on the last token
     calls: Sequence[ToolCallDelta] = ()  # their text is not in `text`
+    thought: str = ""  # nor is this
 
 
 @dataclass(frozen=True, slots=True)

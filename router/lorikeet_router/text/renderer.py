@@ -14,6 +14,8 @@ from lorikeet_router.utils.helper_process import HelperLostError, HelperPool, Re
 
 _PROCESSES = 4
 _MEMORY_BYTES = 1 << 30
+# Marks where a continued message ends. The space shows whether the template trims a message.
+_END_MARK = "END_OF_CONTINUED_MESSAGE "
 
 
 class Renderer:
@@ -29,10 +31,13 @@ class Renderer:
             )
         if "guideline" in chat.variables and "guideline" not in template.source:
             raise TemplateError("the chat template would ignore `guideline`; send it as a message")
+        messages = chat.messages
+        if chat.continue_final_message:
+            messages = (*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{_END_MARK}"})
         variables = {
             **template.tokens,
             **chat.variables,
-            "messages": chat.messages,
+            "messages": messages,
             "add_generation_prompt": chat.add_generation_prompt,
             "tools": chat.tools and chat.tools.definitions,
             "documents": None,
@@ -54,4 +59,11 @@ class Renderer:
             raise GenerationError(
                 f"the server's process that renders chat templates {loss}; try again"
             ) from None
-        return text.decode()
+        return _up_to_end_mark(text.decode()) if chat.continue_final_message else text.decode()
+
+
+def _up_to_end_mark(text: str) -> str:
+    prompt, mark, rest = text.rpartition(_END_MARK.strip())
+    if not mark:
+        raise TemplateError("the chat template leaves out the message to continue; send a plain prompt")
+    return prompt if rest.startswith(" ") else prompt.rstrip()

@@ -142,7 +142,7 @@ def test_a_parameter_outside_parameters_is_not_ignored(refusal):
 
 def test_what_would_change_the_answer_elsewhere_is_refused_in_both_dialects(refusal):
     asked = {"stop_sequences": ["a"], "stop_token_ids": [5], "bad_words": ["a"], "ebnf": "a"}
-    asked |= {"min_tokens": 2, "min_new_tokens": 2, "length_penalty": 2, "guided_grammar": "a"}
+    asked |= {"min_tokens": 2, "min_new_tokens": 2, "length_penalty": 2}
     asked |= {"num_beams": 2, "no_repeat_ngram_size": 2, "max_length": 9}
     for name, value in asked.items():
         assert f"`{name}`" in refusal("/generate", {"inputs": "a", "parameters": {name: value}})

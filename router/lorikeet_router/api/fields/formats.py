@@ -79,6 +79,7 @@ class StructuredOutputs(_Closed):
     json_object: bool = Field(False, description="Any JSON object.")
     regex: Text | None = Field(None, description="A regular expression.")
     choice: Choices | None = Field(None, description="The answer is one of these.")
+    grammar: Text | None = Field(None, description="A grammar in EBNF (GBNF) or Lark.")
 
     def read(self, field: str) -> Grammar:
         found = [
@@ -86,10 +87,13 @@ class StructuredOutputs(_Closed):
             _ANY_OBJECT if self.json_object else None,
             None if self.regex is None else Grammar("regex", self.regex),
             None if self.choice is None else _one_of(self.choice),
+            None if self.grammar is None else Grammar("ebnf", self.grammar),
         ]
         grammars = [grammar for grammar in found if grammar is not None]
         if len(grammars) != 1:
-            raise InvalidRequestError(f"`{field}` must have one of json, json_object, regex and choice")
+            raise InvalidRequestError(
+                f"`{field}` must have one of json, json_object, regex, choice and grammar"
+            )
         return grammars[0]
 
 
@@ -110,6 +114,7 @@ class FormatFields(Fields):
     guided_json: Schema | None = Field(None, description="vLLM's `structured_outputs.json` of old.")
     guided_regex: Text | None = Field(None, description="vLLM's `structured_outputs.regex` of old.")
     guided_choice: Choices | None = Field(None, description="vLLM's `structured_outputs.choice` of old.")
+    guided_grammar: Text | None = Field(None, description="vLLM's `structured_outputs.grammar` of old.")
 
     def answer_format(self) -> Grammar | None:
         """Raises InvalidRequestError. Whether the grammar can be enforced shows only when it is compiled."""
@@ -126,6 +131,8 @@ class FormatFields(Fields):
             found["guided_regex"] = Grammar("regex", self.guided_regex)
         if self.guided_choice is not None:
             found["guided_choice"] = _one_of(self.guided_choice)
+        if self.guided_grammar is not None:
+            found["guided_grammar"] = Grammar("ebnf", self.guided_grammar)
         names = {grammar: name for name, grammar in found.items() if grammar is not None}
         if len(names) > 1:
             first, second, *_ = names.values()

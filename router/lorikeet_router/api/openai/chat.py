@@ -3,7 +3,7 @@
 import secrets
 import string
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, PlainValidator, model_validator
 
@@ -23,6 +23,7 @@ from lorikeet_router.text.tokenizer import Tokenizer
 
 _EXAMPLE: dict[str, Any] = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}
 _Shape = Annotated[list[MessageShape], Field(min_length=1)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ChatBody(OpenAiBody, ToolFields):
@@ -32,6 +33,10 @@ class ChatBody(OpenAiBody, ToolFields):
     logprobs: bool = Field(False, description="Report each token's logprob.")
     top_logprobs: Count = Field(0, description="With `logprobs`, this many likeliest tokens beside each.")
     add_generation_prompt: bool = Field(True, description="Have the template open the assistant's turn.")
+    continue_final_message: bool = Field(False, description="Continue the last message, not answer it.")
+    reasoning_effort: Effort | None = Field(None, description="`none` turns thinking off, any other on.")
+    thinking_token_budget: int = Field(-1, ge=-1, description="Close the thoughts after this many tokens.")
+    include_reasoning: bool = Field(True, description="Whether the reply holds the thoughts.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the chat template.")
     guideline: str = Field("", description="For a chat template that has this variable, as ShieldGemma's.")
 
@@ -43,6 +48,15 @@ class ChatBody(OpenAiBody, ToolFields):
             raise InvalidRequestError("`prompt` would be ignored here; post it to /v1/completions")
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError('`top_logprobs` would be ignored; send "logprobs": true with it')
+        if self.continue_final_message:
+            if self.add_generation_prompt and "add_generation_prompt" in self.model_fields_set:
+                raise InvalidRequestError(
+                    "`continue_final_message` and `add_generation_prompt` are both true; keep one"
+                )
+            if "tool_calls" in self.messages[-1]:
+                raise InvalidRequestError(
+                    "a last message with tool calls can't be continued; add their results"
+                )
         for name in ("messages", "add_generation_prompt", "continue_final_message", "tools", "documents"):
             if name in self.chat_template_kwargs:
                 raise InvalidRequestError(f"`chat_template_kwargs` can't set `{name}`; leave it out there")
@@ -52,10 +66,33 @@ class ChatBody(OpenAiBody, ToolFields):
     def characters(self) -> int:
         return sum(len(str(message["content"])) for message in self.messages)
 
-    def request(self, config: RuntimeConfig) -> Request:
+    def request(self, config: RuntimeConfig, split_thoughts: bool = False) -> Request:
+        """`split_thoughts` is for the dialects that have a place for thoughts without --reasoning-parser."""
+        split_thoughts |= config.generation.reasoning_parser is not None
+        for name in (
+            () if split_thoughts else ("reasoning_effort", "thinking_token_budget", "include_reasoning")
+        ):
+            if getattr(self, name) != ChatBody.model_fields[name].default:
+                raise InvalidRequestError(
+                    f"`{name}` needs a server with --reasoning-parser; "
+                    "without one, use `chat_template_kwargs` instead"
+                )
         variables = self.chat_template_kwargs | ({"guideline": self.guideline} if self.guideline else {})
+        budget = None if self.thinking_token_budget < 0 else self.thinking_token_budget
+        if (effort := self.reasoning_effort) is not None:
+            variables = {"enable_thinking": effort != "none", "reasoning_effort": effort} | variables
+            if not variables["enable_thinking"]:
+                budget = 0  # some templates have no switch, and always open the thoughts
         request = self._request(config, (), self.top_logprobs)
-        chat = Chat(self.messages, self.add_generation_prompt, variables, self.offered_tools(request.grammar))
+        chat = Chat(
+            self.messages,
+            self.add_generation_prompt and not self.continue_final_message,
+            variables,
+            self.offered_tools(request.grammar),
+            self.continue_final_message,
+            split_thoughts,
+            budget,
+        )
         return replace(request, prompts=(chat,))
 
 
@@ -64,6 +101,8 @@ class _ChatWriter(ChoiceWriter[ChatBody]):
 
     def _content(self, tokens: list[Token]) -> Json:
         message: Json = {"content": "".join([token.text for token in tokens])}
+        if (thought := "".join([token.thought for token in tokens])) and self._body.include_reasoning:
+            message |= {"reasoning": thought, "reasoning_content": thought}  # clients read one or the other
         if self._generation.has_tool_calls:
             message["content"] = message["content"] or None
             by_call: dict[int, list[ToolCallDelta]] = {}
@@ -76,7 +115,7 @@ class _ChatWriter(ChoiceWriter[ChatBody]):
             message = {"role": "assistant", "tool_calls": None} | message
         logprobs = None
         if self._body.logprobs:
-            logprobs = {"content": [_logprobs(self._generation.tokenizer, token) for token in tokens]}
+            logprobs = {"content": [token_logprobs(self._generation.tokenizer, token) for token in tokens]}
         return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
 
     def _call(self, deltas: list[ToolCallDelta]) -> Json:
@@ -95,7 +134,7 @@ def _call_id() -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
-def _logprobs(tokenizer: Tokenizer, token: Token) -> Json:
+def token_logprobs(tokenizer: Tokenizer, token: Token) -> Json:
     top = [_logprob(tokenizer, token_id, logprob) for token_id, logprob in token.top]
     return _logprob(tokenizer, token.id, token.logprob) | {"top_logprobs": top}
 

@@ -77,7 +77,12 @@ class ToolCall(TypedDict):
     function: CalledFunction
 
 
-class AssistantMessage(TypedDict):
+class _Thoughts(TypedDict):
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
+
+
+class AssistantMessage(_Thoughts):
     role: Literal["assistant"]
     content: str | None
     tool_calls: list[ToolCall] | None
@@ -108,7 +113,7 @@ class ToolCallPart(TypedDict):
     function: CalledFunctionPart
 
 
-class Delta(TypedDict):
+class Delta(_Thoughts):
     """Only TGI's own client gets a call that isn't in a list."""
 
     role: NotRequired[Literal["assistant"]]

@@ -180,8 +180,8 @@ class Compiler:
         for one in (grammar, grammar.alternative):
             if one is not None and one.kind != "lark" and len(one.text) > MOST_CHARACTERS:
                 raise InvalidRequestError(
-                    f"a schema or a regular expression may have at most {MOST_CHARACTERS} characters, "
-                    f"and this has {len(one.text)}; shorten it"
+                    f"a grammar, a schema or a regular expression may have at most {MOST_CHARACTERS} "
+                    f"characters, and this has {len(one.text)}; shorten it"
                 )
         ends = tuple(sorted(token for token in end_ids if token < vocab_size))
         if not ends:

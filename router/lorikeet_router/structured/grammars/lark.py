@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from lorikeet_router.pipeline.request import Grammar
 from lorikeet_router.structured.grammars.schemas import json_rule
@@ -27,11 +28,24 @@ def to_lark(grammar: Grammar, drops_space: bool, textless: Sequence[int]) -> str
         text = '" " WANTED | WANTED & ~/ (?s:.*)/' if drops_space else "WANTED"
         # As in JSON Schema and JavaScript, \d and \w are ASCII.
         return f"{_HEADER}start: TEXT\nTEXT: {text}\nWANTED: /{regex_to_lark(grammar.text, 'dw')}/"
+    if grammar.kind == "ebnf":
+        # The grammar may itself start with a space, so the one that is dropped can't be optional.
+        space = '" " ' if drops_space else ""
+        return f"{_HEADER}start: {space}%lark {{\n{_callers_lark(grammar.text)}\n}}"
     named = set(map(int, re.findall(r"<\[(\d+)\]>", grammar.text)))
     rules = [grammar.text, f"textless: {_any_of([token for token in textless if token not in named])}"]
     for at, (_, text, strict) in enumerate(grammar.schemas):
         rules.append(f"schema_{at}: {json_rule(text, strict)}")
     return _HEADER + "\n".join(rules)
+
+
+def _callers_lark(text: str) -> str:
+    if re.search(r"(?m)^[ \t]*[\w-]+\s*::=", text) is None:
+        return text
+    try:
+        return gbnf_to_lark(text)
+    except Exception as error:  # the converter raises the bare class
+        raise ValueError(str(error)) from None
 
 
 def _any_of(ids: list[int]) -> str:

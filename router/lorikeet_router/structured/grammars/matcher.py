@@ -56,7 +56,9 @@ class Matchers:
         try:
             return self._compile(grammar)
         except RefusalError as refusal:
-            subject = "the tools" if grammar.kind == "lark" else "the schema or regular expression"
+            subject = {"lark": "the tools", "ebnf": "the grammar"}.get(
+                grammar.kind, "the schema or regular expression"
+            )
             reason, remedy = refusal, "change or simplify it"
         for name, text, strict in grammar.schemas:
             try:
@@ -123,7 +125,7 @@ def _consume(branches: _Branches, tokens: list[int]) -> _Branches:
 def _reason(error: str) -> str:
     """Shorten llguidance's error. Its line numbers and excerpts refer to our Lark, not to the request."""
     text = re.split(r"\n +\d+ \| ", error)[0]
-    text = re.sub(r"^at \d+\(\d+\): |Enable 'coerce_one_of'.*", "", text)
+    text = re.sub(r"^(?:(?:at )?\d+\(\d+\): )+|Enable 'coerce_one_of'.*", "", text)
     if "does not fetch resources" in text:
         return "a `$ref` points outside the schema, and nothing is fetched"
     return " ".join(text.split())[:500].rstrip(".")

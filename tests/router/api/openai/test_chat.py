@@ -91,7 +91,7 @@ def test_what_reaches_the_template(client, engine, tokenizer):
 def test_what_is_not_supported_is_refused_by_name(client, engine):
     tool = {"type": "function", "function": {"name": "f"}}
     fields = {"tool_choice": "required", "functions": [{}], "best_of": 2, "guideline": "Be kind."}
-    fields |= {"continue_final_message": True, "prompt": "a"}
+    fields |= {"prompt": "a"}
     fields |= {
         "chat_template": "x",
         "add_special_tokens": True,
