@@ -55,7 +55,7 @@ class _Endpoint:
             return
         exchange, route = Exchange(self._state, scope, receive, send), self._routes.get(scope["method"])
         if route is not None and route.method != "GET":
-            await exchange.post(route.handler, route.runs_prompts)
+            await exchange.post(route)
             return
         try:
             if route is None:

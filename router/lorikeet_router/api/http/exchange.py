@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect
@@ -23,6 +23,9 @@ from lorikeet_router.api.state import AppState
 from lorikeet_router.errors import InvalidRequestError, RequestError
 from lorikeet_router.pipeline.context import ID_HEADER
 from lorikeet_router.runtime import ModelRuntime
+
+if TYPE_CHECKING:
+    from lorikeet_router.api.http.route import Route
 
 logger = logging.getLogger(__name__)
 
@@ -68,12 +71,12 @@ class Exchange:
         response.headers[ID_HEADER] = self.context.id
         return response
 
-    async def post(self, handler: "Handler", runs_prompts: bool) -> None:
+    async def post(self, route: "Route") -> None:
         """Read the body and run the handler, which is cancelled if the client goes away."""
         context = self.context
         with self.state.monitor.watching(context):
             try:
-                if await self._handle(handler, runs_prompts):
+                if await self._handle(route):
                     context.succeeded()
                 return
             except ClientDisconnect:
@@ -89,17 +92,18 @@ class Exchange:
                 context.failed(failure.status, error)
             await self.reply.fail(failure, self.dialect)
 
-    async def _handle(self, handler: "Handler", runs_prompts: bool) -> bool:
+    async def _handle(self, route: "Route") -> bool:
         """Return whether the client stayed to the end."""
         admission, caller, http = self.state.admission, self.context.caller, self.http
-        if runs_prompts:
+        if route.runs_prompts:
             admission.require_room(caller)  # so that a full server doesn't even read the body
         with ExitStack() as held:
             has_grown = held.enter_context(admission.request(caller))
-            if http.method != "POST":  # not cancelled by a hang-up, so that a change is never left half made
+            if route.verb:  # not cancelled by a hang-up, so that a change is never left half made
                 self.has_grown = has_grown
-                held.enter_context(self.by_query())
-                await handler(self)
+                if route.has_model:
+                    held.enter_context(self.by_query())
+                await route.handler(self)
                 return True
             self.body = await read_json(http, self.state.config.network.payload_limit, has_grown)
             adopt_bearer(self.body, caller)
@@ -109,10 +113,11 @@ class Exchange:
             async def answer() -> None:
                 # Release the budget in the handler's own task, before the client's next request can arrive.
                 with held:
-                    select = select_for_prompts if runs_prompts else select_for_change
-                    self._runtime = await select(self.state.models, self.body, self.context)
-                    held.enter_context(self.state.serving(self._runtime, self.context))
-                    await handler(self)
+                    if route.has_model:
+                        select = select_for_prompts if route.runs_prompts else select_for_change
+                        self._runtime = await select(self.state.models, self.body, self.context)
+                        held.enter_context(self.state.serving(self._runtime, self.context))
+                    await route.handler(self)
 
             return await _until_hang_up(answer(), http.receive)
 

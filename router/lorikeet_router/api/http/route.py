@@ -20,8 +20,9 @@ class Route:
     handler: Handler
     summary: str = ""  # without one, the route is left out of the OpenAPI document
     _: KW_ONLY
-    verb: Literal["PUT", "DELETE"] | None = None  # the handler then reads any body itself
+    verb: Literal["POST", "PUT", "DELETE"] | None = None  # the handler then reads any body itself
     needs_key: bool = True
+    has_model: bool = True  # False if it changes the server as a whole, and `exchange.runtime` isn't needed
     runs_prompts: bool = True  # if so, a full server refuses the POST before it reads the body
 
     # The rest is for the OpenAPI document. `body`, `reply` and `event` are types that pydantic can describe.
