@@ -107,17 +107,24 @@ auto run(Program& program, std::vector<ChunkTuple> tuples, int result) {
   return array_of(program, result);
 }
 
-// The fields of Python's SamplingMetadata that this sampler reads, in the order of SamplingTuple. Python
-// builds the tuples from these names, and samples a row itself if the row sets any other field.
-const std::vector<std::string> kSamplingFields{
-    "temperature",      "top_k",   "top_p",        "draw", "repetition_penalty", "frequency_penalty",
-    "presence_penalty", "history", "counted_from", "top_n"};
+// Python's SamplingMetadata, field by field.
+using TokenSet = std::optional<nb::bytes>;
 using SamplingTuple =
-    std::tuple<double, int64_t, double, double, double, double, double, std::vector<int32_t>, int, int>;
+    std::tuple<double, int64_t, double, double, double, double, double, std::vector<int32_t>, int, int, double,
+               TokenSet, double, double, std::vector<int32_t>, std::vector<float>, TokenSet, bool>;
 using OutputTuple = std::tuple<int, float, std::vector<int32_t>, std::vector<float>>;
 
 // A plain cast could turn a setting into 0 or infinity, and a score into NaN.
 float saturated(double value, double lowest = -FLT_MAX) { return std::clamp<double>(value, lowest, FLT_MAX); }
+
+template <class T>
+Span<T> span_of(const std::vector<T>& values) {
+  return {values.data(), int(values.size())};
+}
+
+Span<uint8_t> span_of(const TokenSet& set) {
+  return set ? Span<uint8_t>{static_cast<const uint8_t*>(set->data()), int(set->size())} : Span<uint8_t>{};
+}
 
 std::vector<OutputTuple> sample(Machine& machine, LogitArray logits,
                                 const std::vector<SamplingTuple>& tuples) {
@@ -125,17 +132,20 @@ std::vector<OutputTuple> sample(Machine& machine, LogitArray logits,
   if (size_t(rows) != tuples.size()) throw nb::value_error("each row needs its sampling metadata");
   if (rows == 0) return {};
   if (vocab > 1 && logits.stride(1) != 1) throw nb::value_error("a row of logits must be contiguous");
-  nb::gil_scoped_release release;
 
   std::vector<SamplingMetadata> params;
   std::vector<SamplerOutput> output;
   std::vector<OutputTuple> results(rows);
   for (int row = 0; row < rows; row++) {
     const auto& [temperature, top_k, top_p, draw, repetition, frequency, presence, history, counted_from,
-                 top_n] = tuples[row];
+                 top_n, typical_p, green_list, green_bias, min_p, biased_ids, biases, mask,
+                 processed_logprobs] = tuples[row];
     auto outside = [&](int32_t token) { return token < 0 || token >= vocab; };
     if (counted_from < 0 || std::any_of(history.begin(), history.end(), outside)) {
       throw std::invalid_argument("a history is out of range");
+    }
+    if (biased_ids.size() != biases.size() || std::any_of(biased_ids.begin(), biased_ids.end(), outside)) {
+      throw std::invalid_argument("a bias is out of range");
     }
     auto& [token, logprob, top_ids, top_logprobs] = results[row];
     top_ids.resize(std::clamp(top_n, 0, vocab));
@@ -147,12 +157,21 @@ std::vector<OutputTuple> sample(Machine& machine, LogitArray logits,
                       saturated(repetition, FLT_MIN),
                       saturated(frequency),
                       saturated(presence),
-                      {history.data(), int(history.size())},
+                      span_of(history),
                       counted_from,
-                      int(top_ids.size())});
-    output.push_back({-1, 0, top_ids.data(), top_logprobs.data()});
+                      int(top_ids.size()),
+                      saturated(typical_p),
+                      span_of(green_list),
+                      saturated(green_bias),
+                      float(std::clamp(min_p, 0.0, 1.0)),
+                      span_of(biased_ids),
+                      span_of(biases),
+                      span_of(mask),
+                      processed_logprobs});
+    output.push_back({kNotFinite, 0, top_ids.data(), top_logprobs.data()});
   }
 
+  nb::gil_scoped_release release;
   std::lock_guard lock(machine.busy);
   char* scratch = machine.scratch.reserve(machine.pool.size() * sample_scratch_bytes(vocab));
   Rows view{const_cast<float*>(logits.data()), rows, vocab, size_t(logits.stride(0))};
@@ -171,7 +190,6 @@ NB_MODULE(_native, module) {
   using namespace lorikeet;
   module.attr("STRIP") = kStrip;
   module.attr("BLOCK_TOKENS") = kBlockTokens;
-  module.attr("SAMPLING_FIELDS") = nb::cast(kSamplingFields);
   module.def("variants", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);

@@ -179,10 +179,20 @@ struct SamplingMetadata {
   Span<int32_t> history;
   int counted_from;
   int top_n;
+  float typical_p = 1;
+  Span<uint8_t> green_list = {};  // off if `data` is null, like `mask`
+  float green_bias = 0;
+  float min_p = 0;
+  Span<int32_t> biased_ids = {};
+  Span<float> biases = {};
+  Span<uint8_t> mask = {};
+  bool processed_logprobs = false;
 };
 
+constexpr int32_t kNotFinite = -1, kNoneAllowed = -2;
+
 struct SamplerOutput {
-  int32_t token;  // -1 if the logits weren't finite
+  int32_t token;  // or one of the two failures above
   float logprob;
   int32_t* top_ids;  // room for top_n
   float* top_logprobs;

@@ -11,7 +11,6 @@ _Weights: TypeAlias = NDArray[Any]  # [out_features, in_features]: float32, or b
 
 STRIP: int
 BLOCK_TOKENS: int
-SAMPLING_FIELDS: list[str]
 
 def variants() -> list[str]: ...
 

@@ -18,6 +18,8 @@ Matrix = TypeVar("Matrix")
 Cache = TypeVar("Cache")
 
 NO_SITE = 2**31 - 1  # the site of a layer that no adapter can change
+# In place of a sampled token: the logits weren't finite, or the mask left no token.
+NOT_FINITE, NONE_ALLOWED = -1, -2
 
 
 @dataclass(frozen=True)
@@ -114,9 +116,11 @@ class Chunk(NamedTuple):
 
 
 class SamplingMetadata(NamedTuple):
-    """How one row's token is sampled: penalties, temperature, top-k, top-p, typical-p, watermark, draw.
+    """How one row's token is sampled. Each default turns its step off.
 
-    Fields are filled by name from shard.proto's SamplingParams. Each default turns its step off.
+    The order is vLLM's: bias, mask, penalties, temperature, min-p, top-k, top-p. Typical-p and the watermark
+    follow, as in transformers. A set of tokens has a bit for each id, the lowest bit first, and holds no id
+    past its end. The C++ sampler reads the fields by position.
     """
 
     temperature: float = 0.0  # 0 is greedy
@@ -130,14 +134,20 @@ class SamplingMetadata(NamedTuple):
     counted_from: int = 0
     top_n: int = 0  # how many of the likeliest tokens to report
     typical_p: float = 1.0
-    green_list: Tensor | None = None  # the ids that the watermark favours, in host memory
+    green_list: bytes | None = None  # the set of tokens that the watermark favours
     green_bias: float = 0.0  # added to their scores last of all, also when sampling is greedy
+    min_p: float = 0.0  # drops the tokens whose probability is below this share of the likeliest's
+    biased_ids: Sequence[int] = ()  # no id twice
+    biases: Sequence[float] = ()  # added to their logits
+    mask: bytes | None = None  # the set of tokens that may be sampled
+    # Report the logprobs of the sampled distribution. If greedy, that has a temperature of 1 and no cuts.
+    processed_logprobs: bool = False
 
 
 class SamplerOutput(NamedTuple):
-    """One row's token. The logprobs are those of the raw logits, before penalties and temperature."""
+    """One row's token. The logprobs are those of the raw logits, unless processed ones were asked for."""
 
-    token: int  # -1 if the logits weren't finite; the other fields then mean nothing
+    token: int  # or NOT_FINITE or NONE_ALLOWED; the other fields then mean nothing
     logprob: float
     top_ids: Sequence[int]
     top_logprobs: Sequence[float]

@@ -13,6 +13,8 @@ from torch.nn.functional import linear
 
 from lorikeet_kernels.interface import (
     NO_SITE,
+    NONE_ALLOWED,
+    NOT_FINITE,
     Activation,
     AllReduce,
     Attention,
@@ -210,46 +212,59 @@ def _penalize(scores: Tensor, params: SamplingMetadata) -> Tensor:
     return torch.where(present & ~masked, penalized.clamp(-SCORE_LIMIT, SCORE_LIMIT), scores)
 
 
-def _watermarked(scores: Tensor, params: SamplingMetadata) -> Tensor:
-    if params.green_list is None:
-        return scores
-    return scores.double().index_put(
-        (params.green_list,), scores[params.green_list].double() + saturated(params.green_bias)
-    )
+def _members(tokens: bytes, vocab_size: int) -> Tensor:
+    bits = np.unpackbits(np.frombuffer(tokens or b"\0", np.uint8), count=vocab_size, bitorder="little")
+    return torch.from_numpy(bits == 1)
 
 
-def _typical(mass: Tensor, wanted: float) -> Tensor:
-    """Typical sampling: keep the tokens whose surprise is nearest the entropy, up to the `wanted` mass."""
-    shares = mass / mass.sum()
-    distances = (shares.log() - shares.xlogy(shares).sum()).abs()
-    order = torch.from_numpy(np.argsort(distances.numpy()))
-    last = min(int((shares[order].cumsum(0) < wanted).sum()), len(mass) - 1)
-    return mass * (distances <= distances[order[last]])
+def _edited(logits: Tensor, params: SamplingMetadata) -> Tensor:
+    scores = logits.clone()
+    scores[list(params.biased_ids)] += torch.tensor(params.biases)
+    if params.mask is not None:
+        scores[~_members(params.mask, len(scores))] = -torch.inf
+    return _penalize(scores, params) if params.history else scores
 
 
-def _draw(scores: Tensor, params: SamplingMetadata) -> int:
-    mass = ((scores - scores.max()).double() / saturated(params.temperature, _FLOAT32.tiny)).exp()
-    if 0 < params.top_k < len(scores):
-        mass[scores < scores.topk(params.top_k).values[-1]] = 0
-    if params.top_p < 1:
-        ordered = torch.from_numpy(np.sort(mass.numpy())).flip(0)  # several times as fast as torch's
-        cumulative = ordered.cumsum(0)
-        mass[mass < ordered[cumulative >= params.top_p * cumulative[-1]][0]] = 0
-    if params.typical_p < 1:
-        mass[mass > 0] = _typical(mass[mass > 0], params.typical_p)
+def _keep_share(scores: Tensor, keys: Tensor, share: float) -> Tensor:
+    """Keep the tokens with the highest keys, until they have this share of the probability."""
+    order = torch.from_numpy(np.argsort(-keys.numpy()))  # several times as fast as torch's
+    cumulative = scores[order].exp().cumsum(0)
+    last = order[cumulative >= share * cumulative[-1]][0]
+    return scores.where(keys >= keys[last], -torch.inf)
+
+
+def _processed(scores: Tensor, params: SamplingMetadata) -> Tensor:
+    """The logits of the distribution that is sampled, in float64. The highest is 0."""
+    edited, scores = scores, (scores - scores.max()).double()
+    if params.temperature > 0:
+        scores /= saturated(params.temperature, _FLOAT32.tiny)
+        scores[scores.exp() < params.min_p] = -torch.inf
+        if 0 < params.top_k < len(scores):
+            scores[edited < edited.topk(params.top_k).values[-1]] = -torch.inf
+        if params.top_p < 1:
+            scores = _keep_share(scores, scores.exp(), params.top_p)
+        if params.typical_p < 1:  # it prefers the tokens whose surprise is nearest the entropy
+            logprobs, shares = scores.log_softmax(0), scores.softmax(0)
+            scores = _keep_share(scores, -(logprobs - shares.xlogy(shares).sum()).abs(), params.typical_p)
     if params.green_list is not None:
-        green_list = _watermarked(mass.log(), params)
-        mass = (green_list - green_list.max()).exp()
-    cumulative = mass.cumsum(0)
-    return int((cumulative <= params.draw * cumulative[-1]).sum())
+        scores[_members(params.green_list, len(scores))] += saturated(params.green_bias)
+    return scores - scores.max()
 
 
 def sample_row(logits: Tensor, params: SamplingMetadata) -> SamplerOutput:
     logprobs = logits.log_softmax(dim=0)
     if logprobs.isnan().any():
-        return SamplerOutput(-1, 0.0, (), ())
-    scores = _penalize(logits, params) if params.history else logits
-    token = _draw(scores, params) if params.temperature > 0 else int(_watermarked(scores, params).argmax())
+        return SamplerOutput(NOT_FINITE, 0.0, (), ())
+    if (scores := _edited(logits, params)).max() == -torch.inf:
+        return SamplerOutput(NONE_ALLOWED, 0.0, (), ())
+    scores = _processed(scores, params)
+    if params.temperature > 0:
+        cumulative = scores.exp().cumsum(0)
+        token = int((cumulative <= params.draw * cumulative[-1]).sum())
+    else:
+        token = int(scores.argmax())
+    if params.processed_logprobs:
+        logits, logprobs = scores, scores.log_softmax(dim=0).float()
     top = logits.argsort(descending=True, stable=True)[: params.top_n].tolist() if params.top_n else []
     return SamplerOutput(token, float(logprobs[token]), top, logprobs[top].tolist())
 

@@ -107,6 +107,12 @@ class Parameters(google.protobuf.message.Message):
     DECODER_INPUT_DETAILS_FIELD_NUMBER: builtins.int
     TOP_N_TOKENS_FIELD_NUMBER: builtins.int
     RETURN_K_ALTERNATIVES_FIELD_NUMBER: builtins.int
+    MIN_P_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    BAD_WORDS_FIELD_NUMBER: builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    LOGPROBS_MODE_FIELD_NUMBER: builtins.int
     adapter_id: builtins.str
     """A folder under an adapter root, a hub id or an S3 address; it is fetched when first asked for. Empty means the
     server's default, and "__base_model__" always the base model.
@@ -155,6 +161,12 @@ class Parameters(google.protobuf.message.Message):
     """Report this many of the likeliest tokens at each position, in `top_tokens`."""
     return_k_alternatives: builtins.int
     """The same, in each token's `alternative_tokens`."""
+    min_p: builtins.float
+    """Draw from the tokens that have this share of the likeliest's probability; 0 to 1."""
+    min_tokens: builtins.int
+    """No end token or stop ends the answer within this many tokens."""
+    logprobs_mode: builtins.str
+    """"raw_logprobs" or "processed_logprobs". By default, the server's --logprobs-mode."""
     @property
     def merged_adapters(self) -> global___MergedAdapters:
         """Several adapters made into one, in place of `adapter_id`."""
@@ -170,6 +182,18 @@ class Parameters(google.protobuf.message.Message):
     @property
     def grammar(self) -> global___Format:
         """The same, as TGI names it."""
+
+    @property
+    def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The answer ends at the first of these tokens."""
+
+    @property
+    def bad_words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The answer never has these words' tokens in a row."""
+
+    @property
+    def allowed_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """If there are any, only these tokens are sampled."""
 
     def __init__(
         self,
@@ -201,13 +225,21 @@ class Parameters(google.protobuf.message.Message):
         decoder_input_details: builtins.bool = ...,
         top_n_tokens: builtins.int = ...,
         return_k_alternatives: builtins.int = ...,
+        min_p: builtins.float = ...,
+        min_tokens: builtins.int = ...,
+        stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        bad_words: collections.abc.Iterable[builtins.str] | None = ...,
+        allowed_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        logprobs_mode: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter_source", b"_adapter_source", "_best_of", b"_best_of", "_max_new_tokens", b"_max_new_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "adapter_source", b"adapter_source", "best_of", b"best_of", "grammar", b"grammar", "max_new_tokens", b"max_new_tokens", "merged_adapters", b"merged_adapters", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_source", b"_adapter_source", "_best_of", b"_best_of", "_max_new_tokens", b"_max_new_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "adapter_id", b"adapter_id", "adapter_source", b"adapter_source", "api_token", b"api_token", "apply_chat_template", b"apply_chat_template", "best_of", b"best_of", "decoder_input_details", b"decoder_input_details", "details", b"details", "do_sample", b"do_sample", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos_token", b"ignore_eos_token", "max_new_tokens", b"max_new_tokens", "merged_adapters", b"merged_adapters", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "return_full_text", b"return_full_text", "return_k_alternatives", b"return_k_alternatives", "seed", b"seed", "stop", b"stop", "temperature", b"temperature", "top_k", b"top_k", "top_n_tokens", b"top_n_tokens", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p", "watermark", b"watermark"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter_source", b"_adapter_source", "_best_of", b"_best_of", "_logprobs_mode", b"_logprobs_mode", "_max_new_tokens", b"_max_new_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "adapter_source", b"adapter_source", "best_of", b"best_of", "grammar", b"grammar", "logprobs_mode", b"logprobs_mode", "max_new_tokens", b"max_new_tokens", "merged_adapters", b"merged_adapters", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_source", b"_adapter_source", "_best_of", b"_best_of", "_logprobs_mode", b"_logprobs_mode", "_max_new_tokens", b"_max_new_tokens", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate", b"_truncate", "_typical_p", b"_typical_p", "adapter_id", b"adapter_id", "adapter_source", b"adapter_source", "allowed_token_ids", b"allowed_token_ids", "api_token", b"api_token", "apply_chat_template", b"apply_chat_template", "bad_words", b"bad_words", "best_of", b"best_of", "decoder_input_details", b"decoder_input_details", "details", b"details", "do_sample", b"do_sample", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos_token", b"ignore_eos_token", "logprobs_mode", b"logprobs_mode", "max_new_tokens", b"max_new_tokens", "merged_adapters", b"merged_adapters", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "response_format", b"response_format", "return_full_text", b"return_full_text", "return_k_alternatives", b"return_k_alternatives", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_n_tokens", b"top_n_tokens", "top_p", b"top_p", "truncate", b"truncate", "typical_p", b"typical_p", "watermark", b"watermark"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_source", b"_adapter_source"]) -> typing.Literal["adapter_source"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_best_of", b"_best_of"]) -> typing.Literal["best_of"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_logprobs_mode", b"_logprobs_mode"]) -> typing.Literal["logprobs_mode"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_new_tokens", b"_max_new_tokens"]) -> typing.Literal["max_new_tokens"] | None: ...
     @typing.overload

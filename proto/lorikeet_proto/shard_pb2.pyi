@@ -605,6 +605,12 @@ class SamplingParams(google.protobuf.message.Message):
     BIASED_IDS_FIELD_NUMBER: builtins.int
     BIASES_FIELD_NUMBER: builtins.int
     WATERMARK_FIELD_NUMBER: builtins.int
+    MIN_P_FIELD_NUMBER: builtins.int
+    MIN_TOKENS_FIELD_NUMBER: builtins.int
+    END_IDS_FIELD_NUMBER: builtins.int
+    MASK_FIELD_NUMBER: builtins.int
+    BAD_WORDS_FIELD_NUMBER: builtins.int
+    PROCESSED_LOGPROBS_FIELD_NUMBER: builtins.int
     temperature: builtins.float
     top_k: builtins.int
     top_p: builtins.float
@@ -615,12 +621,20 @@ class SamplingParams(google.protobuf.message.Message):
     seed: builtins.int
     top_n: builtins.int
     typical_p: builtins.float
+    min_p: builtins.float
+    min_tokens: builtins.int
+    mask: builtins.bytes
+    processed_logprobs: builtins.bool
     @property
     def biased_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def biases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
     def watermark(self) -> global___Watermark: ...
+    @property
+    def end_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def bad_words(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BadWord]: ...
     def __init__(
         self,
         *,
@@ -637,15 +651,41 @@ class SamplingParams(google.protobuf.message.Message):
         biased_ids: collections.abc.Iterable[builtins.int] | None = ...,
         biases: collections.abc.Iterable[builtins.float] | None = ...,
         watermark: global___Watermark | None = ...,
+        min_p: builtins.float = ...,
+        min_tokens: builtins.int = ...,
+        end_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        mask: builtins.bytes | None = ...,
+        bad_words: collections.abc.Iterable[global___BadWord] | None = ...,
+        processed_logprobs: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_typical_p", b"_typical_p", "_watermark", b"_watermark", "typical_p", b"typical_p", "watermark", b"watermark"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_typical_p", b"_typical_p", "_watermark", b"_watermark", "biased_ids", b"biased_ids", "biases", b"biases", "frequency_penalty", b"frequency_penalty", "penalize_prompt", b"penalize_prompt", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_n", b"top_n", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_mask", b"_mask", "_typical_p", b"_typical_p", "_watermark", b"_watermark", "mask", b"mask", "typical_p", b"typical_p", "watermark", b"watermark"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_mask", b"_mask", "_typical_p", b"_typical_p", "_watermark", b"_watermark", "bad_words", b"bad_words", "biased_ids", b"biased_ids", "biases", b"biases", "end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "mask", b"mask", "min_p", b"min_p", "min_tokens", b"min_tokens", "penalize_prompt", b"penalize_prompt", "presence_penalty", b"presence_penalty", "processed_logprobs", b"processed_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_n", b"top_n", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_mask", b"_mask"]) -> typing.Literal["mask"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_typical_p", b"_typical_p"]) -> typing.Literal["typical_p"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_watermark", b"_watermark"]) -> typing.Literal["watermark"] | None: ...
 
 global___SamplingParams = SamplingParams
+
+@typing.final
+class BadWord(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: builtins.int
+    @property
+    def tokens(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """at least two"""
+
+    def __init__(
+        self,
+        *,
+        tokens: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tokens", b"tokens"]) -> None: ...
+
+global___BadWord = BadWord
 
 @typing.final
 class Watermark(google.protobuf.message.Message):
@@ -784,8 +824,11 @@ class PromptToken(google.protobuf.message.Message):
     LOGPROB_FIELD_NUMBER: builtins.int
     TOP_IDS_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     token: builtins.int
     logprob: builtins.float
+    rank: builtins.int
+    """1 for the likeliest token"""
     @property
     def top_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -797,7 +840,8 @@ class PromptToken(google.protobuf.message.Message):
         logprob: builtins.float = ...,
         top_ids: collections.abc.Iterable[builtins.int] | None = ...,
         top_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
+        rank: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "token", b"token", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["logprob", b"logprob", "rank", b"rank", "token", b"token", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
 
 global___PromptToken = PromptToken

@@ -187,6 +187,14 @@ def problems(draw):
         history=history,
         counted_from=draw(st.integers(0, len(history))),
         top_n=draw(st.sampled_from([0, 1, 5, 20])),
+        min_p=draw(st.sampled_from([0, 0, 0.051, 1])),
+        typical_p=draw(st.sampled_from([1, 1, 1, 0.313])),
+        green_list=draw(st.sampled_from([None, None, b"\x6c" * 500])),
+        green_bias=2,
+        biased_ids=(biased := sorted(set(history))),
+        biases=[draw(st.sampled_from([0, -3, 1.5])) for _ in biased],
+        mask=draw(st.sampled_from([None, None, b"\x93", b"\xdd" * 999])),
+        processed_logprobs=draw(st.booleans()),
     )
 
 
@@ -197,6 +205,8 @@ def test_any_choice_matches_the_reference(sampler, problem):
     (actual,), (expected,) = (backend.sample(logits[None], [params]) for backend in (sampler, REFERENCE))
     assert_draws_as_the_reference(actual.token, logits, params)
     assert logits[actual.token].isfinite()
-    assert actual.logprob == pytest.approx(float(logits.log_softmax(0)[actual.token]), rel=EDGE, abs=EDGE)
+    everything = REFERENCE.sample(logits[None], [params._replace(top_n=len(logits))])[0]
+    logprob = everything.top_logprobs[everything.top_ids.index(actual.token)]
+    assert actual.logprob == pytest.approx(logprob, rel=EDGE, abs=EDGE)
     assert actual.top_ids == expected.top_ids
     assert actual.top_logprobs == pytest.approx(expected.top_logprobs, rel=EDGE, abs=EDGE)

@@ -1,4 +1,4 @@
-// Samples one row's token: penalties, temperature, top-k, top-p, then one uniform draw.
+// Samples one row's token: the steps of SamplingMetadata in interface.py, then one uniform draw.
 #pragma once
 
 #include "../ops.h"
@@ -13,32 +13,53 @@ class Sampler {
         vocab_(vocab),
         width_(padded(vocab)),
         scores_(reinterpret_cast<float*>(scratch)),
-        counts_(reinterpret_cast<int32_t*>(scores_ + width_)) {}
+        masses_(scores_ + width_),
+        counts_(reinterpret_cast<int32_t*>(masses_)) {}
 
   void sample(const SamplingMetadata& params, SamplerOutput& output) {
     __builtin_memcpy(scores_, logits_, vocab_ * sizeof(float));
     for (int i = vocab_; i < width_; i++) scores_[i] = -kInfinity;
     float max = max_score();
-    float log_total = __builtin_logf(total([&](Floats scores) { return exp(scores - max); }));
-    if (!__builtin_isfinite(max + log_total)) {
-      output.token = -1;
-      return;
-    }
-    auto logprob = [&](int token) { return logits_[token] - max - log_total; };
-    find_top(params.top_n, output.top_ids);
-    for (int i = 0; i < params.top_n; i++) output.top_logprobs[i] = logprob(output.top_ids[i]);
+    float log_total = __builtin_logf(total([&](int at) { return exp(scores(at) - max); }));
+    output.token = kNotFinite;
+    if (!__builtin_isfinite(max + log_total)) return;
+    if (!params.processed_logprobs) find_top(params.top_n, output.top_ids);
 
-    float best = max;
-    if (params.history.size > 0) {
-      penalize(params);
-      best = max_score();
+    float best = edit(params) ? max_score() : max;
+    output.token = kNoneAllowed;
+    if (best == -kInfinity) return;
+    bool greedy = !(params.temperature > 0);
+    if (!greedy || params.green_list.data || params.processed_logprobs) {
+      weigh(best, greedy ? 1 : params.temperature, greedy ? 0 : params.top_k);
+      if (!greedy) truncate(params);
+      if (params.green_list.data) watermark(params);
+      best = 0;
     }
-    output.token = params.temperature > 0 ? draw(params, best) : first_with(best);
+    output.token = greedy ? first_with(best) : draw(params.draw);
+
+    if (params.processed_logprobs) {
+      find_top(params.top_n, output.top_ids);
+      log_total = __builtin_logf(total_mass());
+    }
+    auto logprob = [&](int token) {
+      return (params.processed_logprobs ? scores_[token] : logits_[token] - max) - log_total;
+    };
     output.logprob = logprob(output.token);
+    for (int i = 0; i < params.top_n; i++) output.top_logprobs[i] = logprob(output.top_ids[i]);
   }
 
  private:
   static constexpr int kRun = 256;  // scores summed in float32 before the sum goes on in float64
+
+  LORIKEET_INLINE Floats scores(int at) const { return load(scores_ + at); }
+  LORIKEET_INLINE Floats masses(int at) const { return load(masses_ + at); }
+
+  // Whether each of the kLanes tokens from `at` on is in the set. Those past its end are not.
+  static LORIKEET_INLINE Ints members(Span<uint8_t> set, int at) {
+    auto byte = [&](int index) { return index < set.size ? int32_t{set[index]} : 0; };
+    int32_t bits = (byte(at / 8) | byte(at / 8 + 1) << 8) >> at % 8;
+    return (((Ints{} + bits) >> lane_numbers()) & 1) != 0;
+  }
 
   float max_score() const {
     Floats max = splat(-kInfinity);
@@ -61,7 +82,7 @@ class Sampler {
   template <class Term>
   LORIKEET_INLINE float run_total(int first, const Term& term) const {
     Floats sum{};
-    for (int i = first; i < lesser(first + kRun, width_); i += kLanes) sum += term(load(scores_ + i));
+    for (int i = first; i < lesser(first + kRun, width_); i += kLanes) sum += term(i);
     return sum_of(sum);
   }
 
@@ -72,6 +93,10 @@ class Sampler {
     return sum;
   }
 
+  double total_mass() const {
+    return total([&](int at) { return masses(at); });
+  }
+
   // The `count` likeliest tokens, by insertion. Of equals, the lower id comes first.
   void find_top(int count, int32_t* ids) const {
     for (int token = 0, held = 0; count > 0 && token < vocab_; token++) {
@@ -80,6 +105,16 @@ class Sampler {
       for (; slot > 0 && scores_[ids[slot - 1]] < scores_[token]; slot--) ids[slot] = ids[slot - 1];
       ids[slot] = token;
     }
+  }
+
+  // Applies the biases, the mask and the penalties, and returns whether there were any.
+  bool edit(const SamplingMetadata& params) {
+    for (int i = 0; i < params.biased_ids.size; i++) scores_[params.biased_ids[i]] += params.biases[i];
+    for (int i = 0; params.mask.data && i < width_; i += kLanes) {
+      store(scores_ + i, members(params.mask, i) ? scores(i) : splat(-kInfinity));
+    }
+    penalize(params);
+    return params.biased_ids.size > 0 || params.mask.data || params.history.size > 0;
   }
 
   void penalize(const SamplingMetadata& params) {
@@ -119,54 +154,88 @@ class Sampler {
     return value(low);
   }
 
-  // Replaces each score by its mass relative to the best, or by 0 if it isn't among the top k.
-  void weigh(const SamplingMetadata& params, float best) {
+  // Scales the scores so that the best is 0, and sets each mass to e^score. Only the top k are kept.
+  void weigh(float best, float temperature, int top_k) {
     float lowest = -__FLT_MAX__;
-    if (params.top_k > 0) {
+    if (top_k > 0) {
       lowest = highest_cutoff(lowest, best, [&](float candidate) {
-        return total([&](Floats scores) { return scores >= candidate ? splat(1) : Floats{}; }) >=
-               params.top_k;
+        return total([&](int at) { return scores(at) >= candidate ? splat(1) : Floats{}; }) >= top_k;
       });
     }
     for (int i = 0; i < width_; i += kLanes) {
-      Floats scores = load(scores_ + i);
-      store(scores_ + i, scores >= lowest ? exp((scores - best) / params.temperature) : Floats{});
+      Floats scaled = scores(i) >= lowest ? (scores(i) - best) / temperature : splat(-kInfinity);
+      store(scores_ + i, scaled);
+      store(masses_ + i, exp(scaled));
     }
   }
 
-  // Walks the kept tokens in the order of their ids, until their mass passes the draw.
-  int draw(const SamplingMetadata& params, float best) {
-    int likeliest = first_with(best);
-    weigh(params, best);
-    auto kept = [](float cutoff) { return [=](Floats mass) { return mass >= cutoff ? mass : Floats{}; }; };
-    float cutoff = __FLT_MIN__;
-    if (params.top_p < 1) {
-      double wanted = params.top_p * total(kept(cutoff));
-      cutoff = highest_cutoff(cutoff, 1, [&](float candidate) { return total(kept(candidate)) >= wanted; });
+  // Drops the tokens whose key is below the cut-off.
+  template <class Key>
+  LORIKEET_INLINE void keep_from(float cutoff, const Key& key) {
+    for (int i = 0; i < width_; i += kLanes) {
+      Ints kept = key(i) >= cutoff;
+      store(scores_ + i, kept ? scores(i) : splat(-kInfinity));
+      store(masses_ + i, kept ? masses(i) : Floats{});
     }
+  }
 
-    double remaining = params.draw * total(kept(cutoff));
+  // Keeps the tokens with the highest keys in [lowest, highest], until they have this share of the mass.
+  template <class Key>
+  LORIKEET_INLINE void keep_share(float share, float lowest, float highest, const Key& key) {
+    double wanted = share * total_mass();
+    auto enough = [&](float candidate) {
+      double kept = total([&](int at) { return key(at) >= candidate ? masses(at) : Floats{}; });
+      return kept >= wanted && kept > 0;
+    };
+    keep_from(highest_cutoff(lowest, highest, enough), key);
+  }
+
+  // Applies min-p, top-p and typical-p. Min-p and top-k commute, so top-k may have come first.
+  void truncate(const SamplingMetadata& params) {
+    auto mass = [&](int at) { return masses(at); };
+    if (params.min_p > 0) keep_from(params.min_p, mass);
+    if (params.top_p < 1) keep_share(params.top_p, __FLT_MIN__, 1, mass);
+    if (params.typical_p < 1) {
+      // A token's surprise differs from the entropy by as much as its score does from the mean score.
+      auto weighted = [&](int at) { return masses(at) > 0 ? masses(at) * scores(at) : Floats{}; };
+      float mean = total(weighted) / total_mass();
+      keep_share(params.typical_p, -__FLT_MAX__, 0, [&](int at) {
+        return -maximum(scores(at) - mean, mean - scores(at));
+      });
+    }
+  }
+
+  void watermark(const SamplingMetadata& params) {
+    for (int i = 0; i < width_; i += kLanes) {
+      store(scores_ + i, members(params.green_list, i) ? scores(i) + params.green_bias : scores(i));
+    }
+    weigh(max_score(), 1, 0);
+  }
+
+  // Walks the kept tokens in the order of their ids, until their mass passes the draw.
+  int draw(double share) const {
+    double remaining = share * total_mass();
     for (int first = 0; first < width_; first += kRun) {
-      float mass = run_total(first, kept(cutoff));
+      float mass = run_total(first, [&](int at) { return masses(at); });
       if (remaining >= mass) {
         remaining -= mass;
         continue;
       }
-      int last_kept = likeliest;
+      int last_kept = first;
       for (int token = first; token < lesser(first + kRun, vocab_) && remaining >= 0; token++) {
-        if (scores_[token] < cutoff) continue;
+        if (masses_[token] == 0) continue;
         last_kept = token;
-        remaining -= scores_[token];
+        remaining -= masses_[token];
       }
       return last_kept;
     }
-    return likeliest;  // the draw was within rounding of 1
+    return first_with(max_score());  // the draw was within rounding of 1
   }
 
   const float* logits_;
   int vocab_, width_;
-  float* scores_;
-  int32_t* counts_;
+  float *scores_, *masses_;
+  int32_t* counts_;  // in the place of the masses, which are needed only later
 };
 
 }  // namespace lorikeet::LORIKEET_ISA

@@ -1,7 +1,6 @@
 """The cpu back end, which packs weights for the C++ kernels and calls them."""
 
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,14 +20,8 @@ from lorikeet_kernels.interface import (
     Update,
 )
 from lorikeet_kernels.quantized import Quantized
-from lorikeet_kernels.reference import sample_row
 
 _ARENA_RUN_BYTES = 256 << 20
-_native_fields = attrgetter(*_native.SAMPLING_FIELDS)
-_other_fields = attrgetter(
-    *(name for name in SamplingMetadata._fields if name not in _native.SAMPLING_FIELDS)
-)
-_OTHERS_OFF = _other_fields(SamplingMetadata())
 _NONE = torch.empty(0)
 _DTYPES = {torch.float32: _native.Dtype.float32, torch.bfloat16: _native.Dtype.bfloat16}
 
@@ -116,14 +109,7 @@ class CpuBackend(HostBackend[_native.Matrix]):
         return lambda chunks: torch.from_numpy(program.run(chunks, result))
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
-        """A row that sets a field which the C++ sampler lacks goes to the reference sampler."""
-        native = self._machine.sample(logits.numpy(), list(map(_native_fields, metadata)))
-        return [
-            SamplerOutput(*native[row])
-            if _other_fields(params) == _OTHERS_OFF
-            else sample_row(logits[row], params)
-            for row, params in enumerate(metadata)
-        ]
+        return list(map(SamplerOutput._make, self._machine.sample(logits.numpy(), metadata)))
 
     def _array(self, weight: Tensor) -> NDArray[Any]:
         weight = weight.to(self._dtype).contiguous()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lorikeet_kernels.gpu.device import Device
 from lorikeet_kernels.interface import SamplerOutput, SamplingMetadata
-from lorikeet_kernels.reference import SCORE_LIMIT, saturated
+from lorikeet_kernels.reference import SCORE_LIMIT, sample_row, saturated
 
 _TINY = torch.finfo(torch.float32).tiny
 _ROWS_AT_ONCE = 64  # a draw holds several float64 copies of its rows
@@ -25,9 +25,6 @@ def sample(logits: Tensor, metadata: Sequence[SamplingMetadata], device: Device)
     logprobs = logits.log_softmax(dim=1)  # all NaN in a row that isn't finite
     scores = _penalized(logits, metadata, device) if any(params.history for params in metadata) else logits
     tokens = scores.argmax(dim=1)
-    for row, params in enumerate(metadata):
-        if params.green_list is not None and params.temperature <= 0:
-            tokens[row] = _watermarked(scores[row].double(), params, device).argmax()
     drawing = [row for row, params in enumerate(metadata) if params.temperature > 0]
     for first in range(0, len(drawing), _ROWS_AT_ONCE):
         rows = drawing[first : first + _ROWS_AT_ONCE]
@@ -38,7 +35,10 @@ def sample(logits: Tensor, metadata: Sequence[SamplingMetadata], device: Device)
     ids = torch.cat([tokens[:, None], _likeliest(logits, metadata, top_n, device)], dim=1)
     results = torch.cat([ids.double(), logprobs.gather(1, ids).double()], dim=1).tolist()
     return [
-        _output(result, min(params.top_n, top_n)) for result, params in zip(results, metadata, strict=True)
+        _output(result, min(params.top_n, top_n))
+        if params[11:] == SamplingMetadata()[11:]
+        else sample_row(row.cpu(), params)
+        for row, result, params in zip(logits, results, metadata, strict=True)
     ]
 
 
@@ -80,13 +80,6 @@ def _penalized(logits: Tensor, metadata: Sequence[SamplingMetadata], device: Dev
     return scores
 
 
-def _watermarked(scores: Tensor, params: SamplingMetadata, device: Device) -> Tensor:
-    """Add the watermark's bias to one row of scores, in place."""
-    assert params.green_list is not None
-    scores[device.send(params.green_list.numpy())] += saturated(params.green_bias)
-    return scores
-
-
 def _typical(mass: Tensor, wanted: Tensor) -> Tensor:
     shares = mass / mass.sum(dim=1, keepdim=True)
     distances = (shares.log() - shares.xlogy(shares).sum(dim=1, keepdim=True)).abs()
@@ -112,10 +105,6 @@ def _draw(scores: Tensor, metadata: Sequence[SamplingMetadata], device: Device) 
         mass = mass * ((mass >= ordered.gather(1, last)) | (top_p >= 1))
     if any(params.typical_p < 1 for params in metadata):
         mass = _typical(mass, device.send(np.array([[each.typical_p] for each in metadata], np.float64)))
-    for row, params in enumerate(metadata):
-        if params.green_list is not None:
-            green_list = _watermarked(mass[row].log(), params, device)
-            mass[row] = (green_list - green_list.amax()).exp()
     # A parallel sum can step up by a rounding where the mass is 0, so those tokens are masked out.
     running = mass.cumsum(dim=1) * (mass > 0)
     return torch.gt(running, draw * running.amax(dim=1, keepdim=True)).byte().argmax(dim=1)

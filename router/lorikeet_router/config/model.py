@@ -4,12 +4,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import get_args
 
 from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.config import aliases, values
 from lorikeet_router.config.aliases import Alias
 from lorikeet_router.config.flag import flag
-from lorikeet_router.engine.interface import Watermark
+from lorikeet_router.engine.interface import LogprobsMode, Watermark
 from lorikeet_router.storage.files import AdapterSource
 from lorikeet_router.storage.s3_address import S3Address
 
@@ -200,6 +201,11 @@ class GenerationConfig:
     watermark_delta: float = flag(2.0, values.BIAS, "The logit bias of the tokens on that green list")
     return_full_text: bool = flag(
         False, values.SWITCH, "Make / and /invocations repeat the prompt in the answer by default, as in TGI"
+    )
+    logprobs_mode: LogprobsMode = flag(
+        "raw_logprobs",
+        values.one_of(*get_args(LogprobsMode)),
+        "Report the model's own logprobs, or those of the distribution that was sampled",
     )
     disable_grammar_support: bool = flag(
         False, values.SWITCH, "Refuse requests for structured output or tool calls"

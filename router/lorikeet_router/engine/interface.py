@@ -11,6 +11,7 @@ SignMethod = Literal["total", "frequency"]
 Pooling = Literal["mean", "last", "classify"]
 # What a pause does with the open jobs: ends them at their next token, lets them finish, or freezes them.
 PauseMode = Literal["abort", "wait", "keep"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,13 @@ class SamplingParams:
     penalize_prompt: bool = False
     seed: int = 0  # unsigned, 64 bits
     top_n: int = 0  # how many of the likeliest tokens to report beside each chosen one
+    min_p: float = 0.0
+    min_tokens: int = 0  # until the answer has this many, none of `end_ids` is sampled
+    # The pipeline fills in the rest, from the request's fields.
+    end_ids: tuple[int, ...] = ()
+    mask: bytes | None = None  # the tokens that may be sampled at all, in the form of a Constraint's masks
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of two or more tokens that the answer never completes
+    processed_logprobs: bool = False  # report those of the distribution that is sampled, not the model's own
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +119,7 @@ class Job:
 
 
 class SampledToken(NamedTuple):
-    """One generated token. Logprobs are the model's own: before penalties, temperature and top-k or top-p."""
+    """One generated token. Its logprobs are the model's own, unless the job asks for processed ones."""
 
     id: int
     logprob: float

@@ -75,11 +75,12 @@ def _start_message(start: Start) -> messages.Start:
 
 
 def _sampling_message(sampling: SamplingParams) -> messages.SamplingParams:
-    fields = asdict(replace(sampling, logit_bias=()))
-    del fields["logit_bias"]
+    fields = asdict(replace(sampling, logit_bias=(), bad_words=()))
+    del fields["logit_bias"], fields["bad_words"]
     return messages.SamplingParams(
         biased_ids=[token for token, _ in sampling.logit_bias],
         biases=[bias for _, bias in sampling.logit_bias],
+        bad_words=[messages.BadWord(tokens=word) for word in sampling.bad_words],
         **fields,
     )
 

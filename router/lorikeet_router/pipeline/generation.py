@@ -42,15 +42,16 @@ class ToolCallParser:
         self._special = dict(syntax.special) | ({} if syntax.lead is None else {syntax.lead: ""})
         self._stops = StopMatcher(stop, keep=False)
 
-    def parse(self, token: Token) -> Token:
+    def parse(self, token: Token, may_stop: bool = True) -> Token:
         is_last, was_calling = token.finish is not None, self.reader.calls > 0
         interrupts = self._tokenizer.is_special(token.id) and token.id not in self._special
         text, parts = self.reader.add(token.text + self._special.get(token.id, ""), is_last or interrupts)
         content = ""
         if not was_calling:
-            content = self._stops.add(text, self._tokenizer.label(token.id) if interrupts else "")
+            special = self._tokenizer.label(token.id) if interrupts else ""
+            content = self._stops.add(text, special, may_stop=may_stop)
             if self._stops.stopped:
-                return token._replace(text=content, finish="stop_sequence")
+                return token._replace(text=content, finish="stop_sequence", stop_reason=self._stops.stopped)
             if is_last or parts:
                 content += self._stops.flush()
         return token._replace(text=content, calls=parts)
@@ -80,6 +81,8 @@ class Generation:
         self.seed = job.sampling.seed if job.sampling.temperature > 0 else None
         self.generated_tokens = 0
         self.finish: FinishReason | None = None
+        self.stop_reason: str | int | None = None  # as in the last token
+        self._request = request
         self._stream = stream
         self._scorer = scorer
         self._started = asyncio.Event()
@@ -132,8 +135,8 @@ class Generation:
             inference=max(0.0, self._last_token_at - left_queue_at),
         )
 
-    def _stop(self) -> None:
-        self.finish = "stop_sequence"
+    def _stop(self, reason: str | int | None) -> None:
+        self.finish, self.stop_reason = "stop_sequence", reason
         self._stream.close()
 
     def __aiter__(self) -> "Generation":
@@ -159,15 +162,22 @@ class Generation:
             if self._scorer is not None:
                 await self._scorer._started.wait()
         self.generated_tokens += 1
-        token = self._to_text(sampled)
-        if self._parser is not None and (token := self._parser.parse(token)).finish == "stop_sequence":
-            self._stop()
+        may_stop = self.generated_tokens > self._request.sampling.min_tokens
+        token = self._to_text(sampled, may_stop)
+        if (
+            self._parser is not None
+            and (token := self._parser.parse(token, may_stop)).finish == "stop_sequence"
+        ):
+            self._stop(token.stop_reason)
         return token
 
-    def _to_text(self, sampled: SampledToken) -> Token:
+    def _to_text(self, sampled: SampledToken, may_stop: bool) -> Token:
         self.finish = sampled.finish
         # Some tokenizers don't flag their end token as special. It is no part of the answer either way.
-        special = sampled.finish == "eos_token" or self.tokenizer.is_special(sampled.id)
+        hidden = sampled.finish == "eos_token"
+        if sampled.id in self._request.stop_token_ids:
+            self.stop_reason, hidden = sampled.id, not self._request.keep_stop
+        special = hidden or self.tokenizer.is_special(sampled.id)
         if self._thoughts is None:
             thought, piece = "", "" if special else self._detokenizer.add(sampled.id)
         else:
@@ -179,9 +189,9 @@ class Generation:
         offset = self._decoded_length
         self._decoded_length += len(piece)
 
-        text = self._stops.add(piece, self.tokenizer.label(sampled.id) if special else "")
+        text = self._stops.add(piece, self.tokenizer.label(sampled.id) if special else "", may_stop=may_stop)
         if self._stops.stopped and sampled.finish != "eos_token":
-            self._stop()
+            self._stop(self._stops.stopped)
         elif sampled.finish is not None:
             text += self._stops.flush()
 
@@ -195,6 +205,7 @@ class Generation:
             top=_finite(sampled.top),
             finish=self.finish,
             thought=thought,
+            stop_reason=self.stop_reason,
         )
 
 

@@ -11,7 +11,7 @@ from lorikeet_router.adapters.adapter import Adapter
 from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.config import RuntimeConfig
-from lorikeet_router.engine.interface import Job, TokenEngine
+from lorikeet_router.engine.interface import Job, SamplingParams, TokenEngine
 from lorikeet_router.errors import AdapterError, ContextOverflowError, GenerationError, InvalidRequestError
 from lorikeet_router.pipeline.context import RequestContext
 from lorikeet_router.pipeline.generation import Generation, Output, ToolCallParser, collect
@@ -24,6 +24,7 @@ from lorikeet_router.pipeline.request import (
     callable_tools,
     starts_own_text,
 )
+from lorikeet_router.pipeline.sampling import sampling_params
 from lorikeet_router.structured.grammars.compiler import Compiler
 from lorikeet_router.structured.reasoning import (
     CLOSING,
@@ -90,8 +91,15 @@ class Pipeline:
             adapter = await self._fetch(name, context, running)
             _refuse_classifier(adapter)
             tokenizer, generations = self._tokenizer_of(adapter), context.generations
+            sampling = await sampling_params(
+                request,
+                tokenizer,
+                self._vocab_size_of(adapter),
+                self._eos_ids_of(adapter),
+                self._config.generation.logprobs_mode,
+            )
             prepared = [
-                await self._prepare(request, prompt, adapter, context, running)
+                await self._prepare(request, sampling, prompt, adapter, context, running)
                 async for prompt in yield_to_loop(request.prompts)
             ]
             for prompt, samples in zip(request.prompts, prepared, strict=True):
@@ -217,6 +225,7 @@ class Pipeline:
     async def _prepare(
         self,
         request: Request,
+        sampling: SamplingParams,
         prompt: Prompt,
         adapter: Adapter | None,
         context: RequestContext,
@@ -224,10 +233,7 @@ class Pipeline:
     ) -> list[_Sample]:
         """Make the jobs of one prompt's samples. They share its tokens, and only the first scores it."""
         tokenizer, vocab_size = self._tokenizer_of(adapter), self._vocab_size_of(adapter)
-        if (biased := max(request.sampling.logit_bias, default=(0, 0))[0]) >= vocab_size:
-            raise InvalidRequestError(
-                f"`logit_bias` has the token id {biased}, but the model's ids are 0 to {vocab_size - 1}"
-            )
+        eos_ids = frozenset() if request.ignore_eos else self._eos_ids_of(adapter)
         rendered, phase, budget = prompt, Phase.ANSWER, None
         if isinstance(prompt, Chat):
             rendered = await self._prompter.render(tokenizer, prompt)
@@ -238,23 +244,27 @@ class Pipeline:
         shared = Job(
             prompt=ids,
             max_new_tokens=self._new_tokens(len(ids), request),
-            end_ids=frozenset() if request.ignore_eos else tokenizer.end_ids | self._engine.info.end_ids,
+            end_ids=eos_ids | request.stop_token_ids,
             adapter=None if adapter is None else adapter.ref,
             tenant=context.caller.tenant_name,
         )
+        if sampling.min_tokens > shared.max_new_tokens:
+            raise InvalidRequestError(
+                f"`min_tokens` is {sampling.min_tokens}, but the answer may have at most "
+                f"{shared.max_new_tokens} tokens; lower it, or allow a longer answer"
+            )
         grammar = request.grammar
         if (tools := callable_tools(prompt)) is not None:
             syntax = await self._prompter.syntax(tokenizer)
             grammar = calls_grammar(tools, syntax)
         samples: list[_Sample] = []
         for number in range(request.samples):
-            seed, top_k = _seed_of_sample(request.seed, number), min(request.sampling.top_k, vocab_size)
-            sampling = replace(request.sampling, seed=seed, top_k=top_k)
-            job = replace(shared, sampling=sampling, prompt_logprobs=request.prompt_logprobs and number == 0)
+            seeded = replace(sampling, seed=_seed_of_sample(request.seed, number))
+            job = replace(shared, sampling=seeded, prompt_logprobs=request.prompt_logprobs and number == 0)
             if grammar is not None:
                 opens_text = starts_own_text(prompt) or not any(map(tokenizer.bytes_of, ids))
                 constraint = await self._compiler.constrain(
-                    grammar, tokenizer, vocab_size, job.end_ids, opens_text, held
+                    grammar, tokenizer, vocab_size, eos_ids, opens_text, held
                 )
                 job = replace(job, constraint=constraint)
             parser = None if tools is None else ToolCallParser(tools, syntax, tokenizer, request.stop)
@@ -275,6 +285,9 @@ class Pipeline:
 
     def _tokenizer_of(self, adapter: Adapter | None) -> Tokenizer:
         return self._tokenizer if adapter is None else adapter.tokenizer
+
+    def _eos_ids_of(self, adapter: Adapter | None) -> frozenset[int]:
+        return self._tokenizer_of(adapter).end_ids | self._engine.info.end_ids
 
     def _vocab_size_of(self, adapter: Adapter | None) -> int:
         return self._engine.info.vocab_size if adapter is None else adapter.traits.vocab_size

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from lorikeet_router.adapters.ids import AdapterName, BlendName
-from lorikeet_router.engine.interface import Pooling, SamplingParams
+from lorikeet_router.engine.interface import LogprobsMode, Pooling, SamplingParams
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
@@ -66,7 +66,11 @@ class Request:
     truncate: int | None = None  # keep only this many of the prompt's last tokens
     ignore_eos: bool = False
     stop: tuple[str, ...] = ()
-    keep_stop: bool = False  # whether the stop string stays in the text
+    stop_token_ids: frozenset[int] = frozenset()  # they end the answer also with `ignore_eos`
+    keep_stop: bool = False  # whether the stop string, or the text of the stop token, stays in the text
+    bad_words: tuple[str, ...] = ()
+    allowed_token_ids: tuple[int, ...] | None = None
+    logprobs_mode: LogprobsMode | None = None  # None: that of --logprobs-mode
     prompt_logprobs: bool = False
     grammar: Grammar | None = None
 
@@ -120,6 +124,7 @@ class Token(NamedTuple):
     finish: FinishReason | None  # set on the last token
     calls: Sequence[ToolCallDelta] = ()  # their text is not in `text`
     thought: str = ""  # nor is this
+    stop_reason: str | int | None = None  # the request's stop string or stop token that ended the answer
 
 
 @dataclass(frozen=True, slots=True)

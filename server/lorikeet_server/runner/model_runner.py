@@ -9,19 +9,20 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.interface import Chunk, SamplerOutput, SamplingMetadata
+from lorikeet_kernels.interface import NONE_ALLOWED, NOT_FINITE, Chunk, SamplerOutput, SamplingMetadata
 from lorikeet_proto.shard_pb2 import Outcome, PromptToken, Start, StepRequest, StepResponse, Work
 from lorikeet_server.adapters.loader import LoadedAdapter
 from lorikeet_server.runner.compiled_model import LoadedModel, Residuals
 from lorikeet_server.runner.pooling import Pooler, pooler_for
-from lorikeet_server.runner.sampling import NONE_ALLOWED, NOT_FINITE, SCORED_AT_ONCE, Sampler, sample, score
+from lorikeet_server.runner.sampling import SCORED_AT_ONCE, Sampler, score
 
 logger = logging.getLogger(__name__)
 
 _LOST = "the shard has lost the request; try again"
 _REASONS = {
     NOT_FINITE: "the model's output is NaN or infinite; check the adapter's weights and `lora_alpha`",
-    NONE_ALLOWED: "the grammar allows none of the model's tokens here; loosen it",
+    NONE_ALLOWED: "the grammar, `allowed_token_ids`, `bad_words` and `min_tokens` together allow none of the "
+    "model's tokens here; loosen one",
 }
 
 
@@ -191,15 +192,13 @@ class ModelRunner:
     def _sample(self, logits: Tensor, rows: list[_Row]) -> list[SamplerOutput]:
         """Sample every row of logits. A draft's row is sampled as if the drafts up to it were accepted."""
         metadata: list[SamplingMetadata] = []
-        sizes, edits = [], {}
+        sizes = []
         for work, sequence in rows:
             for drafts in range(_sampled_rows(work)):
-                if edit := sequence.sampler.edit(work.masks[drafts] if work.masks else None):
-                    edits[len(metadata)] = edit
                 tokens = sequence.tokens + work.drafts[:drafts] if drafts else sequence.tokens
-                metadata.append(sequence.sampler.metadata(tokens))
+                metadata.append(sequence.sampler.metadata(tokens, work.masks[drafts] if work.masks else None))
                 sizes.append(sequence.vocab_size)
-        return sample(self._model.backend, _within_vocabularies(logits, sizes), metadata, edits)
+        return self._model.backend.sample(_within_vocabularies(logits, sizes), metadata)
 
     def _append(self, rows: list[_Row], results: list[SamplerOutput]) -> list[Outcome]:
         outcomes, first = [], 0

@@ -1,26 +1,23 @@
-"""Samples a sequence's next token from its logits.
-
-The order is that of transformers: bias, penalties, mask, temperature, top-k, top-p, typical-p, watermark.
-The logprobs that are reported are the model's own, before all of these.
+"""Turns a sequence's sampling parameters into the metadata from which a back end samples each token.
 
 To add a parameter, give it one name in SamplingParams (the router's and shard.proto's) and SamplingMetadata,
-and implement it in the reference and GPU samplers. The cpu back end uses the reference for it until the C++
-sampler lists it too. tests/server/runner/test_sampling_fields.py fails if these disagree.
+and implement it in the reference, C++ and GPU samplers. tests/server/runner/test_sampling_fields.py fails if
+these disagree.
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.interface import Backend, SamplerOutput, SamplingMetadata
+from lorikeet_kernels.interface import NOT_FINITE, Backend, SamplerOutput, SamplingMetadata
 from lorikeet_proto.shard_pb2 import SamplingParams
 
 SCORED_AT_ONCE = 64  # rows of a prompt's logits; 64 MiB for the largest vocabularies
-NOT_FINITE, NONE_ALLOWED = -1, -2  # in place of a token
 
 _WATERMARK_KEY = 15485863  # transformers' default
 _LARGEST_BIAS = 1e30  # keeps a score finite
@@ -28,115 +25,88 @@ _MASK = 2**64 - 1
 _COPIED = [name for name in SamplingMetadata._fields if name in SamplingParams.DESCRIPTOR.fields_by_name]
 
 
-class LogitsEdit(NamedTuple):
-    """A logit bias and a grammar's mask, applied to a copy of a row's logits before it is sampled."""
-
-    bias: tuple[Tensor, Tensor] | None  # ids, and what is added to their logits
-    mask: bytes | None
-
-
 class Sampler:
-    """Turns one sequence's sampling parameters into the sampling metadata for each of its tokens."""
+    """One sequence's sampling. It depends only on the tokens so far, so drafts and restarts need no care."""
 
     def __init__(self, sampling: SamplingParams, prompt_length: int, vocab_size: int) -> None:
         self.top_n = min(sampling.top_n, vocab_size)
         self._seed, self._penalize_prompt = sampling.seed, sampling.penalize_prompt
-        self._vocab_size = vocab_size
+        self._prompt_length, self._vocab_size = prompt_length, vocab_size
         self._gamma = sampling.watermark.gamma if sampling.HasField("watermark") else None
+        biases = dict(zip(sampling.biased_ids, sampling.biases, strict=True))
         self._fixed = fixed = SamplingMetadata(
             **{name: getattr(sampling, name) for name in _COPIED}
         )._replace(
             counted_from=0 if sampling.penalize_prompt else prompt_length,
             top_n=self.top_n,
-            typical_p=sampling.typical_p if sampling.HasField("typical_p") and sampling.temperature else 1,
+            typical_p=sampling.typical_p if sampling.HasField("typical_p") else 1,
             green_bias=sampling.watermark.delta,
+            biased_ids=tuple(biases),
+            biases=tuple(min(max(bias, -_LARGEST_BIAS), _LARGEST_BIAS) for bias in biases.values()),
+            mask=sampling.mask if sampling.HasField("mask") else None,
         )
         penalties = (fixed.repetition_penalty, fixed.frequency_penalty, fixed.presence_penalty)
         self._penalized = penalties != (1, 0, 0)
-        self._bias = None
-        if biases := dict(zip(sampling.biased_ids, sampling.biases, strict=True)):
-            values = torch.tensor(list(biases.values())).clamp(-_LARGEST_BIAS, _LARGEST_BIAS)
-            self._bias = torch.tensor(list(biases)), values
-        # The C++ sampler has neither the watermark nor typical-p, but it should still give the logprobs.
-        self._one_pass = self._bias is None and self._gamma is None and fixed.typical_p >= 1
+        self._min_length, self._end_ids = prompt_length + sampling.min_tokens, list(sampling.end_ids)
+        self._bad_words = defaultdict[int, list[list[int]]](list)  # by their last token but one
+        for word in sampling.bad_words:
+            self._bad_words[word.tokens[-2]].append(list(word.tokens))
 
-    def metadata(self, tokens: Sequence[int]) -> SamplingMetadata:
+    def metadata(self, tokens: list[int], grammar_mask: bytes | None = None) -> SamplingMetadata:
         """The metadata for the token that follows `tokens`."""
         params = self._fixed
         if params.temperature > 0:
             params = params._replace(draw=uniform(self._seed, len(tokens)))
         if self._gamma is not None:
             params = params._replace(green_list=green_list(tokens[-1], self._vocab_size, self._gamma))
+        if (banned := self._banned(tokens)) or grammar_mask is not None:
+            params = params._replace(mask=self._mask(grammar_mask, banned))
         if not self._penalized:
             return params
         frequency_penalty = params.frequency_penalty / (len(tokens) if self._penalize_prompt else 1)
         return params._replace(history=tokens, frequency_penalty=frequency_penalty)
 
-    def edit(self, mask: bytes | None) -> LogitsEdit | None:
-        """The edit for the next token, or None if one pass of the back end's sampler is enough."""
-        return None if self._one_pass and mask is None else LogitsEdit(self._bias, mask)
+    def _banned(self, tokens: list[int]) -> list[int]:
+        """The tokens that would end the answer too early, or complete a bad word that began within it."""
+        banned = self._end_ids if len(tokens) < self._min_length else []
+        if words := self._bad_words.get(tokens[-1]):
+            answer = tokens[self._prompt_length :]
+            return banned + [word[-1] for word in words if answer[1 - len(word) :] == word[:-1]]
+        return banned
 
-
-def sample(
-    backend: Backend[Any, Any],
-    logits: Tensor,
-    metadata: Sequence[SamplingMetadata],
-    edits: Mapping[int, LogitsEdit],
-) -> list[SamplerOutput]:
-    """Sample each row. A row in `edits` takes two passes: raw for its logprobs, and edited for its token."""
-    if not edits:
-        return backend.sample(logits, metadata)
-    outputs = backend.sample(
-        logits,
-        [SamplingMetadata(top_n=each.top_n) if row in edits else each for row, each in enumerate(metadata)],
-    )
-    rows = list(edits)
-    scores = _edited(logits[rows], list(edits.values()))
-    tokens = [
-        each.token for each in backend.sample(scores, [metadata[row]._replace(top_n=0) for row in rows])
-    ]
-    for row, each in zip(
-        rows, _with_tokens(logits, rows, [outputs[row] for row in rows], tokens), strict=True
-    ):
-        outputs[row] = each
-    return outputs
+    def _mask(self, grammar_mask: bytes | None, banned: list[int]) -> bytes:
+        masks = [mask for mask in (self._fixed.mask, grammar_mask) if mask is not None]
+        size = min(map(len, masks), default=-(-self._vocab_size // 8))
+        allowed = np.full(size, 0xFF, np.uint8)
+        for mask in masks:
+            allowed &= np.frombuffer(mask, np.uint8, size)
+        for token in banned:
+            if token // 8 < size:
+                allowed[token // 8] &= 0xFF ^ 1 << token % 8
+        return allowed.tobytes()
 
 
 def score(
     backend: Backend[Any, Any], logits: Tensor, tokens: Sequence[int], top_n: int
 ) -> list[SamplerOutput]:
-    """The logprob of a given token in each row, as if it had been sampled."""
+    """The raw logprob of a given token in each row."""
     greedy = backend.sample(logits, [SamplingMetadata(top_n=top_n)] * len(tokens))
-    return _with_tokens(logits, range(len(tokens)), greedy, tokens)
-
-
-def _with_tokens(
-    logits: Tensor, rows: Sequence[int], greedy: list[SamplerOutput], tokens: Sequence[int]
-) -> list[SamplerOutput]:
-    """Swap other tokens into greedy outputs. Two tokens' logprobs differ by as much as their logits."""
-    own, best = logits[list(rows), list(tokens)], logits[list(rows), [each.token for each in greedy]]
+    rows = list(range(len(tokens)))
+    # Two tokens' logprobs differ by as much as their logits.
+    gaps = logits[rows, list(tokens)] - logits[rows, [each.token for each in greedy]]
     return [
-        each
-        if each.token == NOT_FINITE
-        else each._replace(token=NONE_ALLOWED if token < 0 else token, logprob=each.logprob + gap)
-        for each, token, gap in zip(greedy, tokens, (own - best).tolist(), strict=True)
+        each if each.token == NOT_FINITE else each._replace(token=token, logprob=each.logprob + gap)
+        for each, token, gap in zip(greedy, tokens, gaps.tolist(), strict=True)
     ]
 
 
-def _edited(scores: Tensor, edits: list[LogitsEdit]) -> Tensor:
-    for row, (bias, mask) in zip(scores, edits, strict=True):
-        if bias is not None:
-            row.index_add_(0, *(each.to(row.device) for each in bias))
-        if mask is not None:  # the ids past its end, which no tokenizer has, aren't allowed
-            allowed = np.unpackbits(np.frombuffer(mask or b"\0", np.uint8), count=len(row), bitorder="little")
-            row.masked_fill_(torch.from_numpy(allowed == 0).to(row.device), -math.inf)
-    return scores
-
-
-def green_list(last_token: int, vocab_size: int, gamma: float) -> Tensor:
-    """The ids that transformers' WatermarkDetector expects after a token, with `lefthash` on a CPU."""
+@lru_cache(1024)  # a few common tokens make up most of a text; 32 MiB for the largest vocabularies
+def green_list(last_token: int, vocab_size: int, gamma: float) -> bytes:
+    """The set that transformers' WatermarkDetector expects after a token, with `lefthash` on a CPU."""
     generator = torch.Generator().manual_seed(_WATERMARK_KEY * last_token)
-    return torch.randperm(vocab_size, generator=generator)[: int(vocab_size * gamma)]
+    green = np.zeros(vocab_size, bool)
+    green[torch.randperm(vocab_size, generator=generator)[: int(vocab_size * gamma)].numpy()] = True
+    return np.packbits(green, bitorder="little").tobytes()
 
 
 def uniform(seed: int, position: int) -> float:

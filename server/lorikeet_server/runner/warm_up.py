@@ -7,7 +7,7 @@ import torch
 from lorikeet_kernels.interface import Backend, Chunk, LowRank, SamplingMetadata, Update
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.runner.compiled_model import CompiledModel
-from lorikeet_server.runner.sampling import SCORED_AT_ONCE, LogitsEdit, sample, score
+from lorikeet_server.runner.sampling import SCORED_AT_ONCE, score
 
 _RANK = 128  # a larger rank's few extra megabytes come out of what the pools leave
 
@@ -22,10 +22,9 @@ def warm_up(
     costliest = SamplingMetadata(
         temperature=1, top_k=2, top_p=0.5, repetition_penalty=2, history=[0], top_n=1, typical_p=0.5
     )
-    masks = dict.fromkeys(range(batch_size), LogitsEdit(None, b"\1"))
     for position in (0, 1):  # flash-attn may take a prompt that starts at 0
         logits = model.forward([*decodes, Chunk(prompt, position, blocks, adapter, 1)])
-        sample(backend, logits, [costliest] * batch_size, masks)
+        backend.sample(logits, [costliest] * batch_size)
     backend.sample(model.forward([Chunk([0], 0, blocks, None, 1)]), [SamplingMetadata()])
 
     rows = model.body([*decodes, Chunk(prompt, 0, blocks, adapter, len(prompt))])

@@ -44,7 +44,7 @@ def test_bad_values_are_refused_by_name_in_both_dialects(refusal):
         "best_of": [0, 3],
         "n": [0],
         "typical_p": [0, 1.1],
-        "min_p": [0.1],
+        "min_p": [-0.1, 1.1],
         "watermark": [1],
         "logit_bias": [{"5": 101}],
         "grammar": [{"type": "regex"}],
@@ -91,7 +91,7 @@ def test_bad_completion_values(refusal):
         "max_tokens": [0],
         "logprobs": [6, -1, True],
         "echo": [1],
-        "stop_token_ids": [[5]],
+        "stop_token_ids": [5],
         "max_new_tokens": [5],
     }
     for name, values in bad.items():
@@ -141,8 +141,8 @@ def test_a_parameter_outside_parameters_is_not_ignored(refusal):
 
 
 def test_what_would_change_the_answer_elsewhere_is_refused_in_both_dialects(refusal):
-    asked = {"stop_sequences": ["a"], "stop_token_ids": [5], "bad_words": ["a"], "ebnf": "a"}
-    asked |= {"min_tokens": 2, "min_new_tokens": 2, "length_penalty": 2}
+    asked = {"stop_sequences": ["a"], "eos_token_id": [5], "bad_words_ids": [[5]], "ebnf": "a"}
+    asked |= {"min_length": 2, "min_new_tokens": 2, "length_penalty": 2}
     asked |= {"num_beams": 2, "no_repeat_ngram_size": 2, "max_length": 9}
     for name, value in asked.items():
         assert f"`{name}`" in refusal("/generate", {"inputs": "a", "parameters": {name: value}})

@@ -20,7 +20,7 @@ def cut_slowly(text, stops, keep):
 def test_the_text_ends_at_the_same_place_however_it_is_split(pieces, stops, keep):
     matcher = StopMatcher(stops, keep=keep)
     sent = "".join(matcher.add(piece) for piece in pieces if not matcher.stopped) + matcher.flush()
-    assert (sent, matcher.stopped) == cut_slowly("".join(pieces), stops, keep)
+    assert (sent, bool(matcher.stopped)) == cut_slowly("".join(pieces), stops, keep)
 
 
 def test_only_a_possible_beginning_is_held_back():
@@ -65,4 +65,4 @@ def test_a_stop_string_matches_in_across_and_around_special_tokens(tokens, stops
     for piece, special in tokens:
         if not matcher.stopped:
             sent += matcher.add("", piece) if special else matcher.add(piece)
-    assert (sent + matcher.flush(), matcher.stopped) == cut_with_special_tokens(tokens, stops, keep)
+    assert (sent + matcher.flush(), bool(matcher.stopped)) == cut_with_special_tokens(tokens, stops, keep)

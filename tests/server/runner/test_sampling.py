@@ -7,6 +7,10 @@ import torch
 from transformers import (
     AutoConfig,
     LogitsProcessorList,
+    MinNewTokensLengthLogitsProcessor,
+    MinPLogitsWarper,
+    NoBadWordsLogitsProcessor,
+    PrefixConstrainedLogitsProcessor,
     RepetitionPenaltyLogitsProcessor,
     SequenceBiasLogitsProcessor,
     TemperatureLogitsWarper,
@@ -92,6 +96,48 @@ def test_bias_typical_p_and_the_watermark_take_their_places_among_transformers_p
             drawn = torch.searchsorted(scores.softmax(0).cumsum(0), uniform(7, len(before)))
             assert token == (scores.argmax() if fields.get("temperature") == 0 else drawn)
             assert abs(outcome.logprob - logits.log_softmax(0)[token]) < FLOAT32_TOLERANCE
+
+
+def test_vllms_fields_and_processed_logprobs_follow_transformers_processors(phi3, kernels):
+    shard, judge, common = Shard(phi3, kernels), Judge(phi3), {"temperature": 0.8, "seed": 7}
+    (plain,) = shard.generate([Request(PROMPT, None, common)], 6)
+    # The last word begins in the prompt, where it doesn't count.
+    words = [plain.tokens[1:4], [plain.tokens[4], 7], [PROMPT[-1], plain.tokens[0]]]
+    banning = {"bad_words": [{"tokens": word} for word in words]}
+    early, allowed = {"min_tokens": 3, "end_ids": plain.tokens[2:4]}, {"mask": b"\x55" * 9}
+    bad_words, scaled = NoBadWordsLogitsProcessor(words[:2]), TemperatureLogitsWarper(0.8)
+    min_tokens = MinNewTokensLengthLogitsProcessor(len(PROMPT), 3, early["end_ids"])
+    mask = PrefixConstrainedLogitsProcessor(lambda *_: list(range(0, 72, 2)), 1)
+    penalty = RepetitionPenaltyLogitsProcessor(1.5)
+    cuts = [MinPLogitsWarper(0.2), TopKLogitsWarper(9), TopPLogitsWarper(0.8)]
+    cases = [
+        ({"min_p": 0.7}, [scaled, MinPLogitsWarper(0.7)]),
+        (banning, [bad_words, scaled]),
+        (early, [min_tokens, scaled]),
+        (allowed | {"temperature": 0, "top_k": 2, "repetition_penalty": 1.5}, [mask, penalty]),
+        (
+            banning | early | allowed | {"min_p": 0.2, "top_k": 9, "top_p": 0.8},
+            [mask, bad_words, min_tokens, scaled, *cuts],
+        ),
+    ]
+    common |= {"processed_logprobs": True, "top_n": 12}
+    requests = [Request(PROMPT, None, common | fields) for fields, _ in cases]
+    for (fields, processors), answer in zip(cases, shard.generate(requests, 6), strict=True):
+        assert answer.tokens != plain.tokens
+        for outcome, (token, before, logits) in zip(answer.outcomes, steps(answer, judge), strict=True):
+            scores = LogitsProcessorList(processors)(torch.tensor([before]), logits[None].clone())[0]
+            drawn = torch.searchsorted(scores.softmax(0).cumsum(0), uniform(7, len(before)))
+            assert token == (scores.argmax() if fields.get("temperature") == 0 else drawn)
+            top = scores.argsort(descending=True, stable=True)[:12].tolist()
+            assert list(outcome.top_ids) == top
+            expected = pytest.approx(scores.log_softmax(0)[[token, *top]].tolist(), abs=FLOAT32_TOLERANCE)
+            assert [outcome.logprob, *outcome.top_logprobs] == expected
+
+
+def test_a_request_that_leaves_itself_no_token_fails_alone(phi3, kernels):
+    cornered = {"mask": b"\x08", "bad_words": [{"tokens": [3, 3, 3]}]}
+    failed, other = Shard(phi3, kernels).generate([Request(PROMPT, None, cornered), Request(PROMPT)], 4)
+    assert "`bad_words`" in failed.error and (len(other.tokens), bool(other.error)) == (4, False)
 
 
 def test_transformers_detects_the_watermark(phi3):

@@ -26,9 +26,15 @@ REQUESTED = {
     "penalize_prompt": True,
     "seed": 9,
     "top_n": 2,
+    "min_p": 0.2,
+    "min_tokens": 4,
+    "end_ids": (5, 6),
+    "mask": b"\x0f",
+    "bad_words": ((3, 1),),
+    "processed_logprobs": True,
 }
 BASE = SamplingMetadata(
-    1.0, draw=0.5, presence_penalty=1, history=range(32), green_list=torch.arange(9), green_bias=1
+    1.0, 0, 1, 0.5, 1, 0, 1, range(32), 0, 1, green_list=b"\xff\1", green_bias=1, biased_ids=[3], biases=[2]
 )
 CHANGED = {
     "temperature": 3.0,
@@ -42,8 +48,13 @@ CHANGED = {
     "counted_from": 30,
     "top_n": 2,
     "typical_p": 0.1,
-    "green_list": torch.arange(30, 60),
+    "green_list": b"\0\0\0\xf0\xff\xff",
     "green_bias": 4.0,
+    "min_p": 0.5,
+    "biased_ids": [50],
+    "biases": [9],
+    "mask": b"\x55" * 7,
+    "processed_logprobs": True,
 }
 
 
@@ -57,9 +68,9 @@ def test_the_routers_parameters_fill_the_whole_message():
 def test_each_of_the_routers_parameters_reaches_the_back_end(name):
     def given_to_the_back_end(sampling):
         sampler = Sampler(_sampling_message(sampling), prompt_length=2, vocab_size=8)
-        return repr((sampler.metadata([1, 2, 3]), sampler.edit(None)))
+        return sampler.metadata([1, 2, 3])
 
-    plain = SamplingParams(temperature=1.0)
+    plain = SamplingParams(temperature=1.0, min_tokens=int(name != "min_tokens") * 2, end_ids=(7,))
     assert given_to_the_back_end(replace(plain, **{name: REQUESTED[name]})) != given_to_the_back_end(plain)
 
 
@@ -67,12 +78,10 @@ def test_each_of_the_routers_parameters_reaches_the_back_end(name):
 def test_each_field_has_the_same_effect_on_every_back_end(kernels, name):
     backend, reference = (choose_hardware(settings("", each)).backend for each in (kernels, "reference"))
     logits = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
-    # Without a watermark, the cpu back end's rows stay in C++.
-    base = BASE if name.startswith("green") else BASE._replace(green_list=None, green_bias=0)
 
     def sampled(sampler, params):
         outputs = sampler.sample(logits.to(sampler.device), [params] * len(logits))
         return [(each.token, list(each.top_ids)) for each in outputs]
 
-    changed = base._replace(**{name: CHANGED[name]})
-    assert sampled(backend, changed) == sampled(reference, changed) != sampled(reference, base)
+    changed = BASE._replace(**{name: CHANGED[name]})
+    assert sampled(backend, changed) == sampled(reference, changed) != sampled(reference, BASE)

@@ -1,6 +1,7 @@
 """What the dialects' bodies share: strict types, ranges, and null as absent."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -14,7 +15,9 @@ from pydantic import (
 )
 
 from lorikeet_router.adapters.ids import BASE_MODEL
+from lorikeet_router.engine.interface import LogprobsMode, SamplingParams
 from lorikeet_router.errors import InvalidRequestError
+from lorikeet_router.pipeline.request import Prompt, Request
 
 BASE_MODEL_IDS = ("", BASE_MODEL)
 MAX_UINT32 = 2**32 - 1
@@ -58,6 +61,7 @@ AdapterId = Annotated[
 ]
 Positive = Annotated[int, Field(ge=1, le=MAX_UINT32)]
 Count = Annotated[int, Field(ge=0, le=MAX_UINT32)]
+_BadWord = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(whole_characters)]
 
 
 class Fields(BaseModel):
@@ -94,6 +98,12 @@ class GenerationFields(Fields):
     top_p: Annotated[float, Field(gt=0, le=1), AfterValidator(fits_float32)] = Field(
         1.0, description="Draw from the likeliest tokens that have this share of the probability."
     )
+    min_p: float = Field(
+        0.0,
+        ge=0,
+        le=1,
+        description="Draw from the tokens that have this share of the likeliest's probability.",
+    )
     repetition_penalty: Annotated[float, Field(gt=0), AfterValidator(fits_float32)] = Field(
         1.0, description="Above 1, it makes the tokens of the prompt and of the answer so far less likely."
     )
@@ -104,8 +114,43 @@ class GenerationFields(Fields):
         Field(fail_fast=True),
         BeforeValidator(_listed, json_schema_input_type=_Stop | list[_Stop]),
     ] = Field([], description="The answer ends at the first of these.")
+    stop_token_ids: list[Count] = Field(
+        [], max_length=1024, fail_fast=True, description="The answer ends at the first of these tokens."
+    )
+    min_tokens: Count = Field(0, description="No end token or stop ends the answer within this many tokens.")
+    bad_words: list[_BadWord] = Field(
+        [], max_length=1024, fail_fast=True, description="The answer never has these words' tokens in a row."
+    )
+    allowed_token_ids: Annotated[list[Count], Field(min_length=1, fail_fast=True)] | None = Field(
+        None, description="Only these tokens are sampled. Without an end token, the answer runs to its limit."
+    )
+    logprobs_mode: LogprobsMode | None = Field(
+        None,
+        description="The model's own logprobs, or the sampled distribution's. By default --logprobs-mode.",
+    )
     ignore_eos_token: bool = Field(False, description="Go on past end tokens.")
     ignore_eos: bool = Field(False, description="vLLM's name for `ignore_eos_token`.")
+
+    def common_request(self, prompts: tuple[Prompt, ...], sampling: SamplingParams) -> Request:
+        """A request with these fields filled in. A dialect adds its own with `replace`."""
+        return Request(
+            prompts,
+            replace(
+                sampling,
+                top_p=self.top_p,
+                min_p=self.min_p,
+                min_tokens=self.min_tokens,
+                repetition_penalty=self.repetition_penalty,
+                frequency_penalty=self.frequency_penalty,
+                presence_penalty=self.presence_penalty,
+            ),
+            ignore_eos=self.ignore_eos or self.ignore_eos_token,
+            stop=tuple(self.stop),
+            stop_token_ids=frozenset(self.stop_token_ids),
+            bad_words=tuple(self.bad_words),
+            allowed_token_ids=None if self.allowed_token_ids is None else tuple(self.allowed_token_ids),
+            logprobs_mode=self.logprobs_mode,
+        )
 
 
 def _explain(location: tuple[int | str, ...], kind: str, message: str) -> str:

@@ -4,6 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -77,15 +78,12 @@ class OpenAiBody(AdapterFields, FormatFields):
         refuse_stray_parameter(self.unknown, vars(self), place)
 
     def _request(self, config: RuntimeConfig, prompts: tuple[Prompt, ...], top_n: int) -> Request:
-        return Request(
-            prompts=prompts,
+        return replace(
+            self.common_request(prompts, self._sampling(top_n)),
             adapter=self._adapter_or_blend(adapter_id_in(self.model, config), config.default_adapter),
-            sampling=self._sampling(top_n),
             seed=None if self.seed is None else self.seed % 2**64,
             n=self.n,
             max_new_tokens=self.max_completion_tokens or self.max_tokens,
-            ignore_eos=self.ignore_eos or self.ignore_eos_token,
-            stop=tuple(self.stop),
             grammar=self.answer_format(),
         )
 
@@ -93,12 +91,8 @@ class OpenAiBody(AdapterFields, FormatFields):
         return SamplingParams(
             temperature=self.temperature,
             top_k=max(self.top_k, 0),
-            top_p=self.top_p,
             typical_p=self.typical_p,
             logit_bias=tuple((int(token), bias) for token, bias in self.logit_bias.items()),
-            repetition_penalty=self.repetition_penalty,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
             top_n=top_n,
         )
 
@@ -123,11 +117,12 @@ class ChoiceWriter(ABC, Generic[Body]):
 
     def write(self, index: int, tokens: list[Token]) -> Json:
         finish: str | None = tokens[-1].finish
+        stop_reason = tokens[-1].stop_reason
         if self._body.only_echoes:
-            tokens, finish = [], "length"
+            tokens, finish, stop_reason = [], "length", None
         elif finish is not None and finish != "length":
             finish = "tool_calls" if finish == "eos_token" and self._generation.has_tool_calls else "stop"
-        choice = self._content(tokens) | {"index": index, "finish_reason": finish}
+        choice = self._content(tokens) | {"index": index, "finish_reason": finish, "stop_reason": stop_reason}
         if self._body.return_token_ids:
             choice["token_ids"] = [token.id for token in tokens]
             if self._is_first:
@@ -212,4 +207,4 @@ def _with_single_calls(part: dict[str, Any]) -> list[Json]:
     if not (calls := part.get("delta", {}).get("tool_calls")):
         return [part]
     *earlier, last = [part | {"delta": part["delta"] | {"tool_calls": call}} for call in calls]
-    return [*(one | {"finish_reason": None, "logprobs": None} for one in earlier), last]
+    return [*(one | {"finish_reason": None, "stop_reason": None, "logprobs": None} for one in earlier), last]

@@ -26,6 +26,7 @@ class _Envelope(TypedDict):
 class _Choice(TypedDict):
     index: int
     finish_reason: Literal["length", "stop", "tool_calls"] | None
+    stop_reason: str | int | None
     token_ids: NotRequired[list[int]]
     prompt_token_ids: NotRequired[list[int]]
 

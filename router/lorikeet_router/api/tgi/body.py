@@ -1,6 +1,7 @@
 """The bodies of LoRAX's and TGI's generate and tokenize routes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -29,7 +30,8 @@ class Parameters(AdapterFields, FormatFields):
     adapter_id: NativeAdapterId = ""
     max_new_tokens: Positive | None = Field(None, description="By default, as many as fit.")
     do_sample: bool = Field(
-        False, description="Implied by a `temperature` other than 0 and 1, `top_k`, `top_p` and `typical_p`."
+        False,
+        description="Implied by a `temperature` other than 0 and 1, and by cuts such as `top_p`.",
     )
     top_k: Positive | None = Field(None, description="Draw from this many of the likeliest tokens.")
     typical_p: Annotated[float, Field(gt=0, le=1), AfterValidator(fits_float32)] = Field(
@@ -58,19 +60,15 @@ class Parameters(AdapterFields, FormatFields):
 
     @property
     def samples(self) -> bool:
-        cuts = self.top_k is not None or self.top_p < 1 or self.typical_p < 1
+        cuts = self.top_k is not None or self.top_p < 1 or self.typical_p < 1 or self.min_p > 0
         return self.temperature > 0 and (self.do_sample or self.temperature != 1 or cuts)
 
     def sampling(self, config: RuntimeConfig) -> SamplingParams:
         return SamplingParams(
             temperature=self.temperature if self.samples else 0.0,
             top_k=self.top_k or 0,
-            top_p=self.top_p,
             typical_p=self.typical_p,
             watermark=config.generation.watermark if self.watermark else None,
-            repetition_penalty=self.repetition_penalty,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
             penalize_prompt=True,
             top_n=self.top_n,
         )
@@ -90,16 +88,14 @@ class GenerateBody(Fields):
 
     def request(self, config: RuntimeConfig) -> Request:
         given = self.parameters
-        return Request(
-            prompts=(Chat(messages_in_text(self.inputs)) if given.apply_chat_template else self.inputs,),
+        prompt = Chat(messages_in_text(self.inputs)) if given.apply_chat_template else self.inputs
+        return replace(
+            given.common_request((prompt,), given.sampling(config)),
             adapter=given.native_adapter(given.adapter_id, config.default_adapter),
-            sampling=given.sampling(config),
             seed=given.seed,
             best_of=given.best_of,
             max_new_tokens=given.max_new_tokens,
             truncate=given.truncate,
-            ignore_eos=given.ignore_eos_token or given.ignore_eos,
-            stop=tuple(given.stop),
             keep_stop=True,
             prompt_logprobs=given.decoder_input_details,
             grammar=given.answer_format(),

@@ -44,7 +44,9 @@ def test_a_chat_with_an_adapter(client, engine, tokenizer, pirate):
     assert job.adapter.version == response.headers["x-adapter-version"]
     assert (reply["id"][:9], reply["object"], reply["model"]) == ("chatcmpl-", "chat.completion", "pirate")
     message = {"role": "assistant", "content": "the hell", "tool_calls": None}  # no space in front
-    assert reply["choices"] == [{"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}]
+    assert reply["choices"] == [
+        {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop", "stop_reason": None}
+    ]
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (len(job.prompt), 4)
     assert (response.headers["x-adapter-id"], response.headers["x-compute-characters"]) == ("pirate", "3")
 

@@ -16,7 +16,7 @@ def test_a_completion(client, engine, tokenizer):
     assert reply["id"].startswith("cmpl-")
     assert (reply["object"], reply["model"]) == ("text_completion", "org/base")
     assert reply["choices"] == [
-        {"index": 0, "text": "hello world", "logprobs": None, "finish_reason": "stop"}
+        {"index": 0, "text": "hello world", "logprobs": None, "finish_reason": "stop", "stop_reason": None}
     ]
     assert reply["usage"] == {
         "prompt_tokens": 2,
