@@ -16,8 +16,8 @@ from benchmarks.workloads import Config
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.batch import GraphBucket, HostBatch
 from lorikeet_kernels.gpu.device import Cuda, Device, Interpreter
-from lorikeet_kernels.gpu.graphs import METADATA_LENGTH, RANK_PER_ROW
 from lorikeet_kernels.gpu.kernels.lora import add_updates
+from lorikeet_kernels.gpu.persistent import BlockTables
 from lorikeet_kernels.interface import Chunk, LowRank, Update
 
 DTYPE = torch.bfloat16
@@ -71,14 +71,13 @@ class Trial:
         self._owners = torch.tensor(owners, device=device.torch_device)
         self._x = _random(device, sequences, tokens, weights.a.shape[-1])
         self._y = self._x.new_zeros(sequences, tokens, sum(weights.out_features))
-        batch = HostBatch([Chunk([0] * tokens, 0, [], weights.packed[owner], 0) for owner in owners])
-        # A decode step's launches have the sizes of its graph, whatever its adapters.
-        bucket = (
-            GraphBucket(sequences, True, sequences * RANK_PER_ROW, METADATA_LENGTH)
-            if batch.is_decode
-            else None
-        )
-        self._segments = batch.views(device.send(batch.flatten(bucket)), bucket).segments
+        chunks = [Chunk([0] * tokens, 0, [], weights.packed[owner], 0) for owner in owners]
+        batch = HostBatch(chunks, BlockTables(device, 0))
+        # The launches have the sizes of a step's graph, whatever its adapters.
+        bucket = GraphBucket(sequences * tokens, sequences, adapters=True, decode=tokens == 1)
+        flat = torch.empty(batch.length(bucket), dtype=torch.int64, device=device.torch_device)
+        batch.send(device, flat, bucket)
+        self._segments = batch.views(flat, bucket).segments
         methods = (self._segmented, self._loop, self._gathered)
         self.replays = [device.capture(partial(method, self._x, self._y)) for method in methods]
 

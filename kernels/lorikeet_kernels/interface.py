@@ -107,9 +107,9 @@ class Update:
 class Chunk(NamedTuple):
     """One sequence's tokens in a step. Consecutive chunks with the same adapter form a segment."""
 
-    tokens: Sequence[int]
+    tokens: Sequence[int]  # the last may be `~row`, which stands for that row of the step's `sampled` tokens
     position: int  # of the first token
-    blocks: Sequence[int]  # the sequence's block table, from position 0 on
+    blocks: Sequence[int]  # the block table, from position 0 on; a list that comes again may only have grown
     adapter: Any  # from upload_adapter, or None
     outputs: int  # how many of the last tokens keep_outputs keeps
     rotary_length: int = 0  # see Rotary
@@ -153,6 +153,13 @@ class SamplerOutput(NamedTuple):
     top_logprobs: Sequence[float]
 
 
+class PendingSamples(NamedTuple):
+    """Samples that a device may still be computing."""
+
+    tokens: Tensor  # on the device, for the next step; a valid id even in a row that has failed
+    read: Callable[[], list[SamplerOutput]]  # waits for the step; any thread may call it, and more than once
+
+
 class Ops(Protocol[Rows, Matrix, Cache]):
     """The ops of one step. Every linear op also applies each row's own adapter."""
 
@@ -191,14 +198,18 @@ class Ops(Protocol[Rows, Matrix, Cache]):
 
 
 Forward = Callable[[Ops[Any, Matrix, Cache]], Any]
-CompiledForward = Callable[[Sequence[Chunk]], Tensor]
 AllReduce = Callable[[Tensor], None]  # sums a tensor over the tensor-parallel ranks, in place
+
+
+class CompiledForward(Protocol):
+    def __call__(self, chunks: Sequence[Chunk], sampled: Tensor | None = None) -> Tensor:
+        """Run a step. `sampled` is the last step's PendingSamples.tokens, if a chunk refers to it."""
 
 
 class Backend(Protocol[Matrix, Cache]):
     device: str
     block_size: int  # tokens in a KV block
-    eager_fallbacks: int  # decode steps that ran eagerly because they fitted no CUDA graph
+    eager_fallbacks: int  # steps that ran eagerly because they fitted no CUDA graph
 
     @property
     def description(self) -> str:
@@ -219,26 +230,35 @@ class Backend(Protocol[Matrix, Cache]):
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         """The size of the packed adapter. Only shapes are read, so tensors may be on the meta device."""
 
+    def pin_host_memory(self, size: int) -> None:
+        """Pin at most this many bytes, once, to hold the results of `pack_adapter`."""
+
     def pack_adapter(self, updates: Mapping[int, Update]) -> Any:
         """Pack an adapter's updates, given by site, into host memory. Safe to call during a step."""
 
     def upload_adapter(self, packed: Any) -> Any:
-        """Move a packed adapter to the device. Safe to call during a step."""
+        """Move a packed adapter to the device. Safe to call, and its result to drop, during a step."""
 
     def block_bytes(self, shape: CacheShape) -> int: ...
 
     def make_cache(self, shape: CacheShape, blocks: int) -> Cache: ...
 
     def compile(
-        self, forward: Forward[Matrix, Cache], all_reduce: AllReduce | None = None, eager: bool = False
+        self,
+        forward: Forward[Matrix, Cache],
+        all_reduce: AllReduce | None = None,
+        step_tokens: int | None = 0,
     ) -> CompiledForward:
         """A function from a step's chunks to the rows that `forward` returns, valid until its next call.
 
         `all_reduce` is applied to the embedding, and to each projection before it joins the residual.
-        No CUDA graphs are captured for an `eager` pass.
+        CUDA graphs are captured for decode steps and for up to `step_tokens` prompt tokens; with None, none.
         """
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[SamplerOutput]: ...
+
+    def enqueue_sampling(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> PendingSamples | None:
+        """Like `sample`, but without waiting. A back end that computes on the host returns None."""
 
     def wait(self) -> None:
         """Wait for the steps so far. Raises if the device has failed for good."""
@@ -259,8 +279,14 @@ class HostBackend(ABC, Generic[Matrix]):
     def pack_vector(self, values: Tensor) -> Tensor:
         return values.float()
 
+    def pin_host_memory(self, size: int) -> None:
+        """Adapters are used where they are packed."""
+
     def upload_adapter(self, packed: Any) -> Any:
         return packed
+
+    def enqueue_sampling(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> None:
+        """Nothing runs beside the host."""
 
     def wait(self) -> None:
         """A step is done when it returns."""

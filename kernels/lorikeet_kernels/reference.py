@@ -308,9 +308,12 @@ class ReferenceBackend(HostBackend[Matrix]):
         return torch.empty(shape.layers, 2, slots, shape.heads, shape.head_size, dtype=self._dtype)
 
     def compile(
-        self, forward: Forward[Matrix, Tensor], all_reduce: AllReduce | None = None, eager: bool = False
+        self,
+        forward: Forward[Matrix, Tensor],
+        all_reduce: AllReduce | None = None,
+        step_tokens: int | None = 0,
     ) -> CompiledForward:
-        return lambda chunks: torch.cat(forward(ReferenceOps(chunks, all_reduce)))
+        return lambda chunks, sampled=None: torch.cat(forward(ReferenceOps(chunks, all_reduce)))
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
         return [sample_row(row, params) for row, params in zip(logits, metadata, strict=True)]

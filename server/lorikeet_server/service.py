@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
@@ -23,6 +23,8 @@ from lorikeet_server.runner.pipelining import pipelined_map
 
 logger = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
 _ADAPTER_THREADS = 6  # for checks, and as many for loads: twice what the router sends at once
 _MAX_REASON = 2000  # bytes, each of which may take 3 in the status's header; gRPC drops those over 8 KiB
 
@@ -33,6 +35,12 @@ class ShardService(ShardServicer):
         self._give_up = give_up
         self._loader = AdapterLoader(model.partition, model.backend, model.folder)
         self._host_tier = HostTier(model.host_tier_bytes)
+        try:
+            model.backend.pin_host_memory(model.host_tier_bytes)
+        except RuntimeError as error:
+            raise RefusalError(
+                f"host memory can't be pinned ({error}); lower --adapter-host-memory"
+            ) from error
         self._adapters: dict[int, LoadedAdapter] = {}
         # These two read files, and may be slow or stuck. In pools of their own, any number of them leaves
         # the server's threads to the steps and the probes. gRPC skips a call that is cancelled in the queue.
@@ -89,15 +97,17 @@ class ShardService(ShardServicer):
     ) -> Iterator[messages.StepResponse]:
         runner = ModelRunner(self._model, self._adapters)
 
-        def step(request: messages.StepRequest) -> messages.StepResponse:
+        def fatal_on_error(function: Callable[..., Result], *arguments: object) -> Result:
             try:
-                return runner.step(request)
+                return function(*arguments)
             except Exception:
                 logger.exception("Shard %d can't go on", self._model.partition.rank)
                 self._give_up()
                 raise
 
-        return pipelined_map(step, requests)
+        # The thread that sends a response also waits for it, while the next step is being enqueued.
+        responders = pipelined_map(lambda request: fatal_on_error(runner.enqueue, request), requests)
+        return (fatal_on_error(respond) for respond in responders)
 
 
 def _blend(request: messages.CheckAdapterRequest | messages.LoadAdapterRequest) -> messages.Blend | None:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lorikeet_kernels.gpu import graphs
+from lorikeet_kernels.gpu import backend, graphs, segments
 from lorikeet_proto.shard_pb2 import StepRequest
 from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
 from tests.support.tiny_models import Judge, prompt, write_adapter
@@ -22,11 +22,11 @@ def adapters(phi3, tmp_path_factory):
 
 @pytest.fixture
 def replays(monkeypatch):
-    """For each decode step, whether a graph ran it."""
+    """For each step, whether a graph ran it."""
     replay, seen = graphs.Graphs.replay, []
 
-    def watched(self, plan):
-        logits = replay(self, plan)
+    def watched(self, *arguments):
+        logits = replay(self, *arguments)
         seen.append(logits is not None)
         return logits
 
@@ -34,9 +34,9 @@ def replays(monkeypatch):
     return seen
 
 
-def check(shard, phi3, adapters, new_tokens=3):
+def check(shard, phi3, adapters, new_tokens=3, chunk=None):
     requests = [Request(prompt(15 + 4 * index, index), adapter) for index, adapter in enumerate(adapters)]
-    for adapter, answer in zip(adapters, shard.generate(requests, new_tokens), strict=True):
+    for adapter, answer in zip(adapters, shard.generate(requests, new_tokens, chunk), strict=True):
         assert answer.distance(Judge(phi3, adapter)) < FLOAT32_TOLERANCE
         assert adapter is None or answer.distance(Judge(phi3)) > CLEARLY_WRONG
 
@@ -45,8 +45,8 @@ def check(shard, phi3, adapters, new_tokens=3):
 def test_mixed_adapters_match_peft(phi3, adapters, replays, sizes):
     shard = Shard(phi3, "gpu", warm_up=True, graph_sizes=sizes, prefill_tokens=8)
     replays.clear()
-    check(shard, phi3, [adapters[0], None, adapters[1], adapters[2], adapters[0]])
-    assert replays == [True] * 2 * len(sizes)
+    check(shard, phi3, [adapters[0], None, adapters[1], adapters[2], adapters[0]], 2, chunk=6)
+    assert replays == [True] * 7 * len(sizes)
     assert shard.model.backend.eager_fallbacks == 0
 
 
@@ -54,21 +54,27 @@ def test_one_graph_serves_adapters_that_come_after_its_capture(phi3, adapters, r
     shard = Shard(phi3, "gpu", graph_sizes=[2])
     for mix in ([None], adapters[:2], adapters[2:], [None, None]):
         check(shard, phi3, mix, new_tokens=2)
-    assert replays == [True] * 4
+    assert replays == [True] * 8
 
 
 @pytest.mark.parametrize(
-    ("limit", "value", "rows"), [(None, None, 3), ("RANK_PER_ROW", 16, 2), ("METADATA_LENGTH", 56, 2)]
+    ("module", "limits", "rows"),
+    [
+        (None, {}, 3),
+        (segments, {"RANK_PER_ROW": 16, "RANK_PER_SEQUENCE": 16}, 2),
+        (backend, {"BLOCK_TABLE_LENGTH": 100}, 2),
+    ],
+    ids=["sequences", "ranks", "blocks"],
 )
 def test_a_step_that_outgrows_the_buffers_runs_eagerly_and_is_counted(
-    phi3, adapters, replays, monkeypatch, limit, value, rows
+    phi3, adapters, replays, monkeypatch, module, limits, rows
 ):
-    if limit:
-        monkeypatch.setattr(graphs, limit, value)
+    for limit, value in limits.items():
+        monkeypatch.setattr(module, limit, value)
     shard = Shard(phi3, "gpu", graph_sizes=[2])
     check(shard, phi3, adapters[:rows], new_tokens=2)
-    assert replays == [False]
-    assert shard.step(StepRequest()).eager_fallbacks == 1
+    assert not any(replays)
+    assert shard.step(StepRequest()).eager_fallbacks == 2
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -102,11 +102,11 @@ class CpuBackend(HostBackend[_native.Matrix]):
         self,
         forward: Forward[_native.Matrix, _native.KvCache],
         all_reduce: AllReduce | None = None,
-        eager: bool = False,
+        step_tokens: int | None = 0,
     ) -> CompiledForward:
         program = _native.Program(self._machine)
         result = forward(Recorder(program, all_reduce)).number
-        return lambda chunks: torch.from_numpy(program.run(chunks, result))
+        return lambda chunks, sampled=None: torch.from_numpy(program.run(chunks, result))
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
         return list(map(SamplerOutput._make, self._machine.sample(logits.numpy(), metadata)))

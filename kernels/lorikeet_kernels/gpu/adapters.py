@@ -10,7 +10,7 @@ buffer's start, and lines are padded to one length. A rank or an offset of 0 mea
 """
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +32,7 @@ class PackedAdapter:
     table_length: int
     highest_rank: int
     has_vectors: bool  # gains or shifts
+    pages: tuple[Tensor, ...] = ()  # on the host, the bytes before `data`, in pinned memory
 
 
 class AdapterPacker:
@@ -53,8 +54,8 @@ class AdapterPacker:
                     )
                     self._pieces.append((offset, vector, torch.float32))
 
-    def write(self, allocate: Callable[[int], Tensor]) -> PackedAdapter:
-        data = allocate(self.size).zero_()
+    def write(self) -> PackedAdapter:
+        data = torch.zeros(self.size, dtype=torch.uint8)
         for offset, tensor, dtype in [(0, torch.tensor(self._table), torch.int64), *self._pieces]:
             place = data[offset : offset + tensor.numel() * dtype.itemsize]
             place.view(dtype).view(tensor.shape).copy_(tensor)

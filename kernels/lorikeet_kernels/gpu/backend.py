@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,20 +11,26 @@ from lorikeet_kernels.gpu.adapters import AdapterPacker, PackedAdapter
 from lorikeet_kernels.gpu.batch import BLOCK_SIZE, BatchMetadata
 from lorikeet_kernels.gpu.device import Device
 from lorikeet_kernels.gpu.flash import FlashAttention
-from lorikeet_kernels.gpu.graphs import GpuForward
+from lorikeet_kernels.gpu.graphs import GpuForward, graph_buckets
 from lorikeet_kernels.gpu.kernels.quantized import PackedCodes
 from lorikeet_kernels.gpu.ops import GpuOps, Matrix
+from lorikeet_kernels.gpu.persistent import BlockTables
+from lorikeet_kernels.gpu.pinned import Arena
 from lorikeet_kernels.gpu.sampler import sample
 from lorikeet_kernels.interface import (
     AllReduce,
     CacheShape,
     CompiledForward,
     Forward,
+    PendingSamples,
     SamplerOutput,
     SamplingMetadata,
     Update,
 )
 from lorikeet_kernels.quantized import Quantized
+
+BLOCK_TABLE_LENGTH = 1 << 20  # for all sequences of a step: 16 million tokens of context
+_MOST_PINNED = 4 << 30  # pinning slows the start, and the driver can copy from other memory too
 
 
 class GpuBackend:
@@ -42,6 +49,9 @@ class GpuBackend:
         self._device = device
         self._graph_sizes = graph_sizes
         self._flash = flash
+        self._arena = Arena(torch.empty(0))
+        with device.current():
+            self._block_tables = BlockTables(device, BLOCK_TABLE_LENGTH)
 
     @property
     def description(self) -> str:
@@ -54,40 +64,51 @@ class GpuBackend:
 
     def pack_parts(self, weights: Sequence[Tensor]) -> tuple[Matrix, ...]:
         out_features = [len(weight) for weight in weights]
-        fused = torch.empty(
-            sum(out_features), weights[0].shape[1], dtype=self._dtype, device=self._device.torch_device
-        )
-        for part, weight in zip(torch.split(fused, out_features), weights, strict=True):
-            part.copy_(weight)
+        with self._device.current():
+            fused = self._empty(sum(out_features), weights[0].shape[1])
+            for part, weight in zip(torch.split(fused, out_features), weights, strict=True):
+                part.copy_(weight)
         return tuple(Matrix(fused, count) for count in out_features)
 
     def pack_quantized(self, weights: Sequence[Quantized]) -> tuple[Matrix, ...]:
-        fused = PackedCodes.pack(weights, self._dtype, self._device.torch_device)
+        with self._device.current():
+            fused = PackedCodes.pack(weights, self._dtype, self._device.torch_device)
         return tuple(Matrix(fused, len(weight.codes)) for weight in weights)
 
     def pack_vector(self, values: Tensor) -> Tensor:
-        return values.to(self._device.torch_device, torch.float32, copy=True)
+        with self._device.current():
+            return values.to(self._device.torch_device, torch.float32, copy=True)
 
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         return AdapterPacker(updates, self._dtype).size
 
+    def pin_host_memory(self, size: int) -> None:
+        if size := min(size, _MOST_PINNED):
+            with self._device.current():
+                self._arena = Arena(self._device.pin(1 << size.bit_length() - 1))  # torch would round up
+
     def pack_adapter(self, updates: Mapping[int, Update]) -> PackedAdapter:
+        packed = AdapterPacker(updates, self._dtype).write()
         with self._device.current():
-            return AdapterPacker(updates, self._dtype).write(self._device.pinned_bytes)
+            pages, rest = self._arena.store(packed.data)
+        return replace(packed, pages=pages, data=rest)
 
     def upload_adapter(self, packed: PackedAdapter) -> PackedAdapter:
         with self._device.current():
-            return replace(packed, data=self._device.copy_on_side_stream(packed.data))
+            return replace(packed, pages=(), data=self._device.upload([*packed.pages, packed.data]))
 
     def block_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.heads * shape.head_size * BLOCK_SIZE * self._dtype.itemsize
 
     def make_cache(self, shape: CacheShape, blocks: int) -> Tensor:
-        size = (shape.layers, 2, blocks * BLOCK_SIZE, shape.heads, shape.head_size)
-        return torch.empty(size, dtype=self._dtype, device=self._device.torch_device)
+        with self._device.current():
+            return self._empty(shape.layers, 2, blocks * BLOCK_SIZE, shape.heads, shape.head_size)
 
     def compile(
-        self, forward: Forward[Matrix, Tensor], all_reduce: AllReduce | None = None, eager: bool = False
+        self,
+        forward: Forward[Matrix, Tensor],
+        all_reduce: AllReduce | None = None,
+        step_tokens: int | None = 0,
     ) -> CompiledForward:
         def run(batch: BatchMetadata) -> Tensor:
             rows: Tensor = forward(GpuOps(batch, self._flash, all_reduce)).settled()
@@ -96,11 +117,22 @@ class GpuBackend:
         def count_fallback() -> None:
             self.eager_fallbacks += 1
 
-        return GpuForward(self._device, run, () if eager else self._graph_sizes, count_fallback)
+        buckets = [] if step_tokens is None else graph_buckets(self._graph_sizes, step_tokens)
+        prefers_eager = self._flash.outweighs_a_graph if self._flash else lambda _: False
+        return GpuForward(self._device, run, self._block_tables, buckets, prefers_eager, count_fallback)
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
         with self._device.current():
             return sample(logits, metadata, self._device)
 
+    def enqueue_sampling(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> PendingSamples:
+        with self._device.current():
+            outputs = sample(logits, metadata, self._device)
+            tokens = self._device.send(np.array([max(each.token, 0) for each in outputs], np.int64))
+            return PendingSamples(tokens, lambda: outputs)
+
     def wait(self) -> None:
         self._device.wait()
+
+    def _empty(self, *size: int) -> Tensor:
+        return torch.empty(size, dtype=self._dtype, device=self._device.torch_device)

@@ -1,39 +1,25 @@
 """Batch metadata: all that the kernels know of a step, as int64 tables that reach the device in one copy.
 
-    query tile: first row, tokens, position of the first, where its sequence starts in the block table
-    segment:    first row, rows, offset and row stride of its shrunk rows, adapter's address, its site count
-    owner:      for each row, those last two if its adapter has gains or shifts, which norms look up
-
-An entry of zeros is padding.
+A query tile is: first row, tokens, position of the first, and where its sequence starts in the block table.
+A tile of zeros is padding. segments.py describes the adapters' tables.
 """
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-from lorikeet_kernels.gpu.adapters import PackedAdapter
-from lorikeet_kernels.interface import NO_SITE, Chunk
+from lorikeet_kernels.gpu.device import Device
+from lorikeet_kernels.gpu.persistent import BlockTables
+from lorikeet_kernels.gpu.segments import Capacity, SegmentBuilder, Segments
+from lorikeet_kernels.interface import Chunk
 
 BLOCK_SIZE = 16
 QUERY_TILE_FIELDS, QUERY_TILE_TOKENS = 4, 64
-SEGMENT_FIELDS, SEGMENT_ROWS = 6, 32
-OWNER_FIELDS = 2
-
-
-@dataclass(frozen=True)
-class Segments:
-    table: Tensor
-    owners: Tensor
-    shrunk_size: int  # the sum of rows times rank
-    highest_rank: int
-    sites: frozenset[int] | None  # the sites that an adapter changes; None if that could be any
-
-    def may_change(self, site: int) -> bool:
-        return site != NO_SITE and (self.sites is None or site in self.sites)
+_INPUT, _OUTPUT = "input.", "output."  # prefixes for the names of the two sets of segment tables
 
 
 @dataclass(frozen=True)
@@ -45,91 +31,69 @@ class BatchMetadata:
     output_rows: Tensor
     decodes: Tensor  # query tiles of one token
     prefills: Tensor  # query tiles of longer chunks
+    decode_count: Tensor  # one number: how many of the tiles aren't padding
+    prefill_count: Tensor
     segments: Segments
     output_segments: Segments  # for the rows that keep_outputs keeps
     block_table: Tensor
-    # flash-attn's cu_seqlens and max_seqlen, if every prefill chunk starts its sequence.
+    # flash-attn's cu_seqlens and max_seqlen, if every prefill chunk starts its sequence. None in a graph.
     fresh_prefills: tuple[Tensor, int] | None
-
-
-@dataclass
-class _SegmentBuilder:
-    """Builds the segment table, by grouping consecutive rows that have the same adapter."""
-
-    entries: "array[int]" = field(default_factory=lambda: array("q"))
-    adapters: set[PackedAdapter] = field(default_factory=set)
-    rows: int = 0
-    shrunk_size: int = 0
-    _last: PackedAdapter | None = None
-    _owned: list[tuple[int, int, PackedAdapter]] = field(default_factory=list)
-
-    def owners(self) -> "array[int]":
-        owners = array("q", bytes(8 * OWNER_FIELDS * self.rows))
-        for first, count, adapter in self._owned:
-            entries = array("q", (adapter.data.data_ptr(), adapter.table_length)) * count
-            owners[first * OWNER_FIELDS : (first + count) * OWNER_FIELDS] = entries
-        return owners
-
-    def add(self, count: int, adapter: PackedAdapter | None) -> None:
-        if adapter and adapter.has_vectors:
-            self._owned.append((self.rows, count, adapter))
-        while count and adapter:
-            if adapter is not self._last or self.entries[1 - SEGMENT_FIELDS] == SEGMENT_ROWS:
-                place = (
-                    self.shrunk_size,
-                    adapter.highest_rank,
-                    adapter.data.data_ptr(),
-                    adapter.table_length,
-                )
-                self.entries.extend((self.rows, 0, *place))
-                self.adapters.add(adapter)
-                self._last = adapter
-            added = min(count, SEGMENT_ROWS - self.entries[1 - SEGMENT_FIELDS])
-            self.entries[1 - SEGMENT_FIELDS] += added
-            self.shrunk_size += added * adapter.highest_rank
-            self.rows += added
-            count -= added
-        if count:
-            self.rows += count
-            self._last = None
-
-    def describe(self, table: Tensor, owners: Tensor) -> Segments:
-        return Segments(
-            table.view(-1, SEGMENT_FIELDS),
-            owners,
-            self.shrunk_size,
-            max((adapter.highest_rank for adapter in self.adapters), default=0),
-            frozenset().union(*(adapter.sites for adapter in self.adapters)),
-        )
 
 
 @dataclass(frozen=True)
 class GraphBucket:
-    """The fixed sizes of one CUDA graph's metadata. It holds only decode rows."""
+    """The fixed sizes of one CUDA graph's metadata."""
 
     rows: int
+    sequences: int  # also the most rows of logits
     adapters: bool
-    shrunk_size: int
-    length: int  # of the buffer; the block table takes what the other tables leave
+    decode: bool  # whether it lacks the kernels for chunks of several tokens
+
+    @cached_property
+    def inputs(self) -> Capacity:
+        return Capacity(self.rows, self.sequences, self.adapters, self.decode)
+
+    @cached_property
+    def outputs(self) -> Capacity:
+        return Capacity(self.sequences, self.sequences, self.adapters, self.decode)
+
+    @cached_property
+    def lengths(self) -> dict[str, int]:
+        # A chunk's first tile takes at least two rows, and only a full tile is followed by another.
+        chunks = 0 if self.decode else min(self.sequences, self.rows // 2)
+        prefills = chunks and chunks + (self.rows - chunks) // QUERY_TILE_TOKENS
+        return {
+            **dict.fromkeys(("tokens", "positions", "rotary_lengths", "slots"), self.rows),
+            "output_rows": self.sequences,
+            "decodes": self.sequences * QUERY_TILE_FIELDS,
+            "prefills": prefills * QUERY_TILE_FIELDS,
+            "starts": self.sequences + 1,
+            **{_INPUT + name: size for name, size in SegmentBuilder.lengths(self.inputs).items()},
+            **{_OUTPUT + name: size for name, size in SegmentBuilder.lengths(self.outputs).items()},
+        }
 
 
 class HostBatch:
     """A batch's metadata on the host. Given a bucket, it is laid out where that bucket's graph reads it."""
 
-    def __init__(self, chunks: Sequence[Chunk]) -> None:
-        names = ("tokens", "positions", "slots", "output_rows", "decodes", "prefills", "starts", "blocks")
-        tokens, positions, slots, output_rows, decodes, prefills, starts, blocks = (array("q") for _ in names)
-        rotary_lengths = array("q")
-        self._segments, self._output_segments = _SegmentBuilder(), _SegmentBuilder()
-        self._longest, self._fresh_prefills = 1, True
+    def __init__(self, chunks: Sequence[Chunk], block_tables: BlockTables) -> None:
+        tokens, positions, rotary_lengths, slots, output_rows = (array("q") for _ in range(5))
+        decodes, prefills, starts = (array("q") for _ in range(3))
+        block_indices, block_ids, fed_rows, sampled_rows = (array("q") for _ in range(4))
+        self._block_tables = block_tables
+        self._segments, self._output_segments = SegmentBuilder(), SegmentBuilder()
+        longest, fresh = 0, True
         for chunk in chunks:
-            row, count, first_block = len(tokens), len(chunk.tokens), len(blocks)
+            row, count, first_block = len(tokens), len(chunk.tokens), 0
             span = range(chunk.position, chunk.position + count)
             tokens.extend(chunk.tokens)
+            if count and chunk.tokens[-1] < 0:
+                fed_rows.append(row + count - 1)
+                sampled_rows.append(~chunk.tokens[-1])
             positions.extend(span)
             rotary_lengths.extend([chunk.rotary_length] * count)
-            blocks.extend(chunk.blocks)
             if chunk.blocks:
+                first_block = block_tables.place(chunk.blocks, block_indices, block_ids)
                 slots.extend([chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span])
             output_rows.extend(range(row + count - chunk.outputs, row + count))
             starts.append(row)
@@ -138,8 +102,7 @@ class HostBatch:
             if count == 1:
                 decodes.extend((row, 1, chunk.position, first_block))
                 continue
-            self._longest = max(self._longest, count)
-            self._fresh_prefills &= chunk.position == 0
+            longest, fresh = max(longest, count), fresh and chunk.position == 0
             for at in range(0, count, QUERY_TILE_TOKENS):
                 prefills.extend(
                     (row + at, min(QUERY_TILE_TOKENS, count - at), chunk.position + at, first_block)
@@ -147,8 +110,9 @@ class HostBatch:
         starts.append(len(tokens))
 
         self.rows, self.outputs = len(tokens), len(output_rows)
-        self.is_decode, self.has_adapters = not prefills, bool(self._segments.adapters)
-        self._arrays = {
+        self.longest_fresh_prompt = longest if fresh else 0  # 0 if any prompt continues from the cache
+        self._sequences, self._is_decode = max(len(chunks), self.outputs), not prefills
+        self._tables = {
             "tokens": tokens,
             "positions": positions,
             "rotary_lengths": rotary_lengths,
@@ -156,44 +120,54 @@ class HostBatch:
             "output_rows": output_rows,
             "decodes": decodes,
             "prefills": prefills,
+            "decode_count": array("q", [len(decodes) // QUERY_TILE_FIELDS]),
+            "prefill_count": array("q", [len(prefills) // QUERY_TILE_FIELDS]),
             "starts": starts,
-            "segments": self._segments.entries,
-            "output_segments": self._output_segments.entries,
-            "owners": self._segments.owners(),
-            "output_owners": self._output_segments.owners(),
-            "blocks": blocks,  # last, since only a graph's other tables have a fixed length
+            **{_INPUT + name: table for name, table in self._segments.tables().items()},
+            **{_OUTPUT + name: table for name, table in self._output_segments.tables().items()},
+            # These come last, since their lengths vary even in a bucket. Only `send` reads them.
+            "block_indices": block_indices,
+            "block_ids": block_ids,
+            "fed_rows": fed_rows,
+            "sampled_rows": sampled_rows,
         }
 
     def fits(self, bucket: GraphBucket) -> bool:
         return (
-            self.is_decode
-            and self.rows <= bucket.rows
-            and self.has_adapters <= bucket.adapters
-            and self._segments.shrunk_size <= bucket.shrunk_size
-            and self._offsets(bucket)["blocks"].stop <= bucket.length
+            self.rows <= bucket.rows
+            and self._is_decode == bucket.decode
+            and self._sequences <= bucket.sequences
+            and self._segments.fits(bucket.inputs)
+            and self._output_segments.fits(bucket.outputs)
         )
 
-    def flatten(self, bucket: GraphBucket | None = None) -> NDArray[np.int64]:
+    def length(self, bucket: GraphBucket | None = None) -> int:
+        return self._offsets(bucket)["sampled_rows"].stop
+
+    def send(
+        self, device: Device, flat: Tensor, bucket: GraphBucket | None = None, sampled: Tensor | None = None
+    ) -> None:
+        """Enqueue the copy to `flat`, the writes of new blocks, and the filling in of `sampled` tokens."""
         offsets = self._offsets(bucket)
-        flat = np.zeros(offsets["blocks"].stop, np.int64)
-        flat[offsets["slots"]] = -1
-        for name, table in self._arrays.items():
-            flat[offsets[name].start : offsets[name].start + len(table)] = np.frombuffer(table, np.int64)
-        return flat
+        values = np.zeros(offsets["sampled_rows"].stop, np.int64)
+        values[offsets["slots"]] = -1
+        for name, table in self._tables.items():
+            if table:
+                values[offsets[name]][: len(table)] = np.frombuffer(table, np.int64)
+        device.send(values, flat[: len(values)])
+        if self._tables["block_ids"]:
+            indices, ids = flat[offsets["block_indices"]], flat[offsets["block_ids"]]
+            self._block_tables.tensor.index_copy_(0, indices, ids)
+        if self._tables["fed_rows"]:
+            assert sampled is not None
+            fed = sampled.index_select(0, flat[offsets["sampled_rows"]])
+            flat[offsets["tokens"]].index_copy_(0, flat[offsets["fed_rows"]], fed)
 
     def views(self, flat: Tensor, bucket: GraphBucket | None = None) -> BatchMetadata:
-        """Views on the device's copy of `flatten`. Given a bucket, they are the same for every batch."""
-        offsets = self._offsets(bucket)
-        view = {name: flat[place] for name, place in offsets.items()}
-
-        def segments(builder: _SegmentBuilder, table: Tensor, owners: Tensor) -> Segments:
-            if bucket is None:
-                return builder.describe(table, owners)
-            sites = None if bucket.adapters else frozenset[int]()
-            return Segments(
-                table.view(-1, SEGMENT_FIELDS), owners, bucket.shrunk_size, bucket.shrunk_size, sites
-            )
-
+        """Views on what `send` wrote to `flat`. Given a bucket, they are the same for every batch."""
+        view = {name: flat[place] for name, place in self._offsets(bucket).items()}
+        longest = 0 if bucket else self.longest_fresh_prompt
+        inputs, outputs = (bucket.inputs, bucket.outputs) if bucket else (None, None)
         return BatchMetadata(
             tokens=view["tokens"],
             positions=view["positions"],
@@ -202,26 +176,24 @@ class HostBatch:
             output_rows=view["output_rows"],
             decodes=view["decodes"].view(-1, QUERY_TILE_FIELDS),
             prefills=view["prefills"].view(-1, QUERY_TILE_FIELDS),
-            segments=segments(self._segments, view["segments"], view["owners"]),
-            output_segments=segments(self._output_segments, view["output_segments"], view["output_owners"]),
-            block_table=flat[offsets["blocks"].start :],
-            fresh_prefills=(view["starts"], self._longest)
-            if self._fresh_prefills and not self.is_decode
-            else None,
+            decode_count=view["decode_count"],
+            prefill_count=view["prefill_count"],
+            segments=self._segments.describe(_under(_INPUT, view), inputs),
+            output_segments=self._output_segments.describe(_under(_OUTPUT, view), outputs),
+            block_table=self._block_tables.tensor,
+            fresh_prefills=(view["starts"], longest) if longest else None,
         )
 
     def _offsets(self, bucket: GraphBucket | None) -> dict[str, slice]:
-        lengths = {name: len(table) for name, table in self._arrays.items()}
-        if bucket is not None:
-            lengths |= dict.fromkeys(
-                ("tokens", "positions", "rotary_lengths", "slots", "output_rows"), bucket.rows
-            )
-            lengths |= dict.fromkeys(("segments", "output_segments"), bucket.rows * SEGMENT_FIELDS)
-            lengths |= dict.fromkeys(("owners", "output_owners"), bucket.rows * OWNER_FIELDS)
-            lengths |= {"decodes": bucket.rows * QUERY_TILE_FIELDS, "starts": bucket.rows + 1}
+        fixed = bucket.lengths if bucket else {}
         offsets, start = {}, 0
-        for name, length in lengths.items():
+        for name, table in self._tables.items():
+            length = fixed.get(name, len(table))
             offsets[name] = slice(start, start + length)
             # Triton would compile again for a pointer that isn't 16-byte aligned.
             start += length + length % 2
         return offsets
+
+
+def _under(prefix: str, views: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): view for name, view in views.items() if name.startswith(prefix)}

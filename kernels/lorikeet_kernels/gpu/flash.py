@@ -1,6 +1,7 @@
 """Uses flash-attn, if it is installed, for prefills that have no earlier tokens in the cache.
 
-It can't serve other rows: its paged form needs pages of 256 tokens, and ours have 16.
+It can't serve other rows: its paged form needs pages of 256 tokens, and ours have 16. Nor can it be in a
+CUDA graph, which must serve any prompts.
 """
 
 import importlib
@@ -11,16 +12,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.gpu.batch import BatchMetadata
+from lorikeet_kernels.gpu.batch import BatchMetadata, HostBatch
 from lorikeet_kernels.gpu.kernels.attention import Context
 
 _LARGEST_HEAD = 256
+_LONG_PROMPT = 1024  # tokens; the device then takes about as long over a step as Python does to launch it
 
 
 @dataclass(frozen=True)
 class FlashAttention:
     version: str
     varlen: Callable[..., Tensor]
+
+    @staticmethod
+    def outweighs_a_graph(batch: HostBatch) -> bool:
+        return batch.longest_fresh_prompt >= _LONG_PROMPT
 
     def suits(self, q: Tensor, batch: BatchMetadata) -> bool:
         size = q.shape[2]

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.gpu.batch import BatchMetadata, Segments
+from lorikeet_kernels.gpu.batch import BatchMetadata
 from lorikeet_kernels.gpu.flash import FlashAttention
 from lorikeet_kernels.gpu.kernels import lora, quantized, rowwise
 from lorikeet_kernels.gpu.kernels.attention import Context, attend_decode, attend_prefill
+from lorikeet_kernels.gpu.segments import Segments
 from lorikeet_kernels.interface import NO_SITE, Activation, AllReduce, Attention, Norm, Projection, Rotary
 from lorikeet_kernels.reference import angles_of
 

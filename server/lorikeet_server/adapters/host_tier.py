@@ -1,4 +1,4 @@
-"""An LRU cache of packed adapters in host memory, from which one returns to the GPU in a single copy.
+"""An LRU cache of packed adapters in host memory, from which one returns to the GPU without being read again.
 
 Its budget is in bytes, which functools' cache can't count, and the shard depends on no package for it.
 """
@@ -26,11 +26,11 @@ class HostTier:
                 return self._held[key]
         adapter = from_disk()
         with self._lock:
-            if key not in self._held and _cost(adapter) <= self._budget:
+            if key not in self._held and adapter.size_bytes <= self._budget:
                 self._held[key] = adapter
-                self._used += _cost(adapter)
+                self._used += adapter.size_bytes
                 while self._used > self._budget:
-                    self._used -= _cost(self._held.popitem(last=False)[1])
+                    self._used -= self._held.popitem(last=False)[1].size_bytes
         return adapter
 
     def held(self) -> list[Key]:
@@ -40,9 +40,4 @@ class HostTier:
     def drop(self, key: Key) -> None:
         with self._lock:
             if key in self._held:
-                self._used -= _cost(self._held.pop(key))
-
-
-def _cost(adapter: LoadedAdapter) -> int:
-    """torch rounds pinned memory up to a power of two."""
-    return 1 << (adapter.size_bytes - 1).bit_length()
+                self._used -= self._held.pop(key).size_bytes

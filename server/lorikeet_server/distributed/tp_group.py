@@ -46,19 +46,27 @@ class TpGroup:
     def with_local_tokens(self, forward: CompiledForward) -> CompiledForward:
         """Wrap a forward pass so that token ids become rows of this rank's slice of the embedding."""
         mine, other = self._partition.tokens, self._partition.padded_vocab - 1
-        return lambda chunks: forward(
-            [
-                chunk._replace(tokens=[at - mine.start if at in mine else other for at in chunk.tokens])
-                for chunk in chunks
-            ]
-        )
+
+        def local(chunk: Chunk) -> Chunk:
+            # A negative id stands for a row of `sampled`.
+            tokens = [at - mine.start if at in mine else other if at >= 0 else at for at in chunk.tokens]
+            return chunk._replace(tokens=tokens)
+
+        def run(chunks: Sequence[Chunk], sampled: Tensor | None = None) -> Tensor:
+            if sampled is not None:
+                sampled = (sampled - mine.start).masked_fill_(
+                    (sampled < mine.start) | (sampled >= mine.stop), other
+                )
+            return forward(list(map(local, chunks)), sampled)
+
+        return run
 
     def with_gathered_logits(self, forward: CompiledForward) -> CompiledForward:
         """Like with_local_tokens, and also all-gather the logits from every rank."""
         partition, forward = self._partition, self.with_local_tokens(forward)
 
-        def run(chunks: Sequence[Chunk]) -> Tensor:
-            parts = self._all_gather(forward(chunks)[:, : partition.tokens_per_rank])
+        def run(chunks: Sequence[Chunk], sampled: Tensor | None = None) -> Tensor:
+            parts = self._all_gather(forward(chunks, sampled)[:, : partition.tokens_per_rank])
             return parts.transpose(0, 1).flatten(1)[:, : partition.max_vocab_size].contiguous()
 
         return run

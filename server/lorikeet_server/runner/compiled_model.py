@@ -33,6 +33,7 @@ class CompiledModel:
         backend: Backend[Any, Any],
         blocks: int,
         group: TpGroup | None,
+        step_tokens: int = 0,
     ) -> None:
         spec, caches = partition.spec, dict[int, LayerCache]()
         for shape, layers in partition.cache_groups():
@@ -45,10 +46,12 @@ class CompiledModel:
             return ops.external_input(spec.hidden_size, rows.pop)
 
         all_reduce = group.all_reduce if group else None
-        self.forward = backend.compile(lambda ops: run_head(run_body(ops), ops), all_reduce)
-        self.body = backend.compile(run_body, all_reduce, eager=True)
-        self._head = backend.compile(lambda ops: run_head(given(ops), ops), eager=True)
-        self._norm = backend.compile(lambda ops: ops.normalize(given(ops), weights.final_norm), eager=True)
+        self.forward = backend.compile(lambda ops: run_head(run_body(ops), ops), all_reduce, step_tokens)
+        self.body = backend.compile(run_body, all_reduce, step_tokens=None)
+        self._head = backend.compile(lambda ops: run_head(given(ops), ops), step_tokens=None)
+        self._norm = backend.compile(
+            lambda ops: ops.normalize(given(ops), weights.final_norm), step_tokens=None
+        )
         if group:
             self.forward, self._head = map(group.with_gathered_logits, (self.forward, self._head))
             self.body = group.with_local_tokens(self.body)

@@ -1,15 +1,27 @@
-"""The model runner: it executes the router's steps, and keeps each sequence's tokens and block table."""
+"""The model runner: it executes the router's steps, and keeps each sequence's tokens and block table.
+
+On a GPU, steps overlap. A step's tokens stay on the device, and the next forward pass is enqueued with
+placeholders for them. Only then does the host read them, so the device never waits for Python, and the
+sampler still sees whole histories. None of this depends on timing, so all shards run the same batches.
+"""
 
 import itertools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.interface import NONE_ALLOWED, NOT_FINITE, Chunk, SamplerOutput, SamplingMetadata
+from lorikeet_kernels.interface import (
+    NONE_ALLOWED,
+    NOT_FINITE,
+    Chunk,
+    PendingSamples,
+    SamplerOutput,
+    SamplingMetadata,
+)
 from lorikeet_proto.shard_pb2 import Outcome, PromptToken, Start, StepRequest, StepResponse, Work
 from lorikeet_server.adapters.loader import LoadedAdapter
 from lorikeet_server.runner.compiled_model import LoadedModel, Residuals
@@ -38,9 +50,11 @@ class _Sequence:
     pooler: Pooler | None
     readout: range  # the positions that are pooled, or whose logits score the prompt
     block_table: list[int] = field(default_factory=list)
+    failed: bool = False  # in a step whose successor was enqueued already
 
 
 _Row = tuple[Work, _Sequence]
+_Outcomes = Callable[[], list[Outcome]]  # may wait for the device
 
 
 class ModelRunner:
@@ -50,8 +64,13 @@ class ModelRunner:
         self._context_length = model.info.context_length
         self._adapters = adapters
         self._sequences: dict[int, _Sequence] = {}
+        self._unread: tuple[list[_Row], PendingSamples] | None = None  # the rows that end in a placeholder
 
     def step(self, request: StepRequest) -> StepResponse:
+        return self.enqueue(request)()
+
+    def enqueue(self, request: StepRequest) -> Callable[[], StepResponse]:
+        """Start a step. The result waits for its response; any thread may call it, beside the next step."""
         for number in request.releases:
             self._sequences.pop(number, None)
         refusals = {start.sequence: reason for start in request.starts if (reason := self._start(start))}
@@ -62,8 +81,9 @@ class ModelRunner:
                 batch.append(work)
             else:
                 outcomes.append(self._fail(work, refusals.get(work.sequence, _LOST)))
+        rest: _Outcomes = list
         try:
-            outcomes += self._run(batch) if batch else []
+            rest = self._run(batch) if batch else list
         except Exception:
             # Other shards would wait in an all-reduce that this one has left, so it can't retry.
             if self._model.partition.world_size > 1:
@@ -71,7 +91,8 @@ class ModelRunner:
             self._model.backend.wait()  # raises if a GPU has failed for good
             logger.exception("A step failed; its sequences now run one by one")
             outcomes += [outcome for work in batch for outcome in self._run_alone(work)]
-        return StepResponse(outcomes=outcomes, eager_fallbacks=self._model.backend.eager_fallbacks)
+        fallbacks = self._model.backend.eager_fallbacks
+        return lambda: StepResponse(outcomes=outcomes + rest(), eager_fallbacks=fallbacks)
 
     def _accept(self, work: Work, sequence: _Sequence) -> bool:
         """Add the work's blocks, and check that it fits the sequence. GPU kernels trust every index."""
@@ -94,7 +115,7 @@ class ModelRunner:
     def _run_alone(self, work: Work) -> list[Outcome]:
         """Retry one sequence of a failed step. That step sampled nothing, and its KV writes are repeated."""
         try:
-            return self._run([work])
+            return self._run([work])()
         except Exception as error:
             reason = f"the model's step failed ({type(error).__name__}); the server's log has the cause"
             return [self._fail(work, reason)]
@@ -130,18 +151,43 @@ class ModelRunner:
         )
         return None
 
-    def _run(self, batch: list[Work]) -> list[Outcome]:
+    def _run(self, batch: list[Work]) -> _Outcomes:
         rows = [(work, self._sequences[work.sequence]) for work in batch]
         rows.sort(key=lambda row: row[1].adapter_number)  # neighbours under one adapter are one segment
         if any(
             sequence.pooler or (sequence.readout and _readout_in(work, sequence)) for work, sequence in rows
         ):
-            return self._run_in_halves(rows)
-        logits = self._model.compiled.forward(
-            [_chunk(work, sequence, _sampled_rows(work)) for work, sequence in rows]
-        )
+            self._read_tokens()
+            return self._run_in_halves(rows).copy
+        if has_drafts := any(work.drafts for work in batch):
+            self._read_tokens()  # drafts follow a token that the router has seen, so this doesn't wait
+        chunks = [_chunk(work, sequence, _sampled_rows(work)) for work, sequence in rows]
+        logits = self._model.compiled.forward(chunks, self._unread[1].tokens if self._unread else None)
+        self._read_tokens()
+
         sampling = [(work, sequence) for work, sequence in rows if work.sample]
-        return self._append(sampling, self._sample(logits, sampling))
+        logits, metadata = _sampling_inputs(logits, sampling)
+        # Drafts leave open how many tokens a row gets.
+        pending = None if has_drafts else self._model.backend.enqueue_sampling(logits, metadata)
+        if pending is None:
+            return self._append(sampling, self._model.backend.sample(logits, metadata)).copy
+        for row, (_, sequence) in enumerate(sampling):
+            sequence.tokens.append(~row)
+        self._unread = sampling, pending
+        lost = [sequence.failed for _, sequence in sampling]
+        return lambda: list(map(_outcome, (work for work, _ in sampling), pending.read(), lost))
+
+    def _read_tokens(self) -> None:
+        """Wait for the last step, and put its tokens in place of their placeholders."""
+        if self._unread is None:
+            return
+        rows, pending = self._unread
+        for (work, sequence), output in zip(rows, pending.read(), strict=True):
+            sequence.tokens[-1] = max(output.token, 0)
+            sequence.failed |= output.token < 0
+            if sequence.failed and self._sequences.get(work.sequence) is sequence:  # it may have restarted
+                del self._sequences[work.sequence]
+        self._unread = None
 
     def _run_in_halves(self, rows: list[_Row]) -> list[Outcome]:
         """Run a step that also scores or pools a prompt; see CompiledModel."""
@@ -163,8 +209,11 @@ class ModelRunner:
             if work.sample and not sequence.pooler:
                 sampling.append((work, sequence))
                 to_sample.append((residual[-_sampled_rows(work) :], chunk.adapter))
-        results = self._sample(self._model.compiled.logits(to_sample), sampling) if to_sample else []
-        self._model.backend.wait()  # an answered step is a finished one, whose adapters may be freed
+        results = []
+        if to_sample:
+            inputs = _sampling_inputs(self._model.compiled.logits(to_sample), sampling)
+            results = self._model.backend.sample(*inputs)
+        self._model.backend.wait()  # an answered step is a finished one, whose blocks may be reused
 
         # No sequence changes before here, since a step that fails is run again.
         sampled, outcomes = self._append(sampling, results), []
@@ -189,37 +238,17 @@ class ModelRunner:
             scores += score(self._model.backend, logits, following[some], sequence.sampler.top_n)
         return scores
 
-    def _sample(self, logits: Tensor, rows: list[_Row]) -> list[SamplerOutput]:
-        """Sample every row of logits. A draft's row is sampled as if the drafts up to it were accepted."""
-        metadata: list[SamplingMetadata] = []
-        sizes = []
-        for work, sequence in rows:
-            for drafts in range(_sampled_rows(work)):
-                tokens = sequence.tokens + work.drafts[:drafts] if drafts else sequence.tokens
-                metadata.append(sequence.sampler.metadata(tokens, work.masks[drafts] if work.masks else None))
-                sizes.append(sequence.vocab_size)
-        return self._model.backend.sample(_within_vocabularies(logits, sizes), metadata)
-
     def _append(self, rows: list[_Row], results: list[SamplerOutput]) -> list[Outcome]:
         outcomes, first = [], 0
         for work, sequence in rows:
             drafts = work.drafts
             for at, output in enumerate(results[first : first + 1 + len(drafts)]):
-                token, logprob, ids, logprobs = output
-                if token < 0:
-                    outcomes.append(self._fail(work, _REASONS[token]))
+                outcomes.append(_outcome(work, output, sequence.failed))
+                if output.token < 0:
+                    self._sequences.pop(work.sequence, None)
                     break
-                sequence.tokens.append(token)
-                outcomes.append(
-                    Outcome(
-                        sequence=work.sequence,
-                        token=token,
-                        logprob=logprob,
-                        top_ids=ids,
-                        top_logprobs=logprobs,
-                    )
-                )
-                if at < len(drafts) and token != drafts[at]:
+                sequence.tokens.append(output.token)
+                if at < len(drafts) and output.token != drafts[at]:
                     break
             first += 1 + len(drafts)
         return outcomes
@@ -239,6 +268,25 @@ def _chunk(work: Work, sequence: _Sequence, outputs: int) -> Chunk:
     tokens += work.drafts
     adapter = sequence.adapter if work.position >= sequence.adapter_from else None
     return Chunk(tokens, work.position, sequence.block_table, adapter, outputs, sequence.rotary_length)
+
+
+def _sampling_inputs(logits: Tensor, rows: list[_Row]) -> tuple[Tensor, list[SamplingMetadata]]:
+    """What samples every row of logits. A draft's row is sampled as if the drafts up to it were accepted."""
+    metadata: list[SamplingMetadata] = []
+    sizes = []
+    for work, sequence in rows:
+        for drafts in range(_sampled_rows(work)):
+            tokens = sequence.tokens + work.drafts[:drafts] if drafts else sequence.tokens
+            metadata.append(sequence.sampler.metadata(tokens, work.masks[drafts] if work.masks else None))
+            sizes.append(sequence.vocab_size)
+    return _within_vocabularies(logits, sizes), metadata
+
+
+def _outcome(work: Work, output: SamplerOutput, lost: bool) -> Outcome:
+    token, logprob, ids, logprobs = output
+    if lost or token < 0:
+        return Outcome(sequence=work.sequence, error=_LOST if lost else _REASONS[token])
+    return Outcome(sequence=work.sequence, token=token, logprob=logprob, top_ids=ids, top_logprobs=logprobs)
 
 
 def _sampled_rows(work: Work) -> int:

@@ -32,6 +32,7 @@ def warm_up(
         model.hidden_states((rows, each))
         logits = model.logits([(rows[:SCORED_AT_ONCE], each)])
         score(backend, logits, [0] * len(logits), top_n=1)
+    backend.eager_fallbacks = 0  # only requests' steps count
 
 
 def _zero_updates(partition: Partition) -> dict[int, Update]:

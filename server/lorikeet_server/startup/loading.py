@@ -45,11 +45,10 @@ def load_model(settings: Settings) -> LoadedModel:
             weights = load_weights(checkpoint, precision, backend, advance)
 
     def compile_with(blocks: int) -> CompiledModel:
-        compiled = CompiledModel(partition, weights, backend, blocks, group)
+        step_tokens = _step_tokens(settings, hardware, partition)
+        compiled = CompiledModel(partition, weights, backend, blocks, group, step_tokens)
         if hardware.measure:
-            warm_up(
-                compiled, backend, partition, settings.batch_size, _step_tokens(settings, hardware, partition)
-            )
+            warm_up(compiled, backend, partition, settings.batch_size, step_tokens)
         return compiled
 
     try:

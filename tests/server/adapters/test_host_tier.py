@@ -18,8 +18,9 @@ def test_the_longest_unused_leaves_first():
     assert disk_reads(128, dict.fromkeys("abc", 64), "abacab") == "abcb"
 
 
-def test_an_adapter_counts_as_the_pinned_memory_that_it_takes():
-    assert disk_reads(192, dict.fromkeys("ab", 65), "aba") == "aba"
+def test_an_adapter_counts_as_its_own_size():
+    assert disk_reads(130, dict.fromkeys("ab", 65), "aba") == "ab"
+    assert disk_reads(129, dict.fromkeys("ab", 65), "aba") == "aba"
 
 
 def test_one_that_is_too_large_drives_out_no_other():

@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lorikeet_kernels.gpu.adapters import GAIN_FIELD, MAX_PARTS, PART_FIELDS, SHIFT_FIELD, SITE_FIELDS
-from lorikeet_kernels.gpu.batch import SEGMENT_FIELDS, SEGMENT_ROWS, Segments
 from lorikeet_kernels.gpu.kernels.numerics import dot, rounded
+from lorikeet_kernels.gpu.segments import SEGMENT_FIELDS, SEGMENT_ROWS, Segments
 
 _SEGMENT_FIELDS, _ROWS = tl.constexpr(SEGMENT_FIELDS), tl.constexpr(SEGMENT_ROWS)
 _SITE_FIELDS, _PART_FIELDS = tl.constexpr(SITE_FIELDS), tl.constexpr(PART_FIELDS)

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lorikeet_kernels.gpu.adapters import GAIN_FIELD, PART_FIELDS, SHIFT_FIELD, SITE_FIELDS
-from lorikeet_kernels.gpu.batch import OWNER_FIELDS
 from lorikeet_kernels.gpu.kernels.numerics import capped, rounded
+from lorikeet_kernels.gpu.segments import OWNER_FIELDS
 from lorikeet_kernels.interface import Activation, Norm
 
 _ELEMENTS = 2048  # for each program: two 16-byte accesses for each of 128 threads
