@@ -1,6 +1,7 @@
 """What the HTTP tests share."""
 
 import json
+import re
 import time
 from dataclasses import replace
 
@@ -55,6 +56,10 @@ def events(response):
     assert response.content.isascii()
     *blocks, rest = response.text.split("\n\n")
     assert rest == ""
-    assert all(block.startswith("data: ") and "\n" not in block for block in blocks)
-    payloads = [block.removeprefix("data: ") for block in blocks]
-    return [payload if payload == "[DONE]" else json.loads(payload) for payload in payloads]
+    return [_event(*re.fullmatch(r"(?:event: (.+)\n)?data: (.*)", block).groups()) for block in blocks]
+
+
+def _event(name, payload):
+    event = payload if payload == "[DONE]" else json.loads(payload)
+    assert name is None or event["type"] == name
+    return event

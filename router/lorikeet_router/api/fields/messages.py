@@ -87,7 +87,7 @@ def _message(value: object, field: str) -> Message:
         message.setdefault("content", message.get("refusal", ""))
     if role == "tool" and not _is_text(message["content"]):  # a function's result, as it returned it
         message["content"] = json.dumps(message["content"], ensure_ascii=False)
-    message |= {"role": _ROLES[role], "content": _text(message.get("content"), f"{field}.content")}
+    message |= {"role": _ROLES[role], "content": text_of(message.get("content"), f"{field}.content")}
     for name in _REASONING:
         if name in message:  # templates differ in what they call it, so transformers fills in two names
             return {"thinking": message[name], **message, "reasoning_content": message[name]}
@@ -95,19 +95,24 @@ def _message(value: object, field: str) -> Message:
 
 
 def _call(call: Any, field: str) -> dict[str, object]:
-    """Clients send the arguments as a string. Templates expect the object, and would quote a string."""
     function = call.get("function") if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise InvalidRequestError(f"`{field}` must have a `function` with its `name` and `arguments`")
-    arguments = function.get("arguments") or {}
+    arguments = read_arguments(function.get("arguments"), f"{field}.function.arguments")
+    key = {} if call.get("id") is None else {"id": call["id"]}
+    return key | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def read_arguments(arguments: object, field: str) -> dict[str, Any]:
+    """Clients send a call's arguments as a string. Templates expect the object, and would quote a string."""
+    arguments = arguments or {}
     with suppress(ValueError, RecursionError):
         while isinstance(arguments, str):  # some servers encode them twice
             arguments = json.loads(arguments.strip() or "null")
     arguments = {} if arguments is None else arguments
     if not isinstance(arguments, dict):
-        raise InvalidRequestError(f"`{field}.function.arguments` must hold a whole JSON object; correct it")
-    key = {} if call.get("id") is None else {"id": call["id"]}
-    return key | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+        raise InvalidRequestError(f"`{field}` must hold a whole JSON object; correct it")
+    return arguments
 
 
 def _is_text(content: object) -> bool:
@@ -117,7 +122,7 @@ def _is_text(content: object) -> bool:
     return isinstance(content, str)
 
 
-def _text(content: Any, field: str) -> str:
+def text_of(content: Any, field: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -126,6 +131,8 @@ def _text(content: Any, field: str) -> str:
     for at, part in enumerate(content):
         match part:
             case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "reasoning_text" | "summary_text", "text": str(text)}:
                 texts.append(text)
             case {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)

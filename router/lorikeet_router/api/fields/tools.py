@@ -20,8 +20,11 @@ _EXAMPLE = {
 }
 
 
+ToolName = Annotated[str, Field(pattern=f"^{NAME.pattern}$")]
+
+
 class Function(Fields):
-    name: Annotated[str, Field(pattern=f"^{NAME.pattern}$")]
+    name: ToolName
     description: str = ""
     parameters: dict[str, Any] = Field(
         default={"type": "object", "properties": {}},

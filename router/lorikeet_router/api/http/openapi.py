@@ -17,14 +17,15 @@ Json = dict[str, Any]
 Schemas = Mapping[tuple[object, JsonSchemaMode], Json]
 
 _ABOUT = """\
-A base model, and a LoRA adapter chosen by each request. The routes are those of LoRAX, TGI and OpenAI.
+A base model, and a LoRA adapter chosen by each request. The routes are those of LoRAX, TGI, OpenAI and
+Anthropic.
 On a server with several base models, any body may name one as `model`, and any GET as `?model=`.
 
 `null` means absent. An unknown field is ignored, unless it looks meant to change the answer. A body that
 fits its schema still gets 422 if it passes a limit in `/info`, or if its fields contradict each other."""
 _ABOUT_STREAMS = (
     "A stream has a `data:` line for each {events}; `x-event-data` is their schema. A failure is its "
-    "last event. OpenAI's end with `data: [DONE]`. Lines that start with `:` keep the connection."
+    "last event. Chat and completions end with `data: [DONE]`. Lines that start with `:` keep the connection."
 )
 _ON_EVERY_POST = {
     400: "`validation`: the body is not JSON",

@@ -3,22 +3,26 @@
 from collections.abc import Mapping, Sequence
 
 from lorikeet_router.api.admin import adapters, health, info, metrics
+from lorikeet_router.api.anthropic import messages
+from lorikeet_router.api.anthropic.dialect import AnthropicDialect
 from lorikeet_router.api.http import docs, playground
 from lorikeet_router.api.http.errors import NATIVE, Dialect
 from lorikeet_router.api.http.route import Route
 from lorikeet_router.api.openai import chat, completions, embeddings, models
 from lorikeet_router.api.openai.dialect import OpenAiDialect
+from lorikeet_router.api.responses import responses
 from lorikeet_router.api.tgi import generate, pooling, tokenize
 
 SECTIONS: Mapping[str, Sequence[Route]] = {  # by their headings in the OpenAPI document
     "Generating": generate.ROUTES,
-    "OpenAI": [*chat.ROUTES, *completions.ROUTES, *embeddings.ROUTES, *models.ROUTES],
+    "OpenAI": [*chat.ROUTES, *completions.ROUTES, *responses.ROUTES, *embeddings.ROUTES, *models.ROUTES],
+    "Anthropic": messages.ROUTES,
     "Tokens, embeddings and labels": [*tokenize.ROUTES, *pooling.ROUTES],
     "Adapters": adapters.ROUTES,
     "Server": [*health.ROUTES, *info.ROUTES, *metrics.ROUTES, *docs.ROUTES, *playground.ROUTES],
 }
 ROUTES = [route for routes in SECTIONS.values() for route in routes]
-DIALECTS = (OpenAiDialect(), NATIVE)  # the longest prefix first
+DIALECTS = (AnthropicDialect(), OpenAiDialect(), NATIVE)  # the longest prefix first
 
 
 def dialect_at(path: str) -> Dialect:

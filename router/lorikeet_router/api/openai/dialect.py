@@ -1,5 +1,7 @@
 """OpenAI's shape for errors, which every path under /v1/ has."""
 
+from collections.abc import Mapping
+
 from typing_extensions import TypedDict
 
 from lorikeet_router.api.http.errors import Dialect, Failure
@@ -25,9 +27,9 @@ class OpenAiError(TypedDict):
 
 class OpenAiDialect(Dialect):
     prefix = "/v1/"
-    error_schema = OpenAiError
+    error_schema: type = OpenAiError
 
-    def error_body(self, failure: Failure) -> OpenAiError:
+    def error_body(self, failure: Failure) -> Mapping[str, object]:
         error = OpenAiErrorDetails(
             message=failure.message, type=failure.kind, param=None, code=failure.status
         )
