@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from lorikeet.commands.bench.flags import add_bench_flags
+from lorikeet.commands.push import add_push_flags, push
 from lorikeet.config.environment import configure_hub, log_environment
 from lorikeet.config.parsing import add_flags, read_settings
 from lorikeet.config.settings import Settings
@@ -30,6 +31,8 @@ _EPILOG = (
 def main() -> None:
     arguments = vars(build_parser().parse_args([_with_hyphens(word) for word in sys.argv[1:]]))
     command = arguments.pop("command")
+    if command == "push":
+        sys.exit(push(argparse.Namespace(**arguments)))
     if command == "bench":
         from lorikeet.commands.bench.command import bench
 
@@ -145,6 +148,14 @@ def build_parser() -> argparse.ArgumentParser:
     )
     inspect.add_argument(
         "--verify", action="store_true", help="Also run the adapter, and compare its answers with PEFT's"
+    )
+    add_push_flags(
+        commands.add_parser(
+            "push",
+            usage="%(prog)s URL FOLDER [flags]",
+            help="upload an adapter to a running server",
+            allow_abbrev=False,
+        )
     )
     add_bench_flags(
         commands.add_parser(

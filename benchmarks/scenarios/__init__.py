@@ -12,6 +12,7 @@ _NAMES = (
     "limits",
     "many-adapters",
     "cold-adapter",
+    "new-version",
     "long-prompt",
     "start",
     "speculation",

@@ -33,6 +33,7 @@ from lorikeet.client.results import (
     ServerInfo,
     Span,
     Token,
+    UploadedAdapter,
     Usage,
 )
 from lorikeet.client.streams import AsyncStream, Stream
@@ -70,6 +71,7 @@ __all__ = [
     "UnauthorizedError",
     "UnavailableError",
     "UnexpectedReplyError",
+    "UploadedAdapter",
     "Usage",
     "ValidationError",
 ]

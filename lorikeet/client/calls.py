@@ -1,9 +1,11 @@
 """The methods of both clients. Each returns a `Call`: what to send, and how to parse the reply."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, TypeVar, Unpack
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from lorikeet.client.options import (
     NATIVE_NAMES,
@@ -29,12 +31,14 @@ from lorikeet.client.results import (
     Label,
     ServerInfo,
     Span,
+    UploadedAdapter,
     read,
     read_all,
     read_answer,
     read_chat_answer,
     read_chunk,
 )
+from lorikeet.client.uploads import Upload
 
 T = TypeVar("T")
 Messages = str | Sequence[Mapping[str, Any]]
@@ -43,11 +47,12 @@ Messages = str | Sequence[Mapping[str, Any]]
 @dataclass(frozen=True)
 class Call(Generic[T]):
     path: str
-    body: dict[str, Any] | None = field(repr=False)  # None for a GET
+    body: dict[str, Any] | Upload | None = field(repr=False)
     read: Callable[[Any], T]  # takes the reply's JSON, or each event's
     adapter: str | Blend | None = None
     bearer: str | None = field(default=None, repr=False)
     is_json: bool = True
+    method: str = ""  # by default, GET without a body and POST with one
 
 
 def generate(prompt: str, **options: Unpack[GenerateOptions]) -> Call[Answer]:
@@ -139,12 +144,16 @@ def load_adapter(
     name: str | None = None,
     replace: bool = False,
     pinned: bool = False,
+    frozen: bool = False,
     **options: Unpack[SourceOptions],
 ) -> Call[None]:
-    """Load an adapter ahead of its first request, under its own id or another name."""
+    """Load an adapter ahead of its first request, under its own id or another name.
+
+    A `frozen` name stays at the version that is loaded now.
+    """
     name = adapter if name is None else name
     body = {"lora_name": name, "lora_path": adapter, "load_inplace": replace, "pinned": pinned}
-    fields = spelt(options, SourceOptions, OPENAI_NAMES)
+    fields = spelt(options, SourceOptions, OPENAI_NAMES) | ({"frozen": True} if frozen else {})
     return Call("v1/load_lora_adapter", body | fields, lambda _: None, name, is_json=False)
 
 
@@ -152,6 +161,39 @@ def unload_adapter(name: str, *, hub_token: str | None = None) -> Call[None]:
     """Forget a name or an id, and free its memory once its running requests have ended."""
     body = {"lora_name": name, "api_token": hub_token}
     return Call("v1/unload_lora_adapter", body, lambda _: None, name, is_json=False)
+
+
+def upload_adapter(
+    folder: str | os.PathLike[str],
+    name: str | None = None,
+    *,
+    model: str | None = None,
+    progress: bool | None = None,
+) -> Call[UploadedAdapter]:
+    """Upload an adapter's or a checkpoint's folder, under `name` or else the folder's own name.
+
+    Optimiser state is left out. A progress bar is shown on a terminal, unless `progress` says otherwise.
+    """
+    path = Path(os.path.abspath(Path(folder).expanduser()))  # noqa: PTH100 (a link keeps its own name)
+    name = path.name if name is None else name
+    return Call(
+        _adapter_path(name, model),
+        Upload(path, progress),
+        lambda reply: read(UploadedAdapter, reply),
+        name,
+        method="PUT",
+    )
+
+
+def delete_adapter(name: str, *, model: str | None = None) -> Call[None]:
+    """Remove an uploaded adapter from the server's upload root."""
+    return Call(_adapter_path(name, model), None, lambda _: None, name, method="DELETE")
+
+
+def _adapter_path(name: str, model: str | None) -> str:
+    if not name or not {".", ".."}.isdisjoint(name.split("/")):  # an address can't carry these
+        raise ValueError(f"{name!r} can't be an adapter's id; give a name such as team/sql")
+    return f"adapters/{quote(name)}" + (f"?{urlencode({'model': model})}" if model else "")
 
 
 def _native_body(inputs: object, options: Mapping[str, Any], known: type) -> dict[str, Any]:

@@ -35,8 +35,8 @@ def _like(call: Callable[..., Any], method: Method) -> Method:
 def _blocking(build: Callable[P, Call[T]]) -> Callable[Concatenate["Client", P], T]:
     def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
         call = build(*args, **kwargs)
-        with self._wire.explained():
-            return result(call, self._http.request(**self._wire.request(call)))
+        with self._wire.sending(call) as request:
+            return result(call, self._http.request(**request))
 
     return _like(build, method)
 
@@ -44,8 +44,8 @@ def _blocking(build: Callable[P, Call[T]]) -> Callable[Concatenate["Client", P],
 def _awaited(build: Callable[P, Call[T]]) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
     async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
         call = build(*args, **kwargs)
-        with self._wire.explained():
-            return result(call, await self._http.request(**self._wire.request(call)))
+        with self._wire.sending(call) as request:
+            return result(call, await self._http.request(**request))
 
     return _like(build, method)
 
@@ -93,6 +93,8 @@ class Client:
     available_adapters = _blocking(calls.available_adapters)
     load_adapter = _blocking(calls.load_adapter)
     unload_adapter = _blocking(calls.unload_adapter)
+    upload_adapter = _blocking(calls.upload_adapter)
+    delete_adapter = _blocking(calls.delete_adapter)
 
     def close(self) -> None:
         self._http.close()
@@ -136,6 +138,8 @@ class AsyncClient:
     available_adapters = _awaited(calls.available_adapters)
     load_adapter = _awaited(calls.load_adapter)
     unload_adapter = _awaited(calls.unload_adapter)
+    upload_adapter = _awaited(calls.upload_adapter)
+    delete_adapter = _awaited(calls.delete_adapter)
 
     async def aclose(self) -> None:
         await self._http.aclose()

@@ -97,7 +97,7 @@ _BY_KIND: dict[str | None, type[ServerError]] = {
 }
 # The exception by HTTP status, for generic error types and for a proxy's errors, which have no type.
 _BY_STATUS: dict[int | None, type[ServerError]] = {
-    **dict.fromkeys((400, 413, 422), ValidationError),
+    **dict.fromkeys((400, 409, 413, 422), ValidationError),
     **dict.fromkeys((401, 403), UnauthorizedError),
     404: NotFoundError,
     429: OverloadedError,

@@ -103,6 +103,14 @@ class AdapterInfo:
     last_used: int | None  # Unix time
     pinned: bool = False
     merged_adapters: dict[str, Any] | None = None  # a blend's ids, weights and strategy
+    frozen: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class UploadedAdapter:
+    id: str
+    version: str
+    files: list[str]  # the names of those that were stored
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
@@ -18,6 +18,7 @@ from lorikeet.client.errors import (
 )
 from lorikeet.client.options import Blend
 from lorikeet.client.results import ChatChunk, Chunk
+from lorikeet.client.uploads import Upload
 
 T = TypeVar("T")
 AnyChunk = TypeVar("AnyChunk", bound=Chunk | ChatChunk)
@@ -49,11 +50,18 @@ class Wire:
         if call.adapter:  # for a load balancer to hash, since it doesn't read the body
             ids = ",".join(call.adapter.weights) if isinstance(call.adapter, Blend) else call.adapter
             headers["x-adapter-id"] = quote(ids, safe=_VISIBLE_ASCII, errors="replace")
-        if call.body is None:
-            return {"method": "GET", "url": call.path, "headers": headers}
+        if not isinstance(call.body, dict):
+            return {"method": call.method or "GET", "url": call.path, "headers": headers}
         headers["content-type"] = "application/json"
         content = json.dumps(call.body, allow_nan=False)
         return {"method": "POST", "url": call.path, "headers": headers, "content": content}
+
+    @contextmanager
+    def sending(self, call: Call[Any]) -> Iterator[dict[str, Any]]:
+        """Yield the arguments for `request`, with any files open, and explain a failure of the block."""
+        parts = call.body.parts() if isinstance(call.body, Upload) else nullcontext()
+        with parts as files, self.explained():
+            yield self.request(call) | {"files": files}
 
     @contextmanager
     def explained(self, events: "Events[Any] | None" = None) -> Iterator[None]:

@@ -5,6 +5,7 @@ import logging
 import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from lorikeet.config.environment import count_gpus, listed_gpus
 from lorikeet.config.settings import Settings
@@ -39,7 +40,7 @@ def reconcile(
         rope_scaling=given.rope_scaling or ("linear" if "rope_factor" in origins else None),
         default_adapter_source=given.default_adapter_source or given.adapter_source,
         model_id=SCHEME + given.model_id.removeprefix(SCHEME) if given.source == "s3" else given.model_id,
-        adapter_root=(*given.adapter_root, *_lorax_roots(environment)),
+        adapter_root=(*given.adapter_root, *_lorax_roots(environment), *_upload_root(given, origins)),
     )
     if settings.default_adapter_source not in (None, *settings.allowed_adapter_sources):
         raise LaunchError(
@@ -121,6 +122,25 @@ def _is_loopback(hostname: str) -> bool:
         return hostname.lower() == "localhost"
 
 
+def _upload_root(settings: Settings, origins: Origins) -> tuple[Path | S3Address, ...]:
+    """The upload root as one more adapter root, unless it is one already."""
+    if (root := settings.adapter_upload_root) is None:
+        return ()
+    given, source = origins["adapter_upload_root"], "s3" if isinstance(root, S3Address) else "local"
+    if source not in settings.allowed_adapter_sources:
+        raise LaunchError(f"{given} needs {source} in {origins['allowed_adapter_sources']}; add it")
+    if not (settings.admin_key or settings.needs_keys or _is_loopback(settings.hostname)):
+        raise LaunchError(
+            f"with {given}, anyone who can reach {settings.hostname} could write; set ADMIN_KEY"
+        )
+    try:
+        if isinstance(root, Path):
+            root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise LaunchError(f"{given}: {root} can't be created ({error.strerror})") from None
+    return () if root in settings.adapter_root else (root,)
+
+
 def _lorax_roots(environment: Mapping[str, str]) -> tuple[S3Address, ...]:
     """The adapter root in LoRAX's variables, where it looks for an S3 adapter whose id names no bucket."""
     if not (bucket := environment.get("PREDIBASE_MODEL_BUCKET")):
@@ -161,6 +181,8 @@ def _migration_notices(
             source := "s3" if isinstance(root, S3Address) else "local"
         ) not in settings.allowed_adapter_sources:
             yield logging.WARNING, f"The root {root} has no effect: --allowed-adapter-sources lacks {source}"
+    if settings.adapter_upload_root is None and any(tenant.uploads for tenant in settings.tenant_keys):
+        yield logging.WARNING, "The tenants' `uploads` have no effect without --adapter-upload-root"
     if any(alias.base_model_name for alias in settings.lora_modules):
         yield logging.INFO, "base_model_name in --lora-modules is ignored: the base is always --model-id"
     if settings.source in ("hub", "local"):

@@ -27,6 +27,14 @@ class NameRefusedError(InvalidRequestError):
     """An adapter can't be loaded or unloaded under that name."""
 
 
+class ConflictError(InvalidRequestError):
+    """An adapter can't be uploaded or deleted under that id, because of what the server holds."""
+
+
+class TooLargeError(InvalidRequestError):
+    """An upload is over the server's limit, or the tenant's quota."""
+
+
 class UnauthorizedError(RequestError):
     """The server has keys, and the request brings none of them."""
 

@@ -1,14 +1,14 @@
 """The adapter registry: finds each request's adapter, and loads, pins and unloads adapters by name.
 
 A name is registered by a flag or by vLLM's load route, and points to a target: an id or a folder. It follows
-the target's new versions, and keeps the last good one in case the target disappears.
+the target's new versions unless it is frozen, and keeps the last good one in case the target disappears.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -19,6 +19,7 @@ from lorikeet_router.adapters.listing import Listings
 from lorikeet_router.adapters.model_names import adapter_id_in
 from lorikeet_router.adapters.resolver import Resolver
 from lorikeet_router.adapters.roots import RootIndex
+from lorikeet_router.adapters.uploads import Uploads
 from lorikeet_router.adapters.usage import UsageTable
 from lorikeet_router.auth.keys import Caller
 from lorikeet_router.config import NamedAdapter, RuntimeConfig
@@ -35,6 +36,7 @@ from lorikeet_router.storage.files import AdapterFiles
 from lorikeet_router.storage.location import MissingError, NoWeightsError
 from lorikeet_router.storage.transfer import waiting_out_rate_limits
 from lorikeet_router.text.tokenizer import Tokenizer
+from lorikeet_router.utils.fair_share import current_tenant
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +68,7 @@ class AdapterRegistry:
         self._roots = RootIndex(config.sources, self._resolver.s3)
         self.usage = UsageTable(engine, self._names)
         self.listings = Listings(config, self._names, self.usage, self._roots, self.opens)
+        self.uploads = Uploads(config, self, self._resolver, self._names)
 
     async def fetch(self, name: AdapterName | BlendName, caller: Caller, leases: ExitStack) -> Adapter | None:
         """Return a request's adapter, or None for the base model. `leases` keeps its files on disk."""
@@ -90,7 +93,7 @@ class AdapterRegistry:
         else:
             return None
         for one, found in zip(names, adapter.members or [adapter], strict=True):
-            if self._differs_from_loaded(found) and not self._lock(found.id).locked():
+            if self._differs_from_loaded(found) and not self.lock(found.id).locked():
                 await self._follow_target(one)
         return adapter
 
@@ -121,6 +124,7 @@ class AdapterRegistry:
     async def preload(self) -> int:
         """Load the adapters that the flags name, and return the bytes that they take together."""
         await self._roots.refresh(timeout=0)
+        await self.uploads.tidy()
         refs = set()
         for named in self._from_flags.values():
             with waiting_out_rate_limits(), ExitStack() as leases:
@@ -134,10 +138,12 @@ class AdapterRegistry:
             refs.add(adapter.ref)
         return sum(ref.size_bytes for ref in refs)
 
-    async def load(self, name: str, target: AdapterName, *, in_place: bool, pinned: bool) -> Adapter:
+    async def load(
+        self, name: str, target: AdapterName, *, in_place: bool, pinned: bool, frozen: bool = False
+    ) -> Adapter:
         """Register a name for what the target holds at this moment. A failure leaves the name as it was."""
         # Loads of one name read their files in the order of arrival, so the last one's are the newest.
-        async with self._lock(name):
+        async with self.lock(name):
             with ExitStack() as leases:
                 if old := self._loaded.get(name):
                     old.reloading = True
@@ -147,10 +153,15 @@ class AdapterRegistry:
                 await self._require_available(name, target, in_place)
                 named = self._flag_for(name, target) or self._registered(target)
                 named = named or NamedAdapter(name, replace(target, token=None))
-                named, files = replace(named, name=name, pinned=pinned), None
+                copies_frozen = named.frozen and named.name != name
+                named, files = replace(named, name=name, pinned=pinned, frozen=frozen or copies_frozen), None
                 try:
                     try:
-                        files = await self._resolver.resolve_named(named, target.token, leases, fresh=True)
+                        files = await (
+                            self._resolve(target, leases)
+                            if copies_frozen
+                            else self._resolver.resolve_named(named, target.token, leases, fresh=True)
+                        )
                     except AdapterError as error:
                         raise explain(error, target.id) from error
                     adapter = await self._validate(target.id, files)
@@ -167,7 +178,7 @@ class AdapterRegistry:
 
     async def unload(self, name: AdapterName, caller: Caller) -> None:
         """Unregister a name, or forget an id's usage. The memory is freed as its running requests end."""
-        async with self._lock(name.id):
+        async with self.lock(name.id):
             if named := self._names.get(name.id):
                 known = await self._may_change(named, name.token)
             else:
@@ -175,12 +186,34 @@ class AdapterRegistry:
                 known = any(entry.id == name.id for entry in used) or await self._resolver.in_a_root(name.id)
             if not known:
                 raise AdapterNotFoundError(f"no adapter is loaded as {name.id!r}; GET /adapters lists them")
-            self._names.pop(name.id, None)
-            if loaded := self._loaded.pop(name.id, None):
-                loaded.release()
-                if loaded.pin:
-                    self._engine.unpin_adapter(loaded.pin)
-            self.usage.drop(name.id)
+            self.forget(name.id)
+
+    def forget(self, name: str) -> None:
+        self._names.pop(name, None)
+        if loaded := self._loaded.pop(name, None):
+            loaded.release()
+            if loaded.pin:
+                self._engine.unpin_adapter(loaded.pin)
+        self.usage.drop(name)
+        self._roots.expire()
+
+    async def try_out(self, adapter_id: str, files: AdapterFiles) -> Adapter:
+        """Check an upload's files as a load would, without letting any request see them."""
+        adapter = await self._validate(adapter_id, files)
+        with self._blamed_on(adapter):
+            await self._run_one_token(adapter)
+        return adapter
+
+    async def adopt(self, name: AdapterName, tried: Adapter) -> Adapter:
+        """Serve the upload that has just been stored under an id, and free the version that it replaces."""
+        self._roots.expire()
+        with ExitStack() as leases:
+            adapter = await self._validate(name.id, await self._resolver.resolve(name, leases, fresh=True))
+        if adapter.ref != tried.ref:  # S3 gives the files a version of its own
+            self._engine.unload_adapter(tried.ref)
+        if name.id not in self._names:  # a name moves, with its pin, on its next request
+            self.usage.record(AdapterName(name.id), adapter)
+        return adapter
 
     # Finding a request's adapter
 
@@ -219,6 +252,8 @@ class AdapterRegistry:
             return await self._resolver.resolve_named(named, name.token, leases)
         leases.callback(self._resolver.cache.retain(loaded.files))
         if (source := loaded.files.source) != "hub":
+            if named.frozen:
+                return loaded.files
             # A pruned "run/checkpoint-2" must not become the hub's repository of that name.
             named = replace(named, target=replace(named.target, source=named.target.source or source))
         try:
@@ -232,7 +267,8 @@ class AdapterRegistry:
                 logger.warning("The files of %r are gone; it stays at version %s", name.id, version)
             loaded.target_is_broken = True
             return loaded.files
-        if loaded.reloading or files.version in loaded.rejected:
+        # The hub is asked even for a frozen name, since it decides who may use the adapter.
+        if named.frozen or loaded.reloading or files.version in loaded.rejected:
             return replace(loaded.files, private=files.private)
         return files
 
@@ -261,7 +297,7 @@ class AdapterRegistry:
 
     # Changing a name's version
 
-    def _lock(self, name: str) -> asyncio.Lock:
+    def lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
     def _differs_from_loaded(self, adapter: Adapter) -> bool:
@@ -270,7 +306,7 @@ class AdapterRegistry:
 
     async def _follow_target(self, name: AdapterName) -> None:
         """Move a name and its pin to its target's new version."""
-        async with self._lock(name.id):
+        async with self.lock(name.id):
             # After a failure the calling request goes on, and the next request tries again.
             with suppress(RequestError), ExitStack() as leases:
                 adapter = await self._get(name, leases)
@@ -285,15 +321,25 @@ class AdapterRegistry:
                 self.usage.record(name, adapter)
 
     async def _install(self, named: NamedAdapter, adapter: Adapter) -> None:
-        """Run one token through the adapter, which shows faults that validation can't, and then commit it."""
-        job = Job(adapter.ref.invocation or (0,), max_new_tokens=1, adapter=adapter.ref, is_probe=True)
-        try:
-            if adapter.traits.labels:
-                await self._engine.pool(job, "classify")
-            else:
-                with closing(self._engine.submit(job)) as stream:
-                    await anext(stream)
+        with self._blamed_on(adapter):
+            await self._run_one_token(adapter)
             await self._commit(replace(named, private=adapter.private), adapter, pin=named.pinned)
+
+    async def _run_one_token(self, adapter: Adapter) -> None:
+        """This shows faults that validation can't, such as weights that overflow."""
+        ref = adapter.ref
+        job = Job(ref.invocation or (0,), 1, adapter=ref, tenant=current_tenant.get(), is_probe=True)
+        if adapter.traits.labels:
+            await self._engine.pool(job, "classify")
+        else:
+            with closing(self._engine.submit(job)) as stream:
+                await anext(stream)
+
+    @contextmanager
+    def _blamed_on(self, adapter: Adapter) -> Iterator[None]:
+        """Report a healthy engine's failure as the adapter's fault."""
+        try:
+            yield
         except (AdapterError, GenerationError) as error:
             if not self._engine.healthy:
                 raise

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from lorikeet_router.adapters.hub_access import HubAccess
@@ -39,8 +40,9 @@ class Resolver:
 
     def __init__(self, config: SourceConfig, is_resident: Callable[[Path], bool] = lambda _: False) -> None:
         self.s3 = S3Client()
+        self.cache_folder = config.adapter_cache or cache_root() / "adapters"
         self.cache = AdapterCache(
-            config.adapter_cache or cache_root() / "adapters",
+            self.cache_folder,
             budget=config.adapter_cache_size,
             max_adapter_size=config.max_adapter_size,
             max_downloads=config.max_concurrent_downloads,
@@ -103,6 +105,21 @@ class Resolver:
     def invalidate(self, adapter_id: str) -> None:
         """Ask the id's source again next time, since its owner may have repaired it."""
         self._versions.invalidate(adapter_id)
+
+    async def hides_upload(self, adapter_id: str) -> bool:
+        """Whether a root that is searched before the upload root has the id."""
+        own = self._upload_location(adapter_id)
+        earlier = takewhile(lambda location: location != own, self._locations(AdapterName(adapter_id)))
+        return any([await location.list_files() for location in earlier])
+
+    def forget_upload(self, adapter_id: str) -> None:
+        """Drop the cached listings of an id that has just been written or deleted."""
+        self._versions.forget(self._upload_location(adapter_id))
+
+    def _upload_location(self, adapter_id: str) -> Location:
+        if isinstance(root := self._config.adapter_upload_root, Path):
+            return LocalFolder(root / adapter_id, self._disk(root))
+        return self._in_s3(S3Address.parse(f"{root}/{adapter_id}"))
 
     @contextmanager
     def _lookup(self, adapter_id: str) -> Iterator[ExitStack]:

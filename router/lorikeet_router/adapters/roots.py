@@ -24,8 +24,8 @@ from lorikeet_router.storage.s3_address import S3Address
 logger = logging.getLogger(__name__)
 
 MAX_FOLDERS = 500_000  # that one scan visits; in S3, keys
-_MAX_DEPTH = 12
-_MAX_ID_LENGTH = 1024  # the longest that a request can send
+MAX_DEPTH = 12
+MAX_ID_LENGTH = 1024  # the longest that a request can send
 _PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 10, 60.0  # so that scanning takes about a tenth of the time
 _MIN_S3_PAUSE_SECONDS = 10.0  # S3 charges for each listing
 _PROGRESS_SECONDS = 0.5  # how often a first scan publishes what it has found so far
@@ -57,6 +57,11 @@ class RootIndex:
             if not task.done() and (left := started_at + timeout - time.monotonic()) > 0:
                 await asyncio.wait([task], timeout=left)
 
+    def expire(self) -> None:
+        """Make the next listing scan again, after an upload or a deletion."""
+        for scanner in self._scanners:
+            scanner.due_at = 0.0
+
     def starting_with(self, prefixes: Iterable[str]) -> Iterator[Available]:
         """Yield the ids that have one of the prefixes, sorted, without reading the others."""
         ranges = [scanner.starting_with(prefix) for prefix in prefixes for scanner in self._scanners]
@@ -81,7 +86,7 @@ class _Scanner:
         self._s3 = s3
         self._tenant_prefixes: set[str] = set()  # of the tenants that have asked for a listing
         self._scan: tuple[asyncio.Task[None], float] | None = None
-        self._due_at = 0.0
+        self.due_at = 0.0
         self._found: list[str] = []  # by the running scan
         self._publish_at = 0.0
 
@@ -91,8 +96,8 @@ class _Scanner:
         if new := {prefix.removesuffix("*") for prefix in tenant_prefixes} - self._tenant_prefixes - {""}:
             self._tenant_prefixes |= new
             if not self.complete:
-                self._due_at = now
-        if self._scan is None or (self._scan[0].done() and now >= self._due_at):
+                self.due_at = now
+        if self._scan is None or (self._scan[0].done() and now >= self.due_at):
             self._scan = asyncio.create_task(self._run(now)), now
         return self._scan
 
@@ -114,7 +119,7 @@ class _Scanner:
             self.complete = False
         finally:
             now, least = time.monotonic(), _MIN_S3_PAUSE_SECONDS if self.source == "s3" else 0
-            self._due_at = now + max(least, min(_PAUSE_FACTOR * (now - started_at), _MAX_PAUSE_SECONDS))
+            self.due_at = now + max(least, min(_PAUSE_FACTOR * (now - started_at), _MAX_PAUSE_SECONDS))
 
     def _scan_folder(self, root: Path) -> None:
         folders = _walk(root)
@@ -159,7 +164,7 @@ class _Scanner:
 def _is_listed(adapter_id: str) -> bool:
     """Whether a request can spell the id, and none of its folders is hidden."""
     plain = all(part and part[0] != "." for part in adapter_id.split("/"))
-    return plain and adapter_id.isprintable() and len(adapter_id) <= _MAX_ID_LENGTH
+    return plain and adapter_id.isprintable() and len(adapter_id) <= MAX_ID_LENGTH
 
 
 def _walk(root: Path) -> Iterator[tuple[str, Collection[str]]]:
@@ -185,7 +190,7 @@ def _walk(root: Path) -> Iterator[tuple[str, Collection[str]]]:
                     continue  # the link leads back up, so following it would never end
             files, below = _read_folder(path)
             yield prefix + name, files
-            if below and len(trail) < _MAX_DEPTH:
+            if below and len(trail) < MAX_DEPTH:
                 queue.append((f"{prefix}{name}/", (*trail, path), below))
 
 

@@ -84,6 +84,11 @@ class Versions:
             if not (only_misses and (latest := self._states[key].latest) and latest.listing):
                 del self._states[key]
 
+    def forget(self, location: Location) -> None:
+        """Drop what is known about a location, under every spelling of its id."""
+        for key in [key for key in self._states if key[1] == location]:
+            del self._states[key]
+
     async def _load(self, state: _State, leases: ExitStack) -> AdapterFiles | None:
         """Serve what the location holds at this moment, or fail."""
         serial = next(self._serials)

@@ -14,7 +14,7 @@ class Caller:
     """Who sent a request."""
 
     tenant: Tenant | None = None  # None for a caller who may use every adapter
-    is_admin: bool = False  # may load and unload adapters
+    is_admin: bool = False  # may load, unload and upload any adapter
     hub_token: str = field(default="", repr=False)  # the bearer token, on a server that requires no key
     default_adapter: str | None = None  # every tenant may use it, as it serves requests that name none
 
@@ -36,6 +36,16 @@ class Caller:
     def require_admin(self) -> None:
         if not self.is_admin:
             raise ForbiddenError("loading and unloading take the server's admin key; send it as the bearer")
+
+    def require_upload(self, adapter_id: str) -> None:
+        if self.tenant is not None and self.tenant.uploads:
+            if not self.tenant.may_upload(adapter_id):
+                own = ", ".join(self.tenant.uploads)
+                raise ForbiddenError(f"this key may not write {adapter_id[:200]!r}; it may write {own}")
+        elif not self.is_admin:
+            raise ForbiddenError(
+                "uploading and deleting take the server's admin key, or a tenant's that has `uploads`"
+            )
 
 
 class Keys:

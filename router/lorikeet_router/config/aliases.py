@@ -15,6 +15,7 @@ class Alias(NamedTuple):
     path: str  # a folder or an id
     pinned: bool = False
     base_model_name: str | None = None  # ignored here; vLLM only shows it in /v1/models
+    frozen: bool = False
 
 
 def _items(text: str) -> list[str]:
@@ -35,20 +36,21 @@ def _module(text: str) -> tuple[Alias, ...]:
         fields = {_SGLANG_KEYS.get(key, key): value for key, value in json.loads(text).items()}
     except ValueError:
         fields = {}
-    match {"pinned": False, "base_model_name": None, "is_3d_lora_weight": False} | fields:
+    match {"pinned": False, "frozen": False, "base_model_name": None, "is_3d_lora_weight": False} | fields:
         case {"is_3d_lora_weight": True}:
             raise ValueError("is_3d_lora_weight is for fused experts, which no supported model has")
         case {
             "name": str(name),
             "path": str(path),
             "pinned": bool(pinned),
+            "frozen": bool(frozen),
             "base_model_name": str() | None as base,
             "is_3d_lora_weight": False,
             **others,
         } if name and path:
             if others:
-                raise ValueError(f"{min(others)!r} is unknown; the keys are name, path and pinned")
-            return (Alias(name, path, pinned, base),)
+                raise ValueError(f"{min(others)!r} is unknown; the keys are name, path, pinned and frozen")
+            return (Alias(name, path, pinned, base, frozen),)
     raise ValueError(f'{text!r} is not JSON of the form {{"name": "sql", "path": "/adapters/sql"}}')
 
 

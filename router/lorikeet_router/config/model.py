@@ -92,6 +92,12 @@ class SourceConfig:
     adapter_root: tuple[Path | S3Address, ...] = flag(
         (), values.ROOTS, 'A folder or S3 prefix that holds adapters: the adapter_id "x" then means DIR/x'
     )
+    adapter_upload_root: Path | S3Address | None = flag(
+        None,
+        values.UPLOAD_ROOT,
+        "A folder or S3 prefix that adapters may be uploaded to. It is also a root",
+        "uploads are off",
+    )
     default_adapter_source: AdapterSource | None = flag(
         None, values.SOURCE, "Where to look when a request names no adapter_source", "the roots, then the hub"
     )
@@ -235,6 +241,7 @@ class NamedAdapter:
     published: bool = False  # the operator's token opens it for every caller, not only for the first load
     private: bool = False  # callers need hub tokens of their own, so no listing shows the name
     pinned: bool = False  # it is never evicted from the adapter pool
+    frozen: bool = False  # it stays at the version that was loaded
 
 
 @dataclass(frozen=True, kw_only=True)

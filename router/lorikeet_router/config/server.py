@@ -50,7 +50,11 @@ class AuthConfig:
         secret=True,
     )
     admin_key: tuple[str, ...] = flag(
-        (), values.ADMIN_KEYS, "The only keys that may load and unload adapters", "--api-key", secret=True
+        (),
+        values.ADMIN_KEYS,
+        "The only keys that may load, unload and upload any adapter",
+        "--api-key",
+        secret=True,
     )
     tenant_keys: tuple[Tenant, ...] = flag(
         (),

@@ -40,7 +40,9 @@ def _named_adapters(config: RuntimeConfig, default: NamedAdapter | None) -> tupl
     listed += [(alias, None) for alias in (*flags.lora_adapters, *flags.lora_modules)]
     # A private adapter that is preloaded by its id still needs each caller's own token. A name publishes it.
     adapters = [
-        replace(_named(alias, source, published=alias.name is not None), pinned=alias.pinned)
+        replace(
+            _named(alias, source, published=alias.name is not None), pinned=alias.pinned, frozen=alias.frozen
+        )
         for alias, source in listed
     ]
     by_name: dict[str, NamedAdapter] = {}

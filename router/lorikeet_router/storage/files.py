@@ -33,6 +33,12 @@ TOKENIZER_EXTRAS = (
 ADAPTER_TEXT_FILES = tuple(sorted((*TOKENIZER_EXTRAS, "tokenizer.json")))  # a version's hash has this order
 ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *ADAPTER_TEXT_FILES, MODEL_CONFIG)
 _VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+UPLOADED_WEIGHTS = tuple(name for name in ADAPTER_WEIGHTS if name.endswith(".safetensors"))
+# What an upload keeps. The last four aren't served, but other tools read them. The client has this list too.
+UPLOADED_FILES = (
+    *(ADAPTER_CONFIG, *UPLOADED_WEIGHTS, *ADAPTER_TEXT_FILES, MODEL_CONFIG),
+    *("README.md", "tokenizer.model", "vocab.json", "merges.txt"),
+)
 _QUANTIZATION_CONFIGS = ("quantize_config.json", "quant_config.json")  # GPTQ's and AWQ's
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 

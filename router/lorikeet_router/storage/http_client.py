@@ -7,7 +7,7 @@ a stalled DNS server holds up only these requests.
 import re
 import ssl
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from email.utils import mktime_tz, parsedate_tz
 from functools import cache
@@ -26,7 +26,12 @@ BAD_PROXY = "ALL_PROXY, HTTPS_PROXY or HTTP_PROXY is not an http://, https:// or
 
 @asynccontextmanager
 async def request(
-    service: str, method: str, url: str, headers: Mapping[str, str], follow_redirects: bool = False
+    service: str,
+    method: str,
+    url: str,
+    headers: Mapping[str, str],
+    follow_redirects: bool = False,
+    content: AsyncIterable[bytes] | None = None,
 ) -> AsyncIterator[httpx2.Response]:
     """Yield the response before its body is read. A failed connection raises OutageError."""
     disk = Disk(lambda: OutageError("the server's TLS certificates can't be read; try again"))
@@ -36,7 +41,7 @@ async def request(
     except (ValueError, httpx2.InvalidURL):
         raise OutageError(f"{service} can't be asked: {BAD_PROXY}") from None
     try:
-        async with client, client.stream(method, url, headers=headers) as response:
+        async with client, client.stream(method, url, headers=headers, content=content) as response:
             yield response
     except (httpx2.HTTPError, httpx2.InvalidURL, socksio.SOCKSError) as error:
         # Its text can hold a signed address or a header, so not even the log gets it.

@@ -67,12 +67,20 @@ class LocalFolder:
         if is_gguf(self.path.name) and os.path.isfile(self.path):
             return Listing("local", "", (), other_names=(self.path.name,))
         if not checkpoints.is_folder(self.path):
-            return None
+            if os.path.isdir(aside := set_aside(self.path)):
+                return replace(_list(aside), target=os.path.realpath(self.path))
+            if not os.path.isdir(self.path):  # the upload may have ended since the first look
+                return None
         target = Path(os.path.realpath(self.path))
         listing = _latest(target.parent) if checkpoints.means_latest(target) else _list(target)
         if listing and target != self.path and _linked_at(self.path) >= listing.written_at:
             listing = replace(listing, written_at=0.0)  # a link made after the last write publishes the files
         return listing and replace(listing, target=str(target))
+
+
+def set_aside(folder: Path) -> Path:
+    """Return where an upload keeps the old version, on a volume that can't swap two folders in one step."""
+    return folder.parent / f".{folder.name}.replaced"
 
 
 def stalled() -> OutageError:
@@ -110,6 +118,8 @@ def _list(folder: Path) -> Listing:
         with _explained("folder"):
             times.append(folder.stat().st_ctime)
             listing = replace(listing, other_names=tuple(os.listdir(folder)))
+    elif _moved_at(folder) > max(times):
+        times = [0.0]  # a folder that was moved here after the last write, as by an upload, is whole
     return replace(listing, written_at=max(times))
 
 
@@ -117,6 +127,13 @@ def _list(folder: Path) -> Listing:
 def _is_truncated(folder: Path, file: File) -> bool:
     """Read each version's header only once. The file's stamp is a part of the key."""
     return is_truncated(folder / file.name)
+
+
+def _moved_at(folder: Path) -> float:
+    """Return when the folder was renamed, or zero if its entries have changed since."""
+    with _explained("folder"):
+        status = folder.stat()
+    return status.st_ctime if status.st_ctime > status.st_mtime else 0.0
 
 
 def _linked_at(path: Path) -> float:

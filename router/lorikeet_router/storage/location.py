@@ -29,6 +29,10 @@ class MissingError(AdapterNotFoundError):
     """No adapter's files are there, as after a trainer has pruned a checkpoint. Nobody was refused access."""
 
 
+class StoreError(AdapterError):
+    """S3 refused the server's credentials or its request. No adapter is at fault."""
+
+
 class NoWeightsError(AdapterError):
     """The adapter's config is there without its weights."""
 

@@ -1,4 +1,4 @@
-"""Lists and reads objects in S3, or in any store that speaks its protocol.
+"""Lists, reads and writes objects in S3, or in any store that speaks its protocol.
 
 boto3 finds the credentials and signs. Its client isn't used, since it blocks a thread that can't be stopped.
 """
@@ -7,10 +7,11 @@ import logging
 import os
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote_plus, urlencode
 from xml.etree import ElementTree
@@ -20,7 +21,7 @@ import httpx2
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError
 from lorikeet_router.storage import checkpoints
 from lorikeet_router.storage import http_client as web
-from lorikeet_router.storage.disk import Disk
+from lorikeet_router.storage.disk import Disk, in_background
 from lorikeet_router.storage.files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
@@ -28,12 +29,22 @@ from lorikeet_router.storage.files import (
     is_complete_adapter,
     is_gguf,
 )
-from lorikeet_router.storage.location import File, Listing, OutageError, RewrittenError, version_of
+from lorikeet_router.storage.location import (
+    File,
+    Listing,
+    OutageError,
+    RewrittenError,
+    StoreError,
+    version_of,
+)
 from lorikeet_router.storage.s3_address import S3Address
-from lorikeet_router.storage.transfer import with_timeout
+from lorikeet_router.storage.transfer import IDLE_TIMEOUT_SECONDS, with_retries, with_timeout
 
 logger = logging.getLogger(__name__)
 
+# The subfolder in which an upload is staged; see s3_store.py. The names sort by age.
+STAGE = re.compile(r"\.upload-(?P<number>[0-9]{9})-[0-9a-f]{16}-(?P<files>[0-9]{1,3})")
+_SLOWEST_WRITE = 1 << 20  # bytes per second; a slower store counts as gone
 _MAX_NAMES = 100_000  # right under one adapter's or model's prefix
 _MAX_CHECKPOINTS = 16  # that `latest` tries, as each takes a call
 _UNUSABLE = "S3 gave no usable answer; try again, or have the operator check the endpoint and AWS_REGION"
@@ -60,46 +71,82 @@ class S3Client:
     async def list(self, address: S3Address, wanted: Iterable[str] = ()) -> Page:
         """List what is right under the prefix, and in the subfolders that the `wanted` paths lie in."""
         found = Page()
-        async with aclosing(self._pages(address, "", delimiter="/")) as pages:
+        async with aclosing(self.pages(address, "", delimiter="/")) as pages:
             async for page in pages:
                 found.files |= page.files
                 found.folders += page.folders
                 if len(found.files) + len(found.folders) >= _MAX_NAMES:
                     break
         for folder in {path.rpartition("/")[0] for path in wanted}.intersection(found.folders):
-            async for page in self._pages(address, f"{folder}/", delimiter="/"):
+            async for page in self.pages(address, f"{folder}/", delimiter="/"):
                 found.files |= page.files
         return found
+
+    async def list_current(self, address: S3Address, wanted: Iterable[str]) -> tuple[S3Address, Page]:
+        """List the prefix or, while an upload is being copied into it, that upload's stage."""
+        page = await self.list(address, wanted)
+        stages = list(filter(None, map(STAGE.fullmatch, sorted(page.folders, reverse=True))))
+        for stage in stages:
+            # Everything changes at once here, so the times of writing don't count.
+            files = {file: 0.0 async for found in self.pages(address / stage[0]) for file in found.files}
+            if len(files) == int(stage["files"]):
+                return address / stage[0], Page(files)
+        # A stage's copying may have just ended, and the first listing have seen only half of it.
+        return address, await self.list(address, wanted) if stages else page
 
     async def list_checkpoint(
         self, address: S3Address, wanted: Iterable[str], is_complete: Callable[[Collection[str]], bool]
     ) -> tuple[S3Address, Page]:
         """List the prefix or, if it is a run's `latest`, the highest complete checkpoint."""
-        page = await self.list(address, wanted)
+        address, page = await self.list_current(address, wanted)
         if not page.files and address.parts[-1:] == (checkpoints.LATEST,):
             run = address.parent
             for name in checkpoints.sort_newest_first((await self.list(run)).folders)[:_MAX_CHECKPOINTS]:
-                if is_complete((found := await self.list(run / name, wanted)).by_name):
-                    return run / name, found
+                found = await self.list_current(run / name, wanted)
+                if is_complete(found[1].by_name):
+                    return found
         return address, page
 
     async def keys(self, address: S3Address, starting_with: str = "") -> AsyncGenerator[str, None]:
         """Yield every key below the prefix, relative to it. The caller decides when it has enough."""
-        async with aclosing(self._pages(address, starting_with)) as pages:
+        async with aclosing(self.pages(address, starting_with)) as pages:
             async for page in pages:
                 for file in page.files:
                     yield file.name
 
     async def read(self, address: S3Address, file: File) -> AsyncGenerator[bytes, None]:
-        key = quote("/".join((*address.parts, file.name)))
-        async with self._request(
-            address, f"/{key}", {"If-Match": file.stamp} if file.stamp else {}
-        ) as response:
+        headers = {"If-Match": file.stamp} if file.stamp else {}
+        async with self._request(address, _path_of(address / file.name), headers) as response:
             async for chunk in response.aiter_raw(web.CHUNK_BYTES):
                 yield chunk
 
-    async def _pages(
-        self, address: S3Address, starting_with: str, **query: str
+    async def write(self, key: S3Address, source: Path | S3Address, size: int) -> str:
+        """Upload a file or copy an object, and return the new ETag without its quotes."""
+        seconds = IDLE_TIMEOUT_SECONDS + size / _SLOWEST_WRITE
+        if isinstance(source, Path):
+            headers, body = {"Content-Length": str(size)}, source
+        else:
+            headers, body = {"x-amz-copy-source": quote("/".join(("", source.bucket, *source.parts)))}, None
+
+        async def attempt() -> str:
+            async with self._request(key, _path_of(key), headers, "PUT", body, seconds) as response:
+                # A copy has its ETag in the body. One that fails midway has status 200, and an error there.
+                copied = re.search(rb"<ETag>(?:&quot;|&#34;|\")?([^<&\"]+)", await response.aread())
+            if not (stamp := response.headers.get("etag", "") if body else copied and copied[1].decode()):
+                raise OutageError(_UNUSABLE)
+            return stamp.strip('"')
+
+        return await with_retries(lambda: with_timeout(attempt(), seconds))
+
+    async def delete(self, key: S3Address) -> None:
+        async def attempt() -> None:
+            async with self._request(key, _path_of(key), {}, "DELETE"):
+                pass
+
+        await with_retries(lambda: with_timeout(attempt()))
+
+    async def pages(
+        self, address: S3Address, starting_with: str = "", **query: str
     ) -> AsyncGenerator[Page, None]:
         prefix = "".join(f"{part}/" for part in address.parts)
         # XML can't hold every character of a key, so the keys are asked for URL-encoded.
@@ -122,18 +169,36 @@ class S3Client:
 
     @asynccontextmanager
     async def _request(
-        self, address: S3Address, path: str, headers: dict[str, str]
+        self,
+        address: S3Address,
+        path: str,
+        headers: dict[str, str],
+        method: str = "GET",
+        body: Path | None = None,
+        seconds: float = 0.0,
     ) -> AsyncIterator[httpx2.Response]:
-        url, signed = await self._threads.run(partial(self._sign, address.bucket, path, headers))
-        async with web.request("S3", "GET", url, signed | {"Accept-Encoding": "identity"}) as response:
+        sign = partial(self._sign, method, address.bucket, path, headers, body)
+        url, signed = await self._threads.run(sign, seconds)
+        signed["Accept-Encoding"] = "identity"
+        async with web.request("S3", method, url, signed, content=body and self._chunks(body)) as response:
             if not response.is_success:
                 # The body can quote a signed request, so only its code is passed on.
                 found = re.search(rb"<Code>(\w{1,64})</Code>", await response.aread())
                 raise _error_for(address, response, found[1].decode() if found else "")
             yield response
 
-    def _sign(self, bucket: str, path: str, headers: dict[str, str]) -> tuple[str, dict[str, str]]:
-        """Return the URL and the headers of a GET."""
+    async def _chunks(self, path: Path) -> AsyncGenerator[bytes, None]:
+        file = await self._threads.run(partial(path.open, "rb"))
+        try:
+            while chunk := await self._threads.run(partial(file.read, web.CHUNK_BYTES)):
+                yield chunk
+        finally:
+            in_background(file.close)
+
+    def _sign(
+        self, method: str, bucket: str, path: str, headers: dict[str, str], body: Path | None
+    ) -> tuple[str, dict[str, str]]:
+        """Return a request's URL and headers. They include the body's hash, which S3 verifies."""
         # These imports are slow, and few servers need them.
         import boto3
         from botocore.auth import S3SigV4Auth
@@ -145,11 +210,12 @@ class S3Client:
         try:
             session = self._session or boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
             region = session.region_name or "us-east-1"
-            request = AWSRequest("GET", _bucket_url(bucket, region) + path, headers)
+            request = AWSRequest(method, _bucket_url(bucket, region) + path, headers)
             if not _is_set("AWS_SKIP_SIGNATURE"):
                 if (credentials := session.get_credentials()) is None:
                     raise NoCredentialsError
-                S3SigV4Auth(credentials.get_frozen_credentials(), "s3", region).add_auth(request)
+                with body.open("rb") if body else nullcontext() as request.data:
+                    S3SigV4Auth(credentials.get_frozen_credentials(), "s3", region).add_auth(request)
         except (ValueError, OSError, BotoCoreError, ClientError) as error:
             raise OutageError(
                 f"the server finds no AWS credentials ({type(error).__name__}); the operator should give it "
@@ -211,6 +277,10 @@ def _bucket_url(bucket: str, region: str) -> str:
     return f"{url or f'https://s3.{region}.{domain}'}/{bucket}"
 
 
+def _path_of(key: S3Address) -> str:
+    return quote("/".join(("", *key.parts)))
+
+
 def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("true", "1", "yes", "on")
 
@@ -237,12 +307,17 @@ def _read_page(body: bytes, prefix: str) -> tuple[Page, str | None]:
 
 def _error_for(address: S3Address, response: httpx2.Response, code: str) -> AdapterError:
     status = response.status_code
-    logger.warning("Reading %s failed: S3 answered %d %s", address, status, code)
+    is_read = response.request.method == "GET"
+    logger.warning(
+        "%s %s failed: S3 answered %d %s", "Reading" if is_read else "Writing", address, status, code
+    )
     if status in (401, 403):
-        return AdapterError(
-            "S3 refuses the server's credentials; the operator should check them, "
-            "and allow s3:ListBucket and s3:GetObject"
+        needed = "s3:ListBucket and s3:GetObject" if is_read else "s3:PutObject and s3:DeleteObject"
+        return StoreError(
+            f"S3 refuses the server's credentials; the operator should check them, and allow {needed}"
         )
+    if code == "EntityTooLarge":
+        return StoreError("S3 takes at most 5 GiB in one request; copy so large an adapter with `aws s3 cp`")
     if code == "NoSuchBucket":
         return AdapterNotFoundError("S3 has no such bucket; check its name and the endpoint")
     if code == "KeyTooLongError":

@@ -28,7 +28,12 @@ from lorikeet_router.storage.files import AdapterSource
 _PAGING = ("after", "after_id", "before", "before_id", "cursor", "offset", "page")
 # These fields of vLLM's change how the adapter's weights are read.
 _UNSUPPORTED = ("is_3d_lora_weight", "tensorizer_config_dict")
-_OTHER_NAMES = {"pin": "pinned", "inplace": "load_inplace", "lora_source": "adapter_source"}
+_OTHER_NAMES = {
+    "pin": "pinned",
+    "inplace": "load_inplace",
+    "lora_source": "adapter_source",
+    "freeze": "frozen",
+}
 
 
 class UnloadBody(Fields):
@@ -50,6 +55,7 @@ class LoadBody(UnloadBody):
     lora_path: AdapterId = ""
     load_inplace: bool = Field(False, description="Replace what the name stands for, if it is taken.")
     pinned: bool = Field(False, description="Keep the adapter in the pool until it is unloaded.")
+    frozen: bool = Field(False, description="Stay at this version, whatever happens to the files.")
     adapter_source: AdapterSource | None = None
     base_model_name: AdapterId = Field("", description="If given, it must be a name of the server's model.")
 
@@ -104,6 +110,7 @@ class AdapterCard(TypedDict):
     requests: int
     last_used: int | None
     pinned: bool
+    frozen: bool
     merged_adapters: Recipe | None
 
 
@@ -127,9 +134,10 @@ async def list_adapters(runtime: ModelRuntime, caller: Caller, query: Mapping[st
     listings, (prefix, limit) = runtime.registry.listings, ListingQuery.parse(query)
     available, truncated = await listings.available(caller, prefix, limit)
     entries = [one for one in await listings.used(caller) if one.id.startswith(prefix)]
+    frozen = {named.name for named in listings.names(caller) if named.frozen}
     placements = await runtime.engine.locate_adapters([entry.ref for entry in entries])
     return {
-        "adapters": list(map(_card, entries, placements)),
+        "adapters": [_card(one, at, one.id in frozen) for one, at in zip(entries, placements, strict=True)],
         "available": [{"id": one.id, "source": one.source} for one in available],
         "truncated": truncated,
         "adapter_memory": runtime.engine.info.adapter_memory,
@@ -152,7 +160,7 @@ async def load(exchange: Exchange) -> None:
         _check_base(body.base_model_name, runtime.config)
         target = AdapterName(body.lora_path, body.adapter_source, body.api_token.strip() or None)
         adapter = await runtime.registry.load(
-            body.lora_name, target, in_place=body.load_inplace, pinned=body.pinned
+            body.lora_name, target, in_place=body.load_inplace, pinned=body.pinned, frozen=body.frozen
         )
     exchange.reply.headers["x-adapter-version"] = adapter.ref.version
     await exchange.reply.text(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
@@ -186,7 +194,7 @@ def _check_base(name: str, config: RuntimeConfig) -> None:
         )
 
 
-def _card(entry: Entry, placement: AdapterLocation) -> AdapterCard:
+def _card(entry: Entry, placement: AdapterLocation, frozen: bool) -> AdapterCard:
     recipe = None
     if blend := entry.ref.blend:
         recipe = Recipe(
@@ -210,6 +218,7 @@ def _card(entry: Entry, placement: AdapterLocation) -> AdapterCard:
         "requests": entry.requests,
         "last_used": entry.last_used,
         "pinned": placement.pinned,
+        "frozen": frozen,
         "merged_adapters": recipe,
     }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from lorikeet_router.api.admin import adapters, health, info, metrics
+from lorikeet_router.api.admin import adapters, health, info, metrics, uploads
 from lorikeet_router.api.anthropic import messages
 from lorikeet_router.api.anthropic.dialect import AnthropicDialect
 from lorikeet_router.api.http import docs, playground
@@ -18,7 +18,7 @@ SECTIONS: Mapping[str, Sequence[Route]] = {  # by their headings in the OpenAPI 
     "OpenAI": [*chat.ROUTES, *completions.ROUTES, *responses.ROUTES, *embeddings.ROUTES, *models.ROUTES],
     "Anthropic": messages.ROUTES,
     "Tokens, embeddings and labels": [*tokenize.ROUTES, *pooling.ROUTES],
-    "Adapters": adapters.ROUTES,
+    "Adapters": [*adapters.ROUTES, *uploads.ROUTES],
     "Server": [*health.ROUTES, *info.ROUTES, *metrics.ROUTES, *docs.ROUTES, *playground.ROUTES],
 }
 ROUTES = [route for routes in SECTIONS.values() for route in routes]

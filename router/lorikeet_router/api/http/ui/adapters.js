@@ -86,6 +86,11 @@ export class AdapterList {
     if (JSON.stringify(this.picked) !== before) this.#onChange();
   }
 
+  pickUploaded(id) {
+    this.#list([id]);
+    this.#pick(id, true);
+  }
+
   #list(ids) {
     for (const id of ids) if (!this.#listed.has(id)) this.#listed.set(id, null);
   }

@@ -6,6 +6,7 @@ import { arrange, byId } from "./dom.js";
 import { Status } from "./status.js";
 import { intact, keepSaving, loadWork } from "./storage.js";
 import { Transcript } from "./transcript.js";
+import { takeUploads } from "./upload.js";
 
 const BASE_LANE = { key: "base", title: "Base model", hue: "base" };
 const composer = byId("composer");
@@ -179,6 +180,10 @@ if (matchMedia("(max-width: 800px)").matches) {
 } else {
   text.focus();
 }
+takeUploads((id) => {
+  adapters.pickUploaded(id);
+  status.refresh();
+});
 history.scrollRestoration = "manual"; // a reload shows the last question
 lanes = pickedLanes();
 render();

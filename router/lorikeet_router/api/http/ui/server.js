@@ -57,6 +57,27 @@ export async function* streamChoices({ path, headers, body }, signal) {
   throw new ServerError("The connection broke before the answer was complete.");
 }
 
+/** Sends files as multipart parts, and returns the reply. Unlike `fetch`, XMLHttpRequest reports progress. */
+export function putFiles(path, files, bearer, onProgress, signal) {
+  const body = new FormData();
+  for (const file of files) body.append("files", file, file.name);
+  const request = new XMLHttpRequest();
+  request.open("PUT", addressOf(path));
+  request.responseType = "json";
+  if (bearer || key) request.setRequestHeader("Authorization", `Bearer ${bearer || key}`);
+  request.upload.onprogress = ({ loaded, total }) => onProgress(loaded / total);
+  signal.addEventListener("abort", () => request.abort());
+  return new Promise((resolve, reject) => {
+    request.onloadend = () => {
+      const { status, response } = request;
+      if (status === 200 && response) return resolve(response);
+      const fallback = status ? `The server answered ${status}` : "The upload was cut off. Send it again.";
+      reject(new ServerError(messageIn(response) ?? fallback, status));
+    };
+    request.send(body);
+  });
+}
+
 async function call(path, options, bearer = key) {
   const headers = { ...options.headers, ...(bearer && { Authorization: `Bearer ${bearer}` }) };
   const response = await fetch(addressOf(path), { ...options, headers }).catch(() => {
