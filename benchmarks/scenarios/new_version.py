@@ -3,13 +3,13 @@
 The trainer has just saved the version. It is loaded in place under one name with vLLM's route, or uploaded.
 """
 
-from functools import partial
 import random
 import shutil
 import statistics
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.contestants.server import Server
@@ -36,7 +36,9 @@ def run(session: Session) -> list[Ratio]:
         session.take_turns([server], POINTS, partial(first_tokens, Path(root)))
     median = session.results.median
     return [
-        Ratio(f"new to warm, {p}", median("lorikeet", p, NEW), median("lorikeet", p, WARM), at_most=_TARGETS[p])
+        Ratio(
+            f"new to warm, {p}", median("lorikeet", p, NEW), median("lorikeet", p, WARM), at_most=_TARGETS[p]
+        )
         for p in POINTS
     ]
 
@@ -57,4 +59,6 @@ def first_tokens(root: Path, server: Server, point: str, rng: random.Random) -> 
             new.append(calls[-1] + first.first_token_seconds)
             warm.append(second.first_token_seconds)
     # The first version is left out, since only later ones replace another.
-    return {key: 1000 * statistics.median(row[1:]) for key, row in {CALL: calls, NEW: new, WARM: warm}.items()}
+    return {
+        key: 1000 * statistics.median(row[1:]) for key, row in {CALL: calls, NEW: new, WARM: warm}.items()
+    }

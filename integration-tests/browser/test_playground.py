@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from lorikeet_router.engine.interface import AdapterLocation
 from lorikeet_router.errors import GenerationError
 from tests.support.fake_engine import STALL, write_adapter
-from tests.support.live_app import under_prefix, wait_until
+from tests.support.live_app import live_app, under_prefix, wait_until
 
 from ..support.server import serve
 from .controls import ADAPTERS, add, ask, button, card, copy_curl, expect_answers, last, message_box, run_curl
@@ -493,3 +493,41 @@ def test_an_overflow_names_the_remedy_that_the_page_offers(page, start):
     page.get_by_label("New tokens").fill("100")
     ask(page, "x")
     expect(error).to_contain_text("128 tokens. Press Clear to start a new chat, or lower New tokens.")
+
+
+def test_a_dropped_or_chosen_folder_is_uploaded_and_picked(page, context, tmp_path):
+    run, root = write_adapter(tmp_path / "my run", b"Arr"), tmp_path / "adapters"
+    (run / "optimizer.pt").write_bytes(bytes(2 << 20))  # the server would refuse so much
+    write_adapter(run / "checkpoint-1", b"early")
+    flags = {"allowed_adapter_sources": ("local",), "admin_key": ("boss",), "max_adapter_size": 1000}
+    with live_app(tmp_path, {}, adapter_upload_root=root, **flags) as app:
+        page.goto(f"{app.url}/ui")
+        dialog = page.get_by_role("dialog")
+
+        def drop(folder):
+            data, mouse = (
+                {"items": [], "files": [str(folder)], "dragOperationsMask": 1},
+                context.new_cdp_session(page),
+            )
+            for kind in ("dragEnter", "dragOver", "drop"):
+                mouse.send("Input.dispatchDragEvent", {"type": kind, "x": 600, "y": 300, "data": data})
+
+        drop(tmp_path / "model")
+        expect(dialog.get_by_role("alert")).to_contain_text("no adapter_config.json")
+        drop(run)
+        expect(dialog.get_by_label("Id")).to_have_value("my run")
+        button(dialog, "Upload").click()
+        expect(dialog.get_by_role("alert")).to_contain_text("admin key")
+        dialog.get_by_label("Admin key").fill("boss")
+        button(dialog, "Upload").click()
+        expect(dialog).to_be_hidden()
+
+        with page.expect_file_chooser() as chooser:
+            button(page, "Upload").click()
+        chooser.value.set_files(run / "checkpoint-1")
+        expect(dialog.get_by_label("Id")).to_have_value("checkpoint-1")
+        dialog.get_by_label("Id").fill("team/#1")
+        button(dialog, "Upload").click()
+        expect(dialog).to_be_hidden()
+        ask(page, "Hello")
+        expect_answers(page, ["hello world", "Arr", "early"])
