@@ -499,7 +499,7 @@ def test_a_dropped_or_chosen_folder_is_uploaded_and_picked(page, context, tmp_pa
     run, root = write_adapter(tmp_path / "my run", b"Arr"), tmp_path / "adapters"
     (run / "optimizer.pt").write_bytes(bytes(2 << 20))  # the server would refuse so much
     write_adapter(run / "checkpoint-1", b"early")
-    flags = {"allowed_adapter_sources": ("local",), "admin_key": ("boss",), "max_adapter_size": 1000}
+    flags = {"allowed_adapter_sources": ("local",), "admin_key": "boss", "max_adapter_size": 1000}
     with live_app(tmp_path, {}, adapter_upload_root=root, **flags) as app:
         page.goto(f"{app.url}/ui")
         dialog = page.get_by_role("dialog")

@@ -16,7 +16,7 @@ from tests.support.live_app import live_app
 
 @pytest.fixture
 def url(tmp_path):
-    flags = {"allowed_adapter_sources": ("local",), "admin_key": ("boss",), "max_adapter_size": 1000}
+    flags = {"allowed_adapter_sources": ("local",), "admin_key": "boss", "max_adapter_size": 1000}
     with live_app(tmp_path, {}, adapter_upload_root=tmp_path / "adapters", **flags) as app:
         yield app.url
 

@@ -165,9 +165,7 @@ def test_concurrent_uploads_of_one_id_leave_one_of_them_whole(root):
 
 def test_a_tenant_writes_under_its_own_prefixes_within_its_quota(root, tmp_path):
     (tmp_path / "tenants.toml").write_text(TENANTS)
-    client = root.serve(
-        tenant_keys=read_tenants(tmp_path / "tenants.toml"), admin_key=("boss",), api_key=("user",)
-    )
+    client = root.serve(tenant_keys=read_tenants(tmp_path / "tenants.toml"), admin_key="boss", api_key="user")
     for key, name in [("a", "shared/x"), ("a", "acme-labs/x"), ("r", "acme/x"), ("user", "x")]:
         assert put(client, name, adapter(), key).status_code == 403
         assert client.delete(f"/adapters/{name}", headers=bearer(key)).status_code == 403

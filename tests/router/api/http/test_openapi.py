@@ -13,6 +13,7 @@ from tests.support.fake_engine import write_adapter
 from tests.support.http_app import events, make_configs
 
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+UPLOADS = "/adapters/{id}"
 PAGES_OWN = {"/docs/{name}", "/ui/", "/ui/index.html", "/ui/{name}"}
 
 
@@ -33,7 +34,9 @@ def client(client_with, engine, tokenizer, tmp_path):
 
 
 def operations(document):
-    return [(method, path, one) for path, item in document["paths"].items() for method, one in item.items()]
+    """All but the uploads, which take no JSON and have a test of their own."""
+    paths = {path: item for path, item in document["paths"].items() if path != UPLOADS}
+    return [(method, path, one) for path, item in paths.items() for method, one in item.items()]
 
 
 def examples(operation):
@@ -108,6 +111,16 @@ def test_failures_are_answered_as_described(client, document, engine):
             assert "error" in events(response)[-1]
             check_reply(document, operation, response)
     assert seen == {200, 400, 401, 404, 413, 415, 422, 424, 500, 503}
+
+
+def test_uploads_are_answered_as_described(client_with, document, tmp_path):
+    files = [("files", (name, b"{}")) for name in ("adapter_config.json", "adapter_model.safetensors")]
+    attempts = [("put", files, 200), ("put", files[:1], 422), ("delete", None, 200), ("delete", None, 404)]
+    with client_with(adapter_upload_root=tmp_path / "adapters") as client:
+        for method, sent, status in attempts:
+            response = client.request(method, "/adapters/sql", files=sent)
+            assert response.status_code == status
+            check_reply(document, document["paths"][UPLOADS][method], response)
 
 
 def test_the_schemas_allow_the_spellings_that_the_routes_take(client, document):
