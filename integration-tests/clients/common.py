@@ -3,8 +3,10 @@
 import asyncio
 import inspect
 import json
+from typing import Literal
 
 import jsonschema
+import pydantic
 import torch
 
 from tests.support.shard_rig import FLOAT32_TOLERANCE
@@ -24,6 +26,17 @@ SCHEMA = {
     "required": ["city", "far"],
 }
 TOOLS = [{"type": "function", "function": {"name": "row_to", "parameters": SCHEMA}}]
+THOUGHTFUL_CALL = (
+    "<think>\nBy boat.\n</think>\n\n"
+    '<tool_call>\n{"name": "row_to", "arguments": {"city": "Oslo", "far": true}}\n</tool_call>'
+)
+
+
+class Place(pydantic.BaseModel):
+    """What the clients that take a class are asked for."""
+
+    city: Literal["Oslo", "Rome"]
+    far: bool
 
 
 def settled(result):
@@ -36,6 +49,12 @@ def settled(result):
     if inspect.isawaitable(result) or hasattr(result, "__aiter__"):
         return asyncio.run(settle())
     return list(result) if hasattr(result, "__next__") else result
+
+
+def assert_well_typed(*replies):
+    """The packages build their objects without checking them."""
+    for one in replies:
+        type(one).model_validate(one.to_dict())
 
 
 def assert_valid(text):

@@ -8,12 +8,23 @@ from contextlib import contextmanager
 import pytest
 
 from lorikeet import Client
-from tests.support.live_app import live_app
+from tests.support.live_app import listening, live_app
+from tests.support.thinking import thinking_server
 from tests.support.tiny_models import write_classifier
 
 from ..support.judge import Judge, write_adapters
 from ..support.server import PATIENCE, serve, wait_until
 from .common import CHAT_PROMPT, COUNT, KEY, PROMPT, TEMPLATE
+
+# These packages would otherwise download tables when they are imported, or send traces.
+os.environ |= {
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "LITELLM_TELEMETRY": "False",
+    "LANGSMITH_TRACING": "false",
+    "LANGCHAIN_TRACING_V2": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+}
 
 
 @pytest.fixture(scope="package")
@@ -87,6 +98,16 @@ def scripted(tmp_path):
     """For what a real shard can't be asked to do: fail with `engine.ending` after its first tokens."""
     with live_app(tmp_path, {}) as app:
         yield app
+
+
+@pytest.fixture
+def thinker(tmp_path):
+    """For what a random model doesn't do: think, and then choose a tool. It has Qwen3's chat template."""
+    with (
+        thinking_server(tmp_path, reasoning_parser="qwen3", max_concurrent_requests=16) as server,
+        listening(server.client.app) as server.url,
+    ):
+        yield server
 
 
 @pytest.fixture(scope="package")

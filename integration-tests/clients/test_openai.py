@@ -8,7 +8,17 @@ import pytest
 
 from lorikeet_router.errors import GenerationError, IncompleteError
 
-from .common import COUNT, KEY, MESSAGES, PROMPT, TOOLS, assert_pefts, assert_valid, settled
+from .common import (
+    COUNT,
+    KEY,
+    MESSAGES,
+    PROMPT,
+    TOOLS,
+    assert_pefts,
+    assert_valid,
+    assert_well_typed,
+    settled,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # of `completions`
 WRITER = {"model": "writer", "max_tokens": COUNT, "temperature": 0}
@@ -44,12 +54,6 @@ def complete(connect, server):
 def client(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="junk", max_retries=0) as client:
         yield client
-
-
-def assert_well_typed(*replies):
-    """The package builds its objects without checking them."""
-    for one in replies:
-        type(one).model_validate(one.to_dict())
 
 
 def test_a_chat_plain_and_streamed(chat, reply):
