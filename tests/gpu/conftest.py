@@ -27,6 +27,22 @@ def device():
     return Cuda(0) if torch.cuda.is_available() else Interpreter()
 
 
+@pytest.fixture
+def checked(device):
+    """The checking device, or else the GPU."""
+    from tests.support.checking_device import CheckingDevice
+
+    return device if torch.cuda.is_available() else CheckingDevice()
+
+
+@pytest.fixture
+def checked_shards(monkeypatch):
+    """Shards that start without a GPU get the checking device."""
+    from tests.support.checking_device import CheckingDevice
+
+    monkeypatch.setattr("lorikeet_kernels.gpu.device.Interpreter", CheckingDevice)
+
+
 @pytest.fixture(scope="module", params=["float32", "bfloat16", "float16"])
 def dtype(request):
     return getattr(torch, request.param)

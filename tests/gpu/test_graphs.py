@@ -41,17 +41,19 @@ def check(shard, phi3, adapters, new_tokens=3, chunk=None):
         assert adapter is None or answer.distance(Judge(phi3)) > CLEARLY_WRONG
 
 
+@pytest.mark.usefixtures("checked_shards")
 @pytest.mark.parametrize("sizes", [[], [8]], ids=["graphs off", "graphs on"])
 def test_mixed_adapters_match_peft(phi3, adapters, replays, sizes):
-    shard = Shard(phi3, "gpu", warm_up=True, graph_sizes=sizes, prefill_tokens=8)
+    shard = Shard(phi3, "gpu", warm_up=bool(sizes), graph_sizes=sizes, prefill_tokens=8)
     replays.clear()
     check(shard, phi3, [adapters[0], None, adapters[1], adapters[2], adapters[0]], 2, chunk=6)
     assert replays == [True] * 7 * len(sizes)
     assert shard.model.backend.eager_fallbacks == 0
 
 
+@pytest.mark.usefixtures("checked_shards")
 def test_one_graph_serves_adapters_that_come_after_its_capture(phi3, adapters, replays):
-    shard = Shard(phi3, "gpu", graph_sizes=[2])
+    shard = Shard(phi3, "gpu", graph_sizes=[2], prefill_tokens=40)
     for mix in ([None], adapters[:2], adapters[2:], [None, None]):
         check(shard, phi3, mix, new_tokens=2)
     assert replays == [True] * 8

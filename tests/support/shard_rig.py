@@ -96,7 +96,8 @@ class Shard:
         self._adapters = {}
         self._numbers = itertools.count()
         self._scheduler = Scheduler(limits_of(self.model.info, batch_size=8))
-        self.step = ModelRunner(self.model, self._adapters).step
+        self.runner = ModelRunner(self.model, self._adapters)
+        self.step = self.runner.step
 
     def load(self, folder, number=None):
         """The number by which a Start names the adapter."""
