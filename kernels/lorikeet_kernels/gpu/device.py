@@ -115,7 +115,12 @@ class Cuda(Device):
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     def record_event(self) -> Wait:
-        wait: Wait = torch.cuda.current_stream(self.torch_device).record_event().synchronize
+        event = torch.cuda.current_stream(self.torch_device).record_event()
+
+        def wait() -> None:
+            with self.current():  # a new thread would otherwise open a context on GPU 0
+                event.synchronize()
+
         return wait
 
     def side_stream(self) -> AbstractContextManager[object]:
@@ -132,8 +137,12 @@ class Cuda(Device):
         self._graphs.append(graph := torch.cuda.CUDAGraph())
         # Entering waits for the whole device, so later steps are ordered after that run. NCCL's watchdog
         # thread calls CUDA meanwhile, which the default mode takes for an error.
-        with torch.cuda.graph(graph, self._graph_pool, self._captures, capture_error_mode="thread_local"):
-            work()
+        gc.disable()  # a collection could destroy another graph, which would break this capture
+        try:
+            with torch.cuda.graph(graph, self._graph_pool, self._captures, capture_error_mode="thread_local"):
+                work()
+        finally:
+            gc.enable()
         return graph.replay
 
     def memory(self) -> tuple[int, int]:
