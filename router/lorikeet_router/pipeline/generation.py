@@ -19,7 +19,7 @@ from lorikeet_router.pipeline.request import (
     Tools,
     starts_own_text,
 )
-from lorikeet_router.structured.reasoning import ThoughtReader
+from lorikeet_router.structured.reasoning import Phase, ThoughtReader
 from lorikeet_router.structured.tools.parser import CallReader
 from lorikeet_router.structured.tools.syntax import CallSyntax
 from lorikeet_router.text.detokenizer import Detokenizer
@@ -164,6 +164,8 @@ class Generation:
         self.generated_tokens += 1
         may_stop = self.generated_tokens > self._request.sampling.min_tokens
         token = self._to_text(sampled, may_stop)
+        if self._thoughts is not None and self._thoughts.phase is not Phase.ANSWER:
+            return token
         if (
             self._parser is not None
             and (token := self._parser.parse(token, may_stop)).finish == "stop_sequence"
@@ -181,7 +183,7 @@ class Generation:
         if self._thoughts is None:
             thought, piece = "", "" if special else self._detokenizer.add(sampled.id)
         else:
-            thought, ids, piece = self._thoughts.add(sampled.id, sampled.finish is not None)
+            thought, ids, piece = self._thoughts.add(sampled.id, sampled.finish is not None, hidden)
             piece += "".join(map(self._detokenizer.add, ids[:-1] if special else ids))
             special = special and bool(ids)  # a stop string ends the answer, never the thoughts
         if sampled.finish is not None:

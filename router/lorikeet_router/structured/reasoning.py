@@ -55,20 +55,24 @@ class ThoughtReader:
         self._unsent = ""
         self._has_begun = False
 
-    def add(self, token: int, is_last: bool = False) -> Split:
+    def add(self, token: int, is_last: bool = False, hidden: bool = False) -> Split:
+        """A `hidden` token, such as an end token, adds no text."""
         if self.phase is Phase.START:
-            return self._read_start(token, is_last)
+            return self._read_start(token, "" if hidden else self._spelling(token), is_last)
         if self.phase is Phase.THOUGHTS:
             self.tokens += 1
-            self._unsent += self._spelling(token)
+            self._unsent += "" if hidden else self._spelling(token)
             return self._read_thoughts(is_last)
         if self.phase is Phase.GAP:
-            raw = self._tokenizer.bytes_of(token)
-            if 0 < len(raw) <= self.gap and not raw.strip(b"\n"):
-                self.gap -= len(raw)
+            if self.is_gap(token):
+                self.gap -= len(self._tokenizer.bytes_of(token))
                 return Split()
             self.phase = Phase.ANSWER
         return Split(answer_ids=(token,))
+
+    def is_gap(self, token: int) -> bool:
+        raw = self._tokenizer.bytes_of(token)
+        return 0 < len(raw) <= self.gap and not raw.strip(b"\n")
 
     def _spelling(self, token: int) -> str:
         if self._tokenizer.is_special(token) and (label := self._tokenizer.label(token)) in (
@@ -76,11 +80,10 @@ class ThoughtReader:
             CLOSING,
         ):
             return label
-        return "" if token in self._tokenizer.end_ids else self._detokenizer.add(token)
+        return self._detokenizer.add(token)
 
-    def _read_start(self, token: int, is_last: bool) -> Split:
+    def _read_start(self, token: int, piece: str, is_last: bool) -> Split:
         self.held.append(token)
-        piece = self._spelling(token)
         self._unsent = (self._unsent + piece).lstrip()
         if self._unsent.startswith(OPENING):
             self.phase, self.tokens = Phase.THOUGHTS, len(self.held)
@@ -144,9 +147,8 @@ class ThoughtConstraint:
     async def _before_answer(self, grammar: Constraint) -> int:
         """Allow the answer's next token, or else the next one of the opening tag or of the gap."""
         if self._reader.phase is Phase.GAP:
-            breaks = (
-                self._tokenizer.encode("\n" * size, False)[-1] for size in range(1, self._reader.gap + 1)
-            )
+            ids = [one for size in range(self._reader.gap) for one in self._ids_of("\n" * (size + 1))]
+            breaks = filter(self._reader.is_gap, ids)
             return int.from_bytes((await grammar.masks([]))[0], "little") | _bits(breaks)
         # The held tokens go as drafts, since the grammar must not advance if they turn out to be the tag.
         held = self._reader.held
@@ -156,9 +158,9 @@ class ThoughtConstraint:
             allowed |= _bits(self._opening[len(held) :][:1])
         return allowed
 
-    def _ids_of(self, tag: str) -> list[int]:
-        token = self._tokenizer.id_of(tag)
-        return self._tokenizer.encode(tag, add_special_tokens=False) if token is None else [token]
+    def _ids_of(self, text: str) -> list[int]:
+        token = self._tokenizer.id_of(text)
+        return self._tokenizer.encode(text, add_special_tokens=False) if token is None else [token]
 
 
 def _bits(ids: Iterable[int]) -> int:

@@ -85,11 +85,11 @@ def test_a_format_binds_once_the_thoughts_end(server, says):
     assert not says.endswith(OSLO) or message["content"] == OSLO
 
 
-@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("fields", [{}, {"tool_choice": "required"}, {"response_format": FORMAT}])
 @pytest.mark.parametrize("thought", [None, "I could write <tool_call> now"])
-def test_calls_are_looked_for_only_in_the_answer(server, choice, thought):
+def test_calls_are_looked_for_only_in_the_answer(server, fields, thought):
     says = CALL if thought is None else f"<think>{thought}</think>\n\n{CALL}"
-    message = answer(server, says, tools=TOOLS, tool_choice=choice)
+    message = answer(server, says, tools=TOOLS, **fields)
     assert (message.get("reasoning"), message["content"]) == (thought, None)
     assert [call["function"] for call in message["tool_calls"]] == [{"name": "weather", "arguments": OSLO}]
 
