@@ -26,6 +26,7 @@ class Session:
     def __init__(self, args: Namespace, results: Results) -> None:
         self.results = results
         self.is_interrupted = False
+        self.server_args: list[str] = args.server_args
         self._args = args
 
     def size(self, full: T, toy: T) -> T:
@@ -38,7 +39,7 @@ class Session:
     def lorikeet(
         self, files: ModelFiles, workload: Workload, *flags: str, name: str = "lorikeet"
     ) -> Lorikeet:
-        return Lorikeet(name, files, workload, [*flags, *self._args.server_args])
+        return Lorikeet(name, files, workload, [*flags, *self.server_args])
 
     def take_turns(
         self,

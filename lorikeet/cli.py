@@ -8,6 +8,7 @@ import re
 import signal
 import sys
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from lorikeet.commands.bench.flags import add_bench_flags
@@ -43,8 +44,9 @@ def main() -> None:
     if (adapter := arguments.pop("adapter", None)) is not None:
         arguments["--adapter-id"] = [adapter]
     verifying = arguments.pop("verify", False)
+    files = [arguments.pop(name) for name in ("input_file", "output_file") if name in arguments]
     try:
-        settings, notices = read_settings(arguments, os.environ, serving=command == "serve")
+        settings, notices = read_settings(arguments, os.environ, serving=command != "inspect")
     except LaunchError as error:
         print(_exit_message(error), file=sys.stderr)
         sys.exit(2)  # as for argparse's own complaints
@@ -59,7 +61,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     try:
-        _run("verify" if verifying else command, settings)
+        _run("verify" if verifying else command, settings, files)
     except LaunchError as error:
         if not settings.json_output:
             sys.exit(_exit_message(error))
@@ -67,7 +69,7 @@ def main() -> None:
         sys.exit(1)
 
 
-def _run(command: str, settings: Settings) -> None:
+def _run(command: str, settings: Settings, files: list[Path]) -> None:
     # The imports wait until now, so that --help is quick and the hub's client is configured first.
     from lorikeet_router.storage.model_source import adopt_hub_log
 
@@ -75,6 +77,10 @@ def _run(command: str, settings: Settings) -> None:
         from lorikeet.commands.serve.command import serve
 
         run = partial(serve, settings.runtime, settings.server)
+    elif command == "run-batch":
+        from lorikeet.commands.run_batch.command import run_batch
+
+        run = partial(run_batch, settings, *files)
     elif command == "inspect":
         from lorikeet.commands.inspect import inspect
 
@@ -157,6 +163,12 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
     )
+    batch = add_command("run-batch", "[MODEL] -i FILE -o FILE [flags]", "answer a file of requests")
+    for short, long, meaning in (
+        ("-i", "--input-file", "The requests, in OpenAI's batch format"),
+        ("-o", "--output-file", "The results. If it exists, the run goes on from where it stopped"),
+    ):
+        batch.add_argument(short, long, type=Path, required=True, metavar="FILE", help=meaning)
     add_bench_flags(
         commands.add_parser(
             "bench", usage="%(prog)s URL [flags]", help="measure a running server", allow_abbrev=False

@@ -12,16 +12,20 @@ from lorikeet.commands.bench.discovery import get
 from lorikeet.commands.bench.errors import BenchmarkError
 
 
+def lorikeet_command(name: str, files: ModelFiles, adapter_cache: str) -> list[str]:
+    command = [sys.executable, "-m", "lorikeet", name, "--model-id", str(files.model)]
+    command += ["--adapter-root", str(files.adapter_root), "--adapter-cache", adapter_cache]
+    return [*command, "--served-model-name", MODEL_NAME, "--device", "cpu", "--dtype", "bfloat16"]
+
+
 class Lorikeet(Server):
     def __init__(self, name: str, files: ModelFiles, workload: Workload, flags: Sequence[str]) -> None:
         super().__init__(name, files, workload)
         self._flags = flags
 
     def command(self, port: int) -> list[str]:
-        command = [sys.executable, "-m", "lorikeet", "serve", "--model-id", str(self.files.model)]
-        command += ["--served-model-name", MODEL_NAME, "--hostname", HOST, "--port", str(port)]
-        command += ["--adapter-root", str(self.files.adapter_root), "--adapter-cache", self._cache]
-        return [*command, "--device", "cpu", "--dtype", "bfloat16", *self._flags]
+        address = ["--hostname", HOST, "--port", str(port)]
+        return [*lorikeet_command("serve", self.files, self._cache), *address, *self._flags]
 
     @contextmanager
     def running(self, log: Path) -> Iterator[None]:

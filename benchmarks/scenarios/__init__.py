@@ -20,5 +20,6 @@ _NAMES = (
     "router",
     "overlap",
     "churn",
+    "run-batch",
 )
 SCENARIOS = {name: import_module(f"{__name__}.{name.replace('-', '_')}") for name in _NAMES}

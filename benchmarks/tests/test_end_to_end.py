@@ -50,6 +50,12 @@ def test_the_router_runs_on_the_simulated_shard(measure):
     assert 0 < measure("overlap")[1]["router", "4"]["shard busy, share"] <= 1
 
 
+def test_run_batch_is_compared_with_the_server(measure):
+    printed, figures = measure("run-batch", "--only", "lorikeet", "run-batch")
+    ratio = figures["run-batch", "4"]["tokens/s"] / figures["lorikeet", "4"]["tokens/s"]
+    assert re.search(rf"run-batch to the server .*\| {ratio:.3f} ", printed)
+
+
 def test_the_gpu_check_finds_its_parity_tests():
     pytest.importorskip("triton")
     command = [sys.executable, *parity_arguments(toy=True), "--collect-only"]

@@ -158,6 +158,8 @@ class Resolver:
     def _locations(self, name: AdapterName) -> Iterator[Location]:
         """Yield the folders and S3 prefixes that the id can mean, in the order of the roots."""
         allowed = self._config.allowed_adapter_sources
+        if self._config.any_folder and name.id.startswith("/"):
+            yield LocalFolder(Path(name.id), self._disk(Path("/")))
         for root in () if name.id.startswith(SCHEME) else self._config.adapter_root:
             if isinstance(root, S3Address):
                 if "s3" in allowed and (prefix := self._allowed_prefix(f"{root}/{name.id}")):

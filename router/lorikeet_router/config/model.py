@@ -132,6 +132,7 @@ class SourceConfig:
 
     hub_token: str | None = field(default=None, repr=False)  # the server's, found for --use-global-hf-token
     quiet_seconds: float = 1.5  # how long an adapter's files must be unchanged to count as a version
+    any_folder: bool = False  # an absolute id may lie outside the roots, for `LLM`'s local caller
 
 
 @dataclass(frozen=True, kw_only=True)

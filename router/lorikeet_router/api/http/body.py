@@ -38,7 +38,7 @@ async def read_json(
         raise UnreadableBodyError(
             408, f"the body didn't arrive in {STALL_SECONDS:g} s; send it again"
         ) from None
-    body = _parse(raw)
+    body = parse_json(raw)
     if not isinstance(body, dict):
         raise InvalidRequestError("the body must be a JSON object")
     return body
@@ -64,7 +64,7 @@ def _check_shape(text: str) -> None:
         raise UnreadableBodyError(413, f"the body may have at most {MOST_PARTS} objects, arrays and fields")
 
 
-def _parse(raw: bytearray) -> object:
+def parse_json(raw: bytes | bytearray) -> object:
     try:
         text = raw.decode(json.detect_encoding(raw), "surrogatepass")  # as json.loads would
         _check_shape(text)
