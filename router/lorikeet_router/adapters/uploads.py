@@ -120,7 +120,7 @@ class Uploads:
                 raise AdapterNotFoundError(f"the upload root has no adapter {adapter_id!r}")
             await store.remove(adapter_id)
             self._resolver.forget_upload(adapter_id)
-            if (named := self._names.get(adapter_id)) is None or _follows_itself(named):
+            if (named := self._names.get(adapter_id)) is None or self._is_the_upload(named):
                 self._registry.forget(adapter_id)
             with suppress(AdapterError):  # this also erases what would be served during an outage
                 await self._resolver.resolve(AdapterName(adapter_id, self._source), fresh=True)
@@ -166,7 +166,7 @@ class Uploads:
 
     async def _require_free(self, adapter_id: str) -> None:
         """Refuse an id under which requests wouldn't get the upload, or that overlaps another adapter's."""
-        if (named := self._names.get(adapter_id)) and (named.frozen or not _follows_itself(named)):
+        if (named := self._names.get(adapter_id)) and (named.frozen or not self._is_the_upload(named)):
             raise ConflictError(
                 f"{adapter_id!r} is a loaded name that would hide the upload; unload it, or choose another id"
             )
@@ -178,6 +178,12 @@ class Uploads:
                     f"{adapter_id!r} would lie inside the adapter {parent!r}; choose another id"
                 )
         await self._holds_adapter(adapter_id)
+
+    def _is_the_upload(self, named: NamedAdapter) -> bool:
+        """Whether a loaded name stands for the upload of the same id."""
+        if named.folder is not None:
+            return str(named.folder) == f"{self._config.sources.adapter_upload_root}/{named.name}"
+        return named.target.id == named.name and named.target.source != "hub"
 
     async def _holds_adapter(self, adapter_id: str) -> bool:
         """Whether the id has an adapter's files. Anything else there is refused, since it would be lost."""
@@ -214,11 +220,6 @@ class Uploads:
             )
         except AdapterError as error:
             raise explain(error, adapter_id) from error
-
-
-def _follows_itself(named: NamedAdapter) -> bool:
-    """Whether the name is only an id that was loaded from the roots."""
-    return named.target.id == named.name and named.folder is None and named.target.source != "hub"
 
 
 def _require_room(size: int, room: int, tenant: Tenant) -> None:

@@ -11,6 +11,7 @@ from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
+from io import FileIO
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote_plus, urlencode
@@ -180,7 +181,8 @@ class S3Client:
         sign = partial(self._sign, method, address.bucket, path, headers, body)
         url, signed = await self._threads.run(sign, seconds)
         signed["Accept-Encoding"] = "identity"
-        async with web.request("S3", method, url, signed, content=body and self._chunks(body)) as response:
+        content = self._chunks(body) if body else None
+        async with web.request("S3", method, url, signed, content=content) as response:
             if not response.is_success:
                 # The body can quote a signed request, so only its code is passed on.
                 found = re.search(rb"<Code>(\w{1,64})</Code>", await response.aread())
@@ -188,7 +190,7 @@ class S3Client:
             yield response
 
     async def _chunks(self, path: Path) -> AsyncGenerator[bytes, None]:
-        file = await self._threads.run(partial(path.open, "rb"))
+        file = await self._threads.run(partial(FileIO, path))
         try:
             while chunk := await self._threads.run(partial(file.read, web.CHUNK_BYTES)):
                 yield chunk
