@@ -4,6 +4,7 @@ Weights and the KV cache are stored in the model's type. All arithmetic is float
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -271,16 +272,28 @@ def sample_row(logits: Tensor, params: SamplingMetadata) -> SamplerOutput:
 
 class ReferenceBackend(HostBackend[Matrix]):
     block_size = BLOCK_SIZE
-    description = "reference"
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, device: str = "cpu") -> None:
         self._dtype = dtype
+        self._device = torch.device(device)
+        self.device = self._device.type
+
+    @property
+    def description(self) -> str:
+        return "reference" if self.device == "cpu" else f"reference ({self._device})"
 
     def pack(self, weight: Tensor) -> Tensor:
-        return weight.to(self._dtype, copy=True)
+        return weight.to(self._device, self._dtype, copy=True)
 
     def pack_quantized(self, weights: Sequence[Quantized]) -> tuple[Matrix, ...]:
-        return tuple(weights)
+        def moved(weight: Quantized) -> Quantized:
+            tensors = {name: value for name, value in vars(weight).items() if isinstance(value, Tensor)}
+            return replace(weight, **{name: value.to(self._device) for name, value in tensors.items()})  # type: ignore[arg-type]
+
+        return tuple(map(moved, weights))
+
+    def pack_vector(self, values: Tensor) -> Tensor:
+        return values.to(self._device, torch.float32, copy=True)
 
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         terms = [term for update in updates.values() for term in update.terms]
@@ -293,7 +306,7 @@ class ReferenceBackend(HostBackend[Matrix]):
             return LowRank(self.pack(term.a), {part: self.pack(b) for part, b in term.b.items()}, term.scale)
 
         def copied(vectors: Mapping[int, Tensor]) -> dict[int, Tensor]:
-            return {part: vector.to(torch.float32, copy=True) for part, vector in vectors.items()}
+            return {part: self.pack_vector(vector) for part, vector in vectors.items()}
 
         return {
             site: Update(tuple(map(packed, update.terms)), copied(update.gains), copied(update.shifts))
@@ -305,7 +318,8 @@ class ReferenceBackend(HostBackend[Matrix]):
 
     def make_cache(self, shape: CacheShape, blocks: int) -> Tensor:
         slots = blocks * BLOCK_SIZE
-        return torch.empty(shape.layers, 2, slots, shape.heads, shape.head_size, dtype=self._dtype)
+        size = (shape.layers, 2, slots, shape.heads, shape.head_size)
+        return torch.empty(size, dtype=self._dtype, device=self._device)
 
     def compile(
         self,
@@ -313,7 +327,11 @@ class ReferenceBackend(HostBackend[Matrix]):
         all_reduce: AllReduce | None = None,
         step_tokens: int | None = 0,
     ) -> CompiledForward:
-        return lambda chunks, sampled=None: torch.cat(forward(ReferenceOps(chunks, all_reduce)))
+        def run(chunks: Sequence[Chunk], sampled: Tensor | None = None) -> Tensor:
+            with self._device:  # the ops' indices and masks are then made there too
+                return torch.cat(forward(ReferenceOps(chunks, all_reduce)))
+
+        return run
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
-        return [sample_row(row, params) for row, params in zip(logits, metadata, strict=True)]
+        return [sample_row(row, params) for row, params in zip(logits.cpu(), metadata, strict=True)]

@@ -43,6 +43,7 @@ class Settings(google.protobuf.message.Message):
     INPUT_TOKENS_FIELD_NUMBER: builtins.int
     ADAPTER_MEMORY_FRACTION_FIELD_NUMBER: builtins.int
     QUANTIZE_FIELD_NUMBER: builtins.int
+    SELF_TEST_FIELD_NUMBER: builtins.int
     model_folder: builtins.str
     socket_path: builtins.str
     """in a folder that the shards share, and remove when they exit"""
@@ -73,6 +74,7 @@ class Settings(google.protobuf.message.Message):
     """of the free memory; used if adapter_memory is unset"""
     quantize: builtins.str
     """"int8", "int4", the format that the checkpoint must have, or empty"""
+    self_test: builtins.bool
     @property
     def graph_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -99,9 +101,10 @@ class Settings(google.protobuf.message.Message):
         input_tokens: builtins.int = ...,
         adapter_memory_fraction: builtins.float | None = ...,
         quantize: builtins.str = ...,
+        self_test: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "cache_tokens", b"cache_tokens", "prefill_tokens", b"prefill_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "shards", b"shards", "socket_path", b"socket_path", "total_tokens", b"total_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "self_test", b"self_test", "shards", b"shards", "socket_path", b"socket_path", "total_tokens", b"total_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_host_memory", b"_adapter_host_memory"]) -> typing.Literal["adapter_host_memory"] | None: ...
     @typing.overload
@@ -114,6 +117,30 @@ class Settings(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_prefill_tokens", b"_prefill_tokens"]) -> typing.Literal["prefill_tokens"] | None: ...
 
 global___Settings = Settings
+
+@typing.final
+class SelfTestReport(google.protobuf.message.Message):
+    """The comparison of the kernels with the reference ops at start-up."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHECKS_FIELD_NUMBER: builtins.int
+    LARGEST_ERROR_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    checks: builtins.int
+    largest_error: builtins.float
+    """a row's largest difference over its largest value"""
+    seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        checks: builtins.int = ...,
+        largest_error: builtins.float = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checks", b"checks", "largest_error", b"largest_error", "seconds", b"seconds"]) -> None: ...
+
+global___SelfTestReport = SelfTestReport
 
 @typing.final
 class MemoryPlan(google.protobuf.message.Message):
@@ -236,6 +263,7 @@ class InfoResponse(google.protobuf.message.Message):
     QUANTIZE_FIELD_NUMBER: builtins.int
     HEAD_COST_FIELD_NUMBER: builtins.int
     DRAFT_ROWS_FIELD_NUMBER: builtins.int
+    SELF_TEST_FIELD_NUMBER: builtins.int
     model_type: builtins.str
     dtype: builtins.str
     device: builtins.str
@@ -262,6 +290,10 @@ class InfoResponse(google.protobuf.message.Message):
     """Drafts fill a step only up to this many rows."""
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def self_test(self) -> global___SelfTestReport:
+        """unset if it was skipped"""
+
     def __init__(
         self,
         *,
@@ -283,8 +315,10 @@ class InfoResponse(google.protobuf.message.Message):
         quantize: builtins.str = ...,
         head_cost: builtins.float = ...,
         draft_rows: builtins.int = ...,
+        self_test: global___SelfTestReport | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "draft_rows", b"draft_rows", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["self_test", b"self_test"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "draft_rows", b"draft_rows", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "self_test", b"self_test", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 

@@ -64,6 +64,9 @@ class HardwareConfig:
 
     device: str = flag("auto", values.DEVICE, "Where the model runs. With auto, on a GPU if there is one")
     kernels: str = flag("auto", values.KERNELS, "The kernel back end. With auto, the one for the device")
+    skip_self_test: bool = flag(
+        False, values.SWITCH, "Don't compare the kernels with the reference ops at start-up"
+    )
     num_shard: int = flag(1, values.SHARDS, "The tensor-parallel size. Each shard is a process with one GPU")
     sharded: bool = flag(False, values.BOOL, "Start a shard on each visible GPU, unless --num-shard is given")
     cuda_memory_fraction: float = flag(1.0, values.FRACTION, "The share of each GPU's memory to use")

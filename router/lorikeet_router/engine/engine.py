@@ -24,6 +24,7 @@ from lorikeet_router.engine.interface import (
     PauseMode,
     Pooling,
     SampledToken,
+    SelfTestResult,
 )
 from lorikeet_router.engine.messages import limits_of
 from lorikeet_router.engine.shard_client import AdapterTransfers, ShardLostError, Shards
@@ -57,6 +58,7 @@ class Engine:
         speculate: int = 0,
         observer: Observer | None = None,
     ) -> None:
+        tested = SelfTestResult(info.self_test.checks, info.self_test.largest_error, info.self_test.seconds)
         self.info = ModelInfo(
             model_type=info.model_type,
             dtype=info.dtype,
@@ -69,6 +71,7 @@ class Engine:
             block_size=info.block_size,
             block_count=info.block_count,
             adapter_memory=info.adapter_memory,
+            self_test=tested if tested.checks else None,
         )
         self.healthy = True
         self.has_generated = False

@@ -127,6 +127,12 @@ class SampledToken(NamedTuple):
     finish: Literal["length", "eos_token"] | None = None  # set on a job's last token
 
 
+class SelfTestResult(NamedTuple):
+    checks: int
+    largest_error: float
+    seconds: float
+
+
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
     """What the shard reports about itself and its model."""
@@ -142,6 +148,7 @@ class ModelInfo:
     block_count: int
     adapter_memory: int  # bytes
     quantize: str = ""  # as in "int4 from gptq"
+    self_test: SelfTestResult | None = None  # None if it was skipped
 
 
 class TokenStream(Protocol):

@@ -104,6 +104,8 @@ class Shards:
         infos = await self._with_timeout(stub.Info(messages.InfoRequest()) for stub in self._stubs)
         infos[0].block_count = min(info.block_count for info in infos)
         infos[0].adapter_memory = min(info.adapter_memory for info in infos)
+        if infos[0].HasField("self_test"):
+            infos[0].self_test.largest_error = max(info.self_test.largest_error for info in infos)
         return infos[0]
 
     async def check_adapter(self, folder: Path, blend: Blend | None = None) -> AdapterTraits:

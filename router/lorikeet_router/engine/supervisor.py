@@ -78,6 +78,8 @@ class Supervisor:
         try:
             with reserved_descriptors():
                 info = await shards.info()
+            if info.HasField("self_test"):  # it has passed again, but took another time
+                info.self_test.CopyFrom(self._info.self_test)
             if info != self._info:
                 raise LaunchError(
                     f"the new shard, on {info.kernels}, differs from the old; check the devices"

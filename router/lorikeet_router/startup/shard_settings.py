@@ -24,6 +24,7 @@ def shard_settings(config: RuntimeConfig, folder: Path) -> shard_pb2.Settings:
         quantize=model.quantize or "",
         device=hardware.device,
         kernels=hardware.kernels,
+        self_test=not hardware.skip_self_test,
         cache_tokens=limits.max_batch_total_tokens or None,
         total_tokens=limits.max_total_tokens,
         input_tokens=limits.max_input_tokens,

@@ -38,7 +38,7 @@ class TpGroup:
             distributed.all_reduce(partial)
             return
         # gloo's all_reduce adds in an order that depends on the size, and so on the batch.
-        first, *others = self._all_gather(partial).float()
+        first, *others = self.all_gather(partial).float()
         for other in others:
             first += other
         partial.copy_(first)
@@ -66,12 +66,12 @@ class TpGroup:
         partition, forward = self._partition, self.with_local_tokens(forward)
 
         def run(chunks: Sequence[Chunk], sampled: Tensor | None = None) -> Tensor:
-            parts = self._all_gather(forward(chunks, sampled)[:, : partition.tokens_per_rank])
+            parts = self.all_gather(forward(chunks, sampled)[:, : partition.tokens_per_rank])
             return parts.transpose(0, 1).flatten(1)[:, : partition.max_vocab_size].contiguous()
 
         return run
 
-    def _all_gather(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
         """Every rank's `part`, as [ranks, *part.shape]."""
         parts = part.new_empty(self._partition.world_size, *part.shape)
         if len(part):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.interface import Backend, Norm, Projection, Rotary
-from lorikeet_kernels.quantized import Bits, quantize_parts
+from lorikeet_kernels.quantized import Bits, Quantized, quantize_parts
 from lorikeet_server.checkpoint.precision import Precision
 from lorikeet_server.checkpoint.reader import Checkpoint
 from lorikeet_server.model.rotary import RotarySpec, frequencies_of
@@ -34,7 +34,11 @@ class Weights:
 
 
 def load_weights(
-    checkpoint: Checkpoint, precision: Precision, backend: Backend[Any, Any], advance: Callable[[int], object]
+    checkpoint: Checkpoint,
+    precision: Precision,
+    backend: Backend[Any, Any],
+    advance: Callable[[int], object],
+    before_packing: Callable[[ProjectionSpec, Sequence[Tensor | Quantized]], object] = lambda *_: None,
 ) -> Weights:
     """Read only this rank's slices. `advance` is told how many parameters each read brought."""
     partition, spec = precision.partition, precision.partition.spec
@@ -44,10 +48,15 @@ def load_weights(
         advance(tensor.numel())
         return tensor
 
-    def pack(weights: Sequence[Tensor], bits: Bits | None) -> tuple[Any, ...]:
+    def pack(parts: ProjectionSpec, weights: Sequence[Tensor], bits: Bits | None) -> tuple[Any, ...]:
         if bits is None:
+            before_packing(parts, weights)
             return backend.pack_parts(weights)
-        return backend.pack_quantized(quantize_parts([weight.to(backend.device) for weight in weights], bits))
+        return pack_codes(parts, quantize_parts([weight.to(backend.device) for weight in weights], bits))
+
+    def pack_codes(parts: ProjectionSpec, weights: Sequence[Quantized]) -> tuple[Any, ...]:
+        before_packing(parts, weights)
+        return backend.pack_quantized(weights)
 
     def load_norm(norm: NormSpec) -> Norm:
         weight = backend.pack_vector(read(norm, "weight").float() + spec.family.norm_offset)
@@ -62,17 +71,19 @@ def load_weights(
         if plan := precision.kept.get(parts):
             kept = [checkpoint.read_codes(part, partition, plan) for part in parts]
             advance(plan.in_features * sum(len(each.codes) for each in kept))
-            return Projection(parts[0].site, backend.pack_quantized(kept), biases)
+            return Projection(parts[0].site, pack_codes(parts, kept), biases)
         return Projection(
-            parts[0].site, pack([read(part, "weight") for part in parts], precision.bits), biases
+            parts[0].site, pack(parts, [read(part, "weight") for part in parts], precision.bits), biases
         )
 
     # A tied checkpoint may hold either table or both. As in transformers, two that differ are both used.
     table = partition.pad_vocab(read(spec.embedding, "weight").T)
     head_table = table if checkpoint.has_one_table else partition.pad_vocab(read(spec.head, "weight"))
-    embedding = backend.pack(table)
+    (embedding,) = pack((spec.embedding,), [table], None)
     tied = not precision.head_bits and (head_table is table or torch.equal(table, head_table))
-    head = (embedding,) if tied else pack([head_table], precision.head_bits)
+    if tied:
+        before_packing((spec.head,), [table])
+    head = (embedding,) if tied else pack((spec.head,), [head_table], precision.head_bits)
     del table, head_table
     head_bias = backend.pack_vector(partition.pad_vocab(read(spec.head, "bias"))) if spec.head.bias else None
     positions = backend.pack(checkpoint.read_positions()) if spec.family.learned_positions else None

@@ -39,6 +39,7 @@ class CompiledModel:
         for shape, layers in partition.cache_groups():
             cache = backend.make_cache(shape, blocks)
             caches |= {layer: (cache, index) for index, layer in enumerate(layers)}
+        self.caches, self.block_count = caches, blocks
         run_body, run_head = partial(body, spec, weights, caches), partial(head, spec, weights)
         rows = self._rows = list[Tensor]()
 

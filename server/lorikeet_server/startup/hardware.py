@@ -40,12 +40,13 @@ class Hardware:
 
 
 def choose_hardware(settings: Settings) -> Hardware:
-    if settings.device == "cuda" and settings.kernels in ("cpu", "reference"):
-        raise RefusalError(
-            f"the {settings.kernels} kernels don't run on a GPU; leave out --kernels or --device"
-        )
+    if settings.device == "cuda" and settings.kernels == "cpu":
+        raise RefusalError("the cpu kernels don't run on a GPU; leave out --kernels or --device")
     # With native kernels torch only converts weights, and threads of its own would fight theirs.
     torch.set_num_threads(_threads(settings) if settings.kernels == "reference" else 1)
+    has_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
+    if has_gpu and settings.kernels == "reference":
+        return _reference_on_gpu(settings)
     if settings.device == "cuda" or settings.kernels == "gpu":
         return _gpu(settings)
     if settings.device == settings.kernels == "auto":
@@ -118,12 +119,44 @@ def _gpu(settings: Settings) -> Hardware:
     )
 
 
-def _gpu_device(settings: Settings) -> "Device":
+def _reference_on_gpu(settings: Settings) -> Hardware:
+    """Plain PyTorch on a GPU, which needs neither Triton nor CUDA graphs."""
+    _count_gpus(settings)
+    torch.cuda.set_device(settings.rank)
+    torch.set_float32_matmul_precision("highest")
+    dtype: torch.dtype = getattr(torch, settings.dtype)
+
+    def free_on_device() -> int:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(settings.rank)
+        return max(0, free - int((1 - settings.cuda_memory_fraction) * total))
+
+    return Hardware(
+        ReferenceBackend(dtype, f"cuda:{settings.rank}"),
+        dtype,
+        free_memory=free_on_device,
+        cache_share=0.4,  # a step holds a matrix and a chunk's attention scores in float32
+        step_operations=2e12,
+        step_tokens=(128, 256),
+        draft_rows=16,
+    )
+
+
+def _count_gpus(settings: Settings) -> int:
     gpus = torch.cuda.device_count() if settings.device != "cpu" and torch.cuda.is_available() else 0
     if not gpus and settings.device == "cuda":
         raise RefusalError(
             "torch finds no GPU; install its CUDA build and NVIDIA's driver, or use --device cpu"
         )
+    if 0 < gpus < settings.shards:
+        raise RefusalError(
+            f"{settings.shards} shards need a GPU each, and torch finds {gpus}; lower --num-shard"
+        )
+    return gpus
+
+
+def _gpu_device(settings: Settings) -> "Device":
+    gpus = _count_gpus(settings)
     try:
         from lorikeet_kernels.gpu.kernels.numerics import INTERPRETED
     except ModuleNotFoundError as error:
@@ -142,10 +175,6 @@ def _gpu_device(settings: Settings) -> "Device":
     if INTERPRETED:
         raise RefusalError(
             "Triton's interpreter can't drive a GPU; unset TRITON_INTERPRET, or use --device cpu"
-        )
-    if gpus < settings.shards:
-        raise RefusalError(
-            f"{settings.shards} shards need a GPU each, and torch finds {gpus}; lower --num-shard"
         )
     if torch.cuda.get_device_capability(settings.rank) < _OLDEST_GPU:
         name = torch.cuda.get_device_name(settings.rank)

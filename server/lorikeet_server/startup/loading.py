@@ -1,12 +1,13 @@
-"""Loads a shard's model: plan the memory, read the weights, warm up, and allocate the KV cache."""
+"""Loads a shard's model: plan the memory, read the weights, warm up, allocate the KV cache, and test."""
 
 import logging
+import time
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from lorikeet_proto.shard_pb2 import InfoResponse, MemoryPlan, Settings
+from lorikeet_proto.shard_pb2 import InfoResponse, MemoryPlan, SelfTestReport, Settings
 from lorikeet_server.checkpoint.precision import Precision, choose_precision
 from lorikeet_server.checkpoint.reader import open_checkpoint
 from lorikeet_server.distributed.partition import Partition
@@ -16,6 +17,7 @@ from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.rotary import RopeOverride
 from lorikeet_server.model.weights import load_weights
 from lorikeet_server.runner.compiled_model import CompiledModel, LoadedModel
+from lorikeet_server.runner.self_test import ReferenceWeights, SelfTest
 from lorikeet_server.runner.warm_up import warm_up
 from lorikeet_server.startup.hardware import Hardware, choose_hardware
 from lorikeet_server.startup.memory import plan_memory
@@ -35,6 +37,8 @@ def load_model(settings: Settings) -> LoadedModel:
     _require_context(settings, partition.spec.context_length)
     hardware = choose_hardware(settings)
     backend, ranks = hardware.backend, partition.world_size
+    is_tested = settings.self_test and settings.kernels != "reference"
+    plain = ReferenceWeights(partition) if is_tested else None
     with open_checkpoint(folder, partition.spec) as checkpoint:
         precision = choose_precision(partition, settings.quantize, checkpoint)
         plan_with = partial(plan_memory, settings, hardware, precision, hardware.free_memory())
@@ -42,7 +46,8 @@ def load_model(settings: Settings) -> LoadedModel:
         # Ranks meet only now: one that had begun to load would leave the others less free memory to see.
         group = TpGroup(partition, backend.device, Path(settings.socket_path).parent) if ranks > 1 else None
         with progress("Loading the weights", checkpoint.parameters // ranks, partition.rank == 0) as advance:
-            weights = load_weights(checkpoint, precision, backend, advance)
+            keep = plain.keep if plain else lambda *_: None
+            weights = load_weights(checkpoint, precision, backend, advance, keep)
 
     def compile_with(blocks: int) -> CompiledModel:
         step_tokens = _step_tokens(settings, hardware, partition)
@@ -64,6 +69,12 @@ def load_model(settings: Settings) -> LoadedModel:
             "lower --max-batch-prefill-tokens, --max-batch-size or --cuda-memory-fraction"
         ) from error
     info = model_info(settings, hardware, precision, plan)
+    if plain is not None:
+        began, has_graphs = time.perf_counter(), hardware.measure is not None and bool(settings.graph_sizes)
+        errors = SelfTest(partition, backend, hardware.dtype, weights, plain, compiled).run(group, has_graphs)
+        info.self_test.CopyFrom(
+            SelfTestReport(checks=len(errors), largest_error=max(errors), seconds=time.perf_counter() - began)
+        )
     return LoadedModel(folder, partition, backend, compiled, info, hardware.host_tier_bytes)
 
 

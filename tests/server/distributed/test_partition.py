@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -50,6 +51,18 @@ def start(folder, kernels, count, tmp_path):
         Shard(folder, kernels, device="cpu", shards=count, rank=rank, socket_path=socket)
         for rank in range(count)
     ]
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_self_test_checks_the_collectives(llama, tmp_path, monkeypatch, is_faulty):
+    exchange, socket = Exchange(2, monkeypatch), str(tmp_path / "shard")
+    if is_faulty:
+        monkeypatch.setattr(tp_group.TpGroup, "all_reduce", lambda *_: None)
+    with pytest.raises(RefusalError, match="all-reduce") if is_faulty else nullcontext():
+        shards = exchange.each(
+            lambda rank: Shard(llama, shards=2, rank=rank, socket_path=socket, self_test=True)
+        )
+        assert all(0 < shard.model.info.self_test.largest_error < 1e-4 for shard in shards)
 
 
 MODELS = {

@@ -27,6 +27,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
         monkeypatch.setattr(device, "Cuda", lambda index: opened.append(index) or device.Interpreter())
+        monkeypatch.setattr(torch.cuda, "set_device", opened.append)
         monkeypatch.setattr(numerics, "INTERPRETED", interpreted)
         return opened
 
@@ -47,7 +48,8 @@ def choose(device="auto", kernels="auto", **others):
         (2, {"shards": 2, "rank": 1}, "gpu", [1]),
         (1, {"device": "cpu"}, "cpu", []),
         (1, {"kernels": "cpu"}, "cpu", []),
-        (1, {"kernels": "reference"}, "reference", []),
+        (1, {"kernels": "reference"}, "reference", [0]),
+        (1, {"kernels": "reference", "device": "cpu"}, "reference", []),
     ],
     ids=str,
 )

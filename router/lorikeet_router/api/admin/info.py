@@ -1,5 +1,7 @@
 """GET /info: the model and the limits."""
 
+from typing import cast
+
 from starlette.responses import JSONResponse, Response
 from typing_extensions import TypedDict
 
@@ -8,6 +10,14 @@ from lorikeet_router.api.http.route import Route
 from lorikeet_router.config import VERSION, ServerConfig
 from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.text.tokenizer_pool import TOKENIZER_THREADS
+
+
+class SelfTest(TypedDict):
+    """The start-up comparison of the kernels with the reference ops."""
+
+    checks: int
+    largest_error: float
+    seconds: float
 
 
 class Info(TypedDict):
@@ -20,6 +30,7 @@ class Info(TypedDict):
     model_pipeline_tag: str
     quantize: str | None
     kernels: str
+    self_test: SelfTest | None
     has_chat_template: bool
     steps_outgrowing_graphs: int
     max_concurrent_requests: int
@@ -52,6 +63,7 @@ def server_info(server: ServerConfig, runtime: ModelRuntime) -> Info:
         "model_pipeline_tag": "text-generation",
         "quantize": model.quantize or None,
         "kernels": model.kernels,
+        "self_test": model.self_test and cast("SelfTest", model.self_test._asdict()),
         "has_chat_template": runtime.tokenizer.chat_template is not None,
         "steps_outgrowing_graphs": engine.eager_fallbacks,
         "max_concurrent_requests": server.network.max_concurrent_requests,

@@ -1,0 +1,346 @@
+"""Compares the fast back end with the reference ops at start-up, on the real device and the model's shapes.
+
+Each op gets the same random rows on both back ends, so that a mismatch names one op. The matrices are the
+model's own, and attention writes to the real KV cache. The reference runs on the host.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorikeet_kernels.interface import (
+    Activation,
+    Attention,
+    Backend,
+    Chunk,
+    LowRank,
+    Norm,
+    Ops,
+    Projection,
+    SamplingMetadata,
+    Update,
+)
+from lorikeet_kernels.quantized import Quantized
+from lorikeet_kernels.reference import Matrix, ReferenceBackend
+from lorikeet_server.distributed.partition import Partition
+from lorikeet_server.distributed.tp_group import TpGroup
+from lorikeet_server.errors import RefusalError
+from lorikeet_server.model.spec import LayerSpec, ProjectionSpec
+from lorikeet_server.model.weights import Weights
+from lorikeet_server.runner.compiled_model import CompiledModel
+
+# An error is a row's largest difference over its largest value. Rounding to 16 bits or to int8 gives up to
+# about 0.02, and a wrong kernel about 1. A whole pass adds up the rounding of all layers.
+_FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE, _WHOLE_PASS_FACTOR = 2e-3, 0.06, 3
+_RANKS = (16, 3, 40)
+# Each sequence's prompt length, adapter and blocks, in which -1 is the pool's last.
+_SEQUENCES = ((35, 0, (-1, 0, 1)), (1, 1, (2,)), (3, 2, (3,)), (2, None, (4,)))
+_BLOCKS = 6
+_VOCAB_SAMPLE = 256  # rows of the embedding and the head that the reference keeps
+_SAMPLERS = (
+    SamplingMetadata(top_n=3),
+    SamplingMetadata(temperature=0.8, top_k=20, draw=0.6),
+    SamplingMetadata(temperature=1.2, top_p=0.7, draw=0.3, repetition_penalty=1.3, history=(0, 2, 2)),
+)
+
+
+class ReferenceWeights:
+    """Keeps plain copies of the first projection of each shape while the model loads."""
+
+    def __init__(self, partition: Partition) -> None:
+        self._partition = partition
+        self._kinds: set[object] = set()
+        self.kept: dict[ProjectionSpec, tuple[Matrix, ...]] = {}
+        count = len(partition.tokens)
+        self.vocab_rows = torch.linspace(0, count - 1, min(count, _VOCAB_SAMPLE)).long()
+
+    def keep(self, parts: ProjectionSpec, weights: Sequence[Matrix]) -> None:
+        kind = parts[0].name, *map(self._partition.shape, parts), getattr(weights[0], "bits", None)
+        if kind not in self._kinds:
+            self._kinds.add(kind)
+            rows = self.vocab_rows if parts[0].layer is None else slice(None)
+            self.kept[parts] = tuple(_on_host(weight, rows) for weight in weights)
+
+
+def _on_host(weight: Matrix, rows: Tensor | slice) -> Matrix:
+    if isinstance(weight, Quantized):
+        own = {name: getattr(weight, name).cpu()[rows] for name in ("codes", "scales", "zeros")}
+        return replace(weight, **own, order=None if weight.order is None else weight.order.cpu())
+    return weight[rows].clone()
+
+
+@dataclass
+class _Side:
+    """One back end's operands. The reference has only a sample of the vocabulary, and a small cache."""
+
+    backend: Backend[Any, Any]
+    dtype: torch.dtype  # of rows outside the residual stream
+    matrices: Mapping[ProjectionSpec, tuple[Any, ...]]
+    caches: Mapping[int, tuple[object, int]]  # by layer
+    block_count: int
+    tokens: Sequence[int]
+    adapters: Sequence[Any]
+
+    def steps(self) -> list[list[Chunk]]:
+        """A step that prefills each sequence, and one that decodes them."""
+        prefill, decode = [], []
+        for at, (length, number, blocks) in enumerate(_SEQUENCES):
+            adapter = None if number is None else self.adapters[number]
+            table = [block % self.block_count for block in blocks]
+            *prompt, last = (
+                self.tokens[-1 - 7 * (at + each) % len(self.tokens)] for each in range(length + 1)
+            )
+            prefill.append(Chunk(prompt, 0, table, adapter, 1))
+            decode.append(Chunk([last], length, table, adapter, 1))
+        return [prefill, decode]
+
+
+class _Operands:
+    """Random inputs for one run of an op. Both back ends draw the same, in the same order."""
+
+    def __init__(self, side: _Side, ops: Ops[Any, Any, Any], read: Callable[[int, int], Tensor]) -> None:
+        self.side, self.ops, self._read = side, ops, read
+        self._inputs: list[object] = []  # the cpu back end reuses the memory of rows that are dropped
+
+    def rows(self, width: int, residual: bool = False) -> Any:
+        dtype, number = torch.float32 if residual else self.side.dtype, len(self._inputs)
+        read = self._read  # a callback that held `self` would keep the cpu back end's program for good
+        self._inputs.append(self.ops.external_input(width, lambda: read(number, width).to(dtype)))
+        return self._inputs[-1]
+
+
+Case = Callable[[_Operands], Any]
+
+
+class SelfTest:
+    def __init__(
+        self,
+        partition: Partition,
+        backend: Backend[Any, Any],
+        dtype: torch.dtype,
+        weights: Weights,
+        plain: ReferenceWeights,
+        model: CompiledModel,
+    ) -> None:
+        self._partition, self._backend, self._dtype = partition, backend, dtype
+        self._weights, self._plain, self._model = weights, plain, model
+        self._generator = torch.Generator().manual_seed(0)
+        is_quantized = any(isinstance(kept[0], Quantized) for kept in plain.kept.values())
+        is_exact = dtype == torch.float32 and not is_quantized
+        self._tolerance = _FLOAT32_TOLERANCE if is_exact else _ROUNDED_TOLERANCE
+        # The last layer of each kind, since the end of the cache is where an offset overflows.
+        self._layers = {layer: index for index, layer in enumerate(partition.spec.layers)}
+        self._errors: list[float] = []
+
+    def run(self, group: TpGroup | None, has_graphs: bool) -> list[float]:
+        """Return the error of each check. Raises RefusalError at the first that is too large."""
+        fast, reference = self._sides()
+        for name, case, columns in self._cases():
+            results = zip(self._results(fast, case), self._results(reference, case), strict=True)
+            for step, (found, expected) in zip(("prefill", "decode"), results, strict=True):
+                self._compare(f"{name} in a {step} step", found[:, columns], expected, self._tolerance)
+        self._check_sampler(reference.backend)
+        if group is not None:
+            self._check_collectives(group)
+        if has_graphs and self._model.block_count >= _BLOCKS:
+            self._check_graphs(fast)
+        return self._errors
+
+    def _sides(self) -> tuple[_Side, _Side]:
+        backend, reference, plain = self._backend, ReferenceBackend(self._dtype), self._plain
+        matrices = {parts: self._packed(parts) for parts in plain.kept}
+        rounded = {
+            parts: tuple(each.to(self._dtype).float() if isinstance(each, Tensor) else each for each in kept)
+            for parts, kept in plain.kept.items()
+        }
+        scales = {parts: _magnitude(kept[0]) for parts, kept in rounded.items()}
+        adapters = [
+            {parts: self._lora(parts, rank, scales[parts]) for parts in plain.kept} for rank in _RANKS
+        ]
+
+        def caches_of(owner: Backend[Any, Any]) -> dict[int, tuple[object, int]]:
+            groups = self._partition.cache_groups()
+            return {
+                index: (owner.make_cache(replace(shape, layers=1), _BLOCKS), 0)
+                for shape, layers in groups
+                for index in set(layers) & set(self._layers.values())
+            }
+
+        def loaded(owner: Backend[Any, Any], cut: bool) -> list[Any]:
+            updates = (
+                {
+                    parts[0].site: Update((self._cut(parts, term) if cut else term,))
+                    for parts, term in each.items()
+                }
+                for each in adapters
+            )
+            return [owner.upload_adapter(owner.pack_adapter(each)) for each in updates]
+
+        blocks, tokens = self._model.block_count, plain.vocab_rows.tolist()
+        caches = self._model.caches if blocks >= _BLOCKS else caches_of(backend)
+        return (
+            _Side(
+                backend, self._dtype, matrices, caches, max(blocks, _BLOCKS), tokens, loaded(backend, False)
+            ),
+            _Side(
+                reference,
+                torch.float32,
+                rounded,
+                caches_of(reference),
+                _BLOCKS,
+                range(len(tokens)),
+                loaded(reference, True),
+            ),
+        )
+
+    def _packed(self, parts: ProjectionSpec) -> tuple[Any, ...]:
+        first, weights = parts[0], self._weights
+        if first.layer is None:
+            return weights.head.weights if first.name == "head" else (weights.embedding,)
+        projections = weights.layers[first.layer].projections.values()
+        return next(each.weights for each in projections if each.site == first.site)
+
+    def _lora(self, parts: ProjectionSpec, rank: int, magnitude: float) -> LowRank:
+        """A term whose update is about half as large as the weights."""
+        shapes = [self._partition.shape(part) for part in parts]
+        rank = rank if parts[0].layer is not None else min(rank, 4)  # the vocabulary makes these costly
+        b = {part: self._random(out_features, rank) for part, (out_features, _) in enumerate(shapes)}
+        return LowRank(self._random(rank, shapes[0][1]), b, 0.5 * magnitude / rank**0.5)
+
+    def _cut(self, parts: ProjectionSpec, term: LowRank) -> LowRank:
+        """The term for the reference's sample of the vocabulary."""
+        rows = self._plain.vocab_rows
+        if parts[0].name == "embedding":
+            return replace(term, a=term.a[:, rows])
+        return replace(term, b={0: term.b[0][rows]}) if parts[0].name == "head" else term
+
+    def _cases(self) -> Iterator[tuple[str, Case, Tensor | slice]]:
+        """Each op's name, a pass that runs it, and the columns of its result that the reference has."""
+        spec, everything = self._partition.spec, slice(None)
+        hidden = spec.hidden_size
+        weight, bias = 1 + self._random(2, hidden) / 8
+
+        def norm(given: _Operands, width: int = hidden) -> Norm:
+            pack = given.side.backend.pack_vector
+            shift = pack(bias[:width] - 1) if spec.family.layer_norm else None
+            return Norm(pack(weight[:width]), spec.norm_epsilon, shift)
+
+        def projection(given: _Operands, parts: ProjectionSpec) -> Projection[Any]:
+            sizes = [
+                self._partition.shape(part)[0] if part.bias and part.layer is not None else 0
+                for part in parts
+            ]
+            pack = given.side.backend.pack_vector
+            biases = tuple(pack(torch.arange(size).cos() / 8) if size else None for size in sizes)
+            return Projection(parts[0].site, given.side.matrices[parts], biases)
+
+        def linear(given: _Operands, parts: ProjectionSpec) -> Any:
+            ops, first, x = given.ops, parts[0], given.rows(hidden, residual=True)
+            if first.name == "embedding":
+                return ops.embed(given.side.matrices[parts][0], 1.0, first.site)
+            if first.layer is None:
+                return ops.linear(ops.keep_outputs(x), norm(given), projection(given, parts))[0]
+            if first.split == "row":
+                return ops.linear_residual(
+                    x, given.rows(self._partition.shape(first)[1]), projection(given, parts)
+                )
+            activation = Activation(spec.layers[first.layer].feed_forward.activation)
+            return ops.linear_activation(x, norm(given), projection(given, parts), activation)
+
+        def one_part(given: _Operands, parts: ProjectionSpec, part: int) -> Any:
+            return given.ops.linear(given.rows(hidden, residual=True), norm(given), projection(given, parts))[
+                part
+            ]
+
+        def attend(given: _Operands, layer: LayerSpec, index: int) -> Any:
+            mixer, angles = layer.mixer, None
+            q, k, v = (given.rows(self._partition.shape(spec.linears[index, name])[0]) for name in "qkv")
+            if mixer.rotary is not None:
+                rotary = self._weights.rotaries[mixer.rotary]
+                frequencies = given.side.backend.pack_vector(rotary.frequencies.cpu())
+                angles = given.ops.rotary_angles(replace(rotary, frequencies=frequencies))
+            attention = Attention(*given.side.caches[index], mixer.scale, mixer.window, mixer.softcap)
+            return given.ops.attend(q, k, v, angles, attention)
+
+        yield (
+            "normalize",
+            lambda given: given.ops.normalize(given.rows(hidden, True), norm(given)),
+            everything,
+        )
+        for parts in self._plain.kept:
+            if parts[0].heads:
+                for part, each in enumerate(parts):
+                    yield f"{each.name} with LoRA", partial(one_part, parts=parts, part=part), everything
+            else:
+                name = "/".join(part.name for part in parts)
+                columns = self._plain.vocab_rows if name == "head" else everything
+                yield f"{name} with LoRA", partial(linear, parts=parts), columns
+        for layer, index in self._layers.items():
+            yield "attention", partial(attend, layer=layer, index=index), everything
+
+    def _results(self, side: _Side, case: Case) -> Iterator[Tensor]:
+        def read(number: int, width: int) -> Tensor:
+            count = sum(len(chunk.tokens) for chunk in chunks)
+            rows = torch.randn(count, width, generator=torch.Generator().manual_seed(number + count))
+            return side.backend.pack_vector(rows.to(self._dtype))
+
+        run = side.backend.compile(lambda ops: case(_Operands(side, ops, read)), step_tokens=None)
+        for chunks in side.steps():
+            yield run(chunks).to("cpu", torch.float32, copy=True)
+
+    def _check_sampler(self, reference: Backend[Any, Any]) -> None:
+        # A few tokens have all the probability, so that rounding can't move a draw to its neighbour.
+        logits = self._random(len(_SAMPLERS), self._partition.max_vocab_size) / 2
+        logits[:, :: max(1, logits.shape[1] // 32)] += 24
+        found = self._backend.sample(self._backend.pack_vector(logits.clone()), _SAMPLERS)
+        for ours, expected in zip(found, reference.sample(logits, _SAMPLERS), strict=True):
+            is_same = ours.token == expected.token and list(ours.top_ids) == list(expected.top_ids)
+            self._judge(
+                "the sampler", abs(ours.logprob - expected.logprob) if is_same else 1.0, _FLOAT32_TOLERANCE
+            )
+
+    def _check_collectives(self, group: TpGroup) -> None:
+        rank, ranks = self._partition.rank, self._partition.world_size
+        every = torch.arange(ranks * 4 * self._partition.spec.hidden_size).cos().view(ranks, 4, -1)
+        mine = self._backend.pack_vector(every[rank].clone()).to(self._dtype)
+        self._compare("all-gather", group.all_gather(mine).flatten(1), every.flatten(1), self._tolerance)
+        group.all_reduce(mine)
+        self._compare("all-reduce", mine, every.sum(0), self._tolerance)
+
+    def _check_graphs(self, fast: _Side) -> None:
+        """Replay the serving graphs, with adapters that were loaded after their capture."""
+        tokens = range(min(self._partition.spec.vocab_size, _VOCAB_SAMPLE))  # the same on every rank
+        for step, chunks in zip(("prefill", "decode"), replace(fast, tokens=tokens).steps(), strict=True):
+            replayed = self._model.forward(chunks).to("cpu", copy=True)
+            rows = torch.split(self._model.body(chunks), 1)
+            eager = self._model.logits(
+                [(row, chunk.adapter) for row, chunk in zip(rows, chunks, strict=True)]
+            )
+            tolerance = _WHOLE_PASS_FACTOR * self._tolerance
+            self._compare(f"the CUDA graph of a {step} step", replayed, eager, tolerance)
+
+    def _compare(self, name: str, found: Tensor, expected: Tensor, tolerance: float) -> None:
+        found, expected = found.cpu().float(), expected.cpu().float()
+        errors = (found - expected).abs().amax(1) / expected.abs().amax(1).clamp(min=1e-12)
+        self._judge(name, float(errors.max()), tolerance)
+
+    def _judge(self, name: str, error: float, tolerance: float) -> None:
+        if not error <= tolerance:  # NaN fails too
+            raise RefusalError(
+                f"the self-test failed: {name} is off by {error:.2g} on {self._backend.description}, where "
+                f"rounding explains {tolerance:g}; serve with --kernels reference, and report this line"
+            )
+        self._errors.append(error)
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+
+def _magnitude(weight: Matrix) -> float:
+    """The root mean square of a sample of the weights."""
+    sample = _on_host(weight, slice(64))
+    return float((sample.floats() if isinstance(sample, Quantized) else sample).square().mean().sqrt())

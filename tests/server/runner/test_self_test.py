@@ -1,0 +1,147 @@
+"""The self-test at start-up passes sound kernels, and refuses each planted fault."""
+
+import importlib
+from dataclasses import replace
+
+import pytest
+import torch
+
+from lorikeet_kernels.interface import Chunk, LowRank, Update
+from lorikeet_kernels.reference import ReferenceBackend
+from lorikeet_server.checkpoint.precision import choose_precision
+from lorikeet_server.checkpoint.reader import open_checkpoint
+from lorikeet_server.distributed.partition import Partition
+from lorikeet_server.errors import RefusalError
+from lorikeet_server.model.config import read_spec
+from lorikeet_server.model.weights import load_weights
+from lorikeet_server.runner.compiled_model import CompiledModel
+from tests.support.quantized_models import WIDE
+from tests.support.shard_rig import KERNELS, Shard
+from tests.support.tiny_models import write_model
+
+FAST = [name for name in KERNELS if name != "reference"]
+CLASSES = {
+    "cpu": {"ops": "cpu.recorder.Recorder", "backend": "cpu.backend.CpuBackend"},
+    "gpu": {"ops": "gpu.ops.GpuOps", "backend": "gpu.backend.GpuBackend"},
+}
+
+
+def report(folder, kernels, **settings):
+    return Shard(folder, kernels, self_test=True, **{"graph_sizes": []} | settings).model.info.self_test
+
+
+@pytest.mark.parametrize("family", ["phi3", "phi", "gpt2", "gemma2", "qwen3"])
+@pytest.mark.parametrize(("dtype", "most"), [("float32", 1e-4), ("bfloat16", 0.03)])
+def test_sound_kernels_pass(tmp_path, family, dtype, most):
+    found = report(write_model(tmp_path, family), "cpu", dtype=dtype)
+    assert found.checks > 20 and 0 < found.largest_error < most
+
+
+@pytest.mark.parametrize(("kernels", "quantize"), [("cpu", "int8"), *((name, "int4") for name in FAST)])
+def test_sound_quantised_kernels_pass(tmp_path, kernels, quantize):
+    assert 0 < report(write_model(tmp_path, "llama", **WIDE), kernels, quantize=quantize).largest_error < 0.04
+
+
+def test_it_needs_no_room_in_the_cache_and_can_be_skipped(phi3):
+    assert report(phi3, "cpu", cache_tokens=16).checks > 20
+    assert not Shard(phi3, "cpu").model.info.HasField("self_test")
+
+
+def with_changed(position, change):
+    def fault(sound):
+        def faulty(*arguments, **keywords):
+            arguments = list(arguments)
+            arguments[position] = change(arguments[position])
+            return sound(*arguments, **keywords)
+
+        return faulty
+
+    return fault
+
+
+def without_rank(rank):
+    return lambda updates: {site: one for site, one in updates.items() if len(one.terms[0].a) != rank}
+
+
+def on_steps(change):
+    """A fault in the chunks that a compiled pass is given."""
+
+    def fault(compile_pass):
+        def faulty(*arguments, **keywords):
+            run = compile_pass(*arguments, **keywords)
+            return lambda chunks, *rest: run(change(chunks), *rest)
+
+        return faulty
+
+    return fault
+
+
+def forgetful_decodes(chunks):
+    return [
+        one._replace(position=max(0, one.position - 1)) if len(one.tokens) == 1 else one for one in chunks
+    ]
+
+
+def wrapped_blocks(chunks):
+    """As an offset that overflows: the pool's last block is another's."""
+    return [one._replace(blocks=[block % 63 for block in one.blocks]) for one in chunks]
+
+
+FAULTS = {
+    "normalize": ("ops", "normalize", with_changed(2, lambda norm: replace(norm, epsilon=1.0))),
+    "gate/up": ("ops", "linear_activation", with_changed(4, lambda _: type(_)("cap", 0.5))),
+    "o with": ("ops", "linear_residual", with_changed(3, lambda one: replace(one, site=10**6))),
+    "q with": ("backend", "pack_adapter", with_changed(1, without_rank(40))),
+    "embedding": ("ops", "embed", with_changed(3, lambda _: 10**6)),
+    "attention in a prefill": ("ops", "attend", with_changed(5, lambda one: replace(one, window=20))),
+    "attention in a decode": ("backend", "compile", on_steps(forgetful_decodes)),
+    "attention": ("backend", "compile", on_steps(wrapped_blocks)),
+    "the sampler": (
+        "backend",
+        "sample",
+        with_changed(2, lambda rows: [one._replace(top_k=1) for one in rows]),
+    ),
+}
+
+
+@pytest.mark.parametrize("kernels", FAST)
+@pytest.mark.parametrize("op", FAULTS)
+def test_a_planted_fault_stops_the_start(llama, monkeypatch, kernels, op):
+    owner, method, fault = FAULTS[op]
+    module, _, name = f"lorikeet_kernels.{CLASSES[kernels][owner]}".rpartition(".")
+    owner = getattr(importlib.import_module(module), name)
+    monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
+    with pytest.raises(RefusalError, match=f"failed: ({op}).* on {kernels} .*--kernels reference"):
+        report(llama, kernels)
+
+
+@pytest.mark.parametrize("kernels", FAST[1:])
+def test_a_graph_that_ignores_later_adapters_stops_the_start(llama, monkeypatch, kernels):
+    assert report(llama, kernels, graph_sizes=[4]).largest_error < 1e-4
+    sound = CompiledModel.__init__
+
+    def faulty(self, *arguments):
+        sound(self, *arguments)
+        run = self.forward
+        self.forward = lambda chunks: run([chunk._replace(adapter=None) for chunk in chunks])
+
+    monkeypatch.setattr(CompiledModel, "__init__", faulty)
+    with pytest.raises(RefusalError, match="CUDA graph"):
+        report(llama, kernels, graph_sizes=[4])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_the_reference_leaves_no_tensor_on_the_host(tmp_path, family):
+    """torch refuses to mix the meta device with the host, as it does a GPU."""
+    partition, backend = (
+        Partition(read_spec(write_model(tmp_path, family))),
+        ReferenceBackend(torch.float32, "meta"),
+    )
+    with open_checkpoint(tmp_path, partition.spec) as checkpoint:
+        weights = load_weights(checkpoint, choose_precision(partition, "", checkpoint), backend, int)
+    vocabulary, hidden = partition.shape(partition.spec.head)
+    term = LowRank(torch.ones(2, hidden), {0: torch.ones(vocabulary, 2)}, 1.0)
+    adapter = backend.pack_adapter({partition.spec.head.site: Update((term,), {0: torch.ones(vocabulary)})})
+    chunks = [Chunk([1, 2, 3], 0, [0], backend.upload_adapter(adapter), 1), Chunk([4], 17, [1, 2], None, 1)]
+    logits = CompiledModel(partition, weights, backend, 3, None).forward(chunks)
+    assert (logits.device.type, logits.shape) == ("meta", (2, vocabulary))
