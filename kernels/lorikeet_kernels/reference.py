@@ -4,6 +4,7 @@ Weights and the KV cache are stored in the model's type. All arithmetic is float
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -328,7 +329,8 @@ class ReferenceBackend(HostBackend[Matrix]):
         step_tokens: int | None = 0,
     ) -> CompiledForward:
         def run(chunks: Sequence[Chunk], sampled: Tensor | None = None) -> Tensor:
-            with self._device:  # the ops' indices and masks are then made there too
+            # The ops' indices and masks are then made on the device too.
+            with nullcontext() if self.device == "cpu" else self._device:
                 return torch.cat(forward(ReferenceOps(chunks, all_reduce)))
 
         return run

@@ -158,8 +158,14 @@ class SelfTest:
             for parts, kept in plain.kept.items()
         }
         scales = {parts: _magnitude(kept[0]) for parts, kept in rounded.items()}
+        # Only the smallest adapter changes the embedding and the head, whose size makes a term costly.
         adapters = [
-            {parts: self._lora(parts, rank, scales[parts]) for parts in plain.kept} for rank in _RANKS
+            {
+                parts: self._lora(parts, rank, scales[parts])
+                for parts in plain.kept
+                if parts[0].layer is not None or rank == min(_RANKS)
+            }
+            for rank in _RANKS
         ]
 
         def caches_of(owner: Backend[Any, Any]) -> dict[int, tuple[object, int]]:
@@ -207,7 +213,6 @@ class SelfTest:
     def _lora(self, parts: ProjectionSpec, rank: int, magnitude: float) -> LowRank:
         """A term whose update is about half as large as the weights."""
         shapes = [self._partition.shape(part) for part in parts]
-        rank = rank if parts[0].layer is not None else min(rank, 4)  # the vocabulary makes these costly
         b = {part: self._random(out_features, rank) for part, (out_features, _) in enumerate(shapes)}
         return LowRank(self._random(rank, shapes[0][1]), b, 0.5 * magnitude / rank**0.5)
 
