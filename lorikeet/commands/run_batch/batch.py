@@ -59,10 +59,13 @@ class Batch:
                 (first,) = execute(query, [line.custom_id]).fetchone()
                 problem = f"line {first} has the same `custom_id`; give each line its own"
                 execute(_ADD_LINE, bad_line(line.number, line.custom_id, problem))
-        if self.lines and not execute("SELECT 1 FROM lines WHERE problem = ''").fetchone():
+        if not self.lines:
+            raise LaunchError("the input is empty; check --input-file")
+        if not execute("SELECT 1 FROM lines WHERE problem = ''").fetchone():
             number, problem = execute("SELECT number, problem FROM lines ORDER BY number").fetchone()
             raise LaunchError(
-                f"no line of the input is a request in OpenAI's batch format (line {number}: {problem})"
+                f"no line of the input is a request in OpenAI's batch format (line {number}: {problem}); "
+                "write one JSON object on each line"
             )
 
     def resume(self) -> None:

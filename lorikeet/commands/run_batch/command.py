@@ -56,7 +56,7 @@ def run_batch(settings: Settings, input_file: Path, output_file: Path) -> None:
         ) from error
     except sqlite3.OperationalError as error:
         raise LaunchError(f"can't keep the lines in a temporary file ({error}); set TMPDIR") from error
-    except asyncio.CancelledError:
+    except (asyncio.CancelledError, KeyboardInterrupt):
         logger.warning(
             "Stopped after %d of %d lines; the same command goes on from there", batch.done, batch.lines
         )

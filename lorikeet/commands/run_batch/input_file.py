@@ -12,7 +12,7 @@ from lorikeet_router.api.http.routes import ROUTES
 from lorikeet_router.errors import InvalidRequestError, LaunchError
 
 ID_PREFIX = "batch_req_"
-_URLS = {route.path for route in ROUTES if route.method == "POST" and route.runs_prompts}
+URLS = {route.path for route in ROUTES if route.method == "POST" and route.runs_prompts}
 _FIELDS = ("custom_id", "method", "url", "body")
 _PADDING = " \t\n\ufeff\x1a"  # files that were joined have byte order marks and DOS's end marks inside
 _SORTED_CHARACTERS = 200
@@ -80,7 +80,7 @@ def _problem_of(request: dict[str, Any]) -> str:
         return "it needs a `body`: the request, as a JSON object"
     if str(method or "POST").upper() != "POST":
         return "`method` must be POST"
-    if not isinstance(url, str) or url not in _URLS:
+    if not isinstance(url, str) or url not in URLS:
         return "`url` must be a route that runs prompts, such as /v1/chat/completions or /v1/embeddings"
     if body.get("stream") is True or url.endswith("_stream"):
         return "a batch has no streams; ask for a plain reply"

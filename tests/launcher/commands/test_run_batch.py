@@ -12,6 +12,7 @@ import pytest
 
 from lorikeet.commands.run_batch.batch import Batch
 from lorikeet.commands.run_batch.command import run_batch
+from lorikeet.commands.run_batch.input_file import URLS
 from lorikeet.config.settings import Settings
 from lorikeet_router.errors import LaunchError
 from tests.support.fake_engine import write_adapter
@@ -83,6 +84,13 @@ def test_every_route_that_runs_prompts_is_answered(rig):
     chat, embed, native = (one["response"]["body"] for one in results)
     assert chat["choices"][0]["message"]["content"] == "I am a"
     assert (len(embed["data"]), native["generated_text"]) == (2, "I am b")
+
+
+def test_every_dialects_refusal_is_read(rig):
+    """This also fails for a control route that a batch could reach, since it takes an empty body."""
+    results = rig.run([json.dumps({"custom_id": url, "url": url, "body": {}}) + "\n" for url in URLS])
+    assert len(results) == len(URLS)
+    assert [one for one in results if not (one["error"] and one["error"]["code"])] == []
 
 
 @pytest.mark.parametrize(
@@ -190,7 +198,8 @@ def test_a_second_run_is_refused_while_the_first_lasts(rig):
 def test_a_file_of_another_kind_is_refused_before_the_model_loads(rig):
     with pytest.raises(LaunchError, match=r"no line of the input is a request .*line 1"):
         rig.run(json.dumps([json.loads(one) for one in CLEAN], indent=2))
-    assert rig.run("") == []
+    with pytest.raises(LaunchError, match="the input is empty"):
+        rig.run("\n")
 
 
 def test_memory_does_not_grow_with_the_lines(rig):
