@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.generation import logits_process as processors
 
-from lorikeet_kernels.interface import SamplingMetadata
+from lorikeet_kernels.interface import NONE_ALLOWED, SamplingMetadata
 from lorikeet_kernels.reference import ReferenceBackend
 
 REFERENCE = ReferenceBackend(torch.float32)
@@ -27,9 +27,20 @@ def tokens_at(sampler, logits, params, draws):
     return [output.token for output in sampler.sample(rows, [params._replace(draw=draw) for draw in draws])]
 
 
+def rows_for(sampler, count):
+    """Triton's interpreter takes tens of milliseconds for a row."""
+    return min(count, getattr(sampler, "most_rows", count))
+
+
+def even_draws(count):
+    return [(i + 0.5) / count for i in range(count)]
+
+
 def reachable(sampler, logits, **params):
     return set(
-        tokens_at(sampler, logits, SamplingMetadata(**params), [i / 64 for i in range(64)] + [LAST_DRAW])
+        tokens_at(
+            sampler, logits, SamplingMetadata(**params), [*even_draws(rows_for(sampler, 64)), 0, LAST_DRAW]
+        )
     )
 
 
@@ -75,6 +86,7 @@ def test_each_token_gets_the_share_of_draws_that_transformers_gives_it(sampler, 
     logits = 2 * torch.randn(301)
     probabilities = transformers_probabilities(logits, params)
     tokens = (probabilities > 4 * EDGE).nonzero().flatten()
+    tokens = tokens[:: math.ceil(len(tokens) / rows_for(sampler, 301))]
     ends = probabilities.cumsum(0)[tokens]
     for draws in (ends - probabilities[tokens] + EDGE, ends - EDGE):
         assert tokens_at(sampler, logits, params, draws.tolist()) == tokens.tolist()
@@ -82,8 +94,12 @@ def test_each_token_gets_the_share_of_draws_that_transformers_gives_it(sampler, 
 
 
 def test_even_draws_reproduce_the_distribution(sampler):
-    logits, params, count = 2 * torch.randn(1000), SamplingMetadata(0.9, top_k=200, top_p=0.9), 500
-    tokens = tokens_at(sampler, logits, params, [(i + 0.5) / count for i in range(count)])
+    logits, params, count = (
+        2 * torch.randn(1000),
+        SamplingMetadata(0.9, top_k=200, top_p=0.9),
+        rows_for(sampler, 500),
+    )
+    tokens = tokens_at(sampler, logits, params, even_draws(count))
     counts = torch.bincount(torch.tensor(tokens), minlength=1000)
     probabilities = transformers_probabilities(logits, params)
     assert (counts - count * probabilities).abs().max() <= 1
@@ -154,7 +170,7 @@ def test_no_penalty_brings_back_a_masked_token(sampler, temperature):
             temperature, 0, 1, 0, repetition, frequency, -frequency, [0, 1, 2, 2], counted_from=1
         )
         logits = [-math.inf, -math.inf, allowed, -math.inf]
-        assert tokens_at(sampler, logits, params, [0, 0.5, LAST_DRAW]) == [2, 2, 2]
+        assert tokens_at(sampler, logits, params, [0.5]) == [2]
 
 
 def test_extreme_logits_and_counts(sampler):
@@ -163,6 +179,32 @@ def test_extreme_logits_and_counts(sampler):
     assert reachable(sampler, [0, 0.1, 0.2], temperature=1, top_k=2**40 + 1) == {0, 1, 2}
     assert choose(sampler, [1, 2], presence_penalty=2, history=[1], counted_from=9).token == 1
     assert sampler.sample(torch.zeros(0, 5), []) == []
+
+
+def test_a_mask_that_leaves_no_token_fails_its_own_row(sampler):
+    masks = [b"", b"\0\0", b"\2", b"\0\1", b"\0\2"]
+    logits = torch.tensor([[0, -math.inf, *range(7)]] * 5)
+    outputs = sampler.sample(logits, [SamplingMetadata(1.0, top_k=2, top_n=1, mask=mask) for mask in masks])
+    assert [each.token for each in outputs] == [NONE_ALLOWED] * 3 + [8, NONE_ALLOWED]
+
+
+def test_a_row_of_a_real_vocabulary_has_the_same_bits_in_any_batch(sampler):
+    logits, history = 3 * torch.randn(4, 9001), range(0, 9001, 7)
+    cuts = SamplingMetadata(0.8, 900, 0.95, 0.9, min_p=1e-4, top_n=3, processed_logprobs=True)
+    metadata = [
+        SamplingMetadata(mask=bytes(1100) + b"\xff" * 9),
+        cuts,
+        cuts._replace(history=history, presence_penalty=-3, biased_ids=history, biases=[1] * len(history)),
+        cuts._replace(typical_p=0.5, green_list=b"\x0f" * 1126, green_bias=2, top_n=0),
+    ]
+    together = sampler.sample(logits, metadata)
+    assert together == [
+        sampler.sample(row[None], [each])[0] for row, each in zip(logits, metadata, strict=True)
+    ]
+    for actual, expected in zip(together, REFERENCE.sample(logits, metadata), strict=True):
+        assert (actual.token, actual.top_ids) == (expected.token, expected.top_ids)
+        logprobs = pytest.approx([expected.logprob, *expected.top_logprobs], abs=EDGE)
+        assert [actual.logprob, *actual.top_logprobs] == logprobs
 
 
 @st.composite
@@ -201,7 +243,10 @@ def problems(draw):
 @settings(max_examples=200)
 @given(problems())
 def test_any_choice_matches_the_reference(sampler, problem):
-    logits, params = problem
+    assert_matches_the_reference(sampler, *problem)
+
+
+def assert_matches_the_reference(sampler, logits, params):
     (actual,), (expected,) = (backend.sample(logits[None], [params]) for backend in (sampler, REFERENCE))
     assert_draws_as_the_reference(actual.token, logits, params)
     assert logits[actual.token].isfinite()

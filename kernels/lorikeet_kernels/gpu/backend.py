@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from lorikeet_kernels.gpu.kernels.quantized import PackedCodes
 from lorikeet_kernels.gpu.ops import GpuOps, Matrix
 from lorikeet_kernels.gpu.persistent import BlockTables
 from lorikeet_kernels.gpu.pinned import Arena
-from lorikeet_kernels.gpu.sampler import sample
+from lorikeet_kernels.gpu.sampler import GpuSampler
 from lorikeet_kernels.interface import (
     AllReduce,
     CacheShape,
@@ -49,6 +48,7 @@ class GpuBackend:
         self._device = device
         self._graph_sizes = graph_sizes
         self._flash = flash
+        self._sampler = GpuSampler(device)
         self._arena = Arena(torch.empty(0))
         with device.current():
             self._block_tables = BlockTables(device, BLOCK_TABLE_LENGTH)
@@ -122,14 +122,11 @@ class GpuBackend:
         return GpuForward(self._device, run, self._block_tables, buckets, prefers_eager, count_fallback)
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
-        with self._device.current():
-            return sample(logits, metadata, self._device)
+        return self.enqueue_sampling(logits, metadata).read()
 
     def enqueue_sampling(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> PendingSamples:
         with self._device.current():
-            outputs = sample(logits, metadata, self._device)
-            tokens = self._device.send(np.array([max(each.token, 0) for each in outputs], np.int64))
-            return PendingSamples(tokens, lambda: outputs)
+            return self._sampler.enqueue(logits, metadata)
 
     def wait(self) -> None:
         self._device.wait()

@@ -1,110 +1,91 @@
-"""Samples a batch's tokens on the device. Only the result comes back, in one transfer.
+"""The host's side of the fused sampler: one copy to the device, one launch, and one copy back.
 
-The host knows which rows use which parameters, so nothing here waits for the device before that transfer.
+Settings that last for a sequence stay on the device, and are sent again only where they change.
 """
 
-import math
+from array import array
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lorikeet_kernels.gpu.device import Device
-from lorikeet_kernels.interface import SamplerOutput, SamplingMetadata
-from lorikeet_kernels.reference import SCORE_LIMIT, sample_row, saturated
+from lorikeet_kernels.gpu.kernels.sampling import HEADER_WORDS, SETTINGS, sample
+from lorikeet_kernels.gpu.persistent import SyncedTable
+from lorikeet_kernels.interface import PendingSamples, SamplerOutput, SamplingMetadata
+from lorikeet_kernels.reference import saturated
 
-_TINY = torch.finfo(torch.float32).tiny
-_ROWS_AT_ONCE = 64  # a draw holds several float64 copies of its rows
-
-
-def sample(logits: Tensor, metadata: Sequence[SamplingMetadata], device: Device) -> list[SamplerOutput]:
-    if not metadata:
-        device.wait()  # an answered step is a finished one, whose adapters may be freed
-        return []
-    logprobs = logits.log_softmax(dim=1)  # all NaN in a row that isn't finite
-    scores = _penalized(logits, metadata, device) if any(params.history for params in metadata) else logits
-    tokens = scores.argmax(dim=1)
-    drawing = [row for row, params in enumerate(metadata) if params.temperature > 0]
-    for first in range(0, len(drawing), _ROWS_AT_ONCE):
-        rows = drawing[first : first + _ROWS_AT_ONCE]
-        index = device.send(np.array(rows))
-        tokens[index] = _draw(scores[index], [metadata[row] for row in rows], device)
-
-    top_n = min(max(params.top_n for params in metadata), logits.shape[1])
-    ids = torch.cat([tokens[:, None], _likeliest(logits, metadata, top_n, device)], dim=1)
-    results = torch.cat([ids.double(), logprobs.gather(1, ids).double()], dim=1).tolist()
-    return [
-        _output(result, min(params.top_n, top_n))
-        if params[11:] == SamplingMetadata()[11:]
-        else sample_row(row.cpu(), params)
-        for row, result, params in zip(logits, results, metadata, strict=True)
-    ]
+_FLOAT32 = np.finfo(np.float32)
+_settings_of = attrgetter(*SETTINGS)
 
 
-def _output(result: list[float], top_n: int) -> SamplerOutput:
-    ids, logprobs = result[: len(result) // 2], result[len(result) // 2 :]
-    if math.isnan(logprobs[0]):
-        return SamplerOutput(-1, 0.0, (), ())
-    return SamplerOutput(int(ids[0]), logprobs[0], [*map(int, ids[1 : 1 + top_n])], logprobs[1 : 1 + top_n])
+class GpuSampler:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._settings = SyncedTable(device)
+
+    def enqueue(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> PendingSamples:
+        """Sample each row behind the work so far, without waiting for the device."""
+        if not metadata:  # an answered step is still a finished one, whose blocks may be reused
+            wait = self._device.record_event()
+            return PendingSamples(logits.new_empty(0, dtype=torch.int64), lambda: wait() or [])
+        counts = [min(params.top_n, logits.shape[1]) for params in metadata]
+        settings, data = self._settings.update(_settings(metadata)), self._device.send(_step_data(metadata))
+        tokens, results = sample(logits, settings, data, max(counts))
+        received = self._device.receive(results)
+
+        def read() -> list[SamplerOutput]:
+            return [
+                SamplerOutput(int(ids[0]), logprobs[0], [*map(int, ids[1 : 1 + n])], logprobs[1 : 1 + n])
+                for (ids, logprobs), n in zip(received().tolist(), counts, strict=True)
+            ]
+
+        return PendingSamples(tokens, read)
 
 
-def _likeliest(logits: Tensor, metadata: Sequence[SamplingMetadata], count: int, device: Device) -> Tensor:
-    ids = logits.new_zeros(len(logits), count, dtype=torch.int64)
-    if count:
-        index = device.send(np.array([row for row, params in enumerate(metadata) if params.top_n]))
-        # topk would be quicker, but 16-bit logits often tie, and it orders ties as it likes.
-        ids[index] = logits[index].argsort(dim=1, descending=True, stable=True)[:, :count]
-    return ids
+def _float32(values: NDArray[np.float64]) -> NDArray[np.float32]:
+    """A plain cast could give 0 or infinity, and then NaN scores."""
+    return values.clip(np.where(values > 0, _FLOAT32.tiny, _FLOAT32.min), _FLOAT32.max).astype(np.float32)
 
 
-def _penalized(logits: Tensor, metadata: Sequence[SamplingMetadata], device: Device) -> Tensor:
-    entries = []  # for each token of each history: its place in the logits, its divisor, its penalty
+def _settings(metadata: Sequence[SamplingMetadata]) -> NDArray[np.float32]:
+    return _float32(np.array([*map(_settings_of, metadata)], np.float64))
+
+
+def _step_data(metadata: Sequence[SamplingMetadata]) -> NDArray[np.int32]:
+    """What changes with every token, in the layout that kernels/sampling.py describes."""
+    headers = np.zeros((len(metadata), HEADER_WORDS), np.int32)
+    headers[:, 0] = np.array([params.draw for params in metadata], np.float32).view(np.int32)
+    pieces, start = [headers.reshape(-1)], headers.size
     for row, params in enumerate(metadata):
-        if params.history:
-            tokens, which = np.unique(np.array(params.history), return_inverse=True)
-            counts = np.bincount(which[params.counted_from :], minlength=len(tokens))
-            loss = counts * saturated(params.frequency_penalty) + (counts > 0) * saturated(
-                params.presence_penalty
-            )
-            divisor = np.full(len(tokens), saturated(params.repetition_penalty, _TINY))
-            entries.append(np.stack([row * logits.shape[1] + tokens, divisor, loss]))
-    places, divisors, losses = device.send(np.concatenate(entries, axis=1))
-    scores, index = logits.clone(memory_format=torch.contiguous_format), places.long()
-    old = scores.view(-1)[index]
-    new = torch.where(old < 0, old * divisors.float(), old / divisors.float()).clamp(
-        -SCORE_LIMIT, SCORE_LIMIT
-    )
-    new = (new - losses.float()).clamp(-SCORE_LIMIT, SCORE_LIMIT)
-    scores.view(-1)[index] = new.where(old != -math.inf, old)  # a masked token stays masked
-    return scores
+        parts = (
+            None if params.mask is None else _words(params.mask),
+            None if params.green_list is None else _words(params.green_list),
+            _pairs(np.array(params.biased_ids), np.array(params.biases)) if params.biased_ids else None,
+            _penalties(params) if params.history else None,
+        )
+        for at, part in enumerate(parts):
+            if part is not None:
+                headers[row, 1 + 2 * at : 3 + 2 * at] = start, len(part)
+                pieces.append(part)
+                start += len(part)
+    return np.concatenate(pieces)
 
 
-def _typical(mass: Tensor, wanted: Tensor) -> Tensor:
-    shares = mass / mass.sum(dim=1, keepdim=True)
-    distances = (shares.log() - shares.xlogy(shares).sum(dim=1, keepdim=True)).abs()
-    ascending, order = distances.sort(dim=1)
-    last = (shares.gather(1, order).cumsum(dim=1) < wanted).sum(dim=1, keepdim=True)
-    return mass * ((distances <= ascending.gather(1, last.clamp(max=mass.shape[1] - 1))) | (wanted >= 1))
+def _words(tokens: bytes) -> NDArray[np.int32]:
+    return np.frombuffer(tokens + bytes(-len(tokens) % 4), np.int32)
 
 
-def _draw(scores: Tensor, metadata: Sequence[SamplingMetadata], device: Device) -> Tensor:
-    vocab = scores.shape[1]
-    settings = [
-        (saturated(each.temperature, _TINY), min(each.top_k or vocab, vocab), each.top_p, each.draw)
-        for each in metadata
-    ]
-    temperature, top_k, top_p, draw = device.send(np.array(settings, np.float64)).T[..., None]
-    mass = ((scores - scores.amax(dim=1, keepdim=True)).double() / temperature).exp()
-    if any(0 < params.top_k < vocab or params.top_p < 1 for params in metadata):
-        descending, order = scores.sort(dim=1, descending=True)
-        mass = mass * (scores >= descending.gather(1, top_k.long() - 1))
-        ordered = mass.gather(1, order)
-        running = ordered.cumsum(dim=1)
-        last = (running < top_p * running[:, -1:]).sum(dim=1, keepdim=True).clamp(max=vocab - 1)
-        mass = mass * ((mass >= ordered.gather(1, last)) | (top_p >= 1))
-    if any(params.typical_p < 1 for params in metadata):
-        mass = _typical(mass, device.send(np.array([[each.typical_p] for each in metadata], np.float64)))
-    # A parallel sum can step up by a rounding where the mass is 0, so those tokens are masked out.
-    running = mass.cumsum(dim=1) * (mass > 0)
-    return torch.gt(running, draw * running.amax(dim=1, keepdim=True)).byte().argmax(dim=1)
+def _pairs(ids: NDArray[np.integer], values: NDArray[np.float64]) -> NDArray[np.int32]:
+    return np.stack([ids.astype(np.int32), _float32(values).view(np.int32)], axis=1).reshape(-1)
+
+
+def _penalties(params: SamplingMetadata) -> NDArray[np.int32]:
+    """Each token of the history, with what its frequency and presence penalties add to its score."""
+    tokens, which = np.unique(np.frombuffer(array("i", params.history), np.int32), return_inverse=True)
+    counts = np.bincount(which[params.counted_from :], minlength=len(tokens))
+    losses = counts * saturated(params.frequency_penalty) + (counts > 0) * saturated(params.presence_penalty)
+    return _pairs(tokens, -losses)
