@@ -35,11 +35,17 @@ class _AnswerOptions(AdapterOptions, total=False):
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
     repetition_penalty: float | None
     frequency_penalty: float | None
     presence_penalty: float | None
     seed: int | None
     stop: str | list[str] | None
+    stop_token_ids: list[int] | None
+    min_tokens: int | None
+    bad_words: list[str] | None
+    allowed_token_ids: list[int] | None
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None
     ignore_eos: bool
     schema: dict[str, Any] | _HasSchema | None
     regex: str | None
