@@ -62,7 +62,8 @@ build/quantizers/installed: | .venv/tools
 
 MINUTES ?= 20
 soak: dev
-	SOAK_MINUTES=$(MINUTES) $(BIN)/pytest integration-tests/soak $(PYTEST_FLAGS)
+	SOAK_MINUTES=$(MINUTES) LAUNCH_CYCLES=50 $(BIN)/pytest integration-tests/soak \
+		integration-tests/lifecycle/test_several_models.py $(PYTEST_FLAGS)
 
 # The scheduler against a simulated shard and its faults. `make test` runs the first 100 seeds.
 SEEDS ?= 10000

@@ -98,7 +98,7 @@ def main() -> None:
         theirs.close()
         ours.recv()
         config = with_adapters_resolved(settings.runtime)
-        run_server(settings.server, LocalModel(config, args.tokenizer, ""), processes)
+        run_server(settings.server, [(LocalModel(config, args.tokenizer, ""), processes)])
 
 
 if __name__ == "__main__":

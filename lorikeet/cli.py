@@ -76,7 +76,7 @@ def _run(command: str, settings: Settings, files: list[Path]) -> None:
     if command == "serve":
         from lorikeet.commands.serve.command import serve
 
-        run = partial(serve, settings.runtime, settings.server)
+        run = partial(serve, settings)
     elif command == "run-batch":
         from lorikeet.commands.run_batch.command import run_batch
 

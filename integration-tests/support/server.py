@@ -97,6 +97,9 @@ class Server:
     def post(self, path, body):
         return self._http.post(self.url + path, json=body)
 
+    def delete(self, path):
+        return self._http.delete(self.url + path)
+
     def impatient(self, body, seconds):
         return self._http.stream("POST", self.url + "/v1/completions", json=body, timeout=seconds)
 

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lorikeet.config import vllm
@@ -18,8 +19,11 @@ from lorikeet_router.config import (
     AuthConfig,
     CorsConfig,
     GenerationConfig,
+    HardwareConfig,
+    LimitsConfig,
     ModelConfig,
     NetworkConfig,
+    RuntimeConfig,
     ServerConfig,
 )
 from lorikeet_router.config.flag import Flag, Kind, flags_of, variable_of
@@ -46,6 +50,10 @@ _SERVER_FIELDS = {
 # These describe one checkpoint, so the items under `models` don't inherit them.
 _CHECKPOINT_FIELDS = {flag.field for flag in flags_of(ModelConfig)} - {"dtype", "quantize"}
 _CHECKPOINT_FIELDS |= {"adapter_id", "preloaded_adapter_ids", "lora_adapters", "lora_modules"}
+# What a launch's caller may set. None of these names a file, an address or a credential.
+_LAUNCH_FIELDS = {flag.field for section in (HardwareConfig, LimitsConfig) for flag in flags_of(section)}
+_LAUNCH_FIELDS |= {"revision", "dtype", "quantize", "rope_scaling", "rope_factor", "embedding_dim"}
+_LAUNCH_FIELDS |= {"max_added_tokens", "adapter_memory", "adapter_memory_fraction"}
 
 Texts = Mapping[str, list[str]]  # by the name of a flag or a variable
 
@@ -104,16 +112,19 @@ def read_settings(
         flags, models = read_config_file(_value("--config", FILE, paths))
         layers, items = [*layers, _checked(flags)], list(map(_checked, models))
     values, origins = _parse(layers, notices)
+    own = _CHECKPOINT_FIELDS & values.keys()
+    inherited = {field: value for field, value in values.items() if field not in own}
+    if values.get("allow_model_launch"):
+        values["configure"] = partial(_launched, inherited, origins, environment)
+        values["starts_empty"] = not own
     if not items:
         return _settings(values, origins, environment, serving, notices), notices
 
-    own = _CHECKPOINT_FIELDS & values.keys()
     if own and "model_id" not in own:
         raise LaunchError(
             f"{origins[min(own)]} is about one model; put it in that model's item under `models`"
         )
     every = [_settings(values, origins, environment, serving, notices)] if own else []
-    inherited = {field: value for field, value in values.items() if field not in own}
     for number, item in enumerate(items, start=1):
         its_values, its_origins = _parse([item], notices)
         if "model_id" not in its_values:
@@ -124,7 +135,31 @@ def read_settings(
             )
         its_origins = {field: origins[field] for field in inherited if field in origins} | its_origins
         every.append(_settings(inherited | its_values, its_origins, environment, serving, notices))
-    return replace(every[0], models=tuple(one.runtime for one in every)), list(dict.fromkeys(notices))
+    served = tuple(one.runtime for one in every)
+    return replace(every[0], models=served, configure=values.get("configure")), list(dict.fromkeys(notices))
+
+
+def _launched(
+    inherited: dict[str, Any],
+    origins: dict[str, str],
+    environment: Mapping[str, str],
+    chosen: Mapping[str, object],
+    sent: Mapping[str, object],
+) -> RuntimeConfig:
+    """A launched model's config. Like an item under `models`, it inherits the flags of the top level."""
+    given = _checked(_as_texts(sent))
+    for flag in flags_of(Settings):
+        names = _given(given, [*flag.spellings, *vllm.SPELLINGS.get(flag.field, ())])
+        if names and flag.field not in _LAUNCH_FIELDS:
+            raise LaunchError(
+                f"a launch may not set {variable_of(names[0]).lower()}; give it to the server as a flag"
+            )
+    notices: list[Notice] = []
+    values, its_origins = _parse([given, _as_texts(chosen)], notices)
+    for level, notice in notices:
+        logger.log(level, "%s", notice)
+    its_origins = {field: origins[field] for field in inherited if field in origins} | its_origins
+    return reconcile(Settings(**inherited | values), its_origins, environment)[0].runtime
 
 
 def _parse(layers: list[Texts], notices: list[Notice]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -201,19 +236,22 @@ def settings_from_keywords(**flags: object) -> Settings:
     A value is what the command line takes, as text or as a Python value, and a list repeats the flag. None
     means the default. Flags' environment variables are not read, since they describe the server's own model.
     """
-    arguments = {}
-    for keyword, value in flags.items():
-        items = value if isinstance(value, list | tuple) else [value]
-        arguments["--" + keyword.replace("_", "-")] = [
-            json.dumps(item, default=str) if isinstance(item, dict | bool) else str(item)
-            for item in items
-            if item is not None
-        ]
     gpus = {name: text for name, text in os.environ.items() if name.endswith("_VISIBLE_DEVICES")}
-    settings, notices = read_settings(_checked(arguments), gpus)
+    settings, notices = read_settings(_checked(_as_texts(flags)), gpus)
     for level, notice in notices:
         logger.log(level, "%s", notice)
     return settings
+
+
+def _as_texts(keywords: Mapping[str, object]) -> Texts:
+    return {
+        "--" + keyword.replace("_", "-"): [
+            json.dumps(item, default=str) if isinstance(item, dict | bool) else str(item)
+            for item in (value if isinstance(value, list | tuple) else [value])
+            if item is not None
+        ]
+        for keyword, value in keywords.items()
+    }
 
 
 def _given(texts: Mapping[str, list[str]], names: Iterable[str]) -> list[str]:

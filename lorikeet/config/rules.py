@@ -82,6 +82,12 @@ def _refuse_contradictions(settings: Settings, origins: Origins) -> None:
         )
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise LaunchError(f"{origins['ssl_keyfile']} needs its certificate; add --ssl-certfile")
+    has_admin = settings.admin_key or settings.api_key or settings.tenant_keys
+    if settings.allow_model_launch and not (has_admin or _is_loopback(settings.hostname)):
+        raise LaunchError(
+            f"with {origins['allow_model_launch']}, anyone who can reach {settings.hostname} could "
+            "terminate models and read this machine's; set ADMIN_KEY"
+        )
     if settings.cors_allow_credentials and "*" in settings.cors_allow_origin:
         raise LaunchError(
             f"with {origins['cors_allow_credentials']}, any site could call in its visitors' names; "

@@ -1,7 +1,8 @@
 """All flags in one flat namespace, as a command line has them, and their split into the config's sections."""
 
 import logging
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lorikeet_router import config
@@ -24,9 +25,18 @@ class Settings(
 ):
     """Every flag's value. The rules between flags read this, and everything else gets sections."""
 
-    models: tuple[
-        RuntimeConfig, ...
-    ] = ()  # all models to serve, if --config lists any; `runtime` is the first
+    # All models to serve, if --config lists any. `runtime` is then the first.
+    models: tuple[RuntimeConfig, ...] = ()
+    starts_empty: bool = False  # no model is named, and all will be launched
+    # With --allow-model-launch, this makes a model's config from the server's flags and a caller's.
+    configure: Callable[[Mapping[str, object], Mapping[str, object]], RuntimeConfig] | None = field(
+        default=None, compare=False, repr=False
+    )
+
+    @property
+    def served(self) -> tuple[RuntimeConfig, ...]:
+        """The models that a server starts with."""
+        return self.models or (() if self.starts_empty else (self.runtime,))
 
     @property
     def runtime(self) -> RuntimeConfig:

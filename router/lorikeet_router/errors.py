@@ -87,3 +87,7 @@ class IncompleteError(GenerationError):
 
 class LaunchError(Exception):
     """The server can't start or go on. The message is one sentence, with the cause and the remedy."""
+
+
+class NoRoomError(LaunchError):
+    """The model would not fit in the memory that the others leave."""

@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 from lorikeet_proto.shard_pb2 import InfoResponse
@@ -20,6 +21,7 @@ from lorikeet_router.monitoring.counts import EngineCounts, RequestCounts
 from lorikeet_router.pipeline.pipeline import Pipeline
 from lorikeet_router.startup.inspection import resolve_limits
 from lorikeet_router.startup.model import LocalModel, fetch_model, load_tokenizer, spawn_shards
+from lorikeet_router.storage.disk import on_own_thread
 from lorikeet_router.storage.files import MODEL_CONFIG
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.sizes import format_size
@@ -65,7 +67,7 @@ class ModelRuntime:
     @asynccontextmanager
     async def start(cls, config: RuntimeConfig) -> AsyncIterator[Self]:
         """Fetch and load a model, and run it for the length of the block. Raises LaunchError."""
-        model = await asyncio.to_thread(fetch_model, config)
+        model = await on_own_thread(partial(fetch_model, config))
         with spawn_shards(model) as processes:
             async with cls.attach(model, processes) as runtime:
                 yield runtime
@@ -74,6 +76,15 @@ class ModelRuntime:
     @asynccontextmanager
     async def attach(cls, model: LocalModel, processes: ShardProcesses) -> AsyncIterator[Self]:
         """The second half of `start`, for a caller that spawned the shards before importing this module."""
+        try:
+            async with cls._connect(model, processes) as runtime:
+                yield runtime
+        finally:
+            await on_own_thread(processes.close)  # a large process takes a second to end
+
+    @classmethod
+    @asynccontextmanager
+    async def _connect(cls, model: LocalModel, processes: ShardProcesses) -> AsyncIterator[Self]:
         tokenizer = await _load_tokenizer(model, processes)
         await _wait_until_ready(processes)
         config, hardware = model.config, model.config.hardware
@@ -97,7 +108,7 @@ class ModelRuntime:
             if not task.cancelled():
                 task.result()
         except ShardLostError as error:
-            raise LaunchError(await asyncio.to_thread(processes.explain_exit)) from error
+            raise LaunchError(await on_own_thread(processes.explain_exit)) from error
         finally:
             await shards.close()
 
@@ -115,7 +126,7 @@ class ModelRuntime:
 
 async def _load_tokenizer(model: LocalModel, processes: ShardProcesses) -> Tokenizer:
     try:
-        return await asyncio.to_thread(load_tokenizer, model.config, model.folder)
+        return await on_own_thread(partial(load_tokenizer, model.config, model.folder))
     except LaunchError:
         if not (model.folder / MODEL_CONFIG).exists():
             await _wait_until_ready(processes)  # the folder holds no model, which the shard explains better
@@ -124,7 +135,7 @@ async def _load_tokenizer(model: LocalModel, processes: ShardProcesses) -> Token
 
 async def _wait_until_ready(processes: ShardProcesses) -> None:
     """Wait in short spells, so that a cancellation leaves no thread behind."""
-    while not await asyncio.to_thread(processes.wait_until_ready, _POLL_SECONDS):
+    while not await on_own_thread(partial(processes.wait_until_ready, _POLL_SECONDS)):
         pass
 
 

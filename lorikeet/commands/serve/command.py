@@ -1,17 +1,20 @@
-"""The start of `lorikeet serve`: the port, the model's files, the shards, and only then the router."""
+"""The start of `lorikeet serve`: the port, the models' files, the shards, and only then the router."""
 
 import asyncio
 import logging
 import os
 import signal
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 from lorikeet.commands.serve.listener import check_certificate, listen
-from lorikeet_router.config import VERSION, HardwareConfig, RuntimeConfig, ServerConfig
+from lorikeet.config.settings import Settings
+from lorikeet_router.config import VERSION, HardwareConfig, RuntimeConfig
 from lorikeet_router.errors import AdapterError, LaunchError
 from lorikeet_router.startup.inspection import inspect_model
-from lorikeet_router.startup.model import fetch_model, load_tokenizer, spawn_shards
+from lorikeet_router.startup.model import fetch_model, load_tokenizer, log_loading, spawn_shards
+from lorikeet_router.startup.shared_memory import require_distinct_names, share_memory
 from lorikeet_router.storage.transfer import waiting_out_rate_limits
 from lorikeet_router.utils.descriptors import raise_open_file_limit
 
@@ -20,10 +23,12 @@ logger = logging.getLogger(__name__)
 _EXIT_SECONDS = 3
 
 
-def serve(config: RuntimeConfig, server: ServerConfig) -> None:
+def serve(settings: Settings) -> None:
     raise_open_file_limit()
+    server = settings.server
     if server.downloads.download_only:
-        _download(config)
+        for config in settings.served:
+            _download(config)
         return
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the server handles it; the shards inherit this
     if server.network.ssl_certfile is not None:
@@ -33,15 +38,21 @@ def serve(config: RuntimeConfig, server: ServerConfig) -> None:
     with listen(server.network.hostname, server.network.port):
         if (port := server.monitoring.prometheus_port) is not None:
             listen(server.network.hostname, port, "--prometheus-port").close()
-    model = fetch_model(config)
-    logger.info("Lorikeet %s is loading %s %s", VERSION, model.config.model.model_id, model.origin)
+    models = list(map(fetch_model, settings.served))
+    require_distinct_names([model.config for model in models])
+    if len(models) > 1 or server.auth.allow_model_launch:
+        inspected = [(model, inspect_model(model.config, model.folder)) for model in models]
+        models = share_memory(inspected, {}, server.auth.allow_model_launch)
+    for model in models:
+        log_loading(model)
     status = 1
     try:
-        with spawn_shards(model) as processes:
+        with ExitStack() as running:
+            loading = [(model, running.enter_context(spawn_shards(model))) for model in models]
             # These imports take a second, in which the shards are already loading.
             from lorikeet.commands.serve.server import run_server
 
-            run_server(server, model, processes)
+            run_server(server, loading, settings.configure)
         status = 0
     finally:
         # Python's own exit waits for every thread, and one may be stuck on a disk.

@@ -1,4 +1,4 @@
-"""Serves a model's runtime on the ports, until a signal comes or a lost shard can't be replaced."""
+"""Serves the models on the ports, until a signal comes or all of them have failed for good."""
 
 import asyncio
 import gc
@@ -21,14 +21,10 @@ from lorikeet_router.api.http.middleware import DrainMiddleware
 from lorikeet_router.api.state import AppState
 from lorikeet_router.auth.reloading import TenantsWatcher
 from lorikeet_router.config import NetworkConfig, ServerConfig
-from lorikeet_router.engine.processes import ShardProcesses
 from lorikeet_router.errors import LaunchError
-from lorikeet_router.models import Models
+from lorikeet_router.manager import Configure, Loading, ModelManager
 from lorikeet_router.monitoring.metrics import Metrics
-from lorikeet_router.runtime import ModelRuntime
-from lorikeet_router.startup.model import LocalModel
 from lorikeet_router.utils.descriptors import max_http_connections
-from lorikeet_router.utils.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -55,24 +51,30 @@ class _HttpServer(uvicorn.Server):
         yield  # `_serve_until_stopped` handles signals, because it can stop the engine too
 
 
-def run_server(server: ServerConfig, model: LocalModel, processes: ShardProcesses) -> None:
+def run_server(server: ServerConfig, loading: Loading, configure: Configure | None = None) -> None:
     # uvloop.run would wait for every task and thread at the end, and some may be stuck on a disk.
     loop = uvloop.new_event_loop()
     try:
-        loop.run_until_complete(_run(server, model, processes))
+        loop.run_until_complete(_run(server, loading, configure))
     finally:
         if left := [task for task in asyncio.all_tasks(loop) if task.cancel()]:
             loop.run_until_complete(asyncio.wait(left, timeout=_FAREWELL_SECONDS))
 
 
-async def _run(server: ServerConfig, model: LocalModel, processes: ShardProcesses) -> None:
+async def _run(server: ServerConfig, loading: Loading, configure: Configure | None) -> None:
     server = replace(server, network=_within_open_file_limit(server.network))
-    async with ModelRuntime.attach(model, processes) as runtime:
-        _log_limits(server.network, runtime)
-        state = AppState(server, Models([runtime]))
+    manager = ModelManager(server.network, configure)
+    try:
+        await manager.adopt(loading)
+        state = AppState(server, manager.models, manager)
         with closing(state.monitor):
             async with _metrics_port(server, state.monitor.metrics):
-                await _serve_until_stopped(server.network, state, runtime.engine_task)
+                running = asyncio.create_task(manager.run())
+                await _serve_until_stopped(server.network, state, running)
+                if running.done() and not running.cancelled():
+                    running.result()
+    finally:
+        await manager.close()
 
 
 @asynccontextmanager
@@ -93,7 +95,7 @@ async def _metrics_port(server: ServerConfig, metrics: Metrics) -> AsyncIterator
 
 
 async def _serve_until_stopped(
-    network: NetworkConfig, state: AppState, engine_task: asyncio.Task[None]
+    network: NetworkConfig, state: AppState, models_task: asyncio.Task[None]
 ) -> None:
     """The first signal drains the open requests within the grace period, and a second ends them at once."""
     loop, listener = asyncio.get_running_loop(), listen(network.hostname, network.port)
@@ -104,13 +106,13 @@ async def _serve_until_stopped(
         if not stopping.is_set():
             waits = f" after {app.open_requests} open requests; signal again to stop now"
             logger.info("Stopping%s", waits if app.open_requests else "")
-        loop.call_later(0 if stopping.is_set() else grace, engine_task.cancel)
+        loop.call_later(0 if stopping.is_set() else grace, models_task.cancel)
         stopping.set()
 
     async def close_port_once_drained() -> None:
         await stopping.wait()
         drained = asyncio.create_task(app.drain())
-        await asyncio.wait([drained, engine_task], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([drained, models_task], return_when=asyncio.FIRST_COMPLETED)
         drained.cancel()
         http.should_exit = True
 
@@ -118,7 +120,7 @@ async def _serve_until_stopped(
         loop.add_signal_handler(number, on_signal)
     tenants = TenantsWatcher(state.config.auth, state.update_keys)
     loop.add_signal_handler(signal.SIGHUP, tenants.request_reload)
-    engine_task.add_done_callback(lambda _: stopping.set())
+    models_task.add_done_callback(lambda _: stopping.set())
     grpc = []
     if network.grpc_port is not None:
         rpc = RpcServer(state, network.grpc_port, grace + _FAREWELL_SECONDS)
@@ -148,18 +150,3 @@ def _within_open_file_limit(network: NetworkConfig) -> NetworkConfig:
         network.max_concurrent_requests,
     )
     return replace(network, max_concurrent_requests=possible)
-
-
-def _log_limits(network: NetworkConfig, runtime: ModelRuntime) -> None:
-    model, limits = runtime.engine.info, runtime.config.limits
-    types = model.dtype + (f", with weights in {model.quantize}" if model.quantize else "")
-    logger.info("Model: %s in %s; kernels: %s", model.model_type, types, model.kernels)
-    logger.info(
-        "Limits: %d tokens a request (%d of them input), %d requests at once, "
-        "%d tokens of KV cache, %s of adapters",
-        limits.max_total_tokens,
-        limits.max_input_tokens,
-        network.max_concurrent_requests,
-        model.block_count * model.block_size,
-        format_size(model.adapter_memory),
-    )

@@ -5,8 +5,10 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
+from huggingface_hub import constants
 
 from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.versions import MAX_CACHED, Versions
@@ -18,6 +20,8 @@ from lorikeet_router.storage.transfer import with_retries
 
 _ACCESS_TTL = 30.0  # seconds for which a token's access, or a refusal, is cached at most
 _TOKEN = re.compile(r"[!-~]{1,4096}")  # anything else can't be a header's value, so it isn't sent
+# The hub counts by address and token, so all of a server's models draw on the same quotas.
+_QUOTAS: WeakValueDictionary[tuple[str, str | None], MissQuota] = WeakValueDictionary()
 
 
 class _Refusal(NamedTuple):
@@ -32,7 +36,9 @@ class HubAccess:
         self._own_token = own_token
         self._refusals: LRUCache[HubFolder, _Refusal] = LRUCache(MAX_CACHED)
         # All tenants share two of the hub's rate limits: the anonymous one, and that of the server's token.
-        self._quotas = {token: MissQuota() for token in (None, own_token)}
+        self._quotas = {
+            token: _QUOTAS.setdefault((constants.ENDPOINT, token), MissQuota()) for token in (None, own_token)
+        }
 
     async def current(
         self, name: AdapterName, public: HubFolder, leases: ExitStack, fresh: bool

@@ -3,7 +3,7 @@
 from lorikeet_router.adapters.ids import BASE_MODEL
 from lorikeet_router.config import RuntimeConfig
 
-_PLACEHOLDER_MODELS = ("tgi", "dummy")  # what TGI's and the hub's clients send when they have no name
+PLACEHOLDER_MODELS = ("tgi", "dummy")  # what TGI's and the hub's clients send when they have no name
 
 
 def names_the_base(model: str, config: RuntimeConfig) -> bool:
@@ -12,7 +12,7 @@ def names_the_base(model: str, config: RuntimeConfig) -> bool:
         BASE_MODEL,
         config.model.model_id,
         *config.model.served_model_name,
-        *_PLACEHOLDER_MODELS,
+        *PLACEHOLDER_MODELS,
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from lorikeet_router.auth.keys import Caller, Keys
 from lorikeet_router.config import AuthConfig, ServerConfig
 from lorikeet_router.errors import ModelUnavailableError
+from lorikeet_router.manager import ModelManager
 from lorikeet_router.models import Models, as_caller_of
 from lorikeet_router.monitoring.monitor import Monitor
 from lorikeet_router.pipeline.admission import Admission
@@ -17,9 +18,10 @@ from lorikeet_router.runtime import ModelRuntime
 class AppState:
     """The keys, admission control and monitor of a server, and the models that it serves."""
 
-    def __init__(self, config: ServerConfig, models: Models) -> None:
+    def __init__(self, config: ServerConfig, models: Models, manager: ModelManager | None = None) -> None:
         self.config = config
         self.models = models
+        self.manager = manager  # what runs the models, if this process does
         self.keys = Keys(config.auth)
         self.admission = Admission(config)
         self.monitor = Monitor(config, models)

@@ -56,6 +56,12 @@ class AuthConfig:
         "--api-key",
         secret=True,
     )
+    allow_model_launch: bool = flag(
+        False,
+        values.SWITCH,
+        "Let the admin key launch and terminate base models, on Xinference's routes. "
+        "If no model is given, the server then starts with none",
+    )
     tenant_keys: tuple[Tenant, ...] = flag(
         (),
         values.TENANTS,

@@ -14,6 +14,7 @@ from pathlib import Path
 from shutil import rmtree
 from typing import IO
 
+import psutil
 from google.protobuf import json_format
 
 from lorikeet_proto.shard_pb2 import Settings
@@ -38,6 +39,7 @@ class ShardProcesses:
         self._folder: Path | None = None
         self._processes: list[subprocess.Popen[str]] = []
         self._starting: list[IO[str]] = []
+        self._is_closed = False
 
     def model_files(self) -> list[Path]:
         return list(self._links.values() if self._links else Path(self.settings.model_folder).iterdir())
@@ -56,6 +58,20 @@ class ShardProcesses:
             self.settings.rank, self.settings.socket_path = rank, str(socket_path)
             self._processes.append(_spawn(self.settings, self._log, folder.parent))
         self._starting = [process.stdout for process in self._processes if process.stdout]
+        if self._is_closed:  # a restart's thread has been overtaken by the model's end
+            self.stop()
+
+    def close(self) -> None:
+        """Stop the processes for good."""
+        self._is_closed = True
+        self.stop()
+
+    def resident_bytes(self) -> int:
+        total = 0
+        for process in self._processes:
+            with suppress(psutil.Error):
+                total += psutil.Process(process.pid).memory_info().rss
+        return total
 
     def stop(self) -> None:
         stopping, self._processes = self._processes, []
@@ -111,7 +127,7 @@ def start_shards(
         processes.start()
         yield processes
     finally:
-        processes.stop()
+        processes.close()
 
 
 def server_command(module: str, settings: Settings) -> list[str]:

@@ -1,12 +1,13 @@
 """From a model's config to its files on disk, its tokenizer and its shard processes."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from lorikeet_router.config import RuntimeConfig
+from lorikeet_router.config import VERSION, RuntimeConfig
 from lorikeet_router.engine.processes import ShardProcesses, start_shards
 from lorikeet_router.engine.shard_log import shard_log
 from lorikeet_router.errors import LaunchError
@@ -20,6 +21,8 @@ from lorikeet_router.storage.model_source import find_model
 from lorikeet_router.storage.s3_address import S3Address
 from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
 
+logger = logging.getLogger(__name__)
+
 # Gets the folder with a model's small files before the weights are downloaded, and raises to prevent that.
 Precheck = Callable[[RuntimeConfig, Path], None]
 
@@ -28,11 +31,10 @@ Precheck = Callable[[RuntimeConfig, Path], None]
 class LocalModel:
     """A base model whose files are on this machine."""
 
-    config: (
-        RuntimeConfig  # it names the base even if --model-id was an adapter, and has its adapters resolved
-    )
+    config: RuntimeConfig  # it names the base even if --model-id was an adapter, and has adapters resolved
     folder: Path
     origin: str  # for the log, as in "at commit 3f2a..."
+    cache_bytes: int = 0  # of each shard's KV cache, once `share_memory` has sized it
 
 
 def check_servable(config: RuntimeConfig, folder: Path) -> None:
@@ -69,6 +71,10 @@ def _origin(name: Path | HubModel | S3Address, commit: str | None) -> str:
     if name.revision == commit:
         return f"at commit {commit}"
     return f"at {name.revision}, which can move; to pin it, use --revision {commit}"
+
+
+def log_loading(model: LocalModel) -> None:
+    logger.info("Lorikeet %s is loading %s %s", VERSION, model.config.model.model_id, model.origin)
 
 
 def load_tokenizer(config: RuntimeConfig, folder: Path) -> Tokenizer:

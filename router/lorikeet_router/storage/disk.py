@@ -61,6 +61,11 @@ class Disk:
             raise
 
 
+async def on_own_thread(call: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but a call that is stuck holds up neither other calls nor the exit."""
+    return await asyncio.wrap_future(in_background(call))
+
+
 def in_background(call: Callable[[], T]) -> Future[T]:
     """Start the call on a daemon thread at once, with no deadline and no limit on threads."""
     done: Future[T] = Future()

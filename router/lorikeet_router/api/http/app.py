@@ -13,14 +13,14 @@ from lorikeet_router.api.http.exchange import Exchange
 from lorikeet_router.api.http.middleware import AuthMiddleware
 from lorikeet_router.api.http.openapi import openapi_document
 from lorikeet_router.api.http.route import Route
-from lorikeet_router.api.http.routes import ROUTES
+from lorikeet_router.api.http.routes import routes_of
 from lorikeet_router.api.state import AppState
 from lorikeet_router.errors import RequestError
 
 
 def create_app(state: AppState) -> Starlette:
     by_path: dict[str, dict[str, Route]] = {}
-    for route in ROUTES:
+    for route in routes_of(state.config):
         by_path.setdefault(route.path, {})[route.method] = route
     app = Starlette(
         routes=[routing.Route(path, _Endpoint(state, routes)) for path, routes in by_path.items()]

@@ -7,13 +7,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lorikeet_router.api.http.errors import NO_KEY, Failure
 from lorikeet_router.api.http.exchange import CALLER, DIALECT, Exchange
-from lorikeet_router.api.http.routes import ROUTES, dialect_at
+from lorikeet_router.api.http.routes import dialect_at, routes_of
 from lorikeet_router.api.state import AppState
 from lorikeet_router.errors import UnauthorizedError
 from lorikeet_router.utils.fair_share import current_tenant
 
-_OPEN_PATHS = {route.path for route in ROUTES if not route.needs_key}
-_OPEN_PREFIXES = tuple(path.partition("{")[0] for path in _OPEN_PATHS if "{" in path)
 _OPEN_WHILE_DRAINING = ("/live", "/startup", "/metrics")
 _DRAINING = Failure(503, "overloaded", "the server is stopping; send the request again")
 
@@ -24,11 +22,13 @@ class AuthMiddleware:
     def __init__(self, app: ASGIApp, state: AppState) -> None:
         self._app = app
         self._state = state
+        self._open_paths = {route.path for route in routes_of(state.config) if not route.needs_key}
+        self._open_prefixes = tuple(path.partition("{")[0] for path in self._open_paths if "{" in path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            dialect = scope[DIALECT] = dialect_at(path := scope["path"])
-            is_open = path in _OPEN_PATHS or path.startswith(_OPEN_PREFIXES)
+            dialect = scope[DIALECT] = dialect_at(path := scope["path"], self._state.config)
+            is_open = path in self._open_paths or path.startswith(self._open_prefixes)
             if not (is_open and scope["method"] in ("GET", "HEAD")):
                 if (caller := self._state.keys.caller(dialect.authorization(Headers(scope=scope)))) is None:
                     refusal = Exchange(self._state, scope, receive, send).refusal(UnauthorizedError(NO_KEY))

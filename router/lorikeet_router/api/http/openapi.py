@@ -10,7 +10,7 @@ from pydantic_core import core_schema
 from starlette.routing import compile_path
 
 from lorikeet_router.api.http.route import Route
-from lorikeet_router.api.http.routes import DIALECTS, ROUTES, SECTIONS, dialect_at
+from lorikeet_router.api.http.routes import dialect_at, routes_of, sections_of
 from lorikeet_router.config import VERSION, ServerConfig
 
 Json = dict[str, Any]
@@ -64,26 +64,27 @@ class _Generator(GenerateJsonSchema):
 
 
 def openapi_document(config: ServerConfig) -> Json:
-    schemas, definitions = _schemas()
+    schemas, definitions = _schemas(config)
     paths: dict[str, Json] = {}
-    for heading, routes in SECTIONS.items():
+    for heading, routes in sections_of(config).items():
         for route in routes:
             if route.summary:
-                described = {"tags": [heading], **_described(route, schemas, config.auth.needs_keys)}
+                described = {"tags": [heading], **_described(route, schemas, config)}
                 paths.setdefault(compile_path(route.path)[1], {})[route.method.lower()] = described
     return {
         "openapi": "3.1.0",
         "info": {"title": "Lorikeet", "version": VERSION, "description": _ABOUT},
-        "tags": [{"name": heading} for heading in SECTIONS],
+        "tags": [{"name": heading} for heading in sections_of(config)],
         "paths": paths,
         "components": {"schemas": definitions, "securitySchemes": {"bearer": _BEARER}},
     }
 
 
-def _schemas() -> tuple[Schemas, Json]:
+def _schemas(config: ServerConfig) -> tuple[Schemas, Json]:
     """Each type's schema, and the definitions that those refer to."""
-    wanted: list[tuple[Any, JsonSchemaMode]] = [(one.error_schema, "serialization") for one in DIALECTS]
-    for route in ROUTES:
+    wanted: list[tuple[Any, JsonSchemaMode]] = []
+    for route in routes_of(config):
+        wanted.append((dialect_at(route.path, config).error_schema, "serialization"))
         wanted += [(route.body, "validation"), (route.reply, "serialization"), (route.event, "serialization")]
     schemas, shared = TypeAdapter.json_schemas(
         [(kind, mode, TypeAdapter(kind)) for kind, mode in dict.fromkeys(wanted) if kind is not None],
@@ -93,8 +94,8 @@ def _schemas() -> tuple[Schemas, Json]:
     return schemas, dict(sorted(shared["$defs"].items()))
 
 
-def _described(route: Route, schemas: Schemas, has_key: bool) -> Json:
-    path = compile_path(route.path)[1]
+def _described(route: Route, schemas: Schemas, config: ServerConfig) -> Json:
+    path, has_key = compile_path(route.path)[1], config.auth.needs_keys
     described: Json = {
         "operationId": "_".join([route.method.lower(), *(re.findall(r"\w+", path) or ["root"])]),
         "summary": route.summary,
@@ -115,7 +116,7 @@ def _described(route: Route, schemas: Schemas, has_key: bool) -> Json:
         content = {"schema": schemas[route.body, "validation"], "examples": examples}
         described["requestBody"] = {"required": True, "content": {route.body_media_type: content}}
         failures = _ON_EVERY_POST | failures
-    error = schemas[dialect_at(route.path).error_schema, "serialization"]
+    error = schemas[dialect_at(route.path, config).error_schema, "serialization"]
     described["responses"] = {"200": _success(route, schemas, error)} | {
         str(status): {"description": failures[status], "content": {"application/json": {"schema": error}}}
         for status in sorted(failures)

@@ -12,6 +12,8 @@ from lorikeet_router.api.openai import chat, completions, embeddings, models
 from lorikeet_router.api.openai.dialect import OpenAiDialect
 from lorikeet_router.api.responses import responses
 from lorikeet_router.api.tgi import generate, pooling, tokenize
+from lorikeet_router.api.xinference import routes as xinference
+from lorikeet_router.config import ServerConfig
 
 SECTIONS: Mapping[str, Sequence[Route]] = {  # by their headings in the OpenAPI document
     "Generating": generate.ROUTES,
@@ -25,5 +27,16 @@ ROUTES = [route for routes in SECTIONS.values() for route in routes]
 DIALECTS = (AnthropicDialect(), OpenAiDialect(), NATIVE)  # the longest prefix first
 
 
-def dialect_at(path: str) -> Dialect:
-    return next((dialect for dialect in DIALECTS if path.startswith(dialect.prefix)), NATIVE)
+def sections_of(config: ServerConfig) -> Mapping[str, Sequence[Route]]:
+    """The routes that this server has. Xinference's come first, since /v1/models/{name} would match them."""
+    return {"Base models": xinference.ROUTES, **SECTIONS} if config.auth.allow_model_launch else SECTIONS
+
+
+def routes_of(config: ServerConfig) -> list[Route]:
+    return [route for routes in sections_of(config).values() for route in routes]
+
+
+def dialect_at(path: str, config: ServerConfig | None = None) -> Dialect:
+    found = next((dialect for dialect in DIALECTS if path.startswith(dialect.prefix)), NATIVE)
+    is_xinference = config is not None and config.auth.allow_model_launch and type(found) is OpenAiDialect
+    return xinference.DIALECT if is_xinference else found
