@@ -8,7 +8,9 @@ from ..support.server import serve
 # Going through every bound of every field takes most of the time, so it is done once for each kind of body.
 CONFIG = """
 [[operations]]
-include-path = ["/generate", "/generate_stream", "/tokenize", "/chat_tokenize", "/invocations"]
+include-path = [
+  "/generate", "/generate_stream", "/tokenize", "/chat_tokenize", "/invocations", "/v1/messages/count_tokens"
+]
 phases.coverage.enabled = false
 """
 
