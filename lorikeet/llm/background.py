@@ -1,7 +1,6 @@
 """Runs a model's runtime on a background thread, for callers that block and may have a loop of their own."""
 
 import asyncio
-import gc
 import os
 import threading
 from collections.abc import Callable, Coroutine
@@ -78,12 +77,11 @@ class BackgroundRuntime:
             tick()
             return future.result()
         except RequestError as error:
-            failure = (ValueError if isinstance(error, InvalidRequestError) else RuntimeError)(str(error))
+            raise (ValueError if isinstance(error, InvalidRequestError) else RuntimeError)(
+                str(error)
+            ) from None
         finally:
             future.cancel()
-            del future
-        # Raised out here, it has no traceback into the pipeline, which would keep the helper processes alive.
-        raise failure
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -92,4 +90,3 @@ class BackgroundRuntime:
         # The garbage collector may call this on the loop's own thread, which must not wait for itself.
         if threading.current_thread().name != "lorikeet":
             self._stopped.wait(_STOP_SECONDS)
-            gc.collect()  # helper processes exit when their sockets are collected

@@ -175,7 +175,10 @@ class LLM:
         make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
         with make_bar(total=len(calls), desc="Processed prompts") as bar:
             # The bar is drawn on the caller's thread, since a notebook ties output to the thread's cell.
-            self._background.run(self._run_all(calls, results), lambda: bar.update(len(results) - bar.n))
+            self._background.run(
+                self._run_all(calls, results),
+                lambda: len(results) > bar.n and bar.update(len(results) - bar.n),
+            )
         return [results[at] for at in range(len(calls))]
 
     async def _run_all(self, calls: Sequence[Call[Result]], results: dict[int, Result]) -> None:

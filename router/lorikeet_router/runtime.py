@@ -105,6 +105,7 @@ class ModelRuntime:
             finally:
                 task.cancel()
                 await asyncio.wait([task])
+                runtime.pipeline.close()
             if not task.cancelled():
                 task.result()
         except ShardLostError as error:

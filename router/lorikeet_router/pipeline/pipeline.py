@@ -71,8 +71,14 @@ class Pipeline:
         self._tokenizer = tokenizer
         self._registry = registry
         self._tokenizer_pool = TokenizerPool()
-        self._prompter = Prompter(Renderer())
+        self._renderer = Renderer()
+        self._prompter = Prompter(self._renderer)
         self._compiler = Compiler()
+
+    def close(self) -> None:
+        """End the helper processes, which would otherwise last until the pipeline is garbage-collected."""
+        self._renderer.close()
+        self._compiler.close()
 
     async def generate(self, request: Request, context: RequestContext) -> list[list[Output]]:
         """Run a request to its end, and return each prompt's samples. The first `n` are its outputs."""

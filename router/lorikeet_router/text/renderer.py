@@ -23,6 +23,9 @@ class Renderer:
         self._cpu_seconds = cpu_seconds
         self._pool = HelperPool(f"{sandbox.__name__}:render", _PROCESSES, cpu_seconds, _MEMORY_BYTES)
 
+    def close(self) -> None:
+        self._pool.close()
+
     async def render(self, template: ChatTemplate | None, chat: Chat) -> str:
         if template is None:
             raise TemplateError(

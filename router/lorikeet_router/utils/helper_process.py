@@ -213,6 +213,11 @@ class HelperPool:
             finally:
                 helper.kill()
 
+    def close(self) -> None:
+        """End the idle helpers. A busy one ends when its call is cancelled."""
+        while self._idle:
+            self._idle.pop().kill()
+
     async def _call(self, helper: Helper | None, arguments: tuple[object, ...]) -> Any:
         helper = helper or Helper.start(self._function, *self._limits)
         try:

@@ -164,6 +164,13 @@ class Compiler:
         self._compiled: dict[Hashable, _Compiled] = {}  # the idle ones are in the order of their last use
         self._numbers = itertools.count()
 
+    def close(self) -> None:
+        """End all grammars' processes and the fork servers."""
+        for compiled in self._compiled.values():
+            compiled.close()
+        for server in self._servers.values():
+            server.kill()
+
     async def constrain(
         self,
         grammar: Grammar,
