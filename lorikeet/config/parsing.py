@@ -36,7 +36,9 @@ logger = logging.getLogger(__name__)
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.*")
 _ROWS = (*FOREIGN, *vllm.FOREIGN)
 _FOREIGN_KINDS = {name: row.kind for row in _ROWS for name in row.names.split()}
-_OTHER_VARIABLES = {variable_of(name) for row in FOREIGN for name in row.names.split()} | {vllm.KEY_VARIABLE}
+_OTHER_VARIABLES = {variable_of(name) for row in FOREIGN for name in row.names.split()} | {
+    *vllm.VARIABLES.values()
+}
 _KEYWORD_FLAGS = {
     name
     for names in (*(flag.spellings for flag in flags_of(Settings)), *vllm.SPELLINGS.values(), _FOREIGN_KINDS)
@@ -173,8 +175,8 @@ def _parse(layers: list[Texts], notices: list[Notice]) -> tuple[dict[str, Any], 
         spellings = [*flag.spellings, *vllm.SPELLINGS.get(flag.field, ()), *flag.variables]
         for texts in layers:
             names = _given(texts, spellings)
-            if flag.field == "api_key" and not names and (names := _given(texts, [vllm.KEY_VARIABLE])):
-                notices.append((logging.INFO, f"{vllm.KEY_VARIABLE} is the server's key"))
+            if not names and (names := _given(texts, [vllm.VARIABLES.get(flag.field, "")])):
+                notices.append((logging.INFO, f"{names[0]} stands in for {flag.spellings[0]}"))
             if not names:
                 continue
             values[flag.field], origins[flag.field] = _agreed_value(flag, names, texts), names[0]

@@ -15,8 +15,9 @@ _OPENING = """\
 These are the flags of `lorikeet serve` and `lorikeet inspect`.
 [serving.md](../guides/serving.md#flags-and-variables)
 has the forms that they take, their variables, the YAML file of `--config`, and the checks between them."""
-_ABOUT_VLLM = f"""\
-None of vLLM's own flags has a variable, but `{vllm.KEY_VARIABLE}` stands in for `API_KEY`. The model may
+_ABOUT_VLLM = """\
+None of vLLM's own flags has a variable, but `VLLM_API_KEY` stands in for `--api-key`, and
+`VLLM_SERVER_DEV_MODE` for `--allow-training-controls`. The model may
 also be the command's operand, and any flag may have `_` for `-`."""
 
 _VERDICTS = {

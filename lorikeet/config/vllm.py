@@ -18,7 +18,8 @@ SPELLINGS = {
     "hostname": ("--host",),
     "otlp_endpoint": ("--otlp-traces-endpoint",),
 }
-KEY_VARIABLE = "VLLM_API_KEY"  # ignoring it would leave a migrated server without its key
+# vLLM's variables that stand in for ours, by the field that they set.
+VARIABLES = {"api_key": "VLLM_API_KEY", "allow_training_controls": "VLLM_SERVER_DEV_MODE"}
 
 _QUANTIZATIONS = {"bitsandbytes": "bitsandbytes-nf4", "awq_marlin": "awq", "gptq_marlin": "gptq"}
 # Our word for each of vLLM's values that differs.

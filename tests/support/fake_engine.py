@@ -137,7 +137,9 @@ class FakeStream:
         self._last = []
         self._rng = random.Random(job.sampling.seed)
         scored = job.prompt[1:] if job.prompt_logprobs else ()
-        self.prompt_logprobs = [self._sampled(token, -at / 4) for at, token in enumerate(scored, start=1)]
+        self.prompt_logprobs = [
+            self._sampled(token, -at / 4)._replace(rank=at) for at, token in enumerate(scored, start=1)
+        ]
 
     @property
     def has_more(self):

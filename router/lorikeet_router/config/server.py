@@ -69,6 +69,12 @@ class AuthConfig:
         "It is read again when it changes, and on SIGHUP",
     )
 
+    allow_training_controls: bool = flag(
+        False,
+        values.SWITCH,
+        "Let an admin's /pause hold all requests, and let /load_lora_adapter replace a name",
+    )
+
     tenants_file: Path | None = None  # where `tenant_keys` was read from
 
     @property

@@ -125,6 +125,7 @@ class SampledToken(NamedTuple):
     logprob: float
     top: tuple[tuple[int, float], ...] = ()  # (id, logprob), likeliest first
     finish: Literal["length", "eos_token"] | None = None  # set on a job's last token
+    rank: int = 0  # only of a prompt's token; 1 if it was the likeliest
 
 
 class SelfTestResult(NamedTuple):

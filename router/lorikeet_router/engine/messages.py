@@ -90,7 +90,7 @@ def _results(outcome: messages.Outcome) -> Iterator[Output]:
         yield GenerationError(outcome.error)
         return
     if outcome.scored:
-        yield PromptLogprobs(tuple(map(_sampled, outcome.scored)))
+        yield PromptLogprobs(tuple(_sampled(each)._replace(rank=each.rank) for each in outcome.scored))
     if outcome.HasField("token"):
         yield _sampled(outcome)
     elif outcome.pooled:

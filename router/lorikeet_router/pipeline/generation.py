@@ -83,10 +83,14 @@ class Generation:
         self.finish: FinishReason | None = None
         self.stop_reason: str | int | None = None  # as in the last token
         self._request = request
+        # The parser of tool calls reads special tokens as marks, so they can't be text too.
+        self._skips_special = request.skip_special_tokens or parser is not None
         self._stream = stream
         self._scorer = scorer
         self._started = asyncio.Event()
-        self._detokenizer = Detokenizer(tokenizer, () if starts_own_text(prompt) else job.prompt)
+        self._detokenizer = Detokenizer(
+            tokenizer, () if starts_own_text(prompt) else job.prompt, self._skips_special
+        )
         self._stops = StopMatcher(() if parser else request.stop, keep=request.keep_stop)
         self._parser = parser
         self._thoughts = thoughts
@@ -103,6 +107,11 @@ class Generation:
         return 0 if self._thoughts is None else self._thoughts.tokens
 
     @property
+    def was_aborted(self) -> bool:
+        """Whether a pause has cut the answer short."""
+        return self.finish == "length" and self.generated_tokens < self.max_new_tokens
+
+    @property
     def has_tool_calls(self) -> bool:
         return self._parser is not None and self._parser.reader.calls > 0
 
@@ -112,7 +121,7 @@ class Generation:
         if self._scorer is not None:
             return self._scorer.prompt_logprobs
         return [
-            SampledToken(each.id, max(_LOWEST_LOGPROB, each.logprob), _finite(each.top))
+            each._replace(logprob=max(_LOWEST_LOGPROB, each.logprob), top=_finite(each.top))
             for each in self._stream.prompt_logprobs
         ]
 
@@ -179,7 +188,7 @@ class Generation:
         hidden = sampled.finish == "eos_token"
         if sampled.id in self._request.stop_token_ids:
             self.stop_reason, hidden = sampled.id, not self._request.keep_stop
-        special = hidden or self.tokenizer.is_special(sampled.id)
+        special = hidden or (self._skips_special and self.tokenizer.is_special(sampled.id))
         if self._thoughts is None:
             thought, piece = "", "" if special else self._detokenizer.add(sampled.id)
         else:
@@ -204,7 +213,7 @@ class Generation:
             offset=offset,
             # Clients skip special tokens, so one that brings held-back text must not be called that.
             special=special and not text,
-            top=_finite(sampled.top),
+            top=_finite(sampled.top[: self._request.sampling.top_n]),
             finish=self.finish,
             thought=thought,
             stop_reason=self.stop_reason,

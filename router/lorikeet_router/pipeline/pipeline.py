@@ -24,7 +24,7 @@ from lorikeet_router.pipeline.request import (
     callable_tools,
     starts_own_text,
 )
-from lorikeet_router.pipeline.sampling import sampling_params
+from lorikeet_router.pipeline.sampling import check_ids, sampling_params
 from lorikeet_router.structured.grammars.compiler import Compiler
 from lorikeet_router.structured.reasoning import (
     CLOSING,
@@ -36,6 +36,7 @@ from lorikeet_router.structured.reasoning import (
 )
 from lorikeet_router.structured.tools.grammar import calls_grammar
 from lorikeet_router.structured.tools.prompt import Prompter
+from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.renderer import Renderer
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.text.tokenizer_pool import TokenizerPool
@@ -148,7 +149,12 @@ class Pipeline:
                 (), 1, adapter=None if adapter is None else adapter.ref, tenant=context.caller.tenant_name
             )
             jobs = [
-                replace(blank, prompt=tuple(await self._prompt_ids(prompt, request.truncate, adapter)))
+                replace(
+                    blank,
+                    prompt=tuple(
+                        await self._prompt_ids(prompt, request.truncate, adapter, request.add_special_tokens)
+                    ),
+                )
                 async for prompt in yield_to_loop(request.prompts)
             ]
             if request.adapter is not None and adapter is not None:
@@ -165,9 +171,7 @@ class Pipeline:
         return PoolingOutput(vectors, context.pooled_tokens, adapter)
 
     @asynccontextmanager
-    async def tokenize(
-        self, request: Request, context: RequestContext, add_special_tokens: bool | None = None
-    ) -> AsyncIterator[Tokenized]:
+    async def tokenize(self, request: Request, context: RequestContext) -> AsyncIterator[Tokenized]:
         """Tokenise a request's only prompt as `run` would, but with no limit on its length."""
         self._check_truncate(request.truncate)
         (text,) = request.prompts
@@ -175,12 +179,24 @@ class Pipeline:
         with context.admit(1), ExitStack() as held:
             adapter = await self._fetch(request.adapter, context, held)
             tokenizer = self._tokenizer_of(adapter)
-            add_special_tokens = isinstance(text, str) if add_special_tokens is None else add_special_tokens
+            add_special_tokens = _adds_special_tokens(request, text)
             if isinstance(text, Chat):
                 text = await self._prompter.render(tokenizer, text)
             yield Tokenized(
-                text, await self._tokenizer_pool.spans(tokenizer, text, add_special_tokens, request.truncate)
+                text,
+                await self._tokenizer_pool.spans(tokenizer, text, add_special_tokens, request.truncate),
+                tokenizer,
             )
+
+    async def detokenize(
+        self, ids: Sequence[int], name: AdapterName | BlendName | None, context: RequestContext
+    ) -> str:
+        """Decode token ids with the adapter's tokenizer, and spell out the special ones."""
+        with context.admit(1), ExitStack() as held:
+            adapter = await self._fetch(name, context, held)
+            check_ids("tokens", ids, self._vocab_size_of(adapter))
+            detokenizer = Detokenizer(self._tokenizer_of(adapter), (), skip_special_tokens=False)
+            return "".join([detokenizer.add(each) async for each in yield_to_loop(ids)]) + detokenizer.flush()
 
     async def _fetch(
         self, name: AdapterName | BlendName | None, context: RequestContext, held: ExitStack
@@ -205,11 +221,11 @@ class Pipeline:
                 f"`stop` may hold at most {config.max_stop_sequences} strings (--max-stop-sequences), "
                 f"and has {len(request.stop)}"
             )
-        if request.sampling.top_n > config.max_top_n_tokens:
+        if (top_n := max(request.sampling.top_n, request.prompt_top_n)) > config.max_top_n_tokens:
             raise InvalidRequestError(
                 f"at most {config.max_top_n_tokens} top tokens can be reported (`top_n_tokens`, "
-                f"`return_k_alternatives`, `logprobs`, `top_logprobs`), "
-                f"and {request.sampling.top_n} were asked for; ask for fewer, or raise --max-top-n-tokens"
+                f"`return_k_alternatives`, `logprobs`, `top_logprobs`, `prompt_logprobs`), "
+                f"and {top_n} were asked for; ask for fewer, or raise --max-top-n-tokens"
             )
         self._check_truncate(request.truncate)
         if request.grammar is not None or any(map(callable_tools, request.prompts)):
@@ -246,13 +262,18 @@ class Pipeline:
             if prompt.split_thoughts and self._has_thoughts(tokenizer):
                 phase, budget = first_phase(prompt, rendered), prompt.thinking_budget
         assert not isinstance(rendered, Chat)
-        ids = tuple(await self._prompt_ids(rendered, request.truncate, adapter, isinstance(prompt, str)))
+        ids = tuple(
+            await self._prompt_ids(rendered, request.truncate, adapter, _adds_special_tokens(request, prompt))
+        )
         shared = Job(
             prompt=ids,
             max_new_tokens=self._new_tokens(len(ids), request),
             end_ids=eos_ids | request.stop_token_ids,
             adapter=None if adapter is None else adapter.ref,
             tenant=context.caller.tenant_name,
+            cache_salt=request.cache_salt,
+            sample_group=secrets.token_hex(16) if request.samples > 1 else "",
+            priority=request.priority,
         )
         if sampling.min_tokens > shared.max_new_tokens:
             raise InvalidRequestError(
@@ -303,7 +324,7 @@ class Pipeline:
         prompt: str | tuple[int, ...],
         truncate: int | None,
         adapter: Adapter | None,
-        add_special_tokens: bool = True,
+        add_special_tokens: bool,
     ) -> Sequence[int]:
         ids: Sequence[int]
         if isinstance(prompt, tuple):
@@ -343,6 +364,11 @@ class Pipeline:
                 limit,
             )
         return count
+
+
+def _adds_special_tokens(request: Request, prompt: Prompt) -> bool:
+    """A chat template writes its own, so by default only a plain text gets them."""
+    return isinstance(prompt, str) if request.add_special_tokens is None else request.add_special_tokens
 
 
 def _seed_of_sample(seed: int | None, number: int) -> int:

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.engine.interface import LogprobsMode, Pooling, SamplingParams
+from lorikeet_router.text.tokenizer import Tokenizer
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
@@ -72,6 +73,11 @@ class Request:
     allowed_token_ids: tuple[int, ...] | None = None
     logprobs_mode: LogprobsMode | None = None  # None: that of --logprobs-mode
     prompt_logprobs: bool = False
+    prompt_top_n: int = 0  # each prompt token gets this many of the likeliest, or `sampling.top_n` if more
+    add_special_tokens: bool | None = None  # BOS and its like; None: only to a plain text
+    skip_special_tokens: bool = True  # in the answer's text
+    cache_salt: str = ""
+    priority: int = 0
     grammar: Grammar | None = None
 
     @property
@@ -99,11 +105,13 @@ class PoolRequest:
     pooling: Pooling
     adapter: AdapterName | BlendName | None = None
     truncate: int | None = None
+    add_special_tokens: bool = True
 
 
 class Tokenized(NamedTuple):
     text: str  # after the chat template, if there is one
     spans: Iterable[tuple[int, str, tuple[int, int]]]  # id, piece of the vocabulary, characters of `text`
+    tokenizer: Tokenizer
 
 
 class ToolCallDelta(NamedTuple):

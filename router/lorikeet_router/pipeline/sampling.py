@@ -19,9 +19,9 @@ async def sampling_params(
 ) -> SamplingParams:
     """The parameters that all of a request's samples share. `mode` is the server's default."""
     sampling, allowed_ids = request.sampling, request.allowed_token_ids
-    _check_ids("logit_bias", dict(sampling.logit_bias), vocab_size)
-    _check_ids("stop_token_ids", request.stop_token_ids, vocab_size)
-    _check_ids("allowed_token_ids", allowed_ids or (), vocab_size)
+    check_ids("logit_bias", dict(sampling.logit_bias), vocab_size)
+    check_ids("stop_token_ids", request.stop_token_ids, vocab_size)
+    check_ids("allowed_token_ids", allowed_ids or (), vocab_size)
     # As in vLLM, `min_tokens` bans the model's end tokens also under `ignore_eos`.
     ends = eos_ids | request.stop_token_ids if sampling.min_tokens else ()
     end_ids = sorted(token for token in ends if token < vocab_size)
@@ -37,6 +37,7 @@ async def sampling_params(
         raise InvalidRequestError(f"{cause} `allowed_token_ids` allows; allow more tokens")
     return replace(
         sampling,
+        top_n=max(sampling.top_n, request.prompt_top_n),
         top_k=min(sampling.top_k, vocab_size),
         end_ids=tuple(end_ids),
         mask=None if count == vocab_size else np.packbits(allowed, bitorder="little").tobytes(),
@@ -45,7 +46,7 @@ async def sampling_params(
     )
 
 
-def _check_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
+def check_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:
     if (highest := max(ids, default=0)) >= vocab_size:
         raise InvalidRequestError(
             f"`{field}` has the token id {highest}, but the model's ids are 0 to {vocab_size - 1}"

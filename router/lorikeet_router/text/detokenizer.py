@@ -18,14 +18,17 @@ class Detokenizer:
     We have sent those by then, and mark only the bad bytes.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool = True) -> None:
+        self._skip_special_tokens = skip_special_tokens
         self._tokenizer = tokenizer
         self._utf8 = _Utf8Decoder("surrogateescape" if tokenizer.marks_each_bad_byte else "replace")
         self._opened = any(map(tokenizer.bytes_of, prompt))
 
     def add(self, token_id: int) -> str:
         raw = self._tokenizer.bytes_of(token_id)
-        if raw and not self._opened:
+        if not self._skip_special_tokens and self._tokenizer.is_special(token_id):
+            self._opened, raw = True, self._tokenizer.piece_of(token_id).encode()
+        elif raw and not self._opened:
             self._opened = True
             raw = self._tokenizer.opening_bytes_of(token_id)
         text = self._utf8.decode(raw)

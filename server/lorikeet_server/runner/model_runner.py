@@ -221,22 +221,27 @@ class ModelRunner:
             sequence.pooler = poolers.get(work.sequence, sequence.pooler)
             if sequence.pooler and work.sample:
                 outcomes.append(self._pooled(work, sequence.pooler))
-            elif any(each.token < 0 for each in scores.get(work.sequence, ())):
+            elif any(each.token < 0 for each, _ in scores.get(work.sequence, ())):
                 outcomes.append(self._fail(work, _REASONS[NOT_FINITE]))
                 sampled = [each for each in sampled if each.sequence != work.sequence]
             elif work.sequence in scores:
-                scored = [PromptToken(**each._asdict()) for each in scores[work.sequence]]
+                scored = [PromptToken(**each._asdict(), rank=rank) for each, rank in scores[work.sequence]]
                 outcomes.append(Outcome(sequence=work.sequence, scored=scored))
         return outcomes + sampled
 
-    def _score(self, sequence: _Sequence, positions: range, residuals: Residuals) -> list[SamplerOutput]:
-        (residual, adapter), scores = residuals, []
+    def _score(
+        self, sequence: _Sequence, positions: range, residuals: Residuals
+    ) -> list[tuple[SamplerOutput, int]]:
+        """The logprobs and the rank of the token that follows each position."""
+        (residual, adapter), scores, ranks = residuals, [], []
         following = sequence.tokens[positions.start + 1 : positions.stop + 1]
         for first in range(0, len(positions), SCORED_AT_ONCE):
             some = slice(first, first + SCORED_AT_ONCE)
             logits = self._model.compiled.logits([(residual[some], adapter)])[:, : sequence.vocab_size]
             scores += score(self._model.backend, logits, following[some], sequence.sampler.top_n)
-        return scores
+            own = logits[range(len(logits)), following[some]]
+            ranks += ((logits > own[:, None]).sum(dim=1) + 1).tolist()
+        return list(zip(scores, ranks, strict=True))
 
     def _append(self, rows: list[_Row], results: list[SamplerOutput]) -> list[Outcome]:
         outcomes, first = [], 0

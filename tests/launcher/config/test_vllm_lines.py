@@ -48,7 +48,7 @@ def test_they_have_no_variables(read):
 
 def test_its_key_still_closes_the_server(read, parse):
     settings, notices = read(VLLM_API_KEY="sesame")
-    assert (settings.api_key, notices) == (("sesame",), ["VLLM_API_KEY is the server's key"])
+    assert (settings.api_key, notices) == (("sesame",), ["VLLM_API_KEY stands in for --api-key"])
     assert parse(VLLM_API_KEY="sesame", API_KEY="ours").api_key == ("ours",)
 
 

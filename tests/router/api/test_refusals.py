@@ -89,7 +89,9 @@ def test_bad_completion_values(refusal):
     bad = {
         "prompt": [None, "", [], [[]], [""], [1, "a"], [-1], [1.0], [True], [10**30], "\ud800"],
         "max_tokens": [0],
-        "logprobs": [6, -1, True],
+        "logprobs": [6, -1, "1"],
+        "truncate_prompt_tokens": [0, -2],
+        "cache_salt": ["", "a" * 1025],
         "echo": [1],
         "stop_token_ids": [5],
         "max_new_tokens": [5],
@@ -153,7 +155,7 @@ def test_no_field_of_one_dialect_is_ignored_by_the_other(refusal):
     native, openai = Parameters.model_fields.keys(), CompletionsBody.model_fields.keys()
     for name in native - openai:
         assert name in refusal("/v1/completions", {"prompt": "a", name: 3})
-    for name in openai - native - {"prompt", "stream", "stream_options"}:
+    for name in openai - native - {"prompt", "stream", "stream_options", "priority"}:  # it changes no answer
         assert name in refusal("/generate", {"inputs": "a", "parameters": {name: 3}})
 
 

@@ -150,9 +150,18 @@ async def listing(exchange: Exchange) -> Response:
 
 
 async def load(exchange: Exchange) -> None:
+    # prime-rl posts each policy to SGLang's path under one name. To other callers a taken name is an error.
+    is_trainers = exchange.state.config.auth.allow_training_controls
+    name = await load_named(exchange, is_trainers and exchange.http.scope["path"] == "/load_lora_adapter")
+    await exchange.reply.text(f"Success: LoRA adapter '{name}' added successfully.")
+
+
+async def load_named(exchange: Exchange, replaces: bool) -> str:
+    """Carry out a load, and return the name. `replaces` is the default of `load_inplace`."""
     exchange.context.caller.require_admin()
     body, runtime = LoadBody.parse(exchange.body), exchange.runtime
     exchange.context.adapter_id = body.lora_name
+    in_place = body.load_inplace if "load_inplace" in body.model_fields_set else replaces
     with _as_in_vllm():
         _check_name(body.lora_name, runtime.config)
         if not body.lora_path:
@@ -160,10 +169,10 @@ async def load(exchange: Exchange) -> None:
         _check_base(body.base_model_name, runtime.config)
         target = AdapterName(body.lora_path, body.adapter_source, body.api_token.strip() or None)
         adapter = await runtime.registry.load(
-            body.lora_name, target, in_place=body.load_inplace, pinned=body.pinned, frozen=body.frozen
+            body.lora_name, target, in_place=in_place, pinned=body.pinned, frozen=body.frozen
         )
     exchange.reply.headers["x-adapter-version"] = adapter.ref.version
-    await exchange.reply.text(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
+    return body.lora_name
 
 
 async def unload(exchange: Exchange) -> None:
@@ -236,7 +245,7 @@ def _as_in_vllm() -> Iterator[None]:
 
 
 _STOPPING = {424: "`generation`: the server is stopping"}
-_FAILURES = _STOPPING | {
+LOAD_FAILURES = _STOPPING | {
     400: "`InvalidUserInput`: the name or the pin is refused; or `validation`: the body is not JSON",
     404: "`NotFoundError`: no such adapter or name",
     500: "`InternalServerError`: the adapter was refused, or couldn't be fetched",
@@ -253,7 +262,7 @@ ROUTES = [Route("/adapters", listing, _LISTING, reply=AdapterList, failures=_STO
         body=body,
         examples=examples,
         media_type="text/plain",
-        failures=_FAILURES,
+        failures=LOAD_FAILURES,
     )
     for prefix, server in (("/v1", "vLLM"), ("", "SGLang"))
     for handler, summary, body, examples in (

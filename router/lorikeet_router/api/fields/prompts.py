@@ -1,10 +1,11 @@
-"""OpenAI's `prompt` and `input`: a text, a list of token ids, or a list of either."""
+"""OpenAI's `prompt` and `input`: a text, a list of token ids, or a list of either; and how vLLM cuts them."""
 
 from typing import Annotated
 
-from pydantic import Field, PlainValidator
+from pydantic import AfterValidator, Field, PlainValidator
 
 from lorikeet_router.api.fields.base import MAX_UINT32, Count, Text, whole_characters
+from lorikeet_router.config import LimitsConfig
 
 Prompt = str | tuple[int, ...]
 
@@ -30,8 +31,29 @@ def _prompt(value: object) -> Prompt:
     raise ValueError("must be a string, a list of token ids, or a list of either")
 
 
+def _not_zero(count: int) -> int:
+    if not count:
+        raise ValueError("must be 1 or more, or -1")
+    return count
+
+
 _One = Text | Annotated[list[Count], Field(min_length=1)]
 Prompts = Annotated[
     list[Prompt],
     PlainValidator(_prompts, json_schema_input_type=_One | Annotated[list[_One], Field(min_length=1)]),
 ]
+TruncatePromptTokens = Annotated[
+    Annotated[
+        int, Field(ge=-1, le=MAX_UINT32, json_schema_extra={"not": {"const": 0}}), AfterValidator(_not_zero)
+    ]
+    | None,
+    Field(description="Keep only this many of the prompt's last tokens. With -1, as many as fit."),
+]
+
+
+def kept_tokens(wanted: int | None, new_tokens: int, limits: LimitsConfig) -> int | None:
+    """Turn `truncate_prompt_tokens` into the pipeline's `truncate`."""
+    if wanted == -1:
+        return max(1, min(limits.max_total_tokens - new_tokens, limits.max_input_tokens))
+    # Clients send the whole context's length. A prompt that this would cut is too long either way.
+    return wanted if wanted and wanted <= limits.max_input_tokens else None

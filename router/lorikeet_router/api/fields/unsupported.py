@@ -99,7 +99,7 @@ FOREIGN: Mapping[str, Foreign] = {
     "messages": Foreign(([],)),
     "prompt_embeds": Foreign(),
     "suffix": Foreign(("",)),
-    "truncate": Foreign(),
+    "truncate": Foreign(instead=("truncate_prompt_tokens",)),
     "truncate_prompt_tokens": Foreign(instead=("truncate",)),
     # Chat
     "add_generation_prompt": Foreign((True,)),
@@ -130,7 +130,7 @@ FOREIGN: Mapping[str, Foreign] = {
     "logprob_token_ids": Foreign(),
     "logprobs": Foreign((False,), _TOP_TOKENS),
     "n_probs": Foreign((0,), _TOP_TOKENS),
-    "no_stop_trim": Foreign((False,)),
+    "no_stop_trim": Foreign((False,), ("include_stop_str_in_output",)),
     "return_hidden_states": Foreign((False,)),
     "return_logprob": Foreign((False,), ("details", "logprobs")),
     "prompt_logprobs": Foreign(),

@@ -103,9 +103,7 @@ class Inference(InferenceServicer):
             self._admitted(message, context) as (runtime, fields),
         ):
             body, response = TokenizeBody.parse(fields), messages.TokenizeResponse()
-            tokenizing = runtime.pipeline.tokenize(
-                body.request(runtime.config), context, body.add_special_tokens
-            )
+            tokenizing = runtime.pipeline.tokenize(body.request(runtime.config), context)
             async with tokenizing as tokenized, self._tokenize_replies.slot():
                 tokens = prompt_tokens(tokenized)
                 async for token in yield_to_loop(islice(tokens, _MAX_REPLY_TOKENS)):

@@ -44,6 +44,12 @@ async def read_json(
     return body
 
 
+def may_skip_body(http: HttpRequest) -> bool:
+    """Whether a request has no body, and comes from no web page. Any site could send such a POST."""
+    headers = http.headers
+    return headers.get("content-length", "0") == "0" and not {"transfer-encoding", "origin"} & {*headers}
+
+
 def _check_size(size: int, payload_limit: int) -> None:
     if size > payload_limit:
         raise UnreadableBodyError(

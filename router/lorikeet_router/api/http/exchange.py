@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from lorikeet_router.api.fields.adapter import AdapterFields, adopt_bearer
 from lorikeet_router.api.fields.misplaced import refuse_stray_adapter
 from lorikeet_router.api.fields.unsupported import FOREIGN
-from lorikeet_router.api.http.body import read_json
+from lorikeet_router.api.http.body import may_skip_body, read_json
 from lorikeet_router.api.http.errors import UNEXPECTED, Dialect, Failure
 from lorikeet_router.api.http.reply import Reply
 from lorikeet_router.api.selection import select_for_change, select_for_prompts
@@ -105,7 +105,8 @@ class Exchange:
                     held.enter_context(self.by_query())
                 await route.handler(self)
                 return True
-            self.body = await read_json(http, self.state.config.network.payload_limit, has_grown)
+            if route.needs_body or not may_skip_body(http):
+                self.body = await read_json(http, self.state.config.network.payload_limit, has_grown)
             adopt_bearer(self.body, caller)
             if http.scope["query_string"]:
                 _refuse_parameters_in(http.query_params)

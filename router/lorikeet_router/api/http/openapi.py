@@ -114,7 +114,7 @@ def _described(route: Route, schemas: Schemas, config: ServerConfig) -> Json:
             for caption, body in route.examples.items()
         }
         content = {"schema": schemas[route.body, "validation"], "examples": examples}
-        described["requestBody"] = {"required": True, "content": {route.body_media_type: content}}
+        described["requestBody"] = {"required": route.needs_body, "content": {route.body_media_type: content}}
         failures = _ON_EVERY_POST | failures
     error = schemas[dialect_at(route.path, config).error_schema, "serialization"]
     described["responses"] = {"200": _success(route, schemas, error)} | {

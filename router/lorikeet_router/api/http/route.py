@@ -24,6 +24,7 @@ class Route:
     needs_key: bool = True
     has_model: bool = True  # False if it changes the server as a whole, and `exchange.runtime` isn't needed
     runs_prompts: bool = True  # if so, a full server refuses the POST before it reads the body
+    needs_body: bool = True  # if not, a POST without one counts as having `{}`
 
     # The rest is for the OpenAPI document. `body`, `reply` and `event` are types that pydantic can describe.
     body: object = None

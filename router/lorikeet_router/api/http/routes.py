@@ -12,6 +12,8 @@ from lorikeet_router.api.openai import chat, completions, embeddings, models
 from lorikeet_router.api.openai.dialect import OpenAiDialect
 from lorikeet_router.api.responses import responses
 from lorikeet_router.api.tgi import generate, pooling, tokenize
+from lorikeet_router.api.vllm import controls, tokens
+from lorikeet_router.api.vllm import generate as token_generation
 from lorikeet_router.api.xinference import routes as xinference
 from lorikeet_router.config import ServerConfig
 
@@ -19,12 +21,14 @@ SECTIONS: Mapping[str, Sequence[Route]] = {  # by their headings in the OpenAPI 
     "Generating": generate.ROUTES,
     "OpenAI": [*chat.ROUTES, *completions.ROUTES, *responses.ROUTES, *embeddings.ROUTES, *models.ROUTES],
     "Anthropic": messages.ROUTES,
-    "Tokens, embeddings and labels": [*tokenize.ROUTES, *pooling.ROUTES],
+    "Tokens, embeddings and labels": [*tokenize.ROUTES, *tokens.ROUTES, *pooling.ROUTES],
     "Adapters": [*adapters.ROUTES, *uploads.ROUTES],
+    "Training loops": [*token_generation.ROUTES, *controls.ROUTES],
     "Server": [*health.ROUTES, *info.ROUTES, *metrics.ROUTES, *docs.ROUTES, *playground.ROUTES],
 }
 ROUTES = [route for routes in SECTIONS.values() for route in routes]
-DIALECTS = (AnthropicDialect(), OpenAiDialect(), NATIVE)  # the longest prefix first
+# The longest prefix comes first.
+DIALECTS = (token_generation.TokensDialect(), AnthropicDialect(), OpenAiDialect(), NATIVE)
 
 
 def sections_of(config: ServerConfig) -> Mapping[str, Sequence[Route]]:

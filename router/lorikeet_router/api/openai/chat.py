@@ -2,6 +2,7 @@
 
 import secrets
 import string
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
@@ -42,7 +43,7 @@ class ChatBody(OpenAiBody, ToolFields):
 
     @model_validator(mode="after")
     def _refuse_ignored_fields(self) -> Self:
-        implied = {"add_special_tokens": False, "apply_chat_template": True, "best_of": self.n}
+        implied = {"apply_chat_template": True, "best_of": self.n}
         self._refuse_ignored("beside `messages`", implied)
         if self.unknown.get("prompt"):
             raise InvalidRequestError("`prompt` would be ignored here; post it to /v1/completions")
@@ -115,7 +116,8 @@ class _ChatWriter(ChoiceWriter[ChatBody]):
             message = {"role": "assistant", "tool_calls": None} | message
         logprobs = None
         if self._body.logprobs:
-            logprobs = {"content": [token_logprobs(self._generation.tokenizer, token) for token in tokens]}
+            tokenizer = self._generation.tokenizer
+            logprobs = {"content": [token_logprobs(tokenizer, token, self._label) for token in tokens]}
         return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
 
     def _call(self, deltas: list[ToolCallDelta]) -> Json:
@@ -134,14 +136,12 @@ def _call_id() -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
-def token_logprobs(tokenizer: Tokenizer, token: Token) -> Json:
-    top = [_logprob(tokenizer, token_id, logprob) for token_id, logprob in token.top]
-    return _logprob(tokenizer, token.id, token.logprob) | {"top_logprobs": top}
+def token_logprobs(tokenizer: Tokenizer, token: Token, label: Callable[[int], str] | None = None) -> Json:
+    def entry(token_id: int, logprob: float) -> Json:
+        raw = tokenizer.bytes_of(token_id)
+        return {"token": (label or tokenizer.label)(token_id), "logprob": logprob, "bytes": list(raw) or None}
 
-
-def _logprob(tokenizer: Tokenizer, token_id: int, logprob: float) -> Json:
-    raw = tokenizer.bytes_of(token_id)
-    return {"token": tokenizer.label(token_id), "logprob": logprob, "bytes": list(raw) or None}
+    return entry(token.id, token.logprob) | {"top_logprobs": [entry(*each) for each in token.top]}
 
 
 async def complete(exchange: Exchange) -> None:

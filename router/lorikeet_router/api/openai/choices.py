@@ -11,12 +11,14 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from lorikeet_router.adapters.model_names import adapter_id_in
 from lorikeet_router.api.fields.adapter import AdapterFields
-from lorikeet_router.api.fields.base import MAX_UINT32, AdapterId, Fields, Positive, fits_float32
+from lorikeet_router.api.fields.base import MAX_UINT32, AdapterId, Count, Fields, Positive, fits_float32
 from lorikeet_router.api.fields.formats import FormatFields
 from lorikeet_router.api.fields.misplaced import refuse_stray_adapter, refuse_stray_parameter
+from lorikeet_router.api.fields.prompts import TruncatePromptTokens, kept_tokens
 from lorikeet_router.api.fields.unsupported import refuse_foreign
 from lorikeet_router.api.http.exchange import Exchange
 from lorikeet_router.api.http.headers import cost_headers, model_headers
+from lorikeet_router.api.openai.replies import PromptLogprobs
 from lorikeet_router.config import VERSION, RuntimeConfig
 from lorikeet_router.engine.interface import SamplingParams
 from lorikeet_router.pipeline.generation import Generation, collect
@@ -35,6 +37,13 @@ LogitBias = Annotated[
     ],
     Field(max_length=_MOST_BIASES),
     BeforeValidator(lambda value: {} if value == [] else value),  # TGI's is a list, which it ignores
+]
+CacheSalt = Annotated[
+    Annotated[str, Field(min_length=1, max_length=1024)] | None,
+    Field(description="Only requests with the same salt share blocks of the prefix cache."),
+]
+Priority = Annotated[
+    int, Field(ge=-(2**63), lt=2**63, description="Lower goes first among the tenant's waiting requests.")
 ]
 
 
@@ -55,6 +64,18 @@ class OpenAiBody(AdapterFields, FormatFields):
     logit_bias: LogitBias = Field({}, description="What is added to the logits of these token ids.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="The same seed draws the same tokens.")
     return_token_ids: bool = Field(False, description="Add `token_ids` and `prompt_token_ids` to choices.")
+    return_tokens_as_token_ids: bool = Field(False, description="Spell tokens in logprobs as `token_id:N`.")
+    prompt_logprobs: Count | None = Field(
+        None, description="Report the prompt's logprobs, with this many likeliest tokens each."
+    )
+    truncate_prompt_tokens: TruncatePromptTokens = None
+    add_special_tokens: bool | None = Field(
+        None, description="Add BOS and its like to a text. By default true, but false for a chat."
+    )
+    skip_special_tokens: bool = Field(True, description="Leave special tokens out of the answer's text.")
+    include_stop_str_in_output: bool = Field(False, description="Keep the stop string or token in the text.")
+    cache_salt: CacheSalt = None
+    priority: Priority = 0
     stream: bool = Field(False, description="Send one chunk for each token, as server-sent events.")
     stream_options: StreamOptions = StreamOptions.model_validate({})
 
@@ -72,19 +93,27 @@ class OpenAiBody(AdapterFields, FormatFields):
     def request(self, config: RuntimeConfig) -> Request: ...
 
     def _refuse_ignored(self, place: str, implied: Mapping[str, object]) -> None:
-        shared = {"do_sample": self.temperature > 0, "include_stop_str_in_output": False}
-        refuse_foreign(self.unknown, {**vars(self), **shared, **implied})
+        refuse_foreign(self.unknown, {**vars(self), "do_sample": self.temperature > 0, **implied})
         refuse_stray_adapter(self.unknown, "name the adapter in `model`")
         refuse_stray_parameter(self.unknown, vars(self), place)
 
     def _request(self, config: RuntimeConfig, prompts: tuple[Prompt, ...], top_n: int) -> Request:
+        max_tokens = self.max_completion_tokens or self.max_tokens
         return replace(
             self.common_request(prompts, self._sampling(top_n)),
             adapter=self._adapter_or_blend(adapter_id_in(self.model, config), config.default_adapter),
             seed=None if self.seed is None else self.seed % 2**64,
             n=self.n,
-            max_new_tokens=self.max_completion_tokens or self.max_tokens,
+            max_new_tokens=max_tokens,
             grammar=self.answer_format(),
+            truncate=kept_tokens(self.truncate_prompt_tokens, max_tokens or 1, config.limits),
+            keep_stop=self.include_stop_str_in_output,
+            prompt_logprobs=self.prompt_logprobs is not None,
+            prompt_top_n=self.prompt_logprobs or 0,
+            add_special_tokens=self.add_special_tokens,
+            skip_special_tokens=self.skip_special_tokens,
+            cache_salt=self.cache_salt or "",
+            priority=self.priority,
         )
 
     def _sampling(self, top_n: int) -> SamplingParams:
@@ -120,6 +149,8 @@ class ChoiceWriter(ABC, Generic[Body]):
         stop_reason = tokens[-1].stop_reason
         if self._body.only_echoes:
             tokens, finish, stop_reason = [], "length", None
+        elif finish == "length" and self._generation.was_aborted:
+            finish = "abort"
         elif finish is not None and finish != "length":
             finish = "tool_calls" if finish == "eos_token" and self._generation.has_tool_calls else "stop"
         choice = self._content(tokens) | {"index": index, "finish_reason": finish, "stop_reason": stop_reason}
@@ -129,6 +160,33 @@ class ChoiceWriter(ABC, Generic[Body]):
                 choice["prompt_token_ids"] = self._generation.prompt
         self._is_first = False
         return choice
+
+    def beside_choices(self) -> Json:
+        """The fields that this choice adds to the reply, or to its next chunk. Call it before `write`."""
+        return self._prompt_logprobs()
+
+    def _label(self, token_id: int) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return self._generation.tokenizer.label(token_id)
+
+    def _prompt_logprobs(self) -> Json:
+        if (count := self._body.prompt_logprobs) is None or not self._is_first:
+            return {}
+        label = self._generation.tokenizer.label
+        entries: PromptLogprobs = [None]
+        for token in self._generation.prompt_logprobs:
+            top = {each: (logprob, rank) for rank, (each, logprob) in enumerate(token.top[:count], start=1)}
+            ranked = {
+                token.id: (token.logprob, token.rank)
+            } | top  # clients take the first for the actual one
+            entries.append(
+                {
+                    str(each): {"logprob": logprob, "rank": rank, "decoded_token": label(each)}
+                    for each, (logprob, rank) in ranked.items()
+                }
+            )
+        return {"prompt_logprobs": entries}
 
     @abstractmethod
     def _content(self, tokens: list[Token]) -> Json:
@@ -155,10 +213,11 @@ async def respond(exchange: Exchange, body_type: type[Body], writer_type: type[C
     async def stream(index: int, generation: Generation) -> None:
         writer = writers[generation]
         async for token in generation:
-            part = writer.write(index, [token])
-            usage = {"usage": _usage(body, [generation], 1)} if options.continuous_usage_stats else {}
+            beside, part = writer.beside_choices(), writer.write(index, [token])
+            if options.continuous_usage_stats:
+                beside["usage"] = _usage(body, [generation], 1)
             for one in _with_single_calls(part) if for_tgis_client else [part]:
-                reply.add_event(envelope | {"choices": [one]} | usage)
+                reply.add_event(envelope | {"choices": [one]} | beside)
             if not generation.has_more:
                 await reply.flush()
 
@@ -180,6 +239,7 @@ async def respond(exchange: Exchange, body_type: type[Body], writer_type: type[C
     else:
         if len(generations) == 1:
             reply.headers.update(cost_headers(generations[0]))
+        envelope |= writers[generations[0]].beside_choices()
         choices = (writers[one.generation].write(index, one.tokens) for index, one in enumerate(outputs))
         await reply.long_json(envelope | {"choices": choices, "usage": usage})
 

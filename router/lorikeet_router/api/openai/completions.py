@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from lorikeet_router.api.fields.base import MAX_UINT32, Count
 from lorikeet_router.api.fields.prompts import Prompts
@@ -21,8 +21,12 @@ from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.pipeline.generation import Generation
 from lorikeet_router.pipeline.request import Prompt, Request, Token
 from lorikeet_router.text.detokenizer import Detokenizer
-from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.concurrency import yield_to_loop
+
+
+def _count_for_true(value: object) -> object:
+    """SkyRL's Tinker server sends chat's `true`, which vLLM reads as 1."""
+    return 1 if value is True else value
 
 
 class CompletionsBody(OpenAiBody):
@@ -35,7 +39,9 @@ class CompletionsBody(OpenAiBody):
         le=MAX_UINT32,
         description="By default all that fit. With `echo`, 0 only scores the prompt.",
     )
-    logprobs: Count | None = Field(None, description="Report logprobs, with this many likeliest tokens each.")
+    logprobs: Annotated[
+        Count | None, BeforeValidator(_count_for_true, json_schema_input_type=Count | Literal[True] | None)
+    ] = Field(None, description="Report logprobs, with this many likeliest tokens each.")
     echo: bool = Field(False, description="Put the prompt in front of the text, and of the logprobs.")
     best_of: int | None = Field(
         None, ge=1, le=MOST_CHOICES, description="Sample this many answers, and return the likeliest `n`."
@@ -45,7 +51,7 @@ class CompletionsBody(OpenAiBody):
     def _refuse_ignored_fields(self) -> Self:
         if self.unknown.get("suffix"):
             raise StatusError(422, "suffix not supported", "`suffix` is not supported; leave it out")
-        self._refuse_ignored("beside `prompt`", {"add_special_tokens": True, "apply_chat_template": False})
+        self._refuse_ignored("beside `prompt`", {"apply_chat_template": False})
         if self.only_echoes and not self.echo:
             raise InvalidRequestError('`max_tokens` 0 would give nothing; raise it, or send "echo": true')
         if self.samples < self.n:
@@ -80,7 +86,8 @@ class CompletionsBody(OpenAiBody):
         request = self._request(config, tuple(self.prompt), self.logprobs or 0)
         if self.only_echoes:  # the step that scores the prompt's end yields a token anyway
             request = replace(request, max_new_tokens=1)
-        return replace(request, best_of=self.samples, prompt_logprobs=self.echo and self.logprobs is not None)
+        is_scored = request.prompt_logprobs or (self.echo and self.logprobs is not None)
+        return replace(request, best_of=self.samples, prompt_logprobs=is_scored)
 
 
 class _CompletionWriter(ChoiceWriter[CompletionsBody]):
@@ -90,18 +97,22 @@ class _CompletionWriter(ChoiceWriter[CompletionsBody]):
 
     async def prepare(self, prompt: Prompt) -> None:
         if self._body.echo:
-            sent = prompt if isinstance(prompt, str) else None
+            sent = prompt if isinstance(prompt, str) and not self._body.truncate_prompt_tokens else None
             self._echo, self._echo_offsets = await _echo(self._generation, sent)
+
+    def beside_choices(self) -> Json:
+        return {}  # there may be several prompts, so their logprobs are in the choices
 
     def _content(self, tokens: list[Token]) -> Json:
         text = "".join([token.text for token in tokens])
         return {
             "text": self._echo + text if self._is_first else text,
             "logprobs": None if self._body.logprobs is None else self._logprobs(tokens),
+            **self._prompt_logprobs(),
         }
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
-        generation, tokenizer = self._generation, self._generation.tokenizer
+        generation = self._generation
         scored: list[SampledToken | Token] = [*tokens]
         offsets = [len(self._echo) + token.offset for token in tokens]
         unscored: Sequence[int] = ()  # nothing predicts a prompt's first token
@@ -110,11 +121,18 @@ class _CompletionWriter(ChoiceWriter[CompletionsBody]):
             unscored = generation.prompt[:1]
         nulls = [None] * len(unscored)
         return {
-            "tokens": [tokenizer.label(one) for one in (*unscored, *(token.id for token in scored))],
+            "tokens": [self._label(one) for one in (*unscored, *(token.id for token in scored))],
             "token_logprobs": [*nulls, *(token.logprob for token in scored)],
-            "top_logprobs": [*nulls, *(_top_logprobs(tokenizer, token) for token in scored)],
+            "top_logprobs": [*nulls, *map(self._top_logprobs, scored)],
             "text_offset": offsets,
         }
+
+    def _top_logprobs(self, token: SampledToken | Token) -> dict[str, float]:
+        top: dict[str, float] = {}
+        # As at OpenAI, the chosen token is always there. Of two that read the same, the likelier counts.
+        for token_id, logprob in (*token.top[: self._body.logprobs], (token.id, token.logprob)):
+            top.setdefault(self._label(token_id), logprob)
+        return top
 
 
 async def _echo(generation: Generation, sent: str | None) -> tuple[str, list[int]]:
@@ -141,14 +159,6 @@ def _past(text: str, at: int, piece: str) -> int:
     while text[start : start + 1].isspace():
         start += 1
     return start + len(bare) if bare and text.startswith(bare, start) else at
-
-
-def _top_logprobs(tokenizer: Tokenizer, token: SampledToken | Token) -> dict[str, float]:
-    top: dict[str, float] = {}
-    # As at OpenAI, the chosen token is always there. Of two that read the same, the likelier counts.
-    for token_id, logprob in (*token.top, (token.id, token.logprob)):
-        top.setdefault(tokenizer.label(token_id), logprob)
-    return top
 
 
 async def complete(exchange: Exchange) -> None:

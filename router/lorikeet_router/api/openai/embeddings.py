@@ -13,7 +13,7 @@ from lorikeet_router.adapters.model_names import adapter_id_in
 from lorikeet_router.api.fields.adapter import AdapterSelection
 from lorikeet_router.api.fields.base import AdapterId
 from lorikeet_router.api.fields.misplaced import refuse_stray_adapter, refuse_stray_parameter
-from lorikeet_router.api.fields.prompts import Prompts
+from lorikeet_router.api.fields.prompts import Prompts, TruncatePromptTokens, kept_tokens
 from lorikeet_router.api.fields.unsupported import refuse_foreign
 from lorikeet_router.api.http.examples import PROMPT
 from lorikeet_router.api.http.exchange import Exchange
@@ -43,6 +43,8 @@ class EmbeddingsBody(EmbeddingOptions):
     encoding_format: Literal["float", "base64"] = Field(
         "float", description="`base64` holds little-endian float32."
     )
+    truncate_prompt_tokens: TruncatePromptTokens = Field(None, description="vLLM's `truncate`. It may be -1.")
+    add_special_tokens: bool = Field(True, description="Add BOS and its like to a text.")
     parameters: LoraxAdapter | None = Field(None, description="LoRAX's way to name the adapter.")
 
     @model_validator(mode="before")
@@ -63,6 +65,8 @@ class EmbeddingsBody(EmbeddingOptions):
 
     @model_validator(mode="after")
     def _refuse_ignored_fields(self) -> Self:
+        if self.truncate and self.truncate_prompt_tokens not in (None, self.truncate):
+            raise InvalidRequestError("`truncate` and `truncate_prompt_tokens` differ; keep one")
         refuse_foreign(self.unknown, vars(self) | IMPLIED)
         refuse_stray_adapter(self.unknown, "name the adapter in `model`")
         refuse_stray_parameter(self.unknown, vars(self), "beside `input`")
@@ -76,7 +80,8 @@ class EmbeddingsBody(EmbeddingOptions):
             raise InvalidRequestError("`model` and `parameters.adapter_id` name different adapters; keep one")
         else:
             adapter = self.native_adapter(lorax_id, config.default_adapter)
-        return PoolRequest(tuple(self.input), self.pooling, adapter, self.truncate)
+        truncate = self.truncate or kept_tokens(self.truncate_prompt_tokens, 0, config.limits)
+        return PoolRequest(tuple(self.input), self.pooling, adapter, truncate, self.add_special_tokens)
 
 
 class Embedding(TypedDict):

@@ -16,16 +16,29 @@ class Usage(TypedDict):
     prompt_tokens_details: PromptTokensDetails
 
 
-class _Envelope(TypedDict):
+class Envelope(TypedDict):
     id: str
     created: int
     model: str
     system_fingerprint: str
 
 
+FinishReason = Literal["length", "stop", "tool_calls", "abort"]
+
+
+class RankedLogprob(TypedDict):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+# For each token of the prompt, the candidates by id, with the actual token first. The first item is null.
+PromptLogprobs = list[dict[str, RankedLogprob] | None]
+
+
 class _Choice(TypedDict):
     index: int
-    finish_reason: Literal["length", "stop", "tool_calls"] | None
+    finish_reason: FinishReason | None
     stop_reason: str | int | None
     token_ids: NotRequired[list[int]]
     prompt_token_ids: NotRequired[list[int]]
@@ -43,9 +56,10 @@ class CompletionLogprobs(TypedDict):
 class CompletionChoice(_Choice):
     text: str
     logprobs: CompletionLogprobs | None
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
-class Completion(_Envelope):
+class Completion(Envelope):
     """A whole reply, or a stream's chunk. A chunk has `usage` only if `stream_options` asks for it."""
 
     object: Literal["text_completion"]
@@ -94,10 +108,11 @@ class ChatChoice(_Choice):
     logprobs: ChatLogprobs | None
 
 
-class ChatCompletion(_Envelope):
+class ChatCompletion(Envelope):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
     usage: Usage
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class CalledFunctionPart(TypedDict):
@@ -127,7 +142,8 @@ class ChunkChoice(_Choice):
     logprobs: ChatLogprobs | None
 
 
-class ChatChunk(_Envelope):
+class ChatChunk(Envelope):
     object: Literal["chat.completion.chunk"]
     choices: list[ChunkChoice]
+    prompt_logprobs: NotRequired[PromptLogprobs]
     usage: NotRequired[Usage | None]

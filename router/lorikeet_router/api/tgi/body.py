@@ -131,6 +131,9 @@ class TokenizeBody(GenerateBody):
         None, description="Add BOS and its like. By default true, but false with a chat template."
     )
 
+    def request(self, config: RuntimeConfig) -> Request:
+        return replace(super().request(config), add_special_tokens=self.add_special_tokens)
+
 
 def refuse_ignored(body: Fields, parameters: Fields, implied: Mapping[str, object]) -> None:
     """`implied` is what the route does anyway, by the names that other servers have for it."""

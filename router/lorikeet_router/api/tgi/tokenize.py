@@ -9,6 +9,7 @@ from lorikeet_router.api.http.exchange import Exchange
 from lorikeet_router.api.http.route import GENERATION_FAILURES, Route
 from lorikeet_router.api.openai.chat import ChatBody
 from lorikeet_router.api.tgi.body import TokenizeBody
+from lorikeet_router.api.vllm import tokens as vllm
 from lorikeet_router.pipeline.request import Tokenized
 
 
@@ -28,9 +29,12 @@ class ChatTokens(TypedDict):
 
 
 async def tokenize(exchange: Exchange) -> None:
+    given = {name for name, value in exchange.body.items() if value is not None}
+    if "inputs" not in given and given & {"prompt", "messages"}:
+        await vllm.tokenize(exchange)
+        return
     body, runtime = TokenizeBody.parse(exchange.body), exchange.runtime
-    request = body.request(runtime.config)
-    async with runtime.pipeline.tokenize(request, exchange.context, body.add_special_tokens) as tokenized:
+    async with runtime.pipeline.tokenize(body.request(runtime.config), exchange.context) as tokenized:
         await exchange.reply.long_json(prompt_tokens(tokenized))
 
 
@@ -57,10 +61,14 @@ ROUTES = [
     Route(
         "/tokenize",
         tokenize,
-        "Split a prompt",
-        body=TokenizeBody,
-        reply=list[PromptToken],
-        examples={"A text": {"inputs": PROMPT}},
+        "Split a prompt, as in TGI or vLLM, by the body",
+        body=TokenizeBody | vllm.TokenizePromptBody | vllm.TokenizeChatBody,
+        reply=list[PromptToken] | vllm.TokenIds,
+        examples={
+            "A text": {"inputs": PROMPT},
+            "A text, as in vLLM": {"prompt": PROMPT, "return_token_strs": True},
+            "A conversation, as in vLLM": {"messages": MESSAGES},
+        },
         reply_example=[{"id": 1, "text": " sky", "piece": "Ġsky", "start": 3, "stop": 7}],
         failures=GENERATION_FAILURES,
     ),

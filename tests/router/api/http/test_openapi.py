@@ -28,7 +28,9 @@ def client(client_with, engine, tokenizer, tmp_path):
         write_adapter(tmp_path / "adapters" / name, name.encode())
     engine.labels = {b"sentiment": ("negative", "positive")}
     chatty = Tokenizer.load(tokenizer.origin.folder, chat_template=TEMPLATE)
-    with client_with(chatty, api_key="sesame", max_input_tokens=2000, max_total_tokens=2048) as client:
+    with client_with(
+        chatty, allow_training_controls=True, api_key="sesame", max_input_tokens=2000, max_total_tokens=2048
+    ) as client:
         client.headers["authorization"] = "Bearer sesame"
         yield client
 

@@ -96,7 +96,6 @@ def test_what_is_not_supported_is_refused_by_name(client, engine):
     fields |= {"prompt": "a"}
     fields |= {
         "chat_template": "x",
-        "add_special_tokens": True,
         "top_logprobs": 1,
         "logprobs": 2,
         "echo": True,

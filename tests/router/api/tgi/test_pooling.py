@@ -136,7 +136,7 @@ def test_refusals_name_the_remedy(client, engine, mood, pirate):
         ("/v1/embeddings", {"input": "a", "adapter_id": "pirate"}, "`model`"),
         ("/v1/embeddings", {"input": "a", "model": "pirate", **mood_parameters}, "keep one"),
         ("/v1/embeddings", {"input": "a", "parameters": {"pooling": "mean"}}, "beside `input`"),
-        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 3}, "use `truncate`"),
+        ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 3, "truncate": 2}, "keep one"),
     ]:
         response = client.post(path, json=body)
         assert response.status_code == 422 and remedy in response.text, (body, response.text)
