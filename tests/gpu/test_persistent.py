@@ -1,5 +1,7 @@
 """Overlapping steps and the state that they keep, on the checking device if there is no GPU."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -45,7 +47,10 @@ def test_steps_that_are_enqueued_before_any_is_read_match_peft(phi3, tmp_path):
         StepRequest(work=[work(0, 16, 1, 2), work(2, 5, 1)]),
         StepRequest(releases=[0], work=[work(2, 6, 1)]),
     ]
+    device = shard.model.backend._device
+    device.waits = 0
     responders = list(map(shard.runner.enqueue, steps))
+    assert device.waits == 0  # the checking device counts each time that it is left with nothing to do
     answers = list(map(Generation, prompts))
     for respond in responders:
         for outcome in respond().outcomes:
@@ -57,6 +62,12 @@ def test_steps_that_are_enqueued_before_any_is_read_match_peft(phi3, tmp_path):
     assert "NaN" in answers[1].outcomes[0].error and "lost" in answers[1].error
     assert answers[2].distance(Judge(phi3)) < FLOAT32_TOLERANCE
     assert shard.model.backend.eager_fallbacks == 0
+
+    number = shard.load(good)
+    shard.step(StepRequest(starts=[start(3, [5], number)], work=[work(3, 0, 1, 9)]))
+    unloaded = weakref.ref(shard._adapters.pop(number).packed)
+    shard.step(StepRequest(releases=[3]))
+    assert unloaded() is None
 
 
 def test_drafts_are_replayed_and_penalties_see_tokens_that_were_fed_on_the_device(phi3):

@@ -142,7 +142,7 @@ class HostBatch:
         )
 
     def length(self, bucket: GraphBucket | None = None) -> int:
-        return self._offsets(bucket)["sampled_rows"].stop
+        return int(self._offsets(bucket)["sampled_rows"].stop)
 
     def send(
         self, device: Device, flat: Tensor, bucket: GraphBucket | None = None, sampled: Tensor | None = None

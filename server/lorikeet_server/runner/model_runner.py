@@ -83,7 +83,10 @@ class ModelRunner:
                 outcomes.append(self._fail(work, refusals.get(work.sequence, _LOST)))
         rest: _Outcomes = list
         try:
-            rest = self._run(batch) if batch else list
+            if batch:
+                rest = self._run(batch)
+            else:
+                self._read_tokens()  # the last step's rows would keep released sequences' adapters in memory
         except Exception:
             # Other shards would wait in an all-reduce that this one has left, so it can't retry.
             if self._model.partition.world_size > 1:
@@ -174,8 +177,8 @@ class ModelRunner:
         for row, (_, sequence) in enumerate(sampling):
             sequence.tokens.append(~row)
         self._unread = sampling, pending
-        lost = [sequence.failed for _, sequence in sampling]
-        return lambda: list(map(_outcome, (work for work, _ in sampling), pending.read(), lost))
+        works, lost = [work for work, _ in sampling], [sequence.failed for _, sequence in sampling]
+        return lambda: list(map(_outcome, works, pending.read(), lost))
 
     def _read_tokens(self) -> None:
         """Wait for the last step, and put its tokens in place of their placeholders."""
