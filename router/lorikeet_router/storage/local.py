@@ -24,7 +24,7 @@ from lorikeet_router.storage.files import (
 )
 from lorikeet_router.storage.location import File, Listing, OutageError, RewrittenError, version_of
 
-_CHUNK_BYTES = 1 << 20  # copying 10 MB took 4 ms of CPU time, and 14 ms in chunks of 8 MiB
+_CHUNK_BYTES = 8 << 20  # chunks of 1 MiB made a load no cheaper
 
 
 @dataclass(frozen=True, slots=True)

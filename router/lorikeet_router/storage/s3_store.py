@@ -75,7 +75,9 @@ class S3Store:
         place, names = stage.parent, await self._names(adapter_id)
         # Older stages go first, which makes the remaining copies of their servers fail.
         await self._delete(place, [one for one in names if STAGE.match(one) and one < stage.parts[-1]])
-        await self._delete(place, [one for one in names if not STAGE.match(one) and one not in sizes])
+        # Subfolders are spared, since an adapter may just have been uploaded into one.
+        own = [one for one in names if "/" not in one or one in UPLOADED_FILES]
+        await self._delete(place, [one for one in own if one not in sizes])
         stamps = {}
         for name in sorted(sizes, key=lambda name: (name in ADAPTER_WEIGHTS, name != ADAPTER_CONFIG)):
             stamps[name] = await self._client.write(place / name, stage / name, sizes[name])

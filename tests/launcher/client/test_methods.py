@@ -10,6 +10,7 @@ import pytest
 from lorikeet import AsyncClient, Blend
 from lorikeet import client as ours
 from lorikeet.client import options
+from lorikeet_router.config import VERSION
 from lorikeet_router.errors import GenerationError, IncompleteError
 from tests.support.fake_engine import HIDDEN_SIZE, STALL
 from tests.support.live_app import live_app, under_prefix, wait_until
@@ -146,7 +147,7 @@ def test_embed_classify_and_tokenize(client):
 
 def test_info_and_names(app, client):
     info = client.info()
-    assert (info.model_id, info.max_total_tokens, info.version) == ("org/base", 1000, "1.2.3")
+    assert (info.model_id, info.max_total_tokens, info.version) == ("org/base", 1000, VERSION)
     client.load_adapter("pirate", name="captain")
     assert client.generate("a", adapter="captain").text == ARR
     with pytest.raises(ours.ValidationError, match="taken"):

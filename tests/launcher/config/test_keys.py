@@ -45,7 +45,7 @@ def test_the_file_is_read_also_as_windows_saves_it(parse, file):
     [
         (FILE, "", "version = 1"),
         (FILE, "version = 1", "only tables of the form"),
-        ("version = 1", "version = 2", "version = 1"),
+        ("version = 1", "version = 3", "version = 1"),
         ("version = 1", "version = true", "version = 1"),
         ("[tenants.zed]", "[tenant.s3cret]", "only tables of the form"),
         ("[tenants.zed]", "[tenants.acme]", r"twice \(at line 8"),
