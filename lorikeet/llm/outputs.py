@@ -12,7 +12,7 @@ from lorikeet_router.text.tokenizer import Tokenizer
 @dataclass(slots=True)
 class Logprob:
     logprob: float
-    rank: int | None  # from 1; None for a token that isn't among the likeliest that were asked for
+    rank: int | None  # from 1; None for a generated token beyond the likeliest that were asked for
     decoded_token: str
 
 
@@ -101,7 +101,8 @@ def completion_output(
 
 def logprobs_at(token: SampledToken | Token, top: int, tokenizer: Tokenizer) -> dict[int, Logprob]:
     """Return one position's logprobs: its own token's first, as in vLLM, and then the `top` likeliest."""
-    logprobs = {token.id: Logprob(token.logprob, None, tokenizer.label(token.id))}
+    own_rank = token.rank if isinstance(token, SampledToken) else None
+    logprobs = {token.id: Logprob(token.logprob, own_rank, tokenizer.label(token.id))}
     for rank, (token_id, logprob) in enumerate(token.top[:top], start=1):
         logprobs[token_id] = Logprob(logprob, rank, tokenizer.label(token_id))
     return logprobs

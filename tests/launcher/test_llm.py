@@ -107,6 +107,20 @@ def test_logprobs_and_reasons_have_vllms_shape(llm, engine):
     assert "".join(next(iter(one.values())).decoded_token for one in output.logprobs) == output.text
 
 
+def test_the_routes_fields_take_effect(llm, engine):
+    last = engine.tokens_of("hello world")[-1]
+    params = [
+        SamplingParams(stop="wor", include_stop_str_in_output=True, min_p=0.1, prompt_logprobs=1),
+        SamplingParams(stop_token_ids=[last]),
+    ]
+    by_text, by_id = llm.generate([{"prompt": "hi there", "cache_salt": "pepper"}, "hi"], params)
+    assert (by_text.outputs[0].text, by_text.outputs[0].stop_reason) == ("hello wor", "wor")
+    assert (by_id.outputs[0].finish_reason, by_id.outputs[0].stop_reason) == ("stop", last)
+    assert (engine.jobs[0].sampling.min_p, engine.jobs[0].cache_salt) == (0.1, "pepper")
+    first, *scored = by_text.prompt_logprobs
+    assert first is None and [list(one) for one in scored] == [[at] for at in by_text.prompt_token_ids[1:]]
+
+
 def test_an_answer_is_cut_where_the_context_ends(llm, engine):
     llm.generate([[5] * 197] * 6, SamplingParams(max_tokens=200))
     assert {job.max_new_tokens for job in engine.jobs} == {3}
