@@ -1,4 +1,4 @@
-"""Stage 2: shrink and expand, beside the two ways to do the same in plain torch."""
+"""Times shrink and expand, beside the two ways to do the same in plain torch."""
 
 import itertools
 import statistics
@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from benchmarks.checkpoints import LORA_RANK, RANDOM_MODELS
-from benchmarks.gpu.sizes import Sizes
-from benchmarks.workloads import Config
+from benchmarks.gpu.sizes import Sizes, projections
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.batch import GraphBucket, HostBatch
 from lorikeet_kernels.gpu.device import Cuda, Device, Interpreter
-from lorikeet_kernels.gpu.kernels.lora import add_updates
+from lorikeet_kernels.gpu.kernels.lora import LoraKernels
+from lorikeet_kernels.gpu.kernels.tiles import Tiles, tiles_for
 from lorikeet_kernels.gpu.persistent import BlockTables
 from lorikeet_kernels.interface import Chunk, LowRank, Update
 
@@ -66,7 +66,7 @@ class Trial:
     """
 
     def __init__(self, device: Device, weights: Weights, sequences: int, tokens: int, adapters: int) -> None:
-        self._weights, self._adapters = weights, adapters
+        self._device, self._weights, self._adapters = device, weights, adapters
         owners = [index * adapters // sequences for index in range(sequences)]
         self._owners = torch.tensor(owners, device=device.torch_device)
         self._x = _random(device, sequences, tokens, weights.a.shape[-1])
@@ -78,22 +78,29 @@ class Trial:
         flat = torch.empty(batch.length(bucket), dtype=torch.int64, device=device.torch_device)
         batch.send(device, flat, bucket)
         self._segments = batch.views(flat, bucket).segments
-        methods = (self._segmented, self._loop, self._gathered)
-        self.replays = [device.capture(partial(method, self._x, self._y)) for method in methods]
+        self._exact = torch.zeros_like(self._y, dtype=torch.float32)
+        self._loop(self._x.float(), self._exact)
 
-    def errors(self) -> list[float]:
-        """Of the very graphs that are timed."""
-        exact, errors = torch.zeros_like(self._y, dtype=torch.float32), []
-        self._loop(self._x.float(), exact)
-        for replay in self.replays:
-            self._y.zero_()
-            replay()
-            errors.append(float(((self._y - exact).norm(dim=2) / exact.norm(dim=2)).max()))
-        return errors
+    def capture(self, tiles: Tiles) -> Callable[[], None]:
+        return self._device.capture(partial(self._segmented, tiles, self._x, self._y))
 
-    def _segmented(self, x: Tensor, y: Tensor) -> None:
+    def capture_rivals(self) -> list[Callable[[], None]]:
+        return [
+            self._device.capture(partial(each, self._x, self._y)) for each in (self._loop, self._gathered)
+        ]
+
+    def error(self, replay: Callable[[], None]) -> float:
+        """Of the very graph that is timed: the worst row's distance from the result in float32."""
+        self._y.zero_()
+        replay()
+        return float(((self._y - self._exact).norm(dim=2) / self._exact.norm(dim=2)).max())
+
+    def _segmented(self, tiles: Tiles, x: Tensor, y: Tensor) -> None:
+        kernels = LoraKernels(tiles)
         for layer in range(len(self._weights.a)):
-            add_updates(y.flatten(0, 1), x.flatten(0, 1), self._weights.out_features, self._segments, layer)
+            kernels.add_updates(
+                y.flatten(0, 1), x.flatten(0, 1), self._weights.out_features, self._segments, layer
+            )
 
     def _loop(self, x: Tensor, y: Tensor) -> None:
         """Two products for each adapter, whose rows lie together."""
@@ -120,29 +127,17 @@ def time_lora(sizes: Sizes) -> list[Timing]:
         f"prefill, {count} x {tokens} rows, {count} adapters": (count, tokens, count),
     }
     weights = {name: Weights(device, layers, count, *shape) for name, shape in projections(config).items()}
-    # All live to the end, since the device's graphs share a pool that can't be used again once it is empty.
     trials = {
         (batch, name): Trial(device, weights[name], *batches[batch]) for batch in batches for name in weights
     }
     clock, timings = host_seconds if sizes.toy else device_seconds, []
     for (batch, name), trial in trials.items():
-        errors = trial.errors()
-        times = [1e6 * statistics.median(clock(replay, sizes.replays)) / layers for replay in trial.replays]
+        replays = [trial.capture(tiles_for(device.name, DTYPE)), *trial.capture_rivals()]
+        errors = list(map(trial.error, replays))
+        times = [1e6 * statistics.median(clock(replay, sizes.replays)) / layers for replay in replays]
         timings.append(Timing(batch, name, times, errors))
         print(timings[-1])  # for the log, should a later one crash
     return timings
-
-
-def projections(config: Config) -> dict[str, tuple[int, list[int]]]:
-    """The inputs, and the columns of each part."""
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    return {
-        "qkv": (hidden, [hidden, kv, kv]),
-        "o": (hidden, [hidden]),
-        "gate_up": (hidden, [inner, inner]),
-        "down": (inner, [hidden]),
-    }
 
 
 def _random(device: Device, *shape: int) -> Tensor:

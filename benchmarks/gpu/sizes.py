@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Config, Workload
 
 
 @dataclass(frozen=True)
@@ -31,3 +31,15 @@ TOY = Sizes(
     replays=1,
     seconds=1800,  # Only against a hang: a slow machine must not fail it.
 )
+
+
+def projections(config: Config) -> dict[str, tuple[int, list[int]]]:
+    """The inputs, and the columns of each part."""
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    return {
+        "qkv": (hidden, [hidden, kv, kv]),
+        "o": (hidden, [hidden]),
+        "gate_up": (hidden, [inner, inner]),
+        "down": (inner, [hidden]),
+    }

@@ -8,17 +8,15 @@ where FOLDER has a config.json, QUANTIZE may be empty, and KERNELS is a pattern 
 import itertools
 import json
 import re
-import subprocess
 import sys
-import tempfile
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
+from benchmarks.gpu.compiler import launches_recorded
+from benchmarks.gpu.occupancy import resident
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.device import Interpreter
 from lorikeet_kernels.gpu.kernels.quantized import PackedCodes, product
@@ -32,9 +30,6 @@ from lorikeet_server.model.modules import checkpoint_shapes
 from lorikeet_server.model.weights import load_weights
 from lorikeet_server.runner import warm_up as warming
 from lorikeet_server.runner.compiled_model import CompiledModel
-
-POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.int64: "*i64"}
-POINTERS |= {torch.int32: "*i32", torch.int8: "*i8", torch.uint8: "*u8"}
 
 
 class Meta(Interpreter):
@@ -60,38 +55,9 @@ class EmptyFile:
         return whole[(rows, columns)[: whole.dim()]]
 
 
-def variant(kernel, args, options):
-    """What Triton tells compiled kernels apart by: types, constants, and which values 16 divides."""
-    values = dict(zip(kernel.arg_names, args, strict=False)) | options
-    types, constants, divisible = {}, {}, []
-    for index, parameter in enumerate(kernel.params):
-        name, value = parameter.name, values.pop(parameter.name)
-        special = type(value) is int and not parameter.do_not_specialize
-        if parameter.is_constexpr or value is None or (special and value == 1):
-            types[name], constants[name] = "constexpr", value
-        elif isinstance(value, torch.Tensor):
-            types[name] = POINTERS[value.dtype]
-            divisible += [index] * (value.storage_offset() * value.itemsize % 16 == 0)
-        else:
-            types[name] = "fp32" if isinstance(value, float) else "i32"
-            divisible += [index] * (special and value % 16 == 0)
-    return kernel, *(tuple(each.items()) for each in (types, constants, values)), tuple(divisible)
-
-
-def recorded():
-    """From now on, launches only add their variants to the result."""
-    launched = set()
-
-    def record(kernel, *args, grid, warmup, **options):
-        launched.add(variant(kernel, args, options))
-
-    triton.JITFunction.run = record
-    return launched
-
-
-def record_kept_codes():
+def record_kept_codes(launched):
     """The products with a checkpoint's own groups, in act-order, in the types that the models above lack."""
-    launched, width = recorded(), 3072
+    width = 3072
     for dtype, group in itertools.product([torch.float16, torch.float32], [32, 128]):
         with Meta.torch_device:
             codes, scales = torch.empty(width, width).byte(), torch.empty(width, width // group)
@@ -102,11 +68,10 @@ def record_kept_codes():
     return launched, launched
 
 
-def record_launches(folder, dtype, quantize):
-    """The variants that the start launches, and those that later steps do."""
-    launched = recorded()
+def record_launches(folder, quantize, launched):
+    """The launches of the start, and those of later steps."""
     spec = read_spec(folder)
-    backend = GpuBackend(dtype, Meta(), [4])
+    backend = GpuBackend(torch.bfloat16, Meta(), [4])
     backend.sample = warming.sample = warming.score = lambda *_, **__: None
     shapes = checkpoint_shapes(spec, spec.family.weight_names[0])
     del shapes["lm_head.weight"]
@@ -125,32 +90,28 @@ def record_launches(folder, dtype, quantize):
     return at_start, launched
 
 
-def compile_for(arch, kernel, types, constants, options, divisible):
-    attributes = {(index,): [["tt.divisibility", 16]] for index in divisible}
-    source = ASTSource(kernel, dict(types), dict(constants), attributes)
-    compiled = triton.compile(source, GPUTarget("cuda", arch, 32), dict(options))
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        Path(cubin.name).write_bytes(compiled.asm["cubin"])
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
-    ptx = compiled.asm["ptx"]
-    return {
-        "kernel": kernel.__name__,
+def findings(launch, arch):
+    compiled = launch.compile(arch)
+    ptx = compiled.ptx
+    return asdict(compiled) | {
+        "ptx": None,
         "arch": arch,
-        "constants": dict(constants),
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "shared": compiled.metadata.shared,
+        "resident": resident(compiled),
         "tensor_cores": "mma" in ptx,
         "two_byte_loads": len(re.findall(r"ld\.global\S*\.b16", ptx)),
+        # The 16-byte loads of each thread that start before the first barrier or wait that follows one.
+        "loads_in_flight": max(
+            len(re.findall(r"ld\.global\S*\.v4|cp\.async\.cg", run))
+            for run in re.split("cp.async.wait" if "cp.async" in ptx else "bar.sync", ptx)
+        ),
     }
 
 
 if __name__ == "__main__":
     folder, quantize, kernels, *archs = sys.argv[1:]
-    kept = quantize == "gptq"
-    at_start, later = record_kept_codes() if kept else record_launches(Path(folder), torch.bfloat16, quantize)
-    chosen = [each for each in sorted(at_start, key=str) if re.search(kernels, each[0].__name__)]
-    compiled = [compile_for(int(arch), *each) for each in chosen for arch in archs]
-    print(json.dumps({"compiled": compiled, "later": len(later), "cold": sorted(map(str, later - at_start))}))
+    with launches_recorded() as launched:
+        record = record_kept_codes if quantize == "gptq" else partial(record_launches, Path(folder), quantize)
+        at_start, later = ({each.variant(): each for each in set(some)} for some in record(launched))
+    chosen = [launch for _, launch in sorted(at_start.items()) if re.search(kernels, launch.kernel)]
+    compiled = [findings(launch, int(arch)) for launch in chosen for arch in archs]
+    print(json.dumps({"compiled": compiled, "later": len(later), "cold": sorted(later.keys() - at_start)}))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from lorikeet_kernels.gpu.kernels import attention
 from tests.kernels.test_attention import (  # noqa: F401
     Case,
     test_blocks_behind_the_window_may_pass_to_a_poisoned_sequence,
@@ -48,3 +49,16 @@ def test_nan_in_a_reused_block_or_in_a_neighbour_changes_no_bit(native):
     poisoned = case.run(native)
     assert poisoned[3:first].isnan().all()
     assert_same_bits(poisoned[first:], clean[first:])
+
+
+def test_more_query_tiles_than_the_grid_has_programs(native, reference, monkeypatch):
+    monkeypatch.setattr(attention, "_PROGRAMS", 2)
+    Case([[3, 1, 70, 1, 2, 1], [1] * 6], size=16, kv_heads=1, group=1).check(native, reference)
+
+
+def test_a_head_is_padded_no_further_than_its_two_pieces_need():
+    pieces = {size: attention.head_pieces(size) for size in (7, 32, 48, 80, 96, 112, 128, 192)}
+    assert pieces == {
+        7: (16, 0), 32: (32, 0), 48: (32, 16), 80: (64, 16),
+        96: (64, 32), 112: (128, 0), 128: (128, 0), 192: (128, 64),
+    }

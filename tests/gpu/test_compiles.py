@@ -9,16 +9,9 @@ from pathlib import Path
 import pytest
 
 SHARED_BYTES = 99 << 10  # on sm_86 and sm_89, which have the least; sm_80 has 163 KiB, and sm_90 227
-KERNELS = {
-    "_add_norm",
-    "_activate",
-    "_rotate_and_cache",
-    "_attend",
-    "_join_splits",
-    "_shrink",
-    "_expand",
-    "_look_up",
-}
+ON_TENSOR_CORES = {"attend_decode", "attend_prefill", "shrink_decode", "shrink_prefill", "expand_prefill"}
+KERNELS = ON_TENSOR_CORES | {"expand_decode", "look_up_decode", "look_up_prefill", "_resolve"}
+KERNELS |= {"_add_norm", "_activate", "_rotate_and_cache", "_join_splits"}
 
 
 def compile_ahead(folder, config, kernels, *archs, quantize=""):
@@ -37,11 +30,19 @@ def report(tmp_path_factory):
 @pytest.mark.parametrize("arch", [80, 90])
 def test_phi_3_mini_compiles_without_spills_and_within_shared_memory(report, arch):
     compiled = [each for each in report["compiled"] if each["arch"] == arch]
-    assert {each["kernel"] for each in compiled} == KERNELS
+    assert {each["name"] for each in compiled} == KERNELS
     for each in compiled:
         assert each["spilled"] == 0, each
         assert each["shared"] <= SHARED_BYTES, each
-        assert each["tensor_cores"] == (each["kernel"] in ("_attend", "_shrink", "_expand")), each
+        assert each["tensor_cores"] == (each["name"] in ON_TENSOR_CORES), each
+
+
+def test_the_decode_kernels_keep_an_h100s_memory_busy(report):
+    for each in report["compiled"]:
+        if each["arch"] == 90 and each["name"] in ("shrink_decode", "expand_decode"):
+            assert each["resident"] >= 4 and each["loads_in_flight"] >= 8 and not each["two_byte_loads"], each
+        if each["name"] == "attend_prefill":
+            assert each["warps"] == 4, each
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_no_step_needs_a_kernel_that_the_warm_up_left_uncompiled(report):
 def test_quantised_products_compile_without_spills_and_all_at_the_start(tmp_path):
     # The head has 8 bits, so this launches both products.
     report = compile_ahead(tmp_path, {"model_type": "phi3"}, "arrange|multiply", "80", "90", quantize="int4")
-    assert {each["kernel"] for each in report["compiled"]} == {"_arrange", "_multiply_int8", "_multiply_int4"}
+    assert {each["name"] for each in report["compiled"]} == {"_arrange", "_multiply_int8", "_multiply_int4"}
     for each in report["compiled"]:
         assert each["spilled"] == 0 and each["shared"] <= SHARED_BYTES and each["tensor_cores"], each
     assert report["cold"] == []

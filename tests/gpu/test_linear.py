@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from lorikeet_kernels.gpu.segments import CONCURRENT_SEGMENTS, DECODE_ROWS, PREFILL_ROWS
 from lorikeet_kernels.interface import LowRank
 from tests.kernels.test_linear import (  # noqa: F401
     OPS,
@@ -16,10 +17,10 @@ from tests.kernels.test_linear import (  # noqa: F401
     test_base,
     test_terms_have_their_own_scales_and_parts,
 )
-from tests.support.kernel_rig import assert_same_bits, update
+from tests.support.kernel_rig import assert_same_bits, term, update
 
 
-@pytest.mark.parametrize("rows", [1, 3], ids=["gather", "tiles"])
+@pytest.mark.parametrize("rows", [1, 17], ids=["decode", "prefill"])
 def test_many_ranks_in_one_batch(native, reference, rows):
     segments = [Segment(rows, lora(rank, 75, (101,))) for rank in (1, 2, 7, 15, 16, 17, 64, 65, 100, 256)]
     Case("onto", 75, (101,), segments).check_adapted(native, reference)
@@ -42,7 +43,7 @@ def test_ragged_segments_among_base_rows(native, reference, op, out_features):
 def test_several_programs_share_a_segment(native, reference, op, in_features, out_features):
     segments = [
         Segment(1, lora(20, in_features, out_features)),
-        Segment(4, lora(3, in_features, out_features)),
+        Segment(17, lora(3, in_features, out_features)),
     ]
     Case(op, in_features, out_features, segments).check_adapted(native, reference)
 
@@ -68,3 +69,29 @@ def test_a_row_that_overflows_shows_it_and_spoils_no_other(native, poison):
     poisoned, others = case.run(native), [0, 1, 3, 4, 5, 6]
     assert_same_bits(poisoned[others], clean[others])
     assert poisoned[2].isnan().all()
+
+
+def test_every_kind_of_segment_in_tables_longer_than_the_grid(native, reference):
+    """Programs loop over both tables, and `_resolve` carries its sums between blocks of entries."""
+    adapters = [lora(rank, 24, (64,), scale=3) for rank in (4, 17, 1)]
+    lengths = [1, DECODE_ROWS + 1] * (CONCURRENT_SEGMENTS + 1) + [DECODE_ROWS, PREFILL_ROWS + 1, 2]
+    segments = [Segment(rows, adapters[index % 3]) for index, rows in enumerate(lengths)]
+    Case("onto", 24, (64,), segments).check(native, reference)
+
+
+@pytest.mark.parametrize("sharing", [2, DECODE_ROWS + 1, 2 * CONCURRENT_SEGMENTS + 1])
+def test_a_row_gets_the_same_update_alone_and_among_rows_of_its_adapter(native, sharing):
+    adapter = lora(40, 136, (72,))
+    case = Case("onto", 136, (72,), [Segment(1, adapter) for _ in range(sharing)])
+    case.weights = [torch.zeros(72, 136)]  # cuBLAS's own sums depend on the number of rows
+    together = case.run(native)
+    assert not torch.equal(together, case.residual)
+    for row in (0, sharing - 1):
+        case.segments, case.tokens = case.segments[:1], [range(row, row + 1)]
+        assert_same_bits(case.run(native), together[row : row + 1])
+
+
+def test_sites_beyond_the_first_resolving_launch(native, reference, monkeypatch):
+    monkeypatch.setattr("tests.kernels.test_linear.SITE", 150)
+    segments = [Segment(1, lora(5, 24, (64,))), Segment(2, {SITE: update(term(3, 24, (64,)))})]
+    Case("onto", 24, (64,), [*segments, Segment(20, lora(9, 24, (64,)))]).check_adapted(native, reference)

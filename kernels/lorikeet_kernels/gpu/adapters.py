@@ -29,7 +29,7 @@ _ALIGNMENT = 128  # a cache line
 class PackedAdapter:
     data: Tensor  # bytes, on the host or on the device
     sites: frozenset[int]
-    table_length: int
+    ranks: tuple[int, ...]  # for each site in its table
     highest_rank: int
     has_vectors: bool  # gains or shifts
     pages: tuple[Tensor, ...] = ()  # on the host, the bytes before `data`, in pinned memory
@@ -60,9 +60,8 @@ class AdapterPacker:
             place = data[offset : offset + tensor.numel() * dtype.itemsize]
             place.view(dtype).view(tensor.shape).copy_(tensor)
         sites = frozenset(site for site, entry in enumerate(self._table) if any(entry))
-        return PackedAdapter(
-            data, sites, len(self._table), max(entry[0] for entry in self._table), self._has_vectors
-        )
+        ranks = tuple(entry[0] for entry in self._table)
+        return PackedAdapter(data, sites, ranks, max(ranks), self._has_vectors)
 
     def _add_terms(self, entry: list[int], update: Update) -> None:
         terms = [term for term in update.terms if len(term.a)]  # pruning can leave a rank of 0

@@ -12,6 +12,7 @@ from lorikeet_kernels.gpu.device import Device
 from lorikeet_kernels.gpu.flash import FlashAttention
 from lorikeet_kernels.gpu.graphs import GpuForward, graph_buckets
 from lorikeet_kernels.gpu.kernels.quantized import PackedCodes
+from lorikeet_kernels.gpu.kernels.tiles import DEFAULT_TILES, Tiles
 from lorikeet_kernels.gpu.ops import GpuOps, Matrix
 from lorikeet_kernels.gpu.persistent import BlockTables
 from lorikeet_kernels.gpu.pinned import Arena
@@ -41,6 +42,7 @@ class GpuBackend:
         device: Device,
         graph_sizes: Sequence[int] = (),
         flash: FlashAttention | None = None,
+        tiles: Tiles = DEFAULT_TILES,
     ) -> None:
         self.device = device.torch_device.type
         self.eager_fallbacks = 0
@@ -49,6 +51,7 @@ class GpuBackend:
         self._graph_sizes = graph_sizes
         self._flash = flash
         self._sampler = GpuSampler(device)
+        self._tiles = tiles
         self._arena = Arena(torch.empty(0))
         with device.current():
             self._block_tables = BlockTables(device, BLOCK_TABLE_LENGTH)
@@ -57,7 +60,8 @@ class GpuBackend:
     def description(self) -> str:
         graphs = f"graphs up to {max(self._graph_sizes)} rows" if self._graph_sizes else "no graphs"
         flash = f", flash-attn {self._flash.version}" if self._flash else ""
-        return f"gpu ({self._device.name}, {graphs}{flash})"
+        tuned = "" if self._tiles is DEFAULT_TILES else ", tuned tiles"
+        return f"gpu ({self._device.name}, {graphs}{flash}{tuned})"
 
     def pack(self, weight: Tensor) -> Matrix:
         return self.pack_parts([weight])[0]
@@ -111,7 +115,7 @@ class GpuBackend:
         step_tokens: int | None = 0,
     ) -> CompiledForward:
         def run(batch: BatchMetadata) -> Tensor:
-            rows: Tensor = forward(GpuOps(batch, self._flash, all_reduce)).settled()
+            rows: Tensor = forward(GpuOps(batch, self._flash, all_reduce, self._tiles)).settled()
             return rows
 
         def count_fallback() -> None:

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lorikeet_kernels.gpu.batch import BatchMetadata
 from lorikeet_kernels.gpu.flash import FlashAttention
-from lorikeet_kernels.gpu.kernels import lora, quantized, rowwise
+from lorikeet_kernels.gpu.kernels import quantized, rowwise
 from lorikeet_kernels.gpu.kernels.attention import Context, attend_decode, attend_prefill
+from lorikeet_kernels.gpu.kernels.lora import LoraKernels
+from lorikeet_kernels.gpu.kernels.tiles import Tiles
 from lorikeet_kernels.gpu.segments import Segments
 from lorikeet_kernels.interface import NO_SITE, Activation, AllReduce, Attention, Norm, Projection, Rotary
 from lorikeet_kernels.reference import angles_of
@@ -40,18 +42,24 @@ class Rows:
 
 class GpuOps:
     def __init__(
-        self, batch: BatchMetadata, flash: FlashAttention | None, all_reduce: AllReduce | None
+        self,
+        batch: BatchMetadata,
+        flash: FlashAttention | None,
+        all_reduce: AllReduce | None,
+        tiles: Tiles,
     ) -> None:
         self._batch = batch
         self._flash = flash
         self._all_reduce = all_reduce
+        self._tiles = tiles
+        self._lora = LoraKernels(tiles)
 
     def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows:
         assert isinstance(table.fused, Tensor)
         tokens, segments = self._batch.tokens, self._batch.segments
         rows = table.fused.index_select(0, tokens)
         if segments.may_change(site):
-            lora.add_embedding_updates(rows, tokens, len(table.fused), segments, site)
+            self._lora.add_embedding_updates(rows, tokens, len(table.fused), segments, site)
         rows = self._reduced(rows).float()
         return Rows(rows if scale == 1 else rows * scale)
 
@@ -101,9 +109,11 @@ class GpuOps:
         else:
             out = torch.empty_like(queries)
             if len(batch.prefills):
-                attend_prefill(queries, context, batch.prefills, out)
+                attend_prefill(
+                    queries, context, batch.prefills, batch.prefill_count, out, self._tiles.attend_prefill
+                )
         if len(batch.decodes):
-            attend_decode(queries, context, batch.decodes, out)
+            attend_decode(queries, context, batch.decodes, batch.decode_count, out, self._tiles.attend_decode)
         return Rows(out.flatten(1))
 
     def keep_outputs(self, x: Rows) -> Rows:
@@ -119,7 +129,7 @@ class GpuOps:
         fused, out_features = projection.weights[0].fused, _out_features(projection)
         y = torch.nn.functional.linear(x, fused) if isinstance(fused, Tensor) else quantized.product(x, fused)
         if segments.may_change(projection.site):
-            lora.add_updates(y, x, out_features, segments, projection.site)
+            self._lora.add_updates(y, x, out_features, segments, projection.site)
         for part, bias in enumerate(projection.biases):
             if bias is not None:
                 y.narrow(1, sum(out_features[:part]), out_features[part]).add_(bias)

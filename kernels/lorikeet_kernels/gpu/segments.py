@@ -1,22 +1,32 @@
 """The segment tables, which tell the LoRA kernels and the norms each row's adapter.
 
-    segment: first row, rows, offset and row stride of its shrunk rows, adapter's address, its site count
-    owner:   for each row, those last two if its adapter has gains or shifts, which norms look up
+A segment is a run of rows with one adapter, up to one tile. Chunks of a few tokens (decodes and drafts) are
+in the decode table, and longer ones in the prefill table. So a row's kernels don't depend on its neighbours.
 
-An entry of zeros is padding.
+    segment: first row, rows, the adapter's address, its site count, share, shares
+    owner:   for each row, the address and the site count if its adapter has gains or shifts, for the norms
+
+While the table has room, a segment is listed `shares` times, which occupies programs that would be idle. Each
+of these entries shrinks a share of the rank and, in decode, expands a share of the rows. Zeros are padding.
 """
 
 from array import array
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor
 
 from lorikeet_kernels.gpu.adapters import PackedAdapter
 from lorikeet_kernels.interface import NO_SITE
 
-SEGMENT_FIELDS, SEGMENT_ROWS = 6, 32
-OWNER_FIELDS = 2
+SEGMENT_FIELDS, OWNER_FIELDS = 6, 2
+DECODE_ROWS, PREFILL_ROWS = 16, 64  # in a tile; tensor cores take no fewer than 16
+RANK_TILE = 16
+# The entries that run side by side. With their splits or their columns, they occupy a large GPU.
+CONCURRENT_SEGMENTS = 32
+_RANK_SHARES = 8  # at most
 # The mean ranks that a graph has room for. A replaced embedding or head has the model's width as its rank.
 RANK_PER_SEQUENCE, RANK_PER_ROW = 4096, 1024
 
@@ -29,80 +39,133 @@ class Capacity:
     sequences: int
     adapters: bool
     decode: bool  # whether every chunk is one token
+    # The sites that the graph runs on these rows, which its capture fills in. A head runs on few rows.
+    sites: set[int] = field(default_factory=set, compare=False)
 
-    @property
-    def shrunk_size(self) -> int:
-        return max(self.sequences * RANK_PER_SEQUENCE, self.rows * RANK_PER_ROW)
+    def entries(self, tile_rows: int) -> int:
+        segments = self.sequences
+        if tile_rows == PREFILL_ROWS:
+            chunks = 0 if self.decode else min(self.sequences, self.rows // (DECODE_ROWS + 1))
+            segments = chunks and chunks + (self.rows - chunks) // PREFILL_ROWS
+        return max(segments, min(self.rows * _RANK_SHARES, CONCURRENT_SEGMENTS)) if segments else 0
+
+    def shrunk_size(self, tile_rows: int) -> int:
+        """The largest sum of rows times rank, at any site."""
+        if tile_rows == PREFILL_ROWS:
+            return self.rows * max(RANK_PER_ROW, RANK_PER_SEQUENCE * self.sequences // self.rows)
+        return max(self.sequences, min(self.rows, DECODE_ROWS)) * RANK_PER_SEQUENCE
+
+    def reserve(self, tile_rows: int, site: int) -> int:
+        self.sites.add(site)
+        return self.shrunk_size(tile_rows)
+
+
+@dataclass(frozen=True, eq=False)
+class SegmentTable:
+    tile_rows: int
+    entries: Tensor  # [entries, SEGMENT_FIELDS]
+    shrunk_size: Callable[[int], int]  # for a site: at least the sum of rows times rank
 
 
 @dataclass(frozen=True)
 class Segments:
-    table: Tensor
+    tables: list[SegmentTable]  # only those that may have entries
     owners: Tensor
-    shrunk_size: int  # the sum of rows times rank
-    highest_rank: int
     sites: frozenset[int] | None  # the sites that an adapter changes; None if that could be any
 
     def may_change(self, site: int) -> bool:
         return site != NO_SITE and (self.sites is None or site in self.sites)
 
 
-@dataclass
+class _TableBuilder:
+    def __init__(self, tile_rows: int) -> None:
+        self.tile_rows = tile_rows
+        self.rows: Counter[PackedAdapter] = Counter()
+        self._segments: list[tuple[int, int, PackedAdapter]] = []  # first row, end, adapter
+
+    def add(self, first: int, end: int, adapter: PackedAdapter) -> None:
+        self.rows[adapter] += end - first
+        if self._segments and self._segments[-1][1:] == (first, adapter):
+            first = self._segments.pop()[0]
+        for start in range(first, end, self.tile_rows):
+            self._segments.append((start, min(start + self.tile_rows, end), adapter))
+
+    def entries(self) -> "array[int]":
+        entries = array("q")
+        room = CONCURRENT_SEGMENTS // max(len(self._segments), 1)
+        for first, end, adapter in self._segments:
+            shares = 1
+            if room > 1:
+                rank_shares = min(-(-adapter.highest_rank // RANK_TILE), _RANK_SHARES)
+                shares = min(room, max(rank_shares, end - first if self.tile_rows == DECODE_ROWS else 1))
+            for share in range(shares):
+                entries.extend(
+                    (first, end - first, adapter.data.data_ptr(), len(adapter.ranks), share, shares)
+                )
+        return entries
+
+    def shrunk_size(self, site: int) -> int:
+        return sum(rows * each.ranks[site] for each, rows in self.rows.items() if site < len(each.ranks))
+
+    def fits(self, capacity: Capacity) -> bool:
+        room = capacity.shrunk_size(self.tile_rows)
+        if sum(rows * adapter.highest_rank for adapter, rows in self.rows.items()) <= room:
+            return True  # the usual case, without a look at each site
+        return all(self.shrunk_size(site) <= room for site in capacity.sites)
+
+
 class SegmentBuilder:
     """Builds the segment tables on the host, by grouping consecutive rows that have the same adapter."""
 
-    _entries: "array[int]" = field(default_factory=lambda: array("q"))
-    _adapters: set[PackedAdapter] = field(default_factory=set)
-    _rows: int = 0
-    _shrunk_size: int = 0
-    _last: PackedAdapter | None = None
-    _owned: list[tuple[int, int, PackedAdapter]] = field(default_factory=list)
-
-    @property
-    def has_adapters(self) -> bool:
-        return bool(self._adapters)
+    def __init__(self) -> None:
+        self._tables = {"decode": _TableBuilder(DECODE_ROWS), "prefill": _TableBuilder(PREFILL_ROWS)}
+        self._rows = 0
+        self._owned: list[tuple[int, int, PackedAdapter]] = []
+        self.has_adapters = False
 
     def add(self, count: int, adapter: PackedAdapter | None) -> None:
-        if adapter and adapter.has_vectors:
-            self._owned.append((self._rows, count, adapter))
-        while count and adapter:
-            if adapter is not self._last or self._entries[1 - SEGMENT_FIELDS] == SEGMENT_ROWS:
-                place = (adapter.highest_rank, adapter.data.data_ptr(), adapter.table_length)
-                self._entries.extend((self._rows, 0, self._shrunk_size, *place))
-                self._adapters.add(adapter)
-                self._last = adapter
-            added = min(count, SEGMENT_ROWS - self._entries[1 - SEGMENT_FIELDS])
-            self._entries[1 - SEGMENT_FIELDS] += added
-            self._shrunk_size += added * adapter.highest_rank
-            self._rows += added
-            count -= added
-        if count:
-            self._rows += count
-            self._last = None
+        if adapter and count:
+            self.has_adapters = True
+            table = self._tables["decode" if count <= DECODE_ROWS else "prefill"]
+            table.add(self._rows, self._rows + count, adapter)
+            if adapter.has_vectors:
+                self._owned.append((self._rows, count, adapter))
+        self._rows += count
 
     def tables(self) -> "dict[str, array[int]]":
         owners = array("q", bytes(8 * OWNER_FIELDS * self._rows))
         for first, count, adapter in self._owned:
-            entries = array("q", (adapter.data.data_ptr(), adapter.table_length)) * count
+            entries = array("q", (adapter.data.data_ptr(), len(adapter.ranks))) * count
             owners[first * OWNER_FIELDS : (first + count) * OWNER_FIELDS] = entries
-        return {"segments": self._entries, "owners": owners}
+        return {"owners": owners} | {name: table.entries() for name, table in self._tables.items()}
 
     @staticmethod
     def lengths(capacity: Capacity) -> dict[str, int]:
         """The length of each of `tables` in a graph."""
-        segments = capacity.sequences + (capacity.rows - capacity.sequences) // SEGMENT_ROWS
-        return {"segments": segments * SEGMENT_FIELDS, "owners": capacity.rows * OWNER_FIELDS}
+        return {
+            "owners": capacity.rows * OWNER_FIELDS,
+            "decode": capacity.entries(DECODE_ROWS) * SEGMENT_FIELDS,
+            "prefill": capacity.entries(PREFILL_ROWS) * SEGMENT_FIELDS,
+        }
 
     def fits(self, capacity: Capacity) -> bool:
         """Whether a graph has the kernels and the scratch for these adapters. The caller counts the rows."""
-        return self.has_adapters <= capacity.adapters and self._shrunk_size <= capacity.shrunk_size
+        if not capacity.adapters:
+            return not self.has_adapters
+        return all(table.fits(capacity) for table in self._tables.values())
 
     def describe(self, views: Mapping[str, Tensor], capacity: Capacity | None) -> Segments:
         """Describe the device's copy of `tables`. For a graph, the result depends only on its capacity."""
-        table, owners = views["segments"].view(-1, SEGMENT_FIELDS), views["owners"]
-        if capacity:
-            sites = None if capacity.adapters else frozenset[int]()
-            return Segments(table, owners, capacity.shrunk_size, capacity.shrunk_size, sites)
-        highest_rank = max((adapter.highest_rank for adapter in self._adapters), default=0)
-        sites = frozenset[int]().union(*(adapter.sites for adapter in self._adapters))
-        return Segments(table, owners, self._shrunk_size, highest_rank, sites)
+        tables = [
+            SegmentTable(
+                table.tile_rows,
+                views[name].view(-1, SEGMENT_FIELDS),
+                partial(capacity.reserve, table.tile_rows) if capacity else table.shrunk_size,
+            )
+            for name, table in self._tables.items()
+            if len(views[name])
+        ]
+        if capacity and capacity.adapters:
+            return Segments(tables, views["owners"], None)
+        adapters = [] if capacity else [each for table in self._tables.values() for each in table.rows]
+        return Segments(tables, views["owners"], frozenset[int]().union(*(each.sites for each in adapters)))

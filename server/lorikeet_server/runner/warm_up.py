@@ -25,7 +25,7 @@ def warm_up(
     for position in (0, 1):  # flash-attn may take a prompt that starts at 0
         logits = model.forward([*decodes, Chunk(prompt, position, blocks, adapter, 1)])
         backend.sample(logits, [costliest] * batch_size)
-    backend.sample(model.forward([Chunk([0], 0, blocks, None, 1)]), [SamplingMetadata()])
+    backend.sample(model.forward([Chunk([0], 0, blocks, adapter, 1)]), [SamplingMetadata()])
 
     rows = model.body([*decodes, Chunk(prompt, 0, blocks, adapter, len(prompt))])
     for each in (adapter, None):

@@ -87,6 +87,7 @@ def _gpu(settings: Settings) -> Hardware:
     device = _gpu_device(settings)
     from lorikeet_kernels.gpu.backend import GpuBackend
     from lorikeet_kernels.gpu.flash import find_flash_attention
+    from lorikeet_kernels.gpu.kernels.tiles import tiles_for
 
     dtype: torch.dtype = getattr(torch, settings.dtype)
     on_cuda = device.torch_device.type == "cuda"
@@ -107,7 +108,7 @@ def _gpu(settings: Settings) -> Hardware:
     if not settings.HasField("adapter_host_memory"):
         host_tier = int(_HOST_TIER_SHARE * free_memory() / settings.shards)
     return Hardware(
-        GpuBackend(dtype, device, _graph_sizes(settings), flash),
+        GpuBackend(dtype, device, _graph_sizes(settings), flash, tiles_for(device.name, dtype)),
         dtype,
         free_memory=free_on_device,
         cache_share=0.75,  # with the adapters' fifth, a twentieth is left for fragments

@@ -1,13 +1,16 @@
-"""LoRA's shrink (`x A`) and expand (`B`), each one launch for all segments and parts.
+"""LoRA's shrink (`x A`) and expand (`B`), each one launch for all segments of a table and all parts.
 
 This is SGMV, the segmented gather matrix-vector multiplication of Punica (Chen et al., arXiv:2310.18547),
-with each adapter at its own rank. A program finds its rows and its adapter's address in the batch's segment
-table, and the matrices and their rank in the adapter's own table (see adapters.py). A segment of several
-rows uses tensor cores; a single row only streams the matrix from memory.
+with each adapter at its own rank. Once in a step, `_resolve` joins the segment table (segments.py) with the
+adapters' own tables (adapters.py), so that one read tells a program its rows and the address of its weights.
+
+Decode and prefill have kernels of their own; the two shrinks are compiled from one source. No kernel has a
+branch for lone rows, so a row gets the same bits whether or not its neighbours share its adapter.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import triton
@@ -16,207 +19,339 @@ from torch import Tensor
 
 from lorikeet_kernels.gpu.adapters import GAIN_FIELD, MAX_PARTS, PART_FIELDS, SHIFT_FIELD, SITE_FIELDS
 from lorikeet_kernels.gpu.kernels.numerics import dot, rounded
-from lorikeet_kernels.gpu.segments import SEGMENT_FIELDS, SEGMENT_ROWS, Segments
+from lorikeet_kernels.gpu.kernels.tiles import Tile, Tiles
+from lorikeet_kernels.gpu.segments import (
+    CONCURRENT_SEGMENTS,
+    DECODE_ROWS,
+    PREFILL_ROWS,
+    RANK_TILE,
+    SEGMENT_FIELDS,
+    Segments,
+    SegmentTable,
+)
 
-_SEGMENT_FIELDS, _ROWS = tl.constexpr(SEGMENT_FIELDS), tl.constexpr(SEGMENT_ROWS)
-_SITE_FIELDS, _PART_FIELDS = tl.constexpr(SITE_FIELDS), tl.constexpr(PART_FIELDS)
-_GAIN_FIELD, _SHIFT_FIELD = tl.constexpr(GAIN_FIELD), tl.constexpr(SHIFT_FIELD)
-_RANKS, _INPUTS, _COLUMNS = tl.constexpr(16), tl.constexpr(128), tl.constexpr(256)  # a tile's sides
-_RANK_PROGRAMS = 4  # at most; each takes several tiles of a larger rank
-# 32 rows of rank 16 would keep only 32 multiprocessors busy, so programs split the inputs too. The expand
-# adds their sums up: atomic additions would round differently in every run.
-_MAX_SPLITS = 8
+_SEGMENT_FIELDS, _SITE_FIELDS, _PART_FIELDS = map(tl.constexpr, (SEGMENT_FIELDS, SITE_FIELDS, PART_FIELDS))
+_GAIN_FIELD, _SHIFT_FIELD, _RANKS = map(tl.constexpr, (GAIN_FIELD, SHIFT_FIELD, RANK_TILE))
+_CONCURRENT, _PREFILL_ROWS = map(tl.constexpr, (CONCURRENT_SEGMENTS, PREFILL_ROWS))
+_EXPAND_SIZES = ["entries", "splits", "first", "second", "third"]
+# A resolved entry is the adapter's entry for the site, with addresses in place of offsets, and then these.
+# `_OFFSET` is where the segment's shrunk rows begin, in a scratch of [row, rank, split].
+_FIRST_ROW, _ROWS, _OFFSET, _SHARE, _SHARES = (tl.constexpr(SITE_FIELDS + field) for field in range(5))
+_RESOLVED_FIELDS = tl.constexpr(32)  # two cache lines
+_SITES_PER_PROGRAM = tl.constexpr(16)
+
+
+def _by_phase(name: str) -> Callable[[Any], str]:
+    """Names a compiled kernel after its phase, which is what a profile then shows."""
+    return lambda source: name + ("_decode" if source.constants["ROWS"] == DECODE_ROWS else "_prefill")
+
+
+@triton.jit(do_not_specialize=["entries", "first_site"])
+def _resolve(segments: tl.tensor, resolved: tl.tensor, entries: tl.tensor, first_site: tl.tensor) -> None:
+    """Fill `resolved`, which is [sites, entries, fields]."""
+    lane = (tl.program_id(0) * _SITES_PER_PROGRAM + tl.arange(0, _SITES_PER_PROGRAM))[:, None]
+    site, field = first_site + lane, tl.arange(0, 8)[None, None, :]
+    used = tl.zeros([_SITES_PER_PROGRAM, 1], tl.int64)  # of each site's scratch
+    for first in range(0, entries, _CONCURRENT):
+        index = (first + tl.arange(0, _CONCURRENT))[None, :]
+        segment, inside = segments + index * _SEGMENT_FIELDS, index < entries
+        rows, address = tl.load(segment + 1, inside, 0), tl.load(segment + 2, inside, 0)
+        known = site < tl.load(segment + 3, inside, 0)
+        own = address.to(tl.pointer_type(tl.int64)) + site * _SITE_FIELDS
+        out = resolved + (lane * entries + index) * _RESOLVED_FIELDS
+
+        share, size = tl.load(segment + 4, inside, 0), rows * tl.load(own, known, 0)
+        sizes = tl.where(share == 0, size, 0)
+        tl.store(out + _FIRST_ROW, tl.load(segment, inside, 0), inside)
+        tl.store(out + _ROWS, rows, inside)
+        tl.store(out + _OFFSET, used + tl.cumsum(sizes, 1) - size, inside)
+        tl.store(out + _SHARE, share, inside)
+        tl.store(out + _SHARES, tl.load(segment + 5, inside, 0), inside)
+        used += tl.sum(sizes, 1)[:, None]
+
+        for line in range(0, _SITE_FIELDS, _PART_FIELDS):
+            value = tl.load(own[:, :, None] + line + field, known[:, :, None] & (field < _PART_FIELDS), 0)
+            is_offset = (field != 0) & ((field != 2) | (line == 0)) & (value != 0)
+            value += tl.where(is_offset, address[:, :, None], 0)
+            tl.store(out[:, :, None] + line + field, value, inside[:, :, None] & (field < _PART_FIELDS))
 
 
 @triton.jit
-def _segment(segments: tl.tensor, site: tl.tensor, FIELD: tl.tensor) -> tl.tensor:
-    """This program's segment, and a pointer to a field of its adapter's entry for the site."""
-    segment = segments + tl.program_id(0) * _SEGMENT_FIELDS
-    first_row, rows = tl.load(segment), tl.load(segment + 1).to(tl.int32)
-    offset, stride = tl.load(segment + 2), tl.load(segment + 3).to(tl.int32)
-    address, sites = tl.load(segment + 4), tl.load(segment + 5)
-    entry = address.to(tl.pointer_type(tl.int64)) + site * _SITE_FIELDS + FIELD
-    return first_row, tl.where(site < sites, rows, 0), offset, stride, address, entry
-
-
-@triton.jit
-def _array_at(address: tl.tensor, like: tl.tensor) -> tl.tensor:
+def _array(field: tl.tensor, like: tl.tensor) -> tl.tensor:
     # pack_adapter aligns every array. Without this hint, weights would be loaded two bytes at a time.
-    return tl.multiple_of(address.to(tl.pointer_type(like.dtype.element_ty)), 16)
+    return tl.multiple_of(tl.load(field).to(tl.pointer_type(like.dtype.element_ty)), 16)
 
 
-@triton.jit(do_not_specialize=["site"])
+@triton.jit
+def _next(index: tl.tensor, rows: tl.tensor, entries: tl.tensor) -> tl.tensor:
+    """A program's next entry. Padding ends its work, so no count has to be read before the first entry."""
+    return tl.where(rows == 0, entries, index + tl.num_programs(0))
+
+
+@triton.jit(do_not_specialize=["entries", "in_units", "steps"], repr=_by_phase("shrink"))
 def _shrink(
     x: tl.tensor,
     shrunk: tl.tensor,
-    segments: tl.tensor,
-    site: tl.tensor,
-    IN_FEATURES: tl.constexpr,
-    SPLITS: tl.constexpr,
-    SPLIT_WIDTH: tl.constexpr,
+    resolved: tl.tensor,
+    entries: tl.tensor,
+    in_units: tl.tensor,  # x's width over UNIT, which tells the compiler how its rows are aligned
+    steps: tl.tensor,  # in each split
+    UNIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
-    first_row, rows, offset, stride, address, entry = _segment(segments, site, 0)
-    if rows == 0:
-        return
-    rank = tl.load(entry).to(tl.int32)
-    a, scales = _array_at(address + tl.load(entry + 1), x), _array_at(address + tl.load(entry + 2), shrunk)
-    inputs, first_input = x + first_row * IN_FEATURES, tl.program_id(2) * SPLIT_WIDTH
-    out = shrunk + offset * SPLITS + tl.program_id(2) * stride  # [row, split, rank]
-
-    for first_rank in range(tl.program_id(1) * _RANKS, rank, tl.num_programs(1) * _RANKS):
-        r = first_rank + tl.arange(0, _RANKS)
-        a_rows, scale = a + r[:, None] * IN_FEATURES, tl.load(scales + r, r < rank, 0.0)
-        if rows == 1:
-            products = tl.zeros([_RANKS, _INPUTS], tl.float32)
-            for step in range(0, SPLIT_WIDTH, _INPUTS):
-                i = (first_input + step + tl.arange(0, _INPUTS))[None, :]
-                tile = tl.load(a_rows + i, (r < rank)[:, None] & (i < IN_FEATURES), 0.0)
-                products += tile.to(tl.float32) * tl.load(inputs + i, i < IN_FEATURES, 0.0).to(tl.float32)
-            tl.store(out + r, tl.sum(products, 1) * scale, r < rank)
-        else:
-            row = tl.arange(0, _ROWS)[:, None]
-            sums = tl.zeros([_ROWS, _RANKS], tl.float32)
-            for step in range(0, SPLIT_WIDTH, _INPUTS):
-                i = (first_input + step + tl.arange(0, _INPUTS))[None, :]
-                tile = tl.load(a_rows + i, (r < rank)[:, None] & (i < IN_FEATURES), 0.0)
-                block = tl.load(inputs + row * IN_FEATURES + i, (row < rows) & (i < IN_FEATURES), 0.0)
+    width, split = in_units * UNIT, tl.program_id(1)
+    row, index = tl.arange(0, ROWS)[:, None], tl.program_id(0)
+    while index < entries:
+        entry = resolved + index * _RESOLVED_FIELDS
+        rank, rows = tl.load(entry).to(tl.int32), tl.load(entry + _ROWS).to(tl.int32)
+        a, scales = _array(entry + 1, x), _array(entry + 2, shrunk)
+        share, shares = tl.load(entry + _SHARE).to(tl.int32), tl.load(entry + _SHARES).to(tl.int32)
+        inputs = x + tl.load(entry + _FIRST_ROW) * width
+        out = shrunk + tl.load(entry + _OFFSET) * MAX_SPLITS + split
+        for first_rank in range(share * _RANKS, rank, tl.maximum(shares, 1) * _RANKS):
+            r = first_rank + tl.arange(0, _RANKS)
+            scale, sums = tl.load(scales + r, r < rank, 0.0), tl.zeros([ROWS, _RANKS], tl.float32)
+            # The pipeline starts the loads of several steps before it waits for the first.
+            for step in range(steps):
+                i = ((split * steps + step) * INPUTS + tl.arange(0, INPUTS))[None, :]
+                tile = tl.load(a + r[:, None] * width + i, (r < rank)[:, None] & (i < width), 0.0)
+                block = tl.load(inputs + row * width + i, (row < rows) & (i < width), 0.0)
                 sums = dot(block, tl.trans(tile), sums)
             wanted = (row < rows) & (r < rank)[None, :]
-            tl.store(out + row * SPLITS * stride + r[None, :], sums * scale[None, :], wanted)
+            tl.store(out + (row * rank + r[None, :]) * MAX_SPLITS, sums * scale[None, :], wanted)
+        index = _next(index, rows, entries)
 
 
-@triton.jit(do_not_specialize=["site"])
+@triton.jit(do_not_specialize=["entries", "vocab"], repr=_by_phase("look_up"))
 def _look_up(
     tokens: tl.tensor,
     shrunk: tl.tensor,
     y: tl.tensor,
-    segments: tl.tensor,
-    site: tl.tensor,
-    IN_FEATURES: tl.constexpr,
+    resolved: tl.tensor,
+    entries: tl.tensor,
+    vocab: tl.tensor,
+    ROWS: tl.constexpr,
 ) -> None:
     """The shrink of an embedding, whose input is one-hot. Of y, only the type is used."""
-    first_row, rows, offset, stride, address, entry = _segment(segments, site, 0)
-    if rows == 0:
-        return
-    rank = tl.load(entry).to(tl.int32)
-    a, scales = _array_at(address + tl.load(entry + 1), y), _array_at(address + tl.load(entry + 2), shrunk)
-    row = tl.arange(0, _ROWS)[:, None]
-    token = tl.load(tokens + first_row + row, row < rows, 0)
-    for first_rank in range(tl.program_id(1) * _RANKS, rank, tl.num_programs(1) * _RANKS):
-        r = (first_rank + tl.arange(0, _RANKS))[None, :]
-        wanted = (row < rows) & (r < rank)
-        values = tl.load(a + r.to(tl.int64) * IN_FEATURES + token, wanted, 0.0).to(tl.float32)
-        tl.store(shrunk + offset + row * stride + r, values * tl.load(scales + r, r < rank, 0.0), wanted)
+    row, index = tl.arange(0, ROWS)[:, None], tl.program_id(0)
+    while index < entries:
+        entry = resolved + index * _RESOLVED_FIELDS
+        rank, rows = tl.load(entry), tl.load(entry + _ROWS)
+        a, scales, out = _array(entry + 1, y), _array(entry + 2, shrunk), shrunk + tl.load(entry + _OFFSET)
+        token = tl.load(tokens + tl.load(entry + _FIRST_ROW) + row, row < rows, 0)
+        stride = tl.maximum(tl.load(entry + _SHARES), 1) * _RANKS
+        for first_rank in range(tl.load(entry + _SHARE) * _RANKS, rank, stride):
+            r = (first_rank + tl.arange(0, _RANKS))[None, :]
+            wanted = (row < rows) & (r < rank)
+            values = tl.load(a + r.to(tl.int64) * vocab + token, wanted, 0.0).to(tl.float32)
+            tl.store(out + row * rank + r, values * tl.load(scales + r, r < rank, 0.0), wanted)
+        index = _next(index, rows, entries)
+
+
+@triton.jit
+def _columns(
+    first: tl.tensor, second: tl.tensor, third: tl.tensor, UNIT: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """This program's part (its line in an entry, its start in y, its width), and its columns of that part."""
+    tile, second_tile = tl.program_id(1), tl.cdiv(first * UNIT, COLUMNS)
+    third_tile = second_tile + tl.cdiv(second * UNIT, COLUMNS)
+    part = (tile >= second_tile).to(tl.int32) + (tile >= third_tile).to(tl.int32)
+    tile -= tl.where(part == 0, 0, tl.where(part == 1, second_tile, third_tile))
+    start = tl.where(part == 0, 0, tl.where(part == 1, first, first + second)) * UNIT
+    columns = tl.where(part == 0, first, tl.where(part == 1, second, third)) * UNIT
+    return (1 + part) * _PART_FIELDS, start, columns, (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+
+
+@triton.jit
+def _joined(partial: tl.tensor, split: tl.tensor, splits: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """`x A` in the model's type. The splits are added here, since atomics would add in any order."""
+    return rounded(tl.sum(tl.where(split < splits, partial, 0.0), 2), like)
 
 
 @triton.jit
 def _affine(
-    sums: tl.tensor,
-    address: tl.tensor,
-    gain: tl.tensor,
-    shift: tl.tensor,
-    column: tl.tensor,
-    columns: tl.tensor,
+    sums: tl.tensor, gain: tl.tensor, shift: tl.tensor, column: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
-    """Apply a gain and a shift, each given as an offset in the adapter, or as 0 for none."""
+    """Apply a gain and a shift, each given as an address, or as 0 for none."""
     if gain != 0:
-        sums *= tl.load((address + gain).to(tl.pointer_type(tl.float32)) + column, column < columns, 0.0)
+        sums *= tl.load(gain.to(tl.pointer_type(tl.float32)) + column, inside, 0.0)
     if shift != 0:
-        sums += tl.load((address + shift).to(tl.pointer_type(tl.float32)) + column, column < columns, 0.0)
+        sums += tl.load(shift.to(tl.pointer_type(tl.float32)) + column, inside, 0.0)
     return sums
 
 
-@triton.jit
-def _sum_splits(shrunk: tl.tensor, inside: tl.tensor, stride: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    total = tl.load(shrunk, inside, 0.0)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(shrunk + split * stride, inside, 0.0)
-    return total
-
-
-@triton.jit(do_not_specialize=["site"])
-def _expand(
+@triton.jit(do_not_specialize=_EXPAND_SIZES, repr=lambda _: "expand_decode")
+def _expand_decode(
     shrunk: tl.tensor,
     y: tl.tensor,
-    segments: tl.tensor,
-    site: tl.tensor,
-    FIRST: tl.constexpr,  # the columns of each part
-    SECOND: tl.constexpr,
-    THIRD: tl.constexpr,
-    ALIGNMENT: tl.constexpr,
-    SPLITS: tl.constexpr,
+    resolved: tl.tensor,
+    entries: tl.tensor,
+    splits: tl.tensor,
+    first: tl.tensor,  # each part's columns over UNIT
+    second: tl.tensor,
+    third: tl.tensor,
+    UNIT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ) -> None:
-    width: tl.constexpr = FIRST + SECOND + THIRD
-    second_tile: tl.constexpr = (FIRST + _COLUMNS - 1) // _COLUMNS
-    third_tile: tl.constexpr = second_tile + (SECOND + _COLUMNS - 1) // _COLUMNS
-    tile = tl.program_id(1)
-    part = (tile >= second_tile).to(tl.int32) + (tile >= third_tile).to(tl.int32)
-    first_row, rows, offset, stride, address, entry = _segment(segments, site, (1 + part) * _PART_FIELDS)
-    if rows == 0:
-        return
-    rank = tl.load(entry).to(tl.int32)
-    gain, shift = tl.load(entry + _GAIN_FIELD), tl.load(entry + _SHIFT_FIELD)
-    if rank + gain + shift == 0:
-        return
-    b = _array_at(address + tl.load(entry + 1), y)  # [rank, out_features]
-    inputs = shrunk + offset * SPLITS + tl.load(entry + 2)
+    """Takes one row at a time. A tensor core's tile would fill the registers with idle rows."""
+    line, start, columns, column = _columns(first, second, third, UNIT, COLUMNS)
+    width, inside = (first + second + third) * UNIT, column < columns
+    split, index = tl.arange(0, MAX_SPLITS)[None, None, :], tl.program_id(0)
+    while index < entries:
+        entry = resolved + index * _RESOLVED_FIELDS
+        rank, stride = tl.load(entry + line).to(tl.int32), tl.load(entry).to(tl.int32)
+        gain, shift = tl.load(entry + line + _GAIN_FIELD), tl.load(entry + line + _SHIFT_FIELD)
+        b, rows = _array(entry + line + 1, y), tl.load(entry + _ROWS).to(tl.int32)  # b is [rank, columns]
+        share, shares = tl.load(entry + _SHARE).to(tl.int32), tl.load(entry + _SHARES).to(tl.int32)
+        inputs = shrunk + (tl.load(entry + _OFFSET) + tl.load(entry + line + 2)) * MAX_SPLITS
+        outputs = y + tl.load(entry + _FIRST_ROW) * width + start
+        for row in range(share, tl.where(rank + gain + shift == 0, 0, rows), tl.maximum(shares, 1)):
+            base = tl.load(outputs + row * width + column, inside, 0.0)
+            sums = tl.zeros([1, COLUMNS], tl.float32)
+            for first_rank in range(0, rank, _RANKS):
+                r = (first_rank + tl.arange(0, _RANKS))[:, None]
+                at = ((row * stride + r) * MAX_SPLITS)[:, :, None] + split
+                partial = tl.load(inputs + at, (r < rank)[:, :, None], 0.0)
+                weights = tl.load(b + r * columns + column, (r < rank) & inside, 0.0)
+                products = _joined(partial, split, splits, y).to(tl.float32) * weights.to(tl.float32)
+                sums += tl.sum(products, 0)[None, :]
+            sums = _affine(sums + base.to(tl.float32), gain, shift, column, inside)
+            tl.store(outputs + row * width + column, rounded(sums, y), inside)
+        index = _next(index, rows, entries)
 
-    tile -= tl.where(part == 0, 0, tl.where(part == 1, second_tile, third_tile))
-    columns = tl.multiple_of(tl.where(part == 0, FIRST, tl.where(part == 1, SECOND, THIRD)), ALIGNMENT)
-    before = tl.multiple_of(tl.where(part == 0, 0, tl.where(part == 1, FIRST, FIRST + SECOND)), ALIGNMENT)
-    column = (tile * _COLUMNS + tl.arange(0, _COLUMNS))[None, :]
-    out = y + first_row * width + before + column
 
-    if rows == 1:
-        products = tl.zeros([_RANKS, _COLUMNS], tl.float32)
-        for first_rank in range(0, rank, _RANKS):
-            r = (first_rank + tl.arange(0, _RANKS))[:, None]
-            weights = tl.load(b + r * columns + column, (r < rank) & (column < columns), 0.0)
-            products += weights.to(tl.float32) * _sum_splits(inputs + r, r < rank, stride, SPLITS)
-        total = tl.sum(products, 0)[None, :] + tl.load(out, column < columns, 0.0).to(tl.float32)
-        tl.store(out, rounded(_affine(total, address, gain, shift, column, columns), y), column < columns)
-    else:
-        row = tl.arange(0, _ROWS)[:, None]
-        inside = (row < rows) & (column < columns)
-        sums = tl.load(out + row * width, inside, 0.0).to(tl.float32)
-        for first_rank in range(0, rank, _RANKS):
-            r = first_rank + tl.arange(0, _RANKS)
-            weights = tl.load(
-                b + r[:, None] * columns + column, (r < rank)[:, None] & (column < columns), 0.0
+@triton.jit(do_not_specialize=_EXPAND_SIZES, repr=lambda _: "expand_prefill")
+def _expand_prefill(
+    shrunk: tl.tensor,
+    y: tl.tensor,
+    resolved: tl.tensor,
+    entries: tl.tensor,
+    splits: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    third: tl.tensor,
+    UNIT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+) -> None:
+    line, start, columns, column = _columns(first, second, third, UNIT, COLUMNS)
+    width, row = (first + second + third) * UNIT, tl.arange(0, _PREFILL_ROWS)[:, None]
+    split, index = tl.arange(0, MAX_SPLITS)[None, None, :], tl.program_id(0)
+    while index < entries:
+        entry = resolved + index * _RESOLVED_FIELDS
+        rank, stride = tl.load(entry + line).to(tl.int32), tl.load(entry).to(tl.int32)
+        gain, shift = tl.load(entry + line + _GAIN_FIELD), tl.load(entry + line + _SHIFT_FIELD)
+        b, rows = _array(entry + line + 1, y), tl.load(entry + _ROWS).to(tl.int32)
+        inputs = shrunk + (tl.load(entry + _OFFSET) + tl.load(entry + line + 2)) * MAX_SPLITS
+        out = y + tl.load(entry + _FIRST_ROW) * width + (row * width + start + column)
+        if (tl.load(entry + _SHARE) == 0) & (rank + gain + shift != 0):
+            inside = (row < rows) & (column < columns)
+            base, sums = tl.load(out, inside, 0.0), tl.zeros([_PREFILL_ROWS, COLUMNS], tl.float32)
+            for first_rank in range(0, rank, _RANKS):
+                r = first_rank + tl.arange(0, _RANKS)
+                at, wanted = (row * stride + r[None, :]) * MAX_SPLITS, (row < rows) & (r < rank)[None, :]
+                partial = tl.load(inputs + at[:, :, None] + split, wanted[:, :, None], 0.0)
+                weights = tl.load(
+                    b + r[:, None] * columns + column, (r < rank)[:, None] & (column < columns), 0.0
+                )
+                sums = dot(_joined(partial, split, splits, y), weights, sums)
+            sums = _affine(sums + base.to(tl.float32), gain, shift, column, column < columns)
+            tl.store(out, rounded(sums, y), inside)
+        index = _next(index, rows, entries)
+
+
+class LoraKernels:
+    """Launches the LoRA kernels of one forward pass. It must not outlive that pass's segment tables."""
+
+    def __init__(self, tiles: Tiles) -> None:
+        self._tiles = tiles
+        self._resolved: dict[tuple[SegmentTable, int], Tensor] = {}
+
+    def add_updates(
+        self, y: Tensor, x: Tensor, out_features: Sequence[int], segments: Segments, site: int
+    ) -> None:
+        """Add each row's adapter update of x to y. Both are contiguous, and y's parts have `out_features`."""
+        width, unit = x.shape[1], _unit(x.shape[1])
+        for table in segments.tables:
+            tile, resolved = self._phase(table)[0], self._resolve(table, site)
+            steps = triton.cdiv(width, tile.splits * tile.width)
+            splits = triton.cdiv(width, steps * tile.width)
+            shrunk = _scratch(table, site, tile.splits)
+            _shrink[(_grid_rows(table), splits)](
+                *(
+                    x,
+                    shrunk,
+                    resolved,
+                    len(resolved),
+                    width // unit,
+                    steps,
+                    unit,
+                    table.tile_rows,
+                    tile.width,
+                ),
+                MAX_SPLITS=tile.splits,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
             )
-            wanted = (row < rows) & (r < rank)[None, :]
-            block = _sum_splits(inputs + row * SPLITS * stride + r[None, :], wanted, stride, SPLITS)
-            sums = dot(rounded(block, y), weights, sums)
-        tl.store(out + row * width, rounded(_affine(sums, address, gain, shift, column, columns), y), inside)
+            self._expand(y, shrunk, (splits, tile.splits), out_features, table, resolved)
+
+    def add_embedding_updates(
+        self, y: Tensor, tokens: Tensor, vocab: int, segments: Segments, site: int
+    ) -> None:
+        for table in segments.tables:
+            shrunk, resolved = _scratch(table, site, 1), self._resolve(table, site)
+            _look_up[(_grid_rows(table),)](tokens, shrunk, y, resolved, len(resolved), vocab, table.tile_rows)
+            self._expand(y, shrunk, (1, 1), [y.shape[1]], table, resolved)
+
+    def _expand(
+        self,
+        y: Tensor,
+        shrunk: Tensor,
+        splits: tuple[int, int],  # those that the shrink wrote, and those that the scratch has room for
+        out_features: Sequence[int],
+        table: SegmentTable,
+        resolved: Tensor,
+    ) -> None:
+        tile, unit = self._phase(table)[1], _unit(*out_features)
+        parts = [*(part // unit for part in out_features), *[0] * (MAX_PARTS - len(out_features))]
+        kernel = _expand_decode if table.tile_rows == DECODE_ROWS else _expand_prefill
+        kernel[(_grid_rows(table), sum(triton.cdiv(part, tile.width) for part in out_features))](
+            *(shrunk, y, resolved, len(resolved), splits[0], *parts),
+            *(unit, tile.width, splits[1]),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+    def _resolve(self, table: SegmentTable, site: int) -> Tensor:
+        """The site's resolved entries. The ops don't know the last site, so each launch doubles the sites."""
+        least = _SITES_PER_PROGRAM.value
+        first = 0 if site < least else 1 << site.bit_length() - 1
+        if (table, first) not in self._resolved:
+            sites, entries = max(first, least), len(table.entries)
+            resolved = table.entries.new_empty(sites, entries, _RESOLVED_FIELDS.value)
+            _resolve[(sites // least,)](table.entries, resolved, entries, first, num_warps=8, num_stages=1)
+            self._resolved[table, first] = resolved
+        return self._resolved[table, first][site - first]
+
+    def _phase(self, table: SegmentTable) -> tuple[Tile, Tile]:
+        """The tiles of the table's shrink and expand."""
+        if table.tile_rows == DECODE_ROWS:
+            return self._tiles.shrink_decode, self._tiles.expand_decode
+        return self._tiles.shrink_prefill, self._tiles.expand_prefill
 
 
-def add_updates(y: Tensor, x: Tensor, out_features: Sequence[int], segments: Segments, site: int) -> None:
-    """Add each row's adapter update of x to y. Both are contiguous, and y's parts have `out_features`."""
-    width, count = x.shape[1], len(segments.table)
-    split_width = triton.cdiv(width, _MAX_SPLITS * _INPUTS.value) * _INPUTS.value
-    splits = triton.cdiv(width, split_width)
-    shrunk = x.new_empty(segments.shrunk_size * splits, dtype=torch.float32)
-    _shrink[(count, _rank_programs(segments), splits)](
-        x, shrunk, segments.table, site, width, splits, split_width
-    )
-    _launch_expand(y, shrunk, splits, out_features, segments, site)
+def _scratch(table: SegmentTable, site: int, splits: int) -> Tensor:
+    return table.entries.new_empty(max(table.shrunk_size(site) * splits, 1), dtype=torch.float32)
 
 
-def add_embedding_updates(y: Tensor, tokens: Tensor, vocab: int, segments: Segments, site: int) -> None:
-    shrunk = y.new_empty(segments.shrunk_size, dtype=torch.float32)
-    _look_up[(len(segments.table), _rank_programs(segments))](tokens, shrunk, y, segments.table, site, vocab)
-    _launch_expand(y, shrunk, 1, [y.shape[1]], segments, site)
+def _grid_rows(table: SegmentTable) -> int:
+    """A graph's table is mostly padding, so the grid is sized for the device and its programs loop."""
+    return min(len(table.entries), CONCURRENT_SEGMENTS)
 
 
-def _rank_programs(segments: Segments) -> int:
-    return min(-(-segments.highest_rank // int(_RANKS.value)), _RANK_PROGRAMS)
-
-
-def _launch_expand(
-    y: Tensor, shrunk: Tensor, splits: int, out_features: Sequence[int], segments: Segments, site: int
-) -> None:
-    tiles = sum(triton.cdiv(part, _COLUMNS.value) for part in out_features)
-    parts = [*out_features, *[0] * (MAX_PARTS - len(out_features))]
-    _expand[(len(segments.table), tiles)](
-        shrunk, y, segments.table, site, *parts, math.gcd(16, *out_features), splits
-    )
+def _unit(*widths: int) -> int:
+    """8 if that divides all widths, so that rows are read 16 bytes at a time. Otherwise 1."""
+    return 8 if math.gcd(*widths) % 8 == 0 else 1

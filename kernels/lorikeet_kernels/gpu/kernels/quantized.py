@@ -77,15 +77,15 @@ def _arranged(
     row: tl.tensor,
     order: tl.tensor,
     place: tl.tensor,
-    IN_FEATURES: tl.constexpr,
-    PADDED_FEATURES: tl.constexpr,
+    in_features: tl.tensor,
+    padded_features: tl.tensor,
     ROTATED: tl.constexpr,
 ) -> tl.tensor:
     """As `Quantized.arrange`, in float32."""
     if order is None:
-        values = tl.load(row + place, place < IN_FEATURES, 0.0)
+        values = tl.load(row + place, place < in_features, 0.0)
     else:
-        source = tl.load(order + place, place < PADDED_FEATURES, -1)
+        source = tl.load(order + place, place < padded_features, -1)
         values = tl.load(row + source, source >= 0, 0.0)
     if ROTATED:
         values = dot(values, _hadamard(row), tl.zeros([_RUNS, _ROTATION], tl.float32)) * _NORMALIZER
@@ -99,28 +99,28 @@ def _arrange(
     out: tl.tensor,
     steps: tl.tensor,
     sums: tl.tensor,
-    IN_FEATURES: tl.constexpr,
-    PADDED_FEATURES: tl.constexpr,
+    in_features: tl.tensor,
+    padded_features: tl.tensor,
     ROTATED: tl.constexpr,
 ) -> None:
     """Arrange each row of x. Given `steps`, also round it to int8, and store its scale and its sum."""
     row = tl.program_id(0).to(tl.int64)
-    inputs, outputs = x + row * IN_FEATURES, out + row * PADDED_FEATURES
+    inputs, outputs = x + row * in_features, out + row * padded_features
     tile = tl.arange(0, _RUNS)[:, None] * _ROTATION + tl.arange(0, _ROTATION)[None, :]
     if steps is None:
-        for first in range(0, PADDED_FEATURES, _RUNS * _ROTATION):
-            values = _arranged(inputs, order, first + tile, IN_FEATURES, PADDED_FEATURES, ROTATED)
-            tl.store(outputs + first + tile, rounded(values, out), first + tile < PADDED_FEATURES)
+        for first in range(0, padded_features, _RUNS * _ROTATION):
+            values = _arranged(inputs, order, first + tile, in_features, padded_features, ROTATED)
+            tl.store(outputs + first + tile, rounded(values, out), first + tile < padded_features)
     else:
         sizes = tl.full([_RUNS, _ROTATION], 1e-30, tl.float32)
-        for first in range(0, PADDED_FEATURES, _RUNS * _ROTATION):
-            values = _arranged(inputs, order, first + tile, IN_FEATURES, PADDED_FEATURES, ROTATED)
+        for first in range(0, padded_features, _RUNS * _ROTATION):
+            values = _arranged(inputs, order, first + tile, in_features, padded_features, ROTATED)
             sizes = tl.maximum(sizes, tl.where(values == values, tl.abs(values), float("inf")))
         largest, total = tl.max(sizes), tl.zeros([_RUNS, _ROTATION], tl.int32)
-        for first in range(0, PADDED_FEATURES, _RUNS * _ROTATION):
-            values = _arranged(inputs, order, first + tile, IN_FEATURES, PADDED_FEATURES, ROTATED)
+        for first in range(0, padded_features, _RUNS * _ROTATION):
+            values = _arranged(inputs, order, first + tile, in_features, padded_features, ROTATED)
             levels = (values * (127 / largest) + _TO_WHOLE - _TO_WHOLE).to(tl.int8)
-            tl.store(outputs + first + tile, levels, first + tile < PADDED_FEATURES)
+            tl.store(outputs + first + tile, levels, first + tile < padded_features)
             total += levels.to(tl.int32)
         # An overflow must end as NaN, which fails the request.
         tl.store(steps + row, tl.where(largest < float("inf"), largest / 127, float("nan")))
@@ -142,58 +142,58 @@ def _multiply_int8(
     words: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
-    PADDED_FEATURES: tl.constexpr,
-    WIDTH: tl.constexpr,
+    padded_features: tl.tensor,
+    width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     sums = tl.zeros([ROWS, COLUMNS], tl.int32)
-    for first in range(0, PADDED_FEATURES, _INT8_STEP):
+    for first in range(0, padded_features, _INT8_STEP):
         i = first + tl.arange(0, _INT8_STEP)
         block = tl.load(
-            levels + row * PADDED_FEATURES + i[None, :], (row < rows) & (i < PADDED_FEATURES)[None, :], 0
+            levels + row * padded_features + i[None, :], (row < rows) & (i < padded_features)[None, :], 0
         )
         weights = tl.load(
-            codes + column * PADDED_FEATURES + i[:, None],
-            (column < WIDTH) & (i < PADDED_FEATURES)[:, None],
+            codes + column * padded_features + i[:, None],
+            (column < width) & (i < padded_features)[:, None],
             0,
         )
         sums = tl.dot(block, weights, sums, out_dtype=tl.int32)
-    scales, zeros = _scales_and_zeros(words + column, column < WIDTH)
+    scales, zeros = _scales_and_zeros(words + column, column < width)
     sums -= (zeros - 128) * tl.load(level_sums + row, row < rows, 0)
     values = sums.to(tl.float32) * scales * tl.load(steps + row, row < rows, 0.0)
-    tl.store(y + row * WIDTH + column, rounded(values, y), (row < rows) & (column < WIDTH))
+    tl.store(y + row * width + column, rounded(values, y), (row < rows) & (column < width))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "groups"])
 def _multiply_int4(
     x: tl.tensor,
     codes: tl.tensor,
     words: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
-    GROUPS: tl.constexpr,
+    groups: tl.tensor,
     HALF: tl.constexpr,  # of a group
     STEP: tl.constexpr,
-    WIDTH: tl.constexpr,
+    width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for step in range(GROUPS * HALF // STEP):
+    for step in range(groups * HALF // STEP):
         group, i = step // (HALF // STEP), step % (HALF // STEP) * STEP + tl.arange(0, STEP)
-        at = group * WIDTH + column
-        scales, zeros = _scales_and_zeros(words + at, column < WIDTH)
-        pairs = tl.load(codes + at.to(tl.int64) * HALF + i[:, None], column < WIDTH, 0).to(tl.int32)
+        at = group * width + column
+        scales, zeros = _scales_and_zeros(words + at, column < width)
+        pairs = tl.load(codes + at.to(tl.int64) * HALF + i[:, None], column < width, 0).to(tl.int32)
         for half in tl.static_range(2):
             weights = ((pairs >> 4 * half & 15) - zeros).to(tl.float32) * scales
-            block = tl.load(x + ((row * GROUPS + group) * 2 + half) * HALF + i[None, :], row < rows, 0.0)
+            block = tl.load(x + ((row * groups + group) * 2 + half) * HALF + i[None, :], row < rows, 0.0)
             sums = dot(block, rounded(weights, y), sums)
-    tl.store(y + row * WIDTH + column, rounded(sums, y), (row < rows) & (column < WIDTH))
+    tl.store(y + row * width + column, rounded(sums, y), (row < rows) & (column < width))
 
 
 def product(x: Tensor, weight: PackedCodes) -> Tensor:

@@ -12,6 +12,7 @@ from lorikeet_kernels.interface import Activation, Norm
 
 _ELEMENTS = 2048  # for each program: two 16-byte accesses for each of 128 threads
 _HEAD_VECTORS = 16
+_NARROWEST_NORM = 128  # a usual head; narrower rows are too rare to deserve kernels of their own
 _SITE_FIELDS, _PART_FIELDS, _GAIN_FIELD, _SHIFT_FIELD, _OWNER_FIELDS = map(
     tl.constexpr, (SITE_FIELDS, PART_FIELDS, GAIN_FIELD, SHIFT_FIELD, OWNER_FIELDS)
 )
@@ -27,7 +28,7 @@ def _own(
     return tl.where(offset != 0, own, shared)
 
 
-@triton.jit(do_not_specialize=["count", "site"])
+@triton.jit(do_not_specialize=["count", "site", "runs"])
 def _add_norm(
     residual: tl.tensor,
     pending: tl.tensor,
@@ -38,33 +39,33 @@ def _add_norm(
     site: tl.tensor,
     count: tl.tensor,
     epsilon: tl.tensor,
-    WIDTH: tl.constexpr,
-    RUNS: tl.constexpr,  # of WIDTH columns in a row, each with a norm of its own
-    STRIDE: tl.constexpr,
+    width: tl.tensor,
+    runs: tl.tensor,  # of `width` columns in a row, each with a norm of its own
+    stride: tl.tensor,
     TOGETHER: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    run = (tl.program_id(0).to(tl.int64) * TOGETHER + tl.arange(0, TOGETHER))[:, None]
-    column = tl.arange(0, BLOCK)[None, :]
-    at, inside = run // RUNS * STRIDE + run % RUNS * WIDTH + column, (run < count) & (column < WIDTH)
-    owner, line = owners + run // RUNS * _OWNER_FIELDS, site.to(tl.int64) * _SITE_FIELDS + _PART_FIELDS
+    run = (tl.program_id(0) * TOGETHER + tl.arange(0, TOGETHER))[:, None]
+    row, column = (run // runs).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    at, inside = row * stride + run % runs * width + column, (run < count) & (column < width)
+    owner, line = owners + row * _OWNER_FIELDS, site.to(tl.int64) * _SITE_FIELDS + _PART_FIELDS
     address = tl.where(site < tl.load(owner + 1, run < count, 0), tl.load(owner, run < count, 0), 0)
     x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if pending is not None:
         x += tl.load(pending + at, inside, 0.0).to(tl.float32)
         tl.store(residual + at, x, inside)
     if bias is not None:
-        x = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
-    mean = tl.sum(x * x, 1)[:, None] / WIDTH
+        x = tl.where(inside, x - tl.sum(x, 1)[:, None] / width, 0.0)
+    mean = tl.sum(x * x, 1)[:, None] / width
     # An overflow must end as NaN, which fails the request, and not as a row of zeros.
     scale = tl.where(mean < float("inf"), 1 / tl.sqrt_rn(mean + epsilon), float("nan"))
-    gains = tl.broadcast_to(tl.load(weight + column, column < WIDTH, 0.0), TOGETHER, BLOCK)
+    gains = tl.broadcast_to(tl.load(weight + column, column < width, 0.0), TOGETHER, BLOCK)
     adapted = tl.max(address) != 0
     if adapted:
         gains = _own(gains, address, line + _GAIN_FIELD, column, inside)
     x = x * scale * gains
     if bias is not None:
-        shifts = tl.broadcast_to(tl.load(bias + column, column < WIDTH, 0.0), TOGETHER, BLOCK)
+        shifts = tl.broadcast_to(tl.load(bias + column, column < width, 0.0), TOGETHER, BLOCK)
         if adapted:
             shifts = _own(shifts, address, line + _SHIFT_FIELD, column, inside)
         x += shifts
@@ -87,7 +88,7 @@ def normalize(x: Tensor, norm: Norm, owners: Tensor) -> None:
 
 def _launch_norm(x: Tensor, pending: Tensor | None, norm: Norm, owners: Tensor, out: Tensor) -> None:
     width = len(norm.weight)
-    count, block = x.numel() // width, triton.next_power_of_2(width)
+    count, block = x.numel() // width, max(triton.next_power_of_2(width), _NARROWEST_NORM)
     together = max(1, _ELEMENTS // block)
     _add_norm[(triton.cdiv(count, together),)](
         *(x, pending, norm.weight, norm.bias, out, owners, norm.site, count, norm.epsilon),
@@ -96,20 +97,18 @@ def _launch_norm(x: Tensor, pending: Tensor | None, norm: Norm, owners: Tensor, 
     )
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def _activate(
     parts: tl.tensor,
     out: tl.tensor,
-    count: tl.tensor,
+    width: tl.tensor,
     limit: tl.tensor,
     KIND: tl.constexpr,
     PARTS: tl.constexpr,
-    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row = at // WIDTH
-    first, inside = parts + at + row * ((PARTS - 1) * WIDTH), row < count
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    first, inside = parts + row * PARTS * width + column, column < width
     x = tl.load(first, inside, 0.0).to(tl.float32)
     if KIND == "cap":
         x = capped(x, limit)
@@ -118,15 +117,15 @@ def _activate(
     else:
         x = x / (1 + tl.exp(-x))
     if PARTS == 2:
-        x *= tl.load(first + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out + at, rounded(x, out), inside)
+        x *= tl.load(first + width, inside, 0.0).to(tl.float32)
+    tl.store(out + row * width + column, rounded(x, out), inside)
 
 
 def activate(parts: Tensor, activation: Activation, count: int) -> Tensor:
     """The first part's activation, times any second part. The rows are contiguous and hold `count` parts."""
     out = parts.new_empty(len(parts), parts.shape[1] // count)
-    _activate[(triton.cdiv(out.numel(), _ELEMENTS),)](
-        parts, out, len(out), float(activation.limit), activation.kind, count, out.shape[1], _ELEMENTS
+    _activate[(len(out), triton.cdiv(out.shape[1], _ELEMENTS))](
+        parts, out, out.shape[1], float(activation.limit), activation.kind, count, _ELEMENTS
     )
     return out
 
@@ -156,7 +155,7 @@ def _move_heads(
         tl.store(target + rest, rounded(tl.load(source + rest, staying, 0.0).to(tl.float32), target), staying)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "heads", "kv_heads"])
 def _rotate_and_cache(
     q: tl.tensor,
     k: tl.tensor,
@@ -167,23 +166,23 @@ def _rotate_and_cache(
     keys: tl.tensor,
     values: tl.tensor,
     rows: tl.tensor,
-    Q_STRIDE: tl.constexpr,
-    KV_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    q_stride: tl.tensor,
+    kv_stride: tl.tensor,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
     PAIRS: tl.constexpr,
     SIZE: tl.constexpr,
     DIMS: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
-    index = (tl.program_id(0).to(tl.int64) * VECTORS + tl.arange(0, VECTORS))[:, None]
-    row = index // HEADS
-    source = q + row * Q_STRIDE + index % HEADS * SIZE
-    _move_heads(source, out + index * SIZE, row < rows, angles + row * 2 * PAIRS, PAIRS, SIZE, DIMS)
+    index = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS))[:, None]
+    row, head = (index // heads).to(tl.int64), index % heads
+    source, target = q + row * q_stride + head * SIZE, out + (row * heads + head) * SIZE
+    _move_heads(source, target, row < rows, angles + row * 2 * PAIRS, PAIRS, SIZE, DIMS)
 
-    row, head = index // KV_HEADS, index % KV_HEADS
+    row, head = (index // kv_heads).to(tl.int64), index % kv_heads
     slot = tl.load(slots + row, row < rows, -1)
-    read, written = row * KV_STRIDE + head * SIZE, (slot * KV_HEADS + head) * SIZE
+    read, written = row * kv_stride + head * SIZE, (slot * kv_heads + head) * SIZE
     _move_heads(k + read, keys + written, slot >= 0, angles + row * 2 * PAIRS, PAIRS, SIZE, DIMS)
     _move_heads(v + read, values + written, slot >= 0, angles, 0, SIZE, DIMS)
 
@@ -201,10 +200,10 @@ def rotate_and_cache(
     pairs, angles = (0, q) if angles is None else (angles.shape[1] // 2, angles)  # q is only a placeholder
     _rotate_and_cache[(triton.cdiv(rows * heads, _HEAD_VECTORS),)](
         *(q, k, v, angles, slots, out, keys, values, rows),
-        Q_STRIDE=q.stride(0),
-        KV_STRIDE=k.stride(0),
-        HEADS=heads,
-        KV_HEADS=kv_heads,
+        q_stride=q.stride(0),
+        kv_stride=k.stride(0),
+        heads=heads,
+        kv_heads=kv_heads,
         PAIRS=pairs,
         SIZE=size,
         DIMS=triton.next_power_of_2(size),
