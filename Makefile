@@ -6,7 +6,7 @@ PYTEST_PARALLEL := $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
 .PHONY: demo test test-integration test-triton test-compile test-docs test-clients test-deploy test-quantized
-.PHONY: test-browser soak simulate screenshot dev lint stubs bench gpu-check
+.PHONY: test-browser soak simulate screenshot dev lint stubs bench gpu-check gpu-tune
 
 demo: .venv/built
 	@$(BIN)/python examples/demo.py --port $(PORT)
@@ -22,11 +22,20 @@ test-integration: dev
 
 # The GPU's kernels, which run under Triton's interpreter if there is no GPU.
 test-triton: dev
-	$(PYTEST_PARALLEL) -m triton --ignore=tests/gpu/test_compiles.py tests integration-tests/serving $(PYTEST_FLAGS)
+	@rm -rf build/launches
+	$(PYTEST_PARALLEL) -m triton -p tests.gpu.compile_variants --record-launches=build/launches \
+		--ignore=tests/gpu/test_compiles.py tests integration-tests/serving $(PYTEST_FLAGS)
 
-# Compiles the GPU's kernels for Ampere and Hopper, which needs no GPU.
-test-compile: dev
-	$(BIN)/pytest tests/gpu/test_compiles.py $(PYTEST_FLAGS)
+# Compiles each variant of a kernel that those tests launch, with the pinned Triton and with torch 2.11's.
+# It needs no GPU. 80 is Ampere, 89 Ada, 90 Hopper and 100 Blackwell.
+ARCHS ?= 80 89 90 100
+test-compile: test-triton build/triton-3.6
+	$(BIN)/pytest tests/gpu/test_compiles.py -m ""
+	$(BIN)/python -m tests.gpu.compile_variants build/launches $(ARCHS)
+	PYTHONPATH=build/triton-3.6 $(BIN)/python -m tests.gpu.compile_variants build/launches $(ARCHS)
+
+build/triton-3.6: | dev
+	@$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-compile --target $@ triton==3.6.0
 
 # The manual's links, and its examples against real servers. It needs curl.
 test-docs: dev .venv/docs
@@ -93,9 +102,8 @@ bench: dev
 
 # Installs and builds nothing, since a machine with a GPU may have no network. A PYTHON that is named wins.
 CHECK_PYTHON := $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
-gpu-check:
-	@PYTHONPATH="$(CURDIR):$(CURDIR)/router:$(CURDIR)/server:$(CURDIR)/kernels:$(CURDIR)/proto$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(CHECK_PYTHON) -m benchmarks.gpu --out "$(or $(OUT),build/gpu-check)" $(if $(filter 1,$(TOY)),--toy)
+gpu-check gpu-tune:
+	@$(CHECK_PYTHON) -m benchmarks.gpu $(if $(filter gpu-tune,$@),--tune) $(if $(OUT),--out "$(OUT)") $(if $(filter 1,$(TOY)),--toy)
 
 # Stubs refuse a runtime older than their generator, so this one is the oldest that pyproject.toml allows.
 # inference.proto lies where its package says, and its stubs beside the shard's.

@@ -55,8 +55,12 @@ class Launch:
             self._bind(_Driver(device=-1, arch=90))  # no kernel is ever cached for this device
         return keys[0]
 
+    def build(self, arch: int) -> Any:
+        """Triton's compiled kernel."""
+        return self._bind(_Driver(device=-arch, arch=arch))
+
     def compile(self, arch: int) -> "Compiled":
-        kernel = self._bind(_Driver(device=-arch, arch=arch))
+        kernel = self.build(arch)
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             Path(cubin.name).write_bytes(kernel.asm["cubin"])
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name])

@@ -59,7 +59,7 @@ class Weights:
         return {layer: Update((term,)) for layer, term in enumerate(terms)}
 
 
-class Trial:
+class LoraTrial:
     """Each method adds every layer's update to y, so that the weights stream from memory as in a step.
 
     Graphs hold addresses and not tensors, so all that they read is kept here.
@@ -128,7 +128,9 @@ def time_lora(sizes: Sizes) -> list[Timing]:
     }
     weights = {name: Weights(device, layers, count, *shape) for name, shape in projections(config).items()}
     trials = {
-        (batch, name): Trial(device, weights[name], *batches[batch]) for batch in batches for name in weights
+        (batch, name): LoraTrial(device, weights[name], *batches[batch])
+        for batch in batches
+        for name in weights
     }
     clock, timings = host_seconds if sizes.toy else device_seconds, []
     for (batch, name), trial in trials.items():

@@ -2,15 +2,14 @@
 
 import asyncio
 import gc
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.gpu.sizes import Sizes
-from benchmarks.gpu.throughput import DTYPE, MIXES, Throughput, measure
+from benchmarks.gpu.throughput import MIXES, Throughput, measure, shard_settings
 from benchmarks.workloads import ModelFiles, adapter_names
 from lorikeet.commands.bench.errors import BenchmarkError
 from lorikeet.commands.bench.traffic import Request
-from lorikeet_proto.shard_pb2 import Settings
-from lorikeet_router.config.model import DEFAULT_GRAPH_SIZES
 from lorikeet_router.engine.engine import Engine
 from lorikeet_router.engine.interface import AdapterRef, Job
 from lorikeet_router.engine.processes import start_shards
@@ -31,8 +30,14 @@ class Router:
         self._running.cancel()
         await asyncio.wait([self._running])
 
-    async def serve(self, requests: list[Request]) -> None:
-        await asyncio.gather(*map(self._complete, requests))
+    async def serve(self, requests: list[Request], streams: int) -> None:
+        waiting = iter(requests)
+
+        async def stream() -> None:
+            for request in waiting:
+                await self._complete(request)
+
+        await asyncio.gather(*(stream() for _ in range(streams)))
 
     async def _complete(self, request: Request) -> None:
         adapter = self._adapters[request.adapter] if request.adapter else None
@@ -46,22 +51,20 @@ class Router:
 
 def time_lorikeet(sizes: Sizes, files: ModelFiles) -> Throughput:
     workload, router = sizes.workload, Router()
-    settings = Settings(
-        model_folder=str(files.model),
-        dtype=DTYPE,
-        device=sizes.device,
-        kernels="gpu",
-        shards=1,
-        batch_size=workload.concurrency,
-        cuda_memory_fraction=1,
-        graph_sizes=DEFAULT_GRAPH_SIZES,
-    )
     folders = [files.adapter_root / name for name in adapter_names(workload.adapters)]
-    with start_shards(settings) as processes, asyncio.Runner() as runner:
+    with start_shards(shard_settings(sizes, files)) as processes, asyncio.Runner() as runner:
         processes.wait_until_ready()
         runner.run(router.start(processes.socket_paths, workload.concurrency, folders))
         gc.freeze()  # as the server does
-        speeds = measure(lambda batch: runner.run(router.serve(batch)), files, workload, MIXES, sizes.rounds)
+
+        def serve(requests: list[Request]) -> None:
+            runner.run(router.serve(requests, workload.concurrency))
+
+        speeds = measure(serve, files, workload, MIXES, sizes.rounds)
+        longer = replace(workload, requests=workload.requests * sizes.steady_batches)
+        mixes = ["distinct"] if sizes.toy else ["base", "distinct"]
+        steady = measure(serve, files, longer, mixes, -(-sizes.rounds // 3), staggered=True)
+        speeds |= {f"{mix}, steady": each for mix, each in steady.items()}
         runner.run(router.stop())
     engine = router.engine
     return Throughput(speeds, f"{engine.info.kernels}; {engine.eager_fallbacks} steps fitted no graph")

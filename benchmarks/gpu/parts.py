@@ -19,6 +19,7 @@ from typing import Any, Generic, TypeVar
 Value = TypeVar("Value")
 
 ROOT = Path(__file__).resolve().parents[2]
+OUT_OF_TIME = "ran out of time"
 GRACE_SECONDS = 4  # for an interrupted part to log where it was
 
 
@@ -29,11 +30,15 @@ class Part(Generic[Value]):
     log: Path
     failure: str | None = None
     value: Value | None = None
+    excused: bool = False  # whether the failure leaves the check passed
 
 
 def run_python(name: str, arguments: list[str], log: Path, deadline: float) -> Part[Any]:
     """`deadline` is on the monotonic clock."""
     began, failure = time.monotonic(), None
+    if deadline <= began:
+        log.write_text("")
+        return Part(name, 0, log, OUT_OF_TIME)
     print(f"{name}: running, for at most {deadline - began:.0f} s", file=sys.stderr)
     with log.open("wb") as output:
         process = subprocess.Popen(
@@ -48,7 +53,7 @@ def run_python(name: str, arguments: list[str], log: Path, deadline: float) -> P
         if code := process.wait(deadline - began):
             failure = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
     except subprocess.TimeoutExpired:
-        failure = "ran out of time"
+        failure = OUT_OF_TIME
         process.send_signal(signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
             process.wait(GRACE_SECONDS)

@@ -1,4 +1,4 @@
-"""Stage 3: the products with quantised weights, beside cuBLAS with the model's own."""
+"""Times the products with quantised weights, beside cuBLAS with the model's own."""
 
 import copy
 import statistics
@@ -46,7 +46,6 @@ def time_quantized(sizes: Sizes) -> list[Timing]:
     device: Device = Interpreter() if sizes.toy else Cuda(0)
     config, workload = RANDOM_MODELS[sizes.workload.model], sizes.workload
     blocks = config["num_hidden_layers"]
-    # All live to the end, since the device's graphs share a pool that can't be used again once it is empty.
     trials: dict[tuple[int, str], list[Trial]] = {}
     for name, (in_features, out_features) in list(projections(config).items())[: 1 if sizes.toy else None]:
         weight = torch.randn(sum(out_features), in_features, dtype=DTYPE, device=device.torch_device)

@@ -11,7 +11,8 @@ class Sizes:
     device: str
     workload: Workload
     rounds: int
-    replays: int  # of each graph of LoRA kernels
+    steady_batches: int  # the requests of each stream under steady arrivals
+    replays: int  # of each graph that is timed
     seconds: float  # for the whole check
 
 
@@ -20,6 +21,7 @@ FULL = Sizes(
     device="cuda",
     workload=replace(WORKLOADS["P"], requests=32, concurrency=32, adapters=32),
     rounds=9,
+    steady_batches=6,
     replays=21,
     seconds=460,  # Stopping a part that hangs, and the report, have the rest of 8 minutes.
 )
@@ -28,6 +30,7 @@ TOY = Sizes(
     device="cpu",
     workload=replace(WORKLOADS["toy"], requests=3, concurrency=3, prompt_tokens=8, new_tokens=3, adapters=3),
     rounds=1,
+    steady_batches=2,
     replays=1,
     seconds=1800,  # Only against a hang: a slow machine must not fail it.
 )

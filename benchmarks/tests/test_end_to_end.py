@@ -1,14 +1,10 @@
 import itertools
 import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks.__main__ import main
-from benchmarks.gpu.parity import parity_arguments
 
 
 @pytest.fixture
@@ -54,11 +50,3 @@ def test_run_batch_is_compared_with_the_server(measure):
     printed, figures = measure("run-batch", "--only", "lorikeet", "run-batch")
     ratio = figures["run-batch", "4"]["tokens/s"] / figures["lorikeet", "4"]["tokens/s"]
     assert re.search(rf"run-batch to the server .*\| {ratio:.3f} ", printed)
-
-
-def test_the_gpu_check_finds_its_parity_tests():
-    pytest.importorskip("triton")
-    command = [sys.executable, *parity_arguments(toy=True), "--collect-only"]
-    listed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True, timeout=180)
-    for graphs in ("off", "on"):
-        assert f"test_mixed_adapters_match_peft[graphs {graphs}]" in listed

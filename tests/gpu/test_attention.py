@@ -59,6 +59,12 @@ def test_more_query_tiles_than_the_grid_has_programs(native, reference, monkeypa
 def test_a_head_is_padded_no_further_than_its_two_pieces_need():
     pieces = {size: attention.head_pieces(size) for size in (7, 32, 48, 80, 96, 112, 128, 192)}
     assert pieces == {
-        7: (16, 0), 32: (32, 0), 48: (32, 16), 80: (64, 16),
-        96: (64, 32), 112: (128, 0), 128: (128, 0), 192: (128, 64),
+        7: (16, 0),
+        32: (32, 0),
+        48: (32, 16),
+        80: (64, 16),
+        96: (64, 32),
+        112: (128, 0),
+        128: (128, 0),
+        192: (128, 64),
     }
