@@ -94,7 +94,7 @@ def _steps(report: Report) -> list[str]:
     paragraphs = [
         "## Steps",
         f"The forward pass and greedy sampling for {report.sizes.workload.concurrency} sequences. "
-        "Each time is a median, and a profile is of one step. Under steady arrivals, most steps have a prompt.",
+        "Each time is a median, and a profile is of one step. Under steady arrivals, most have a prompt.",
     ]
     for name, kernels in steps.kernels.items():
         rest = kernels[PROFILED_KERNELS:]

@@ -38,6 +38,9 @@ class Meta(Interpreter):
     def send(self, values, into=None):
         return torch.from_numpy(values).to(self.torch_device)
 
+    def receive(self, tensor):
+        return lambda: torch.zeros(tensor.shape, dtype=tensor.dtype)
+
     def capture(self, work):
         work()
         return lambda: None
@@ -72,7 +75,7 @@ def record_launches(folder, quantize, launched):
     """The launches of the start, and those of later steps."""
     spec = read_spec(folder)
     backend = GpuBackend(torch.bfloat16, Meta(), [4])
-    backend.sample = warming.sample = warming.score = lambda *_, **__: None
+    warming.score = lambda *_, **__: None
     shapes = checkpoint_shapes(spec, spec.family.weight_names[0])
     del shapes["lm_head.weight"]
     checkpoint = Checkpoint(dict.fromkeys(shapes, EmptyFile(shapes)), replace(spec, tied_head=True))

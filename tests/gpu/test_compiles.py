@@ -11,7 +11,7 @@ import pytest
 SHARED_BYTES = 99 << 10  # on sm_86 and sm_89, which have the least; sm_80 has 163 KiB, and sm_90 227
 ON_TENSOR_CORES = {"attend_decode", "attend_prefill", "shrink_decode", "shrink_prefill", "expand_prefill"}
 KERNELS = ON_TENSOR_CORES | {"expand_decode", "look_up_decode", "look_up_prefill", "_resolve"}
-KERNELS |= {"_add_norm", "_activate", "_rotate_and_cache", "_join_splits"}
+KERNELS |= {"_add_norm", "_activate", "_rotate_and_cache", "_join_splits", "_sample"}
 
 
 def compile_ahead(folder, config, kernels, *archs, quantize=""):

@@ -43,11 +43,12 @@ class Capacity:
     sites: set[int] = field(default_factory=set, compare=False)
 
     def entries(self, tile_rows: int) -> int:
-        segments = self.sequences
+        segments, shared = self.sequences, min(self.rows * _RANK_SHARES, self.sequences * DECODE_ROWS)
         if tile_rows == PREFILL_ROWS:
             chunks = 0 if self.decode else min(self.sequences, self.rows // (DECODE_ROWS + 1))
             segments = chunks and chunks + (self.rows - chunks) // PREFILL_ROWS
-        return max(segments, min(self.rows * _RANK_SHARES, CONCURRENT_SEGMENTS)) if segments else 0
+            shared = segments * _RANK_SHARES
+        return max(segments, min(shared, CONCURRENT_SEGMENTS))
 
     def shrunk_size(self, tile_rows: int) -> int:
         """The largest sum of rows times rank, at any site."""

@@ -74,11 +74,14 @@ def _attend(
     MEMBERS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    tile_count = tl.load(count).to(tl.int32)
+    if tl.program_id(0) >= tile_count:
+        return
     # In decode, the grid's third axis splits the keys. In prefill it splits a query tile's tokens.
     split = tl.program_id(2) if TOKENS == 1 else 0
     splits = tl.num_programs(2) if TOKENS == 1 else 1
     skipped = 0 if TOKENS == 1 else tl.program_id(2) * TOKENS
-    programs_per_head, lane = tl.cdiv(group, MEMBERS), tl.arange(0, TOKENS * MEMBERS)
+    programs_per_head, lane = (group + MEMBERS - 1) // MEMBERS, tl.arange(0, TOKENS * MEMBERS)
     kv_head, token = tl.program_id(1) // programs_per_head, lane // MEMBERS
     member = tl.program_id(1) % programs_per_head * MEMBERS + lane % MEMBERS
     head, heads = kv_head * group + member, kv_heads * group
@@ -86,7 +89,7 @@ def _attend(
     if TAIL:
         tail = FRONT + tl.arange(0, TAIL)[None, :]
 
-    for index in range(tl.program_id(0), tl.load(count).to(tl.int32), tl.num_programs(0)):
+    for index in range(tl.program_id(0), tile_count, tl.num_programs(0)):
         tile = tiles + index * _QUERY_TILE_FIELDS
         first_row, tokens = (
             tl.load(tile) + skipped,

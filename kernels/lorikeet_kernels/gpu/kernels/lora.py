@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorikeet_kernels.gpu.adapters import GAIN_FIELD, MAX_PARTS, PART_FIELDS, SHIFT_FIELD, SITE_FIELDS
-from lorikeet_kernels.gpu.kernels.numerics import dot, rounded
+from lorikeet_kernels.gpu.kernels.numerics import INTERPRETED, dot, rounded
 from lorikeet_kernels.gpu.kernels.tiles import Tile, Tiles
 from lorikeet_kernels.gpu.segments import (
     CONCURRENT_SEGMENTS,
@@ -101,6 +101,9 @@ def _shrink(
     INPUTS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
+    # The loop skips padding too, but the interpreter takes milliseconds to get there.
+    if INTERPRETED and tl.load(resolved + tl.program_id(0) * _RESOLVED_FIELDS + _ROWS) == 0:
+        return
     width, split = in_units * UNIT, tl.program_id(1)
     row, index = tl.arange(0, ROWS)[:, None], tl.program_id(0)
     while index < entries:
@@ -135,6 +138,8 @@ def _look_up(
     ROWS: tl.constexpr,
 ) -> None:
     """The shrink of an embedding, whose input is one-hot. Of y, only the type is used."""
+    if INTERPRETED and tl.load(resolved + tl.program_id(0) * _RESOLVED_FIELDS + _ROWS) == 0:
+        return
     row, index = tl.arange(0, ROWS)[:, None], tl.program_id(0)
     while index < entries:
         entry = resolved + index * _RESOLVED_FIELDS
@@ -155,8 +160,8 @@ def _columns(
     first: tl.tensor, second: tl.tensor, third: tl.tensor, UNIT: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """This program's part (its line in an entry, its start in y, its width), and its columns of that part."""
-    tile, second_tile = tl.program_id(1), tl.cdiv(first * UNIT, COLUMNS)
-    third_tile = second_tile + tl.cdiv(second * UNIT, COLUMNS)
+    tile, second_tile = tl.program_id(1), (first * UNIT + COLUMNS - 1) // COLUMNS
+    third_tile = second_tile + (second * UNIT + COLUMNS - 1) // COLUMNS
     part = (tile >= second_tile).to(tl.int32) + (tile >= third_tile).to(tl.int32)
     tile -= tl.where(part == 0, 0, tl.where(part == 1, second_tile, third_tile))
     start = tl.where(part == 0, 0, tl.where(part == 1, first, first + second)) * UNIT
@@ -197,6 +202,8 @@ def _expand_decode(
     MAX_SPLITS: tl.constexpr,
 ) -> None:
     """Takes one row at a time. A tensor core's tile would fill the registers with idle rows."""
+    if INTERPRETED and tl.load(resolved + tl.program_id(0) * _RESOLVED_FIELDS + _ROWS) == 0:
+        return
     line, start, columns, column = _columns(first, second, third, UNIT, COLUMNS)
     width, inside = (first + second + third) * UNIT, column < columns
     split, index = tl.arange(0, MAX_SPLITS)[None, None, :], tl.program_id(0)
@@ -237,6 +244,8 @@ def _expand_prefill(
     COLUMNS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
+    if INTERPRETED and tl.load(resolved + tl.program_id(0) * _RESOLVED_FIELDS + _ROWS) == 0:
+        return
     line, start, columns, column = _columns(first, second, third, UNIT, COLUMNS)
     width, row = (first + second + third) * UNIT, tl.arange(0, _PREFILL_ROWS)[:, None]
     split, index = tl.arange(0, MAX_SPLITS)[None, None, :], tl.program_id(0)
