@@ -27,12 +27,12 @@ test-triton: dev
 		--ignore=tests/gpu/test_compiles.py tests integration-tests/serving $(PYTEST_FLAGS)
 
 # Compiles each variant of a kernel that those tests launch, with the pinned Triton and with torch 2.11's.
-# It needs no GPU. 80 is Ampere, 89 Ada, 90 Hopper and 100 Blackwell.
-ARCHS ?= 80 89 90 100
+# It needs no GPU. 80 is Ampere, 89 Ada, 90 Hopper and 100 Blackwell. Each pair of a Triton and a target takes
+# about 2 minutes, so the two share the targets unless ALL_PAIRS=1.
 test-compile: test-triton build/triton-3.6
 	$(BIN)/pytest tests/gpu/test_compiles.py -m ""
-	$(BIN)/python -m tests.gpu.compile_variants build/launches $(ARCHS)
-	PYTHONPATH=build/triton-3.6 $(BIN)/python -m tests.gpu.compile_variants build/launches $(ARCHS)
+	$(BIN)/python -m tests.gpu.compile_variants build/launches 89 100 $(if $(ALL_PAIRS),80 90)
+	PYTHONPATH=build/triton-3.6 $(BIN)/python -m tests.gpu.compile_variants build/launches 80 90 $(if $(ALL_PAIRS),89 100)
 
 build/triton-3.6: | dev
 	@$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-compile --target $@ triton==3.6.0

@@ -31,7 +31,7 @@ class Tiles:
     shrink_prefill: Tile = Tile(64, 4, 4, splits=4)
     expand_prefill: Tile = Tile(64, 4, 1)
     attend_decode: Tile = Tile(64, 4, 2)
-    attend_prefill: Tile = Tile(64, 4, 2)
+    attend_prefill: Tile = Tile(32, 4, 3)  # 64 keys spill on sm_80
 
 
 DEFAULT_TILES = Tiles()
