@@ -1,6 +1,7 @@
 """The playground in headless Chromium, used by its labels as a person would."""
 
 import asyncio
+import json
 import re
 import subprocess
 from dataclasses import replace
@@ -16,6 +17,22 @@ from tests.support.live_app import live_app, under_prefix, wait_until
 
 from ..support.server import serve
 from .controls import ADAPTERS, add, ask, button, card, copy_curl, expect_answers, last, message_box, run_curl
+
+
+def test_the_menu_chooses_among_base_models(page, toy, toy_adapters, tmp_path):
+    models = [{"model-id": str(toy), "served-model-name": name} for name in ("one", "two")]
+    (config := tmp_path / "server.yaml").write_text(json.dumps({"models": models}))
+    with serve("--config", config, "--adapter-root", toy_adapters) as server:
+        page.goto(f"{server.url}/ui")
+        page.get_by_label("Base model", exact=True).select_option("two")
+        page.wait_for_url("**/ui?model=two")
+        expect(page.locator("#adapters li")).to_have_count(3)
+        add(page, "a")
+        page.get_by_label("New tokens").fill("4")
+        ask(page, "Once upon a time")
+        expect(last(page, "[data-state=done]")).to_have_count(2)
+        wait_until(lambda: server.log.count("model=two") == 2)
+        assert server.get("/adapters?model=one").json()["adapters"] == []
 
 
 def test_a_real_server_gives_the_page_the_answers_of_its_api(page, toy, toy_adapters):

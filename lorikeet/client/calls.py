@@ -90,7 +90,7 @@ def embed_batch(texts: list[str], **options: Unpack[EmbedOptions]) -> Call[list[
     """Return an embedding for each text."""
     return Call(
         "v1/embeddings",
-        {"input": texts} | spelt(options, EmbedOptions, OPENAI_NAMES),
+        {"input": texts} | _openai_fields(options, EmbedOptions),
         lambda reply: [entry["embedding"] for entry in reply["data"]],
         options.get("adapter"),
     )
@@ -119,23 +119,28 @@ def tokenize(text: str, **options: Unpack[TokenizeOptions]) -> Call[list[Span]]:
     return Call("tokenize", body, lambda reply: read_all(Span, reply), options.get("adapter"))
 
 
-def info() -> Call[ServerInfo]:
+def info(*, model: str | None = None) -> Call[ServerInfo]:
     """Describe the model and the server's limits."""
-    return Call("info", None, lambda reply: read(ServerInfo, reply))
+    return Call(_address("info", model=model), None, lambda reply: read(ServerInfo, reply))
 
 
-def adapters(*, hub_token: str | None = None) -> Call[list[AdapterInfo]]:
+def adapters(*, model: str | None = None, hub_token: str | None = None) -> Call[list[AdapterInfo]]:
     """List the adapters and blends that have been used or loaded, including the token's private ones."""
-    return Call("adapters", None, lambda reply: read_all(AdapterInfo, reply["adapters"]), bearer=hub_token)
+    return Call(
+        _address("adapters", model=model),
+        None,
+        lambda reply: read_all(AdapterInfo, reply["adapters"]),
+        bearer=hub_token,
+    )
 
 
-def available_adapters(prefix: str = "") -> Call[AvailableAdapters]:
+def available_adapters(prefix: str = "", *, model: str | None = None) -> Call[AvailableAdapters]:
     """List the adapters in the server's adapter roots, whether or not they have been used."""
 
     def ids(reply: Any) -> AvailableAdapters:
         return AvailableAdapters([card["id"] for card in reply["available"]], reply["truncated"])
 
-    return Call(f"adapters?{urlencode({'prefix': prefix})}", None, ids)
+    return Call(_address("adapters", prefix=prefix, model=model), None, ids)
 
 
 def load_adapter(
@@ -154,12 +159,13 @@ def load_adapter(
     name = adapter if name is None else name
     body = {"lora_name": name, "lora_path": adapter, "load_inplace": replace, "pinned": pinned}
     fields = spelt(options, SourceOptions, OPENAI_NAMES) | ({"frozen": True} if frozen else {})
+    fields |= {"base_model_name": options["model"]} if options.get("model") else {}
     return Call("v1/load_lora_adapter", body | fields, lambda _: None, name, is_json=False)
 
 
-def unload_adapter(name: str, *, hub_token: str | None = None) -> Call[None]:
+def unload_adapter(name: str, *, model: str | None = None, hub_token: str | None = None) -> Call[None]:
     """Forget a name or an id, and free its memory once its running requests have ended."""
-    body = {"lora_name": name, "api_token": hub_token}
+    body = {"lora_name": name, "api_token": hub_token} | ({"base_model_name": model} if model else {})
     return Call("v1/unload_lora_adapter", body, lambda _: None, name, is_json=False)
 
 
@@ -193,11 +199,24 @@ def delete_adapter(name: str, *, model: str | None = None) -> Call[None]:
 def _adapter_path(name: str, model: str | None) -> str:
     if not name or not {".", ".."}.isdisjoint(name.split("/")):  # an address can't carry these
         raise ValueError(f"{name!r} can't be an adapter's id; give a name such as team/sql")
-    return f"adapters/{quote(name)}" + (f"?{urlencode({'model': model})}" if model else "")
+    return _address(f"adapters/{quote(name)}", model=model)
 
 
 def _native_body(inputs: object, options: Mapping[str, Any], known: type) -> dict[str, Any]:
-    return {"inputs": inputs, "parameters": spelt(options, known, NATIVE_NAMES)}
+    base = {"model": options["model"]} if options.get("model") else {}
+    return {"inputs": inputs, **base, "parameters": spelt(options, known, NATIVE_NAMES)}
+
+
+def _openai_fields(options: Mapping[str, Any], known: type) -> dict[str, Any]:
+    fields = spelt(options, known, OPENAI_NAMES)
+    if base := options.get("model"):
+        fields["model"] = f"{base}:{fields['model']}" if fields.get("model") else base
+    return fields
+
+
+def _address(path: str, **query: str | None) -> str:
+    given = {name: value for name, value in query.items() if value}
+    return f"{path}?{urlencode(given)}" if given else path
 
 
 def _generate_body(prompt: str, options: Mapping[str, Any], known: type) -> dict[str, Any]:
@@ -208,4 +227,4 @@ def _generate_body(prompt: str, options: Mapping[str, Any], known: type) -> dict
 
 def _chat_body(messages: Messages, options: Mapping[str, Any]) -> dict[str, Any]:
     listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-    return {"messages": [dict(message) for message in listed]} | spelt(options, ChatOptions, OPENAI_NAMES)
+    return {"messages": [dict(message) for message in listed]} | _openai_fields(options, ChatOptions)

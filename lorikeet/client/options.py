@@ -22,6 +22,7 @@ class _HasSchema(Protocol):
 
 
 class SourceOptions(TypedDict, total=False):
+    model: str | None  # the base, on a server that has several
     adapter_source: Literal["local", "hub", "s3"] | None
     hub_token: str | None
 
@@ -105,7 +106,7 @@ def spelt(options: Mapping[str, Any], known: type, names: Mapping[str, str]) -> 
     for name, value in options.items():
         if name not in known.__annotations__:  # the server would ignore most of them
             raise TypeError(f"there is no option {name!r} here; there are {', '.join(known.__annotations__)}")
-        if value is None:
+        if value is None or name == "model":  # each kind of body has its own place for the base
             continue
         if name == "adapter" and not isinstance(value, str | Blend):
             raise TypeError(f"`adapter` must be a string or a `Blend`, and is a {type(value).__name__}")

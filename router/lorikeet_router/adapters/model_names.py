@@ -24,5 +24,6 @@ def adapter_id_in(model: str, config: RuntimeConfig) -> str | None:
         return ""
     for base in (config.model.model_id, *config.model.served_model_name):
         if model.startswith(f"{base}:"):  # SGLang's clients write "base:adapter"
-            return model.removeprefix(f"{base}:") or model
+            adapter_id = model.removeprefix(f"{base}:") or model
+            return None if adapter_id == BASE_MODEL else adapter_id
     return model

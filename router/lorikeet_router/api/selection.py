@@ -77,7 +77,8 @@ def _read_native(models: Models, body: Json, parameters: Json) -> tuple[ModelRun
     runtime, adapter_id = models.split(_text(parameters, "adapter_id"))
     if runtime and adapter_id:
         parameters["adapter_id"] = adapter_id
-    model = _text(body, "model")
+    if not isinstance(model := body.get("model") or "", str):
+        raise InvalidRequestError("`model` must be a base model's name, as a string")
     if named := models.named(model):
         if runtime not in (None, named):
             raise InvalidRequestError("`model` and `adapter_id` name different base models; keep one")

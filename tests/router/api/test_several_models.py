@@ -1,12 +1,17 @@
 """Which base model answers, on a server that has two."""
 
+import asyncio
 import json
 from dataclasses import replace
 
+import grpc
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
+from lorikeet import Client
+from lorikeet_proto import inference_pb2, inference_pb2_grpc
+from lorikeet_router.api.grpc.server import RpcServer
 from lorikeet_router.api.http.app import create_app
 from lorikeet_router.api.state import AppState
 from lorikeet_router.auth.tenants import Tenant
@@ -15,7 +20,7 @@ from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.text.tokenizer import Tokenizer
 from tests.support.fake_engine import write_adapter
 from tests.support.http_app import make_configs
-from tests.support.live_app import TEMPLATE, ParrotEngine
+from tests.support.live_app import TEMPLATE, ParrotEngine, listening
 from tests.support.tiny_tokenizers import write_tokenizer
 
 BASES = {
@@ -60,6 +65,7 @@ def served_by(response):
         ("org/first", ("first", None)),
         ("org/second", ("second", None)),
         ("two:1b", ("second", None)),
+        ("two:1b:__base_model__", ("second", None)),
         ("two:1b:plain", ("second", "plain")),
         ("org/first:exact", ("first", "exact")),
         ("plain", ("first", "plain")),
@@ -129,6 +135,38 @@ def test_a_tenant_learns_nothing_of_other_adapters(client):
         assert there.status_code == 403
         assert there.text.replace("exact", "nope!") == absent.text
     assert client.get("/v1/models/exact").status_code == 404
+
+
+def test_the_python_client_names_the_base(client):
+    with listening(client.app) as url, Client(url) as python:
+        assert python.generate("hi", model="two:1b", adapter="plain").text == "plain"
+        assert python.chat("hi", model="two:1b", adapter="plain").text == "plain"
+        assert python.chat("hi", model="two:1b").text == "hello world"
+        assert [len(one.engine.jobs) for one in client.models] == [0, 3]
+        python.load_adapter("plain", name="x", model="two:1b")
+        assert python.info(model="two:1b").model_id == "org/second"
+        assert ({one.id for one in python.adapters(model="two:1b")}, python.adapters()) == (
+            {"plain", "x"},
+            [],
+        )
+        python.unload_adapter("x", model="two:1b")
+
+
+def test_grpc_names_the_base(client):
+    async def call():
+        rpc, closing = RpcServer(client.app.state.server, 0, 0), asyncio.Event()
+        async with grpc.aio.insecure_channel(await rpc.start("127.0.0.1")) as channel:
+            stub, request = inference_pb2_grpc.InferenceStub(channel), inference_pb2.GenerateRequest
+            await stub.Generate(request(inputs="hi", model="two:1b"))
+            await stub.Generate(request(inputs="hi", parameters={"adapter_id": "exact"}))
+            assert (await stub.Info(inference_pb2.InfoRequest(model="two:1b"))).model_id == "org/second"
+            with pytest.raises(grpc.aio.AioRpcError, match="NOT_FOUND"):
+                await stub.ListAdapters(inference_pb2.ListAdaptersRequest(model="third"))
+        closing.set()
+        await rpc.serve_until(closing)
+
+    asyncio.run(call())
+    assert [len(one.engine.jobs) for one in client.models] == [0, 2]
 
 
 def test_metrics_name_the_model(client):

@@ -1,7 +1,7 @@
 // The list of adapters: which the server lists, where their weights are, and which are picked.
 
 import { arrange, byId, fromTemplate, say } from "./dom.js";
-import { getJson } from "./server.js";
+import { getJson, onBase } from "./server.js";
 import { intact, optional } from "./storage.js";
 
 const MOST_ROWS = 40; // a server can list thousands
@@ -99,7 +99,7 @@ export class AdapterList {
     const prefix = byId("adapter-name").value.trim();
     if (!this.#isTruncated || !prefix) return;
     // If this fails, the poll shows why in its banner.
-    const reply = await getJson(`v1/models?${new URLSearchParams({ prefix, limit: MOST_ROWS })}`).catch(() => null);
+    const reply = await getJson(onBase("v1/models", { prefix, limit: MOST_ROWS })).catch(() => null);
     for (const id of adapterIds(reply?.data ?? [])) this.#found.add(id);
     this.#list(this.#found);
     this.#render();

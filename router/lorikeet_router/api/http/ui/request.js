@@ -1,6 +1,6 @@
 // What is sent for one answer, and the same as a curl command.
 
-import { addressOf, hasKey } from "./server.js";
+import { addressOf, base, hasKey } from "./server.js";
 import { optional } from "./storage.js";
 
 const LONGEST_ARGUMENT = 40_000; // characters of up to 3 bytes; Linux takes 128 KiB in one argument
@@ -27,12 +27,14 @@ export const OPTIONS = {
 export function buildRequest(lane, input, { system, ...settings }) {
   const isChat = Array.isArray(input);
   const ids = lane.blend?.ids.join(",") ?? lane.adapter;
+  // With no adapter at all, a server's default adapter would answer for the base model.
+  const model = [base, lane.blend ? "" : (lane.adapter ?? "__base_model__")].filter(Boolean).join(":");
   return {
     path: isChat ? "v1/chat/completions" : "v1/completions",
     headers: { "Content-Type": "application/json", ...(ids && { "x-adapter-id": percentEncoded(ids) }) },
     body: {
-      // With no model at all, a server's default adapter would answer for the base model.
-      ...(lane.blend ? { merged_adapters: lane.blend } : { model: lane.adapter ?? "__base_model__" }),
+      ...(model && { model }),
+      ...(lane.blend && { merged_adapters: lane.blend }),
       [isChat ? "messages" : "prompt"]: input,
       ...settings,
       stream: true,

@@ -29,6 +29,19 @@ export function setKey(value) {
   }
 }
 
+/** The base model that the page is about. It stays empty on a server that has only one. */
+export let base = new URLSearchParams(location.search).get("model") ?? "";
+
+export function setBase(name) {
+  base = name;
+}
+
+/** A path with its query, which also names the base model. */
+export function onBase(path, query = {}) {
+  const search = String(new URLSearchParams({ ...query, ...(base && { model: base }) }));
+  return search ? `${path}?${search}` : path;
+}
+
 export const addressOf = (path) => new URL(path, ROOT).href;
 
 const get = (path, bearer) => call(path, { cache: "no-store", signal: AbortSignal.timeout(GET_TIMEOUT_MS) }, bearer);

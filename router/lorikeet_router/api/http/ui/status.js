@@ -1,7 +1,7 @@
 // Keeps the page up to date with the server, shows a banner while it is in trouble, and asks for the API key.
 
 import { byId, say } from "./dom.js";
-import { getJson, hasKey, isReady, setKey } from "./server.js";
+import { base, getJson, hasKey, isReady, onBase, setBase, setKey } from "./server.js";
 
 const POLL_MS = 3000;
 const PATIENCE_MS = 5000;
@@ -9,6 +9,17 @@ const LONG_LIST = 200; // models
 const LONG_LIST_POLLS = 10; // a long list is fetched again only after this many polls
 const SILENT = "The server isn't responding. It may be frozen or overloaded.";
 const UNREADY = "The server isn't ready: its model is stalled or restarting, or it is shutting down.";
+
+/** Fills the menu of base models. Only a server that may have several gives their cards a `model_type`. */
+function offerBases(cards) {
+  const names = cards.filter((card) => card.model_type).map((card) => card.id);
+  if (!base && names.length) setBase(names[0]);
+  const menu = byId("bases");
+  menu.hidden = !names.some((name) => name !== base);
+  if (String([...menu.options].map((option) => option.value)) === String(names)) return;
+  menu.replaceChildren(...names.map((name) => new Option(name, name)));
+  menu.value = base;
+}
 
 export class Status {
   #onInfo;
@@ -25,6 +36,9 @@ export class Status {
     this.#onInfo = onInfo;
     this.#onListing = onListing;
     byId("change-key").addEventListener("click", () => this.askForKey());
+    byId("bases").addEventListener("change", ({ target }) => {
+      location.search = new URLSearchParams({ model: target.value });
+    });
     byId("key-cancel").addEventListener("click", () => byId("key-dialog").close());
     byId("key-form").addEventListener("submit", (event) => {
       event.preventDefault();
@@ -80,11 +94,14 @@ export class Status {
     try {
       if (!(await isReady())) throw new Error(UNREADY);
       const count = this.#polls++;
-      if (count === 0) this.#showInfo(await getJson("info"));
       if (count % LONG_LIST_POLLS === 0 || this.#models.data.length < LONG_LIST) {
-        this.#models = await getJson("v1/models");
+        const all = await getJson("v1/models");
+        offerBases(all.data);
+        this.#models = base ? await getJson(onBase("v1/models")) : all;
       }
-      this.#onListing(await getJson("adapters?limit=1"), this.#models); // the limit spares only the roots' ids
+      if (count === 0) this.#showInfo(await getJson(onBase("info")));
+      // The limit spares only the roots' ids.
+      this.#onListing(await getJson(onBase("adapters", { limit: 1 })), this.#models);
       this.#isLocked = false;
       say(byId("trouble"), "");
     } catch (error) {

@@ -1,7 +1,7 @@
 // Uploads an adapter's folder that is dropped on the page, or chosen with the Upload button.
 
 import { byId, say } from "./dom.js";
-import { putFiles } from "./server.js";
+import { onBase, putFiles } from "./server.js";
 
 const CONFIG = "adapter_config.json";
 const TEMPLATES = "additional_chat_templates";
@@ -29,7 +29,7 @@ export function takeUploads(onUploaded) {
   async function send(id) {
     // The browser would resolve these before the server could refuse them.
     if (id.split("/").some((part) => part.startsWith("."))) throw new Error("No part of an id may start with a dot.");
-    const path = `adapters/${id.split("/").map(encodeURIComponent).join("/")}`;
+    const path = onBase(`adapters/${id.split("/").map(encodeURIComponent).join("/")}`);
     const showProgress = (share) => Object.assign(byId("upload-progress"), { value: share, hidden: false });
     return putFiles(path, files, byId("upload-key").value.trim(), showProgress, running.signal);
   }
