@@ -74,7 +74,6 @@ FOREIGN = (
         "that is what Lorikeet always does",
         only="1",
     ),
-    Foreign("--generation-config", UNNEEDED, "the model's files set no sampling defaults", only="vllm"),
     Foreign("--speculative-config", MISSING, "--speculate N guesses tokens from a request's own text"),
     Foreign("--allowed-origins", MISSING, "no site is allowed until --cors-allow-origin names it"),
     Foreign("--lora-dtype", REFUSED, "adapters have the model's --dtype; leave it out"),
@@ -85,11 +84,6 @@ FOREIGN = (
         "the tokenizer is the model's or the adapter's; put its files in that folder",
     ),
     Foreign("--hf-overrides", REFUSED, "config.json is read as it is; edit a copy of the model's folder"),
-    Foreign(
-        "--generation-config --override-generation-config",
-        REFUSED,
-        "sampling has no defaults but the API's; send the parameters with each request",
-    ),
     Foreign(
         "--pipeline-parallel-size --data-parallel-size",
         REFUSED,

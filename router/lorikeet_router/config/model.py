@@ -206,6 +206,15 @@ class LimitsConfig:
 class GenerationConfig:
     """Generation"""
 
+    generation_config: str | Path = flag(
+        "vllm",
+        values.GENERATION_CONFIG,
+        "Where sampling defaults come from. With auto, the adapter's or the model's generation_config.json; "
+        "with vllm, the API's own; or a folder with such a file",
+    )
+    override_generation_config: tuple[tuple[str, object], ...] = flag(
+        (), values.JSON_OBJECT, 'Sampling defaults that win over those, as in {"temperature": 0.5}'
+    )
     # The watermark's defaults are LoRAX's and TGI's.
     watermark_gamma: float = flag(0.5, values.PART, "The share of the vocabulary on a watermark's green list")
     watermark_delta: float = flag(2.0, values.BIAS, "The logit bias of the tokens on that green list")

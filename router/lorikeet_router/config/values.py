@@ -1,5 +1,6 @@
 """The kinds of value that flags take."""
 
+import json
 import logging
 import math
 import os
@@ -127,6 +128,21 @@ def _keys(text: str) -> tuple[str, ...]:
     return keys
 
 
+def _generation_config(text: str) -> str | Path:
+    if text in ("auto", "vllm"):
+        return text
+    return _path(
+        text, lambda path: Path(path, "generation_config.json").is_file(), "folder with a generation config"
+    )
+
+
+def _json_object(text: str) -> tuple[tuple[str, object], ...]:
+    with suppress(ValueError):
+        if isinstance(fields := json.loads(text), dict):
+            return tuple(fields.items())
+    raise ValueError(f'{text!r} is not a JSON object, as in {{"temperature": 0.5}}')
+
+
 def _collector(text: str) -> str | None:
     if not text:
         return None
@@ -192,6 +208,8 @@ TEMPLATE = Kind("FILE|TEXT", _template)
 KEYS = Kind("KEY", _keys, repeats=True, nargs="+")
 ADMIN_KEYS = Kind("KEY", _keys, repeats=True)
 TENANTS = Kind("FILE", lambda text: read_tenants(FILE.parse(text)))
+GENERATION_CONFIG = Kind("auto|vllm|DIR", _generation_config)
+JSON_OBJECT = Kind("JSON", _json_object)
 COLLECTOR = Kind("URL", _collector)
 ORIGINS = Kind("URL,...", _origins, repeats=True)
 LOG_LEVEL = Kind("debug|info|warn|error", _log_level)

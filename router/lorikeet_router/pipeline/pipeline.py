@@ -14,6 +14,7 @@ from lorikeet_router.config import RuntimeConfig
 from lorikeet_router.engine.interface import Job, SamplingParams, TokenEngine
 from lorikeet_router.errors import AdapterError, ContextOverflowError, GenerationError, InvalidRequestError
 from lorikeet_router.pipeline.context import RequestContext
+from lorikeet_router.pipeline.defaults import SamplingDefaults
 from lorikeet_router.pipeline.generation import Generation, Output, ToolCallParser, collect
 from lorikeet_router.pipeline.request import (
     Chat,
@@ -75,6 +76,7 @@ class Pipeline:
         self._renderer = Renderer()
         self._prompter = Prompter(self._renderer)
         self._compiler = Compiler()
+        self._defaults = SamplingDefaults(config.generation, tokenizer.origin.folder)
 
     def close(self) -> None:
         """End the helper processes, which would otherwise last until the pipeline is garbage-collected."""
@@ -97,6 +99,7 @@ class Pipeline:
             name = request.adapter
             adapter = await self._fetch(name, context, running)
             _refuse_classifier(adapter)
+            request = await self._defaults.fill_in(request, adapter)
             tokenizer, generations = self._tokenizer_of(adapter), context.generations
             sampling = await sampling_params(
                 request,

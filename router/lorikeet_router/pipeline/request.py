@@ -63,6 +63,7 @@ class Request:
     best_of: int = 1  # if above `n`, this many are sampled, and ranked by their mean logprob
     adapter: AdapterName | BlendName | None = None
     max_new_tokens: int | None = None  # None: as many as fit
+    unset: frozenset[str] = frozenset()  # the sampling fields that --generation-config may fill in
     may_fill_context: bool = False  # `max_new_tokens` is cut to what fits, instead of being refused
     truncate: int | None = None  # keep only this many of the prompt's last tokens
     ignore_eos: bool = False

@@ -27,7 +27,7 @@ def test_its_spellings_mean_ours(parse):
 
 def test_what_changes_nothing_gets_a_line(read):
     line = """--enable-lora --max-loras=8 --max-lora-rank=64 --enable-auto-tool-choice
-        --kv-cache-dtype=auto --load-format=auto --pipeline-parallel-size=1 --generation-config=vllm
+        --kv-cache-dtype=auto --load-format=auto --pipeline-parallel-size=1
         --tool-call-parser=hermes --no-enable-chunked-prefill --speculative-config={}"""
     settings, notices = read(*line.split())
     assert settings == Settings()
@@ -54,7 +54,7 @@ def test_its_key_still_closes_the_server(read, parse):
 
 def test_the_model_as_an_operand_and_underscores(monkeypatch):
     launched = []
-    monkeypatch.setattr(cli, "_run", lambda command, settings: launched.append(settings))
+    monkeypatch.setattr(cli, "_run", lambda command, settings, *_: launched.append(settings))
     for effect in ("start_log", "configure_hub"):
         monkeypatch.setattr(cli, effect, lambda settings: None)
     monkeypatch.setattr(cli.signal, "signal", lambda *handler: None)

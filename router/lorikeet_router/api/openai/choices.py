@@ -21,6 +21,7 @@ from lorikeet_router.api.http.headers import cost_headers, model_headers
 from lorikeet_router.api.openai.replies import PromptLogprobs
 from lorikeet_router.config import VERSION, RuntimeConfig
 from lorikeet_router.engine.interface import SamplingParams
+from lorikeet_router.pipeline.defaults import DEFAULTED_FIELDS
 from lorikeet_router.pipeline.generation import Generation, collect
 from lorikeet_router.pipeline.request import Prompt, Request, Token
 from lorikeet_router.utils.concurrency import gather
@@ -105,6 +106,7 @@ class OpenAiBody(AdapterFields, FormatFields):
             seed=None if self.seed is None else self.seed % 2**64,
             n=self.n,
             max_new_tokens=max_tokens,
+            unset=DEFAULTED_FIELDS - self.model_fields_set,
             grammar=self.answer_format(),
             truncate=kept_tokens(self.truncate_prompt_tokens, max_tokens or 1, config.limits),
             keep_stop=self.include_stop_str_in_output,
