@@ -6,7 +6,7 @@ PYTEST_PARALLEL := $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
 .PHONY: demo test test-integration test-triton test-compile test-docs test-clients test-deploy test-quantized
-.PHONY: test-browser soak simulate screenshot dev lint stubs bench gpu-check gpu-tune
+.PHONY: test-browser soak simulate screenshot dev lint stubs bench gpu-dry-run gpu-check gpu-tune
 
 demo: .venv/built
 	@$(BIN)/python examples/demo.py --port $(PORT)
@@ -99,6 +99,9 @@ lint: dev
 SCENARIO ?= adapters
 bench: dev
 	@$(BIN)/python -m benchmarks $(SCENARIO) $(BENCH_FLAGS)
+
+gpu-dry-run: dev
+	@env -u TRITON_INTERPRET $(BIN)/python -m benchmarks.gpu.dry_run --out "$(or $(OUT),build/gpu-dry-run)"
 
 # Installs and builds nothing, since a machine with a GPU may have no network. A PYTHON that is named wins.
 CHECK_PYTHON := $(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
