@@ -136,17 +136,24 @@ class LLM:
         return tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Return the parameters of a call that gives none."""
-        return SamplingParams()
+        """Return the parameters of a call that gives none. They follow `generation_config`."""
+        fields: dict[str, Any] = self._background.runtime.pipeline.defaults.of_model
+        if "max_new_tokens" in fields:
+            fields["max_tokens"] = fields.pop("max_new_tokens")
+        return SamplingParams(**fields)
 
     def _with_sampling(self, bodies: list[dict[str, Any]], given: object) -> list[dict[str, Any]]:
-        fields_of = cache(inputs.sampling_fields)
+        fields_of, defaults = (
+            cache(inputs.sampling_fields),
+            self._background.runtime.pipeline.defaults.of_model,
+        )
         for body, params in zip(
             bodies, inputs.one_for_each("sampling_params", given, len(bodies)), strict=True
         ):
             if not isinstance(params, SamplingParams | None):
                 raise TypeError(f"sampling_params must be SamplingParams, and is a {type(params).__name__}")
-            body.update(fields_of(params))
+            if params is not None or "max_new_tokens" not in defaults:  # else the pipeline fills in all
+                body.update(fields_of(params))
             if self._seeds is not None:
                 body.setdefault("seed", self._seeds.getrandbits(63))
         return bodies

@@ -241,3 +241,10 @@ def test_it_works_in_a_running_loop_and_after_an_interruption(llm, engine):
     loop = asyncio.new_event_loop()  # as in a notebook; asyncio.run would take the signal for itself
     loop.run_until_complete(cell())
     loop.close()
+
+
+def test_a_call_without_parameters_follows_the_generation_config(engine):
+    with LLM("model", override_generation_config={"temperature": 0.5, "max_new_tokens": 40}) as llm:
+        llm.generate("hi")
+        llm.generate("hi", llm.get_default_sampling_params())
+    assert [(job.sampling.temperature, job.max_new_tokens) for job in engine.jobs] == [(0.5, 40)] * 2

@@ -52,6 +52,10 @@ class SamplingDefaults:
         self._disk = Disk(lambda: DiskError("the server's disk cache is stalled; try again"))
         self._of_adapters = SingleFlight(self._read_adapters, _REMEMBERED)
 
+    @property
+    def of_model(self) -> dict[str, float]:
+        return self._model | self._overrides
+
     async def fill_in(self, request: Request, adapter: Adapter | None) -> Request:
         if not request.unset:
             return request

@@ -76,7 +76,7 @@ class Pipeline:
         self._renderer = Renderer()
         self._prompter = Prompter(self._renderer)
         self._compiler = Compiler()
-        self._defaults = SamplingDefaults(config.generation, tokenizer.origin.folder)
+        self.defaults = SamplingDefaults(config.generation, tokenizer.origin.folder)
 
     def close(self) -> None:
         """End the helper processes, which would otherwise last until the pipeline is garbage-collected."""
@@ -99,7 +99,7 @@ class Pipeline:
             name = request.adapter
             adapter = await self._fetch(name, context, running)
             _refuse_classifier(adapter)
-            request = await self._defaults.fill_in(request, adapter)
+            request = await self.defaults.fill_in(request, adapter)
             tokenizer, generations = self._tokenizer_of(adapter), context.generations
             sampling = await sampling_params(
                 request,
