@@ -21,6 +21,7 @@ from lorikeet_router.errors import (
 from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.startup.adapter_base import named_base
 from lorikeet_router.storage.disk import Disk, DiskError
+from lorikeet_router.storage.files import AdapterFiles
 
 _MAX_BASES = 4096
 # The hub's cache keeps org/name in models--org--name/snapshots/COMMIT, and trainers record that path.
@@ -115,10 +116,14 @@ class Models:
                 except AdapterNotFoundError as error:
                     failures.append(error)
                     continue
-                return self.resembling(await self._base_in(files.folder), finder) or finder
+                return await self.named_in(files, finder)
         if failures:
             raise failures[0]
         return None
+
+    async def named_in(self, files: AdapterFiles, default: ModelRuntime) -> ModelRuntime:
+        """Return the model that an adapter's config names as its base, or else the default."""
+        return self.resembling(await self._base_in(files.folder), default) or default
 
     def missing(self, name: str) -> RequestError:
         """The error for a request whose model isn't here."""

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Protocol
+from typing import Protocol, Self
 from weakref import WeakValueDictionary
 
 from lorikeet_router.adapters.adapter import Adapter, explain
@@ -59,6 +59,8 @@ class Registry(Protocol):
 
 
 class Uploads:
+    """One model's uploads. `others` are those of the server's other models, which may share its root."""
+
     def __init__(
         self, config: RuntimeConfig, registry: Registry, resolver: Resolver, names: Mapping[str, NamedAdapter]
     ) -> None:
@@ -76,12 +78,20 @@ class Uploads:
             with suppress(DiskError):
                 await self._disk.run(partial(sweep, self._store().drafts))
 
-    async def put(self, adapter_id: str, caller: Caller, receive: Receiver) -> Adapter:
-        """Receive an adapter, run it once, and only then let it replace what the id holds."""
-        store, tenant = self._store(), caller.tenant
-        self._check_id(adapter_id, caller)
+    async def put(
+        self,
+        adapter_id: str,
+        caller: Caller,
+        receive: Receiver,
+        others: Sequence[Self],
+        base_of: Callable[[AdapterFiles], Awaitable[Self]],
+    ) -> Adapter:
+        """Receive an adapter, run it once on its base, and only then let it replace what the id holds."""
+        store, tenant, sharers = self._store(), caller.tenant, self._sharers(others)
+        for model in (self, *others):
+            model._check_id(adapter_id, caller)
         async with self._changing(adapter_id, None):  # to refuse early; it is all checked again below
-            await self._require_free(adapter_id)
+            await self._require_free(adapter_id, others)
         room, size = await self._room(adapter_id, tenant), 0
 
         def has_grown(to: int) -> None:
@@ -99,19 +109,24 @@ class Uploads:
             leases.callback(lambda: self._arriving.subtract({caller.tenant_name: size}))
             async with new_draft(store.drafts, self._disk) as draft:
                 await receive(draft, has_grown)
-                tried = await self._registry.try_out(adapter_id, await self._cache(adapter_id, draft, leases))
+                files = await self._cache(adapter_id, draft, leases)
+                base = found if (found := await base_of(files)) in sharers else self
+                tried = await base._registry.try_out(adapter_id, files)
                 async with self._changing(adapter_id, tenant):
-                    await self._require_free(adapter_id)
+                    await self._require_free(adapter_id, others)
                     if tenant is not None:
                         _require_room(size, await self._room(adapter_id, tenant), tenant)
                     await store.put(adapter_id, draft)
-                    self._resolver.forget_upload(adapter_id)
-                    return await self._registry.adopt(AdapterName(adapter_id, self._source), tried)
+                    for model in sharers:
+                        if model is not base:
+                            await model._look_again(adapter_id, forget=adapter_id not in model._names)
+                    base._resolver.forget_upload(adapter_id)
+                    return await base._registry.adopt(AdapterName(adapter_id, self._source), tried)
 
-    async def delete(self, adapter_id: str, caller: Caller) -> None:
-        store = self._store()
+    async def delete(self, adapter_id: str, caller: Caller, others: Sequence[Self]) -> None:
+        store, sharers = self._store(), self._sharers(others)
         self._check_id(adapter_id, caller)
-        if adapter_id == self._config.default_adapter:
+        if any(adapter_id == model._config.default_adapter for model in sharers):
             raise ConflictError(
                 f"{adapter_id!r} is the server's default adapter (--adapter-id), and must stay"
             )
@@ -119,12 +134,23 @@ class Uploads:
             if not await self._holds_adapter(adapter_id):
                 raise AdapterNotFoundError(f"the upload root has no adapter {adapter_id!r}")
             await store.remove(adapter_id)
-            self._resolver.forget_upload(adapter_id)
-            if (named := self._names.get(adapter_id)) is None or self._is_the_upload(named):
-                self._registry.forget(adapter_id)
-            with suppress(AdapterError):  # this also erases what would be served during an outage
-                await self._resolver.resolve(AdapterName(adapter_id, self._source), fresh=True)
+            for model in sharers:
+                named = model._names.get(adapter_id)
+                await model._look_again(adapter_id, forget=named is None or model._is_the_upload(named))
         logger.info("The adapter %r is deleted", adapter_id)
+
+    def _sharers(self, others: Sequence[Self]) -> list[Self]:
+        """Return the models that have this upload root, with this one first."""
+        root = self._config.sources.adapter_upload_root
+        return [self, *(one for one in others if one._config.sources.adapter_upload_root == root)]
+
+    async def _look_again(self, adapter_id: str, forget: bool) -> None:
+        """Make the model's next request get what the id now holds. With `forget`, unload the id too."""
+        self._resolver.forget_upload(adapter_id)
+        if forget:
+            self._registry.forget(adapter_id)
+        with suppress(AdapterError):  # this also replaces what would be served during an outage
+            await self._resolver.resolve(AdapterName(adapter_id, self._source), fresh=True)
 
     @property
     def _source(self) -> AdapterSource:
@@ -164,13 +190,15 @@ class Uploads:
         if adapter_id_in(adapter_id, self._config) != adapter_id:
             raise ConflictError(f"requests would take {adapter_id!r} for the base model; choose another id")
 
-    async def _require_free(self, adapter_id: str) -> None:
+    async def _require_free(self, adapter_id: str, others: Sequence[Self]) -> None:
         """Refuse an id under which requests wouldn't get the upload, or that overlaps another adapter's."""
-        if (named := self._names.get(adapter_id)) and (named.frozen or not self._is_the_upload(named)):
-            raise ConflictError(
-                f"{adapter_id!r} is a loaded name that would hide the upload; unload it, or choose another id"
-            )
-        if await self._resolver.hides_upload(adapter_id):
+        for model in (self, *others):
+            if (named := model._names.get(adapter_id)) and (named.frozen or not model._is_the_upload(named)):
+                raise ConflictError(
+                    f"{adapter_id!r} is a loaded name that would hide the upload; "
+                    "unload it, or choose another id"
+                )
+        if any([await model._resolver.hides_upload(adapter_id) for model in self._sharers(others)]):
             raise ConflictError(f"an --adapter-root has {adapter_id!r}, and comes first; choose another id")
         for parent in map(str, PurePosixPath(adapter_id).parents[:-1]):
             if await self._store().has_adapter(parent):

@@ -15,6 +15,7 @@ from lorikeet_router.api.grpc.server import RpcServer
 from lorikeet_router.api.http.app import create_app
 from lorikeet_router.api.state import AppState
 from lorikeet_router.auth.tenants import Tenant
+from lorikeet_router.errors import AdapterError
 from lorikeet_router.models import Models
 from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.text.tokenizer import Tokenizer
@@ -41,7 +42,8 @@ def client(tmp_path, request):
         folder = write_adapter(tmp_path / "adapters" / name, name.encode())
         (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "base_model_name_or_path": base}))
     tokenizer = Tokenizer.load(tmp_path / "model", chat_template=TEMPLATE)
-    first, server = make_configs(tmp_path, model_id="org/first", **getattr(request, "param", {}))
+    flags = {"adapter_upload_root": tmp_path / "adapters", **getattr(request, "param", {})}
+    first, server = make_configs(tmp_path, model_id="org/first", **flags)
     second = replace(first, model=replace(first.model, model_id="org/second", served_model_name=("two:1b",)))
     models = Models(ModelRuntime(config, ParrotEngine(backend), tokenizer) for config in (first, second))
     with TestClient(create_app(AppState(server, models))) as client:
@@ -123,6 +125,71 @@ def test_a_loaded_name_stays_with_its_base(client):
     assert client.get("/v1/models/exact").json()["parent"] == "two:1b"
     assert change("unload", lora_name="a") == 200
     assert complete(client, "a").status_code == 404
+
+
+def upload(client, folder, path, speech, base="org/second"):
+    write_adapter(folder, speech.encode())
+    (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "base_model_name_or_path": base}))
+    files = [("files", (one.name, one.read_bytes())) for one in folder.iterdir()]
+    return client.put(f"/adapters/{path}", files=files)
+
+
+def test_an_upload_is_checked_on_its_own_base(client, tmp_path):
+    client.models.first.engine.refusal = lambda _: AdapterError("its shapes are another model's")
+    assert upload(client, tmp_path / "new", "new", "hello").status_code == 200
+    assert served_by(complete(client, "new")) == ("second", "new")
+    assert upload(client, tmp_path / "new", "new?model=org/first", "world").status_code == 422
+    assert upload(client, tmp_path / "new", "new", "world", base="other/model").status_code == 422
+    assert complete(client, "new").json()["choices"][0]["text"] == "hello"
+
+
+@pytest.mark.parametrize("client", [{"quiet_seconds": 600}], indirect=True)
+def test_every_model_sees_an_upload_and_a_deletion_at_once(client, tmp_path):
+    names = ("new", "org/first:new", "two:1b:new")
+    for query, speech in (("", "hello"), ("?model=org/first", "world"), ("?model=two:1b", "hello")):
+        assert upload(client, tmp_path / "new", f"new{query}", speech).status_code == 200
+        assert [complete(client, name).json()["choices"][0]["text"] for name in names] == [speech] * 3
+    assert client.post("/v1/load_lora_adapter", json={"lora_name": "new", "lora_path": "new"}).is_success
+    assert client.delete("/adapters/new").status_code == 200
+    assert [complete(client, name).status_code for name in names] == [404] * 3
+
+
+def test_no_adapter_gets_a_name_that_leads_to_another_model(client, tmp_path):
+    def load(name, **fields):
+        return client.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": "plain", **fields})
+
+    assert load("prod", base_model_name="two:1b", frozen=True).status_code == 200
+    for name in ("prod", "two:1b", "two:1b:x"):
+        assert upload(client, tmp_path / "new", name, "hello", base="org/first").status_code == 409
+        assert load(name).status_code == 400
+
+
+@pytest.mark.parametrize("client", [{"allow_training_controls": True}], indirect=True)
+def test_a_pause_holds_every_model_that_works(client):
+    first, second = client.models
+    assert client.post("/pause").is_success and first.engine.is_paused and second.engine.is_paused
+    assert client.post("/resume").is_success and not (first.engine.is_paused or second.engine.is_paused)
+    first.failure = "its shard is gone"
+    assert client.post("/pause").is_success and not first.engine.is_paused
+    assert client.get("/is_paused").json() == {"is_paused": True}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/responses", {"input": "hi"}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 8}),
+        ("/inference/v1/generate", {"token_ids": [5], "sampling_params": {"max_tokens": 2}}),
+    ],
+)
+def test_the_other_apis_choose_the_base_alike(client, path, body):
+    for fields, adapter in (
+        ({"model": "two:1b"}, None),
+        ({"model": "exact"}, "exact"),
+        ({"model": "two:1b:plain"}, "plain"),
+        ({"model": "two:1b", "lora_name": "plain"}, "plain"),
+    ):
+        assert served_by(client.post(path, json=body | fields)) == ("second", adapter)
 
 
 @pytest.mark.parametrize("client", [{"tenant_keys": (Tenant("acme", ("key",), ("acme",)),)}], indirect=True)

@@ -164,6 +164,10 @@ async def load_named(exchange: Exchange, replaces: bool) -> str:
     in_place = body.load_inplace if "load_inplace" in body.model_fields_set else replaces
     with _as_in_vllm():
         _check_name(body.lora_name, runtime.config)
+        if (models := exchange.state.models).are_several and (base := models.split(body.lora_name)[0]):
+            raise NameRefusedError(
+                f"requests would take that name for the model {base.name!r}; choose another"
+            )
         if not body.lora_path:
             raise NameRefusedError("`lora_path` is empty; give the adapter's id or its folder")
         _check_base(body.base_model_name, runtime.config)

@@ -8,12 +8,14 @@ from pydantic import WithJsonSchema
 from starlette.convertors import PathConvertor, register_url_convertor
 from typing_extensions import TypedDict
 
+from lorikeet_router.adapters.uploads import Uploads
 from lorikeet_router.api.admin.multipart import FileReceiver
 from lorikeet_router.api.http.errors import StatusError
 from lorikeet_router.api.http.exchange import Exchange
 from lorikeet_router.api.http.route import Route
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError, ConflictError, TooLargeError
 from lorikeet_router.storage.disk import DiskError
+from lorikeet_router.storage.files import AdapterFiles
 from lorikeet_router.storage.location import StoreError
 
 
@@ -47,8 +49,17 @@ class Deleted(TypedDict):
 async def upload(exchange: Exchange) -> None:
     runtime, adapter_id = exchange.runtime, _id_in(exchange)
     receiver = FileReceiver(exchange, runtime.config.sources.max_adapter_size)
+    caller, others = exchange.context.caller, _others(exchange)
+
+    async def base_of(files: AdapterFiles) -> Uploads:
+        """The model that `?model=` names, or else the one that requests for the bare id will go to."""
+        if not others or exchange.http.query_params.get("model"):
+            return runtime.registry.uploads
+        models = exchange.state.models
+        return (models.holding(adapter_id) or await models.named_in(files, runtime)).registry.uploads
+
     with _with_statuses():
-        adapter = await runtime.registry.uploads.put(adapter_id, exchange.context.caller, receiver)
+        adapter = await runtime.registry.uploads.put(adapter_id, caller, receiver, others, base_of)
     version = exchange.reply.headers["x-adapter-version"] = adapter.ref.version
     files, skipped = sorted(receiver.sizes), receiver.skipped
     await exchange.reply.json(Uploaded(id=adapter_id, version=version, files=files, skipped=skipped))
@@ -57,8 +68,12 @@ async def upload(exchange: Exchange) -> None:
 async def delete(exchange: Exchange) -> None:
     adapter_id = _id_in(exchange)
     with _with_statuses():
-        await exchange.runtime.registry.uploads.delete(adapter_id, exchange.context.caller)
+        await exchange.runtime.registry.uploads.delete(adapter_id, exchange.context.caller, _others(exchange))
     await exchange.reply.json(Deleted(id=adapter_id, deleted=True))
+
+
+def _others(exchange: Exchange) -> list[Uploads]:
+    return [one.registry.uploads for one in exchange.state.models if one is not exchange.runtime]
 
 
 def _id_in(exchange: Exchange) -> str:

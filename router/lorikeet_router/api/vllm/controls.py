@@ -95,7 +95,7 @@ class Replaced(TypedDict):
 
 
 def _engines(exchange: Exchange) -> list[TokenEngine]:
-    return [runtime.engine for runtime in exchange.state.models]
+    return [runtime.engine for runtime in exchange.state.models if not runtime.failure]
 
 
 async def pause(exchange: Exchange) -> None:
@@ -120,7 +120,7 @@ async def resume(exchange: Exchange) -> None:
 
 
 async def is_paused(exchange: Exchange) -> Response:
-    return JSONResponse(IsPaused(is_paused=exchange.runtime.engine.is_paused))
+    return JSONResponse(IsPaused(is_paused=any(engine.is_paused for engine in _engines(exchange))))
 
 
 async def reset_prefix_cache(exchange: Exchange) -> None:

@@ -45,6 +45,11 @@ class TokensBody(Fields):
 
     @model_validator(mode="after")
     def _refuse_ignored_fields(self) -> Self:
+        for name in ("token_ids", "model", "stream"):
+            if self.sampling_params.get(name):
+                raise InvalidRequestError(
+                    f"`{name}` is no sampling parameter; put it beside `sampling_params`"
+                )
         for name in self.unknown:
             if name in ("features", "content_parts"):
                 raise InvalidRequestError(f"`{name}` is for images and audio, which no model here takes")

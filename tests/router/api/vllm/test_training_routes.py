@@ -123,6 +123,8 @@ def test_a_stream_has_the_prompts_part_once(client):
         ({"temperature": 0}, "move it into `sampling_params`"),
         ({"sampling_params": {"temprature": 0}}, "temperature"),
         ({"sampling_params": {"top_p": 2}}, "top_p"),
+        ({"sampling_params": {"model": "pirate"}}, "beside `sampling_params`"),
+        ({"sampling_params": {"stream": True}}, "beside `sampling_params`"),
         ({"features": {"mm_hashes": {}}}, "features"),
         ({"lora_request": "pirate"}, "`model`"),
     ],
