@@ -1,5 +1,6 @@
 import os
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,10 +11,19 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
     if find_spec("triton"):
-        from triton.runtime.interpreter import interpreter_builder
+        from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
         # A third of the interpreter's time goes to checks whose result it ignores outside its debug mode.
         interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+        # Each call of a helper patches Triton's language again, which is needed only once for each module.
+        patching_call, patched = InterpretedFunction.__call__, set()
+
+        def call_helper(helper, *args, **kwargs):
+            call = helper.rewrite() if helper.fn.__module__ in patched else partial(patching_call, helper)
+            patched.add(helper.fn.__module__)
+            return call(*args, **kwargs)
+
+        InterpretedFunction.__call__ = call_helper
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

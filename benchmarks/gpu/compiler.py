@@ -118,5 +118,5 @@ def launches_recorded() -> Iterator[list[Launch]]:
 
 def _stand_in(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return Pointer(value.dtype, value.storage_offset() * value.itemsize % 16)
+        return Pointer(value.dtype, int(value.storage_offset()) * value.itemsize % 16)
     return value

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import triton.testing
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.gpu.lora import device_seconds, host_seconds
@@ -76,7 +75,7 @@ def _profile(step: Callable[[], None], wait: Callable[[], None], toy: bool) -> l
         wait()
     launches, microseconds = Counter[str](), Counter[str]()
     for event in profiler.events():
-        if toy or event.device_type == DeviceType.CUDA:
+        if toy or event.device_type.name == "CUDA":
             launches[event.name] += 1
             microseconds[event.name] += event.time_range.elapsed_us()
     return [(name, launches[name], time) for name, time in microseconds.most_common()]

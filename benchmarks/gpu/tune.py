@@ -79,7 +79,8 @@ def tune(sizes: Sizes, began: float) -> None:
     def seconds(replay: Replay) -> float:
         return statistics.median(clock(replay, sizes.replays))
 
-    trials, tiles, microseconds = _trials(device, sizes), DEFAULT_TILES, {}
+    trials, tiles = _trials(device, sizes), DEFAULT_TILES
+    microseconds: dict[str, dict[str, float | None]] = {}
     notes = {"device": device.name, "triton": triton.__version__, "microseconds": microseconds}
     for number, (kernel, candidates) in enumerate(CANDIDATES.items(), start=1):
         deadline = began + sizes.seconds * number / len(CANDIDATES)
