@@ -6,6 +6,12 @@ from ..support.models import EXAMPLES, SMOLLM2, STORY, chat
 from ..support.server import Answer, at_once, completion, serve
 
 SAMPLED = {"temperature": 0.9, "top_p": 0.95, "seed": 7, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
+SAMPLED |= {
+    "min_p": 0.02,
+    "min_tokens": 6,
+    "bad_words": ["the", "I am"],
+    "logprobs_mode": "processed_logprobs",
+}
 # No two share an adapter and a beginning, so only a repeated request can hit the prefix cache.
 BODIES = [
     completion(STORY * 2, max_tokens=8),

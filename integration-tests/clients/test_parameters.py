@@ -17,11 +17,16 @@ SHARED = {
     "top_k": 2,
     "top_p": 0.1,
     "typical_p": 0.1,
+    "min_p": 0.9,
     "repetition_penalty": (2, {"temperature": 0}),
     "frequency_penalty": (2, {"temperature": 0}),
     "presence_penalty": (2, {"temperature": 0}),
     "seed": 2,
     "stop": list("abcd"),
+    "stop_token_ids": list(range(3, 200)),
+    "min_tokens": (9, {"stop_token_ids": list(range(3, 200))}),
+    "bad_words": list("abcdefghijklmnopqrstuvwxyz"),
+    "allowed_token_ids": [70, 71],
     "response_format": {"type": "json_object"},
     "grammar": {"type": "regex", "value": LETTERS},
     "structured_outputs": {"regex": LETTERS},
@@ -40,6 +45,7 @@ NATIVE = SHARED | {
     "apply_chat_template": (True, {"temperature": 0}),
     "return_full_text": True,
     "details": True,
+    "logprobs_mode": ("processed_logprobs", {"details": True, "top_k": 2}),
     "decoder_input_details": (True, {"details": True}),
     "top_n_tokens": (2, {"details": True}),
     "return_k_alternatives": (2, {"details": True}),
@@ -54,9 +60,15 @@ OPENAI = SHARED | {
     "ignore_eos": (True, ENDING),
     "return_token_ids": True,
 }
-COMPLETIONS = OPENAI | {"logprobs": 0, "echo": True, "best_of": 2}
+COMPLETIONS = OPENAI | {
+    "logprobs_mode": ("processed_logprobs", {"logprobs": 0, "top_k": 2}),
+    "logprobs": 0,
+    "echo": True,
+    "best_of": 2,
+}
 CHAT = OPENAI | {
     "logprobs": True,
+    "logprobs_mode": ("processed_logprobs", {"logprobs": True, "top_k": 2}),
     "top_logprobs": (2, {"logprobs": True}),
     "add_generation_prompt": False,
     "chat_template_kwargs": {"guideline": "Be brief."},

@@ -110,8 +110,8 @@ auto run(Program& program, std::vector<ChunkTuple> tuples, int result) {
 // Python's SamplingMetadata, field by field.
 using TokenSet = std::optional<nb::bytes>;
 using SamplingTuple =
-    std::tuple<double, int64_t, double, double, double, double, double, std::vector<int32_t>, int, int, double,
-               TokenSet, double, double, std::vector<int32_t>, std::vector<float>, TokenSet, bool>;
+    std::tuple<double, int64_t, double, double, double, double, double, std::vector<int32_t>, int, int,
+               double, TokenSet, double, double, std::vector<int32_t>, std::vector<float>, TokenSet, bool>;
 using OutputTuple = std::tuple<int, float, std::vector<int32_t>, std::vector<float>>;
 
 // A plain cast could turn a setting into 0 or infinity, and a score into NaN.
@@ -151,23 +151,11 @@ std::vector<OutputTuple> sample(Machine& machine, LogitArray logits,
     top_ids.resize(std::clamp(top_n, 0, vocab));
     top_logprobs.resize(top_ids.size());
     params.push_back({temperature > 0 ? saturated(temperature, FLT_MIN) : 0,
-                      top_k > 0 && top_k < vocab ? int(top_k) : 0,
-                      saturated(top_p),
-                      draw,
-                      saturated(repetition, FLT_MIN),
-                      saturated(frequency),
-                      saturated(presence),
-                      span_of(history),
-                      counted_from,
-                      int(top_ids.size()),
-                      saturated(typical_p),
-                      span_of(green_list),
-                      saturated(green_bias),
-                      float(std::clamp(min_p, 0.0, 1.0)),
-                      span_of(biased_ids),
-                      span_of(biases),
-                      span_of(mask),
-                      processed_logprobs});
+                      top_k > 0 && top_k < vocab ? int(top_k) : 0, saturated(top_p), draw,
+                      saturated(repetition, FLT_MIN), saturated(frequency), saturated(presence),
+                      span_of(history), counted_from, int(top_ids.size()), saturated(typical_p),
+                      span_of(green_list), saturated(green_bias), float(std::clamp(min_p, 0.0, 1.0)),
+                      span_of(biased_ids), span_of(biases), span_of(mask), processed_logprobs});
     output.push_back({kNotFinite, 0, top_ids.data(), top_logprobs.data()});
   }
 

@@ -199,9 +199,8 @@ class Sampler {
       // A token's surprise differs from the entropy by as much as its score does from the mean score.
       auto weighted = [&](int at) { return masses(at) > 0 ? masses(at) * scores(at) : Floats{}; };
       float mean = total(weighted) / total_mass();
-      keep_share(params.typical_p, -__FLT_MAX__, 0, [&](int at) {
-        return -maximum(scores(at) - mean, mean - scores(at));
-      });
+      keep_share(params.typical_p, -__FLT_MAX__, 0,
+                 [&](int at) { return -maximum(scores(at) - mean, mean - scores(at)); });
     }
   }
 

@@ -11,9 +11,17 @@ from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
 FEW = tuple((token, 30.0) for token in (3, 4, 5))
 SAMPLINGS = [
     SamplingParams(logit_bias=FEW, top_n=2),
-    SamplingParams(logit_bias=FEW, temperature=1.5, seed=3, top_p=0.95),
+    SamplingParams(logit_bias=FEW, temperature=1.5, seed=3, top_p=0.95, processed_logprobs=True),
     SamplingParams(
         logit_bias=FEW[:2], frequency_penalty=0.2, repetition_penalty=1.1, watermark=Watermark(0.5, 1)
+    ),
+    SamplingParams(
+        temperature=3,
+        min_p=0.01,
+        mask=b"\x78",
+        bad_words=((3, 3, 3), (4, 3, 4)),
+        min_tokens=30,
+        end_ids=(5, 6),
     ),
 ]
 
@@ -31,7 +39,7 @@ def test_answers_have_the_same_bits_with_drafts(phi3, tmp_path, options):
 
     (plain, _), (drafted, steps) = together(shard, *jobs()), together(shard, *jobs(), speculate=4)
     assert drafted == plain
-    for number, (_, tokens) in enumerate(plain[:4]):
+    for number, (_, tokens) in enumerate(plain[:-1]):
         works = [work for step in steps for work in step.work if work.sequence == number]
         assert any(work.drafts for work in works) and len(works) < len(tokens) == 60
 

@@ -14,8 +14,17 @@ from lorikeet_kernels.interface import NONE_ALLOWED, NOT_FINITE
 from lorikeet_kernels.reference import SCORE_LIMIT
 
 # A row's float32 settings, which are fields of SamplingMetadata.
-SETTINGS = ("temperature", "repetition_penalty", "top_k", "top_p", "min_p", "typical_p", "green_bias")
-SETTINGS += ("top_n", "processed_logprobs")
+SETTINGS = (
+    "temperature",
+    "repetition_penalty",
+    "top_k",
+    "top_p",
+    "min_p",
+    "typical_p",
+    "green_bias",
+    "top_n",
+    "processed_logprobs",
+)
 # A step's data is int32 words. It starts with a header for each row: the draw as a float32, then the start
 # and length of the mask, the green list, the biases and the penalties. A start of 0 means that there is none.
 # The two sets have a bit for each token. The other two are pairs of an id and a float32.
