@@ -125,7 +125,7 @@ def _text_changes(tokenizer: Tokenizer) -> str:
         "rules for cutting text": changes.steps,
         "start token": changes.start_ids is not None,
         "chat template": changes.template,
-        "end tokens": changes.end_ids,
+        "end tokens": changes.eos_token_ids,
     }
     if not any(own.values()):
         return "the base's tokenizer and chat template"

@@ -641,7 +641,7 @@ class SamplingParams(google.protobuf.message.Message):
     WATERMARK_FIELD_NUMBER: builtins.int
     MIN_P_FIELD_NUMBER: builtins.int
     MIN_TOKENS_FIELD_NUMBER: builtins.int
-    END_IDS_FIELD_NUMBER: builtins.int
+    ALL_STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     MASK_FIELD_NUMBER: builtins.int
     BAD_WORDS_FIELD_NUMBER: builtins.int
     PROCESSED_LOGPROBS_FIELD_NUMBER: builtins.int
@@ -666,7 +666,7 @@ class SamplingParams(google.protobuf.message.Message):
     @property
     def watermark(self) -> global___Watermark: ...
     @property
-    def end_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def all_stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def bad_words(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BadWord]: ...
     def __init__(
@@ -687,13 +687,13 @@ class SamplingParams(google.protobuf.message.Message):
         watermark: global___Watermark | None = ...,
         min_p: builtins.float = ...,
         min_tokens: builtins.int = ...,
-        end_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        all_stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         mask: builtins.bytes | None = ...,
         bad_words: collections.abc.Iterable[global___BadWord] | None = ...,
         processed_logprobs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_mask", b"_mask", "_typical_p", b"_typical_p", "_watermark", b"_watermark", "mask", b"mask", "typical_p", b"typical_p", "watermark", b"watermark"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_mask", b"_mask", "_typical_p", b"_typical_p", "_watermark", b"_watermark", "bad_words", b"bad_words", "biased_ids", b"biased_ids", "biases", b"biases", "end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "mask", b"mask", "min_p", b"min_p", "min_tokens", b"min_tokens", "penalize_prompt", b"penalize_prompt", "presence_penalty", b"presence_penalty", "processed_logprobs", b"processed_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_n", b"top_n", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_mask", b"_mask", "_typical_p", b"_typical_p", "_watermark", b"_watermark", "all_stop_token_ids", b"all_stop_token_ids", "bad_words", b"bad_words", "biased_ids", b"biased_ids", "biases", b"biases", "frequency_penalty", b"frequency_penalty", "mask", b"mask", "min_p", b"min_p", "min_tokens", b"min_tokens", "penalize_prompt", b"penalize_prompt", "presence_penalty", b"presence_penalty", "processed_logprobs", b"processed_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_n", b"top_n", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_mask", b"_mask"]) -> typing.Literal["mask"] | None: ...
     @typing.overload

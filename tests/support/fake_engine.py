@@ -25,7 +25,7 @@ class FakeEngine:
             device="cpu",
             kernels="reference",
             vocab_size=VOCAB_SIZE,
-            end_ids=frozenset({999}),
+            eos_token_ids=frozenset({999}),
             context_length=4096,
             block_size=16,
             block_count=512,
@@ -159,7 +159,7 @@ class FakeStream:
             step = await self._allowed(step)
         self.sent += 1
         finish = None
-        if step in self.job.end_ids:
+        if step in self.job.stop_token_ids:
             finish = "eos_token"
         elif self.sent == self.job.max_new_tokens:
             finish = "length"
@@ -174,7 +174,7 @@ class FakeStream:
         """The script's token if the constraint allows it, or else an end token, or else one by the seed."""
         (mask,) = await self.job.constraint.masks(self._last)
         bits = int.from_bytes(mask, "little")
-        preferred = [token for token in (wanted, *sorted(self.job.end_ids)) if bits >> token & 1]
+        preferred = [token for token in (wanted, *sorted(self.job.stop_token_ids)) if bits >> token & 1]
         self._last = preferred[:1] or [
             self._rng.choice([at for at in range(8 * len(mask)) if bits >> at & 1])
         ]

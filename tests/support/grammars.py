@@ -24,7 +24,7 @@ def load(folder, kind):
 class Rig:
     def __init__(self, tokenizer, **options):
         self.tokenizer = tokenizer
-        self.ends = tokenizer.end_ids | {SPARE_END}
+        self.ends = tokenizer.eos_token_ids | {SPARE_END}
         self.compiler = Compiler(**options)
         self.held = ExitStack()
 

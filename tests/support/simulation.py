@@ -79,7 +79,7 @@ def solo_run(job, limits):
     cache, answer, outputs_after, invocation = [], [], [], job.adapter.invocation if job.adapter else ()
     starts = [at for at in range(len(job.prompt)) if job.prompt[at : at + len(invocation)] == invocation]
     adapter_from = max(starts, default=math.inf) if invocation else 0
-    while len(answer) < job.max_new_tokens and not (answer and answer[-1] in job.end_ids):
+    while len(answer) < job.max_new_tokens and not (answer and answer[-1] in job.stop_token_ids):
         tokens = [*job.prompt, *answer]
         if limits.rotary.recomputes and len(tokens) == limits.rotary.switch + 1:
             cache = []
@@ -304,7 +304,7 @@ class Simulation:
                 assert self.outputs[number] == (outputs[:-1] if job.prompt_logprobs else []), number
             assert answer == (expected[: len(answer)] if ending == "cancelled" else expected), number
             assert self.logprobs[number] == outputs_after[: len(answer)], number
-            assert ending in ("cancelled", "eos_token" if expected[-1] in job.end_ids else "length")
+            assert ending in ("cancelled", "eos_token" if expected[-1] in job.stop_token_ids else "length")
         assert not self.shard.sequences
         assert self.scheduler._batcher.pool.free == self.shard.limits.block_count
         assert not (self.scheduler._sequences or self.scheduler._constrained or self.scheduler._drafting)

@@ -66,7 +66,7 @@ class Engine:
             device=info.device,
             kernels=info.kernels,
             vocab_size=info.vocab_size,
-            end_ids=frozenset(info.eos_token_ids),
+            eos_token_ids=frozenset(info.eos_token_ids),
             context_length=info.context_length,
             block_size=info.block_size,
             block_count=info.block_count,

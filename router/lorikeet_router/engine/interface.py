@@ -41,9 +41,9 @@ class SamplingParams:
     seed: int = 0  # unsigned, 64 bits
     top_n: int = 0  # how many of the likeliest tokens to report beside each chosen one
     min_p: float = 0.0
-    min_tokens: int = 0  # until the answer has this many, none of `end_ids` is sampled
+    min_tokens: int = 0  # until the answer has this many, none of `all_stop_token_ids` is sampled
     # The pipeline fills in the rest, from the request's fields.
-    end_ids: tuple[int, ...] = ()
+    all_stop_token_ids: tuple[int, ...] = ()  # the end tokens and the request's `stop_token_ids`
     mask: bytes | None = None  # the tokens that may be sampled at all, in the form of a Constraint's masks
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of two or more tokens that the answer never completes
     processed_logprobs: bool = False  # report those of the distribution that is sampled, not the model's own
@@ -106,7 +106,7 @@ class Job:
 
     prompt: tuple[int, ...]
     max_new_tokens: int  # at least 1; pooling ignores it, like the other fields about generating
-    end_ids: frozenset[int] = frozenset()
+    stop_token_ids: frozenset[int] = frozenset()  # the request's, and the end tokens unless it ignores them
     sampling: SamplingParams = SamplingParams()
     adapter: AdapterRef | None = None
     prompt_logprobs: bool = False
@@ -143,7 +143,7 @@ class ModelInfo:
     device: str
     kernels: str  # the back end, as in "cpu (avx512, 2 threads)"
     vocab_size: int  # the model's, which may exceed the tokenizer's
-    end_ids: frozenset[int]  # those of config.json; the tokenizer's files may add more
+    eos_token_ids: frozenset[int]  # those of config.json; the tokenizer's files may add more
     context_length: int
     block_size: int
     block_count: int

@@ -105,7 +105,7 @@ class Pipeline:
                 request,
                 tokenizer,
                 self._vocab_size_of(adapter),
-                self._eos_ids_of(adapter),
+                self._eos_token_ids_of(adapter),
                 self._config.generation.logprobs_mode,
             )
             prepared = [
@@ -258,7 +258,7 @@ class Pipeline:
     ) -> list[_Sample]:
         """Make the jobs of one prompt's samples. They share its tokens, and only the first scores it."""
         tokenizer, vocab_size = self._tokenizer_of(adapter), self._vocab_size_of(adapter)
-        eos_ids = frozenset() if request.ignore_eos else self._eos_ids_of(adapter)
+        eos_token_ids = frozenset() if request.ignore_eos else self._eos_token_ids_of(adapter)
         rendered, phase, budget = prompt, Phase.ANSWER, None
         if isinstance(prompt, Chat):
             rendered = await self._prompter.render(tokenizer, prompt)
@@ -271,7 +271,7 @@ class Pipeline:
         shared = Job(
             prompt=ids,
             max_new_tokens=self._new_tokens(len(ids), request),
-            end_ids=eos_ids | request.stop_token_ids,
+            stop_token_ids=eos_token_ids | request.stop_token_ids,
             adapter=None if adapter is None else adapter.ref,
             tenant=context.caller.tenant_name,
             cache_salt=request.cache_salt,
@@ -294,7 +294,7 @@ class Pipeline:
             if grammar is not None:
                 opens_text = starts_own_text(prompt) or not any(map(tokenizer.bytes_of, ids))
                 constraint = await self._compiler.constrain(
-                    grammar, tokenizer, vocab_size, eos_ids, opens_text, held
+                    grammar, tokenizer, vocab_size, eos_token_ids, opens_text, held
                 )
                 job = replace(job, constraint=constraint)
             parser = None if tools is None else ToolCallParser(tools, syntax, tokenizer, request.stop)
@@ -316,8 +316,8 @@ class Pipeline:
     def _tokenizer_of(self, adapter: Adapter | None) -> Tokenizer:
         return self._tokenizer if adapter is None else adapter.tokenizer
 
-    def _eos_ids_of(self, adapter: Adapter | None) -> frozenset[int]:
-        return self._tokenizer_of(adapter).end_ids | self._engine.info.end_ids
+    def _eos_token_ids_of(self, adapter: Adapter | None) -> frozenset[int]:
+        return self._tokenizer_of(adapter).eos_token_ids | self._engine.info.eos_token_ids
 
     def _vocab_size_of(self, adapter: Adapter | None) -> int:
         return self._engine.info.vocab_size if adapter is None else adapter.traits.vocab_size

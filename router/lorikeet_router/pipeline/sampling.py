@@ -15,7 +15,7 @@ _MOST_BAD_TOKENS = 16384  # of all spellings; each sample's sequence carries the
 
 
 async def sampling_params(
-    request: Request, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int], mode: LogprobsMode
+    request: Request, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int], mode: LogprobsMode
 ) -> SamplingParams:
     """The parameters that all of a request's samples share. `mode` is the server's default."""
     sampling, allowed_ids = request.sampling, request.allowed_token_ids
@@ -23,14 +23,14 @@ async def sampling_params(
     check_ids("stop_token_ids", request.stop_token_ids, vocab_size)
     check_ids("allowed_token_ids", allowed_ids or (), vocab_size)
     # As in vLLM, `min_tokens` bans the model's end tokens also under `ignore_eos`.
-    ends = eos_ids | request.stop_token_ids if sampling.min_tokens else ()
-    end_ids = sorted(token for token in ends if token < vocab_size)
+    ends = eos_token_ids | request.stop_token_ids if sampling.min_tokens else ()
+    stop_ids = sorted(token for token in ends if token < vocab_size)
     words = [word for word in await _tokenized(request.bad_words, tokenizer) if max(word) < vocab_size]
 
     allowed = np.full(vocab_size, allowed_ids is None)
     allowed[list(allowed_ids or ())] = True
     allowed[[word[0] for word in words if len(word) == 1]] = False
-    if (count := np.count_nonzero(allowed)) == np.count_nonzero(allowed[end_ids]):
+    if (count := np.count_nonzero(allowed)) == np.count_nonzero(allowed[stop_ids]):
         cause = (
             "`min_tokens` bans the end tokens, which are all that" if count else "`bad_words` bans all that"
         )
@@ -39,7 +39,7 @@ async def sampling_params(
         sampling,
         top_n=max(sampling.top_n, request.prompt_top_n),
         top_k=min(sampling.top_k, vocab_size),
-        end_ids=tuple(end_ids),
+        all_stop_token_ids=tuple(stop_ids),
         mask=None if count == vocab_size else np.packbits(allowed, bitorder="little").tobytes(),
         bad_words=tuple(word for word in words if len(word) > 1),
         processed_logprobs=(request.logprobs_mode or mode) == "processed_logprobs",

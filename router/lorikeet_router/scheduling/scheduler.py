@@ -419,7 +419,7 @@ def _last_occurrence(invocation: tuple[int, ...], prompt: tuple[int, ...]) -> in
 
 def _append_token(sequence: Sequence, sampled: SampledToken) -> SampledToken:
     sequence.tokens.append(sampled.id)
-    if sampled.id in sequence.job.end_ids:
+    if sampled.id in sequence.job.stop_token_ids:
         return sampled._replace(finish="eos_token")
     return sampled._replace(finish="length") if sequence.generated == sequence.max_new_tokens else sampled
 

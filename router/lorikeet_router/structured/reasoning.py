@@ -121,7 +121,7 @@ class ThoughtConstraint:
     def __init__(
         self, job: Job, tokenizer: Tokenizer, vocab_size: int, phase: Phase, budget: int | None
     ) -> None:
-        self._grammar, self._end_ids = job.constraint, job.end_ids
+        self._grammar, self._stop_token_ids = job.constraint, job.stop_token_ids
         self._tokenizer, self._vocab_size, self._budget = tokenizer, vocab_size, budget
         self._reader = ThoughtReader(tokenizer, phase, job.constraint is not None)
         self._opening, self._closing = self._ids_of(OPENING), self._ids_of(CLOSING)
@@ -138,7 +138,7 @@ class ThoughtConstraint:
                 self._spent_at = reader.tokens if self._spent_at is None else self._spent_at
                 allowed = 1 << self._closing[(reader.tokens - self._spent_at) % len(self._closing)]
             elif self._grammar is not None:  # an end here would leave the request without its answer
-                allowed &= ~_bits(self._end_ids)
+                allowed &= ~_bits(self._stop_token_ids)
         elif self._grammar is not None:
             allowed = await self._before_answer(self._grammar)
         mask = allowed.to_bytes((self._vocab_size + 7) // 8, "little")

@@ -94,7 +94,9 @@ def compare(
     vocabulary = {content: at for content, at in vocabulary.items() if content not in renamed}
     vocabulary |= {token.content: at for at, token in changes.tokens.items()}
     own_templates = templates if renamed else (changes.template, changes.tool_template)
-    changes.end_ids = set(read_eos_token_ids(folder, vocabulary.get, named.get("eos_token"), own_templates))
+    changes.eos_token_ids = set(
+        read_eos_token_ids(folder, vocabulary.get, named.get("eos_token"), own_templates)
+    )
     return changes
 
 

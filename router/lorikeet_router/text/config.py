@@ -50,7 +50,7 @@ class Changes(BaseModel):
     template: str | None = None
     tool_template: str | None = None
     named: dict[str, str] = {}  # `bos_token` and the like
-    end_ids: set[int] = set()
+    eos_token_ids: set[int] = set()
 
 
 class NamedTemplate(BaseModel):

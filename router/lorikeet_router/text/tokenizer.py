@@ -45,12 +45,12 @@ class Tokenizer:
         self,
         backend: tokenizers.Tokenizer,
         token_bytes: TokenBytes,
-        end_ids: frozenset[int],
+        eos_token_ids: frozenset[int],
         templates: Templates,
         named: dict[str, str],
         origin: Origin,
     ) -> None:
-        self.end_ids = end_ids
+        self.eos_token_ids = eos_token_ids
         self.origin = origin
         self.changes = Changes()  # empty for the base model
         self.marks_each_bad_byte = token_bytes.marks_each_bad_byte
@@ -89,17 +89,19 @@ class Tokenizer:
         else:
             templates = Templates(_check_given_template(chat_template))
         named = config.named_tokens(backend.get_vocab())
-        end_ids = read_eos_token_ids(folder, backend.token_to_id, named.get("eos_token"), templates)
+        eos_token_ids = read_eos_token_ids(folder, backend.token_to_id, named.get("eos_token"), templates)
         converted = b"" if (folder / "tokenizer.json").exists() else backend.to_str().encode()
-        return cls(backend, token_bytes, end_ids, templates, named, Origin(folder, config_path, converted))
+        return cls(
+            backend, token_bytes, eos_token_ids, templates, named, Origin(folder, config_path, converted)
+        )
 
     def changed(self, changes: Changes) -> "Tokenizer":
         """Return an adapter's tokenizer, which shares memory with this one, or this one if they are equal."""
-        changes = changes.model_copy(update={"end_ids": changes.end_ids - self.end_ids})
+        changes = changes.model_copy(update={"eos_token_ids": changes.eos_token_ids - self.eos_token_ids})
         if changes == Changes():
             return self
         other = copy.copy(self)
-        other.changes, other.end_ids = changes, self.end_ids | changes.end_ids
+        other.changes, other.eos_token_ids = changes, self.eos_token_ids | changes.eos_token_ids
         other._named = self._named | changes.named
         if changes.template or changes.tool_template:
             other._templates = Templates(changes.template or self._templates.default, changes.tool_template)

@@ -47,7 +47,10 @@ class Sampler:
         )
         penalties = (fixed.repetition_penalty, fixed.frequency_penalty, fixed.presence_penalty)
         self._penalized = penalties != (1, 0, 0)
-        self._min_length, self._end_ids = prompt_length + sampling.min_tokens, list(sampling.end_ids)
+        self._min_length, self._stop_token_ids = (
+            prompt_length + sampling.min_tokens,
+            list(sampling.all_stop_token_ids),
+        )
         self._bad_words = defaultdict[int, list[list[int]]](list)  # by their last token but one
         for word in sampling.bad_words:
             self._bad_words[word.tokens[-2]].append(list(word.tokens))
@@ -68,7 +71,7 @@ class Sampler:
 
     def _banned(self, tokens: list[int]) -> list[int]:
         """The tokens that would end the answer too early, or complete a bad word that began within it."""
-        banned = self._end_ids if len(tokens) < self._min_length else []
+        banned = self._stop_token_ids if len(tokens) < self._min_length else []
         if words := self._bad_words.get(tokens[-1]):
             answer = tokens[self._prompt_length :]
             return banned + [word[-1] for word in words if answer[1 - len(word) :] == word[:-1]]

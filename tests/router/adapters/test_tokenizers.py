@@ -68,7 +68,7 @@ def test_tokens_that_only_the_older_files_list(pair):
     pair.write(added_tokens={"<stop>": pair.size}, special_tokens_map={"eos_token": "<stop>"})
     own = pair.read()
     assert (own.encode("<stop>"), own.is_special(pair.size)) == ([pair.size], True)
-    assert own.end_ids == pair.base.end_ids | {pair.size}
+    assert own.eos_token_ids == pair.base.eos_token_ids | {pair.size}
 
 
 def test_a_copy_that_training_has_touched_is_the_base_itself(pair):
@@ -194,7 +194,7 @@ def test_renamed_and_swapped_tokens_are_read_as_transformers_does(tmp_path, in_v
     assert own.encode(text) != before == pair.base.encode(text)
     assert list(map(own.piece_of, ids)) == judge.convert_ids_to_tokens(ids)
     assert "".join(map(Detokenizer(own, []).add, ids)) == judge.decode(ids, skip_special_tokens=True)
-    assert own.end_ids == {judge.eos_token_id} and own.label(end) == judge.eos_token
+    assert own.eos_token_ids == {judge.eos_token_id} and own.label(end) == judge.eos_token
     for name in (*names, *names.values()):
         assert own.id_of(name) == judge.get_vocab().get(name)
 
@@ -210,7 +210,7 @@ def test_chatml_on_published_tokenizers(corpus, tmp_path, model, rows):
     own = base.changed(compare(tmp_path, rows, source, None))
     text = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     assert own.encode(text) == judge.encode(text)
-    assert base.id_of("<|endoftext|>") == judge.eos_token_id in set(own.encode(text)) & own.end_ids
+    assert base.id_of("<|endoftext|>") == judge.eos_token_id in set(own.encode(text)) & own.eos_token_ids
     assert own.chat_template.tokens["eos_token"] == "<|im_end|>"
 
 

@@ -20,7 +20,7 @@ def random_job(rng, prefixes, adapters, longest):
     return Job(
         prompt=tuple(prompt),
         max_new_tokens=rng.randint(1, min(longest - len(prompt), 30)),
-        end_ids=frozenset(range(rng.choice([0, 0, 3]))),
+        stop_token_ids=frozenset(range(rng.choice([0, 0, 3]))),
         sampling=SamplingParams(seed=rng.randrange(3)),
         adapter=rng.choice(adapters),
         prompt_logprobs=rng.random() < 0.25,

@@ -99,7 +99,11 @@ def test_the_config_says_what_goes_around_a_prompt(tmp_path, caplog, write, conf
     assert "transformers converted" in caplog.text
     assert list(map(tokenizer.piece_of, tokenizer.encode("the"))) == tokens
     end = "</s>" if write is write_sentencepiece else "<|endoftext|>"
-    assert tokenizer.end_ids == {tokenizer.id_of(end)} == set(tokenizer.encode(end, add_special_tokens=False))
+    assert (
+        tokenizer.eos_token_ids
+        == {tokenizer.id_of(end)}
+        == set(tokenizer.encode(end, add_special_tokens=False))
+    )
 
 
 @pytest.mark.parametrize(

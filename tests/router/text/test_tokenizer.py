@@ -34,12 +34,12 @@ def test_the_files_own_start_token_is_added(tmp_path):
 )
 @pytest.mark.parametrize("eos_token", [END, {"content": END}])
 @pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json"])
-def test_end_ids_come_from_both_configs(tmp_path, listed, expected, eos_token, name):
+def test_eos_token_ids_come_from_both_configs(tmp_path, listed, expected, eos_token, name):
     backend = write_tokenizer(tmp_path, "metaspace")
     (tmp_path / "tokenizer_config.json").unlink()
     (tmp_path / name).write_text(json.dumps({"eos_token": eos_token}), encoding="utf-8-sig")
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": listed}))
-    assert Tokenizer.load(tmp_path).end_ids == expected | {backend.token_to_id(END)}
+    assert Tokenizer.load(tmp_path).eos_token_ids == expected | {backend.token_to_id(END)}
 
 
 @pytest.mark.parametrize(
@@ -97,9 +97,11 @@ def test_two_tokens_with_one_id_are_refused(tmp_path):
 def test_the_token_that_ends_the_templates_turns_ends_an_answer(tmp_path):
     turn_end = write_tokenizer(tmp_path).get_vocab_size()
     write_json(tmp_path / "added_tokens.json", {"<end_of_turn>": turn_end})
-    listed = Tokenizer.load(tmp_path).end_ids
+    listed = Tokenizer.load(tmp_path).eos_token_ids
     assert turn_end not in listed
-    assert Tokenizer.load(tmp_path, chat_template="<end_of_turn><|im_end|>").end_ids == listed | {turn_end}
+    assert Tokenizer.load(tmp_path, chat_template="<end_of_turn><|im_end|>").eos_token_ids == listed | {
+        turn_end
+    }
 
 
 def test_another_config_replaces_the_folders(tmp_path):
@@ -108,7 +110,7 @@ def test_another_config_replaces_the_folders(tmp_path):
     with pytest.raises(TokenizerError, match="check --tokenizer-config-path"):
         Tokenizer.load(tmp_path, other)
     other.write_text(json.dumps({"eos_token": USER}))
-    assert Tokenizer.load(tmp_path, other).end_ids == {backend.token_to_id(USER)}
+    assert Tokenizer.load(tmp_path, other).eos_token_ids == {backend.token_to_id(USER)}
 
 
 def test_an_unknown_decoder_is_refused(tmp_path):
@@ -128,7 +130,7 @@ def test_labels(tmp_path):
 def test_phi3_ids_and_end_tokens(corpus):
     tokenizer = Tokenizer.load(corpus / "tokenizers" / "phi-3.5-mini")
     assert tokenizer.encode("<|user|>\nHi<|end|>\n<|assistant|>\n") == [32010, 6324, 32007, 32001]
-    assert tokenizer.end_ids == {32000, 32001, 32007}
+    assert tokenizer.eos_token_ids == {32000, 32001, 32007}
 
 
 def test_ids_may_be_written_as_floats(tmp_path):
@@ -151,5 +153,5 @@ def test_named_templates_are_those_that_transformers_picks(tmp_path, as_files):
     judge, ours = AutoTokenizer.from_pretrained(tmp_path), Tokenizer.load(tmp_path)
     assert ours.chat_template.source == judge.get_chat_template() == "plain"
     assert ours.tool_template.source == judge.get_chat_template(tools=[{}]) == "tools<|im_end|>"
-    assert turn_end in ours.end_ids
+    assert turn_end in ours.eos_token_ids
     assert Tokenizer.load(tmp_path, chat_template="flag").tool_template.source == "flag"

@@ -104,9 +104,9 @@ def test_vllms_fields_and_processed_logprobs_follow_transformers_processors(phi3
     # The last word begins in the prompt, where it doesn't count.
     words = [plain.tokens[1:4], [plain.tokens[4], 7], [PROMPT[-1], plain.tokens[0]]]
     banning = {"bad_words": [{"tokens": word} for word in words]}
-    early, allowed = {"min_tokens": 3, "end_ids": plain.tokens[2:4]}, {"mask": b"\x55" * 9}
+    early, allowed = {"min_tokens": 3, "all_stop_token_ids": plain.tokens[2:4]}, {"mask": b"\x55" * 9}
     bad_words, scaled = NoBadWordsLogitsProcessor(words[:2]), TemperatureLogitsWarper(0.8)
-    min_tokens = MinNewTokensLengthLogitsProcessor(len(PROMPT), 3, early["end_ids"])
+    min_tokens = MinNewTokensLengthLogitsProcessor(len(PROMPT), 3, early["all_stop_token_ids"])
     mask = PrefixConstrainedLogitsProcessor(lambda *_: list(range(0, 72, 2)), 1)
     penalty = RepetitionPenaltyLogitsProcessor(1.5)
     cuts = [MinPLogitsWarper(0.2), TopKLogitsWarper(9), TopPLogitsWarper(0.8)]

@@ -28,7 +28,7 @@ REQUESTED = {
     "top_n": 2,
     "min_p": 0.2,
     "min_tokens": 4,
-    "end_ids": (5, 6),
+    "all_stop_token_ids": (5, 6),
     "mask": b"\x0f",
     "bad_words": ((3, 1),),
     "processed_logprobs": True,
@@ -70,7 +70,7 @@ def test_each_of_the_routers_parameters_reaches_the_back_end(name):
         sampler = Sampler(_sampling_message(sampling), prompt_length=2, vocab_size=8)
         return sampler.metadata([1, 2, 3])
 
-    plain = SamplingParams(temperature=1.0, min_tokens=int(name != "min_tokens") * 2, end_ids=(7,))
+    plain = SamplingParams(temperature=1.0, min_tokens=int(name != "min_tokens") * 2, all_stop_token_ids=(7,))
     assert given_to_the_back_end(replace(plain, **{name: REQUESTED[name]})) != given_to_the_back_end(plain)
 
 

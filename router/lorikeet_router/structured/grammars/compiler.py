@@ -176,7 +176,7 @@ class Compiler:
         grammar: Grammar,
         tokenizer: Tokenizer,
         vocab_size: int,
-        end_ids: frozenset[int],
+        eos_token_ids: frozenset[int],
         opens_text: bool,
         held: ExitStack,
     ) -> Constraint:
@@ -190,7 +190,7 @@ class Compiler:
                     f"a grammar, a schema or a regular expression may have at most {MOST_CHARACTERS} "
                     f"characters, and this has {len(one.text)}; shorten it"
                 )
-        ends = tuple(sorted(token for token in end_ids if token < vocab_size))
+        ends = tuple(sorted(token for token in eos_token_ids if token < vocab_size))
         if not ends:
             raise InvalidRequestError("the model has no end token to end a grammar's answer with; send none")
         # An adapter's vocabulary differs from the base's only in these tokens.

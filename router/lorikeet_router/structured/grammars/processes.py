@@ -21,14 +21,18 @@ class ForkServer:
     It exits once this object and its forks are gone.
     """
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end_ids: Sequence[int], cpu_seconds: float) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, size: int, eos_token_ids: Sequence[int], cpu_seconds: float
+    ) -> None:
         child, self._control = spawn(worker.__name__, cpu_seconds, stdin=subprocess.PIPE)
         self._child = child
         self._control.setblocking(False)
         weakref.finalize(self, self._control.close)
 
         def feed_and_reap() -> None:
-            child.communicate(marshal.dumps(([tokenizer.bytes_of(at) for at in range(size)], list(end_ids))))
+            child.communicate(
+                marshal.dumps(([tokenizer.bytes_of(at) for at in range(size)], list(eos_token_ids)))
+            )
 
         threading.Thread(target=feed_and_reap, name="vocabulary", daemon=True).start()
 

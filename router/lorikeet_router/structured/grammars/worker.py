@@ -34,14 +34,14 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, token_bytes: list[bytes], end_ids: list[int]) -> None:
+    def __init__(self, token_bytes: list[bytes], eos_token_ids: list[int]) -> None:
         # End tokens and tokens without text are special. The mark never occurs in valid UTF-8.
         self.tokens = [
-            raw if raw and at not in end_ids and _SPECIAL not in raw else b"%b<[%d]>" % (_SPECIAL, at)
+            raw if raw and at not in eos_token_ids and _SPECIAL not in raw else b"%b<[%d]>" % (_SPECIAL, at)
             for at, raw in enumerate(token_bytes)
         ]
-        self.eos_token_id = end_ids[0]
-        self.textless = [at for at, raw in enumerate(token_bytes) if not raw and at not in end_ids]
+        self.eos_token_id = eos_token_ids[0]
+        self.textless = [at for at, raw in enumerate(token_bytes) if not raw and at not in eos_token_ids]
 
     def __call__(self, text: bytes) -> list[int]:
         return []  # only forced text would be tokenised, and our grammars force none
@@ -75,9 +75,9 @@ class _Fork:
 
 
 def _fork_for_each(control: socket.socket, cpu_seconds: float) -> None:
-    token_bytes, end_ids = marshal.loads(sys.stdin.buffer.read())
-    vocabulary = _Vocabulary(token_bytes, end_ids)
-    tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=end_ids)
+    token_bytes, eos_token_ids = marshal.loads(sys.stdin.buffer.read())
+    vocabulary = _Vocabulary(token_bytes, eos_token_ids)
+    tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=eos_token_ids)
     selector = selectors.PollSelector()  # select() fails on descriptors from 1024 on
     selector.register(control, selectors.EVENT_READ)
     while selector.get_map():

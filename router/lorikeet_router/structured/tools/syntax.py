@@ -144,7 +144,7 @@ async def derive(render: Callable[[Chat], Awaitable[str]], tokenizer: Tokenizer)
     if syntax is None and takes_tools_in_system(tokenizer.tool_template):
         syntax = PHI4_MINI
     syntax = _with_tokens(syntax or COMMON, tokenizer)
-    if any(token in tokenizer.end_ids for token, _ in syntax.special) or (
+    if any(token in tokenizer.eos_token_ids for token, _ in syntax.special) or (
         syntax.tag is None and any(label in syntax.opening for _, label in syntax.special)
     ):
         return _with_tokens(COMMON, tokenizer)
@@ -195,7 +195,7 @@ async def _pieces(
     if not whole.startswith(prompt):
         return None
     reply = _NO_THOUGHTS.sub("", whole[len(prompt) :], count=1).replace(_IDS[1], _ID)
-    for token in tokenizer.end_ids:
+    for token in tokenizer.eos_token_ids:
         if end := tokenizer.label(token):
             reply = reply.partition(end)[0]
     arguments = re.escape(json.dumps(_ARGUMENTS)).replace(r"\ ", " ?")

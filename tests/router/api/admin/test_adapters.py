@@ -36,7 +36,7 @@ def test_an_adapters_tokens_template_and_end_serve_its_requests_alone(client, en
     assert (first["delta"]["content"], last["finish_reason"]) == ("<tool>", "stop")
     assert last["logprobs"]["content"][0]["token"] == "<stop>"
     assert generate(client, adapter_id="b").json() == {"generated_text": ""}
-    assert tool + 1 not in engine.jobs[-1].end_ids
+    assert tool + 1 not in engine.jobs[-1].stop_token_ids
 
 
 @pytest.mark.parametrize("size", [900, 1100])

@@ -34,7 +34,7 @@ def test_parameters_reach_the_job(client, engine, switch):
     post(client, [0, 999], max_tokens=4, seed=-1, logprobs=2, **{switch: True}, **shared)
     (job,) = engine.jobs
     assert job.sampling == SamplingParams(seed=2**64 - 1, top_n=2, penalize_prompt=False, **shared)
-    assert (job.prompt, job.max_new_tokens, job.end_ids) == ((0, 999), 4, set())
+    assert (job.prompt, job.max_new_tokens, job.stop_token_ids) == ((0, 999), 4, set())
 
 
 def test_defaults_that_clients_spell_out_are_accepted(client):

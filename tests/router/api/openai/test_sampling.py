@@ -40,8 +40,8 @@ def test_the_fields_reach_the_job(client, engine, tokenizer):
     fields = {"min_p": 0.1, "min_tokens": 2, "stop_token_ids": [7], "ignore_eos": True}
     post(client, **fields, bad_words=["the", " hello world"], allowed_token_ids=[the, 7, 9, 9])
     (job,), bare = engine.jobs, tuple(tokenizer.encode("hello world"))
-    assert (job.sampling.min_p, job.sampling.min_tokens, job.end_ids) == (0.1, 2, {7})
-    assert set(job.sampling.end_ids) == {7, 999, *tokenizer.end_ids}
+    assert (job.sampling.min_p, job.sampling.min_tokens, job.stop_token_ids) == (0.1, 2, {7})
+    assert set(job.sampling.all_stop_token_ids) == {7, 999, *tokenizer.eos_token_ids}
     assert int.from_bytes(job.sampling.mask, "little") == 1 << 7 | 1 << 9
     assert {long, bare} <= set(job.sampling.bad_words)
     post(client, logprobs_mode="processed_logprobs")

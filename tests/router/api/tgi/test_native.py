@@ -38,7 +38,7 @@ def test_a_result_with_details(client, engine, tokenizer):
     assert response.headers["x-model-id"] == "org/base"
     assert "x-adapter-id" not in response.headers
     (job,) = engine.jobs
-    assert (job.max_new_tokens, job.end_ids, job.adapter) == (62, {end, 999}, None)
+    assert (job.max_new_tokens, job.stop_token_ids, job.adapter) == (62, {end, 999}, None)
 
 
 def test_the_root_route_answers_with_a_list_or_a_stream(client, engine, tokenizer):
@@ -117,7 +117,11 @@ def test_parameters_reach_the_job(client, engine, tokenizer):
     post(client, inputs=long, truncate=2, top_k=2**32 - 1, ignore_eos_token=True, max_new_tokens=3, **shared)
     (job,) = engine.jobs
     assert job.sampling == SamplingParams(top_k=1000, penalize_prompt=True, **shared)
-    assert (list(job.prompt), job.max_new_tokens, job.end_ids) == (tokenizer.encode(" lazy dog"), 3, set())
+    assert (list(job.prompt), job.max_new_tokens, job.stop_token_ids) == (
+        tokenizer.encode(" lazy dog"),
+        3,
+        set(),
+    )
 
 
 def test_each_unseeded_request_gets_its_own_seed(client, engine):
