@@ -3,7 +3,7 @@
 import pytest
 
 from ..support.models import EXAMPLES, SMOLLM2, STORY, chat
-from ..support.server import Answer, at_once, completion, serve
+from ..support.server import Completion, at_once, completion, serve
 
 SAMPLED = {"temperature": 0.9, "top_p": 0.95, "seed": 7, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
 SAMPLED |= {
@@ -81,5 +81,7 @@ def test_after_preemption(flags, quiet):
             assert {part["index"] for part in early} == {0, 1, 2}
             assert sum(len(prompt) - 1 for prompt in GROWING_PROMPTS) + len(early) > SMALL_CACHE
 
-            answers = [Answer.of([part for part in parts if part["index"] == index]) for index in range(3)]
+            answers = [
+                Completion.of([part for part in parts if part["index"] == index]) for index in range(3)
+            ]
             assert answers == at_once(quiet.complete, [completion(one, **fields) for one in GROWING_PROMPTS])

@@ -8,7 +8,7 @@ from examples import grpo
 from tests.support.shard_rig import FLOAT32_TOLERANCE
 from tests.support.tiny_models import Judge
 
-from ..support.server import Answer, completion, serve
+from ..support.server import Completion, completion, serve
 
 PROMPT = list(range(40, 80))
 
@@ -48,7 +48,7 @@ def test_a_frozen_answer_keeps_its_bits_and_a_load_works_meanwhile(server):
         assert server.post("/resume", None).status_code == 200
         assert held.result().ids[0] == server.complete(completion(PROMPT, "b")).ids[0]
     assert parts[-1]["finish_reason"] == "abort"
-    assert Answer.of(parts) == server.complete(body | {"max_tokens": len(parts)})
+    assert Completion.of(parts) == server.complete(body | {"max_tokens": len(parts)})
 
 
 def test_prompt_logprobs_and_their_ranks_are_pefts(server, toy, toy_adapters):

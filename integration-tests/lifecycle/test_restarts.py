@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from ..support.server import Answer, completion, serve, wait_until
+from ..support.server import Completion, completion, serve, wait_until
 
 BODY = completion("Once", "a", max_tokens=2500, temperature=0.9, seed=5)
 ENDLESS = completion("Once", max_tokens=None)
@@ -29,7 +29,7 @@ def test_a_stream_goes_on_with_the_same_tokens(toy, toy_adapters, shards):
             assert server.get("/live").status_code == 200
             other = server.complete(completion("Once", "b"))  # a new adapter, while there is no shard
             parts = [event["choices"][0] for event in events]
-        assert Answer.of(parts) == expected
+        assert Completion.of(parts) == expected
         assert other == server.complete(completion("Once", "b"))
         assert server.get("/ready").status_code == 200
         assert len(server.children()) == shards and not set(old) & set(server.children())
@@ -105,7 +105,7 @@ def test_a_restart_and_a_stop_need_no_free_descriptor_pool_thread_or_temporary_f
             server.wait_for("(?s)all taken.*all taken")
             new.resume()
             server.wait_for("The shard is back")
-            assert Answer.of([event["choices"][0] for event in events]) == expected
+            assert Completion.of([event["choices"][0] for event in events]) == expected
         server.children()
         server.process.terminate()
         assert server.wait_for_exit() == 0

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.mock_hub import run_mock_hub
 
 from ..support.models import STORY, write_toy_adapter
-from ..support.server import Answer, at_once, completion, serve, wait_until
+from ..support.server import Completion, at_once, completion, serve, wait_until
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
@@ -29,7 +29,7 @@ def server(toy, toy_adapters, hub, tmp_path_factory):
 
 
 def take(events, count):
-    return Answer.of([event["choices"][0] for event in islice(events, count)])
+    return Completion.of([event["choices"][0] for event in islice(events, count)])
 
 
 def version_of(server, adapter):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import httpx
 
 from ..support.models import write_toy_adapter
-from ..support.server import Answer, completion
+from ..support.server import Completion, completion
 
 LOCAL, ON_HUB, REWRITTEN = 300, 20, 10
 WEIGHTS = "adapter_model.safetensors"
@@ -118,7 +118,7 @@ class Traffic:
         events = [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
         assert all("choices" in event for event in events), (name, events[-1])
         contents = live.since(oldest, asked_at) if live else [name and name.removeprefix("soak/")]
-        answer = Answer.of([event["choices"][0] for event in events])
+        answer = Completion.of([event["choices"][0] for event in events])
         self.served.add((body, frozenset(contents), fingerprint(answer)))
         self.counts["answers"] += 1
 

@@ -21,7 +21,7 @@ SERVE = (sys.executable, "-m", "lorikeet", "serve")
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
     text: str
     ids: list
     logprobs: list
@@ -30,7 +30,7 @@ class Answer:
 
     @classmethod
     def of(cls, parts, cached_tokens=0):
-        """From a choice, or from the parts of a streamed one."""
+        """Join the parts of a streamed choice, or read a whole choice as its only part."""
         return cls(
             "".join(part["text"] for part in parts),
             [token for part in parts for token in part["token_ids"]],
@@ -107,7 +107,7 @@ class Server:
         response = self.post("/v1/completions", body)
         assert response.status_code == 200, response.text
         reply = response.json()
-        return Answer.of(reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+        return Completion.of(reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"])
 
     @contextmanager
     def stream(self, body, path="/v1/completions"):

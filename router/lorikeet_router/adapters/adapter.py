@@ -1,4 +1,4 @@
-"""A validated adapter or blend, ready for a request to use."""
+"""Validates adapters and blends, and describes one that is ready for a request to use."""
 
 import hashlib
 from collections.abc import Sequence
@@ -18,7 +18,9 @@ _MAX_RESULTS = 4096  # a few kilobytes each; an evicted version is validated aga
 
 
 @dataclass(frozen=True, slots=True)
-class Adapter:
+class ResolvedAdapter:
+    """One validated version of an adapter or blend, with the tokenizer that its requests use."""
+
     id: str  # as the request spelled it; a blend's ids are joined with commas
     source: AdapterSource
     ref: AdapterRef
@@ -26,7 +28,7 @@ class Adapter:
     tokenizer: Tokenizer
     files: AdapterFiles  # for a blend, its first member's
     private: bool = False  # it needed the caller's token, so other callers must not see it
-    members: tuple["Adapter", ...] = ()  # empty unless it is a blend
+    members: tuple["ResolvedAdapter", ...] = ()  # empty unless it is a blend
     named: bool = False  # its id is a name that a flag or a load has registered
 
     def explain(self, error: AdapterError) -> AdapterError:
@@ -45,13 +47,13 @@ class AdapterValidator:
         self._checks = SingleFlight(self._check, _MAX_RESULTS)
         self._blend_checks = SingleFlight(self._check_blend, _MAX_RESULTS)
 
-    async def validate(self, adapter_id: str, files: AdapterFiles) -> Adapter:
+    async def validate(self, adapter_id: str, files: AdapterFiles) -> ResolvedAdapter:
         traits, text_files = await self._checks.get(files)
         tokenizer = await self._tokenizers.get(text_files)
         ref = AdapterRef(files.folder, files.version, traits.size_bytes, traits.invocation)
-        return Adapter(adapter_id, files.source, ref, traits, tokenizer, files, files.private)
+        return ResolvedAdapter(adapter_id, files.source, ref, traits, tokenizer, files, files.private)
 
-    async def validate_blend(self, name: BlendName, members: tuple[Adapter, ...]) -> Adapter:
+    async def validate_blend(self, name: BlendName, members: tuple[ResolvedAdapter, ...]) -> ResolvedAdapter:
         first = members[0]
         if len(members) == 1 and name.strategy != "cat":
             return first  # as in LoRAX, a single member's weight is ignored
@@ -67,7 +69,7 @@ class AdapterValidator:
             raise _explain_blend(error, members) from error
         ref = AdapterRef(first.ref.folder, version, traits.size_bytes, traits.invocation, blend)
         ids, private = ",".join(member.id for member in members), any(member.private for member in members)
-        return Adapter(ids, first.source, ref, traits, tokenizer, first.files, private, members)
+        return ResolvedAdapter(ids, first.source, ref, traits, tokenizer, first.files, private, members)
 
     async def _check(self, files: AdapterFiles) -> tuple[AdapterTraits, TextFiles]:
         traits = await self._engine.check_adapter(files.folder)
@@ -87,7 +89,7 @@ def explain(
     return _with_message(error, f"adapter {adapter_id!r}: {reason}{hint}")
 
 
-def _explain_blend(error: AdapterError, members: Sequence[Adapter]) -> AdapterError:
+def _explain_blend(error: AdapterError, members: Sequence[ResolvedAdapter]) -> AdapterError:
     reason = str(error)
     for member in sorted(members, key=lambda member: -len(str(member.ref.folder))):
         reason = reason.replace(str(member.ref.folder), member.id)

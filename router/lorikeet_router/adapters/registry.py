@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from lorikeet_router.adapters.adapter import Adapter, AdapterValidator, explain
+from lorikeet_router.adapters.adapter import AdapterValidator, ResolvedAdapter, explain
 from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.adapters.listing import Listings
 from lorikeet_router.adapters.model_names import adapter_id_in
@@ -70,7 +70,9 @@ class AdapterRegistry:
         self.listings = Listings(config, self._names, self.usage, self._roots, self.opens)
         self.uploads = Uploads(config, self, self._resolver, self._names)
 
-    async def fetch(self, name: AdapterName | BlendName, caller: Caller, leases: ExitStack) -> Adapter | None:
+    async def fetch(
+        self, name: AdapterName | BlendName, caller: Caller, leases: ExitStack
+    ) -> ResolvedAdapter | None:
         """Return a request's adapter, or None for the base model. `leases` keeps its files on disk."""
         asked = name.members if isinstance(name, BlendName) else (name,)
         names = tuple(filter(None, [await self._unalias(one, caller) for one in asked]))
@@ -100,7 +102,7 @@ class AdapterRegistry:
     def has_name(self, name: str) -> bool:
         return name in self._names
 
-    def count_request(self, name: AdapterName | BlendName, adapter: Adapter) -> None:
+    def count_request(self, name: AdapterName | BlendName, adapter: ResolvedAdapter) -> None:
         # A request that a load or an unload has overtaken must not bring the old state back.
         named = [one for one in adapter.members or [adapter] if one.named]
         if not any(one.id not in self._names or self._differs_from_loaded(one) for one in named):
@@ -108,7 +110,7 @@ class AdapterRegistry:
             entry.requests += 1
             entry.last_used = int(time.time())
 
-    def invalidate(self, adapter: Adapter) -> None:
+    def invalidate(self, adapter: ResolvedAdapter) -> None:
         """Ask the source again next time. Faults such as NaN weights show only in use, and get repaired."""
         for member in adapter.members or [adapter]:
             self._invalidate(member.id)
@@ -140,7 +142,7 @@ class AdapterRegistry:
 
     async def load(
         self, name: str, target: AdapterName, *, in_place: bool, pinned: bool, frozen: bool = False
-    ) -> Adapter:
+    ) -> ResolvedAdapter:
         """Register a name for what the target holds at this moment. A failure leaves the name as it was."""
         # Loads of one name read their files in the order of arrival, so the last one's are the newest.
         async with self.lock(name):
@@ -197,14 +199,14 @@ class AdapterRegistry:
         self.usage.drop(name)
         self._roots.expire()
 
-    async def try_out(self, adapter_id: str, files: AdapterFiles) -> Adapter:
+    async def try_out(self, adapter_id: str, files: AdapterFiles) -> ResolvedAdapter:
         """Check an upload's files as a load would, without letting any request see them."""
         adapter = await self._validate(adapter_id, files)
         with self._blamed_on(adapter):
             await self._run_one_token(adapter)
         return adapter
 
-    async def adopt(self, name: AdapterName, tried: Adapter) -> Adapter:
+    async def adopt(self, name: AdapterName, tried: ResolvedAdapter) -> ResolvedAdapter:
         """Serve the upload that has just been stored under an id, and free the version that it replaces."""
         self._roots.expire()
         with ExitStack() as leases:
@@ -227,7 +229,9 @@ class AdapterRegistry:
         default = None if adapter_id_in(name.id, config) is None else config.default_adapter
         return replace(name, id=default) if default else None
 
-    async def _get(self, name: AdapterName, leases: ExitStack, caller: Caller | None = None) -> Adapter:
+    async def _get(
+        self, name: AdapterName, leases: ExitStack, caller: Caller | None = None
+    ) -> ResolvedAdapter:
         """Resolve and validate one adapter."""
         is_named = self._registered(name) is not None
         files = await self.files(name, caller, leases)
@@ -272,7 +276,7 @@ class AdapterRegistry:
             return replace(loaded.files, private=files.private)
         return files
 
-    async def _validate(self, adapter_id: str, files: AdapterFiles) -> Adapter:
+    async def _validate(self, adapter_id: str, files: AdapterFiles) -> ResolvedAdapter:
         try:
             return await self._validator.validate(adapter_id, files)
         except AdapterError as error:
@@ -300,7 +304,7 @@ class AdapterRegistry:
     def lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
-    def _differs_from_loaded(self, adapter: Adapter) -> bool:
+    def _differs_from_loaded(self, adapter: ResolvedAdapter) -> bool:
         loaded = self._loaded.get(adapter.id) if adapter.named else None
         return loaded is not None and loaded.files.folder != adapter.ref.folder
 
@@ -320,12 +324,12 @@ class AdapterRegistry:
                     await self._commit(named, adapter, pin=False)
                 self.usage.record(name, adapter)
 
-    async def _install(self, named: NamedAdapter, adapter: Adapter) -> None:
+    async def _install(self, named: NamedAdapter, adapter: ResolvedAdapter) -> None:
         with self._blamed_on(adapter):
             await self._run_one_token(adapter)
             await self._commit(replace(named, private=adapter.private), adapter, pin=named.pinned)
 
-    async def _run_one_token(self, adapter: Adapter) -> None:
+    async def _run_one_token(self, adapter: ResolvedAdapter) -> None:
         """This shows faults that validation can't, such as weights that overflow."""
         ref = adapter.ref
         job = Job(ref.invocation or (0,), 1, adapter=ref, tenant=current_tenant.get(), is_probe=True)
@@ -336,7 +340,7 @@ class AdapterRegistry:
                 await anext(stream)
 
     @contextmanager
-    def _blamed_on(self, adapter: Adapter) -> Iterator[None]:
+    def _blamed_on(self, adapter: ResolvedAdapter) -> Iterator[None]:
         """Report a healthy engine's failure as the adapter's fault."""
         try:
             yield
@@ -348,7 +352,7 @@ class AdapterRegistry:
                 error if isinstance(error, AdapterError) else AdapterError(error)
             ) from error
 
-    async def _commit(self, named: NamedAdapter, adapter: Adapter, *, pin: bool) -> None:
+    async def _commit(self, named: NamedAdapter, adapter: ResolvedAdapter, *, pin: bool) -> None:
         """Make this the name's version. If the pin is refused, nothing changes."""
         old = self._loaded.get(named.name)
         if pin:

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Protocol, Self
 from weakref import WeakValueDictionary
 
-from lorikeet_router.adapters.adapter import Adapter, explain
+from lorikeet_router.adapters.adapter import ResolvedAdapter, explain
 from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.model_names import adapter_id_in
 from lorikeet_router.adapters.resolver import Resolver
@@ -53,8 +53,8 @@ class Registry(Protocol):
     """What uploads need of the adapter registry."""
 
     def lock(self, name: str) -> asyncio.Lock: ...
-    async def try_out(self, adapter_id: str, files: AdapterFiles) -> Adapter: ...
-    async def adopt(self, name: AdapterName, tried: Adapter) -> Adapter: ...
+    async def try_out(self, adapter_id: str, files: AdapterFiles) -> ResolvedAdapter: ...
+    async def adopt(self, name: AdapterName, tried: ResolvedAdapter) -> ResolvedAdapter: ...
     def forget(self, name: str) -> None: ...
 
 
@@ -85,7 +85,7 @@ class Uploads:
         receive: Receiver,
         others: Sequence[Self],
         base_of: Callable[[AdapterFiles], Awaitable[Self]],
-    ) -> Adapter:
+    ) -> ResolvedAdapter:
         """Receive an adapter, run it once on its base, and only then let it replace what the id holds."""
         store, tenant, sharers = self._store(), caller.tenant, self._sharers(others)
         for model in (self, *others):

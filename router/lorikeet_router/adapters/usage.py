@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 from typing import NamedTuple, get_args
 
-from lorikeet_router.adapters.adapter import Adapter
+from lorikeet_router.adapters.adapter import ResolvedAdapter
 from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.engine.interface import AdapterRef, AdapterTraits, Blend, TokenEngine
 from lorikeet_router.storage.files import AdapterSource
@@ -62,7 +62,7 @@ class UsageTable:
                 by_tenant.setdefault(entry.tenant, {}).setdefault(ref, []).append(entry.id)
         return _round_robin(_round_robin(by_ref.values()) for by_ref in by_tenant.values())
 
-    def record(self, name: AdapterName | BlendName, adapter: Adapter) -> Entry:
+    def record(self, name: AdapterName | BlendName, adapter: ResolvedAdapter) -> Entry:
         """Record the version that a name stands for now, and free the one that it replaces."""
         asked = name.members[0] if isinstance(name, BlendName) else name  # members share source and token
         owner, blend = _hashed(asked.token) if adapter.private else b"", adapter.ref.blend

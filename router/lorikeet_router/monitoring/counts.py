@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
-from lorikeet_router.adapters.adapter import Adapter
+from lorikeet_router.adapters.adapter import ResolvedAdapter
 from lorikeet_router.engine.interface import Observer, StepReport
 from lorikeet_router.monitoring.exposition import Histogram, labels
 from lorikeet_router.pipeline.context import CAUSES, RequestContext
@@ -114,7 +114,7 @@ class RequestCounts:
             self.generated_tokens.observe(generation.generated_tokens)
             self.max_new_tokens.observe(generation.max_new_tokens)
 
-    def _usage_of(self, adapter: Adapter | None, tenant: str, now: float) -> Usage:
+    def _usage_of(self, adapter: ResolvedAdapter | None, tenant: str, now: float) -> Usage:
         usages, labelled = self.by_adapter, labels(adapter=_shown_as(adapter))
         is_full = len(usages) - (_OTHER in usages) >= MOST_ADAPTER_LABELS
         if labelled not in usages and is_full and not self._free_a_label(tenant, now):
@@ -137,7 +137,7 @@ class RequestCounts:
         return True
 
 
-def _shown_as(adapter: Adapter | None) -> str:
+def _shown_as(adapter: ResolvedAdapter | None) -> str:
     if adapter is None:
         return "(base)"
     if adapter.private:  # --prometheus-port takes no key

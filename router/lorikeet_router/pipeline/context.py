@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
-from lorikeet_router.adapters.adapter import Adapter
+from lorikeet_router.adapters.adapter import ResolvedAdapter
 from lorikeet_router.auth.keys import Caller
 from lorikeet_router.errors import (
     AdapterError,
@@ -59,7 +59,7 @@ class RequestContext:
     reason: str = ""  # the error's message, which may quote the request
     model: str = ""  # the base model's name, once it has been chosen
     adapter_id: str | None = None  # as it was asked for, also if it is refused
-    adapter: Adapter | None = None
+    adapter: ResolvedAdapter | None = None
     generations: list[Generation] = field(default_factory=list)
     pooled_tokens: int = 0
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from lorikeet_router.adapters.adapter import Adapter
+from lorikeet_router.adapters.adapter import ResolvedAdapter
 from lorikeet_router.config import GenerationConfig
 from lorikeet_router.errors import AdapterError, LaunchError
 from lorikeet_router.pipeline.request import Request
@@ -56,7 +56,7 @@ class SamplingDefaults:
     def of_model(self) -> dict[str, float]:
         return self._model | self._overrides
 
-    async def fill_in(self, request: Request, adapter: Adapter | None) -> Request:
+    async def fill_in(self, request: Request, adapter: ResolvedAdapter | None) -> Request:
         if not request.unset:
             return request
         own = {}

@@ -7,7 +7,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
-from lorikeet_router.adapters.adapter import Adapter
+from lorikeet_router.adapters.adapter import ResolvedAdapter
 from lorikeet_router.engine.interface import Job, SampledToken, TokenStream
 from lorikeet_router.errors import AdapterError, IncompleteError
 from lorikeet_router.pipeline.request import (
@@ -66,7 +66,7 @@ class Generation:
         prompt: Prompt,
         job: Job,
         stream: TokenStream,
-        adapter: Adapter | None,
+        adapter: ResolvedAdapter | None,
         tokenizer: Tokenizer,
         arrived_at: float,
         scorer: "Generation | None",

@@ -7,7 +7,7 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from lorikeet_router.adapters.adapter import Adapter
+from lorikeet_router.adapters.adapter import ResolvedAdapter
 from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.config import RuntimeConfig
@@ -47,7 +47,7 @@ from lorikeet_router.utils.concurrency import gather, yield_to_loop
 class PoolingOutput(NamedTuple):
     vectors: list[list[float]]  # as the engine gives them
     prompt_tokens: int  # of all prompts together
-    adapter: Adapter | None
+    adapter: ResolvedAdapter | None
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -203,7 +203,7 @@ class Pipeline:
 
     async def _fetch(
         self, name: AdapterName | BlendName | None, context: RequestContext, held: ExitStack
-    ) -> Adapter | None:
+    ) -> ResolvedAdapter | None:
         """Fetch the adapter with the caller's authority. Every request gets its adapter here."""
         if name is None:
             return None
@@ -252,7 +252,7 @@ class Pipeline:
         request: Request,
         sampling: SamplingParams,
         prompt: Prompt,
-        adapter: Adapter | None,
+        adapter: ResolvedAdapter | None,
         context: RequestContext,
         held: ExitStack,
     ) -> list[_Sample]:
@@ -313,20 +313,20 @@ class Pipeline:
         is_in_template = template is not None and (CLOSING in template.source or OPENING in template.source)
         return is_in_template or self._config.generation.reasoning_parser is not None
 
-    def _tokenizer_of(self, adapter: Adapter | None) -> Tokenizer:
+    def _tokenizer_of(self, adapter: ResolvedAdapter | None) -> Tokenizer:
         return self._tokenizer if adapter is None else adapter.tokenizer
 
-    def _eos_token_ids_of(self, adapter: Adapter | None) -> frozenset[int]:
+    def _eos_token_ids_of(self, adapter: ResolvedAdapter | None) -> frozenset[int]:
         return self._tokenizer_of(adapter).eos_token_ids | self._engine.info.eos_token_ids
 
-    def _vocab_size_of(self, adapter: Adapter | None) -> int:
+    def _vocab_size_of(self, adapter: ResolvedAdapter | None) -> int:
         return self._engine.info.vocab_size if adapter is None else adapter.traits.vocab_size
 
     async def _prompt_ids(
         self,
         prompt: str | tuple[int, ...],
         truncate: int | None,
-        adapter: Adapter | None,
+        adapter: ResolvedAdapter | None,
         add_special_tokens: bool,
     ) -> Sequence[int]:
         ids: Sequence[int]
@@ -384,14 +384,14 @@ def _seed_of_sample(seed: int | None, number: int) -> int:
     return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed, number), digest_size=8).digest())
 
 
-def _refuse_classifier(adapter: Adapter | None) -> None:
+def _refuse_classifier(adapter: ResolvedAdapter | None) -> None:
     if adapter is not None and adapter.traits.labels:
         raise InvalidRequestError(
             f"the adapter {adapter.id!r} is a classifier, and generates nothing; post to /classify with it"
         )
 
 
-def _require_classifier(adapter: Adapter | None) -> None:
+def _require_classifier(adapter: ResolvedAdapter | None) -> None:
     if adapter is None or not adapter.traits.labels:
         subject = "the base model" if adapter is None else f"the adapter {adapter.id!r}"
         raise InvalidRequestError(

@@ -1,12 +1,12 @@
 """The response headers of LoRAX and TGI."""
 
-from lorikeet_router.adapters.adapter import Adapter
+from lorikeet_router.adapters.adapter import ResolvedAdapter
 from lorikeet_router.api.http.reply import Headers
 from lorikeet_router.pipeline.generation import Generation
 from lorikeet_router.runtime import ModelRuntime
 
 
-def model_headers(runtime: ModelRuntime, adapter: Adapter | None, characters: int) -> Headers:
+def model_headers(runtime: ModelRuntime, adapter: ResolvedAdapter | None, characters: int) -> Headers:
     """The headers that are known before the first token, so that streams have them too."""
     headers: dict[str, str | int] = {"x-model-id": runtime.config.model.model_id}
     if adapter is not None:
