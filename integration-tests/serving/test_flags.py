@@ -49,6 +49,7 @@ def test_a_containers_variables(hub, toy, tmp_path):
         "PREFIX_CACHING": "0",
         "ADAPTER_MEMORY_FRACTION": "0",
         "TRUST_REMOTE_CODE": "true",
+        "EMBEDDING_DIM": "65",
     }
     headers = {"authorization": "Bearer sesame", "origin": "https://app.test"}
     post = partial(httpx.post, headers=headers, trust_env=False, timeout=PATIENCE)
@@ -70,6 +71,7 @@ def test_a_containers_variables(hub, toy, tmp_path):
     from_the_shard = "Using bfloat16"
     for fact in (
         "TRUST_REMOTE_CODE is ignored",
+        "--embedding-dim is 65 and the model has 64",
         "torch 2",
         f"--revision {hub.commit}",
         from_the_shard,

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Self
@@ -12,11 +12,11 @@ from lorikeet_proto.shard_pb2 import InfoResponse
 from lorikeet_router.adapters.registry import AdapterRegistry
 from lorikeet_router.config import HardwareConfig, RuntimeConfig
 from lorikeet_router.engine.engine import Engine
-from lorikeet_router.engine.interface import TokenEngine
+from lorikeet_router.engine.interface import Job, TokenEngine
 from lorikeet_router.engine.processes import ShardProcesses
 from lorikeet_router.engine.shard_client import ShardLostError, Shards
 from lorikeet_router.engine.supervisor import Supervisor
-from lorikeet_router.errors import AdapterError, LaunchError
+from lorikeet_router.errors import AdapterError, LaunchError, RequestError
 from lorikeet_router.monitoring.counts import EngineCounts, RequestCounts
 from lorikeet_router.pipeline.pipeline import Pipeline
 from lorikeet_router.startup.inspection import resolve_limits
@@ -101,6 +101,7 @@ class ModelRuntime:
             task = runtime.engine_task = asyncio.create_task(engine.run(supervisor.restart))
             try:
                 await runtime._preload()
+                await runtime._check_embedding_dim()
                 yield runtime
             finally:
                 task.cancel()
@@ -123,6 +124,17 @@ class ModelRuntime:
                 "The preloaded adapters take %s, so not all stay in the pool; raise --adapter-memory",
                 format_size(size),
             )
+
+    async def _check_embedding_dim(self) -> None:
+        """Only warn, since everything but embeddings works whatever the flag says."""
+        if wanted := self.config.generation.embedding_dim:
+            with suppress(RequestError):
+                if wanted > (size := len(await self.engine.pool(Job((0,), 1, is_probe=True), "last"))):
+                    logger.warning(
+                        "--embedding-dim is %d and the model has %d dimensions, so a request for embeddings "
+                        "fails unless it sets `dimensions`; lower the flag",
+                        *(wanted, size),
+                    )
 
 
 async def _load_tokenizer(model: LocalModel, processes: ShardProcesses) -> Tokenizer:
