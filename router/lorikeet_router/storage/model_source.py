@@ -115,7 +115,8 @@ def _from_s3(address: S3Address, approve: Approval | None) -> Path:
         for name in (name for name in names if not (folder / name).exists()):
             if name not in files:
                 raise LaunchError(f"{address} lacks {name}, which its index names; upload it")
-            with _locked(folder.with_suffix(".lock"), draft):  # servers that start together share the work
+            # Servers that start together share the work.
+            with _locked(folder.with_suffix(".lock"), lambda: [draft]):
                 if not (folder / name).exists():
                     logger.info("Downloading %s", name)
                     asyncio.run(save(partial(client.read, address, files[name]), files[name], draft))
@@ -130,8 +131,8 @@ def _from_s3(address: S3Address, approve: Approval | None) -> Path:
 
 
 @contextmanager
-def _locked(path: Path, draft: Path) -> Iterator[None]:
-    """Take the lock. Its holder is waited for as long as its download into `draft` goes on."""
+def _locked(path: Path, drafts: Callable[[], Iterable[Path]]) -> Iterator[None]:
+    """Take the lock. Its holder is waited for as long as one of the unfinished files is being written."""
     progress, deadline = None, time.monotonic() + LOCK_SECONDS
     with path.open("ab") as lock:
         while True:
@@ -139,7 +140,7 @@ def _locked(path: Path, draft: Path) -> Iterator[None]:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             with suppress(FileNotFoundError):
-                if (written_at := draft.stat().st_mtime_ns) != progress:
+                if (written_at := {one.stat().st_mtime_ns for one in drafts()}) != progress:
                     progress, deadline = written_at, time.monotonic() + LOCK_SECONDS
             if time.monotonic() > deadline:
                 raise LaunchError(
@@ -185,7 +186,7 @@ def _from_hub(model: HubModel, approve: Approval | None, pauses: int = 2) -> Pat
     paths = [file.rfilename for file in info.siblings or ()]
     subfolder = checkpoints.select(paths, model.checkpoint and f"{model.checkpoint}/", is_complete)
     names, subfolder = checkpoints.under(paths, subfolder), subfolder.rstrip("/")
-    fetch = partial(hf_hub_download, repo, subfolder=subfolder)
+    fetch = partial(_fetch, repo, subfolder, info.sha)
     if is_adapter(names):
         return Path(fetch(ADAPTER_CONFIG, revision=revision)).parent
     require_model(f"{repo}/{subfolder}".rstrip("/"), names)
@@ -210,6 +211,21 @@ def _from_hub(model: HubModel, approve: Approval | None, pauses: int = 2) -> Pat
     return _from_hub(replace(model, revision=(named.parent if subfolder else named).name), approve)
 
 
+def _fetch(repo: str, subfolder: str, commit: str | None, name: str, **options: Any) -> str:
+    """Download one file. The hub's client would wait for its lock for ever, so that is waited for here."""
+    if not isinstance(try_to_load_from_cache(repo, str(Path(subfolder, name)), revision=commit), str):
+        cache = _repo_cache(repo)
+        for lock in (cache.parent / ".locks" / cache.name).glob("*.lock"):
+            # A lock file may be another user's, and some volumes have no `flock`.
+            with suppress(OSError), _locked(lock, partial(cache.glob, "blobs/*.incomplete")):
+                pass
+    return str(hf_hub_download(repo, name, subfolder=subfolder, **options))
+
+
+def _repo_cache(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+
+
 def _download(fetch: Callable[..., object], folder: Path, names: Iterable[str]) -> None:
     for name in names:
         if not (folder / name).exists():
@@ -221,7 +237,7 @@ def _download(fetch: Callable[..., object], folder: Path, names: Iterable[str]) 
 def _cached(model: HubModel) -> Path | None:
     subfolders = [model.checkpoint]
     if model.checkpoint == checkpoints.LATEST:
-        snapshots = Path(constants.HF_HUB_CACHE, f"models--{model.repo.replace('/', '--')}", "snapshots")
+        snapshots = _repo_cache(model.repo) / "snapshots"
         subfolders += checkpoints.sort_newest_first(path.name for path in snapshots.glob("*/*"))
     for subfolder, name in product(subfolders, (MODEL_CONFIG, ADAPTER_CONFIG)):
         config = try_to_load_from_cache(model.repo, str(Path(subfolder, name)), revision=model.revision)

@@ -1,7 +1,9 @@
+import fcntl
 import json
 import logging
 import socket
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -67,6 +69,20 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     assert (source.commit, content(source)) == (commit, MODEL)
     assert find_model(DEFAULT_MODEL, None) == source
     assert sorted(hub.downloads) == sorted(MODEL)
+
+
+def test_a_download_does_not_wait_for_good_on_another_process(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(model_source, "LOCK_SECONDS", 0.05)
+    hub.publish("org/base", MODEL)
+    source = find_model("org/base", None)
+    blob = (weights := source.folder / LAST_SHARD).readlink().name
+    with (source.folder.parents[2] / ".locks/models--org--base" / f"{blob}.lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert find_model("org/base", None) == source
+        weights.resolve().unlink()
+        weights.unlink()
+        assert "another process has held" in refusal("org/base")
+    assert content(find_model("org/base", None)) == MODEL
 
 
 @pytest.mark.parametrize(
@@ -237,7 +253,7 @@ def test_downloads_show_progress(hub, monkeypatch, caplog, capsys, terminal):
 
 def test_a_short_rate_limit_is_waited_out_unless_there_is_a_copy(hub, monkeypatch):
     pauses = []
-    monkeypatch.setattr(model_source, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(model_source, "time", SimpleNamespace(monotonic=time.monotonic, sleep=pauses.append))
     hub.publish("org/m", MODEL)
     hub.limits[""] = [301]
     assert "the hub answered 429" in refusal("org/m")
