@@ -14,14 +14,14 @@ from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.versions import MAX_CACHED, Versions
 from lorikeet_router.errors import AdapterNotFoundError
 from lorikeet_router.storage.files import AdapterFiles
-from lorikeet_router.storage.hub import DeniedError, HubFolder, MissQuota, UnknownTokenError
+from lorikeet_router.storage.hub import DeniedError, HubFolder, LookupQuota, UnknownTokenError
 from lorikeet_router.storage.location import OutageError, RateLimitError
 from lorikeet_router.storage.transfer import with_retries
 
 _ACCESS_TTL = 30.0  # seconds for which a token's access, or a refusal, is cached at most
 _TOKEN = re.compile(r"[!-~]{1,4096}")  # anything else can't be a header's value, so it isn't sent
 # The hub counts by address and token, so all of a server's models draw on the same quotas.
-_QUOTAS: WeakValueDictionary[tuple[str, str | None], MissQuota] = WeakValueDictionary()
+_QUOTAS: WeakValueDictionary[tuple[str, str | None], LookupQuota] = WeakValueDictionary()
 
 
 class _Refusal(NamedTuple):
@@ -37,7 +37,8 @@ class HubAccess:
         self._refusals: LRUCache[HubFolder, _Refusal] = LRUCache(MAX_CACHED)
         # All tenants share two of the hub's rate limits: the anonymous one, and that of the server's token.
         self._quotas = {
-            token: _QUOTAS.setdefault((constants.ENDPOINT, token), MissQuota()) for token in (None, own_token)
+            token: _QUOTAS.setdefault((constants.ENDPOINT, token), LookupQuota())
+            for token in (None, own_token)
         }
 
     async def current(

@@ -26,7 +26,7 @@ from lorikeet_router.storage.location import File, Listing, OutageError, RateLim
 from lorikeet_router.storage.transfer import RATE_WINDOW_SECONDS
 from lorikeet_router.utils.fair_share import current_tenant
 
-MAX_MISSES = 400  # in one window, in which the hub allows an address 500 anonymous calls
+MAX_POINTS = 800  # in one window, in which the hub allows an address 500 anonymous calls
 _PART = r"\w[\w.+=-]*"
 _HUB_ID = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)((?:/{_PART})*)(?:@({_PART}(?:/{_PART})*))?", re.ASCII)
 _DISABLED = "the hub has disabled its repository; ask its owner, or choose another adapter"
@@ -44,31 +44,32 @@ class OfflineError(OutageError, AdapterNotFoundError):
     """HF_HUB_OFFLINE is set. A cached copy is served, and anything else is not found."""
 
 
-class MissQuota:
-    """Shares one of the hub's rate limits among tenants, by counting their lookups that found no adapter.
+class LookupQuota:
+    """Shares one of the hub's rate limits among tenants, by counting their lookups of new adapters.
 
-    A tenant may miss as often as there are misses left: 200 times if it is alone, and the next tenant 100.
+    A lookup costs a point, and two if it finds no adapter. A tenant may spend as many points as are left:
+    400 if it is alone, and the next tenant 200.
     """
 
     def __init__(self) -> None:
-        self._expiries = defaultdict[str, deque[float]](deque)  # by tenant, when each miss stops counting
+        self._expiries = defaultdict[str, deque[float]](deque)  # by tenant, when each point stops counting
 
     def check(self) -> None:
         now = time.monotonic()
         for expiries in self._expiries.values():
             while expiries and expiries[0] <= now:
                 expiries.popleft()
-        own, left = self._expiries[current_tenant.get()], MAX_MISSES - sum(map(len, self._expiries.values()))
+        own, left = self._expiries[current_tenant.get()], MAX_POINTS - sum(map(len, self._expiries.values()))
         if current_tenant.get() and own and len(own) >= left:
             raise RateLimitError(
-                f"{len(own)} of your recent hub lookups found nothing, and the rest of the hub's rate limit "
+                "you have looked up many ids on the hub, and the rest of its rate limit "
                 "is kept for other tenants; check your adapter ids, send a token as `api_token`, "
                 f"or try again in {own[0] - now:.0f} seconds",
                 own[0] - now,
             )
 
-    def charge(self) -> None:
-        self._expiries[current_tenant.get()].append(time.monotonic() + RATE_WINDOW_SECONDS)
+    def charge(self, found: bool) -> None:
+        self._expiries[current_tenant.get()] += [time.monotonic() + RATE_WINDOW_SECONDS] * (1 if found else 2)
 
 
 def cache_root() -> Path:
@@ -83,7 +84,7 @@ class HubFolder:
     revision: str
     ttl: float
     token: str | None = field(default=None, repr=False)
-    quota: MissQuota | None = field(default=None, compare=False)  # if tenants share this token's rate limit
+    quota: LookupQuota | None = field(default=None, compare=False)  # if tenants share this token's rate limit
     remote = True
 
     @classmethod
@@ -119,7 +120,7 @@ class HubFolder:
         return listing
 
     async def list_new_files(self) -> Listing:
-        """List an adapter that has not been served yet, within the tenant's quota of misses."""
+        """List an adapter that has not been served yet, within the tenant's quota."""
         if self.quota is None:
             return await self.list_files()
         self.quota.check()
@@ -127,10 +128,9 @@ class HubFolder:
             listing = await self.list_files()
         except AdapterNotFoundError as error:
             if not isinstance(error, OfflineError):
-                self.quota.charge()
+                self.quota.charge(found=False)
             raise
-        if listing.validate():
-            self.quota.charge()
+        self.quota.charge(found=not listing.validate())
         return listing
 
     async def read(self, listing: Listing, file: File) -> AsyncGenerator[bytes, None]:

@@ -268,12 +268,12 @@ def test_a_socks_proxy(server, hub, monkeypatch):
 
 
 @pytest.mark.parametrize("spelling", ["org/typo-{}", "org/cached/typo-{}"])
-def test_one_tenants_misses_leave_the_rate_limit_to_others(server, hub, clock, monkeypatch, spelling):
+def test_one_tenants_lookups_leave_the_rate_limit_to_others(server, hub, clock, monkeypatch, spelling):
     def find(tenant, *name, **options):
         (context := copy_context()).run(current_tenant.set, tenant)
         return context.run(server.find, *name, **options)
 
-    monkeypatch.setattr("lorikeet_router.storage.hub.MAX_MISSES", 8)
+    monkeypatch.setattr("lorikeet_router.storage.hub.MAX_POINTS", 16)
     for repo in ("org/cached", "org/private", "org/new", "org/later"):
         hub.publish(repo)
     hub.tokens["org/private"] = ["key"]
@@ -289,3 +289,8 @@ def test_one_tenants_misses_leave_the_rate_limit_to_others(server, hub, clock, m
     assert find("careless", "org/cached", fresh=True).version == commit
     clock.ahead = 301
     assert find("careless", "org/later").source == "hub"
+    for number in range(7):  # adapters that exist count half as much
+        hub.publish(f"org/real-{number}")
+        find("careless", f"org/real-{number}")
+    with pytest.raises(AdapterError, match="kept for other tenants"):
+        find("careless", "org/new/latest")
