@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from itertools import islice, pairwise
 
-from lorikeet_router.adapters.ids import AdapterName
+from lorikeet_router.adapters.ids import AdapterName, BlendName
 from lorikeet_router.adapters.model_names import adapter_id_in
 from lorikeet_router.adapters.roots import Available, RootIndex
 from lorikeet_router.adapters.usage import Entry, UsageTable
@@ -53,10 +53,22 @@ class Listings:
         found = list(islice(self._in_roots(caller, prefix), limit + 1))
         return found[:limit], len(found) > limit or not self._roots.complete
 
+    def blends(self, name: AdapterName, caller: Caller) -> list[BlendName]:
+        """Return the blends that are listed under this id. There are several if their weights differ."""
+        entries = self._usage.entries(None) + (self._usage.entries(name.token) if name.token else [])
+        return [
+            BlendName(
+                tuple(AdapterName(part.id, name.source or part.source, name.token) for part in one.members),
+                *(blend.weights, blend.strategy, blend.density, blend.sign_method),
+            )
+            for one in entries
+            if one.id == name.id and (blend := one.ref.blend)
+            if all(caller.may_use(part.id) for part in one.members)
+        ]
+
     async def hint(self, name: AdapterName, caller: Caller) -> str:
         """Return the words to append to "not found", which may be none."""
-        recipes = (one for one in self._usage.entries(None) if one.id == name.id) if "," in name.id else ()
-        if any(one.ref.blend and all(caller.may_use(part.id) for part in one.members) for one in recipes):
+        if "," in name.id and self.blends(name, caller):
             return "; to use that blend, send the `merged_adapters` that GET /adapters shows for it"
         await self._roots.refresh(_SUGGESTION_TIMEOUT_SECONDS)
         known = {

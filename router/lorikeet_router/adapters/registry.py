@@ -53,6 +53,7 @@ class _Loaded:
     reloading: bool = False  # a load is in progress, and this version is served until it succeeds
     rejected: set[str] = field(default_factory=set)  # versions that failed to load
     target_is_broken: bool = False  # the target has vanished, or failed to load
+    logged_fault: str = ""  # why the target isn't served, as last written to the log
 
 
 class AdapterRegistry:
@@ -74,6 +75,8 @@ class AdapterRegistry:
         self, name: AdapterName | BlendName, caller: Caller, leases: ExitStack
     ) -> ResolvedAdapter | None:
         """Return a request's adapter, or None for the base model. `leases` keeps its files on disk."""
+        if isinstance(name, AdapterName):
+            name = await self._listed_blend(name, caller) or name
         asked = name.members if isinstance(name, BlendName) else (name,)
         names = tuple(filter(None, [await self._unalias(one, caller) for one in asked]))
         if isinstance(name, BlendName):
@@ -154,6 +157,8 @@ class AdapterRegistry:
                     target = replace(target, id=name)
                 await self._require_available(name, target, in_place)
                 named = self._flag_for(name, target) or self._registered(target)
+                if named and named.target.id != target.id:  # the target is itself a name
+                    named = self._off_the_hub(named)
                 named = named or NamedAdapter(name, replace(target, token=None))
                 copies_frozen = named.frozen and named.name != name
                 named, files = replace(named, name=name, pinned=pinned, frozen=frozen or copies_frozen), None
@@ -219,6 +224,14 @@ class AdapterRegistry:
 
     # Finding a request's adapter
 
+    async def _listed_blend(self, name: AdapterName, caller: Caller) -> BlendName | None:
+        """Return the blend that an id such as "a,b" means, if it can mean nothing else."""
+        if "," not in name.id or name.id in self._names:
+            return None
+        if len(blends := self.listings.blends(name, caller)) != 1:
+            return None
+        return None if caller.may_use(name.id) and await self._resolver.in_a_root(name.id) else blends[0]
+
     async def _unalias(self, name: AdapterName, caller: Caller) -> AdapterName | None:
         """Read the base model's own names as `model` does, unless a root has an adapter of that name."""
         config = self._config
@@ -255,26 +268,28 @@ class AdapterRegistry:
         if (loaded := self._loaded.get(name.id)) is None:
             return await self._resolver.resolve_named(named, name.token, leases)
         leases.callback(self._resolver.cache.retain(loaded.files))
-        if (source := loaded.files.source) != "hub":
-            if named.frozen:
-                return loaded.files
-            # A pruned "run/checkpoint-2" must not become the hub's repository of that name.
-            named = replace(named, target=replace(named.target, source=named.target.source or source))
+        if (source := loaded.files.source) != "hub" and named.frozen:
+            return loaded.files
         try:
-            files = await self._resolver.resolve_named(named, name.token, leases)
+            files = await self._resolver.resolve_named(self._off_the_hub(named), name.token, leases)
         except AdapterError as error:
             is_pruned = isinstance(error, MissingError | NoWeightsError)
             if source == "hub" or not (is_pruned or loaded.target_is_broken):
                 raise  # on the hub, "not found" is also how an owner withdraws an adapter
-            if not loaded.target_is_broken:
-                version = loaded.files.version
-                logger.warning("The files of %r are gone; it stays at version %s", name.id, version)
-            loaded.target_is_broken = True
+            if (fault := "its files are gone" if is_pruned else str(error)) != loaded.logged_fault:
+                logger.warning("The name %r stays at version %s, as %s", name.id, loaded.files.version, fault)
+            loaded.target_is_broken, loaded.logged_fault = True, fault
             return loaded.files
         # The hub is asked even for a frozen name, since it decides who may use the adapter.
         if named.frozen or loaded.reloading or files.version in loaded.rejected:
             return replace(loaded.files, private=files.private)
         return files
+
+    def _off_the_hub(self, named: NamedAdapter) -> NamedAdapter:
+        """Keep a name to its source: a pruned "run/checkpoint-2" must not become the hub's repository."""
+        if (loaded := self._loaded.get(named.name)) is None or loaded.files.source == "hub":
+            return named
+        return replace(named, target=replace(named.target, source=named.target.source or loaded.files.source))
 
     async def _validate(self, adapter_id: str, files: AdapterFiles) -> ResolvedAdapter:
         try:

@@ -143,8 +143,10 @@ class Versions:
         if last is None or last.serial < lookup.serial:
             state.served = lookup
             if listing is not None and (last is None or last.listing != listing):
+                # The shard's warnings know an adapter only by its folder.
                 logger.info(
-                    "The adapter %r is at version %s (%s)", state.adapter_id, listing.version, listing.source
+                    "The adapter %r is at version %s (%s), cached in %s",
+                    *(state.adapter_id, listing.version, listing.source, folder),
                 )
             if location.address is not None and lookup.serial:
                 await self._cache.save_listing(location.address, listing)

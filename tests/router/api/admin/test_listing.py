@@ -171,7 +171,24 @@ def test_a_blends_card_says_how_to_ask_for_it(client, save, strategy):
     card = listed(client)["a,b"]
     again = generate(client, merged_adapters=card["merged_adapters"])
     assert again.headers["x-adapter-version"] == card["version"]
+    assert generate(client, adapter_id="a,b").headers["x-adapter-version"] == card["version"]
+    assert listed(client)["a,b"]["requests"] == 3
+    generate(client, merged_adapters=blend | {"weights": [1, 1]})
     assert "send the `merged_adapters`" in generate(client, adapter_id="a,b").text
+
+
+def test_a_blends_id_is_confined_by_tenant_and_hides_no_folder(start, engine, save):
+    save("acme/a", "zed/b")
+    client = start(**KEYED)
+    for ids in (["acme/a", "zed/b"], ["acme/a", "acme/a"]):
+        generate(client, OWN, merged_adapters={"ids": ids, "weights": [1, 1]})
+    assert generate(client, ACME, adapter_id="acme/a,zed/b").status_code == 424
+    assert generate(client, ZED, adapter_id="acme/a,zed/b").status_code == 403
+    assert generate(client, ACME, adapter_id="acme/a,acme/a").status_code == 200
+    assert engine.jobs[-1].adapter.blend
+    save("acme/a,acme/a")
+    assert generate(client, ACME, adapter_id="acme/a,acme/a").status_code == 200
+    assert engine.jobs[-1].adapter.blend is None
 
 
 def test_no_tenant_pushes_another_out_of_the_table_or_the_gateways_label(start, engine, save, monkeypatch):

@@ -157,6 +157,7 @@ def test_a_name_keeps_its_last_version_when_its_folder_is_pruned(start, served, 
     assert served(client, name) == last
     shutil.rmtree(folder)
     hub.publish("run/checkpoint-2")  # a stranger's
+    assert load(client, "copy", name).status_code == (200 if name == "run/checkpoint-2" else 404)
     for other in "abcd":  # these turn the cache over
         write_adapter(root / other, other.encode() * 1000)
         served(client, other)
