@@ -21,7 +21,7 @@ SAMPLINGS = [
         mask=b"\x78",
         bad_words=((3, 3, 3), (4, 3, 4)),
         min_tokens=30,
-        end_ids=(5, 6),
+        all_stop_token_ids=(5, 6),
     ),
 ]
 
