@@ -29,10 +29,12 @@ logger = logging.getLogger(__name__)
 TIMEOUT_WITH_FALLBACK = 3.0  # seconds for a listing, when a cached version can be served instead
 MAX_CACHED = 16384  # locations, about a kilobyte each; an evicted one is listed again
 _MAX_REMOTE_LOOKUPS = 32  # at once, for the hub and S3 together
-_TRIES = 4  # to list and copy the files without their changing
+_TRIES = 4  # attempts to list and copy files that keep changing
 
 
 class _Lookup(NamedTuple):
+    """The result of listing a location's files once."""
+
     listing: Listing | None  # None if the location holds nothing
     serial: int  # a lookup that started later has a higher one; 0 for one saved by an earlier run
 
@@ -51,11 +53,13 @@ class _State:
 
 
 class Versions:
+    """Decides which version of a location's files a request gets, and has it copied to the disk cache."""
+
     def __init__(self, cache: AdapterCache, quiet_seconds: float) -> None:
         self._cache = cache
         self._quiet_seconds = quiet_seconds
         self._states: LRUCache[tuple[str, Location], _State] = LRUCache(MAX_CACHED)
-        # What explicit loads have found, by target and by location, so that every spelling of an id sees it.
+        # The results of explicit loads, by target and by location, so a load affects every id for its files.
         self._loaded: LRUCache[str, _Lookup] = LRUCache(MAX_CACHED)
         self._serials = itertools.count(1)
         self._slots = FairSemaphore(_MAX_REMOTE_LOOKUPS)
@@ -80,6 +84,7 @@ class Versions:
         return state is not None and state.latest is not None and time.monotonic() < state.expires_at
 
     def invalidate(self, adapter_id: str, only_misses: bool = False) -> None:
+        """Drop an id's cached listings, or with `only_misses` just those that found no adapter."""
         for key in [key for key in self._states if key[0] == adapter_id]:
             if not (only_misses and (latest := self._states[key].latest) and latest.listing):
                 del self._states[key]
@@ -108,6 +113,7 @@ class Versions:
         return await self._serve(state, lookup, leases)
 
     async def _request(self, state: _State, leases: ExitStack) -> AdapterFiles | None:
+        """Serve an ordinary request. Retry if the files change, and use the cached version in an outage."""
         for _ in range(_TRIES):
             with suppress(RewrittenError):
                 try:
@@ -127,6 +133,7 @@ class Versions:
         return await self._refreshing.get((state, state.started))
 
     async def _serve(self, state: _State, lookup: _Lookup, leases: ExitStack) -> AdapterFiles | None:
+        """Copy a lookup's files to the disk cache, lease them, and record that version as served."""
         location, listing, files = state.location, lookup.listing, None
         if listing is not None:
             try:
@@ -153,6 +160,7 @@ class Versions:
         return files
 
     async def _refresh(self, key: tuple[_State, int]) -> _Lookup:
+        """List the location again, and decide whether a changed listing replaces the served version yet."""
         state, location = key[0], key[0].location
         has_fallback = (fallback := await self._fallback(state)) is not None and (
             not location.remote or bool(fallback.listing)

@@ -1,1 +1,1 @@
-"""The HTTP dialects. Each only translates to and from the one request type."""
+"""The HTTP and gRPC APIs. Each dialect only translates to and from the pipeline's types."""

@@ -1,1 +1,1 @@
-"""The path of a request behind every dialect, from its admission to its last token."""
+"""The request handling that all dialects share, from admission to the last token."""

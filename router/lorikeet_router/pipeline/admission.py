@@ -33,6 +33,8 @@ class _Budget:
 
 
 class Admission:
+    """Counts open prompts and body bytes, and refuses a request that exceeds a limit or a fair share."""
+
     def __init__(self, config: ServerConfig) -> None:
         self._limit = config.network.max_concurrent_requests
         self._prompts = _Budget(self._limit)
@@ -41,7 +43,7 @@ class Admission:
         self.set_callers(config.auth)
 
     def set_callers(self, auth: AuthConfig) -> None:
-        """Shares apply only if there is more than one kind of caller."""
+        """Turn fair shares on if there are several tenants, counting the API keys together as one."""
         self._is_shared = len(auth.tenant_keys) + bool(auth.api_key) > 1
 
     def require_room(self, caller: Caller, count: int = 1) -> None:

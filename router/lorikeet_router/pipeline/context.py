@@ -64,13 +64,13 @@ class RequestContext:
     pooled_tokens: int = 0
 
     def adopt_headers(self, headers: Mapping[str, str]) -> None:
-        """Take over the caller's request id and trace."""
+        """Adopt the request id and the trace context that the caller sent."""
         if _USABLE_ID.fullmatch(given := headers.get(ID_HEADER, "")):
             self.id = given
         self.traceparent = headers.get("traceparent", "")
 
     def admit(self, prompts: int) -> AbstractContextManager[None]:
-        """Count that many prompts against the server's and the tenant's limits, for a block's length."""
+        """Count prompts against the server's and the tenant's limits until the `with` block ends."""
         self.admitted_at = time.perf_counter()
         return nullcontext() if self.admission is None else self.admission.prompts(self.caller, prompts)
 

@@ -33,7 +33,7 @@ DEFAULTED_FIELDS = frozenset(_Defaults.model_fields)
 
 
 class SamplingDefaults:
-    """The model's defaults, under an adapter's own, under those of --override-generation-config."""
+    """Fills in sampling defaults. --override-generation-config wins, then the adapter, then the model."""
 
     def __init__(self, config: GenerationConfig, model_folder: Path) -> None:
         source, overrides = config.generation_config, dict(config.override_generation_config)

@@ -27,7 +27,7 @@ from lorikeet_router.text.stops import StopMatcher
 from lorikeet_router.text.tokenizer import Tokenizer
 from lorikeet_router.utils.concurrency import gather
 
-# JSON has no infinity, and clients refuse null.
+# This stands for a logprob of minus infinity, since JSON has no infinity and clients refuse null.
 _LOWEST_LOGPROB = -9999.0
 # A reader with a backlog yields to the event loop after this many tokens, so that other streams go on.
 _TOKENS_PER_TURN = 256
@@ -73,7 +73,7 @@ class Generation:
         parser: ToolCallParser | None,
         thoughts: ThoughtReader | None,
     ) -> None:
-        """`scorer` is the sample of the same prompt that computes the prompt's logprobs, if another does."""
+        """Wrap a job's stream. `scorer` is another sample that computes the prompt's logprobs, if any."""
         self.prompt = job.prompt
         self.max_new_tokens = job.max_new_tokens
         self.adapter = adapter
@@ -211,7 +211,7 @@ class Generation:
             logprob=max(_LOWEST_LOGPROB, sampled.logprob),
             text=text,
             offset=offset,
-            # Clients skip special tokens, so one that brings held-back text must not be called that.
+            # Clients skip special tokens, so a token that releases held-back text isn't marked special.
             special=special and not text,
             top=_finite(sampled.top[: self._request.sampling.top_n]),
             finish=self.finish,

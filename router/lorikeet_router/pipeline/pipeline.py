@@ -1,4 +1,4 @@
-"""The path behind every dialect: admit, fetch the adapter, render and tokenise, check the limits, submit."""
+"""Runs a request: admits it, fetches its adapter, tokenises its prompt, checks limits and submits jobs."""
 
 import hashlib
 import secrets
@@ -61,6 +61,8 @@ class _Sample(NamedTuple):
 
 
 class Pipeline:
+    """Turns requests from any dialect into engine jobs for one model, and returns their outputs."""
+
     def __init__(
         self,
         config: RuntimeConfig,
@@ -370,12 +372,12 @@ class Pipeline:
 
 
 def _adds_special_tokens(request: Request, prompt: Prompt) -> bool:
-    """A chat template writes its own, so by default only a plain text gets them."""
+    """Whether to add BOS and the like. By default a chat gets none, since its template writes them."""
     return isinstance(prompt, str) if request.add_special_tokens is None else request.add_special_tokens
 
 
 def _seed_of_sample(seed: int | None, number: int) -> int:
-    """The first sample has the request's seed, so that it equals the answer with `n` = 1."""
+    """Derive a sample's seed. The first sample keeps the request's, so it equals the answer with `n` = 1."""
     if seed is None:
         return secrets.randbits(53)  # a JavaScript client that sends it back would round more bits
     if number == 0:

@@ -29,7 +29,7 @@ class Grammar:
 class Tools:
     definitions: tuple[Mapping[str, Any], ...]  # in OpenAI's shape; the model is shown all of them
     callable: tuple[str, ...]  # the names of those that this answer may call
-    required: bool = False  # whether it has to
+    required: bool = False  # whether the answer has to call a tool
     parallel: bool = True  # whether it may make several calls
     introduction: str = ""
     strict: frozenset[str] = frozenset()  # the names of those whose whole schema has to be enforced
@@ -132,7 +132,7 @@ class Token(NamedTuple):
     top: tuple[tuple[int, float], ...]  # (id, logprob), likeliest first
     finish: FinishReason | None  # set on the last token
     calls: Sequence[ToolCallDelta] = ()  # their text is not in `text`
-    thought: str = ""  # nor is this
+    thought: str = ""  # reasoning text, which is not in `text` either
     stop_reason: str | int | None = None  # the request's stop string or stop token that ended the answer
 
 

@@ -17,7 +17,7 @@ _MOST_BAD_TOKENS = 16384  # of all spellings; each sample's sequence carries the
 async def sampling_params(
     request: Request, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int], mode: LogprobsMode
 ) -> SamplingParams:
-    """The parameters that all of a request's samples share. `mode` is the server's default."""
+    """Build the parameters that all of a request's samples share. `mode` is the server's default."""
     sampling, allowed_ids = request.sampling, request.allowed_token_ids
     check_ids("logit_bias", dict(sampling.logit_bias), vocab_size)
     check_ids("stop_token_ids", request.stop_token_ids, vocab_size)

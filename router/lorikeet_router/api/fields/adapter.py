@@ -1,4 +1,4 @@
-"""How a body chooses its adapter, or several that LoRAX's `merged_adapters` makes into one."""
+"""The request fields that select an adapter, or a blend of several with LoRAX's `merged_adapters`."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -69,7 +69,10 @@ class AdapterSelection(Fields):
     def _adapter_or_blend(
         self, adapter_id: str | None, default: str | None
     ) -> AdapterName | BlendName | None:
-        """`adapter_id` is None for the bare base model, and empty if the request leaves the choice to us."""
+        """Return what the request selects, or None for the base model.
+
+        `adapter_id` is None if the request asks for the base model, and empty if it names nothing.
+        """
         if (merged := self.merged_adapters) is None:
             chosen = default if adapter_id == "" else adapter_id
             return self.adapter_name(chosen) if chosen else None
@@ -92,7 +95,7 @@ class AdapterFields(AdapterSelection, GenerationFields):
 
 
 def adopt_bearer(body: dict[str, Any], caller: Caller) -> None:
-    """Let a bearer that is no key stand in for a missing `api_token`, as in LoRAX."""
+    """Fill in a missing `api_token` from a bearer token that isn't one of our keys, as LoRAX does."""
     if not caller.hub_token:
         return
     fields = body.get("parameters") if "inputs" in body else body

@@ -1,4 +1,4 @@
-"""What the dialects' bodies share: strict types, ranges, and null as absent."""
+"""Base classes and field types for request bodies. Types are strict, and null counts as absent."""
 
 import re
 from dataclasses import replace
@@ -46,7 +46,7 @@ def _no_controls(text: str) -> str:
 
 
 def _int_if_whole(value: object) -> object:
-    """To JSON and its schemas, 16.0 is an integer. From 2**53 on it may have been rounded."""
+    """Convert 16.0 to 16, as JSON Schema does. Floats from 2**53 on stay, since they may be rounded."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
@@ -83,7 +83,7 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _as_json_means_it(cls, body: object) -> object:
+    def _drop_nulls_and_convert_whole_floats(cls, body: object) -> object:
         if not isinstance(body, dict):
             return body
         return {name: _int_if_whole(value) for name, value in body.items() if value is not None}
@@ -132,7 +132,7 @@ class GenerationFields(Fields):
     ignore_eos: bool = Field(False, description="vLLM's name for `ignore_eos_token`.")
 
     def common_request(self, prompts: tuple[Prompt, ...], sampling: SamplingParams) -> Request:
-        """A request with these fields filled in. A dialect adds its own with `replace`."""
+        """Build a request from these fields. A dialect adds its own with `replace`."""
         return Request(
             prompts,
             replace(

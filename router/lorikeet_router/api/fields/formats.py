@@ -1,4 +1,4 @@
-"""The format of an answer, in the spellings of OpenAI, LoRAX, TGI and vLLM, to a `Grammar`."""
+"""Converts the structured-output fields of OpenAI, LoRAX, TGI and vLLM to a `Grammar`."""
 
 import json
 import re
@@ -21,7 +21,7 @@ Choices = Annotated[list[Text], Field(min_length=1, fail_fast=True)]
 
 
 class _Closed(Fields):
-    """An unknown field here would be a demand on the answer that nothing enforces."""
+    """An object that refuses unknown fields, since each could be a constraint that nothing enforces."""
 
     @model_validator(mode="after")
     def _refuse_unknown(self) -> Self:
@@ -33,7 +33,7 @@ class _Closed(Fields):
 
 
 class NamedSchema(_Closed):
-    """OpenAI's wrapper. Only the schema constrains the answer, and the model is shown none of it."""
+    """OpenAI's `json_schema` object. Its schema constrains the answer, and the model sees none of it."""
 
     name: str = ""
     description: str = ""
@@ -42,7 +42,7 @@ class NamedSchema(_Closed):
 
 
 class Format(_Closed):
-    """What the answer has to match. At most one of `json_schema`, `schema` and `value` says it."""
+    """A `response_format` or `grammar`. At most one of `json_schema`, `schema` and `value` is set."""
 
     type: Literal["text", "json", "json_object", "json_schema", "regex"]
     json_schema: NamedSchema | None = Field(None, description="OpenAI's place for the schema.")
@@ -73,7 +73,7 @@ class Format(_Closed):
 
 
 class StructuredOutputs(_Closed):
-    """vLLM's spelling. Exactly one field is set."""
+    """vLLM's `structured_outputs` object. Exactly one field is set."""
 
     json_: Schema | None = Field(None, alias="json", description="A JSON schema.")
     json_object: bool = Field(False, description="Any JSON object.")
@@ -98,7 +98,7 @@ class StructuredOutputs(_Closed):
 
 
 class FormatFields(Fields):
-    """A body mixes these in, and passes `answer_format()` on as its request's `grammar`."""
+    """The structured-output fields of a body. `answer_format()` gives the request's `grammar`."""
 
     response_format: Format | None = Field(
         None,
@@ -117,7 +117,7 @@ class FormatFields(Fields):
     guided_grammar: Text | None = Field(None, description="vLLM's `structured_outputs.grammar` of old.")
 
     def answer_format(self) -> Grammar | None:
-        """Raises InvalidRequestError. Whether the grammar can be enforced shows only when it is compiled."""
+        """Return the grammar that the fields ask for, if any. Its compiler may still refuse it later."""
         found: dict[str, Grammar | None] = {}
         if self.response_format is not None:
             found["response_format"] = self.response_format.read("response_format")

@@ -1,4 +1,4 @@
-"""A conversation as clients send it, to the messages that a chat template reads."""
+"""Validates a chat's messages, and converts them to the form that chat templates expect."""
 
 import json
 import re
@@ -24,7 +24,7 @@ class TextPart(TypedDict):
 
 
 class CalledFunction(TypedDict):
-    """`arguments` is a JSON object, or a string that holds one."""
+    """A function call in an earlier message. `arguments` is a JSON object, or a string that holds one."""
 
     name: str
     arguments: NotRequired[str | dict[str, Any]]
@@ -37,7 +37,7 @@ class EarlierCall(TypedDict):
 
 
 class MessageShape(TypedDict):
-    """The assistant and tools may leave `content` out. Any other field goes to the chat template."""
+    """One chat message. The assistant and tools may omit `content`. Other fields go to the template."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: NotRequired[str | list[TextPart] | None]
@@ -52,7 +52,7 @@ def read_messages(value: object, field: str = "messages") -> tuple[Message, ...]
 
 
 def messages_in_text(inputs: str) -> tuple[Message, ...]:
-    """LoRAX's `inputs` for a template: a list of messages written as JSON, or else what the user says."""
+    """Read LoRAX's `inputs` as a JSON list of messages, or else as a single message from the user."""
     if not re.match(r"\s*\[\s*\{", inputs):
         return ({"role": "user", "content": inputs},)
     try:
@@ -104,7 +104,7 @@ def _call(call: Any, field: str) -> dict[str, object]:
 
 
 def read_arguments(arguments: object, field: str) -> dict[str, Any]:
-    """Clients send a call's arguments as a string. Templates expect the object, and would quote a string."""
+    """Decode a call's arguments, which clients send as a string and templates expect as an object."""
     arguments = arguments or {}
     with suppress(ValueError, RecursionError):
         while isinstance(arguments, str):  # some servers encode them twice

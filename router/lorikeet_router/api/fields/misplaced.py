@@ -1,6 +1,7 @@
-"""Unknown fields are ignored, as LoRAX and TGI do, unless one seems to be a misspelt or misplaced parameter.
+"""Refuses unknown fields that look like a misspelt or misplaced parameter.
 
 Ignoring such a field would give another answer, or the base model's, and the caller might never notice.
+Other unknown fields are ignored, as in LoRAX and TGI.
 """
 
 import re
@@ -24,7 +25,7 @@ def refuse_stray_adapter(unknown: Mapping[str, object], remedy: str) -> None:
 
 
 def refuse_stray_parameter(unknown: Mapping[str, object], fields: Iterable[str], place: str) -> None:
-    """Foreign parameters that are spelt and placed right are left to `refuse_foreign`."""
+    """Refuse a field that resembles a parameter. `refuse_foreign` handles the exact names in `FOREIGN`."""
     rest = {name: value for name, value in unknown.items() if name not in FOREIGN}
     if rest and (found := find_misspelt(rest, {field: field for field in (*FOREIGN, *fields)})):
         raise InvalidRequestError(

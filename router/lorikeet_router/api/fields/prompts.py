@@ -1,4 +1,4 @@
-"""OpenAI's `prompt` and `input`: a text, a list of token ids, or a list of either; and how vLLM cuts them."""
+"""Field types for OpenAI's `prompt` and `input`, and for vLLM's `truncate_prompt_tokens`."""
 
 from typing import Annotated
 
@@ -21,7 +21,7 @@ def _prompt(value: object) -> Prompt:
         raise ValueError("must not be empty")
     if isinstance(value, str):
         return whole_characters(value)
-    # Builtins alone, since a body can hold a million ids, and every stream waits while it is checked.
+    # A Python loop would be too slow: a body can hold a million ids, and this blocks the event loop.
     if (
         isinstance(value, list)
         and {*map(type, value)} == {int}
@@ -55,5 +55,6 @@ def kept_tokens(wanted: int | None, new_tokens: int, limits: LimitsConfig) -> in
     """Turn `truncate_prompt_tokens` into the pipeline's `truncate`."""
     if wanted == -1:
         return max(1, min(limits.max_total_tokens - new_tokens, limits.max_input_tokens))
-    # Clients send the whole context's length. A prompt that this would cut is too long either way.
+    # Clients often send the context length. A value above the input limit is ignored, since a prompt
+    # that was cut to it would still be refused.
     return wanted if wanted and wanted <= limits.max_input_tokens else None

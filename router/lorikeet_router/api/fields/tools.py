@@ -80,7 +80,7 @@ class ToolFields(Fields):
 
 
 def _definition(tool: Tool, at: int) -> dict[str, Any]:
-    """Further fields of a function, such as transformers' `return`, are shown to the model."""
+    """Return a tool in OpenAI's shape. Extra fields, such as transformers' `return`, reach the model."""
     function = tool.function
     if "parameters" not in function.model_fields_set:
         for name, value in (tool.unknown | function.unknown).items():

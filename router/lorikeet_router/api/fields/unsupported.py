@@ -1,4 +1,4 @@
-"""Parameters that a dialect doesn't act on: the other dialect's, and those of vLLM, SGLang and transformers.
+"""Refuses parameters that a route lacks: other dialects', and those of vLLM, SGLang and transformers.
 
 Ignoring one would give another answer than the caller asked for, so it is refused unless it changes nothing.
 """
@@ -10,6 +10,8 @@ from lorikeet_router.errors import InvalidRequestError
 
 
 class Foreign(NamedTuple):
+    """How to treat a parameter that the route doesn't implement."""
+
     harmless: tuple[object, ...] = ()  # values at which it changes nothing
     instead: tuple[str, ...] = ()  # our fields that do its job; the first that the dialect has is the remedy
 
@@ -156,7 +158,10 @@ FOREIGN: Mapping[str, Foreign] = {
 
 
 def refuse_foreign(unknown: Mapping[str, object], in_effect: Mapping[str, object]) -> None:
-    """`in_effect` is what the request does anyway, by name. A field that only repeats it is harmless."""
+    """Refuse each parameter in `FOREIGN` whose value would change the answer.
+
+    `in_effect` holds the values that the request already uses. A field that repeats one is accepted.
+    """
     for name, value in unknown.items():
         if (foreign := FOREIGN.get(name)) is None:
             continue

@@ -1,4 +1,4 @@
-"""An HTTP connection that gives up on a stalled client, and makes room when descriptors run short."""
+"""An HTTP connection that drops stalled clients, and closes idle ones when file descriptors run short."""
 
 import logging
 import math
@@ -12,27 +12,29 @@ from lorikeet_router.utils.descriptors import max_http_connections
 
 logger = logging.getLogger(__name__)
 
-# A load balancer must be the one to close an idle connection, or a request may cross with our close. Most
-# wait for 60 seconds, and Google Cloud's for 600.
+# This outlasts load balancers' idle timeouts (mostly 60 seconds, and 600 on Google Cloud). If we closed
+# first, a balancer could send a request on a connection that is closing.
 KEEP_ALIVE_SECONDS = 620
-_HEAD_BYTES = 64 << 10
-_WARNING_SECONDS = 60
+_HEAD_BYTES = 64 << 10  # the limit for the request line and headers
+_WARNING_SECONDS = 60  # between two warnings about closed connections
 
 
 class Connection(HttpToolsProtocol):
     """uvicorn's protocol, with deadlines for the client and a limit on the number of connections.
 
-    A periodic check closes a connection when it finds the same stall twice, so tokens need no timers.
+    A periodic check closes a connection that has made no progress since the check before. Writing a token
+    therefore needs no timer of its own.
     """
 
     # Descriptors belong to the process, so all ports share these.
     _open: ClassVar[set["Connection"]] = set()
-    _waiting: ClassVar[OrderedDict["Connection", None]] = OrderedDict()  # for their clients, longest first
+    # Connections that wait for a complete request. The one that has waited longest comes first.
+    _waiting: ClassVar[OrderedDict["Connection", None]] = OrderedDict()
     _warned_at: ClassVar[float] = -math.inf
 
-    _head_bytes = 0  # since the parser last got to a body
-    _unsent = 0  # at the last check, if the client was being waited for
-    _was_idle = False
+    _head_bytes = 0  # bytes received since the last complete headers or piece of a body
+    _unsent = 0  # bytes that were waiting for the client to read them at the last check
+    _was_idle = False  # at the last check
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -92,6 +94,7 @@ class Connection(HttpToolsProtocol):
             )
 
     def _check(self) -> None:
+        """Close the connection if its client has stopped reading, or still hasn't sent a request."""
         is_answering = self.cycle is not None and not self.cycle.response_complete
         unsent = self.transport.get_write_buffer_size() if self.flow.write_paused or not is_answering else 0
         # Between requests, the keep-alive timer runs instead.
