@@ -7,8 +7,8 @@ import torch
 from lorikeet_router.engine.interface import AdapterRef, Job, SamplingParams
 from lorikeet_router.engine.processes import start_shards
 from lorikeet_router.engine.shard_client import Shards
-from tests.server.runner.test_scoring_and_pooling import hidden_states, score_error, scoring
 from tests.support.local_engine import Cycle, answer, running
+from tests.support.scoring import hidden_states, score_error, scoring
 from tests.support.shard_rig import FLOAT32_TOLERANCE, settings
 from tests.support.tiny_models import (
     Judge,

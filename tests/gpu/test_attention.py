@@ -5,10 +5,10 @@ import torch
 
 from lorikeet_kernels.gpu.kernels import attention
 from tests.kernels.test_attention import (  # noqa: F401
-    Case,
     test_blocks_behind_the_window_may_pass_to_a_poisoned_sequence,
     test_capped_scores,
 )
+from tests.support.attention_cases import Case
 from tests.support.kernel_rig import assert_same_bits
 
 # Prompts of one and of two pieces, a chunk after earlier ones, and single tokens beside each.

@@ -9,7 +9,7 @@ import torch
 
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.flash import FlashAttention, find_flash_attention
-from tests.kernels.test_attention import Case
+from tests.support.attention_cases import Case
 
 
 def stand_in(

@@ -6,11 +6,6 @@ import torch
 from lorikeet_kernels.gpu.segments import CONCURRENT_SEGMENTS, DECODE_ROWS, PREFILL_ROWS
 from lorikeet_kernels.interface import LowRank
 from tests.kernels.test_linear import (  # noqa: F401
-    OPS,
-    SITE,
-    Case,
-    Segment,
-    lora,
     test_a_step_without_outputs,
     test_adapters_follow_their_rows_through_keep_outputs,
     test_an_adapter_with_nothing_for_the_site_changes_no_bit,
@@ -18,6 +13,7 @@ from tests.kernels.test_linear import (  # noqa: F401
     test_terms_have_their_own_scales_and_parts,
 )
 from tests.support.kernel_rig import assert_same_bits, term, update
+from tests.support.linear_cases import OPS, SITE, Case, Segment, lora
 
 
 @pytest.mark.parametrize("rows", [1, 17], ids=["decode", "prefill"])

@@ -4,15 +4,12 @@ import pytest
 import torch
 
 from lorikeet_kernels.quantized import quantize, rotate
-from tests.kernels.test_linear import Case, Segment, lora
 from tests.kernels.test_quantized import (  # noqa: F401
-    BITS,
-    levels,
-    product,
-    random_codes,
     test_parts_that_read_their_inputs_differently_are_refused,
 )
 from tests.support.kernel_rig import DEVIATIONS, assert_within, matrix
+from tests.support.linear_cases import Case, Segment, lora
+from tests.support.quantized_cases import BITS, levels, product, random_codes
 
 
 def assert_exact(native, dtype, weight, x):

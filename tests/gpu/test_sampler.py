@@ -12,7 +12,7 @@ from lorikeet_kernels.gpu.kernels.sampling import sample
 from lorikeet_kernels.gpu.sampler import GpuSampler, _settings, _step_data
 from lorikeet_kernels.interface import SamplingMetadata
 from tests.kernels.test_sampler import *  # noqa: F403
-from tests.kernels.test_sampler import REFERENCE, assert_matches_the_reference, problems
+from tests.support.sampler_cases import REFERENCE, assert_matches_the_reference, problems
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import torch
 
 from lorikeet_kernels.cpu.backend import CpuBackend
 from lorikeet_kernels.interface import SamplingMetadata
-from tests.kernels.test_sampler import assert_draws_as_the_reference
+from tests.support.sampler_cases import assert_draws_as_the_reference
 
 
 def test_a_large_vocabulary_in_any_batch_with_any_threads(variant):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.server.distributed.test_partition import Exchange, start
 from tests.support.adapter_variants import ON_A_BIASED_BASE, ON_A_TIED_BASE, ON_ANY_BASE, prompt_for
 from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.support.threaded_shards import Exchange, start
 from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")

@@ -1,7 +1,5 @@
-"""Shards in threads of one process, which stand in for gloo with a barrier."""
+"""Tensor-parallel shards against PEFT, run in threads of one process."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -12,45 +10,8 @@ from lorikeet_server.distributed import tp_group
 from lorikeet_server.errors import RefusalError
 from tests.support.old_phi import LAYOUTS, share_a_among_qkv, write_old_adapter, write_old_phi
 from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
+from tests.support.threaded_shards import Exchange, start
 from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
-
-
-class Exchange:
-    """Only one thread computes at a time, since Triton's interpreter has global state."""
-
-    def __init__(self, count, monkeypatch):
-        self.count, self.collectives = count, 0
-        self._mine, self._parts = threading.local(), {}
-        self._barrier, self._turn = threading.Barrier(count, timeout=120), threading.Lock()
-        monkeypatch.setattr(tp_group.distributed, "init_process_group", lambda *_, **__: None)
-        monkeypatch.setattr(tp_group.distributed, "all_gather", self._all_gather)
-
-    def each(self, work):
-        def as_rank(rank):
-            self._mine.rank = rank
-            with self._turn:
-                return work(rank)
-
-        with ThreadPoolExecutor(self.count) as pool:
-            return list(pool.map(as_rank, range(self.count)))
-
-    def _all_gather(self, outs, part):
-        self.collectives += self._mine.rank == 0
-        self._parts[self._mine.rank] = part
-        self._turn.release()
-        self._barrier.wait()
-        for rank, out in enumerate(outs):
-            out.copy_(self._parts[rank])
-        self._barrier.wait()
-        self._turn.acquire()
-
-
-def start(folder, kernels, count, tmp_path):
-    socket = str(tmp_path / "shard")
-    return [
-        Shard(folder, kernels, device="cpu", shards=count, rank=rank, socket_path=socket)
-        for rank in range(count)
-    ]
 
 
 @pytest.mark.parametrize("is_faulty", [False, True])

@@ -8,11 +8,11 @@ from lorikeet_router.errors import GenerationError
 from lorikeet_server.runner.compiled_model import CompiledModel
 from lorikeet_server.runner.sampling import SCORED_AT_ONCE
 from tests.support.local_engine import Cycle, ref, together
+from tests.support.scoring import hidden_states, score_error, scoring
 from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Shard
 from tests.support.tiny_models import (
     Judge,
     edit_json,
-    load,
     prompt,
     write_adapter,
     write_classifier,
@@ -25,27 +25,6 @@ def adapter(phi3, tmp_path_factory):
     """It also changes the head and the final norm, which run apart from the blocks here."""
     options = {"target_modules": ["qkv_proj", "down_proj", "lm_head"], "modules_to_save": ["model.norm"]}
     return write_adapter(tmp_path_factory.mktemp("adapter"), phi3, **options)
-
-
-def scoring(tokens, adapter=None, new_tokens=1):
-    return Job(
-        tuple(tokens), new_tokens, sampling=SamplingParams(top_n=2), adapter=adapter, prompt_logprobs=True
-    )
-
-
-def score_error(scored, tokens, judge):
-    assert [each.id for each in scored] == tokens[1:]
-    rows = judge.logprobs(tokens)[:-1]
-    expected = torch.cat([rows.gather(1, torch.tensor(tokens[1:])[:, None]), rows.topk(2).values], dim=1)
-    found = [[each.logprob, *(logprob for _, logprob in each.top)] for each in scored]
-    return (torch.tensor(found) - expected).abs().max()
-
-
-@torch.no_grad()
-def hidden_states(base, adapter, tokens):
-    return load(base, adapter)(input_ids=torch.tensor([tokens]), output_hidden_states=True).hidden_states[-1][
-        0
-    ]
 
 
 def test_scoring_pooling_and_generating_share_chunked_steps(phi3, adapter, kernels):
