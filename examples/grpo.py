@@ -1,4 +1,4 @@
-"""Teach SmolLM2 to avoid the letter e, by GRPO. PEFT trains the adapter, and Lorikeet samples from it.
+"""Teach SmolLM2 to answer with a list, by GRPO. PEFT trains the adapter, and Lorikeet samples from it.
 
 python -m examples.grpo [--steps N] [--output FOLDER]
 """
@@ -26,9 +26,9 @@ from examples.training_data import chat_prompt
 QUESTIONS = [f"Tell me about {subject}." for subject in SUBJECTS["animals"] + SUBJECTS["city"]]
 PROMPTS_PER_STEP = 2
 SAMPLES = 8  # of each prompt: the group that GRPO compares
-MAX_TOKENS = 16
+MAX_TOKENS = 12
 TEMPERATURE = 0.8
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 3e-3
 CLIP = 0.2
 
 
@@ -39,9 +39,8 @@ class Step(NamedTuple):
 
 
 def reward_of(answer: str) -> float:
-    """The share of the words that have no e. Repeats and a short answer count against it."""
-    words = re.findall(r"[a-z]+", answer.lower())
-    return len({word for word in words if "e" not in word}) / max(len(words), 10)
+    """How many different words a comma follows."""
+    return len(set(re.findall(r"(\w+),", answer.lower())))
 
 
 def post(server: httpx2.Client, path: str, **body: object) -> httpx2.Response:
@@ -98,7 +97,7 @@ def train(url: str, folder: Path, steps: int, model_id: str = MODEL_ID) -> Itera
                 prompt = tokenizer.encode(chat_prompt(question))
                 ids, logprobs = map(list, zip(*sample(server, prompt, rng.getrandbits(32)), strict=True))
                 texts += tokenizer.batch_decode(ids, skip_special_tokens=True)
-                rewards = torch.tensor(list(map(reward_of, texts[-SAMPLES:])))
+                rewards = torch.tensor(list(map(reward_of, texts[-SAMPLES:])), dtype=torch.float32)
                 advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4))[:, None]
 
                 is_token = padded([[True] * len(each) for each in ids])
@@ -132,8 +131,8 @@ def serving(adapter_root: Path) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train an adapter by GRPO, sampling from Lorikeet.")
-    parser.add_argument("--steps", type=int, default=20, help="default: %(default)s")
-    parser.add_argument("--output", type=Path, default="build/grpo/no-e", help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=12, help="default: %(default)s")
+    parser.add_argument("--output", type=Path, default="build/grpo/lists", help="default: %(default)s")
     arguments = parser.parse_args()
     folder = arguments.output.resolve()
     folder.mkdir(parents=True, exist_ok=True)
