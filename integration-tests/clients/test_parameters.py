@@ -59,15 +59,21 @@ OPENAI = SHARED | {
     "ignore_eos_token": (True, ENDING),
     "ignore_eos": (True, ENDING),
     "return_token_ids": True,
+    "prompt_logprobs": 0,
+    "truncate_prompt_tokens": 2,
+    "skip_special_tokens": (False, {"logit_bias": {"1": 100}}),
+    "include_stop_str_in_output": (True, {"stop": list("abcd")}),
 }
 COMPLETIONS = OPENAI | {
     "logprobs_mode": ("processed_logprobs", {"logprobs": 0, "top_k": 2}),
     "logprobs": 0,
+    "return_tokens_as_token_ids": (True, {"logprobs": 0}),
     "echo": True,
     "best_of": 2,
 }
 CHAT = OPENAI | {
     "logprobs": True,
+    "return_tokens_as_token_ids": (True, {"logprobs": True}),
     "logprobs_mode": ("processed_logprobs", {"logprobs": True, "top_k": 2}),
     "top_logprobs": (2, {"logprobs": True}),
     "add_generation_prompt": False,
@@ -80,6 +86,8 @@ CHAT = OPENAI | {
 }
 # The clients' tests have the streams and the native `best_of`, which takes no seed; the hub's have the token.
 ELSEWHERE = {"prompt", "messages", "stream", "stream_options", "best_of", "api_token"}
+# These change no answer of the toy, which has no start token. tests/router/api/vllm/ has them.
+ELSEWHERE |= {"add_special_tokens", "cache_salt", "priority"}
 
 
 @pytest.mark.parametrize(
@@ -98,7 +106,8 @@ def test_every_parameter_takes_effect(server, schema, cases):
         reply = response.json()
         for call in (reply.get("choices", [{}])[0].get("message") or {}).get("tool_calls") or []:
             del call["id"]
-        return response.status_code, reply.get("choices"), reply.get("usage", {}).get("total_tokens")
+        tokens = reply.get("usage", {}).get("total_tokens")
+        return response.status_code, reply.get("choices"), reply.get("prompt_logprobs"), tokens
 
     documented = server.get("/openapi.json").json()["components"]["schemas"][schema]["properties"]
     assert documented.keys() - ELSEWHERE == cases.keys() - ELSEWHERE

@@ -1,6 +1,5 @@
 """Paged attention against the reference."""
 
-
 import pytest
 import torch
 from hypothesis import given, settings

@@ -1,6 +1,5 @@
 """project, linear_activation and linear_residual against the reference, with and without adapters."""
 
-
 import pytest
 import torch
 from hypothesis import given, settings
