@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from lorikeet.llm.inputs import LoRARequest, PoolingParams
+from lorikeet.llm.inputs import LoRARequest, PoolingParams, Tokenization
 from lorikeet.llm.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -103,7 +103,7 @@ class Generate(Call[RequestOutput]):
 class _Pool(Call[Result]):
     def _read(self, fields: dict[str, Any]) -> None:
         prompt = fields.pop("prompt")
-        if unknown := fields.keys() - PoolingParams.__annotations__.keys():
+        if unknown := fields.keys() - {*PoolingParams.__annotations__, *Tokenization.__annotations__}:
             known = ", ".join(PoolingParams.__annotations__)
             raise InvalidRequestError(f"pooling has no parameter {min(unknown)!r}; it has {known}")
         activation = {"normalize": fields.pop("use_activation", None)}
@@ -116,6 +116,7 @@ class _Pool(Call[Result]):
         (prompt,) = request.prompts
         if isinstance(prompt, str):
             text = Request((prompt,), SamplingParams(), adapter=request.adapter, truncate=request.truncate)
+            text = replace(text, add_special_tokens=request.add_special_tokens)
             async with pipeline.tokenize(text, _context()) as tokenized:
                 prompt = tuple(token_id for token_id, _, _ in tokenized.spans)
         pooled = await pipeline.pool(replace(request, prompts=(prompt,)), _context())

@@ -45,6 +45,7 @@ class StructuredOutputsParams(TypedDict, total=False):
     json_object: bool
     regex: str
     choice: list[str]
+    grammar: str  # in EBNF or Lark
 
 
 class PoolingParams(TypedDict, total=False):
@@ -52,6 +53,13 @@ class PoolingParams(TypedDict, total=False):
     use_activation: bool  # whether an embedding is normalised, or a classifier's logits become probabilities
     pooling: Literal["last", "mean"]
     truncate: int
+
+
+class Tokenization(TypedDict, total=False):
+    """The `tokenization_kwargs` of a call."""
+
+    truncate_prompt_tokens: int
+    add_special_tokens: bool
 
 
 Prompt = str | Sequence[int] | TextPrompt | TokensPrompt
@@ -109,6 +117,13 @@ def sampling_fields(params: SamplingParams | None) -> dict[str, Any]:
             advice = f"did you mean {near[0]}?" if near else "leave it out"
             raise TypeError(f"SamplingParams has no field {name!r}; {advice}")
     return dict(as_json(fields))
+
+
+def tokenization_fields(given: Tokenization | None) -> dict[str, Any]:
+    if unknown := (given or {}).keys() - Tokenization.__annotations__.keys():
+        known = " and ".join(Tokenization.__annotations__)
+        raise ValueError(f"`tokenization_kwargs` takes {known}, and no {min(unknown)!r}")
+    return dict(as_json(given or {}))
 
 
 def as_json(value: object) -> Any:

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from lorikeet.llm import inputs
 from lorikeet.llm.background import BackgroundRuntime
 from lorikeet.llm.calls import Call, Classify, Embed, Generate, Result
-from lorikeet.llm.inputs import Adapter, LoRARequest, PoolingParams, Prompt, SamplingParams
+from lorikeet.llm.inputs import Adapter, LoRARequest, PoolingParams, Prompt, SamplingParams, Tokenization
 from lorikeet.llm.keywords import runtime_config
 from lorikeet.llm.outputs import ClassificationRequestOutput, EmbeddingRequestOutput, RequestOutput
 from lorikeet.offline import for_each, requests_at_once
@@ -62,9 +62,14 @@ class LLM:
         use_tqdm: UseTqdm = True,
         lora_request: Adapters = None,
         adapter: Adapters = None,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Tokenization | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt: a text, a list of token ids, or a dict with either."""
-        bodies = self._with_sampling(_prompt_bodies(prompts), sampling_params)
+        bodies = self._with_sampling(_prompt_bodies(prompts, tokenization_kwargs), sampling_params)
+        if priority is not None:
+            for body, own in zip(bodies, inputs.one_for_each("priority", priority, len(bodies)), strict=True):
+                body["priority"] = inputs.as_json(own)
         return self._run(Generate, bodies, adapter, lora_request, use_tqdm)
 
     def chat(
@@ -81,6 +86,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Tokenization | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list. As in vLLM, calls of `tools` stay in the text."""
         if chat_template is not None or chat_template_content_format not in ("auto", "string"):
@@ -96,7 +102,7 @@ class LLM:
             "tool_choice": "none",  # the model is shown the tools, and its text is neither held nor parsed
             "chat_template_kwargs": chat_template_kwargs,
         }
-        shared = inputs.as_json(options)
+        shared = inputs.as_json(options) | inputs.tokenization_fields(tokenization_kwargs)
         bodies = [shared | {"messages": inputs.as_json(one)} for one in conversations]
         return self._run(
             Generate, self._with_sampling(bodies, sampling_params), adapter, lora_request, use_tqdm
@@ -110,9 +116,11 @@ class LLM:
         use_tqdm: UseTqdm = True,
         lora_request: Adapters = None,
         adapter: Adapters = None,
+        tokenization_kwargs: Tokenization | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """Embed each prompt. By default that is its last token's final hidden state, scaled to length 1."""
-        return self._run(Embed, _pooling_bodies(prompts, pooling_params), adapter, lora_request, use_tqdm)
+        bodies = _pooling_bodies(prompts, pooling_params, tokenization_kwargs)
+        return self._run(Embed, bodies, adapter, lora_request, use_tqdm)
 
     def classify(
         self,
@@ -122,9 +130,11 @@ class LLM:
         use_tqdm: UseTqdm = True,
         lora_request: Adapters = None,
         adapter: Adapters = None,
+        tokenization_kwargs: Tokenization | None = None,
     ) -> list[ClassificationRequestOutput]:
         """Score each prompt with an adapter that has a classification head."""
-        return self._run(Classify, _pooling_bodies(prompts, pooling_params), adapter, lora_request, use_tqdm)
+        bodies = _pooling_bodies(prompts, pooling_params, tokenization_kwargs)
+        return self._run(Classify, bodies, adapter, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """Load the base model's tokenizer with transformers."""
@@ -216,11 +226,14 @@ def _blaming(at: int) -> Iterator[None]:
         raise kind(f"prompt {at}: {error}") from None
 
 
-def _prompt_bodies(prompts: Prompts) -> list[dict[str, Any]]:
-    return [inputs.prompt_fields(prompt) for prompt in inputs.prompt_list(prompts)]
+def _prompt_bodies(prompts: Prompts, tokenization: Tokenization | None) -> list[dict[str, Any]]:
+    shared = inputs.tokenization_fields(tokenization)
+    return [shared | inputs.prompt_fields(prompt) for prompt in inputs.prompt_list(prompts)]
 
 
-def _pooling_bodies(prompts: Prompts, given: object) -> list[dict[str, Any]]:
-    bodies = _prompt_bodies(prompts)
+def _pooling_bodies(
+    prompts: Prompts, given: object, tokenization: Tokenization | None
+) -> list[dict[str, Any]]:
+    bodies = _prompt_bodies(prompts, tokenization)
     each = inputs.one_for_each("pooling_params", given, len(bodies))
     return [inputs.as_json(params or {}) | body for body, params in zip(bodies, each, strict=True)]

@@ -168,6 +168,18 @@ def test_the_models_seed_repeats_a_run_but_no_request(engine):
     assert first != second and again == [first, second]
 
 
+def test_a_call_takes_priorities_and_cuts_prompts(llm, engine):
+    cut, last = {"truncate_prompt_tokens": 1}, engine.tokens_of("hello world")[-1:]
+    results = llm.generate(["hello world"] * 2, priority=[3, -1], tokenization_kwargs=cut)
+    assert [job.priority for job in engine.jobs] == [3, -1]
+    results += llm.embed("hello world", tokenization_kwargs=cut)
+    assert [one.prompt_token_ids for one in results] == [last] * 3
+    assert engine.pooled[0][0].prompt == tuple(last)
+    assert len(llm.chat(HI, tokenization_kwargs=cut)[0].prompt_token_ids) == 1
+    with pytest.raises(ValueError, match="no 'padding'"):
+        llm.generate("hi", tokenization_kwargs={"padding": True})
+
+
 def test_embeddings_and_labels(llm, engine, tmp_path):
     plain, adapted = llm.embed(["hi", "hi"], adapter=[None, "a"])
     assert plain.prompt_token_ids == engine.tokens_of("hi") and plain.outputs != adapted.outputs

@@ -36,11 +36,11 @@ _TOKENS_PER_TURN = 256
 class ToolCallParser:
     """Splits a sequence's text into content and tool calls. Stop strings end the content, never a call."""
 
-    def __init__(self, tools: Tools, syntax: CallSyntax, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+    def __init__(self, tools: Tools, syntax: CallSyntax, tokenizer: Tokenizer, request: Request) -> None:
         self.reader = CallReader(tools, syntax)
         self._tokenizer = tokenizer
         self._special = dict(syntax.special) | ({} if syntax.lead is None else {syntax.lead: ""})
-        self._stops = StopMatcher(stop, keep=False)
+        self._stops = StopMatcher(request.stop, keep=request.keep_stop)
 
     def parse(self, token: Token, may_stop: bool = True) -> Token:
         is_last, was_calling = token.finish is not None, self.reader.calls > 0

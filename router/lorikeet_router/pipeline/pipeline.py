@@ -299,7 +299,7 @@ class Pipeline:
                     grammar, tokenizer, vocab_size, eos_token_ids, opens_text, held
                 )
                 job = replace(job, constraint=constraint)
-            parser = None if tools is None else ToolCallParser(tools, syntax, tokenizer, request.stop)
+            parser = None if tools is None else ToolCallParser(tools, syntax, tokenizer, request)
             thoughts = None
             if phase is not Phase.ANSWER:
                 thoughts = ThoughtReader(tokenizer, phase, grammar is not None)

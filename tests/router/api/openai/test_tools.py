@@ -160,6 +160,7 @@ def test_every_spelling_of_the_choice(server):
 def test_stop_strings_end_text_but_no_call(server):
     assert answer(server, "a." + COMMON.write(CALLS), stop=["\n", ".!"]) == ("a.", CALLS, "tool_calls")
     assert answer(server, "a!b" + COMMON.write(CALLS), stop="!") == ("a", [], "stop")
+    assert answer(server, "a!b", stop="!", include_stop_str_in_output=True) == ("a!", [], "stop")
     assert "at most 4" in server.post(stop=list("abcde")).text
 
 
