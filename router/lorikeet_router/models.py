@@ -97,10 +97,11 @@ class Models:
         """Find the model on which a flag or a load has registered this name."""
         return next((one for one in self if one.registry.has_name(adapter_id)), None)
 
-    async def base_of(self, name: AdapterName, caller: Caller) -> ModelRuntime | None:
+    async def base_of(self, name: AdapterName, caller: Caller, fresh: bool = False) -> ModelRuntime | None:
         """Choose a bare adapter's model. Raises what a request would if the caller can't get the adapter.
 
         The adapter is looked up with the caller's own authority, so the choice reveals nothing about it.
+        `fresh` is for a load, which doesn't wait for files that have just been written.
         """
         if (holder := self.holding(name.id)) and as_caller_of(holder, caller).may_use(name.id):
             with ExitStack() as leases:
@@ -112,7 +113,7 @@ class Models:
         for finder in _unique_by_sources(self):
             with ExitStack() as leases:
                 try:
-                    files = await finder.registry.files(name, caller, leases)
+                    files = await finder.registry.files(name, caller, leases, fresh)
                 except AdapterNotFoundError as error:
                     failures.append(error)
                     continue

@@ -250,10 +250,12 @@ class AdapterRegistry:
         files = await self.files(name, caller, leases)
         return replace(await self._validate(name.id, files), named=is_named)
 
-    async def files(self, name: AdapterName, caller: Caller | None, leases: ExitStack) -> AdapterFiles:
+    async def files(
+        self, name: AdapterName, caller: Caller | None, leases: ExitStack, fresh: bool = False
+    ) -> AdapterFiles:
         """Find an adapter's files, unvalidated. With a caller, "not found" suggests similar names."""
         try:
-            return await self._resolve(name, leases)
+            return await self._resolve(name, leases, fresh)
         except AdapterError as error:
             hint = ""
             if caller and isinstance(error, AdapterNotFoundError):
@@ -261,10 +263,10 @@ class AdapterRegistry:
                 hint = await self.listings.hint(name, caller)
             raise explain(error, name.id, hint=hint) from error
 
-    async def _resolve(self, name: AdapterName, leases: ExitStack) -> AdapterFiles:
+    async def _resolve(self, name: AdapterName, leases: ExitStack, fresh: bool = False) -> AdapterFiles:
         """Return the files for an id or a registered name. A name can fall back on its last good version."""
         if (named := self._registered(name)) is None:
-            return await self._resolver.resolve(name, leases)
+            return await self._resolver.resolve(name, leases, fresh)
         if (loaded := self._loaded.get(name.id)) is None:
             return await self._resolver.resolve_named(named, name.token, leases)
         leases.callback(self._resolver.cache.retain(loaded.files))

@@ -54,7 +54,7 @@ async def select_for_change(models: Models, body: Json, context: RequestContext)
         return runtime
     with suppress(AdapterError):  # the route looks again, and has statuses of its own for a failure
         if target := _text(body, "lora_path") or name:
-            return await _base_of(models, target, body, context) or models.first
+            return await _base_of(models, target, body, context, fresh=True) or models.first
     return models.first
 
 
@@ -89,7 +89,7 @@ def _read_native(models: Models, body: Json, parameters: Json) -> tuple[ModelRun
 
 
 async def _base_of(
-    models: Models, adapter_id: str, fields: Json, context: RequestContext
+    models: Models, adapter_id: str, fields: Json, context: RequestContext, fresh: bool = False
 ) -> ModelRuntime | None:
     given = {name: fields.get(name) for name in ("adapter_source", "api_token")}
     try:
@@ -98,7 +98,7 @@ async def _base_of(
         return None
     context.adapter_id = adapter_id
     with context.admit(1):  # the lookup may wait for a download
-        return await models.base_of(name, context.caller)
+        return await models.base_of(name, context.caller, fresh)
 
 
 def _text(fields: Json, name: str) -> str:

@@ -154,6 +154,12 @@ def test_every_model_sees_an_upload_and_a_deletion_at_once(client, tmp_path):
     assert [complete(client, name).status_code for name in names] == [404] * 3
 
 
+@pytest.mark.parametrize("client", [{"quiet_seconds": 600}], indirect=True)
+def test_a_load_finds_the_base_of_files_that_were_just_saved(client):
+    assert client.post("/v1/load_lora_adapter", json={"lora_name": "v1", "lora_path": "exact"}).is_success
+    assert served_by(complete(client, "v1")) == ("second", "v1")
+
+
 def test_no_adapter_gets_a_name_that_leads_to_another_model(client, tmp_path):
     def load(name, **fields):
         return client.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": "plain", **fields})

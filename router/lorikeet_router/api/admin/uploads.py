@@ -56,7 +56,9 @@ async def upload(exchange: Exchange) -> None:
         if not others or exchange.http.query_params.get("model"):
             return runtime.registry.uploads
         models = exchange.state.models
-        return (models.holding(adapter_id) or await models.named_in(files, runtime)).registry.uploads
+        base = models.holding(adapter_id) or await models.named_in(files, runtime)
+        exchange.context.model = base.name
+        return base.registry.uploads
 
     with _with_statuses():
         adapter = await runtime.registry.uploads.put(adapter_id, caller, receiver, others, base_of)
