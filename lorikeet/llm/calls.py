@@ -25,7 +25,7 @@ from lorikeet_router.config import RuntimeConfig
 from lorikeet_router.engine.interface import Pooling, SamplingParams
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.pipeline.context import RequestContext
-from lorikeet_router.pipeline.pipeline import Pipeline, PoolingOutput
+from lorikeet_router.pipeline.pipeline import Pipeline, PoolingRequestOutput
 from lorikeet_router.pipeline.request import Chat, Request
 
 Result = TypeVar("Result")
@@ -109,7 +109,7 @@ class _Pool(Call[Result]):
         activation = {"normalize": fields.pop("use_activation", None)}
         self._body = EmbeddingsBody.parse(fields | activation | {"input": prompt})
 
-    async def _pool(self, pipeline: Pipeline, pooling: Pooling) -> tuple[list[int], PoolingOutput]:
+    async def _pool(self, pipeline: Pipeline, pooling: Pooling) -> tuple[list[int], PoolingRequestOutput]:
         """Return the prompt's token ids and its vector."""
         request = self._body.request(self._config)
         request = replace(request, pooling=pooling, adapter=self.adapter or request.adapter)

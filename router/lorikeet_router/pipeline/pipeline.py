@@ -44,7 +44,7 @@ from lorikeet_router.text.tokenizer_pool import TokenizerPool
 from lorikeet_router.utils.concurrency import gather, yield_to_loop
 
 
-class PoolingOutput(NamedTuple):
+class PoolingRequestOutput(NamedTuple):
     vectors: list[list[float]]  # as the engine gives them
     prompt_tokens: int  # of all prompts together
     adapter: ResolvedAdapter | None
@@ -144,7 +144,7 @@ class Pipeline:
                     self._registry.invalidate(adapter)
                 raise
 
-    async def pool(self, request: PoolRequest, context: RequestContext) -> PoolingOutput:
+    async def pool(self, request: PoolRequest, context: RequestContext) -> PoolingRequestOutput:
         self._check_truncate(request.truncate)
         with context.admit(len(request.prompts)), ExitStack() as held:
             adapter = await self._fetch(request.adapter, context, held)
@@ -173,7 +173,7 @@ class Pipeline:
                         raise adapter.explain(error) from error
                 raise
         context.pooled_tokens = sum(len(job.prompt) for job in jobs)
-        return PoolingOutput(vectors, context.pooled_tokens, adapter)
+        return PoolingRequestOutput(vectors, context.pooled_tokens, adapter)
 
     @asynccontextmanager
     async def tokenize(self, request: Request, context: RequestContext) -> AsyncIterator[Tokenized]:

@@ -19,7 +19,7 @@ from lorikeet_router.api.http.route import GENERATION_FAILURES, Route
 from lorikeet_router.api.tgi.body import NativeAdapterId, Truncate, refuse_ignored
 from lorikeet_router.config import RuntimeConfig
 from lorikeet_router.errors import GenerationError, InvalidRequestError
-from lorikeet_router.pipeline.pipeline import PoolingOutput
+from lorikeet_router.pipeline.pipeline import PoolingRequestOutput
 from lorikeet_router.pipeline.request import PoolRequest
 from lorikeet_router.utils.concurrency import yield_to_loop
 
@@ -140,7 +140,7 @@ async def classify_batch(exchange: Exchange) -> None:
     await exchange.reply.long_json(ranked)
 
 
-async def pool(exchange: Exchange, request: PoolRequest) -> PoolingOutput:
+async def pool(exchange: Exchange, request: PoolRequest) -> PoolingRequestOutput:
     """Run a pooling request, with LoRAX's error types and response headers."""
     try:
         pooled = await exchange.runtime.pipeline.pool(request, exchange.context)
