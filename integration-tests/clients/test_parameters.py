@@ -32,6 +32,7 @@ SHARED = {
     "structured_outputs": {"regex": LETTERS},
     "guided_json": {"type": "boolean"},
     "guided_regex": LETTERS,
+    "guided_grammar": 'root ::= "yes" | "no"',
     "guided_choice": ["yes", "no"],
 }
 NATIVE = SHARED | {
@@ -77,6 +78,7 @@ CHAT = OPENAI | {
     "logprobs_mode": ("processed_logprobs", {"logprobs": True, "top_k": 2}),
     "top_logprobs": (2, {"logprobs": True}),
     "add_generation_prompt": False,
+    "continue_final_message": True,
     "chat_template_kwargs": {"guideline": "Be brief."},
     "guideline": "Be brief.",
     "tools": TOOLS,
@@ -88,6 +90,8 @@ CHAT = OPENAI | {
 ELSEWHERE = {"prompt", "messages", "stream", "stream_options", "best_of", "api_token"}
 # These change no answer of the toy, which has no start token. tests/router/api/vllm/ has them.
 ELSEWHERE |= {"add_special_tokens", "cache_salt", "priority"}
+# These need a model that thinks, and a server with --reasoning-parser.
+ELSEWHERE |= {"include_reasoning", "reasoning_effort", "thinking_token_budget"}
 
 
 @pytest.mark.parametrize(
