@@ -107,7 +107,8 @@ class Exchange:
                 return True
             if route.needs_body or not may_skip_body(http):
                 self.body = await read_json(http, self.state.config.network.payload_limit, has_grown)
-            adopt_bearer(self.body, caller)
+            if route.has_model:
+                adopt_bearer(self.body, caller)
             if http.scope["query_string"]:
                 _refuse_parameters_in(http.query_params)
 
