@@ -39,13 +39,20 @@ _FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE, _WHOLE_PASS_FACTOR = 2e-3, 0.06, 3
 _RANKS = (16, 3, 40)
 # Each sequence's prompt length, adapter and blocks, in which -1 is the pool's last.
 _SEQUENCES = ((35, 0, (-1, 0, 1)), (1, 1, (2,)), (3, 2, (3,)), (2, None, (4,)))
+# These fill the smallest mixed graph. cuBLAS then gets an eager step's shapes and rounds alike, which matters
+# because a deep model can amplify any difference.
+_GRAPH_SEQUENCES = ((26, 0, (-1, 0)), *_SEQUENCES[1:])
 _BLOCKS = 6
+_REPEATS = 16  # of a block in a long context; 256 keys are the fewest that a GPU gives to one program
 _VOCAB_SAMPLE = 256  # rows of the embedding and the head that the reference keeps
 _SAMPLERS = (
     SamplingMetadata(top_n=3),
     SamplingMetadata(temperature=0.8, top_k=20, draw=0.6),
     SamplingMetadata(temperature=1.2, top_p=0.7, draw=0.3, repetition_penalty=1.3, history=(0, 2, 2)),
 )
+
+
+Steps = dict[str, list[Chunk]]  # by name, in order
 
 
 class ReferenceWeights:
@@ -85,10 +92,10 @@ class _Side:
     tokens: Sequence[int]
     adapters: Sequence[Any]
 
-    def steps(self) -> list[list[Chunk]]:
+    def steps(self, sequences: Sequence[tuple[int, int | None, Sequence[int]]] = _SEQUENCES) -> Steps:
         """A step that prefills each sequence, and one that decodes them."""
         prefill, decode = [], []
-        for at, (length, number, blocks) in enumerate(_SEQUENCES):
+        for at, (length, number, blocks) in enumerate(sequences):
             adapter = None if number is None else self.adapters[number]
             table = [block % self.block_count for block in blocks]
             *prompt, last = (
@@ -96,7 +103,19 @@ class _Side:
             )
             prefill.append(Chunk(prompt, 0, table, adapter, 1))
             decode.append(Chunk([last], length, table, adapter, 1))
-        return [prefill, decode]
+        return {"prefill": prefill, "decode": decode}
+
+    def attention_steps(self) -> Steps:
+        """Also a prompt that continues, which flash-attn never takes, and a context that programs split."""
+        steps = self.steps()
+        prompt, decode = steps["prefill"][0], steps["decode"][0]
+        *full, last = decode.blocks
+        table = [*(block for block in full for _ in range(_REPEATS)), last]
+        position = decode.position + (len(table) - len(decode.blocks)) * self.backend.block_size
+        return steps | {
+            "chunked prefill": [prompt._replace(tokens=prompt.tokens[1:], position=1)],
+            "long decode": [decode._replace(position=position, blocks=table)],
+        }
 
 
 class _Operands:
@@ -136,18 +155,22 @@ class SelfTest:
         self._layers = {layer: index for index, layer in enumerate(partition.spec.layers)}
         self._errors: list[float] = []
 
-    def run(self, group: TpGroup | None, has_graphs: bool) -> list[float]:
-        """Return the error of each check. Raises RefusalError at the first that is too large."""
+    def run(self, group: TpGroup | None, largest_graph: int) -> list[float]:
+        """Return the error of each check. Raises RefusalError at the first that is too large.
+
+        `largest_graph` is the most sequences that a CUDA graph holds, or 0 if there are no graphs.
+        """
         fast, reference = self._sides()
         for name, case, columns in self._cases():
-            results = zip(self._results(fast, case), self._results(reference, case), strict=True)
-            for step, (found, expected) in zip(("prefill", "decode"), results, strict=True):
-                self._compare(f"{name} in a {step} step", found[:, columns], expected, self._tolerance)
+            steps = _Side.attention_steps if name == "attention" else _Side.steps
+            found, expected = (self._results(side, case, steps(side)) for side in (fast, reference))
+            for step, rows in found.items():
+                self._compare(f"{name} in a {step} step", rows[:, columns], expected[step], self._tolerance)
         self._check_sampler(reference.backend)
         if group is not None:
             self._check_collectives(group)
-        if has_graphs and self._model.block_count >= _BLOCKS:
-            self._check_graphs(fast)
+        if largest_graph and self._model.block_count >= _BLOCKS:
+            self._check_graphs(fast, largest_graph)
         return self._errors
 
     def _sides(self) -> tuple[_Side, _Side]:
@@ -253,6 +276,8 @@ class SelfTest:
                 return ops.linear_residual(
                     x, given.rows(self._partition.shape(first)[1]), projection(given, parts)
                 )
+            # As in a real pass, a residual addition comes first. A GPU fuses that into the norm.
+            x = linear(given, next(each for each in self._plain.kept if each[0].name == "o"))
             activation = Activation(spec.layers[first.layer].feed_forward.activation)
             return ops.linear_activation(x, norm(given), projection(given, parts), activation)
 
@@ -287,15 +312,17 @@ class SelfTest:
         for layer, index in self._layers.items():
             yield "attention", partial(attend, layer=layer, index=index), everything
 
-    def _results(self, side: _Side, case: Case) -> Iterator[Tensor]:
+    def _results(self, side: _Side, case: Case, steps: Steps) -> dict[str, Tensor]:
         def read(number: int, width: int) -> Tensor:
             count = sum(len(chunk.tokens) for chunk in chunks)
             rows = torch.randn(count, width, generator=torch.Generator().manual_seed(number + count))
             return side.backend.pack_vector(rows.to(self._dtype))
 
         run = side.backend.compile(lambda ops: case(_Operands(side, ops, read)), step_tokens=None)
-        for chunks in side.steps():
-            yield run(chunks).to("cpu", torch.float32, copy=True)
+        results = {}
+        for step, chunks in steps.items():
+            results[step] = run(chunks).to("cpu", torch.float32, copy=True)
+        return results
 
     def _check_sampler(self, reference: Backend[Any, Any]) -> None:
         # A few tokens have all the probability, so that rounding can't move a draw to its neighbour.
@@ -316,17 +343,21 @@ class SelfTest:
         group.all_reduce(mine)
         self._compare("all-reduce", mine, every.sum(0), self._tolerance)
 
-    def _check_graphs(self, fast: _Side) -> None:
-        """Replay the serving graphs, with adapters that were loaded after their capture."""
+    def _check_graphs(self, fast: _Side, largest: int) -> None:
+        """Replay the serving graphs, with adapters that were loaded after their capture, and with none."""
         tokens = range(min(self._partition.spec.vocab_size, _VOCAB_SAMPLE))  # the same on every rank
-        for step, chunks in zip(("prefill", "decode"), replace(fast, tokens=tokens).steps(), strict=True):
+        steps = replace(fast, tokens=tokens).steps(_GRAPH_SEQUENCES[:largest])
+        steps["base model's decode"] = [chunk._replace(adapter=None) for chunk in steps["decode"]]
+        for step, chunks in steps.items():
             replayed = self._model.forward(chunks).to("cpu", copy=True)
             rows = torch.split(self._model.body(chunks), 1)
             eager = self._model.logits(
                 [(row, chunk.adapter) for row, chunk in zip(rows, chunks, strict=True)]
-            )
-            tolerance = _WHOLE_PASS_FACTOR * self._tolerance
-            self._compare(f"the CUDA graph of a {step} step", replayed, eager, tolerance)
+            ).cpu()
+            # A random adapter can make a sound model overflow in float16.
+            if (finite := eager.isfinite().all(1)).any():
+                tolerance = _WHOLE_PASS_FACTOR * self._tolerance
+                self._compare(f"the CUDA graph of a {step} step", replayed[finite], eager[finite], tolerance)
 
     def _compare(self, name: str, found: Tensor, expected: Tensor, tolerance: float) -> None:
         found, expected = found.cpu().float(), expected.cpu().float()

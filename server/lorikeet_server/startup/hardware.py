@@ -1,7 +1,7 @@
 """Chooses the back end, once, and describes the limits of its hardware."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,7 @@ class Hardware:
     # Runs the warm-up and returns its peak bytes. None where a step needs too little to matter.
     measure: Callable[[Callable[[], object]], int] | None = None
     host_tier_bytes: int = 0
+    graph_sizes: Sequence[int] = ()
 
 
 def choose_hardware(settings: Settings) -> Hardware:
@@ -117,6 +118,7 @@ def _gpu(settings: Settings) -> Hardware:
         draft_rows=min(64, settings.batch_size),  # the warm-up has measured no more rows of logits
         measure=device.peak_memory,
         host_tier_bytes=host_tier,
+        graph_sizes=_graph_sizes(settings),
     )
 
 

@@ -70,8 +70,8 @@ def load_model(settings: Settings) -> LoadedModel:
         ) from error
     info = model_info(settings, hardware, precision, plan)
     if plain is not None:
-        began, has_graphs = time.perf_counter(), hardware.measure is not None and bool(settings.graph_sizes)
-        errors = SelfTest(partition, backend, hardware.dtype, weights, plain, compiled).run(group, has_graphs)
+        began, largest = time.perf_counter(), max(hardware.graph_sizes, default=0)
+        errors = SelfTest(partition, backend, hardware.dtype, weights, plain, compiled).run(group, largest)
         info.self_test.CopyFrom(
             SelfTestReport(checks=len(errors), largest_error=max(errors), seconds=time.perf_counter() - began)
         )

@@ -42,6 +42,16 @@ def test_sound_quantised_kernels_pass(tmp_path, kernels, quantize):
     assert 0 < report(write_model(tmp_path, "llama", **WIDE), kernels, quantize=quantize).largest_error < 0.04
 
 
+@pytest.mark.parametrize("kernels", FAST[1:])
+@pytest.mark.parametrize(("dtype", "batch_size"), [("bfloat16", 4), ("float16", 2)])
+def test_sound_graphs_pass_in_16_bits_and_all_are_replayed(llama, kernels, dtype, batch_size):
+    shard = Shard(
+        llama, kernels, self_test=True, dtype=dtype, batch_size=batch_size, graph_sizes=[batch_size]
+    )
+    assert 0 < shard.model.info.self_test.largest_error < 0.03
+    assert shard.model.backend.eager_fallbacks == 0
+
+
 def test_it_needs_no_room_in_the_cache_and_can_be_skipped(phi3):
     assert report(phi3, "cpu", cache_tokens=16).checks > 20
     assert not Shard(phi3, "cpu").model.info.HasField("self_test")
@@ -87,6 +97,11 @@ def wrapped_blocks(chunks):
     return [one._replace(blocks=[block % 63 for block in one.blocks]) for one in chunks]
 
 
+def first_split_only(chunks):
+    """As a decode that loses the keys after its first 256."""
+    return [one._replace(position=min(one.position, 255)) for one in chunks]
+
+
 FAULTS = {
     "normalize": ("ops", "normalize", with_changed(2, lambda norm: replace(norm, epsilon=1.0))),
     "gate/up": ("ops", "linear_activation", with_changed(4, lambda _: type(_)("cap", 0.5))),
@@ -95,6 +110,7 @@ FAULTS = {
     "embedding": ("ops", "embed", with_changed(3, lambda _: 10**6)),
     "attention in a prefill": ("ops", "attend", with_changed(5, lambda one: replace(one, window=20))),
     "attention in a decode": ("backend", "compile", on_steps(forgetful_decodes)),
+    "attention in a long": ("backend", "compile", on_steps(first_split_only)),
     "attention": ("backend", "compile", on_steps(wrapped_blocks)),
     "the sampler": (
         "backend",
@@ -112,6 +128,15 @@ def test_a_planted_fault_stops_the_start(llama, monkeypatch, kernels, op):
     owner = getattr(importlib.import_module(module), name)
     monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
     with pytest.raises(RefusalError, match=f"failed: ({op}).* on {kernels} .*--kernels reference"):
+        report(llama, kernels)
+
+
+@pytest.mark.parametrize("kernels", FAST[1:])
+def test_a_norm_that_loses_its_fused_addition_stops_the_start(llama, monkeypatch, kernels):
+    from lorikeet_kernels.gpu.kernels import rowwise
+
+    monkeypatch.setattr(rowwise, "add_norm", with_changed(1, lambda _: None)(rowwise.add_norm))
+    with pytest.raises(RefusalError, match="failed: gate/up"):
         report(llama, kernels)
 
 
