@@ -52,7 +52,9 @@ class Router:
 def time_lorikeet(sizes: Sizes, files: ModelFiles) -> Throughput:
     workload, router = sizes.workload, Router()
     folders = [files.adapter_root / name for name in adapter_names(workload.adapters)]
-    with start_shards(shard_settings(sizes, files)) as processes, asyncio.Runner() as runner:
+    settings = shard_settings(sizes, files)
+    settings.self_test = not sizes.toy  # as in a server, which would refuse to start if it failed
+    with start_shards(settings) as processes, asyncio.Runner() as runner:
         processes.wait_until_ready()
         runner.run(router.start(processes.socket_paths, workload.concurrency, folders))
         gc.freeze()  # as the server does

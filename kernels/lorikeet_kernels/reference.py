@@ -337,3 +337,7 @@ class ReferenceBackend(HostBackend[Matrix]):
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
         return [sample_row(row, params) for row, params in zip(logits.cpu(), metadata, strict=True)]
+
+    def wait(self) -> None:
+        if self.device == "cuda":  # a GPU that has failed must stop the shard, and not fail every request
+            torch.cuda.synchronize(self._device)
