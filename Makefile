@@ -70,9 +70,11 @@ build/quantizers/installed: | .venv/tools
 	@touch $@
 
 MINUTES ?= 20
+# Base models to launch and terminate under traffic. `make test-integration` does 3.
+LAUNCHES ?= 50
 soak: dev
-	SOAK_MINUTES=$(MINUTES) LAUNCH_CYCLES=50 $(BIN)/pytest integration-tests/soak \
-		integration-tests/lifecycle/test_several_models.py $(PYTEST_FLAGS)
+	SOAK_MINUTES=$(MINUTES) LAUNCH_CYCLES=$(LAUNCHES) $(BIN)/pytest integration-tests/soak \
+		$(if $(filter-out 0,$(LAUNCHES)),integration-tests/lifecycle/test_several_models.py) $(PYTEST_FLAGS)
 
 # The scheduler against a simulated shard and its faults. `make test` runs the first 100 seeds.
 SEEDS ?= 10000
