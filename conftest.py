@@ -1,4 +1,5 @@
 import os
+import signal
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -49,3 +50,9 @@ def corpus(request):
         pytest.skip("needs --corpus")
     assert folder.is_dir(), f"--corpus {folder} is not a folder"
     return folder.resolve()
+
+
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored, and the tests that press it would then hang."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
