@@ -921,6 +921,7 @@ class Adapter(google.protobuf.message.Message):
     LAST_USED_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
     MERGED_ADAPTERS_FIELD_NUMBER: builtins.int
+    FROZEN_FIELD_NUMBER: builtins.int
     id: builtins.str
     """What requests call it. A blend's ids are joined with commas."""
     source: builtins.str
@@ -943,6 +944,8 @@ class Adapter(google.protobuf.message.Message):
     """When the last of them came, in Unix seconds."""
     pinned: builtins.bool
     """Whether a load has pinned it in the pool."""
+    frozen: builtins.bool
+    """Whether it is a name that stays at this version."""
     @property
     def changes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What it changes in the model, in words."""
@@ -972,9 +975,10 @@ class Adapter(google.protobuf.message.Message):
         last_used: builtins.int | None = ...,
         pinned: builtins.bool = ...,
         merged_adapters: global___MergedAdapters | None = ...,
+        frozen: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_blend", b"_blend", "_last_used", b"_last_used", "blend", b"blend", "last_used", b"last_used", "merged_adapters", b"merged_adapters"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_blend", b"_blend", "_last_used", b"_last_used", "blend", b"blend", "changes", b"changes", "id", b"id", "labels", b"labels", "last_used", b"last_used", "merged_adapters", b"merged_adapters", "pinned", b"pinned", "rank", b"rank", "requests", b"requests", "running", b"running", "size_bytes", b"size_bytes", "source", b"source", "tier", b"tier", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_blend", b"_blend", "_last_used", b"_last_used", "blend", b"blend", "changes", b"changes", "frozen", b"frozen", "id", b"id", "labels", b"labels", "last_used", b"last_used", "merged_adapters", b"merged_adapters", "pinned", b"pinned", "rank", b"rank", "requests", b"requests", "running", b"running", "size_bytes", b"size_bytes", "source", b"source", "tier", b"tier", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_blend", b"_blend"]) -> typing.Literal["blend"] | None: ...
     @typing.overload
