@@ -21,6 +21,6 @@ def test_every_integration_test_is_in_a_folder_that_a_target_runs():
 
 def test_ci_runs_every_test_target():
     targets = re.findall(r"^(test[\w-]*):", MAKEFILE, re.MULTILINE)
-    in_ci = re.findall(r"^make (\S+)", (ROOT / ".ci/run").read_text(), re.MULTILINE)
+    in_ci = " ".join(re.findall(r"^make (.+)", (ROOT / ".ci/run").read_text(), re.MULTILINE)).split()
     assert targets
     assert set(targets) - set(in_ci) == set()

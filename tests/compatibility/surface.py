@@ -140,8 +140,8 @@ def _command_line():
 
 
 def _files(checkout):
-    for target in re.findall(r"^([a-z-]+):", (checkout / "Makefile").read_text(), re.MULTILINE):
-        yield f"make {target}"
+    for rule in re.findall(r"^([a-z][a-z -]*):", (checkout / "Makefile").read_text(), re.MULTILINE):
+        yield from (f"make {target}" for target in rule.split())
     chart = checkout / "deploy/helm/lorikeet"
     schema = json.loads((chart / "values.schema.json").read_text())
     yield from _fields("chart ", schema, schema)

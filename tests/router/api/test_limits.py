@@ -203,6 +203,6 @@ def test_brackets_in_strings_neither_count_nor_hide_those_outside(texts, encodin
             value = [value]
         return bytearray(json.dumps([*texts, "[" * 200, value, *texts], ensure_ascii=False), encoding)
 
-    assert body._parse(nested(128))[: len(texts)] == texts
+    assert body.parse_json(nested(128))[: len(texts)] == texts
     with pytest.raises(UnreadableBodyError, match="nested"):
-        body._parse(nested(129))
+        body.parse_json(nested(129))

@@ -165,7 +165,7 @@ def test_a_request_gets_one_line_with_its_id_and_no_secret(client_with, pirate, 
 
 def test_every_refusal_is_logged_with_its_reason(client, lines):
     generate(client, top_p=2), generate(client, adapter_id="nobody")
-    client.post("/v1/responses", json={}), client.get("/generate")
+    client.post("/v1/images/edits", json={}), client.get("/generate")
     assert [line["status"] for line in lines()] == [422, 424, 404, 405]
     for line, words in zip(lines(), ("top_p", "--adapter-root", "Not Found", "Not Allowed"), strict=True):
         assert words in line["reason"]

@@ -63,14 +63,17 @@ def test_others_finish_while_a_mask_is_stuck_and_closing_cancels_it(phi3, number
     asyncio.run(run())
 
 
+NONE_ALLOWED = "the grammar, `allowed_token_ids`, `bad_words` and `min_tokens` together allow none"
+
+
 @pytest.mark.parametrize(
     ("trouble", "kind", "reason"),
     [
         (InvalidRequestError("too deep"), InvalidRequestError, "too deep"),
         (KeyError("secret"), GenerationError, "the grammar failed (KeyError)"),
         (asyncio.CancelledError(), GenerationError, "the grammar failed (CancelledError)"),
-        ([b""], GenerationError, "the grammar allows none"),
-        ([bytes(12) + b"\xff"], GenerationError, "the grammar allows none"),
+        ([b""], GenerationError, NONE_ALLOWED),
+        ([bytes(12) + b"\xff"], GenerationError, NONE_ALLOWED),
     ],
 )
 def test_a_constraint_that_fails_ends_its_job_alone(phi3, trouble, kind, reason):

@@ -99,7 +99,8 @@ def test_the_messages_have_the_fields_of_the_bodies():
     def fields(message):
         return set(message.DESCRIPTOR.fields_by_name)
 
-    synonyms = {"ignore_eos", "structured_outputs", "guided_json", "guided_regex", "guided_choice"}
+    synonyms = {"ignore_eos", "structured_outputs"}
+    synonyms |= {"guided_json", "guided_regex", "guided_choice", "guided_grammar"}
     assert fields(messages.Parameters) == Parameters.model_fields.keys() - synonyms
     assert fields(messages.MergedAdapters) == MergedAdapters.model_fields.keys()
     assert fields(messages.Adapter) == AdapterCard.__annotations__.keys()
