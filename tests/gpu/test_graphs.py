@@ -60,20 +60,23 @@ def test_one_graph_serves_adapters_that_come_after_its_capture(phi3, adapters, r
 
 
 @pytest.mark.parametrize(
-    ("module", "limits", "rows"),
+    ("module", "limits", "rows", "captures"),
     [
-        (None, {}, 3),
-        (segments, {"RANK_PER_ROW": 16, "RANK_PER_SEQUENCE": 16}, 2),
-        (backend, {"BLOCK_TABLE_LENGTH": 100}, 2),
+        (None, {}, 3, False),
+        (segments, {"RANK_PER_ROW": 16, "RANK_PER_SEQUENCE": 16}, 2, False),
+        (segments, {"RANK_PER_ROW": 16, "RANK_PER_SEQUENCE": 16}, 2, True),
+        (backend, {"BLOCK_TABLE_LENGTH": 100}, 2, False),
     ],
-    ids=["sequences", "ranks", "blocks"],
+    ids=["sequences", "ranks", "ranks at captured sites", "blocks"],
 )
 def test_a_step_that_outgrows_the_buffers_runs_eagerly_and_is_counted(
-    phi3, adapters, replays, monkeypatch, module, limits, rows
+    phi3, adapters, replays, monkeypatch, request, module, limits, rows, captures
 ):
+    if captures:
+        request.getfixturevalue("checked_shards")
     for limit, value in limits.items():
         monkeypatch.setattr(module, limit, value)
-    shard = Shard(phi3, "gpu", graph_sizes=[2])
+    shard = Shard(phi3, "gpu", graph_sizes=[2], prefill_tokens=40)  # a larger graph would hold these ranks
     check(shard, phi3, adapters[:rows], new_tokens=2)
     assert not any(replays)
     assert shard.step(StepRequest()).eager_fallbacks == 2

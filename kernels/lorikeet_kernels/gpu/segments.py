@@ -112,7 +112,8 @@ class _TableBuilder:
         room = capacity.shrunk_size(self.tile_rows)
         if sum(rows * adapter.highest_rank for adapter, rows in self.rows.items()) <= room:
             return True  # the usual case, without a look at each site
-        return all(self.shrunk_size(site) <= room for site in capacity.sites)
+        # The interpreter runs nothing at a capture, so a graph has no known sites before its first replay.
+        return bool(capacity.sites) and all(self.shrunk_size(site) <= room for site in capacity.sites)
 
 
 class SegmentBuilder:
