@@ -3,23 +3,11 @@
 import torch
 
 from benchmarks.checkpoints import PHI_3_MINI
-from benchmarks.gpu.compiler import Compiled, launches_recorded
 from benchmarks.gpu.sizes import projections
 from lorikeet_kernels.gpu.kernels.lora import LoraKernels
 from lorikeet_kernels.gpu.kernels.tiles import DEFAULT_TILES
 from lorikeet_kernels.gpu.segments import Capacity, SegmentBuilder
-
-# An H100's multiprocessor. Registers come in units of 8 a thread, from four equal files, and the driver keeps
-# 1 KiB of shared memory for each program.
-_REGISTERS, _REGISTER_UNIT, _REGISTER_FILES = 65536, 8, 4
-_SHARED_BYTES, _RESERVED_BYTES = 228 << 10, 1 << 10
-_WARPS, _PROGRAMS = 64, 32
-
-
-def resident(kernel: Compiled) -> int:
-    warp_registers = 32 * -(-kernel.registers // _REGISTER_UNIT) * _REGISTER_UNIT
-    warps = min(_WARPS, _REGISTERS // _REGISTER_FILES // warp_registers * _REGISTER_FILES)
-    return min(warps // kernel.warps, _SHARED_BYTES // (kernel.shared + _RESERVED_BYTES), _PROGRAMS)
+from tests.support.gpu_compiler import launches_recorded, resident
 
 
 def resident_programs() -> dict[str, int]:

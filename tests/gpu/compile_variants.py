@@ -30,7 +30,7 @@ def recorded_launches(request):
     # Triton must not be imported before conftest.py has chosen its interpreter.
     from triton.runtime.jit import KernelInterface
 
-    from benchmarks.gpu.compiler import Launch
+    from tests.support.gpu_compiler import Launch
 
     launches, with_grid = set(), KernelInterface.__getitem__
 

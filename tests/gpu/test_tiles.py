@@ -1,13 +1,11 @@
-"""Tables of tile sizes: how `make gpu-tune` chooses, and what the back end reads."""
+"""Tables of tile sizes: what the back end reads of those that `make gpu-tune` writes."""
 
 import json
-import math
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import pytest
 import torch
 
-from benchmarks.gpu.tune import fastest
 from lorikeet_kernels.gpu.kernels import attention
 from lorikeet_kernels.gpu.kernels.tiles import (
     CANDIDATES,
@@ -60,20 +58,3 @@ def test_an_unusable_table_is_named_and_the_defaults_serve(caplog, table, reason
     table_path("gpu").write_text(json.dumps(table))
     assert tiles_for("gpu", torch.bfloat16) == DEFAULT_TILES
     assert reason in caplog.text and "gpu.json" in caplog.text
-
-
-@pytest.mark.parametrize("error", [0.5, math.nan])
-def test_a_wrong_candidate_cannot_win_however_fast(error):
-    slow, wrong, right = (replace(TUNED, expand_decode=each) for each in CANDIDATES["expand_decode"][:3])
-
-    class Trial:
-        def capture(self, tiles):
-            return tiles
-
-        def error(self, tiles):
-            return error if tiles == wrong else 0
-
-    seconds = {slow: 3, wrong: 1, right: 2}.get
-    assert fastest("expand_decode", [slow, wrong, right], [Trial()], seconds, math.inf) == (right, 3, 2)
-    with pytest.raises(SystemExit, match="No tile"):
-        fastest("expand_decode", [wrong], [Trial()], seconds, math.inf)

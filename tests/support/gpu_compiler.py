@@ -19,6 +19,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+# An H100's multiprocessor. Registers come in units of 8 a thread, from four equal files, and the driver keeps
+# 1 KiB of shared memory for each program.
+_REGISTERS, _REGISTER_UNIT, _REGISTER_FILES = 65536, 8, 4
+_SHARED_BYTES, _RESERVED_BYTES = 228 << 10, 1 << 10
+_WARPS, _PROGRAMS = 64, 32
+
 
 @dataclass(frozen=True)
 class Pointer:
@@ -84,6 +90,13 @@ class Compiled:
     shared: int  # bytes
     warps: int
     ptx: str
+
+
+def resident(kernel: Compiled) -> int:
+    """How many of the kernel's programs an H100's multiprocessor holds at once."""
+    warp_registers = 32 * -(-kernel.registers // _REGISTER_UNIT) * _REGISTER_UNIT
+    warps = min(_WARPS, _REGISTERS // _REGISTER_FILES // warp_registers * _REGISTER_FILES)
+    return min(warps // kernel.warps, _SHARED_BYTES // (kernel.shared + _RESERVED_BYTES), _PROGRAMS)
 
 
 @dataclass(frozen=True)
