@@ -44,7 +44,9 @@ def race(tmp_path):
             return {SPEED: outcome}
 
         usual = {"only": None, "points": None, "rounds": 2, "budget": 100, "work_dir": tmp_path}
-        session = Session(Namespace(server_args=[], **usual | flags), Results(tmp_path / "run.jsonl", {"toy": True}))
+        session = Session(
+            Namespace(server_args=[], **usual | flags), Results(tmp_path / "run.jsonl", {"toy": True})
+        )
         session.take_turns([Fake(name, story) for name in "ab"], ["x", "y"], measure)
         return Namespace(story=" ".join(story), draws=draws, results=session.results)
 

@@ -18,7 +18,7 @@ import torch
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.device import Interpreter
 from lorikeet_kernels.gpu.kernels.quantized import PackedCodes, product
-from lorikeet_kernels.interface import Chunk, LowRank, Update
+from lorikeet_kernels.interface import Chunk, LowRank, SamplingMetadata, Update
 from lorikeet_kernels.quantized import Quantized
 from lorikeet_server.checkpoint.precision import choose_precision
 from lorikeet_server.checkpoint.reader import Checkpoint
@@ -85,10 +85,13 @@ def record_launches(folder, quantize, launched):
 
     launched.clear()
     hidden = spec.hidden_size
+    sites = [parts[0].site for parts in spec.projections.values()] + [spec.embedding.site, spec.head.site]
     for rank, lengths in [(1, [1] * 5), (3, [1, 2, 1]), (16, [16]), (200, [33, 700]), (2, [1] * 300)]:
         term = LowRank(torch.zeros(rank, hidden), {0: torch.zeros(hidden, rank)}, 1.0)
-        adapter = backend.pack_adapter({site: Update((term,)) for site in range(len(spec.projections))})
-        model.forward([Chunk([0] * count, 7, [0] * 45, adapter, count % 2) for count in lengths])
+        adapter = backend.pack_adapter({site: Update((term,)) for site in sites})
+        logits = model.forward([Chunk([0] * count, 7, [0] * 45, adapter, count % 2) for count in lengths])
+        if len(logits):
+            backend.sample(logits, [SamplingMetadata(temperature=rank % 2, top_k=rank)] * len(logits))
     return at_start, launched
 
 
