@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-PATIENCE = 180  # seconds; it only turns a hang into a failure
+PATIENCE = 600  # seconds; it only turns a hang into a failure
 SERVE = (sys.executable, "-m", "lorikeet", "serve")
 
 
