@@ -112,7 +112,7 @@ def site(toy, tmp_path):
         tmp_path / "tenants",
     )
     for seed, name in enumerate(["quiet/a", *(f"hostile/{number}" for number in range(POOL))]):
-        write_toy_adapter(root / name, seed)
+        write_toy_adapter(root / name, seed, scale=32)  # enough to change the tokens
     size = (root / "quiet/a/adapter_model.safetensors").stat().st_size
     tenants.write_text(TENANTS)
     if sys.platform != "linux" or subprocess.run([*PRIVATE_MOUNTS, "true"]).returncode:

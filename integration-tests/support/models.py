@@ -77,7 +77,7 @@ def write_toy(folder):
     _toy_tokenizer().save(str(folder / "tokenizer.json"))
 
 
-def write_toy_adapter(folder, seed, rank=16):
+def write_toy_adapter(folder, seed, rank=16, scale=1):
     """Write a random LoRA for the toy, in PEFT's format."""
     shapes = {}
     for name, (out_features, in_features) in TOY_LINEARS.items():
@@ -87,7 +87,7 @@ def write_toy_adapter(folder, seed, rank=16):
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "target_modules": targets}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(_random_weights(shapes, seed), folder / "adapter_model.safetensors", {"format": "pt"})
-    (folder / "adapter_config.json").write_text(json.dumps(config | {"r": rank, "lora_alpha": rank}))
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"r": rank, "lora_alpha": scale * rank}))
 
 
 def _random_weights(shapes, seed):
