@@ -170,9 +170,9 @@ def _columns(
 
 
 @triton.jit
-def _joined(partial: tl.tensor, split: tl.tensor, splits: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """`x A` in the model's type. The splits are added here, since atomics would add in any order."""
-    return rounded(tl.sum(tl.where(split < splits, partial, 0.0), 2), like)
+def _joined(partial: tl.tensor, split: tl.tensor, splits: tl.tensor) -> tl.tensor:
+    """`x A` in float32. The splits are added here, since atomics would add in any order."""
+    return tl.sum(tl.where(split < splits, partial, 0.0), 2)
 
 
 @triton.jit
@@ -223,7 +223,7 @@ def _expand_decode(
                 at = ((row * stride + r) * MAX_SPLITS)[:, :, None] + split
                 partial = tl.load(inputs + at, (r < rank)[:, :, None], 0.0)
                 weights = tl.load(b + r * columns + column, (r < rank) & inside, 0.0)
-                products = _joined(partial, split, splits, y).to(tl.float32) * weights.to(tl.float32)
+                products = _joined(partial, split, splits) * weights.to(tl.float32)
                 sums += tl.sum(products, 0)[None, :]
             sums = _affine(sums + base.to(tl.float32), gain, shift, column, inside)
             tl.store(outputs + row * width + column, rounded(sums, y), inside)
@@ -266,7 +266,7 @@ def _expand_prefill(
                 weights = tl.load(
                     b + r[:, None] * columns + column, (r < rank)[:, None] & (column < columns), 0.0
                 )
-                sums = dot(_joined(partial, split, splits, y), weights, sums)
+                sums = dot(rounded(_joined(partial, split, splits), y), weights, sums)
             sums = _affine(sums + base.to(tl.float32), gain, shift, column, column < columns)
             tl.store(out, rounded(sums, y), inside)
         index = _next(index, rows, entries)
