@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
+from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Quantized
 
 Rows = TypeVar("Rows")  # one vector for each token of a step, in float32
@@ -48,6 +49,42 @@ class Activation:
 
 
 @dataclass(frozen=True)
+class ClampedSwiglu:
+    """gpt-oss's activation, `(u + 1) * g * sigmoid(alpha * g)`. g is at most `limit`, and u within it."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row chooses the `top_k` experts with the highest logits, and weights them.
+
+    A weight is the expert's softmax share `among` all experts, or among the chosen ones, which is the same as
+    scaling the weights to sum to 1. With "near" (Phi's sparsemixer), it is the share among the experts that
+    are left when its turn comes, without each logit s for which `(its own - s) / max(|s|, its own) > margin`.
+    """
+
+    top_k: int
+    among: Literal["all", "chosen", "near"]
+    margin: float = 0.0
+    scales: Tensor | None = None  # [experts], from pack_vector; they multiply the weights
+
+
+@dataclass(frozen=True)
+class Experts(Generic[Matrix]):
+    """A layer's experts. Each computes `down(activation(gate(x)) * up(x))`.
+
+    The weights come from `pack_experts`, and a bias is [experts, out_features], from `pack_vector`.
+    """
+
+    routing: Routing
+    up: Projection[Matrix]  # its parts are the gate and up
+    down: Projection[Matrix]
+    activation: Activation | ClampedSwiglu
+
+
+@dataclass(frozen=True)
 class Rotary:
     """RoPE frequencies, with one row for each sequence length at which they differ.
 
@@ -78,11 +115,25 @@ class Attention(Generic[Cache]):
 
 @dataclass(frozen=True)
 class LowRank:
-    """One low-rank term of an adapter: `scale * b[part] @ a @ x` is added to each part in `b`."""
+    """One low-rank term of an adapter: `scale * b[part] @ a @ x` is added to each part in `b`.
+
+    At a site of `Experts`, the term names the experts that it changes, and each matrix has a leading
+    dimension: one entry for each of them, or a single one that they share. Such a site has only terms.
+    """
 
     a: Tensor  # [rank, in_features]
     b: Mapping[int, Tensor]  # part -> [its out_features, rank]
     scale: float
+    experts: tuple[int, ...] = ()
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-2]
+
+    def of_expert(self, index: int) -> "LowRank":
+        """The term of `experts[index]`, whose matrices are views."""
+        b = {part: b[index % len(b)] for part, b in self.b.items()}
+        return LowRank(self.a[index % len(self.a)], b, self.scale)
 
 
 @dataclass(frozen=True)
@@ -190,6 +241,9 @@ class Ops(Protocol[Rows, Matrix, Cache]):
     ) -> Rows:
         """`residual + post_norm(projection(x))`. The residual may be overwritten."""
 
+    def mix_experts(self, x: Rows, norm: Norm, logits: Rows, experts: Experts[Matrix]) -> Rows:
+        """The weighted sum of each row's chosen experts on `norm(x)`, all-reduced. Lower experts win ties."""
+
     def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows | None, attention: Attention[Cache]) -> Rows:
         """Rotate q and k, write k and v to the cache, and attend causally over the cache."""
 
@@ -223,6 +277,9 @@ class Backend(Protocol[Matrix, Cache]):
 
     def pack_quantized(self, weights: Sequence[Quantized]) -> tuple[Matrix, ...]:
         """Pack the quantised parts of one projection. Adapters on it still get unrounded inputs."""
+
+    def pack_experts(self, weights: Sequence[Tensor | Quantized | Mxfp4], experts: int) -> tuple[Matrix, ...]:
+        """Pack the parts of one projection of all experts. Each is [experts * out_features, in_features]."""
 
     def pack_vector(self, values: Tensor) -> Tensor:
         """Put a norm's weight, a bias or rotary frequencies on the device, in float32."""

@@ -22,17 +22,21 @@ from lorikeet_kernels.interface import (
     Attention,
     CacheShape,
     Chunk,
+    ClampedSwiglu,
     CompiledForward,
+    Experts,
     Forward,
     HostBackend,
     LowRank,
     Norm,
     Projection,
     Rotary,
+    Routing,
     SamplerOutput,
     SamplingMetadata,
     Update,
 )
+from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Quantized
 
 BLOCK_SIZE = 16
@@ -41,7 +45,8 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 # One tensor for each chunk, so that no op can mix two sequences up.
 Rows = list[Tensor]
-Matrix = Tensor | Quantized
+Weight = Tensor | Quantized | Mxfp4
+Matrix = Weight | list[Weight]  # the list has a weight for each expert
 
 
 class ReferenceOps:
@@ -94,6 +99,10 @@ class ReferenceOps:
         projected = self.normalize(projected, post_norm) if post_norm else projected
         return [old + new for old, new in zip(residual, projected, strict=True)]
 
+    def mix_experts(self, x: Rows, norm: Norm, logits: Rows, experts: Experts[Matrix]) -> Rows:
+        mixed = map(partial(_mix_experts, experts), self.normalize(x, norm), logits, self._chunks)
+        return self._reduced(list(mixed))
+
     def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows | None, attention: Attention[Tensor]) -> Rows:
         return [
             _attend(chunk, q[index], k[index], v[index], angles[index] if angles else None, attention)
@@ -111,15 +120,19 @@ class ReferenceOps:
 
     def _parts(self, x: Rows, projection: Projection[Matrix]) -> Iterator[Rows]:
         for part, (weight, bias) in enumerate(zip(projection.weights, projection.biases, strict=True)):
-            product = (
-                weight.product if isinstance(weight, Quantized) else partial(linear, weight=weight.float())
-            )
-            bases = torch.split(product(torch.cat(x)), [len(rows) for rows in x])
+            bases = torch.split(_product(torch.cat(x), weight), [len(rows) for rows in x])
             results = [
                 _updated(base, _update(chunk, projection.site), part, partial(linear, rows))
                 for rows, base, chunk in zip(x, bases, self._chunks, strict=True)
             ]
             yield results if bias is None else [result + bias for result in results]
+
+
+def _product(x: Tensor, weight: Matrix) -> Tensor:
+    assert not isinstance(weight, list)
+    if isinstance(weight, Quantized):
+        return weight.product(x)
+    return linear(x, weight.floats() if isinstance(weight, Mxfp4) else weight.float())
 
 
 def _update(chunk: Chunk, site: int) -> Update:
@@ -132,6 +145,49 @@ def _updated(base: Tensor, update: Update, part: int, shrink: Callable[[Tensor],
         if part in term.b:
             base = base + (term.scale * shrink(term.a.float())) @ term.b[part].float().T
     return base * update.gains.get(part, 1) + update.shifts.get(part, 0)
+
+
+def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each row's chosen experts and their weights, both [rows, top_k]."""
+    ranked, order = logits.sort(dim=1, descending=True, stable=True)
+    chosen, weights = order[:, : routing.top_k], []
+    for turn in range(routing.top_k):
+        own, rivals = (
+            ranked[:, turn, None],
+            ranked[:, : routing.top_k] if routing.among == "chosen" else ranked,
+        )
+        if routing.among == "near":
+            left = ranked[:, turn:]
+            rivals = left.masked_fill((own - left) / left.abs().maximum(own) > routing.margin, -torch.inf)
+        weights.append(1 / (rivals - own).exp().sum(1))
+    return chosen, torch.stack(weights, dim=1) * (1 if routing.scales is None else routing.scales[chosen])
+
+
+def _mix_experts(experts: Experts[Matrix], x: Tensor, logits: Tensor, chunk: Chunk) -> Tensor:
+    def parts(projection: Projection[Matrix], expert: int, inputs: Tensor) -> Iterator[Tensor]:
+        terms = [term for term in _update(chunk, projection.site).terms if expert in term.experts]
+        update = Update(tuple(term.of_expert(term.experts.index(expert)) for term in terms))
+        for part, (weights, biases) in enumerate(zip(projection.weights, projection.biases, strict=True)):
+            assert isinstance(weights, list)
+            y = _updated(_product(inputs, weights[expert]), update, part, partial(linear, inputs))
+            yield y if biases is None else y + biases[expert]
+
+    (chosen, weights), activation, out = (
+        _route(logits, experts.routing),
+        experts.activation,
+        torch.zeros_like(x),
+    )
+    for expert in set(chosen.flatten().tolist()):
+        rows, turns = torch.where(chosen == expert)
+        gate, up = parts(experts.up, expert, x[rows])
+        if isinstance(activation, ClampedSwiglu):
+            gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+            inner = (up + 1) * gate * torch.sigmoid(activation.alpha * gate)
+        else:
+            inner = activate(gate, activation) * up
+        (down,) = parts(experts.down, expert, inner)
+        out[rows] += weights[rows, turns, None] * down
+    return out
 
 
 def _positions(chunk: Chunk) -> Tensor:
@@ -287,11 +343,22 @@ class ReferenceBackend(HostBackend[Matrix]):
         return weight.to(self._device, self._dtype, copy=True)
 
     def pack_quantized(self, weights: Sequence[Quantized]) -> tuple[Matrix, ...]:
-        def moved(weight: Quantized) -> Quantized:
-            tensors = {name: value for name, value in vars(weight).items() if isinstance(value, Tensor)}
-            return replace(weight, **{name: value.to(self._device) for name, value in tensors.items()})  # type: ignore[arg-type]
+        return tuple(map(self._moved, weights))
 
-        return tuple(map(moved, weights))
+    def pack_experts(self, weights: Sequence[Weight], experts: int) -> tuple[Matrix, ...]:
+        def split(weight: Weight) -> list[Weight]:
+            if isinstance(weight, Tensor):
+                return list(self.pack(weight).chunk(experts))
+            moved = self._moved(weight)
+            names = [name for name in ("codes", "scales", "zeros") if hasattr(moved, name)]
+            pieces = zip(*(getattr(moved, name).chunk(experts) for name in names), strict=True)
+            return [replace(moved, **dict(zip(names, piece, strict=True))) for piece in pieces]
+
+        return tuple(map(split, weights))
+
+    def _moved(self, weight: Quantized | Mxfp4) -> Quantized | Mxfp4:
+        tensors = {name: value for name, value in vars(weight).items() if isinstance(value, Tensor)}
+        return replace(weight, **{name: value.to(self._device) for name, value in tensors.items()})  # type: ignore[arg-type]
 
     def pack_vector(self, values: Tensor) -> Tensor:
         return values.to(self._device, torch.float32, copy=True)
@@ -304,7 +371,7 @@ class ReferenceBackend(HostBackend[Matrix]):
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> dict[int, Update]:
         def packed(term: LowRank) -> LowRank:
-            return LowRank(self.pack(term.a), {part: self.pack(b) for part, b in term.b.items()}, term.scale)
+            return replace(term, a=self.pack(term.a), b={part: self.pack(b) for part, b in term.b.items()})
 
         def copied(vectors: Mapping[int, Tensor]) -> dict[int, Tensor]:
             return {part: self.pack_vector(vector) for part, vector in vectors.items()}

@@ -68,6 +68,9 @@ class CpuBackend(HostBackend[_native.Matrix]):
 
         return tuple(map(pack, weights))
 
+    def pack_experts(self, weights: object, experts: int) -> tuple[_native.Matrix, ...]:
+        raise NotImplementedError("The cpu back end has no experts yet")
+
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         terms = [term for update in updates.values() for term in update.terms]
         shapes = [matrix.shape for term in terms for matrix in (term.a, *term.b.values())]

@@ -101,6 +101,9 @@ class Recorder:
         )
         return out
 
+    def mix_experts(self, *arguments: object) -> Buffer:
+        raise NotImplementedError("The cpu back end has no experts yet")
+
     def keep_outputs(self, x: Buffer) -> Buffer:
         out = self._buffer(x.width, outputs_only=True)
         self._program.keep_outputs(x.number, out.number)

@@ -83,6 +83,9 @@ class GpuBackend:
         with self._device.current():
             return values.to(self._device.torch_device, torch.float32, copy=True)
 
+    def pack_experts(self, weights: object, experts: int) -> tuple[Matrix, ...]:
+        raise NotImplementedError("The gpu back end has no experts yet")
+
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         return AdapterPacker(updates, self._dtype).size
 

@@ -116,6 +116,9 @@ class GpuOps:
             attend_decode(queries, context, batch.decodes, batch.decode_count, out, self._tiles.attend_decode)
         return Rows(out.flatten(1))
 
+    def mix_experts(self, *arguments: object) -> Rows:
+        raise NotImplementedError("The gpu back end has no experts yet")
+
     def keep_outputs(self, x: Rows) -> Rows:
         return Rows(x.settled().index_select(0, self._batch.output_rows), outputs_only=True)
 
