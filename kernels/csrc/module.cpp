@@ -67,13 +67,23 @@ void set_update(Adapter& adapter, int site, const std::vector<TermTuple>& tuples
   adapter.set(site, terms, vectors);
 }
 
-// The array keeps the buffer's memory alive, however the buffer grows later.
-auto array_of(const Program& program, int buffer) {
-  auto [rows, pages] = program.result(buffer);
+// The array keeps the pages alive.
+auto array_on(const Rows& rows, const std::shared_ptr<Pages>& pages) {
   nb::capsule owner(new std::shared_ptr<Pages>(pages),
                     [](void* held) noexcept { delete static_cast<std::shared_ptr<Pages>*>(held); });
   return nb::ndarray<nb::numpy, float, nb::ndim<2>>(rows.data, {size_t(rows.count), size_t(rows.width)},
                                                     owner, {int64_t(rows.stride), 1});
+}
+
+auto array_of(const Program& program, int buffer) {
+  auto [rows, pages] = program.result(buffer);
+  return array_on(rows, pages);
+}
+
+auto zeros(int count, int width) {
+  if (count < 0 || width < 0) throw nb::value_error("a size is negative");
+  auto pages = std::make_shared<Pages>(sizeof(float) * count * width);
+  return array_on({reinterpret_cast<float*>(pages->data()), count, width, size_t(width)}, pages);
 }
 
 void hand_over(Program& program, int buffer, nb::callable change) {
@@ -90,15 +100,17 @@ void rotary_angles(Program& program, FrequencyArray array, int switch_length, fl
   program.rotary_angles({array.data(), array.data() + array.size()}, switch_length, magnitude, out);
 }
 
-using ChunkTuple = std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, nb::object, int, int>;
+using ChunkTuple = std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, nb::object, int, int, int,
+                              std::vector<std::pair<int, int>>>;
 
 auto run(Program& program, std::vector<ChunkTuple> tuples, int result) {
   std::vector<Chunk> chunks;
-  for (auto& [tokens, position, blocks, adapter, outputs, rotary_length] : tuples) {
+  for (auto& [tokens, position, blocks, adapter, outputs, rotary_length, state_slot, state_writes] : tuples) {
     if (!adapter.is_none() && !nb::isinstance<Adapter>(adapter))
       throw nb::type_error("an adapter isn't packed");
     const Adapter* weights = adapter.is_none() ? nullptr : nb::cast<const Adapter*>(adapter);
-    chunks.push_back({std::move(tokens), position, std::move(blocks), weights, outputs, rotary_length});
+    chunks.push_back({std::move(tokens), position, std::move(blocks), weights, outputs, rotary_length,
+                      state_slot, std::move(state_writes)});
   }
   {
     nb::gil_scoped_release release;
@@ -183,6 +195,8 @@ NB_MODULE(_native, module) {
     for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);
     return names;
   });
+
+  module.def("zeros", zeros);
 
   nb::enum_<Dtype>(module, "Dtype").value("float32", Dtype::float32).value("bfloat16", Dtype::bfloat16);
   nb::enum_<Finish>(module, "Finish")

@@ -19,6 +19,8 @@ struct Chunk {
   const Adapter* adapter;
   int outputs;
   int rotary_length = 0;
+  int state_slot = 0;
+  std::vector<std::pair<int, int>> state_writes = {};
 };
 
 struct Projection {

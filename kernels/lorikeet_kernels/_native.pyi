@@ -13,6 +13,7 @@ STRIP: int
 BLOCK_TOKENS: int
 
 def variants() -> list[str]: ...
+def zeros(rows: int, width: int, /) -> NDArray[np.float32]: ...
 
 class Dtype(enum.Enum):
     float32 = 0

@@ -5,7 +5,7 @@ the number under which an adapter stores its update to one projection or norm; t
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
@@ -113,6 +113,36 @@ class Attention(Generic[Cache]):
     cap: float | None = None  # the soft cap on the scaled scores
 
 
+class StateShape(NamedTuple):
+    """The float32 matrix that one recurrent op keeps for each sequence."""
+
+    rows: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A causal convolution over tokens, with each channel on its own."""
+
+    state: Tensor  # [slots, taps - 1, channels]: the last inputs, oldest first
+    weight: Tensor  # [taps, channels]; the last tap multiplies the token itself
+    bias: Tensor | None = None
+    silu: bool = False  # applied to the result
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The gated delta rule, a linear attention. Each value head has a state S of [key size, value size].
+
+    q and k are scaled to length 1, and q then by 1 / sqrt(key size). For each token, in this order:
+    S *= exp(-rate * softplus(a + bias)); S += k (sigmoid(b) * (v - k S)); the output is q S.
+    """
+
+    state: Tensor  # [slots, value heads * key size, value size]
+    rate: Tensor  # [value heads]
+    bias: Tensor  # [value heads]
+
+
 @dataclass(frozen=True)
 class LowRank:
     """One low-rank term of an adapter: `scale * b[part] @ a @ x` is added to each part in `b`.
@@ -164,6 +194,11 @@ class Chunk(NamedTuple):
     adapter: Any  # from upload_adapter, or None
     outputs: int  # how many of the last tokens keep_outputs keeps
     rotary_length: int = 0  # see Rotary
+    # The slot of recurrent state to start from. At position 0 the state is zero, and no slot is read.
+    state_slot: int = 0
+    # (count, slot) in the order of the counts, which start at 1: the state after that many of the tokens is
+    # written to that slot. It may be the chunk's own `state_slot`, but none that another chunk uses.
+    state_writes: Sequence[tuple[int, int]] = ()
 
 
 class SamplingMetadata(NamedTuple):
@@ -247,6 +282,11 @@ class Ops(Protocol[Rows, Matrix, Cache]):
     def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows | None, attention: Attention[Cache]) -> Rows:
         """Rotate q and k, write k and v to the cache, and attend causally over the cache."""
 
+    def convolve(self, x: Rows, convolution: Convolution) -> Rows: ...
+
+    def delta_rule(self, q: Rows, k: Rows, v: Rows, a: Rows, b: Rows, rule: DeltaRule) -> Rows:
+        """a and b have one number for each value head. Neighbouring value heads share a head of q and k."""
+
     def keep_outputs(self, x: Rows) -> Rows:
         """Drop all rows but each chunk's last `outputs`."""
 
@@ -300,6 +340,9 @@ class Backend(Protocol[Matrix, Cache]):
 
     def make_cache(self, shape: CacheShape, blocks: int) -> Cache: ...
 
+    def make_states(self, shapes: Sequence[StateShape], slots: int) -> list[Tensor]:
+        """The pool of recurrent state, as [slots, rows, width] for each shape. A slot takes `slot_bytes`."""
+
     def compile(
         self,
         forward: Forward[Matrix, Cache],
@@ -319,6 +362,24 @@ class Backend(Protocol[Matrix, Cache]):
 
     def wait(self) -> None:
         """Wait for the steps so far. Raises if the device has failed for good."""
+
+
+def slot_bytes(shapes: Iterable[StateShape]) -> int:
+    """The size of one slot of recurrent state, on any back end."""
+    return 4 * sum(map(_aligned_size, shapes))
+
+
+def state_views(pool: Tensor, shapes: Sequence[StateShape]) -> list[Tensor]:
+    """Divide a float32 pool of [slots, slot_bytes / 4]. Slots are contiguous, so unused ones cost nothing."""
+    parts = pool.split(list(map(_aligned_size, shapes)), dim=1) if shapes else ()
+    return [
+        part[:, : shape.rows * shape.width].unflatten(1, shape)
+        for part, shape in zip(parts, shapes, strict=True)
+    ]
+
+
+def _aligned_size(shape: StateShape) -> int:
+    return -(-shape.rows * shape.width // 16) * 16  # whole cache lines
 
 
 class HostBackend(ABC, Generic[Matrix]):

@@ -24,6 +24,8 @@ from lorikeet_kernels.interface import (
     Chunk,
     ClampedSwiglu,
     CompiledForward,
+    Convolution,
+    DeltaRule,
     Experts,
     Forward,
     HostBackend,
@@ -34,7 +36,10 @@ from lorikeet_kernels.interface import (
     Routing,
     SamplerOutput,
     SamplingMetadata,
+    StateShape,
     Update,
+    slot_bytes,
+    state_views,
 )
 from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Quantized
@@ -108,6 +113,12 @@ class ReferenceOps:
             _attend(chunk, q[index], k[index], v[index], angles[index] if angles else None, attention)
             for index, chunk in enumerate(self._chunks)
         ]
+
+    def convolve(self, x: Rows, convolution: Convolution) -> Rows:
+        return [_convolve(chunk, rows, convolution) for chunk, rows in zip(self._chunks, x, strict=True)]
+
+    def delta_rule(self, q: Rows, k: Rows, v: Rows, a: Rows, b: Rows, rule: DeltaRule) -> Rows:
+        return list(map(partial(_delta_rule, rule), self._chunks, q, k, v, a, b))
 
     def keep_outputs(self, x: Rows) -> Rows:
         return [rows[len(rows) - chunk.outputs :] for rows, chunk in zip(x, self._chunks, strict=True)]
@@ -253,6 +264,46 @@ def _attend(
     return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
 
 
+def _first_state(chunk: Chunk, states: Tensor) -> Tensor:
+    return states[chunk.state_slot].clone() if chunk.position else states.new_zeros(states.shape[1:])
+
+
+def _convolve(chunk: Chunk, x: Tensor, convolution: Convolution) -> Tensor:
+    inputs, taps = torch.cat([_first_state(chunk, convolution.state), x]), len(convolution.weight)
+    for count, slot in chunk.state_writes:
+        convolution.state[slot] = inputs[count : count + taps - 1]
+    y = torch.zeros_like(x) if convolution.bias is None else convolution.bias
+    for tap, weight in enumerate(convolution.weight):
+        y = y + weight * inputs[tap : tap + len(x)]
+    return torch.nn.functional.silu(y) if convolution.silu else y
+
+
+def _delta_rule(
+    rule: DeltaRule, chunk: Chunk, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor
+) -> Tensor:
+    heads = len(rule.rate)
+    state = _first_state(chunk, rule.state).unflatten(0, (heads, -1))
+    key_size = state.shape[1]
+
+    def unit(rows: Tensor) -> Tensor:
+        rows = rows.unflatten(1, (-1, key_size))
+        rows = rows * torch.rsqrt(rows.square().sum(dim=2, keepdim=True) + 1e-6)
+        return rows.repeat_interleave(heads // rows.shape[1], dim=1)[..., None]
+
+    q, k, v = unit(q) * key_size**-0.5, unit(k), v.unflatten(1, (heads, -1))
+    decay, beta = torch.exp(-rule.rate * torch.nn.functional.softplus(a + rule.bias)), b.sigmoid()
+    outputs = []
+    for token in range(len(v)):
+        state = state * decay[token, :, None, None]
+        delta = beta[token, :, None] * (v[token] - (k[token] * state).sum(dim=1))
+        state = state + k[token] * delta[:, None]
+        outputs.append((q[token] * state).sum(dim=1).flatten())
+        for count, slot in chunk.state_writes:
+            if count == token + 1:
+                rule.state[slot] = state.flatten(0, 1)
+    return torch.stack(outputs)
+
+
 def saturated(setting: float, lowest: float = _FLOAT32.min) -> float:
     """Clamp a setting to float32's range. A plain cast could give 0 or infinity, and then NaN scores."""
     return min(max(setting, lowest), _FLOAT32.max)
@@ -388,6 +439,9 @@ class ReferenceBackend(HostBackend[Matrix]):
         slots = blocks * BLOCK_SIZE
         size = (shape.layers, 2, slots, shape.heads, shape.head_size)
         return torch.empty(size, dtype=self._dtype, device=self._device)
+
+    def make_states(self, shapes: Sequence[StateShape], slots: int) -> list[Tensor]:
+        return state_views(torch.empty(slots, slot_bytes(shapes) // 4, device=self._device), shapes)
 
     def compile(
         self,

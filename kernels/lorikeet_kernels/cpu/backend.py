@@ -17,7 +17,10 @@ from lorikeet_kernels.interface import (
     HostBackend,
     SamplerOutput,
     SamplingMetadata,
+    StateShape,
     Update,
+    slot_bytes,
+    state_views,
 )
 from lorikeet_kernels.quantized import Quantized
 
@@ -100,6 +103,9 @@ class CpuBackend(HostBackend[_native.Matrix]):
 
     def make_cache(self, shape: CacheShape, blocks: int) -> _native.KvCache:
         return _native.KvCache(self._native_dtype, blocks, shape.layers, shape.heads, shape.head_size)
+
+    def make_states(self, shapes: Sequence[StateShape], slots: int) -> list[Tensor]:
+        return state_views(torch.from_numpy(_native.zeros(slots, slot_bytes(shapes) // 4)), shapes)
 
     def compile(
         self,

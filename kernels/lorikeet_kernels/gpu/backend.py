@@ -25,7 +25,10 @@ from lorikeet_kernels.interface import (
     PendingSamples,
     SamplerOutput,
     SamplingMetadata,
+    StateShape,
     Update,
+    slot_bytes,
+    state_views,
 )
 from lorikeet_kernels.quantized import Quantized
 
@@ -110,6 +113,11 @@ class GpuBackend:
     def make_cache(self, shape: CacheShape, blocks: int) -> Tensor:
         with self._device.current():
             return self._empty(shape.layers, 2, blocks * BLOCK_SIZE, shape.heads, shape.head_size)
+
+    def make_states(self, shapes: Sequence[StateShape], slots: int) -> list[Tensor]:
+        with self._device.current():
+            pool = torch.empty(slots, slot_bytes(shapes) // 4, device=self._device.torch_device)
+            return state_views(pool, shapes)
 
     def compile(
         self,
