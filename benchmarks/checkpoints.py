@@ -7,10 +7,11 @@ import shutil
 import string
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tqdm import tqdm
@@ -20,6 +21,7 @@ from benchmarks.workloads import Config, ModelFiles, Workload, adapter_names
 Shapes = dict[str, tuple[int, ...]]
 
 DEFAULT_WORK_DIR = Path(__file__).resolve().parents[1] / "build" / "benchmarks"
+MODEL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "model*.safetensors*"]
 LORA_RANK = 16
 WEIGHT_DEVIATION = 0.02
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
@@ -72,8 +74,7 @@ def prepare_files(workload: Workload, work_dir: Path, ranks: Sequence[int] = (LO
             with new_folder(model) as folder:
                 write_random_phi3(RANDOM_MODELS[workload.model], folder)
     else:
-        wanted = ["config.json", "generation_config.json", "tokenizer*.json", "model*.safetensors*"]
-        model = Path(snapshot_download(workload.model, allow_patterns=wanted))
+        model = download_model(workload.model)
 
     config = json.loads((model / "config.json").read_text())
     root = home / f"rank-{'-'.join(map(str, ranks))}"
@@ -84,6 +85,13 @@ def prepare_files(workload: Workload, work_dir: Path, ranks: Sequence[int] = (LO
         with new_folder(root / name) as folder:
             write_random_adapter(config, number, folder, ranks[number % len(ranks)])
     return ModelFiles(model, root, config)
+
+
+def download_model(repo: str) -> Path:
+    """The model's folder in the hub's cache. Files are fetched by name: some mirrors list no commits."""
+    names = [name for name in list_repo_files(repo) if any(fnmatch(name, each) for each in MODEL_FILES)]
+    paths = [hf_hub_download(repo, name) for name in names]
+    return Path(paths[0]).parent
 
 
 def model_config(model: str) -> Config:

@@ -9,10 +9,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.checkpoints import download_model
 from lorikeet_kernels.interface import Chunk
 from lorikeet_proto.shard_pb2 import Settings
 from lorikeet_server.runner.compiled_model import LoadedModel
@@ -22,8 +22,7 @@ WINDOW = 512  # tokens that are scored together, with nothing before them
 
 
 def folder_of(model: str) -> str:
-    wanted = ["*.json", "*model*.safetensors"]
-    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=wanted)
+    return model if Path(model).is_dir() else str(download_model(model))
 
 
 def load(folder: str, quantize: str) -> LoadedModel:

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from .support.models import SMOLLM2, write_toy, write_toy_adapter
 
@@ -21,8 +21,9 @@ def one_torch_thread():
 @pytest.fixture(scope="session")
 def smollm2():
     """Its folder in the hub's cache, where a server that is offline finds it by name too."""
-    wanted = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
-    return Path(snapshot_download(SMOLLM2, allow_patterns=wanted))
+    for name in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
+        hf_hub_download(SMOLLM2, name)
+    return Path(hf_hub_download(SMOLLM2, "model.safetensors")).parent
 
 
 @pytest.fixture(scope="session")
