@@ -51,7 +51,9 @@ class AttentionTrial:
         self._exact, self._q = exact.transpose(1, 2).flatten(0, 1), q.flatten(0, 1)
         self._out = torch.empty_like(self._q)
         blocks = torch.arange(sequences * length // BLOCK_SIZE, device=place)
-        self._context = Context(keys.flatten(0, 1), values.flatten(0, 1), blocks, size**-0.5, None, None)
+        self._context = Context(
+            keys.flatten(0, 1), values.flatten(0, 1), blocks, size**-0.5, None, None, None
+        )
         tiles = [
             (index * tokens + at, min(QUERY_TILE_TOKENS, tokens - at), length - tokens + at, first_block)
             for index, first_block in enumerate(range(0, len(blocks), length // BLOCK_SIZE))

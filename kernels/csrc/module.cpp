@@ -243,8 +243,8 @@ NB_MODULE(_native, module) {
       .def("rotary_angles", rotary_angles)
       .def("linear", &Program::linear, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg())
-      .def("attention", &Program::attention, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("attention", &Program::attention, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("keep_outputs", &Program::keep_outputs)
       .def("add", &Program::add)
       .def("hand_over", hand_over)

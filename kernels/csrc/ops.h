@@ -158,9 +158,10 @@ struct AttentionArgs {
   Rows out;
   KvLayer cache;
   float scale;
-  int window;  // keys that a token sees, its own included; 0 for all
-  float cap;   // for the scaled scores; 0 for none
-  Span<WorkItem> writes;
+  int window;              // keys that a token sees, its own included; 0 for all
+  float cap;               // for the scaled scores; 0 for none
+  const float* sinks;      // one for each query head, or null
+  Span<WorkItem> writes;   // none if the cache is only read
   Span<WorkItem> queries;  // counted in token * group + head within the group
   char* scratch;           // attention_scratch_bytes for each thread
 };

@@ -272,11 +272,14 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Act
   });
 }
 
-void Program::attention(int q, int k, int v, std::optional<int> angles, std::shared_ptr<KvCache> cache,
-                        int layer, float scale, int window, float cap, int out) {
+void Program::attention(int q, std::optional<std::pair<int, int>> kv, std::optional<int> angles,
+                        std::shared_ptr<KvCache> cache, int layer, float scale, int window, float cap,
+                        std::vector<float> sinks, int out) {
   KvLayer pages = cache->layer(layer);
   int kv_width = pages.heads * pages.head_size, group = greater(1, buffers_.at(q).rows.width / kv_width);
-  for (int buffer : {k, v}) expect_width(buffer, kv_width);
+  int k = kv ? kv->first : q, v = kv ? kv->second : q;
+  for (int buffer : {k, v}) expect_width(buffer, kv ? kv_width : group * kv_width);
+  require(sinks.empty() || int(sinks.size()) == group * pages.heads, "each query head needs one sink");
   for (int buffer : {q, out}) expect_width(buffer, group * kv_width);
   for (int buffer : {q, k, v, angles.value_or(q), out})
     require(!buffers_.at(buffer).outputs_only, "attention needs all rows");
@@ -294,9 +297,10 @@ void Program::attention(int q, int k, int v, std::optional<int> angles, std::sha
     char* scratch =
         machine_->scratch.reserve(machine_->pool.size() * attention_scratch_bytes(pages.head_size));
     machine_->kernels.attention(
-        machine_->pool, {buffers_[q].rows, buffers_[k].rows, buffers_[v].rows,
-                         angles ? buffers_[*angles].rows : Rows{}, buffers_[out].rows, cache->layer(layer),
-                         scale, window, cap, span(batch.writes), span(queries), scratch});
+        machine_->pool,
+        {buffers_[q].rows, buffers_[k].rows, buffers_[v].rows, angles ? buffers_[*angles].rows : Rows{},
+         buffers_[out].rows, cache->layer(layer), scale, window, cap, sinks.empty() ? nullptr : sinks.data(),
+         kv ? span(batch.writes) : Span<WorkItem>{}, span(queries), scratch});
   });
 }
 

@@ -51,8 +51,10 @@ class Program {
   void rotary_angles(std::vector<float> frequencies, int switch_length, float magnitude, int out);
   void linear(int x, std::optional<Norm> norm, Projection projection, Activation activation, Finish finish,
               std::vector<int> outs);
-  void attention(int q, int k, int v, std::optional<int> angles, std::shared_ptr<KvCache> cache, int layer,
-                 float scale, int window, float cap, int out);
+  // Without `kv`, the buffers of the keys and the values, the cache is only read. `sinks` may be empty.
+  void attention(int q, std::optional<std::pair<int, int>> kv, std::optional<int> angles,
+                 std::shared_ptr<KvCache> cache, int layer, float scale, int window, float cap,
+                 std::vector<float> sinks, int out);
   void keep_outputs(int x, int out);
   void add(int x, int out);
   // Lets the caller change a buffer between two ops, as an all-reduce does.

@@ -110,14 +110,14 @@ class Program:
     def attention(
         self,
         q: int,
-        k: int,
-        v: int,
+        kv: tuple[int, int] | None,
         angles: int | None,
         cache: KvCache,
         layer: int,
         scale: float,
         window: int,
         cap: float,
+        sinks: Sequence[float],
         out: int,
         /,
     ) -> None: ...

@@ -111,6 +111,8 @@ class Attention(Generic[Cache]):
     scale: float
     window: int | None  # the sliding window: how many keys a token sees, its own included
     cap: float | None = None  # the soft cap on the scaled scores
+    # From pack_vector: a logit for each query head, which joins the softmax unscaled and has no value.
+    sinks: Tensor | None = None
 
 
 class StateShape(NamedTuple):
@@ -279,8 +281,13 @@ class Ops(Protocol[Rows, Matrix, Cache]):
     def mix_experts(self, x: Rows, norm: Norm, logits: Rows, experts: Experts[Matrix]) -> Rows:
         """The weighted sum of each row's chosen experts on `norm(x)`, all-reduced. Lower experts win ties."""
 
-    def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows | None, attention: Attention[Cache]) -> Rows:
-        """Rotate q and k, write k and v to the cache, and attend causally over the cache."""
+    def attend(
+        self, q: Rows, k: Rows | None, v: Rows | None, angles: Rows | None, attention: Attention[Cache]
+    ) -> Rows:
+        """Rotate q and k, write k and v to the cache, and attend causally over the cache.
+
+        Without k and v nothing is written, and the queries read what an earlier op of the step has cached.
+        """
 
     def convolve(self, x: Rows, convolution: Convolution) -> Rows: ...
 

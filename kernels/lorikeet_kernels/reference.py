@@ -108,9 +108,11 @@ class ReferenceOps:
         mixed = map(partial(_mix_experts, experts), self.normalize(x, norm), logits, self._chunks)
         return self._reduced(list(mixed))
 
-    def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows | None, attention: Attention[Tensor]) -> Rows:
+    def attend(
+        self, q: Rows, k: Rows | None, v: Rows | None, angles: Rows | None, attention: Attention[Tensor]
+    ) -> Rows:
         return [
-            _attend(chunk, q[index], k[index], v[index], angles[index] if angles else None, attention)
+            _attend(chunk, q[index], attention, *(rows[index] if rows else None for rows in (k, v, angles)))
             for index, chunk in enumerate(self._chunks)
         ]
 
@@ -242,25 +244,35 @@ def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
 
 
 def _attend(
-    chunk: Chunk, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, attention: Attention[Tensor]
+    chunk: Chunk,
+    q: Tensor,
+    attention: Attention[Tensor],
+    k: Tensor | None,
+    v: Tensor | None,
+    angles: Tensor | None,
 ) -> Tensor:
     keys, values = attention.cache[attention.layer]  # each [slots, heads, size]
-    q, k, v = (rows.view(len(rows), -1, keys.shape[2]) for rows in (q, k, v))
+    by_head = len(q), -1, keys.shape[2]
+    q = q.view(by_head)
     # Blocks behind the window may have passed to other sequences.
     first = max(0, chunk.position + 1 - attention.window) if attention.window else 0
     seen = torch.arange(first, chunk.position + len(chunk.tokens))
     slots = torch.tensor(chunk.blocks)[seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
-    keys[slots[chunk.position - first :]] = _rotate(k, angles).to(keys.dtype)
-    values[slots[chunk.position - first :]] = v.to(values.dtype)
+    if k is not None and v is not None:
+        keys[slots[chunk.position - first :]] = _rotate(k.view(by_head), angles).to(keys.dtype)
+        values[slots[chunk.position - first :]] = v.view(by_head).to(values.dtype)
 
-    group = q.shape[1] // k.shape[1]
+    group = q.shape[1] // keys.shape[1]
     k, v = (stored[slots].float().repeat_interleave(group, dim=1) for stored in (keys, values))
     scores = torch.einsum("qhd,khd->hqk", _rotate(q, angles), k) * attention.scale
     if attention.cap:
         scores = activate(scores, Activation("cap", attention.cap))
     distance = _positions(chunk)[:, None] - seen
     hidden = (distance < 0) | (distance >= (attention.window or len(seen)))
-    weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=2)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if attention.sinks is not None:
+        scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, len(q), 1)], dim=2)
+    weights = scores.softmax(dim=2)[..., : len(seen)]
     return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
 
 

@@ -5,6 +5,8 @@ import torch
 
 from lorikeet_kernels.gpu.kernels import attention
 from tests.kernels.test_attention import (  # noqa: F401
+    test_a_head_of_512,
+    test_a_layer_that_shares_a_cache_reads_it_and_writes_nothing,
     test_blocks_behind_the_window_may_pass_to_a_poisoned_sequence,
     test_capped_scores,
 )
@@ -33,6 +35,12 @@ def test_windows(native, reference, window):
 @pytest.mark.parametrize("window", [None, 300])
 def test_a_long_context_is_split_along_the_keys(native, reference, window):
     Case([[511, 2], [1, 0], [1, 1]], size=16, kv_heads=1, group=1, window=window).check(native, reference)
+
+
+def test_a_sink_counts_once_among_the_splits(native, reference):
+    case = Case([[257], [1]], size=16, kv_heads=1, sinks=True)
+    case.sink_logits += 3  # to weigh about as much as all the keys
+    case.check(native, reference)
 
 
 def test_scores_too_large_for_a_plain_exponential(native, reference):

@@ -49,7 +49,13 @@ def dtype(request):
 
 @pytest.mark.parametrize(
     ("size", "options", "calls"),
-    [(32, {}, 2), (32, {"window": 1}, 2), (32, {"window": 5, "cap": 1.5}, 2), (12, {}, 0)],
+    [
+        (32, {}, 2),
+        (32, {"window": 1}, 2),
+        (32, {"window": 5, "cap": 1.5}, 2),
+        (12, {}, 0),
+        (16, {"sinks": True, "group": 2}, 0),
+    ],
 )
 def test_it_serves_the_steps_whose_prompts_are_whole(native, reference, device, dtype, size, options, calls):
     real = find_flash_attention(dtype) if device.torch_device.type == "cuda" else None

@@ -123,9 +123,9 @@ void check_attention(std::shared_ptr<Machine> machine, Dtype dtype) {
   for (int i = 0; i < 2 * kTokens; i++) angles.floats[i] = i % 2;
   Program program(machine);
   int out = program.add_buffer(q.width, false);
-  program.attention(embed(program, q, dtype), embed(program, k, dtype), embed(program, v, dtype),
+  program.attention(embed(program, q, dtype), std::pair{embed(program, k, dtype), embed(program, v, dtype)},
                     embed(program, angles, Dtype::float32), std::make_shared<KvCache>(dtype, 6, 1, 1, kHead),
-                    0, 2, kWindow, 0, out);
+                    0, 2, kWindow, 0, {}, out);
   std::vector<Vector> actual = run(program, out, nullptr);
   for (int token = 0; token < kTokens; token++) {
     for (int first : {0, kHead}) {

@@ -1,5 +1,7 @@
 """Paged attention against the reference."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -32,6 +34,28 @@ def test_head_sizes_and_partial_rotary(native, reference, size, pairs):
 
 def test_capped_scores(native, reference):
     Case([[20, 1], [1, 3]], kv_heads=1, sharpness=3, cap=2.0).check(native, reference)
+
+
+def test_sinks(native, reference):
+    Case([[20, 1], [1, 3]], sinks=True).check(native, reference)
+
+
+def test_a_sink_takes_its_share_from_equal_keys(reference):
+    case = Case([[5]], kv_heads=1, sinks=True)
+    case.k[:], case.v[:] = 0, 1
+    keys = torch.arange(1, 6)[:, None]
+    expected = (keys / (keys + math.e**case.sink_logits)).repeat_interleave(case.size, dim=1)
+    torch.testing.assert_close(case.run(reference), expected)
+
+
+def test_a_layer_that_shares_a_cache_reads_it_and_writes_nothing(native):
+    case = Case([[20, 1], [1, 3]], kv_heads=1)
+    writing, case.shared = case.run(native), True
+    assert_same_bits(case.run(native), writing)
+
+
+def test_a_head_of_512(native, reference):
+    Case([[18], [1]], size=512, kv_heads=1, group=1).check(native, reference)
 
 
 def test_a_head_wider_than_a_panel(native, reference):

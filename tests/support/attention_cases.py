@@ -25,6 +25,8 @@ class Case:
     window: int | None = None
     sharpness: float = 1.0  # the standard deviation of the scores
     cap: float | None = None
+    sinks: bool = False
+    shared: bool = False  # whether the result is that of a second op, which only reads the cache
 
     def __post_init__(self):
         self.lengths = [sum(counts) for counts in zip(*self.steps, strict=True)]
@@ -32,6 +34,7 @@ class Case:
         turns = torch.rand(tokens, self.pairs or self.size // 2) * math.tau
         self.q, self.k, self.v = (torch.randn(tokens, width * count) for count in (self.group, 1, 1))
         self.angles = torch.cat([turns.cos(), turns.sin()], dim=1)
+        self.sink_logits = 3 + 2 * torch.randn(self.kv_heads * self.group) if self.sinks else None
         # Each sequence also holds a block that it hasn't reached.
         needs = [math.ceil(length / BLOCK_SIZE) + 1 for length in self.lengths]
         self.blocks = [ids.tolist() for ids in torch.randperm(sum(needs)).split(needs)]
@@ -40,8 +43,14 @@ class Case:
         return rig.backend.make_cache(CacheShape(2, self.kv_heads, self.size), sum(map(len, self.blocks)))
 
     def compile(self, rig, cache, *inputs):
-        attention = Attention(cache, 1, self.sharpness / math.sqrt(self.size), self.window, self.cap)
-        return rig.compile(lambda ops, *rows: ops.attend(*rows, attention), *inputs, self.angles)
+        sinks = rig.backend.pack_vector(self.sink_logits) if self.sinks else None
+        attention = Attention(cache, 1, self.sharpness / math.sqrt(self.size), self.window, self.cap, sinks)
+
+        def forward(ops, q, k, v, angles):
+            out = ops.attend(q, k, v, angles, attention)
+            return ops.attend(q, None, None, angles, attention) if self.shared else out
+
+        return rig.compile(forward, *inputs, self.angles)
 
     def fill(self, rig, cache, value):
         step = self.compile(rig, cache, *(torch.full_like(x, value) for x in (self.q, self.k, self.v)))

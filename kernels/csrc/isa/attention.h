@@ -18,7 +18,7 @@ class Attention {
         cache_(args.cache),
         size_(cache_.head_size),
         width_(padded(size_)),
-        group_(args.q.width / args.k.width) {}
+        group_(args.q.width / (cache_.heads * size_)) {}
 
   void run(ThreadPool& pool) const {
     int heads = cache_.heads;
@@ -196,6 +196,9 @@ class Attention {
       prefetch_head<1>(args_.out[source] + column_of(row));
       // The start is finite, so that a tile of hidden keys weighs exp(-inf) and not exp(-inf + inf).
       softmax[row] = {Floats{}, -__FLT_MAX__, first_key(position), position};
+      if (!args_.sinks) continue;
+      softmax[row].max = __builtin_fmaxf(args_.sinks[column_of(row) / size_], -__FLT_MAX__);
+      softmax[row].total[0] = 1;
     }
 
     alignas(kLine) float scores[kQueryRows][kKeyTile];

@@ -84,19 +84,24 @@ class Recorder:
         return residual
 
     def attend(
-        self, q: Buffer, k: Buffer, v: Buffer, angles: Buffer | None, attention: Attention[_native.KvCache]
+        self,
+        q: Buffer,
+        k: Buffer | None,
+        v: Buffer | None,
+        angles: Buffer | None,
+        attention: Attention[_native.KvCache],
     ) -> Buffer:
         out = self._buffer(q.width, outputs_only=False)
         self._program.attention(
             q.number,
-            k.number,
-            v.number,
+            (k.number, v.number) if k and v else None,
             angles.number if angles else None,
             attention.cache,
             attention.layer,
             attention.scale,
             attention.window or 0,
             attention.cap or 0,
+            [] if attention.sinks is None else attention.sinks.tolist(),
             out.number,
         )
         return out

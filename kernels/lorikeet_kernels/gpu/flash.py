@@ -28,9 +28,10 @@ class FlashAttention:
     def outweighs_a_graph(batch: HostBatch) -> bool:
         return batch.longest_fresh_prompt >= _LONG_PROMPT
 
-    def suits(self, q: Tensor, batch: BatchMetadata) -> bool:
+    def suits(self, q: Tensor, context: Context, batch: BatchMetadata) -> bool:
         size = q.shape[2]
-        return batch.fresh_prefills is not None and size <= _LARGEST_HEAD and size % 8 == 0
+        has_kernel = size <= _LARGEST_HEAD and size % 8 == 0 and context.sinks is None
+        return has_kernel and batch.fresh_prefills is not None
 
     def attend_prefill(self, q: Tensor, context: Context, batch: BatchMetadata) -> Tensor:
         """Attend within each chunk. Decode rows get wrong results, which the caller overwrites."""

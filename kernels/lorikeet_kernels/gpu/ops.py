@@ -98,13 +98,22 @@ class GpuOps:
             rowwise.normalize(pending, post_norm, self._segments(x).owners)
         return replace(residual, values=residual.settled(), pending=pending)
 
-    def attend(self, q: Rows, k: Rows, v: Rows, angles: Rows | None, attention: Attention[Tensor]) -> Rows:
+    def attend(
+        self, q: Rows, k: Rows | None, v: Rows | None, angles: Rows | None, attention: Attention[Tensor]
+    ) -> Rows:
         batch, (keys, values) = self._batch, attention.cache[attention.layer]
         queries = rowwise.rotate_and_cache(
-            q.values, k.values, v.values, angles.values if angles else None, batch.slots, keys, values
+            q.values,
+            (k.values, v.values) if k and v else None,
+            angles.values if angles else None,
+            batch.slots,
+            keys,
+            values,
         )
-        context = Context(keys, values, batch.block_table, attention.scale, attention.window, attention.cap)
-        if self._flash and self._flash.suits(queries, batch):
+        context = Context(
+            keys, values, batch.block_table, attention.scale, attention.window, attention.cap, attention.sinks
+        )
+        if self._flash and self._flash.suits(queries, context, batch):
             out = self._flash.attend_prefill(queries, context, batch)
         else:
             out = torch.empty_like(queries)

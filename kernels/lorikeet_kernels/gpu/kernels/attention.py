@@ -21,6 +21,7 @@ from lorikeet_kernels.gpu.kernels.tiles import Tile
 
 _BLOCK_SIZE, _QUERY_TILE_FIELDS = tl.constexpr(BLOCK_SIZE), tl.constexpr(QUERY_TILE_FIELDS)
 _MIN_SPLIT_KEYS = tl.constexpr(256)
+_LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in base 2
 _MIN_SPLITS, _MAX_SPLITS = 2, 32
 # Several for each multiprocessor. A graph's table of tiles is mostly padding, so programs loop over it.
 _PROGRAMS = 4096
@@ -40,6 +41,7 @@ class Context:
     scale: float
     window: int | None
     cap: float | None
+    sinks: Tensor | None
 
 
 @triton.jit
@@ -65,6 +67,7 @@ def _attend(
     scale: tl.tensor,
     window: tl.tensor,
     cap: tl.tensor,
+    sinks: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
     size: tl.tensor,
@@ -109,6 +112,10 @@ def _attend(
             # The start is finite, so that a tile of hidden keys weighs exp(-inf) and not exp(-inf + inf).
             highest = tl.full([TOKENS * MEMBERS], -3e38, tl.float32)
             total = tl.zeros([TOKENS * MEMBERS], tl.float32)
+            if sinks is not None:  # A sink is one more key, which only the first split counts.
+                counted = live & (split == 0)
+                sink = tl.maximum(tl.load(sinks + head, counted, 0.0) * _LOG2_E, highest)
+                highest, total = tl.where(counted, sink, highest), tl.where(counted, 1.0, total)
 
             for start in range(first, end, KEYS):
                 key = start + tl.arange(0, KEYS)
@@ -223,9 +230,10 @@ def _launch(
     keys = min(max(_KEY_TILE_BYTES // (triton.next_power_of_2(size) * 2), _MIN_TILE), tile.width)
     _attend[(min(len(tiles), triton.cdiv(_PROGRAMS, head_programs * splits)), head_programs, splits)](
         *(q, context.keys, context.values, tiles, count, context.block_table, out, log_totals),
-        scale=context.scale * math.log2(math.e),
+        scale=context.scale * _LOG2_E.value,
         window=_window(context),
-        cap=context.cap * math.log2(math.e) if context.cap else None,
+        cap=context.cap * _LOG2_E.value if context.cap else None,
+        sinks=context.sinks,
         kv_heads=kv_heads,
         group=group,
         size=size,

@@ -155,7 +155,7 @@ def _move_heads(
         tl.store(target + rest, rounded(tl.load(source + rest, staying, 0.0).to(tl.float32), target), staying)
 
 
-@triton.jit(do_not_specialize=["rows", "heads", "kv_heads"])
+@triton.jit(do_not_specialize=["rows", "kv_rows", "heads", "kv_heads"])
 def _rotate_and_cache(
     q: tl.tensor,
     k: tl.tensor,
@@ -166,6 +166,7 @@ def _rotate_and_cache(
     keys: tl.tensor,
     values: tl.tensor,
     rows: tl.tensor,
+    kv_rows: tl.tensor,
     q_stride: tl.tensor,
     kv_stride: tl.tensor,
     heads: tl.tensor,
@@ -181,16 +182,21 @@ def _rotate_and_cache(
     _move_heads(source, target, row < rows, angles + row * 2 * PAIRS, PAIRS, SIZE, DIMS)
 
     row, head = (index // kv_heads).to(tl.int64), index % kv_heads
-    slot = tl.load(slots + row, row < rows, -1)
+    slot = tl.load(slots + row, row < kv_rows, -1)
     read, written = row * kv_stride + head * SIZE, (slot * kv_heads + head) * SIZE
     _move_heads(k + read, keys + written, slot >= 0, angles + row * 2 * PAIRS, PAIRS, SIZE, DIMS)
     _move_heads(v + read, values + written, slot >= 0, angles, 0, SIZE, DIMS)
 
 
 def rotate_and_cache(
-    q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, slots: Tensor, keys: Tensor, values: Tensor
+    q: Tensor,
+    kv: tuple[Tensor, Tensor] | None,
+    angles: Tensor | None,
+    slots: Tensor,
+    keys: Tensor,
+    values: Tensor,
 ) -> Tensor:
-    """Write the rotated k, and v, to each row's slot unless it is -1. Return the rotated q.
+    """Write the rotated k, and v, if given, to each row's slot unless it is -1. Return the rotated q.
 
     `keys` and `values` are [slots, KV heads, size], and the result is [rows, heads, size].
     """
@@ -198,8 +204,9 @@ def rotate_and_cache(
     rows, heads = len(q), q.shape[1] // size
     out = keys.new_empty(rows, heads, size)
     pairs, angles = (0, q) if angles is None else (angles.shape[1] // 2, angles)  # q is only a placeholder
+    k, v = kv or (q, q)
     _rotate_and_cache[(triton.cdiv(rows * heads, _HEAD_VECTORS),)](
-        *(q, k, v, angles, slots, out, keys, values, rows),
+        *(q, k, v, angles, slots, out, keys, values, rows, rows if kv else 0),
         q_stride=q.stride(0),
         kv_stride=k.stride(0),
         heads=heads,
