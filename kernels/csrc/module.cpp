@@ -208,7 +208,8 @@ NB_MODULE(_native, module) {
       .value("none", ActivationKind::none)
       .value("silu", ActivationKind::silu)
       .value("gelu", ActivationKind::gelu)
-      .value("cap", ActivationKind::cap);
+      .value("cap", ActivationKind::cap)
+      .value("sigmoid", ActivationKind::sigmoid);
 
   nb::class_<Activation>(module, "Activation").def(nb::init<ActivationKind, float>());
   nb::class_<Machine>(module, "Machine").def(nb::init<const std::string&, int>()).def("sample", sample);
@@ -247,6 +248,8 @@ NB_MODULE(_native, module) {
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("keep_outputs", &Program::keep_outputs)
       .def("add", &Program::add)
+      .def("copy", &Program::copy)
+      .def("multiply", &Program::multiply)
       .def("hand_over", hand_over)
       .def("run", run);
 }

@@ -71,7 +71,7 @@ struct Part {
 };
 
 // See Activation in interface.py.
-enum class ActivationKind { none, silu, gelu, cap };
+enum class ActivationKind { none, silu, gelu, cap, sigmoid };
 struct Activation {
   ActivationKind kind = ActivationKind::none;
   float limit = 1;
@@ -212,6 +212,7 @@ struct Kernels {
   const char* name;
   void (*embed)(ThreadPool&, const Matrix& table, const int32_t* tokens, float scale, const Rows& out);
   void (*linear)(ThreadPool&, const LinearArgs&);
+  void (*multiply)(ThreadPool&, const Rows& x, const Rows& gate, Activation);
   void (*attention)(ThreadPool&, const AttentionArgs&);
   void (*sample)(ThreadPool&, const SampleArgs&);
 };

@@ -324,6 +324,27 @@ void Program::add(int x, int out) {
   });
 }
 
+void Program::copy(int x, int first, float factor, int out) {
+  require(first >= 0 && first + buffers_.at(out).rows.width <= buffers_.at(x).rows.width,
+          "the columns are outside their buffer");
+  require(buffers_[x].outputs_only == buffers_[out].outputs_only, "the row counts differ");
+  ops_.push_back([=, this](const Batch&) {
+    Rows from = buffers_[x].rows, to = buffers_[out].rows;
+    machine_->pool.for_each(to.count, [&](int row, int) {
+      const float* source = from[row] + first;
+      std::transform(source, source + to.width, to[row], [=](float value) { return factor * value; });
+    });
+  });
+}
+
+void Program::multiply(int x, int gate, Activation activation) {
+  if (buffers_.at(gate).rows.width > 1) expect_width(x, buffers_[gate].rows.width);
+  require(buffers_.at(x).outputs_only == buffers_[gate].outputs_only, "the row counts differ");
+  ops_.push_back([=, this](const Batch&) {
+    machine_->kernels.multiply(machine_->pool, buffers_[x].rows, buffers_[gate].rows, activation);
+  });
+}
+
 void Program::call(std::function<void()> function) {
   ops_.push_back([=](const Batch&) { function(); });
 }

@@ -57,6 +57,10 @@ class Program {
                  std::vector<float> sinks, int out);
   void keep_outputs(int x, int out);
   void add(int x, int out);
+  // out = factor * x, from the column `first` on. The two may be one buffer.
+  void copy(int x, int first, float factor, int out);
+  // x *= activation(gate). The gate has the width of x, or one column.
+  void multiply(int x, int gate, Activation activation);
   // Lets the caller change a buffer between two ops, as an all-reduce does.
   void call(std::function<void()> function);
 

@@ -44,7 +44,8 @@ class Norm:
 
 @dataclass(frozen=True)
 class Activation:
-    kind: Literal["silu", "gelu", "cap"]  # GELU is the tanh form; a cap is `limit * tanh(x / limit)`
+    # GELU is the tanh form, and a cap is `limit * tanh(x / limit)`.
+    kind: Literal["none", "silu", "gelu", "sigmoid", "cap"]
     limit: float = 1.0
 
 
@@ -262,21 +263,33 @@ class Ops(Protocol[Rows, Matrix, Cache]):
     def normalize(self, x: Rows, norm: Norm) -> Rows:
         """Normalize each group of the norm's width in a row, such as each head. `x` may be overwritten."""
 
+    def add(self, x: Rows, y: Rows) -> Rows:
+        """`x + y`. `x` may be overwritten."""
+
+    def scale(self, x: Rows, factor: float) -> Rows:
+        """`x * factor`. `x` may be overwritten."""
+
+    def multiply(self, x: Rows, gate: Rows, activation: Activation) -> Rows:
+        """`x * activation(gate)`. The gate has the width of `x`, or one column. `x` may be overwritten."""
+
+    def columns(self, x: Rows, first: int, count: int) -> Rows:
+        """A copy of some columns of `x`."""
+
     def rotary_angles(self, rotary: Rotary) -> Rows:
         """The cosines, then the sines, of each token's position times each frequency."""
 
-    def linear(self, x: Rows, norm: Norm, projection: Projection[Matrix]) -> Sequence[Rows]:
-        """The output of each part of the projection, for the input `norm(x)`."""
+    def linear(self, x: Rows, norm: Norm | None, projection: Projection[Matrix]) -> Sequence[Rows]:
+        """The output of each part of the projection, for the input `norm(x)`, or `x` if there is no norm."""
 
     def linear_activation(
-        self, x: Rows, norm: Norm, projection: Projection[Matrix], activation: Activation
+        self, x: Rows, norm: Norm | None, projection: Projection[Matrix], activation: Activation
     ) -> Rows:
         """Like `linear`, but returns activation(first part), times the second part if there is one."""
 
     def linear_residual(
-        self, residual: Rows, x: Rows, projection: Projection[Matrix], post_norm: Norm | None = None
+        self, residual: Rows | None, x: Rows, projection: Projection[Matrix], post_norm: Norm | None = None
     ) -> Rows:
-        """`residual + post_norm(projection(x))`. The residual may be overwritten."""
+        """`residual + post_norm(projection(x))`, summed over the ranks. A residual may be overwritten."""
 
     def mix_experts(self, x: Rows, norm: Norm, logits: Rows, experts: Experts[Matrix]) -> Rows:
         """The weighted sum of each row's chosen experts on `norm(x)`, all-reduced. Lower experts win ties."""

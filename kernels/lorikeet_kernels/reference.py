@@ -83,26 +83,38 @@ class ReferenceOps:
 
         return list(map(normed, x, self._chunks))
 
+    def add(self, x: Rows, y: Rows) -> Rows:
+        return list(map(torch.add, x, y))
+
+    def scale(self, x: Rows, factor: float) -> Rows:
+        return [rows * factor for rows in x]
+
+    def multiply(self, x: Rows, gate: Rows, activation: Activation) -> Rows:
+        return [rows * activate(gates, activation) for rows, gates in zip(x, gate, strict=True)]
+
+    def columns(self, x: Rows, first: int, count: int) -> Rows:
+        return [rows[:, first : first + count].clone() for rows in x]
+
     def rotary_angles(self, rotary: Rotary) -> Rows:
         return [
             angles_of(rotary, _positions(chunk), torch.tensor(chunk.rotary_length)) for chunk in self._chunks
         ]
 
-    def linear(self, x: Rows, norm: Norm, projection: Projection[Matrix]) -> Sequence[Rows]:
-        return list(self._parts(self.normalize(x, norm), projection))
+    def linear(self, x: Rows, norm: Norm | None, projection: Projection[Matrix]) -> Sequence[Rows]:
+        return list(self._parts(self.normalize(x, norm) if norm else x, projection))
 
     def linear_activation(
-        self, x: Rows, norm: Norm, projection: Projection[Matrix], activation: Activation
+        self, x: Rows, norm: Norm | None, projection: Projection[Matrix], activation: Activation
     ) -> Rows:
         parts = zip(*self.linear(x, norm, projection), strict=True)
         return [activate(first, activation) * (others[0] if others else 1) for first, *others in parts]
 
     def linear_residual(
-        self, residual: Rows, x: Rows, projection: Projection[Matrix], post_norm: Norm | None = None
+        self, residual: Rows | None, x: Rows, projection: Projection[Matrix], post_norm: Norm | None = None
     ) -> Rows:
         (projected,) = map(self._reduced, self._parts(x, projection))
         projected = self.normalize(projected, post_norm) if post_norm else projected
-        return [old + new for old, new in zip(residual, projected, strict=True)]
+        return projected if residual is None else self.add(residual, projected)
 
     def mix_experts(self, x: Rows, norm: Norm, logits: Rows, experts: Experts[Matrix]) -> Rows:
         mixed = map(partial(_mix_experts, experts), self.normalize(x, norm), logits, self._chunks)
@@ -221,7 +233,9 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
         return activation.limit * torch.tanh(x / activation.limit)
     if activation.kind == "gelu":
         return torch.nn.functional.gelu(x, approximate="tanh")
-    return torch.nn.functional.silu(x)
+    if activation.kind == "sigmoid":
+        return torch.sigmoid(x)
+    return torch.nn.functional.silu(x) if activation.kind == "silu" else x
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:

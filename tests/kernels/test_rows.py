@@ -84,6 +84,30 @@ def test_a_layer_norm_and_each_activation(native, reference, activation):
     assert_within(run(reference), activate(normed, activation), tolerance)
 
 
+@pytest.mark.parametrize(("kind", "gates"), [("none", 21), ("silu", 21), ("sigmoid", 21), ("sigmoid", 1)])
+def test_the_element_wise_ops(native, reference, kind, gates):
+    x, y, activation = torch.randn(5, 21), 3 * torch.randn(5, 40), Activation(kind)
+
+    def forward(ops, x, y):
+        x = ops.multiply(ops.scale(x, 0.3), ops.columns(y, 3, gates), activation)
+        return ops.add(x, ops.columns(y, 19, 21))
+
+    expected = 0.3 * x * activate(y[:, 3 : 3 + gates], activation) + y[:, 19:]
+    for rig in (native, reference):
+        assert_within(rig.compile(forward, x, y)([chunk(range(5))]), expected, 256 * FLOAT32_ROUNDING)
+
+
+def test_a_linear_needs_neither_a_norm_nor_a_residual(native, reference):
+    x = torch.randn(5, 21).bfloat16().half().float()  # no back end rounds these
+    for rig in (native, reference):
+        flip, double = (rig.projection([weight]) for weight in (torch.eye(21).flip(0), 2 * torch.eye(21)))
+
+        def forward(ops, x, flip=flip, double=double):
+            return ops.linear_residual(None, ops.linear(x, None, flip)[0], double)
+
+        assert torch.equal(rig.compile(forward, x)([chunk(range(5))]).float(), 2 * x.flip(1))
+
+
 def test_keep_outputs_keeps_each_chunks_last_rows(native, reference):
     x = torch.randn(80, 21)
     for rig in (native, reference):

@@ -28,6 +28,15 @@ void linear(ThreadPool& pool, const LinearArgs& args) {
   Linear<Bf16>(args, pool.size()).run(pool);
 }
 
+void multiply(ThreadPool& pool, const Rows& x, const Rows& gate, Activation activation) {
+  pool.for_each(x.count, [&](int row, int) {
+    for (int i = 0; i < x.width; i += kLanes) {
+      Floats gates = gate.width == 1 ? splat(gate[row][0]) : load_masked(gate[row], i, x.width);
+      store(x[row] + i, load_masked(x[row], i, x.width) * activate(gates, activation));
+    }
+  });
+}
+
 void attention(ThreadPool& pool, const AttentionArgs& args) {
   if (args.cache.dtype == Dtype::float32) return Attention<float>(args).run(pool);
   Attention<Bf16>(args).run(pool);
@@ -44,6 +53,6 @@ void sample(ThreadPool& pool, const SampleArgs& args) {
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels{LORIKEET_NAME(LORIKEET_ISA), embed, linear, attention, sample};
+const Kernels kKernels{LORIKEET_NAME(LORIKEET_ISA), embed, linear, multiply, attention, sample};
 
 }  // namespace lorikeet::LORIKEET_ISA

@@ -12,6 +12,7 @@ LORIKEET_INLINE Floats activate(Floats x, Activation activation) {
   if (activation.kind == ActivationKind::none) return x;
   if (activation.kind == ActivationKind::cap) return capped(x, activation.limit);
   if (activation.kind == ActivationKind::silu) return times_sigmoid(x, x);
+  if (activation.kind == ActivationKind::sigmoid) return times_sigmoid(splat(1), x);
   return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));  // the factor is sqrt(8 / pi)
 }
 

@@ -40,25 +40,43 @@ class Recorder:
     def add_positions(self, x: Buffer, table: _native.Matrix) -> Buffer:
         rows = self._buffer(table.in_features, outputs_only=False)
         self._program.embed_positions(table, rows.number)
-        self._program.add(rows.number, x.number)
-        return x
+        return self.add(x, rows)
 
     def normalize(self, x: Buffer, norm: Norm) -> Buffer:
         self._program.normalize(x.number, _native_norm(norm))
         return x
+
+    def add(self, x: Buffer, y: Buffer) -> Buffer:
+        self._program.add(y.number, x.number)
+        return x
+
+    def scale(self, x: Buffer, factor: float) -> Buffer:
+        self._program.copy(x.number, 0, factor, x.number)
+        return x
+
+    def multiply(self, x: Buffer, gate: Buffer, activation: Activation) -> Buffer:
+        self._program.multiply(x.number, gate.number, _native_activation(activation))
+        return x
+
+    def columns(self, x: Buffer, first: int, count: int) -> Buffer:
+        out = self._buffer(count, x.outputs_only)
+        self._program.copy(x.number, first, 1, out.number)
+        return out
 
     def rotary_angles(self, rotary: Rotary) -> Buffer:
         out = self._buffer(2 * rotary.frequencies.shape[1], outputs_only=False)
         self._program.rotary_angles(rotary.frequencies.numpy(), rotary.switch, rotary.magnitude, out.number)
         return out
 
-    def linear(self, x: Buffer, norm: Norm, projection: Projection[_native.Matrix]) -> Sequence[Buffer]:
+    def linear(
+        self, x: Buffer, norm: Norm | None, projection: Projection[_native.Matrix]
+    ) -> Sequence[Buffer]:
         outs = [self._buffer(weight.out_features, x.outputs_only) for weight in projection.weights]
         self._linear(x, norm, projection, _native.Finish.store, outs)
         return outs
 
     def linear_activation(
-        self, x: Buffer, norm: Norm, projection: Projection[_native.Matrix], activation: Activation
+        self, x: Buffer, norm: Norm | None, projection: Projection[_native.Matrix], activation: Activation
     ) -> Buffer:
         out = self._buffer(projection.weights[0].out_features, x.outputs_only)
         finish = _native.Finish.store if len(projection.weights) == 1 else _native.Finish.gate
@@ -67,21 +85,20 @@ class Recorder:
 
     def linear_residual(
         self,
-        residual: Buffer,
+        residual: Buffer | None,
         x: Buffer,
         projection: Projection[_native.Matrix],
         post_norm: Norm | None = None,
     ) -> Buffer:
-        if self._all_reduce is None and post_norm is None:
+        if residual and self._all_reduce is None and post_norm is None:
             self._linear(x, None, projection, _native.Finish.add, [residual])
             return residual
-        part = self._buffer(residual.width, residual.outputs_only)
+        part = self._buffer(projection.weights[0].out_features, x.outputs_only)
         self._linear(x, None, projection, _native.Finish.store, [part])
         self._reduce(part)
         if post_norm:
             self.normalize(part, post_norm)
-        self._program.add(part.number, residual.number)
-        return residual
+        return self.add(residual, part) if residual else part
 
     def attend(
         self,
@@ -127,13 +144,12 @@ class Recorder:
         outs: Sequence[Buffer],
         activation: Activation | None = None,
     ) -> None:
-        kind, limit = (activation.kind, activation.limit) if activation else ("none", 1)
         biases = [[] if bias is None else bias.tolist() for bias in projection.biases]
         self._program.linear(
             x.number,
             _native_norm(norm) if norm else None,
             _native.Projection(projection.site, projection.weights, biases),
-            _native.Activation(_native.ActivationKind[kind], limit),
+            _native_activation(activation or Activation("none")),
             finish,
             [out.number for out in outs],
         )
@@ -145,6 +161,10 @@ class Recorder:
         buffer = Buffer(number, width, outputs_only)
         weakref.finalize(buffer, unused.append, number)
         return buffer
+
+
+def _native_activation(activation: Activation) -> _native.Activation:
+    return _native.Activation(_native.ActivationKind[activation.kind], activation.limit)
 
 
 def _native_norm(norm: Norm) -> _native.Norm:

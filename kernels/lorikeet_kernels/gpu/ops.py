@@ -76,26 +76,42 @@ class GpuOps:
         rowwise.normalize(x.settled(), norm, self._segments(x).owners)
         return x
 
+    def add(self, x: Rows, y: Rows) -> Rows:
+        x.settled().add_(y.settled())
+        return x
+
+    def scale(self, x: Rows, factor: float) -> Rows:
+        x.settled().mul_(factor)
+        return x
+
+    def multiply(self, x: Rows, gate: Rows, activation: Activation) -> Rows:
+        return Rows(rowwise.activate(gate.settled(), activation, x.settled()), x.outputs_only)
+
+    def columns(self, x: Rows, first: int, count: int) -> Rows:
+        columns = x.settled()[:, first : first + count]
+        return Rows(columns.clone(memory_format=torch.contiguous_format), x.outputs_only)
+
     def rotary_angles(self, rotary: Rotary) -> Rows:
         return Rows(angles_of(rotary, self._batch.positions, self._batch.rotary_lengths))
 
-    def linear(self, x: Rows, norm: Norm, projection: Projection[Matrix]) -> Sequence[Rows]:
+    def linear(self, x: Rows, norm: Norm | None, projection: Projection[Matrix]) -> Sequence[Rows]:
         parts = torch.split(self._normed_product(x, norm, projection), _out_features(projection), dim=1)
         return [Rows(part, x.outputs_only) for part in parts]
 
     def linear_activation(
-        self, x: Rows, norm: Norm, projection: Projection[Matrix], activation: Activation
+        self, x: Rows, norm: Norm | None, projection: Projection[Matrix], activation: Activation
     ) -> Rows:
-        product = self._normed_product(x, norm, projection)
-        return Rows(rowwise.activate(product, activation, len(projection.weights)), x.outputs_only)
+        first, *others = (part.values for part in self.linear(x, norm, projection))
+        return Rows(rowwise.activate(first, activation, *others), x.outputs_only)
 
     def linear_residual(
-        self, residual: Rows, x: Rows, projection: Projection[Matrix], post_norm: Norm | None = None
+        self, residual: Rows | None, x: Rows, projection: Projection[Matrix], post_norm: Norm | None = None
     ) -> Rows:
-        inputs = x.settled().to(projection.weights[0].fused.dtype)
-        pending = self._reduced(self._product(inputs, self._segments(x), projection))
+        pending = self._reduced(self._normed_product(x, None, projection))
         if post_norm:
             rowwise.normalize(pending, post_norm, self._segments(x).owners)
+        if residual is None:
+            return Rows(pending, x.outputs_only)
         return replace(residual, values=residual.settled(), pending=pending)
 
     def attend(
@@ -131,8 +147,10 @@ class GpuOps:
     def keep_outputs(self, x: Rows) -> Rows:
         return Rows(x.settled().index_select(0, self._batch.output_rows), outputs_only=True)
 
-    def _normed_product(self, x: Rows, norm: Norm, projection: Projection[Matrix]) -> Tensor:
+    def _normed_product(self, x: Rows, norm: Norm | None, projection: Projection[Matrix]) -> Tensor:
         dtype = projection.weights[0].fused.dtype
+        if norm is None:
+            return self._product(x.settled().to(dtype).contiguous(), self._segments(x), projection)
         normed = rowwise.add_norm(x.values, x.pending, norm, self._segments(x).owners, dtype)
         x.pending = None
         return self._product(normed, self._segments(x), projection)

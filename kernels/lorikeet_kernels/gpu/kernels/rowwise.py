@@ -99,33 +99,40 @@ def _launch_norm(x: Tensor, pending: Tensor | None, norm: Norm, owners: Tensor, 
 
 @triton.jit
 def _activate(
-    parts: tl.tensor,
+    gates: tl.tensor,
+    factors: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
+    gate_stride: tl.tensor,
+    factor_stride: tl.tensor,
     limit: tl.tensor,
     KIND: tl.constexpr,
-    PARTS: tl.constexpr,
+    ONE_GATE: tl.constexpr,  # for a whole row
     BLOCK: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    first, inside = parts + row * PARTS * width + column, column < width
-    x = tl.load(first, inside, 0.0).to(tl.float32)
+    inside = column < width
+    x = tl.load(gates + row * gate_stride + column * (0 if ONE_GATE else 1), inside, 0.0).to(tl.float32)
     if KIND == "cap":
         x = capped(x, limit)
     elif KIND == "gelu":
         x = x / (1 + tl.exp(-1.59576912 * (x + 0.044715 * x * x * x)))  # the factor is sqrt(8 / pi)
-    else:
+    elif KIND == "silu":
         x = x / (1 + tl.exp(-x))
-    if PARTS == 2:
-        x *= tl.load(first + width, inside, 0.0).to(tl.float32)
+    elif KIND == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    if factors is not None:
+        x *= tl.load(factors + row * factor_stride + column, inside, 0.0).to(tl.float32)
     tl.store(out + row * width + column, rounded(x, out), inside)
 
 
-def activate(parts: Tensor, activation: Activation, count: int) -> Tensor:
-    """The first part's activation, times any second part. The rows are contiguous and hold `count` parts."""
-    out = parts.new_empty(len(parts), parts.shape[1] // count)
-    _activate[(len(out), triton.cdiv(out.shape[1], _ELEMENTS))](
-        parts, out, out.shape[1], float(activation.limit), activation.kind, count, _ELEMENTS
+def activate(gates: Tensor, activation: Activation, factors: Tensor | None = None) -> Tensor:
+    """`activation(gates) * factors`, in contiguous rows. With factors, one gate may serve a whole row."""
+    like = gates if factors is None else factors
+    out, width = like.new_empty(like.shape), like.shape[1]
+    _activate[(len(out), triton.cdiv(width, _ELEMENTS))](
+        *(gates, factors, out, width, gates.stride(0), like.stride(0), float(activation.limit)),
+        *(activation.kind, gates.shape[1] < width, _ELEMENTS),
     )
     return out
 
