@@ -29,6 +29,7 @@ from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.modules import checkpoint_shapes, modules_of
 from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec, ProjectionSpec
 from lorikeet_server.model.weight_names import WeightNames
+from lorikeet_server.model.wrappers import is_in_tower
 
 logger = logging.getLogger(__name__)
 
@@ -168,7 +169,7 @@ def _check_tensors(files: Mapping[str, WeightsFile], shapes: Mapping[str, tuple[
 def _check_leftovers(tensors: list[str], weight_names: WeightNames) -> None:
     # Inside the model, a spare tensor means other mathematics. Beside it, it is something like a value head.
     inside = {path.split(".")[0] for path in (weight_names.layers, weight_names.head)}
-    names = [name for name in tensors if not name.endswith(BUFFERS)]
+    names = [name for name in tensors if not name.endswith(BUFFERS) and not is_in_tower(name)]
     for name in names:
         if name.split(".")[0] in inside:
             raise RefusalError(

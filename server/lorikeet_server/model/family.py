@@ -1,12 +1,17 @@
-"""Model families, as data. docs/reference/models.md says how to add one."""
+"""What a model family is made of. docs/internals/development.md says how to add one to `families/`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from lorikeet_server.checkpoint.fields import Count, Fraction, Index, Length, Limit, Positive
 from lorikeet_server.model import weight_names as names
 from lorikeet_server.model.weight_names import WeightNames
+
+if TYPE_CHECKING:
+    from lorikeet_server.model.spec import LayerSpec
+
+SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,10 @@ class CommonConfig:
 
 @dataclass(frozen=True)
 class ModelConfig(CommonConfig):
-    """Adds the fields that only some families read. With these defaults they change nothing."""
+    """Adds the fields that only some families read. With these defaults they change nothing.
+
+    A family with further fields declares them in a subclass, with transformers' defaults.
+    """
 
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
@@ -42,7 +50,7 @@ class ModelConfig(CommonConfig):
     use_sliding_window: bool = True
     max_window_layers: Index = 0
     sliding_window_pattern: Count | None = None
-    layer_types: tuple[Literal["sliding_attention", "full_attention"], ...] | None = None
+    layer_types: tuple[str, ...] | None = None
     attention_bias: bool = False
     mlp_bias: bool = False
     qk_layernorm: bool = False
@@ -51,6 +59,15 @@ class ModelConfig(CommonConfig):
     scale_attn_by_inverse_layer_idx: bool = False
     attn_logit_softcapping: Positive | None = None
     final_logit_softcapping: Positive | None = None
+
+    def layer_type(self, index: int) -> str:
+        if self.layer_types:
+            return self.layer_types[index]
+        pattern = self.sliding_window_pattern
+        return FULL if index < self.max_window_layers or (pattern and (index + 1) % pattern == 0) else SLIDING
+
+    def head_size(self, layer_type: str) -> int:
+        return self.head_dim or max(1, self.hidden_size // self.num_attention_heads)
 
 
 @dataclass(frozen=True)
@@ -62,6 +79,11 @@ class Family:
     # A field's names in config.json, if it has others. The first that is present counts.
     spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     adapter_names: tuple[WeightNames, ...] = (names.LLAMA, names.PHI_3)  # of other families whose LoRAs fit
+    config: type[ModelConfig] = ModelConfig  # every field that a subclass adds is read
+    layer_types: tuple[str, ...] = (SLIDING, FULL)  # the values that config.json's `layer_types` may have
+    # Makes a layer's spec from the parsed config, the layer's index, and the usual layer: attention and an
+    # MLP as ModelConfig describes them. It may raise RefusalError.
+    layer: Callable[[Any, int, "LayerSpec"], "LayerSpec"] = lambda config, index, usual: usual
     # A layer's norms: "attention" and "mlp" before those parts, "after_attention" and "after_mlp" after them.
     norms: tuple[str, ...] = ("attention", "mlp")
     parallel: bool = False  # see LayerSpec
@@ -73,7 +95,7 @@ class Family:
     scales_embedding: bool = False  # by the square root of the hidden size
 
 
-def _sizes(
+def sizes(
     vocab: int, hidden: int, inner: int | None, layers: int, heads: int, context: int
 ) -> dict[str, object]:
     return {
@@ -86,125 +108,4 @@ def _sizes(
     }
 
 
-_GROUPED = {"num_key_value_heads": None, "head_dim": None}
-_QWEN = _sizes(151936, 4096, 22016, 32, 32, 32768) | {
-    "num_key_value_heads": 32,
-    "head_dim": None,
-    "use_sliding_window": False,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
-    "layer_types": None,
-}
-_GEMMA = _sizes(256000, 2304, 9216, 26, 8, 8192) | {
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "pad_token_id": 0,
-    "hidden_act": "gelu_pytorch_tanh",
-    "tie_word_embeddings": True,
-    "attention_bias": False,
-    "query_pre_attn_scalar": 256,
-    "sliding_window": 4096,
-    "layer_types": None,
-}
-_GEMMA_2 = Family(
-    (names.GEMMA,),
-    _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
-    fixed={"sliding_window_pattern": 2},
-    spellings={"hidden_act": ("hidden_activation",)},
-    norms=("attention", "after_attention", "mlp", "after_mlp"),
-    norm_offset=1.0,
-    scales_embedding=True,
-)
-_GPT_2_SPELLINGS = {
-    "hidden_size": ("hidden_size", "n_embd"),
-    "intermediate_size": ("n_inner",),
-    "num_hidden_layers": ("num_hidden_layers", "n_layer"),
-    "num_attention_heads": ("num_attention_heads", "n_head"),
-    "max_position_embeddings": ("max_position_embeddings", "n_positions"),
-    "rms_norm_eps": ("layer_norm_epsilon",),
-    "hidden_act": ("activation_function",),
-}
-_GPT_2_LIKE = {"hidden_act": "gelu_new", "rms_norm_eps": 1e-5}
-_LAYER = ("q", "k", "v", "o", "up", "down")
-_PHI = Family(
-    names.PHI,
-    _sizes(51200, 2048, 8192, 24, 32, 2048)
-    | _GROUPED
-    | _GPT_2_LIKE
-    | {"partial_rotary_factor": 0.5, "qk_layernorm": False},
-    spellings={"rms_norm_eps": ("layer_norm_eps",)},
-    adapter_names=(),
-    norms=("attention",),
-    parallel=True,
-    gated_mlp=False,
-    biased=(*_LAYER, "head"),
-    layer_norm=True,
-)
-_OLD_PHI = replace(
-    _PHI,
-    defaults=_sizes(50304, 1024, None, 20, 16, 2048)
-    | _GPT_2_LIKE
-    | {"num_key_value_heads": None, "rotary_dim": 32},
-    spellings=_GPT_2_SPELLINGS | {"num_key_value_heads": ("n_head_kv",)},
-)
-
-FAMILIES = {
-    "phi3": Family(
-        (names.PHI_3,),
-        _sizes(32064, 3072, 8192, 32, 32, 4096)
-        | _GROUPED
-        | {
-            "rms_norm_eps": 1e-5,
-            "pad_token_id": 32000,
-            "sliding_window": None,
-            "partial_rotary_factor": None,
-            "original_max_position_embeddings": 4096,
-        },
-    ),
-    "phi": _PHI,
-    "phi-msft": _OLD_PHI,
-    "mixformer-sequential": _OLD_PHI,
-    "llama": Family(
-        (names.LLAMA,),
-        _sizes(32000, 4096, 11008, 32, 32, 2048) | _GROUPED | {"attention_bias": False, "mlp_bias": False},
-    ),
-    "mistral": Family(
-        (names.LLAMA,),
-        _sizes(32000, 4096, 14336, 32, 32, 131072)
-        | _GROUPED
-        | {"num_key_value_heads": 8, "sliding_window": 4096, "layer_types": None},
-    ),
-    "qwen2": Family((names.LLAMA,), _QWEN, biased=("q", "k", "v")),
-    "qwen3": Family(
-        (names.LLAMA,), _QWEN | {"head_dim": 128, "attention_bias": False}, fixed={"qk_layernorm": True}
-    ),
-    "gemma2": _GEMMA_2,
-    "gemma3_text": replace(
-        _GEMMA_2,
-        defaults=_GEMMA
-        | _sizes(262208, 2304, 9216, 26, 8, 131072)
-        | {
-            "final_logit_softcapping": None,
-            "sliding_window_pattern": 6,
-            "rope_theta": 1e6,
-            "rope_local_base_freq": 1e4,
-        },
-        fixed={"qk_layernorm": True},
-    ),
-    "gpt2": Family(
-        names.GPT_2,
-        _sizes(50257, 768, None, 12, 12, 1024)
-        | _GPT_2_LIKE
-        | {
-            "tie_word_embeddings": True,
-            "scale_attn_weights": True,
-            "scale_attn_by_inverse_layer_idx": False,
-        },
-        spellings=_GPT_2_SPELLINGS,
-        adapter_names=(),
-        gated_mlp=False,
-        biased=_LAYER,
-        learned_positions=True,
-        layer_norm=True,
-    ),
-}
+GROUPED = {"num_key_value_heads": None, "head_dim": None}

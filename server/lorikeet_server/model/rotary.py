@@ -10,7 +10,7 @@ from torch import Tensor
 from lorikeet_server.checkpoint.fields import Fraction, Length, Positive, parse_fields
 from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.families import ModelConfig
+from lorikeet_server.model.family import ModelConfig
 
 # The kinds of scaling, and the fields that each must have.
 _KINDS = {
@@ -112,11 +112,13 @@ def read_rotary(block: object, config: ModelConfig, theta: float, head_size: int
 def _kind_of(block: object) -> str:
     kind = block
     if isinstance(block, dict):
-        plain = set(block) <= {"rope_theta", "partial_rotary_factor"}
+        plain = set(block) <= {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
         kind = block.get("rope_type") or block.get("type") or ("default" if plain else block)
         # Phi-3's first code had both these names for LongRoPE. Its `yarn` is not that of other models.
         if kind == "su" or (kind == "yarn" and "short_factor" in block):
             return "longrope"
+        if kind == "mrope" and "mrope_section" in block:  # its three positions are equal for text
+            return "default"
         if isinstance(kind, str) and kind in _KINDS:
             return kind
     raise RefusalError(

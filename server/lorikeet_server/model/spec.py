@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from lorikeet_server.checkpoint.quantization.config import QuantizationConfig
-from lorikeet_server.model.families import Family
+from lorikeet_server.model.family import Family
 from lorikeet_server.model.rotary import RotarySpec
 
 

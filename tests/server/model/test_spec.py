@@ -123,7 +123,7 @@ def test_a_config_may_say_that_no_token_pads(tmp_path, pad):
     [
         ({"model_type": "falcon"}, "falcon.*phi3, phi,"),
         ({"model_type": "phi-msft", "num_local_experts": 4}, "mixture of experts"),
-        ({"model_type": "gemma3", "vision_config": {"image_size": 1}}, "gemma3.*vision"),
+        ({"model_type": "llama", "vision_config": {"image_size": 1}}, "llama.*vision"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "encoder"),
         ({"model_type": "gpt2", "n_embd": "wide"}, "n_embd"),
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types"),

@@ -1,0 +1,11 @@
+"""The model families, by `model_type`. Each module has its own table of them."""
+
+from lorikeet_server.model.families import gemma, gpt2, llama, phi
+from lorikeet_server.model.family import Family
+
+FAMILIES: dict[str, Family] = {
+    **phi.FAMILIES,
+    **llama.FAMILIES,
+    **gemma.FAMILIES,
+    **gpt2.FAMILIES,
+}
