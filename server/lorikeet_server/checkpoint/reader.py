@@ -27,7 +27,7 @@ from lorikeet_server.checkpoint.weight_files import (
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.modules import checkpoint_shapes, modules_of
-from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec, ProjectionSpec
+from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec, ProjectionSpec, TensorSpec
 from lorikeet_server.model.weight_names import WeightNames
 from lorikeet_server.model.wrappers import is_in_tower
 
@@ -84,6 +84,11 @@ class Checkpoint:
         if kind == "weight" and module.transposed:
             return module.select(member, outputs, lambda rows: file.read(name, inputs, rows).T)
         return module.select(member, outputs, lambda rows: file.read(name, rows, inputs))
+
+    def read_tensor(self, layer: int, tensor: TensorSpec, partition: Partition) -> Tensor:
+        name = self._names.tensor(layer, tensor.name)
+        whole = self._files[name].read(name, ALL, ALL)
+        return whole.chunk(partition.world_size)[partition.rank] if tensor.split else whole
 
     def read_positions(self) -> Tensor:
         name = f"{self._names.positions}.weight"

@@ -81,6 +81,8 @@ def checkpoint_shapes(spec: ModelSpec, names: WeightNames) -> dict[str, tuple[in
     """The tensors of an unquantised checkpoint. It lists the embedding and the head even if tied."""
     modules = modules_of(spec, names)
     shapes = {f"{path}.{kind}": shape for path in modules for kind, shape in modules[path].shapes().items()}
+    for index, layer in enumerate(spec.layers):
+        shapes |= {names.tensor(index, each.name): each.shape for each in layer.tensors}
     if spec.family.learned_positions:
         shapes[f"{names.positions}.weight"] = spec.context_length, spec.hidden_size
     return shapes

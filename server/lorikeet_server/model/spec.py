@@ -4,6 +4,7 @@ Loading, tensor parallelism, adapter placement, memory sizing and the cost of a 
 """
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -41,6 +42,15 @@ class NormSpec:
     bias: bool  # LayerNorm has one, and RMSNorm has none
     layer: int | None
     site: int
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A small tensor in a layer that is no linear layer's or norm's. No adapter can change it."""
+
+    name: str  # its role, as in "sinks"
+    shape: tuple[int, ...]
+    split: bool = False  # the ranks share its first dimension evenly; otherwise each holds all of it
 
 
 ProjectionSpec = tuple[LinearSpec, ...]  # linear layers that read the same input, and run as one matmul
@@ -98,6 +108,7 @@ class LayerSpec:
     feed_forward: MlpSpec
     norms: tuple[str, ...]  # on the residual stream; see Family.norms
     parallel: bool  # the mixer and the feed-forward part read the same normalised input
+    tensors: tuple[TensorSpec, ...] = ()
 
     @property
     def cache(self) -> KvSpec:
@@ -178,4 +189,5 @@ class ModelSpec:
         linears = sum(each.size + each.bias * each.out_features for each in self.linears.values())
         norms = sum(each.width * (1 + each.bias) for each in self.norms.values())
         positions = self.family.learned_positions * self.context_length * self.hidden_size
-        return linears + norms + positions - self.tied_head * self.head.size
+        tensors = sum(math.prod(each.shape) for layer in self.layers for each in layer.tensors)
+        return linears + norms + positions + tensors - self.tied_head * self.head.size

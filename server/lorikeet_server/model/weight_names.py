@@ -4,7 +4,7 @@ A map holds only names. Which of those modules a model has is up to its spec.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,15 @@ class WeightNames:
     final_norm: str
     head: str = "lm_head"
     positions: str = ""  # the table of learned positions
+    tensors: Mapping[str, str] = field(
+        default_factory=dict
+    )  # a TensorSpec's role -> its whole name in a layer
     first_layer: int = 0
     transposed: bool = False  # the layers' weights are [in_features, out_features]
     interleaved: bool = False  # a fused q, k and v alternate head by head
+
+    def tensor(self, layer: int, role: str) -> str:
+        return f"{self.layers}.{self.first_layer + layer}.{self.tensors[role]}"
 
 
 def _modules(pattern: str, *linears: str) -> dict[str, tuple[str, ...]]:

@@ -21,6 +21,7 @@ class LayerWeights:
 
     norms: dict[str, Norm] = field(default_factory=dict)
     projections: dict[str, Projection[Any]] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,11 @@ def load_weights(
     for norm in spec.norms.values():
         if norm.layer is not None:
             layers[norm.layer].norms[norm.name] = load_norm(norm)
+    for index, layer in enumerate(spec.layers):
+        for each in layer.tensors:
+            layers[index].tensors[each.name] = backend.pack_vector(
+                checkpoint.read_tensor(index, each, partition)
+            )
     return Weights(
         embedding=embedding,
         positions=positions,
