@@ -9,7 +9,7 @@ if(NOT CMAKE_CXX_COMPILER)
 endif()
 enable_language(CXX)
 
-option(LORIKEET_CHECKED "Build for testing: sanitizers, and emulated AVX-512 variants" OFF)
+option(LORIKEET_CHECKED "Build for testing: sanitizers, and emulated AVX-512 and AMX variants" OFF)
 option(LORIKEET_BINDINGS "Build the Python module; off to cross-compile the kernels alone" ON)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -48,12 +48,22 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES
   add_variant(avx2 ${AVX2})
   add_variant(avx512 ${AVX512})
   add_variant(avx512_vnni ${AVX512} -mavx512vnni)
-  add_variant(avx512_bf16 ${AVX512} -mavx512vnni -mavx512bf16 -DLORIKEET_BF16_DOT)
+  set(AVX512_BF16 ${AVX512} -mavx512vnni -mavx512bf16 -DLORIKEET_BF16_DOT)
+  add_variant(avx512_bf16 ${AVX512_BF16})
   if(LORIKEET_CHECKED)
     # AVX-512's tiles and rounding in plain instructions, so that they are tested on any processor.
     set(EMULATED -DLORIKEET_EMULATED -mfma -Wno-psabi)
     add_variant(avx512_emulated ${EMULATED})
     add_variant(avx512_bf16_emulated ${EMULATED} -DLORIKEET_BF16_DOT)
+    # This stands in for AMX even where the processor has it, since the sanitizer can't see a tile's reads.
+    add_variant(amx_emulated ${EMULATED} -DLORIKEET_BF16_DOT -DLORIKEET_AMX)
+  elseif(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    include(CheckCXXSourceCompiles)
+    check_cxx_source_compiles("int main() { asm(\"tdpbf16ps %tmm2, %tmm1, %tmm0\"); }" LORIKEET_ASSEMBLES_AMX)
+    if(LORIKEET_ASSEMBLES_AMX)
+      target_compile_definitions(core PRIVATE LORIKEET_AMX_VARIANT)
+      add_variant(amx ${AVX512_BF16} -DLORIKEET_AMX)
+    endif()
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # On macOS the portable build has the dot product already.

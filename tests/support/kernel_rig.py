@@ -29,7 +29,8 @@ class Rig:
     def native(cls, variant, dtype, threads=2):
         from lorikeet_kernels.cpu.backend import CpuBackend  # the GPU's tests need no native build
 
-        rounding = BFLOAT16_ROUNDING if "bf16" in variant and dtype == torch.bfloat16 else 0
+        rounds = dtype == torch.bfloat16 and ("bf16" in variant or "amx" in variant)
+        rounding = BFLOAT16_ROUNDING if rounds else 0
         return cls(CpuBackend(dtype, threads, variant), CpuBackend(torch.float32, 1, variant), rounding)
 
     @classmethod

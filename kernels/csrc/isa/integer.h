@@ -105,6 +105,18 @@ LORIKEET_INLINE Floats as_floats(Ints values) { return __builtin_convertvector(v
 LORIKEET_INLINE Floats scales_of(Words words) { return Floats(words & 0xffffff00); }
 LORIKEET_INLINE Ints zeros_of(Words words) { return Ints(words & 255); }
 
+// Turns the integers in `out` into floats.
+LORIKEET_INLINE void scale_byte_sums(ByteRows x, int rows, const char* const* strips, int count, Sums out) {
+  for (int v = 0; v < count * kPerStrip; v++) {
+    Words words = load<Words>(vector_in(strips, 0, v));
+    for (int r = 0; r < rows; r++) {
+      Rounding rounding = load<Rounding>(x.from(r).data);
+      Ints sum = load<Ints>(out.at(r, v)) - (zeros_of(words) - kCodeOffset) * int(rounding.total);
+      store(out.at(r, v), as_floats(sum) * (scales_of(words) * rounding.scale));
+    }
+  }
+}
+
 // The sum over all inputs is an exact integer, whatever its order.
 template <int kRows, int kStrips>
 void multiply_tile(ByteRows x, const Panel& panel, int strip, Sums out, Prefetcher& prefetcher) {
@@ -138,14 +150,7 @@ void multiply_tile(ByteRows x, const Panel& panel, int strip, Sums out, Prefetch
   }
 #endif
   for_each_sum(sums, [&](int r, int v) LORIKEET_LAMBDA { store(out.at(r, v), sums[r][v]); });
-  for (int v = 0; v < kStrips * kPerStrip; v++) {
-    Words words = load<Words>(vector_in(strips, 0, v));
-    for (int r = 0; r < kRows; r++) {
-      Rounding rounding = load<Rounding>(x.from(r).data);
-      Ints sum = load<Ints>(out.at(r, v)) - (zeros_of(words) - kCodeOffset) * int(rounding.total);
-      store(out.at(r, v), as_floats(sum) * (scales_of(words) * rounding.scale));
-    }
-  }
+  scale_byte_sums(x, kRows, strips, kStrips, out);
 }
 
 // Blocks are summed in their order. The registers hold one block's integers, so the floats stay in `out`.

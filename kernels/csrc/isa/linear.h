@@ -23,7 +23,8 @@ class Linear {
       : args_(args), quantization_(args.parts[0].weight.quantization), gated_(args.finish == Finish::gate) {
     int rows = args.x.count, chunks = ceil_div(args.x.width, kStrip);
     x_ = {reinterpret_cast<Input<Weight>*>(args.scratch), staged_stride(rows)};
-    shrunk_ = x_.from(0, chunks);
+    shrunk_ = {reinterpret_cast<Input<Weight>*>(args.scratch + linear_scratch_bytes(rows, args.x.width, 0)),
+               x_.chunk_stride};
     rounded_ = args.scratch + linear_scratch_bytes(rows, args.x.width, args.rank_strips);
 
     int row_bytes =
@@ -43,6 +44,7 @@ class Linear {
 
  private:
   static constexpr int kStageRows = 8;
+  static constexpr int kBlockRows = kOnAmx<Weight> ? 32 : kTileRows;  // share one reading of the weights
   // A band of staged rows stays in the L2 cache while the weights stream past it.
   static constexpr int kBandBytes = 512 << 10, kMinBandRows = 48, kMaxBandRows = 192;
 
@@ -67,7 +69,7 @@ class Linear {
   void plan_tasks(int fewest_bands, int threads) {
     int rows = args_.x.count, least = __INT_MAX__;
     for (int bands = fewest_bands;; bands *= 2) {
-      int band_rows = lesser(kMaxBandRows, ceil_div(ceil_div(rows, bands), kTileRows) * kTileRows);
+      int band_rows = lesser(kMaxBandRows, ceil_div(ceil_div(rows, bands), kBlockRows) * kBlockRows);
       for (int strips = kPanelStrips; strips > 0; strips--) {
         int panels = 0;
         for (int part = 0; part < (gated_ ? 1 : args_.parts.size); part++) panels += panels_in(part, strips);
@@ -77,7 +79,7 @@ class Linear {
         if (cost >= least) continue;
         least = cost, band_rows_ = band_rows, strips_ = strips, panels_ = panels, tasks_ = tasks;
       }
-      if (band_rows <= kTileRows || tasks_ >= 4 * threads) return;
+      if (band_rows <= kBlockRows || tasks_ >= 4 * threads) return;
     }
   }
 
@@ -175,8 +177,10 @@ class Linear {
         tile, [&](const Addition& addition, const char* b, int first, int rows) LORIKEET_LAMBDA {
           Staged<Weight> x = shrunk_.from(first, addition.first_chunk);
           Sums out{sums + (first - tile.first_row) * kPanelColumns, kPanelColumns, true};
-          if (rows == 1 && tile.strips == kPanelStrips)
-            return add_row_product(x, b, addition.chunks, out.data);
+          if constexpr (!kOnAmx<Weight>) {
+            if (rows == 1 && tile.strips == kPanelStrips)
+              return add_row_product(x, b, addition.chunks, out.data);
+          }
           Matrix strips{b, args_.parts[0].weight.dtype, tile.strips * kStrip, addition.chunks * kStrip};
           product(x, rows, {&strips, 0, tile.strips}, out, prefetcher, [](int) {});
         });
@@ -188,7 +192,8 @@ class Linear {
     StripRange range = strips_of(tile);
     Prefetcher prefetcher;
     bool is_streamed = tile.rows <= kStreamedRows && !args_.tokens;
-    size_t strip_reads = ceil_div(tile.rows, kTileRows) * tile.strips;
+    size_t strip_reads =
+        (kHasAmx && quantization_.bits == 4 ? 1 : ceil_div(tile.rows, kBlockRows)) * tile.strips;
     auto prefetch_the_rest = [&] {
       for_each_addition(tile, [&](const Addition& addition, const char* b, int, int) {
         prefetcher.add(b, tile.strips * addition.chunks * kChunkBytes<Weight>);
@@ -286,7 +291,8 @@ class Linear {
   const LinearArgs& args_;
   const Quantization& quantization_;  // the same in every part
   bool gated_;
-  Staged<Weight> x_, shrunk_;
+  StagedRows<Weight> x_;
+  Staged<Weight> shrunk_;
   char* rounded_;
   int band_rows_ = 0, strips_ = 0, panels_ = 0, tasks_ = 0;
 };

@@ -38,7 +38,9 @@ class Prefetcher {
 
   // Spreads what has been added over the next `bytes` that are taken. In a burst, memory would fall behind
   // and stall the products, and then lie idle.
-  void spread_over(size_t bytes) { pace_ = queued_ < bytes ? 1 + queued_ * kFullPace / bytes : kFullPace; }
+  void spread_over(size_t bytes) {
+    pace_ = queued_ < 16 * bytes ? 1 + queued_ * kFullPace / bytes : 16 * kFullPace;
+  }
 
   // The next `bytes` to prefetch, or `idle` if none are due.
   LORIKEET_INLINE const char* take(size_t bytes, const char* idle) {
@@ -49,6 +51,21 @@ class Prefetcher {
     range.start += bytes;
     current_ += range.start >= range.end;
     return start;
+  }
+
+  // Prefetches what is due while `bytes` are multiplied. This is for AMX, which takes many lines at once.
+  LORIKEET_INLINE void advance(int bytes) {
+    if (current_ == count_) return;
+    credit_ += pace_ * bytes / kLine;
+    int lines = credit_ / kFullPace;
+    credit_ %= kFullPace;
+    while (lines > 0 && current_ < count_) {
+      Range& range = ranges_[current_];
+      const char *line = range.start, *end = range.end;
+      for (; lines > 0 && line < end; lines--, line += kLine) __builtin_prefetch(line, 0, 2);
+      range.start = line;
+      current_ += line >= end;
+    }
   }
 
  private:

@@ -29,9 +29,9 @@ inline void prefetch_bytes(Prefetcher& prefetcher, StripRange range, size_t firs
 }
 
 // Multiplies through all of a matrix's inputs. Before each panel, `prepare(chunk)` may queue prefetches.
-template <class Weight, class Prepare>
-LORIKEET_INLINE void product(Staged<Weight> x, int rows, StripRange range, Sums sums, Prefetcher& prefetcher,
-                             const Prepare& prepare) {
+template <class Weight, int kJoined, class Prepare>
+LORIKEET_INLINE void product(Staged<Weight, kJoined> x, int rows, StripRange range, Sums sums,
+                             Prefetcher& prefetcher, const Prepare& prepare) {
   const Matrix& matrix = *range.matrix;
   for (int chunk = 0; chunk < matrix.chunks(); chunk += kPanelChunks) {
     prepare(chunk + kPanelChunks);

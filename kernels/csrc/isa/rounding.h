@@ -3,6 +3,10 @@
 
 #include "integer.h"
 
+#ifdef LORIKEET_AMX
+#include "amx_integer.h"
+#endif
+
 namespace lorikeet::LORIKEET_ISA {
 
 // Multiplies by Sylvester's Hadamard matrix, made orthonormal. It spreads an outlier over its neighbours,

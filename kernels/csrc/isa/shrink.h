@@ -10,15 +10,20 @@ namespace lorikeet::LORIKEET_ISA {
 template <class Weight>
 class Shrink {
  public:
-  Shrink(const LinearArgs& args, Staged<Weight> x, Staged<Weight> shrunk)
+  Shrink(const LinearArgs& args, StagedRows<Weight> x, Staged<Weight> shrunk)
       : args_(args), x_(x), shrunk_(shrunk) {}
 
   // A task is one panel of one segment's A.
   void run(ThreadPool& pool) const {
     pool.for_each(args_.segments.size * rank_panels(), [&](int task, int) {
-      int segment = task / rank_panels(), first = segment - segment % kInterleaved;
-      if (args_.segments.size < kInterleaved * pool.size() || !are_alike_rows(first)) return shrink(task);
-      if (segment == first) shrink_interleaved(task);
+      if constexpr (!kOnAmx<Weight>) {
+        int segment = task / rank_panels(), first = segment - segment % kInterleaved;
+        if (args_.segments.size >= kInterleaved * pool.size() && are_alike_rows(first)) {
+          if (segment == first) shrink_interleaved(task);
+          return;
+        }
+      }
+      shrink(task);
     });
   }
 
@@ -97,7 +102,8 @@ class Shrink {
   }
 
   const LinearArgs& args_;
-  Staged<Weight> x_, shrunk_;
+  StagedRows<Weight> x_;
+  Staged<Weight> shrunk_;
 };
 
 }  // namespace lorikeet::LORIKEET_ISA

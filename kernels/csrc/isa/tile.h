@@ -2,48 +2,13 @@
 #pragma once
 
 #include "lookahead.h"
-#include "vector.h"
+#include "panel.h"
+
+#ifdef LORIKEET_AMX
+#include "amx.h"
+#endif
 
 namespace lorikeet::LORIKEET_ISA {
-
-constexpr int kPerStrip = kStrip / kLanes;  // vectors
-constexpr int kPanelColumns = kPanelStrips * kStrip;
-
-template <class Weight>
-constexpr size_t kChunkBytes = kStrip * kStrip * sizeof(Weight);
-
-// Inputs staged as [chunk][row][16], so that any run of rows makes a tile.
-template <class Weight>
-struct Staged {
-  Input<Weight>* data;
-  size_t chunk_stride;
-
-  LORIKEET_INLINE Input<Weight>* at(int row, int chunk = 0) const {
-    return data + chunk * chunk_stride + row * kStrip;
-  }
-  LORIKEET_INLINE Staged from(int row, int chunk = 0) const { return {at(row, chunk), chunk_stride}; }
-  LORIKEET_INLINE void put(int row, int input, Floats values) const {
-    store_rounded(at(row, input / kStrip) + input % kStrip, values);
-  }
-};
-
-// Up to kPanelStrips strips of weights. Chunk c of strip s is at strip[s] + chunk_offsets[c], which
-// describes a packed matrix and the scattered pages of a KV cache alike.
-struct Panel {
-  const char* strip[kPanelStrips];
-  int strips;
-  const size_t* chunk_offsets;
-  int chunks;
-};
-
-// Where the products go: rows of floats. At 16 bytes it is passed in registers.
-struct Sums {
-  float* data;
-  int stride;
-  bool accumulate;
-
-  LORIKEET_INLINE float* at(int row, int vector) const { return data + row * stride + vector * kLanes; }
-};
 
 // Vector v of the lines at `offset` in neighbouring strips.
 LORIKEET_INLINE const char* vector_in(const char* const* strips, size_t offset, int v) {
@@ -134,6 +99,7 @@ void multiply_tile(Staged<Weight> x, const Panel& panel, int strip, Sums out, Pr
 // one such product for each adapter and panel, too small to be worth a tile's set-up.
 template <class Weight>
 LORIKEET_INLINE void add_row_product(Staged<Weight> x, const char* panel, int chunks, float* out) {
+  static_assert(!kOnAmx<Weight>, "AMX rounds differently");
   constexpr int kVectors = kPanelStrips * kPerStrip, kLines = kChunkBytes<Weight> / kLine;
   const char* strips[kPanelStrips];
   for (int s = 0; s < kPanelStrips; s++) strips[s] = panel + s * chunks * kChunkBytes<Weight>;
@@ -159,6 +125,7 @@ LORIKEET_INLINE void add_row_product(Staged<Weight> x, const char* panel, int ch
 template <class Weight, int kRows>
 void multiply_interleaved(const Staged<Weight> (&x)[kRows], const char* const (&strips)[kRows], int chunks,
                           float (&out)[kRows][kStrip]) {
+  static_assert(!kOnAmx<Weight>, "AMX rounds differently");
   constexpr int kLines = kChunkBytes<Weight> / kLine;
   Floats sums[kRows][1][kPerStrip] = {};
   for (int chunk = 0; chunk < chunks; chunk++) {
@@ -199,7 +166,7 @@ struct TileTable {
   }
 };
 
-// out = x times the panel, for any number of rows.
+// out = x times the panel, for any number of rows. amx.h and amx_integer.h have overloads of it.
 template <class Inputs>
 LORIKEET_INLINE void multiply(Inputs x, int rows, const Panel& panel, Sums out, Prefetcher& prefetcher) {
   static constexpr TileTable<Inputs> kTiles;

@@ -20,7 +20,9 @@ namespace lorikeet::LORIKEET_ISA {
 
 // A tile's sums fill the registers that its weights and one broadcast input leave. With fewer rows it grows
 // wider, up to a panel, since a single row's few sums would each wait for their last addition.
-#if defined(LORIKEET_BF16_DOT)
+#if defined(LORIKEET_AMX)
+constexpr int kLanes = 16, kTileRows = 6, kTileStrips = 4, kPanelStrips = 4;
+#elif defined(LORIKEET_BF16_DOT)
 constexpr int kLanes = 16, kTileRows = 8, kTileStrips = 3, kPanelStrips = 3;
 #elif defined(__AVX512F__) || defined(LORIKEET_EMULATED)
 // Widening bfloat16 competes with the multiply-adds for ports; more rows mean less of it.
@@ -31,6 +33,12 @@ constexpr int kLanes = 8, kTileRows = 6, kTileStrips = 1, kPanelStrips = 4;
 constexpr int kLanes = 4, kTileRows = 5, kTileStrips = 1, kPanelStrips = 4;
 #else
 constexpr int kLanes = 4, kTileRows = 2, kTileStrips = 1, kPanelStrips = 2;
+#endif
+
+#ifdef LORIKEET_AMX
+constexpr bool kHasAmx = true;
+#else
+constexpr bool kHasAmx = false;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
