@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lorikeet_kernels.quantized import Bits, bytes_per_weight
+from lorikeet_server.checkpoint.experts import Mxfp4Plan
 from lorikeet_server.checkpoint.quantization.repacking import RepackPlan
 from lorikeet_server.checkpoint.reader import Checkpoint
 from lorikeet_server.distributed.partition import Partition
@@ -21,9 +22,8 @@ class Precision:
     partition: Partition
     bits: Bits | None  # what the layers' weights are quantised to, unless they are kept
     source: str  # the checkpoint's quantisation method, if it has one
-    kept: Mapping[ProjectionSpec, RepackPlan] = field(
-        default_factory=dict
-    )  # with the checkpoint's 4-bit codes
+    # The projections that keep the checkpoint's 4-bit codes.
+    kept: Mapping[ProjectionSpec, RepackPlan | Mxfp4Plan] = field(default_factory=dict)
     kept_weights: int = 0  # on this rank
     kept_bytes: float = 0
 
@@ -33,6 +33,8 @@ class Precision:
 
     def describe(self, dtype: str) -> str:
         """As in "int8", "int4 from gptq" or "bfloat16 from fp8". Empty if nothing is or was quantised."""
+        if self.source == "mxfp4":
+            return f"int{self.bits} with mxfp4 experts" if self.bits else "mxfp4"
         held = "int4" if self.kept_weights else f"int{self.bits}" if self.bits else ""
         return f"{held or dtype} from {self.source}" if self.source else held
 
@@ -59,15 +61,18 @@ def choose_precision(partition: Partition, quantize: str, checkpoint: Checkpoint
             f"--quantize {quantize} needs a checkpoint in that format, and this one is "
             + (f"in {source}; leave the flag out" if source else "not quantised; use --quantize int8 or int4")
         )
-    if stored is None or bits == 8:
+    if stored is None or (bits == 8 and source != "mxfp4"):
         return Precision(partition, bits, source)
+    if checkpoint is None and source == "mxfp4":
+        weights = sum(each.size for each in spec.linears.values() if each.experts) // partition.world_size
+        return Precision(partition, bits, source, {}, weights, Mxfp4Plan(weights).bytes_per_output)
     if checkpoint is None:
         weights = spec.layer_parameters // partition.world_size * stored.four_bit
         group = min([128, *(inputs for _, inputs in stored.tiles)])
         return Precision(partition, bits, source, {}, weights, weights * bytes_per_weight(4, group))
     kept, weights, size = {}, 0, 0.0
     for parts in spec.projections.values():
-        if plan := checkpoint.repack_plan(parts, partition):
-            kept[parts], outputs = plan, sum(partition.shape(part)[0] for part in parts)
+        if parts[0].quantizable and (plan := checkpoint.repack_plan(parts, partition)):
+            kept[parts], outputs = plan, sum(partition.shape(part)[0] * (part.experts or 1) for part in parts)
             weights, size = weights + outputs * plan.in_features, size + outputs * plan.bytes_per_output
     return Precision(partition, bits, source, kept, weights, size)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Quantized
+from lorikeet_server.checkpoint.experts import Mxfp4Experts, Mxfp4Plan, find_experts
 from lorikeet_server.checkpoint.files import brief, file_stamp, read_json, refuse_gguf
 from lorikeet_server.checkpoint.quantization.formats import find_quantized
 from lorikeet_server.checkpoint.quantization.packed_integers import IntegerWeight
@@ -26,8 +28,8 @@ from lorikeet_server.checkpoint.weight_files import (
 )
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.modules import checkpoint_shapes, modules_of
 from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec, ProjectionSpec, TensorSpec
+from lorikeet_server.model.modules import Module, checkpoint_shapes, modules_of
 from lorikeet_server.model.weight_names import WeightNames
 from lorikeet_server.model.wrappers import is_in_tower
 
@@ -52,38 +54,43 @@ class Checkpoint:
                 "the checkpoint has a key for each head, and config.json has fewer; correct it"
             )
         self._files, self._names, self._spec = files, names, spec
-        self._modules = {member: (path, each) for path, each in modules.items() for member in each.members}
+        self.parameters = sum(map(math.prod, shapes.values()))
+        self._fused = find_experts(files, spec.quantization, modules, shapes)
+        self._modules: dict[LinearSpec | NormSpec, Module] = {}
+        self._paths: dict[LinearSpec | NormSpec, list[str]] = {}  # one, or one for each expert
+        for path, module in modules.items():
+            for member in module.members:
+                self._modules[member] = module
+                self._paths.setdefault(member, []).append(path)
         self._quantized, used = find_quantized(files, spec.quantization, modules)
-        self.is_quantized = bool(self._quantized)
+        self.is_quantized = bool(self._quantized) or any(each.quantized for each in self._fused.values())
+        used.update(*(each.quantized for each in self._fused.values()))
 
         present = files.keys() | self._quantized.keys()
         missing = [table for table in (spec.embedding, spec.head) if self._name(table) not in present]
         self.has_one_table = spec.tied_head and len(missing) == 1
         if self.has_one_table:
-            del shapes[self._name(missing[0])]
+            self.parameters -= math.prod(shapes.pop(self._name(missing[0])))
         self._missing_tables = missing
-        self.parameters = sum(map(math.prod, shapes.values()))
         floats = {name: shape for name, shape in shapes.items() if name not in self._quantized}
         _check_tensors(files, floats)
         _check_leftovers([name for name in files if name not in floats and name not in used], names)
 
     def read(self, member: LinearSpec | NormSpec, kind: str, partition: Partition) -> Tensor:
-        """A rank's slice of a "bias", or of a "weight" as [out_features, in_features]. It is dequantised."""
-        name = self._name(member, kind)
+        """A rank's slice of a "bias", or of a "weight" as [out_features, in_features]. It is dequantised.
+
+        The experts' slices follow one another along the outputs.
+        """
         if isinstance(member, NormSpec):
+            name = self._name(member, kind)
             return self._files[name].read(name, ALL, ALL)
         if kind == "weight" and member in self._missing_tables:
             other = self._spec.head if member == self._spec.embedding else self._spec.embedding
             return self.read(other, kind, partition).T
-        module, (outputs, inputs) = self._modules[member][1], partition.window(member)
-        if weight := self._quantized.get(name):
-            return self._select(
-                member, outputs, partial(weight.floats, inputs=range(member.in_features)[inputs])
-            )
-        file = self._files[name]
-        if kind == "weight" and module.transposed:
-            return module.select(member, outputs, lambda rows: file.read(name, inputs, rows).T)
-        return module.select(member, outputs, lambda rows: file.read(name, rows, inputs))
+        window = partition.window(member)
+        if fused := self._fused.get(member):
+            return fused.read(member, kind, *window)
+        return _joined([self._read(member, path, kind, *window) for path in self._paths[member]])
 
     def read_tensor(self, layer: int, tensor: TensorSpec, partition: Partition) -> Tensor:
         name = self._names.tensor(layer, tensor.name)
@@ -94,26 +101,50 @@ class Checkpoint:
         name = f"{self._names.positions}.weight"
         return self._files[name].read(name, ALL, ALL)
 
-    def repack_plan(self, parts: ProjectionSpec, partition: Partition) -> RepackPlan | None:
+    def repack_plan(self, parts: ProjectionSpec, partition: Partition) -> RepackPlan | Mxfp4Plan | None:
         """How to keep a projection's stored codes. None unless all parts have 4 bits and the same groups."""
-        weights = [self._quantized.get(self._name(part)) for part in parts]
+        if fused := self._fused.get(parts[0]):
+            return Mxfp4Plan(partition.shape(parts[0])[1]) if isinstance(fused, Mxfp4Experts) else None
+        weights = [self._quantized.get(f"{path}.weight") for part in parts for path in self._paths[part]]
         groups = [each.group_of for each in weights if isinstance(each, IntegerWeight) and each.bits == 4]
-        if len(groups) < len(parts) or not all(torch.equal(groups[0], each) for each in groups):
+        if len(groups) < len(weights) or not all(torch.equal(groups[0], each) for each in groups):
             return None
         return RepackPlan.of(groups[0][partition.window(parts[0])[1]])
 
-    def read_codes(self, linear: LinearSpec, partition: Partition, plan: RepackPlan) -> Quantized:
-        weight, (outputs, inputs) = self._quantized[self._name(linear)], partition.window(linear)
-        assert isinstance(weight, IntegerWeight)
-        reads = (partial(weight.codes, inputs=range(linear.in_features)[inputs]), weight.scales, weight.zeros)
-        return plan.repack(*(self._select(linear, outputs, read) for read in reads))
+    def read_codes(self, linear: LinearSpec, partition: Partition, plan: RepackPlan | Mxfp4Plan) -> Quantized | Mxfp4:
+        outputs, inputs = partition.window(linear)
+        if isinstance(fused := self._fused.get(linear), Mxfp4Experts):
+            return fused.codes(linear, outputs, inputs)
+        pieces = []
+        for path in self._paths[linear]:
+            weight = self._quantized[f"{path}.weight"]
+            assert isinstance(weight, IntegerWeight)
+            codes = partial(weight.codes, inputs=range(linear.in_features)[inputs])
+            pieces.append([self._select(linear, outputs, read) for read in (codes, weight.scales, weight.zeros)])
+        assert isinstance(plan, RepackPlan)
+        return plan.repack(*map(_joined, zip(*pieces, strict=True)))
+
+    def _read(self, linear: LinearSpec, path: str, kind: str, outputs: slice, inputs: slice) -> Tensor:
+        module, name = self._modules[linear], f"{path}.{kind}"
+        if weight := self._quantized.get(name):
+            return self._select(
+                linear, outputs, partial(weight.floats, inputs=range(linear.in_features)[inputs])
+            )
+        file = self._files[name]
+        if kind == "weight" and module.transposed:
+            return module.select(linear, outputs, lambda rows: file.read(name, inputs, rows).T)
+        return module.select(linear, outputs, lambda rows: file.read(name, rows, inputs))
 
     def _name(self, member: LinearSpec | NormSpec, kind: str = "weight") -> str:
-        return f"{self._modules[member][0]}.{kind}"
+        return f"{self._paths[member][0]}.{kind}"
 
     def _select(self, linear: LinearSpec, outputs: slice, read: Callable[[range], Tensor]) -> Tensor:
-        module = self._modules[linear][1]
+        module = self._modules[linear]
         return module.select(linear, outputs, lambda rows: read(range(module.features[0])[rows]))
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(tensors)) if len(tensors) > 1 else tensors[0]
 
 
 @contextmanager

@@ -1,13 +1,15 @@
 """The tensor-parallel partition: which slice of each linear layer one rank holds.
 
 As in Megatron, attention is split by head and the MLP by inner feature, so a layer needs two all-reduces:
-after `o` and after `down`. The embedding and the head are split by token.
+after `o` and after `down`. Each expert is split as an MLP is, so the ranks have equal work however the
+tokens are routed. The embedding and the head are split by token.
 """
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from lorikeet_kernels import mxfp4
 from lorikeet_kernels.interface import CacheShape
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.spec import KvSpec, LinearSpec, ModelSpec
@@ -37,6 +39,8 @@ class Partition:
 
     def window(self, linear: LinearSpec) -> tuple[slice, slice]:
         """This rank's outputs and inputs of a linear layer. For a LoRA, they slice B and A."""
+        if linear.split == "none":
+            return slice(0, linear.out_features), slice(None)
         if linear.layer is None:
             own = slice(self.tokens.start, self.tokens.stop)
         elif linear.heads:
@@ -44,7 +48,10 @@ class Partition:
             own = slice(heads.start * size, heads.stop * size)
         else:
             size = linear.out_features if linear.split == "column" else linear.in_features
-            own = slice(size * self.rank // self.world_size, size * (self.rank + 1) // self.world_size)
+            # Where it can, a split of experts leaves MXFP4's blocks whole.
+            in_blocks = linear.experts and size % mxfp4.BLOCK == 0 and size >= mxfp4.BLOCK * self.world_size
+            unit = mxfp4.BLOCK if in_blocks else 1
+            own = slice(*(size // unit * rank // self.world_size * unit for rank in (self.rank, self.rank + 1)))
         return (own, slice(None)) if linear.split == "column" else (slice(0, linear.out_features), own)
 
     def shape(self, linear: LinearSpec) -> tuple[int, int]:
@@ -67,7 +74,7 @@ class Partition:
 
     def adds_bias(self, linear: LinearSpec) -> bool:
         """An all-reduce would count a bias once for each rank, so before one only rank 0 adds it."""
-        return self.rank == 0 or linear.split == "column"
+        return self.rank == 0 or linear.split != "row"
 
     def cache_groups(self) -> list[tuple[CacheShape, list[int]]]:
         """This rank's KV caches, each with its layers. Layers with the same heads share one allocation."""

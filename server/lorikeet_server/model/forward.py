@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lorikeet_kernels.interface import Activation, Attention, Ops, Rows
+from lorikeet_kernels.interface import Activation, Attention, Experts, Norm, Ops, Rows
 from lorikeet_server.model.rotary import RotarySpec
-from lorikeet_server.model.spec import AttentionSpec, ModelSpec
+from lorikeet_server.model.spec import AttentionSpec, ExpertsSpec, ModelSpec
 from lorikeet_server.model.weights import LayerWeights, Weights
 
 LayerCache = tuple[object, int]  # a back end's KV cache, and a layer's index in it
@@ -22,10 +22,16 @@ def body(
     angles = {key: ops.rotary_angles(rotary) for key, rotary in weights.rotaries.items()}
 
     for index, (layer, own) in enumerate(zip(spec.layers, weights.layers, strict=True)):
-        norms, projections, activation = own.norms, own.projections, Activation(layer.feed_forward.activation)
+        norms, projections = own.norms, own.projections
         mixed = _attention(layer.mixer, own, caches[index], x, angles, ops)
         if index == len(spec.layers) - 1:  # Last layer: keep only the rows that need logits.
             x, mixed = ops.keep_outputs(x), ops.keep_outputs(mixed)
+        if layer.experts:
+            x = ops.linear_residual(x, mixed, projections["o"])
+            x = ops.add(x, _experts(layer.experts, own, x, norms["mlp"], ops))
+            continue
+        assert layer.feed_forward
+        activation = Activation(layer.feed_forward.activation)
         if layer.parallel:
             inner = ops.linear_activation(x, norms["attention"], projections["up"], activation)
             x = ops.linear_residual(x, mixed, projections["o"])
@@ -60,3 +66,17 @@ def _attention(
         q, k = ops.normalize(q, weights.norms["q"]), ops.normalize(k, weights.norms["k"])
     attention = Attention(*cache, spec.scale, spec.window, spec.softcap)
     return ops.attend(q, k, v, angles[spec.rotary] if spec.rotary else None, attention)
+
+
+def _experts(spec: ExpertsSpec, weights: LayerWeights, x: Rows, norm: Norm, ops: Ops[Rows, Any, Any]) -> Rows:
+    """The sum of the experts that the router chooses, and of the shared one."""
+    projections = weights.projections
+    logits, *shared_logit = ops.linear(x, norm, projections["router"])
+    experts = Experts(spec.routing, projections["expert_up"], projections["expert_down"], spec.activation)
+    routed = ops.mix_experts(x, norm, logits, experts)
+    if not spec.shared_size:
+        return routed
+    assert isinstance(spec.activation, Activation)
+    inner = ops.linear_activation(x, norm, projections["shared_up"], spec.activation)
+    shared = ops.linear_residual(None, inner, projections["shared_down"])
+    return ops.add(routed, ops.multiply(shared, shared_logit[0], Activation("sigmoid")))

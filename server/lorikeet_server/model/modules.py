@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec
-from lorikeet_server.model.weight_names import WeightNames
+from lorikeet_server.model.weight_names import EXPERTS, FUSED_EXPERTS, WeightNames
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Module:
     linears: tuple[LinearSpec, ...] = ()
     norm: NormSpec | None = None
     transposed: bool = False  # its weight is stored as [in_features, out_features]
-    interleaved: bool = False  # its linear layers alternate head by head
+    interleaved: bool = False  # its linear layers alternate head by head, or else output by output
     number: int | None = field(default=None, compare=False)  # its layer's, as its path has it
 
     @property
@@ -51,10 +51,28 @@ class Module:
         index, count = self.linears.index(linear), len(self.linears)
         if self.interleaved:
             heads = read(slice(count * outputs.start, count * outputs.stop))
-            head_size = linear.out_features // linear.heads
+            head_size = linear.out_features // linear.heads if linear.heads else 1
             return heads.reshape(-1, count, head_size, *heads.shape[1:])[:, index].flatten(0, 1)
         first = sum(earlier.out_features for earlier in self.linears[:index])
         return read(slice(first + outputs.start, first + outputs.stop))
+
+
+class ExpertsModule(Module):
+    """The module that holds a layer's experts, in one of the layouts that weight_names.py lists."""
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of its parameters, if it has the fused layout."""
+        shapes = {}
+        for name, linears in FUSED_EXPERTS.items():
+            for kind, shape in self.part(linears).shapes().items():
+                shape = shape[::-1] if self.transposed else shape
+                shapes[name if kind == "weight" else f"{name}_bias"] = (self.linears[0].experts, *shape)
+        return shapes
+
+    def part(self, names: tuple[str, ...]) -> Module:
+        """Some linear layers of one expert, as an ordinary module."""
+        linears = tuple(linear for linear in self.linears if linear.name in names)
+        return Module(linears, interleaved=self.interleaved and len(linears) > 1, number=self.number)
 
 
 def modules_of(spec: ModelSpec, names: WeightNames) -> dict[str, Module]:
@@ -70,8 +88,13 @@ def modules_of(spec: ModelSpec, names: WeightNames) -> dict[str, Module]:
             if norm := spec.norms.get((layer, role)):
                 modules[prefix + name] = Module(norm=norm, number=number)
         for name, stacked in names.linears.items():
-            if all((layer, each) in spec.linears for each in stacked):
-                linears = tuple(spec.linears[layer, each] for each in stacked)
+            if not all((layer, each) in spec.linears for each in stacked):
+                continue
+            linears = tuple(spec.linears[layer, each] for each in stacked)
+            if stacked == EXPERTS:
+                layout = names.interleaved_experts
+                modules[prefix + name] = ExpertsModule(linears, None, layout, layout, number)
+            else:
                 interleaved = names.interleaved and len(linears) > 1
                 modules[prefix + name] = Module(linears, None, names.transposed, interleaved, number)
     return modules

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from lorikeet_kernels.interface import Activation, ClampedSwiglu, Routing
 from lorikeet_server.checkpoint.quantization.config import QuantizationConfig
 from lorikeet_server.model.family import Family
 from lorikeet_server.model.rotary import RotarySpec
@@ -22,8 +23,11 @@ class LinearSpec:
     out_features: int
     in_features: int
     # Megatron's terms: "column" splits the outputs between ranks, and "row" the inputs, with an all-reduce.
-    split: Literal["column", "row"]
+    # With "none", every rank holds all of it.
+    split: Literal["column", "row", "none"]
     heads: int = 0  # if the outputs are attention heads, which no split may cut
+    experts: int = 0  # if each of so many experts has a matrix of this shape
+    quantizable: bool = True
     # ModelSpec fills these in.
     bias: bool = False
     layer: int | None = None  # None for the embedding and the head, which are split by token
@@ -32,7 +36,7 @@ class LinearSpec:
 
     @property
     def size(self) -> int:
-        return self.out_features * self.in_features
+        return (self.experts or 1) * self.out_features * self.in_features
 
 
 @dataclass(frozen=True)
@@ -103,12 +107,39 @@ class MlpSpec:
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    """A mixture of experts: a router, and gated MLPs of which it chooses a few for each token."""
+
+    count: int
+    intermediate_size: int
+    activation: Activation | ClampedSwiglu
+    routing: Routing
+    shared_size: int = 0  # of one more expert, which every token uses, times the sigmoid of its own logit
+
+    def projections(self, hidden: int) -> dict[str, ProjectionSpec]:
+        def mlp(kind: str, size: int, experts: int) -> dict[str, ProjectionSpec]:
+            return {
+                f"{kind}_{name}": tuple(
+                    replace(linear, name=f"{kind}_{linear.name}", experts=experts) for linear in parts
+                )
+                for name, parts in MlpSpec(size, "silu", gated=True).projections(hidden).items()
+            }
+
+        logits = {"router": self.count} | ({"shared_router": 1} if self.shared_size else {})
+        # Rounding a router would change which experts it chooses.
+        router = tuple(LinearSpec(name, n, hidden, "none", quantizable=False) for name, n in logits.items())
+        shared = mlp("shared", self.shared_size, 0) if self.shared_size else {}
+        return {"router": router} | mlp("expert", self.intermediate_size, self.count) | shared
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     mixer: AttentionSpec  # the part that mixes tokens
-    feed_forward: MlpSpec
+    feed_forward: MlpSpec | None
     norms: tuple[str, ...]  # on the residual stream; see Family.norms
     parallel: bool  # the mixer and the feed-forward part read the same normalised input
     tensors: tuple[TensorSpec, ...] = ()
+    experts: ExpertsSpec | None = None
 
     @property
     def cache(self) -> KvSpec:
@@ -136,7 +167,7 @@ class ModelSpec:
         """The layers' projections, by layer and name. Sites are numbered in the order in which they run."""
         table: dict[tuple[int, str], ProjectionSpec] = {}
         for index, layer in enumerate(self.layers):
-            for block in (layer.mixer, layer.feed_forward):
+            for block in filter(None, (layer.mixer, layer.feed_forward, layer.experts)):
                 for name, parts in block.projections(self.hidden_size).items():
                     table[index, name] = tuple(
                         replace(
@@ -185,8 +216,18 @@ class ModelSpec:
         return sum(linear.size for parts in self.projections.values() for linear in parts)
 
     @property
+    def active_parameters(self) -> int:
+        """How many of `layer_parameters` one token is multiplied by."""
+        idle = sum(
+            (each.count - each.routing.top_k) * 3 * each.intermediate_size * self.hidden_size
+            for each in (layer.experts for layer in self.layers)
+            if each
+        )
+        return self.layer_parameters - idle
+
+    @property
     def parameters(self) -> int:
-        linears = sum(each.size + each.bias * each.out_features for each in self.linears.values())
+        linears = sum(each.size + each.bias * each.size // each.in_features for each in self.linears.values())
         norms = sum(each.width * (1 + each.bias) for each in self.norms.values())
         positions = self.family.learned_positions * self.context_length * self.hidden_size
         tensors = sum(math.prod(each.shape) for layer in self.layers for each in layer.tensors)

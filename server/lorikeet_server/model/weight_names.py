@@ -24,6 +24,8 @@ class WeightNames:
     first_layer: int = 0
     transposed: bool = False  # the layers' weights are [in_features, out_features]
     interleaved: bool = False  # a fused q, k and v alternate head by head
+    # Fused experts are [experts, in_features, out_features], and their gate's and up's outputs alternate.
+    interleaved_experts: bool = False
 
     def tensor(self, layer: int, role: str) -> str:
         return f"{self.layers}.{self.first_layer + layer}.{self.tensors[role]}"
@@ -61,6 +63,16 @@ GEMMA = replace(
         "after_mlp": "post_feedforward_layernorm",
     },
 )
+
+EXPERTS = ("expert_gate", "expert_up", "expert_down")  # in `linears`, the module that holds all the experts
+_GATE, _UP, _DOWN = ((name,) for name in EXPERTS)
+# That module has either two parameters that stack all the experts, or modules for each expert `{}`.
+FUSED_EXPERTS = {"gate_up_proj": _GATE + _UP, "down_proj": _DOWN}
+SEPARATE_EXPERTS = {
+    **{"{}.gate_proj": _GATE, "{}.up_proj": _UP, "{}.down_proj": _DOWN},
+    **{"{}.w1": _GATE, "{}.w3": _UP, "{}.w2": _DOWN},
+    **{"gate_up_projs.{}": _GATE + _UP, "down_projs.{}": _DOWN},  # Unsloth's 4-bit gpt-oss
+}
 
 
 def _gpt_2(prefix: str) -> WeightNames:

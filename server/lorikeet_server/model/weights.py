@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.interface import Backend, Norm, Projection, Rotary
+from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Bits, Quantized, quantize_parts
 from lorikeet_server.checkpoint.precision import Precision
 from lorikeet_server.checkpoint.reader import Checkpoint
 from lorikeet_server.model.rotary import RotarySpec, frequencies_of
 from lorikeet_server.model.spec import LinearSpec, NormSpec, ProjectionSpec
+
+Weight = Tensor | Quantized | Mxfp4  # [out_features, in_features], with the experts' rows one after another
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def load_weights(
     precision: Precision,
     backend: Backend[Any, Any],
     advance: Callable[[int], object],
-    before_packing: Callable[[ProjectionSpec, Sequence[Tensor | Quantized]], object] = lambda *_: None,
+    before_packing: Callable[[ProjectionSpec, Sequence[Weight]], object] = lambda *_: None,
 ) -> Weights:
     """Read only this rank's slices. `advance` is told how many parameters each read brought."""
     partition, spec = precision.partition, precision.partition.spec
@@ -49,15 +52,20 @@ def load_weights(
         advance(tensor.numel())
         return tensor
 
-    def pack(parts: ProjectionSpec, weights: Sequence[Tensor], bits: Bits | None) -> tuple[Any, ...]:
-        if bits is None:
-            before_packing(parts, weights)
-            return backend.pack_parts(weights)
-        return pack_codes(parts, quantize_parts([weight.to(backend.device) for weight in weights], bits))
-
-    def pack_codes(parts: ProjectionSpec, weights: Sequence[Quantized]) -> tuple[Any, ...]:
+    def pack(parts: ProjectionSpec, weights: Sequence[Any], bits: Bits | None = None) -> tuple[Any, ...]:
+        """`weights` are all of one type of Weight. Floats are first quantised to `bits`."""
+        if bits and parts[0].quantizable:
+            weights = quantize_parts([weight.to(backend.device) for weight in weights], bits)
         before_packing(parts, weights)
-        return backend.pack_quantized(weights)
+        if parts[0].experts:
+            return backend.pack_experts(weights, parts[0].experts)
+        return (backend.pack_parts if isinstance(weights[0], Tensor) else backend.pack_quantized)(weights)
+
+    def load_bias(linear: LinearSpec) -> Tensor | None:
+        if not (linear.bias and partition.adds_bias(linear)):
+            return None
+        bias = read(linear, "bias")
+        return backend.pack_vector(bias.view(linear.experts, -1) if linear.experts else bias)
 
     def load_norm(norm: NormSpec) -> Norm:
         weight = backend.pack_vector(read(norm, "weight").float() + spec.family.norm_offset)
@@ -65,14 +73,11 @@ def load_weights(
         return Norm(weight, spec.norm_epsilon, bias, norm.site)
 
     def load_projection(parts: ProjectionSpec) -> Projection[Any]:
-        biases = tuple(
-            backend.pack_vector(read(part, "bias")) if part.bias and partition.adds_bias(part) else None
-            for part in parts
-        )
+        biases = tuple(map(load_bias, parts))
         if plan := precision.kept.get(parts):
             kept = [checkpoint.read_codes(part, partition, plan) for part in parts]
             advance(plan.in_features * sum(len(each.codes) for each in kept))
-            return Projection(parts[0].site, pack_codes(parts, kept), biases)
+            return Projection(parts[0].site, pack(parts, kept), biases)
         return Projection(
             parts[0].site, pack(parts, [read(part, "weight") for part in parts], precision.bits), biases
         )
@@ -80,7 +85,7 @@ def load_weights(
     # A tied checkpoint may hold either table or both. As in transformers, two that differ are both used.
     table = partition.pad_vocab(read(spec.embedding, "weight").T)
     head_table = table if checkpoint.has_one_table else partition.pad_vocab(read(spec.head, "weight"))
-    (embedding,) = pack((spec.embedding,), [table], None)
+    (embedding,) = pack((spec.embedding,), [table])
     tied = not precision.head_bits and (head_table is table or torch.equal(table, head_table))
     if tied:
         before_packing((spec.head,), [table])

@@ -103,13 +103,13 @@ def model_info(
         attention_span=min(widest_window, spec.context_length),
         rotary_switch=max((each.switch for each in spec.rotaries), default=0),
         recomputes_at_switch=any(each.kind == "longrope" for each in spec.rotaries),
-        head_cost=spec.head.size / spec.layer_parameters,
+        head_cost=spec.head.size / spec.active_parameters,
     )
 
 
 def _step_tokens(settings: Settings, hardware: Hardware, partition: Partition) -> int:
     """How many prompt tokens a step may prefill."""
-    operations = 2 * partition.spec.layer_parameters / partition.world_size  # for one token
+    operations = 2 * partition.spec.active_parameters / partition.world_size  # for one token
     fewest, most = hardware.step_tokens
     return min(max(int(hardware.step_operations / operations), fewest), most, settings.prefill_tokens or most)
 
@@ -121,7 +121,7 @@ def _keys_per_token(hardware: Hardware, partition: Partition) -> int:
     allowed = hardware.step_operations / hardware.step_tokens[1] * partition.world_size
     # A key takes two multiply-adds for each query dimension, at about half the matmuls' speed.
     per_key = 8 * sum(layer.mixer.heads * layer.mixer.head_size for layer in spec.layers)
-    return min(max(1, int(max(2 * spec.layer_parameters, allowed) / per_key)), 2**31)
+    return min(max(1, int(max(2 * spec.active_parameters, allowed) / per_key)), 2**31)
 
 
 def _require_context(settings: Settings, context: int) -> None:

@@ -138,4 +138,5 @@ _READERS: dict[str, Callable[[str, dict[str, Any]], QuantizationConfig]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "bitsandbytes": _bitsandbytes,
+    "mxfp4": lambda method, _: QuantizationConfig(method),
 }
