@@ -21,11 +21,16 @@ TINY = {
     "eos_token_id": 2,
 }
 _GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 7, "sliding_window": 9}
+_QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 _SMALL = {
     "qwen3": {"head_dim": 12},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
     "gpt2": {"n_inner": 48},
+    "qwen2_moe": _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40},
+    "qwen3_moe": _QWEN_EXPERTS | {"head_dim": 12},
+    "mixtral": {"num_local_experts": 4},
+    "phimoe": {"num_local_experts": 4, "router_jitter_noise": 0.2},
 }
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -39,8 +44,8 @@ def write_model(folder, family="phi3", *, seed=0, stored_as=torch.float32, max_s
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.dim() == 2:
-            parameter.data = noise * parameter.shape[1] ** -0.5
+        if parameter.dim() == 2 or ".experts." in name:
+            parameter.data = noise * parameter.shape[-1] ** -0.5
         else:
             parameter.data = 0.3 * noise + (0 if name.endswith(".bias") or "gemma" in family else 1)
     model.to(stored_as).save_pretrained(folder, max_shard_size=max_shard_size)

@@ -35,7 +35,8 @@ QUANTIZE_SUBSTITUTES = {
     **dict.fromkeys(("bitsandbytes", "eetq", "fp8"), "int8"),
     **dict.fromkeys(("bitsandbytes-nf4", "bitsandbytes-fp4", "hqq-4bit"), "int4"),
 }
-_QUANTIZED_FORMATS = ("gptq", "awq", "compressed-tensors")  # the shard checks that the checkpoint has it
+# The shard checks that the checkpoint has the format.
+_QUANTIZED_FORMATS = ("gptq", "awq", "compressed-tensors", "mxfp4")
 _REFUSED_QUANTIZE = {
     "exl2": "EXL2 checkpoints can't be read; use a GPTQ or AWQ one, or the original with int4",
     "marlin": "checkpoints in Marlin's layout can't be read; use a GPTQ or AWQ one, which needs no flag",

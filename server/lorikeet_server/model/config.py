@@ -45,7 +45,6 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
     context = config.max_position_embeddings
     if rotaries and (override or not config.rope_local_base_freq):  # Gemma 3 states the stretched length
         context = max(context, rotaries[FULL].stretched_length)
-    biased = ("q", "k", "v", "o") * config.attention_bias + ("gate", "up", "down") * config.mlp_bias
     return ModelSpec(
         model_type=published["model_type"],
         family=family,
@@ -55,7 +54,7 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
             family.layer(config, index, _usual_layer(config, family, index, rotaries))
             for index in range(config.num_hidden_layers)
         ),
-        biased=frozenset(family.biased + biased),
+        biased=frozenset(family.biased + config.biased()),
         tied_head=bool(config.tie_word_embeddings),
         norm_epsilon=config.rms_norm_eps,
         logit_softcap=config.final_logit_softcapping,

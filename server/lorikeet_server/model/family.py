@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from lorikeet_server.checkpoint.fields import Count, Fraction, Index, Length, Limit, Positive
 from lorikeet_server.model import weight_names as names
@@ -41,6 +41,8 @@ class ModelConfig(CommonConfig):
     A family with further fields declares them in a subclass, with transformers' defaults.
     """
 
+    states_rotary_magnitude: ClassVar[bool] = False  # in `short_mscale` and `long_mscale`, as Phi-MoE does
+
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     partial_rotary_factor: Fraction | None = None
@@ -65,6 +67,10 @@ class ModelConfig(CommonConfig):
             return self.layer_types[index]
         pattern = self.sliding_window_pattern
         return FULL if index < self.max_window_layers or (pattern and (index + 1) % pattern == 0) else SLIDING
+
+    def biased(self) -> tuple[str, ...]:
+        """The linear layers to which config.json gives a bias."""
+        return ("q", "k", "v", "o") * self.attention_bias + ("gate", "up", "down") * self.mlp_bias
 
     def head_size(self, layer_type: str) -> int:
         return self.head_dim or max(1, self.hidden_size // self.num_attention_heads)

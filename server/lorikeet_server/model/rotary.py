@@ -77,6 +77,8 @@ class _RopeParameters:
     truncate: bool = True
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
+    short_mscale: Positive | None = None
+    long_mscale: Positive | None = None
 
 
 def read_rotary(block: object, config: ModelConfig, theta: float, head_size: int) -> RotarySpec:
@@ -106,6 +108,13 @@ def read_rotary(block: object, config: ModelConfig, theta: float, head_size: int
     elif kind == "longrope":
         magnitude = rope.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
         rotary = replace(rotary, divisors=(rope.short_factor, rope.long_factor), magnitude=magnitude)
+    if config.states_rotary_magnitude and kind != "default":
+        if not rope.short_mscale or rope.short_mscale != rope.long_mscale:
+            raise RefusalError(
+                f"config.json's rotary scaling has {rope.short_mscale} for `short_mscale` and "
+                f"{rope.long_mscale} for `long_mscale`; choose a model that has one number for both"
+            )
+        rotary = replace(rotary, magnitude=rope.short_mscale)
     return _checked(rotary)
 
 

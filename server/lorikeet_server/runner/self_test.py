@@ -67,7 +67,7 @@ class ReferenceWeights:
 
     def keep(self, parts: ProjectionSpec, weights: Sequence[Matrix]) -> None:
         kind = parts[0].name, *map(self._partition.shape, parts), getattr(weights[0], "bits", None)
-        if kind not in self._kinds:
+        if kind not in self._kinds and not parts[0].experts:
             self._kinds.add(kind)
             rows = self.vocab_rows if parts[0].layer is None else slice(None)
             self.kept[parts] = tuple(_on_host(weight, rows) for weight in weights)
@@ -278,7 +278,8 @@ class SelfTest:
                 )
             # As in a real pass, a residual addition comes first. A GPU fuses that into the norm.
             x = linear(given, next(each for each in self._plain.kept if each[0].name == "o"))
-            activation = Activation(spec.layers[first.layer].feed_forward.activation)
+            mlp = spec.layers[first.layer].feed_forward
+            activation = Activation(mlp.activation if mlp else "silu")
             return ops.linear_activation(x, norm(given), projection(given, parts), activation)
 
         def one_part(given: _Operands, parts: ProjectionSpec, part: int) -> Any:
@@ -302,7 +303,7 @@ class SelfTest:
             everything,
         )
         for parts in self._plain.kept:
-            if parts[0].heads:
+            if parts[0].heads or parts[0].split == "none":
                 for part, each in enumerate(parts):
                     yield f"{each.name} with LoRA", partial(one_part, parts=parts, part=part), everything
             else:

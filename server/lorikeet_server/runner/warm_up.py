@@ -39,6 +39,8 @@ def _zero_updates(partition: Partition) -> dict[int, Update]:
     """An adapter on the first projection of each shape, which is enough to compile every LoRA kernel."""
     spec, updates, seen = partition.spec, {}, set()
     for parts in (*spec.projections.values(), (spec.head,), (spec.embedding,)):
+        if parts[0].experts:
+            continue
         if (shapes := tuple(map(partition.shape, parts))) not in seen or parts[0].layer is None:
             seen.add(shapes)
             rank = 1 if parts[0].layer is None else _RANK

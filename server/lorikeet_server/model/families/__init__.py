@@ -1,6 +1,6 @@
 """The model families, by `model_type`. Each module has its own table of them."""
 
-from lorikeet_server.model.families import gemma, gpt2, llama, phi
+from lorikeet_server.model.families import experts, gemma, gpt2, llama, phi
 from lorikeet_server.model.family import Family
 
 FAMILIES: dict[str, Family] = {
@@ -8,4 +8,5 @@ FAMILIES: dict[str, Family] = {
     **llama.FAMILIES,
     **gemma.FAMILIES,
     **gpt2.FAMILIES,
+    **experts.FAMILIES,
 }
