@@ -29,6 +29,7 @@ _SMALL = {
     "gpt2": {"n_inner": 48},
     "qwen2_moe": _QWEN_EXPERTS | {"shared_expert_intermediate_size": 40},
     "qwen3_moe": _QWEN_EXPERTS | {"head_dim": 12},
+    "gpt_oss": {"num_local_experts": 6, "head_dim": 8, "sliding_window": 9, "swiglu_limit": 1.5},
     "mixtral": {"num_local_experts": 4},
     "phimoe": {"num_local_experts": 4, "router_jitter_noise": 0.2},
 }

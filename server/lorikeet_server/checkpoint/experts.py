@@ -72,7 +72,9 @@ class Fp8Experts(FusedExperts):
 
     def _weight(self) -> Tensor:
         weights = self._tensor().float()
-        rows, columns = (torch.arange(n) // side for n, side in zip(weights.shape[1:], self._tile, strict=True))
+        rows, columns = (
+            torch.arange(n) // side for n, side in zip(weights.shape[1:], self._tile, strict=True)
+        )
         for weight, scales in zip(weights, self._tensor("_scale_inv"), strict=True):
             weight.mul_(scales[rows][:, columns])
         return weights.mT if self._transposed else weights
@@ -111,12 +113,14 @@ def find_experts(
 ) -> dict[LinearSpec, FusedExperts]:
     """The readers of the fused experts. It also edits `modules` and `shapes` to fit the layout in `files`.
 
-    An ExpertsModule gives way to its separate experts, if it has them. Quantised parameters lose their shapes.
+    An ExpertsModule gives way to its separate experts, if it has them. Quantised ones lose their shapes.
     """
     stored, readers = {name.rpartition(".")[0] for name in files}, {}
     for path, experts in [(path, each) for path, each in modules.items() if isinstance(each, ExpertsModule)]:
         del modules[path]
-        found = {each: names for each, names in SEPARATE_EXPERTS.items() if f"{path}.{each.format(0)}" in stored}
+        found = {
+            each: names for each, names in SEPARATE_EXPERTS.items() if f"{path}.{each.format(0)}" in stored
+        }
         if sorted(name for names in found.values() for name in names) != sorted(EXPERTS):
             for key, names in FUSED_EXPERTS.items():
                 module = experts.part(names)

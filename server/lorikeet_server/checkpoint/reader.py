@@ -28,8 +28,8 @@ from lorikeet_server.checkpoint.weight_files import (
 )
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec, ProjectionSpec, TensorSpec
 from lorikeet_server.model.modules import Module, checkpoint_shapes, modules_of
+from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec, ProjectionSpec, TensorSpec
 from lorikeet_server.model.weight_names import WeightNames
 from lorikeet_server.model.wrappers import is_in_tower
 
@@ -111,7 +111,9 @@ class Checkpoint:
             return None
         return RepackPlan.of(groups[0][partition.window(parts[0])[1]])
 
-    def read_codes(self, linear: LinearSpec, partition: Partition, plan: RepackPlan | Mxfp4Plan) -> Quantized | Mxfp4:
+    def read_codes(
+        self, linear: LinearSpec, partition: Partition, plan: RepackPlan | Mxfp4Plan
+    ) -> Quantized | Mxfp4:
         outputs, inputs = partition.window(linear)
         if isinstance(fused := self._fused.get(linear), Mxfp4Experts):
             return fused.codes(linear, outputs, inputs)
@@ -120,7 +122,9 @@ class Checkpoint:
             weight = self._quantized[f"{path}.weight"]
             assert isinstance(weight, IntegerWeight)
             codes = partial(weight.codes, inputs=range(linear.in_features)[inputs])
-            pieces.append([self._select(linear, outputs, read) for read in (codes, weight.scales, weight.zeros)])
+            pieces.append(
+                [self._select(linear, outputs, read) for read in (codes, weight.scales, weight.zeros)]
+            )
         assert isinstance(plan, RepackPlan)
         return plan.repack(*map(_joined, zip(*pieces, strict=True)))
 

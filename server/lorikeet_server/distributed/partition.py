@@ -51,7 +51,9 @@ class Partition:
             # Where it can, a split of experts leaves MXFP4's blocks whole.
             in_blocks = linear.experts and size % mxfp4.BLOCK == 0 and size >= mxfp4.BLOCK * self.world_size
             unit = mxfp4.BLOCK if in_blocks else 1
-            own = slice(*(size // unit * rank // self.world_size * unit for rank in (self.rank, self.rank + 1)))
+            own = slice(
+                *(size // unit * rank // self.world_size * unit for rank in (self.rank, self.rank + 1))
+            )
         return (own, slice(None)) if linear.split == "column" else (slice(0, linear.out_features), own)
 
     def shape(self, linear: LinearSpec) -> tuple[int, int]:

@@ -141,7 +141,9 @@ def _rotaries(
         parameters = blocks.get(FULL) if blocks.keys() & {FULL, SLIDING} else parameters
         if isinstance(scaling, dict) and isinstance(parameters, dict):
             scaling = parameters | scaling
-    rotary = read_rotary(scaling or parameters or {}, config, config.rope_theta, config.head_size(FULL))
+    rotary = read_rotary(
+        scaling or parameters or config.default_rope, config, config.rope_theta, config.head_size(FULL)
+    )
     if override and rotary.kind != "default":
         logger.warning(
             "The model brings its own rotary scaling (%s) and keeps it; "

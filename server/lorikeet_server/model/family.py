@@ -41,6 +41,7 @@ class ModelConfig(CommonConfig):
     A family with further fields declares them in a subclass, with transformers' defaults.
     """
 
+    default_rope: ClassVar[Mapping[str, object]] = {}  # the rotary scaling if config.json gives none
     states_rotary_magnitude: ClassVar[bool] = False  # in `short_mscale` and `long_mscale`, as Phi-MoE does
 
     num_key_value_heads: Count | None = None

@@ -64,7 +64,7 @@ def _attention(
     q, k, v = ops.linear(x, weights.norms["attention"], weights.projections["qkv"])
     if spec.qk_norm:
         q, k = ops.normalize(q, weights.norms["q"]), ops.normalize(k, weights.norms["k"])
-    attention = Attention(*cache, spec.scale, spec.window, spec.softcap)
+    attention = Attention(*cache, spec.scale, spec.window, spec.softcap, weights.tensors.get("sinks"))
     return ops.attend(q, k, v, angles[spec.rotary] if spec.rotary else None, attention)
 
 

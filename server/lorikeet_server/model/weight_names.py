@@ -69,9 +69,14 @@ _GATE, _UP, _DOWN = ((name,) for name in EXPERTS)
 # That module has either two parameters that stack all the experts, or modules for each expert `{}`.
 FUSED_EXPERTS = {"gate_up_proj": _GATE + _UP, "down_proj": _DOWN}
 SEPARATE_EXPERTS = {
-    **{"{}.gate_proj": _GATE, "{}.up_proj": _UP, "{}.down_proj": _DOWN},
-    **{"{}.w1": _GATE, "{}.w3": _UP, "{}.w2": _DOWN},
-    **{"gate_up_projs.{}": _GATE + _UP, "down_projs.{}": _DOWN},  # Unsloth's 4-bit gpt-oss
+    "{}.gate_proj": _GATE,
+    "{}.up_proj": _UP,
+    "{}.down_proj": _DOWN,
+    "{}.w1": _GATE,
+    "{}.w3": _UP,
+    "{}.w2": _DOWN,
+    "gate_up_projs.{}": _GATE + _UP,
+    "down_projs.{}": _DOWN,  # Unsloth's 4-bit gpt-oss
 }
 
 

@@ -141,7 +141,7 @@ def test_fp8_weights_are_never_read_without_their_scales(llama, tmp_path, config
         (COMPRESSED | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (COMPRESSED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (COMPRESSED | {"config_groups": {"a": {"weights": {"type": "float", "num_bits": 4}}}}, "num_bits"),
-        *(({"quant_method": method}, method) for method in ("exl2", "hqq", "aqlm", "mxfp4")),
+        *(({"quant_method": method}, method) for method in ("exl2", "hqq", "aqlm", "modelopt")),
         ("gptq", "gptq"),
     ],
 )

@@ -24,7 +24,7 @@ def pytest_generate_tests(metafunc):
 def test_a_published_config(corpus, tmp_path, name):
     published = corpus / "configs" / name
     raw = json.loads((published / "config.json").read_text())
-    if name.endswith("other-architecture"):
+    if name.endswith("other-architecture") and raw["model_type"] != "phimoe":
         named = raw["model_type"]
         with pytest.raises(RefusalError, match=f'"{named}"'):
             read_spec(published)

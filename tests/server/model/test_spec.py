@@ -4,7 +4,8 @@ import json
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
@@ -18,7 +19,7 @@ def write_config(folder, family, **fields):
     return folder
 
 
-KNOWN_TO_TRANSFORMERS = [name for name in FAMILIES if name in CONFIG_MAPPING]
+KNOWN_TO_TRANSFORMERS = [name for name in FAMILIES if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 
 
 def assert_read_as_transformers_does(folder):

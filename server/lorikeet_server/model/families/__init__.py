@@ -1,6 +1,6 @@
 """The model families, by `model_type`. Each module has its own table of them."""
 
-from lorikeet_server.model.families import experts, gemma, gpt2, llama, phi
+from lorikeet_server.model.families import experts, gemma, gpt2, gpt_oss, llama, phi
 from lorikeet_server.model.family import Family
 
 FAMILIES: dict[str, Family] = {
@@ -9,4 +9,5 @@ FAMILIES: dict[str, Family] = {
     **gemma.FAMILIES,
     **gpt2.FAMILIES,
     **experts.FAMILIES,
+    **gpt_oss.FAMILIES,
 }

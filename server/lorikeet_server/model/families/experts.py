@@ -52,9 +52,12 @@ class QwenExpertsConfig(ExpertsConfig):
 
 @dataclass(frozen=True)
 class _Qwen2Config(QwenExpertsConfig):
+    sliding_window: Index | None = None  # transformers saves 0 for none
     qkv_bias: bool = True
 
     def layer_type(self, index: int) -> str:
+        if not self.sliding_window:
+            return FULL
         if self.layer_types:
             return self.layer_types[index]
         return SLIDING if index % 2 == 0 and index < self.max_window_layers else FULL
@@ -86,7 +89,7 @@ def with_experts(config: ExpertsConfig, index: int, usual: LayerSpec) -> LayerSp
     experts = config.experts(usual.feed_forward.intermediate_size)
     if experts.routing.top_k > experts.count:
         raise RefusalError(
-            f"config.json has {experts.count} experts, of which a token uses {experts.routing.top_k}; correct it"
+            f"config.json has {experts.count} experts, and {experts.routing.top_k} for each token; correct it"
         )
     return replace(usual, feed_forward=None, experts=experts)
 
@@ -110,7 +113,12 @@ _QWEN_3 = Family(
     (_MLP,),
     sizes(151936, 2048, 6144, 24, 32, 32768)
     | GROUPED
-    | {"num_key_value_heads": 4, "attention_bias": False, "use_sliding_window": False, "sliding_window": 4096},
+    | {
+        "num_key_value_heads": 4,
+        "attention_bias": False,
+        "use_sliding_window": False,
+        "sliding_window": 4096,
+    },
     fixed={"qk_layernorm": True, "shared_expert_intermediate_size": 0},
     spellings=EXPERTS_SPELLINGS,
     config=QwenExpertsConfig,
