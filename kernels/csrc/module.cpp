@@ -101,16 +101,17 @@ void rotary_angles(Program& program, FrequencyArray array, int switch_length, fl
 }
 
 using ChunkTuple = std::tuple<std::vector<int32_t>, int, std::vector<int32_t>, nb::object, int, int, int,
-                              std::vector<std::pair<int, int>>>;
+                              std::vector<std::pair<int, int>>, std::vector<int32_t>>;
 
 auto run(Program& program, std::vector<ChunkTuple> tuples, int result) {
   std::vector<Chunk> chunks;
-  for (auto& [tokens, position, blocks, adapter, outputs, rotary_length, state_slot, state_writes] : tuples) {
+  for (auto& [tokens, position, blocks, adapter, outputs, rotary_length, state_slot, state_writes,
+              window_blocks] : tuples) {
     if (!adapter.is_none() && !nb::isinstance<Adapter>(adapter))
       throw nb::type_error("an adapter isn't packed");
     const Adapter* weights = adapter.is_none() ? nullptr : nb::cast<const Adapter*>(adapter);
     chunks.push_back({std::move(tokens), position, std::move(blocks), weights, outputs, rotary_length,
-                      state_slot, std::move(state_writes)});
+                      state_slot, std::move(state_writes), std::move(window_blocks)});
   }
   {
     nb::gil_scoped_release release;

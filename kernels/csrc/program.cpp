@@ -91,19 +91,21 @@ Program::Batch::Batch(const std::vector<Chunk>& chunks) {
       list.push_back({first_row, rows, adapter});
     }
   };
-  sequences.reserve(chunks.size());  // pieces point into it
+  for (auto& each : sequences) each.reserve(chunks.size());  // pieces point into it
   for (const Chunk& chunk : chunks) {
     int first_row = tokens.size(), rows = chunk.tokens.size();
-    sequences.push_back({first_row, rows, chunk.position, chunk.blocks.data()});
     extend(runs, first_row, rows, chunk.adapter);
     extend(output_runs, output_rows.size(), chunk.outputs, chunk.adapter);
     tokens.insert(tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
     for (int i = 0; i < rows; i++) positions.push_back(chunk.position + i);
     rotary_lengths.resize(tokens.size(), chunk.rotary_length);
     for (int i = rows - chunk.outputs; i < rows; i++) output_rows.push_back(first_row + i);
-    for (int i = 0, count; i < rows; i += count) {
-      count = lesser(rows - i, kBlockTokens - (chunk.position + i) % kBlockTokens);
-      writes.push_back({&sequences.back(), i, count});
+    for (bool windowed : {false, true}) {
+      sequences[windowed].push_back({first_row, rows, chunk.position, chunk.table(windowed).data()});
+      for (int i = 0, count; i < rows; i += count) {
+        count = lesser(rows - i, kBlockTokens - (chunk.position + i) % kBlockTokens);
+        writes[windowed].push_back({&sequences[windowed].back(), i, count});
+      }
     }
   }
 }
@@ -285,11 +287,12 @@ void Program::attention(int q, std::optional<std::pair<int, int>> kv, std::optio
     require(!buffers_.at(buffer).outputs_only, "attention needs all rows");
   require((!angles || buffers_[*angles].rows.width <= pages.head_size) && window >= 0,
           "the angles or the window don't fit");
-  cache_blocks_ = lesser(cache_blocks_.value_or(cache->blocks()), cache->blocks());
+  bool windowed = window > 0;
+  cache_blocks_[windowed] = lesser(cache_blocks_[windowed].value_or(cache->blocks()), cache->blocks());
 
   ops_.push_back([=, this](const Batch& batch) {
     std::vector<WorkItem> queries;
-    for (const Sequence& sequence : batch.sequences) {
+    for (const Sequence& sequence : batch.sequences[windowed]) {
       for (int first = 0; first < sequence.rows * group; first += kQueryRows) {
         queries.push_back({&sequence, first, lesser(kQueryRows, sequence.rows * group - first)});
       }
@@ -300,7 +303,7 @@ void Program::attention(int q, std::optional<std::pair<int, int>> kv, std::optio
         machine_->pool,
         {buffers_[q].rows, buffers_[k].rows, buffers_[v].rows, angles ? buffers_[*angles].rows : Rows{},
          buffers_[out].rows, cache->layer(layer), scale, window, cap, sinks.empty() ? nullptr : sinks.data(),
-         kv ? span(batch.writes) : Span<WorkItem>{}, span(queries), scratch});
+         kv ? span(batch.writes[windowed]) : Span<WorkItem>{}, span(queries), scratch});
   });
 }
 
@@ -357,9 +360,12 @@ void Program::check(const std::vector<Chunk>& chunks) const {
             "a chunk's counts are out of range");
     require(!vocab_ || all_below(chunk.tokens, *vocab_), "a token is outside the vocabulary");
     require(!positions_ || chunk.position + rows <= size_t(*positions_), "a position is outside its table");
-    if (!cache_blocks_) continue;
-    require(chunk.position + rows <= chunk.blocks.size() * kBlockTokens, "a chunk has too few blocks");
-    require(all_below(chunk.blocks, *cache_blocks_), "a block is outside the cache");
+    for (bool windowed : {false, true}) {
+      if (!cache_blocks_[windowed]) continue;
+      const auto& blocks = chunk.table(windowed);
+      require(chunk.position + rows <= blocks.size() * kBlockTokens, "a chunk has too few blocks");
+      require(all_below(blocks, *cache_blocks_[windowed]), "a block is outside the cache");
+    }
   }
 }
 

@@ -21,6 +21,11 @@ struct Chunk {
   int rotary_length = 0;
   int state_slot = 0;
   std::vector<std::pair<int, int>> state_writes = {};
+  std::vector<int32_t> window_blocks = {};
+
+  const std::vector<int32_t>& table(bool windowed) const {
+    return windowed && !window_blocks.empty() ? window_blocks : blocks;
+  }
 };
 
 struct Projection {
@@ -80,8 +85,9 @@ class Program {
     explicit Batch(const std::vector<Chunk>& chunks);
 
     std::vector<int32_t> tokens, positions, rotary_lengths, output_rows;
-    std::vector<Sequence> sequences;
-    std::vector<WorkItem> writes;
+    // For attention without a window, and with one.
+    std::vector<Sequence> sequences[2];
+    std::vector<WorkItem> writes[2];
     std::vector<Run> runs, output_runs;
   };
 
@@ -108,7 +114,7 @@ class Program {
   std::vector<Buffer> buffers_;
   std::vector<std::function<void(const Batch&)>> ops_;
   std::vector<int> sites_;  // of the projections, in order
-  std::optional<int> vocab_, positions_, cache_blocks_;
+  std::optional<int> vocab_, positions_, cache_blocks_[2];
 };
 
 }  // namespace lorikeet

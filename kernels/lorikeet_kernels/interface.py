@@ -202,6 +202,9 @@ class Chunk(NamedTuple):
     # (count, slot) in the order of the counts, which start at 1: the state after that many of the tokens is
     # written to that slot. It may be the chunk's own `state_slot`, but none that another chunk uses.
     state_writes: Sequence[tuple[int, int]] = ()
+    # If given, layers with a sliding window use this block table in place of `blocks`. In either table, the
+    # blocks that lie wholly behind a layer's window may belong to other sequences.
+    window_blocks: Sequence[int] = ()
 
 
 class SamplingMetadata(NamedTuple):

@@ -271,7 +271,8 @@ def _attend(
     # Blocks behind the window may have passed to other sequences.
     first = max(0, chunk.position + 1 - attention.window) if attention.window else 0
     seen = torch.arange(first, chunk.position + len(chunk.tokens))
-    slots = torch.tensor(chunk.blocks)[seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
+    blocks = chunk.window_blocks if attention.window and chunk.window_blocks else chunk.blocks
+    slots = torch.tensor(blocks)[seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
     if k is not None and v is not None:
         keys[slots[chunk.position - first :]] = _rotate(k.view(by_head), angles).to(keys.dtype)
         values[slots[chunk.position - first :]] = v.view(by_head).to(values.dtype)

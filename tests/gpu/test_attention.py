@@ -9,6 +9,7 @@ from tests.kernels.test_attention import (  # noqa: F401
     test_a_layer_that_shares_a_cache_reads_it_and_writes_nothing,
     test_blocks_behind_the_window_may_pass_to_a_poisoned_sequence,
     test_capped_scores,
+    test_only_layers_with_a_window_use_the_window_s_block_table,
 )
 from tests.support.attention_cases import Case
 from tests.support.kernel_rig import assert_same_bits

@@ -109,6 +109,15 @@ def test_blocks_behind_the_window_may_pass_to_a_poisoned_sequence(native, count)
     assert_same_bits(step([chunk(range(52, 52 + count), 52, blocks)]), clean[52:])
 
 
+def test_only_layers_with_a_window_use_the_window_s_block_table(native):
+    for window, other in ((21, "blocks"), (None, "window_blocks")):
+        case = Case([[18], [1]], size=22, kv_heads=1, group=1, window=window)
+        step, (blocks,) = case.compile(native, case.make_cache(native), case.q, case.k, case.v), case.blocks
+        tables = {"blocks": blocks, "window_blocks": blocks, other: [blocks[0]] * 2}
+        step([chunk(range(18))._replace(**tables)])
+        assert_same_bits(step([chunk([18], 18)._replace(**tables)]), case.run(native)[18:])
+
+
 def test_a_poisoned_sequence_spoils_no_other(native):
     case = Case(MIXED, size=22)
     clean, first = case.run(native), case.lengths[0]

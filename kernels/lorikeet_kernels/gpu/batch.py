@@ -5,9 +5,9 @@ A tile of zeros is padding. segments.py describes the adapters' tables.
 """
 
 from array import array
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +20,7 @@ from lorikeet_kernels.interface import Chunk
 BLOCK_SIZE = 16
 QUERY_TILE_FIELDS, QUERY_TILE_TOKENS = 4, 64
 _INPUT, _OUTPUT = "input.", "output."  # prefixes for the names of the two sets of segment tables
+_WINDOW = "window."  # the prefix for the tables that follow from Chunk.window_blocks
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,13 @@ class BatchMetadata:
     segments: Segments
     output_segments: Segments  # for the rows that keep_outputs keeps
     block_table: Tensor
+    window_tables: Mapping[str, Tensor]  # the slots, decodes and prefills of layers with a sliding window
     # flash-attn's cu_seqlens and max_seqlen, if every prefill chunk starts its sequence. None in a graph.
     fresh_prefills: tuple[Tensor, int] | None
+
+    def for_windows(self) -> "BatchMetadata":
+        own = self.window_tables
+        return replace(self, slots=own["slots"], decodes=own["decodes"], prefills=own["prefills"])
 
 
 @dataclass(frozen=True)
@@ -62,11 +68,15 @@ class GraphBucket:
         # A chunk's first tile takes at least two rows, and only a full tile is followed by another.
         chunks = 0 if self.decode else min(self.sequences, self.rows // 2)
         prefills = chunks and chunks + (self.rows - chunks) // QUERY_TILE_TOKENS
-        return {
-            **dict.fromkeys(("tokens", "positions", "rotary_lengths", "slots"), self.rows),
-            "output_rows": self.sequences,
+        paged = {
+            "slots": self.rows,
             "decodes": self.sequences * QUERY_TILE_FIELDS,
             "prefills": prefills * QUERY_TILE_FIELDS,
+        }
+        return {
+            **dict.fromkeys(("tokens", "positions", "rotary_lengths"), self.rows),
+            "output_rows": self.sequences,
+            **{prefix + name: size for prefix in ("", _WINDOW) for name, size in paged.items()},
             "starts": self.sequences + 1,
             **{_INPUT + name: size for name, size in SegmentBuilder.lengths(self.inputs).items()},
             **{_OUTPUT + name: size for name, size in SegmentBuilder.lengths(self.outputs).items()},
@@ -77,37 +87,31 @@ class HostBatch:
     """A batch's metadata on the host. Given a bucket, it is laid out where that bucket's graph reads it."""
 
     def __init__(self, chunks: Sequence[Chunk], block_tables: BlockTables) -> None:
-        tokens, positions, rotary_lengths, slots, output_rows = (array("q") for _ in range(5))
-        decodes, prefills, starts = (array("q") for _ in range(3))
+        tokens, positions, rotary_lengths, output_rows, starts = (array("q") for _ in range(5))
         block_indices, block_ids, fed_rows, sampled_rows = (array("q") for _ in range(4))
         self._block_tables = block_tables
         self._segments, self._output_segments = SegmentBuilder(), SegmentBuilder()
         longest, fresh = 0, True
         for chunk in chunks:
-            row, count, first_block = len(tokens), len(chunk.tokens), 0
-            span = range(chunk.position, chunk.position + count)
+            row, count = len(tokens), len(chunk.tokens)
             tokens.extend(chunk.tokens)
             if count and chunk.tokens[-1] < 0:
                 fed_rows.append(row + count - 1)
                 sampled_rows.append(~chunk.tokens[-1])
-            positions.extend(span)
+            positions.extend(range(chunk.position, chunk.position + count))
             rotary_lengths.extend([chunk.rotary_length] * count)
-            if chunk.blocks:
-                first_block = block_tables.place(chunk.blocks, block_indices, block_ids)
-                slots.extend([chunk.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span])
             output_rows.extend(range(row + count - chunk.outputs, row + count))
             starts.append(row)
             self._segments.add(count, chunk.adapter)
             self._output_segments.add(chunk.outputs, chunk.adapter)
-            if count == 1:
-                decodes.extend((row, 1, chunk.position, first_block))
-                continue
-            longest, fresh = max(longest, count), fresh and chunk.position == 0
-            for at in range(0, count, QUERY_TILE_TOKENS):
-                prefills.extend(
-                    (row + at, min(QUERY_TILE_TOKENS, count - at), chunk.position + at, first_block)
-                )
+            if count != 1:
+                longest, fresh = max(longest, count), fresh and chunk.position == 0
         starts.append(len(tokens))
+        place = partial(block_tables.place, indices=block_indices, values=block_ids)
+        paged = windowed = _paged_tables(chunks, [chunk.blocks for chunk in chunks], place)
+        if any(chunk.window_blocks for chunk in chunks):
+            windowed = _paged_tables(chunks, [each.window_blocks or each.blocks for each in chunks], place)
+        decodes, prefills = paged["decodes"], paged["prefills"]
 
         self.rows, self.outputs = len(tokens), len(output_rows)
         self.longest_fresh_prompt = longest if fresh else 0  # 0 if any prompt continues from the cache
@@ -116,10 +120,9 @@ class HostBatch:
             "tokens": tokens,
             "positions": positions,
             "rotary_lengths": rotary_lengths,
-            "slots": slots,
             "output_rows": output_rows,
-            "decodes": decodes,
-            "prefills": prefills,
+            **paged,
+            **{_WINDOW + name: table for name, table in windowed.items()},
             "decode_count": array("q", [len(decodes) // QUERY_TILE_FIELDS]),
             "prefill_count": array("q", [len(prefills) // QUERY_TILE_FIELDS]),
             "starts": starts,
@@ -150,7 +153,7 @@ class HostBatch:
         """Enqueue the copy to `flat`, the writes of new blocks, and the filling in of `sampled` tokens."""
         offsets = self._offsets(bucket)
         values = np.zeros(offsets["sampled_rows"].stop, np.int64)
-        values[offsets["slots"]] = -1
+        values[offsets["slots"]] = values[offsets[_WINDOW + "slots"]] = -1
         for name, table in self._tables.items():
             if table:
                 values[offsets[name]][: len(table)] = np.frombuffer(table, np.int64)
@@ -166,6 +169,8 @@ class HostBatch:
     def views(self, flat: Tensor, bucket: GraphBucket | None = None) -> BatchMetadata:
         """Views on what `send` wrote to `flat`. Given a bucket, they are the same for every batch."""
         view = {name: flat[place] for name, place in self._offsets(bucket).items()}
+        for name in ("decodes", "prefills", _WINDOW + "decodes", _WINDOW + "prefills"):
+            view[name] = view[name].view(-1, QUERY_TILE_FIELDS)
         longest = 0 if bucket else self.longest_fresh_prompt
         inputs, outputs = (bucket.inputs, bucket.outputs) if bucket else (None, None)
         return BatchMetadata(
@@ -174,13 +179,14 @@ class HostBatch:
             rotary_lengths=view["rotary_lengths"],
             slots=view["slots"],
             output_rows=view["output_rows"],
-            decodes=view["decodes"].view(-1, QUERY_TILE_FIELDS),
-            prefills=view["prefills"].view(-1, QUERY_TILE_FIELDS),
+            decodes=view["decodes"],
+            prefills=view["prefills"],
             decode_count=view["decode_count"],
             prefill_count=view["prefill_count"],
             segments=self._segments.describe(_under(_INPUT, view), inputs),
             output_segments=self._output_segments.describe(_under(_OUTPUT, view), outputs),
             block_table=self._block_tables.tensor,
+            window_tables=_under(_WINDOW, view),
             fresh_prefills=(view["starts"], longest) if longest else None,
         )
 
@@ -193,6 +199,26 @@ class HostBatch:
             # Triton would compile again for a pointer that isn't 16-byte aligned.
             start += length + length % 2
         return offsets
+
+
+def _paged_tables(
+    chunks: Sequence[Chunk], tables: Sequence[Sequence[int]], place: Callable[[Sequence[int]], int]
+) -> dict[str, "array[int]"]:
+    """Each token's slot in the KV cache, and the query tiles, given a block table for each chunk."""
+    slots, decodes, prefills = (array("q") for _ in range(3))
+    row = 0
+    for chunk, blocks in zip(chunks, tables, strict=True):
+        count, position, first_block = len(chunk.tokens), chunk.position, 0
+        if blocks:
+            first_block, span = place(blocks), range(position, position + count)
+            slots.extend([blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span])
+        if count == 1:
+            decodes.extend((row, 1, position, first_block))
+        else:
+            for at in range(0, count, QUERY_TILE_TOKENS):
+                prefills.extend((row + at, min(QUERY_TILE_TOKENS, count - at), position + at, first_block))
+        row += count
+    return {"slots": slots, "decodes": decodes, "prefills": prefills}
 
 
 def _under(prefix: str, views: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -48,7 +48,7 @@ class GpuOps:
         all_reduce: AllReduce | None,
         tiles: Tiles,
     ) -> None:
-        self._batch = batch
+        self._batch, self._window_batch = batch, batch.for_windows()
         self._flash = flash
         self._all_reduce = all_reduce
         self._tiles = tiles
@@ -117,7 +117,8 @@ class GpuOps:
     def attend(
         self, q: Rows, k: Rows | None, v: Rows | None, angles: Rows | None, attention: Attention[Tensor]
     ) -> Rows:
-        batch, (keys, values) = self._batch, attention.cache[attention.layer]
+        batch = self._window_batch if attention.window else self._batch
+        keys, values = attention.cache[attention.layer]
         queries = rowwise.rotate_and_cache(
             q.values,
             (k.values, v.values) if k and v else None,

@@ -38,7 +38,12 @@ class BlockTables:
 
     @staticmethod
     def length_for(chunks: Sequence[Chunk]) -> int:
-        return sum(len(chunk.blocks) + _SPARE_BLOCKS for chunk in chunks if chunk.blocks)
+        return sum(
+            len(table) + _SPARE_BLOCKS
+            for chunk in chunks
+            for table in (chunk.blocks, chunk.window_blocks)
+            if table
+        )
 
     def make_room(self, chunks: Sequence[Chunk]) -> bool:
         """Make sure that `place` has room for all chunks, or return False if the tensor is too short."""
