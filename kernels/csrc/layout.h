@@ -60,16 +60,23 @@ struct Quantization {
 constexpr int kRotation = 64;   // inputs that one Hadamard matrix mixes
 constexpr int kCodeBlock = 32;  // groups are made of these; at 4 bits, each has its own scale for the inputs
 
+// A strip of MXFP4 weights is a run of blocks of kCodeBlock inputs. A block is a byte of scale for each
+// column, then 4 lines of codes. A column's word in a line has 4 even inputs in its low half, and 4 odd ones
+// above.
+constexpr size_t kMxfp4BlockBytes = kStrip + kStrip * kCodeBlock / 2;
+
 struct Matrix {
   const char* data = nullptr;
   Dtype dtype = Dtype::float32;  // for a quantised matrix, the type of the adapters on it
   int out_features = 0;
   int in_features = 0;
   Quantization quantization = {};
+  bool mxfp4 = false;
 
   LORIKEET_INLINE int strips() const { return ceil_div(out_features, kStrip); }
   LORIKEET_INLINE int chunks() const { return ceil_div(in_features, kStrip); }
   LORIKEET_INLINE size_t strip_bytes() const {
+    if (mxfp4) return in_features / kCodeBlock * kMxfp4BlockBytes;
     return quantization.bits ? quantization.padded_features / quantization.group * quantization.group_bytes()
                              : chunks() * chunk_bytes(dtype);
   }
@@ -88,6 +95,11 @@ struct Rows {
 
   LORIKEET_INLINE float* operator[](int row) const { return data + row * stride; }
 };
+
+// An odd number of cache lines to a row keeps a column of rows out of one cache set.
+LORIKEET_INLINE constexpr size_t row_stride(int width) {
+  return size_t(ceil_div(width, kStrip) | 1) * kStrip;
+}
 
 template <class T>
 struct Span {

@@ -20,7 +20,8 @@ struct Machine {
   const Kernels& kernels;
   ThreadPool pool;
   Scratch scratch;
-  std::mutex busy;  // the pool and the scratch serve one call at a time
+  Scratch expert_rows;  // what the experts' projections write
+  std::mutex busy;      // the pool and the scratch serve one call at a time
 };
 
 }  // namespace lorikeet

@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "experts.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -50,6 +51,16 @@ PackedMatrix pack_codes(Arena& arena, Dtype dtype, int bits, int in_features, Ta
                                zeros.data()}};
 }
 
+PackedMatrix pack_mxfp4(Arena& arena, Dtype dtype, Table<uint8_t> codes, Table<uint8_t> scales) {
+  if (codes.size() == 0 || codes.shape(0) != scales.shape(0) ||
+      2 * codes.shape(1) != kCodeBlock * scales.shape(1))
+    throw nb::value_error("the codes and their scales don't fit each other");
+  Matrix shape{nullptr, dtype, int(codes.shape(0)), int(2 * codes.shape(1))};
+  shape.mxfp4 = true;
+  nb::gil_scoped_release release;
+  return {arena, UnpackedMxfp4{shape, codes.data(), scales.data()}};
+}
+
 using TermTuple = std::tuple<WeightArray, float, std::vector<std::pair<int, WeightArray>>>;
 
 using VectorsTuple = std::tuple<int, std::vector<float>, std::vector<float>>;
@@ -65,6 +76,31 @@ void set_update(Adapter& adapter, int site, const std::vector<TermTuple>& tuples
   }
   nb::gil_scoped_release release;
   adapter.set(site, terms, vectors);
+}
+
+// Each array stacks the matrices of the listed experts along its rows, and has a count of them: 1 if shared.
+using Stack = std::pair<WeightArray, int>;
+using ExpertTermTuple = std::tuple<Stack, float, std::vector<std::pair<int, Stack>>, std::vector<uint16_t>>;
+
+void set_experts(Adapter& adapter, int site, const std::vector<ExpertTermTuple>& tuples) {
+  std::vector<std::vector<Term>> terms;
+  for (const auto& [a, scale, bs, experts] : tuples) {
+    for (size_t index = 0, count = experts.size(); index < count; index++) {
+      auto entry = [&](const Stack& stack) {
+        auto& [array, entries] = stack;
+        require(entries == 1 || size_t(entries) == count, "a stack doesn't fit its experts");
+        Unpacked matrix = unpacked(array);
+        matrix.out_features /= entries;
+        matrix.data = static_cast<const char*>(matrix.data) + index % entries * (array.nbytes() / entries);
+        return matrix;
+      };
+      terms.resize(greater(terms.size(), experts[index] + 1));
+      Term& term = terms[experts[index]].emplace_back(Term{entry(a), scale, {}});
+      for (const auto& [part, b] : bs) term.b.emplace_back(part, entry(b));
+    }
+  }
+  nb::gil_scoped_release release;
+  adapter.set_experts(site, terms);
 }
 
 // The array keeps the pages alive.
@@ -130,11 +166,6 @@ using OutputTuple = std::tuple<int, float, std::vector<int32_t>, std::vector<flo
 // A plain cast could turn a setting into 0 or infinity, and a score into NaN.
 float saturated(double value, double lowest = -FLT_MAX) { return std::clamp<double>(value, lowest, FLT_MAX); }
 
-template <class T>
-Span<T> span_of(const std::vector<T>& values) {
-  return {values.data(), int(values.size())};
-}
-
 Span<uint8_t> span_of(const TokenSet& set) {
   return set ? Span<uint8_t>{static_cast<const uint8_t*>(set->data()), int(set->size())} : Span<uint8_t>{};
 }
@@ -166,9 +197,9 @@ std::vector<OutputTuple> sample(Machine& machine, LogitArray logits,
     params.push_back({temperature > 0 ? saturated(temperature, FLT_MIN) : 0,
                       top_k > 0 && top_k < vocab ? int(top_k) : 0, saturated(top_p), draw,
                       saturated(repetition, FLT_MIN), saturated(frequency), saturated(presence),
-                      span_of(history), counted_from, int(top_ids.size()), saturated(typical_p),
+                      span(history), counted_from, int(top_ids.size()), saturated(typical_p),
                       span_of(green_list), saturated(green_bias), float(std::clamp(min_p, 0.0, 1.0)),
-                      span_of(biased_ids), span_of(biases), span_of(mask), processed_logprobs});
+                      span(biased_ids), span(biases), span_of(mask), processed_logprobs});
     output.push_back({kNotFinite, 0, top_ids.data(), top_logprobs.data()});
   }
 
@@ -210,9 +241,16 @@ NB_MODULE(_native, module) {
       .value("silu", ActivationKind::silu)
       .value("gelu", ActivationKind::gelu)
       .value("cap", ActivationKind::cap)
-      .value("sigmoid", ActivationKind::sigmoid);
+      .value("sigmoid", ActivationKind::sigmoid)
+      .value("clamped", ActivationKind::clamped);
+  nb::enum_<Among>(module, "Among")
+      .value("all", Among::all)
+      .value("chosen", Among::chosen)
+      .value("near", Among::near);
 
-  nb::class_<Activation>(module, "Activation").def(nb::init<ActivationKind, float>());
+  nb::class_<Activation>(module, "Activation")
+      .def(nb::init<ActivationKind, float>())
+      .def(nb::init<ActivationKind, float, float>());
   nb::class_<Machine>(module, "Machine").def(nb::init<const std::string&, int>()).def("sample", sample);
   nb::class_<PackedMatrix>(module, "Matrix")
       .def_prop_ro("out_features", [](const PackedMatrix& packed) { return packed.matrix.out_features; })
@@ -220,6 +258,7 @@ NB_MODULE(_native, module) {
   nb::class_<Arena>(module, "Arena")
       .def(nb::init<size_t>())
       .def("pack_codes", pack_codes)
+      .def("pack_mxfp4", pack_mxfp4)
       .def("pack", [](Arena& arena, const WeightArray& array) {
         Unpacked source = unpacked(array);
         nb::gil_scoped_release release;
@@ -228,6 +267,7 @@ NB_MODULE(_native, module) {
   nb::class_<Adapter>(module, "Adapter")
       .def(nb::init<size_t>())
       .def("set", set_update)
+      .def("set_experts", set_experts)
       .def_prop_ro("bytes", &Adapter::bytes);
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<Dtype, int, int, int, int>())
@@ -235,6 +275,8 @@ NB_MODULE(_native, module) {
   nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float, std::vector<float>, int>());
   nb::class_<Projection>(module, "Projection")
       .def(nb::init<int, std::vector<PackedMatrix>, std::vector<std::vector<float>>>());
+  nb::class_<Routing>(module, "Routing").def(nb::init<int, Among, float, std::vector<float>>());
+  nb::class_<Experts>(module, "Experts").def(nb::init<Routing, Projection, Projection, Activation>());
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Machine>>())
@@ -247,6 +289,7 @@ NB_MODULE(_native, module) {
            nb::arg())
       .def("attention", &Program::attention, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("mix_experts", &Program::mix_experts)
       .def("keep_outputs", &Program::keep_outputs)
       .def("add", &Program::add)
       .def("copy", &Program::copy)

@@ -30,6 +30,7 @@ struct Update {
   const float* scales = nullptr;  // one for each strip of `a`
   Span<Expansion> expansions;
   Span<Affine> affines;
+  Span<Update> experts = {};  // at a site of experts, in place of all the rest; it may end early
 };
 
 // Consecutive rows with one adapter. Longer runs are cut, so that several threads can work on them.
@@ -70,11 +71,11 @@ struct Part {
   Span<Addition> additions = {};
 };
 
-// See Activation in interface.py.
-enum class ActivationKind { none, silu, gelu, cap, sigmoid };
+// See Activation and ClampedSwiglu in interface.py.
+enum class ActivationKind { none, silu, gelu, cap, sigmoid, clamped };
 struct Activation {
   ActivationKind kind = ActivationKind::none;
-  float limit = 1;
+  float limit = 1, alpha = 1;
 };
 
 enum class Finish {
@@ -93,13 +94,16 @@ struct LinearArgs {
   int rank_strips;  // of the widest `a` among the segments
   Activation activation;
   Finish finish;
-  char* scratch;                  // see linear_scratch_bytes
+  char* scratch;                  // see scratch_bytes
   Span<Segment> affine_segments;  // the segments with a gain or a shift
   Span<Span<char>> upcoming;      // what the next projection's shrink will read; only prefetched
   // For an embedding: x is one-hot, with this scale at each row's token, and `out` holds W x already.
   const int32_t* tokens = nullptr;
   float token_scale = 1;
+  const int32_t* gather = nullptr;  // if set, the row of x and of its norm that each of x.count rows reads
 };
+
+constexpr int kMostLinears = 64;  // in one call
 
 // Staged inputs lie chunk by chunk. An odd row count keeps the chunks from sharing cache sets.
 LORIKEET_INLINE constexpr size_t staged_stride(int rows) { return size_t(rows | 1) * kStrip; }
@@ -116,6 +120,14 @@ LORIKEET_INLINE constexpr size_t rounded_stride(const Quantization& quantization
 
 LORIKEET_INLINE constexpr size_t rounding_scratch_bytes(int width, const Quantization& quantization) {
   return size_t(padded(width) + quantization.padded_features) * sizeof(float);
+}
+
+LORIKEET_INLINE size_t scratch_bytes(const LinearArgs& args, int threads) {
+  size_t bytes = linear_scratch_bytes(args.x.count, args.x.width, args.rank_strips);
+  const Quantization& quantization = args.parts[0].weight.quantization;
+  if (!quantization.bits) return bytes;
+  return bytes + args.x.count * rounded_stride(quantization) +
+         threads * rounding_scratch_bytes(args.x.width, quantization);
 }
 
 // One sequence's rows in a step.
@@ -211,7 +223,7 @@ LORIKEET_INLINE constexpr size_t sample_scratch_bytes(int vocab) { return 2 * si
 struct Kernels {
   const char* name;
   void (*embed)(ThreadPool&, const Matrix& table, const int32_t* tokens, float scale, const Rows& out);
-  void (*linear)(ThreadPool&, const LinearArgs&);
+  void (*linear)(ThreadPool&, Span<LinearArgs>);  // layers of one type, which share each parallel region
   void (*multiply)(ThreadPool&, const Rows& x, const Rows& gate, Activation);
   void (*attention)(ThreadPool&, const AttentionArgs&);
   void (*sample)(ThreadPool&, const SampleArgs&);

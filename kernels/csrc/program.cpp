@@ -5,21 +5,12 @@
 #include <numeric>
 #include <stdexcept>
 
-namespace lorikeet {
-namespace {
+#include "experts.h"
 
-template <class T>
-Span<T> span(const std::vector<T>& values) {
-  return {values.data(), int(values.size())};
-}
+namespace lorikeet {
 
 void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
-}
-
-bool all_below(const std::vector<int32_t>& values, int limit) {
-  return std::all_of(values.begin(), values.end(),
-                     [&](int32_t value) { return value >= 0 && value < limit; });
 }
 
 void require_fit(const Update& update, const std::vector<Part>& parts) {
@@ -27,6 +18,7 @@ void require_fit(const Update& update, const std::vector<Part>& parts) {
   auto fits = [&](size_t part, int columns) {
     return part < parts.size() && columns == parts[part].weight.out_features;
   };
+  require(!update.experts.size, "an adapter has experts where the model has none");
   require(!update.scales || (update.a.in_features == first.in_features && update.a.dtype == first.dtype),
           "an adapter's A doesn't fit");
   for (const Expansion& expansion : update.expansions)
@@ -35,12 +27,6 @@ void require_fit(const Update& update, const std::vector<Part>& parts) {
     require(fits(affine.part, affine.out_features), "an adapter's gain or shift doesn't fit");
 }
 
-void require_fit(const Update& update, int norm_width) {
-  require(!update.scales && update.affines.size == 1 && update.affines[0].out_features == norm_width,
-          "an adapter's norm doesn't fit");
-}
-
-// Gives each part its additions, which lie in the returned list.
 std::vector<Addition> list_additions(const std::vector<Segment>& segments, std::vector<Part>& parts) {
   size_t count = 0;
   for (const Segment& segment : segments) count += segment.update->expansions.size;
@@ -59,6 +45,18 @@ std::vector<Addition> list_additions(const std::vector<Segment>& segments, std::
   return list;
 }
 
+namespace {
+
+bool all_below(const std::vector<int32_t>& values, int limit) {
+  return std::all_of(values.begin(), values.end(),
+                     [&](int32_t value) { return value >= 0 && value < limit; });
+}
+
+void require_fit(const Update& update, int norm_width) {
+  require(!update.scales && update.affines.size == 1 && update.affines[0].out_features == norm_width,
+          "an adapter's norm doesn't fit");
+}
+
 NormVectors vectors_of(const Norm& norm, const std::vector<Segment>& replaced) {
   return {norm.weight.data(), norm.bias.empty() ? nullptr : norm.bias.data(), span(replaced)};
 }
@@ -67,6 +65,13 @@ void require_fit(const Norm& norm, int width) {
   size_t size = norm.weight.size();
   require(size > 0 && width % size == 0 && (norm.bias.empty() || norm.bias.size() == size),
           "a norm doesn't fit its rows");
+}
+
+void pad_for_staging(Norm& norm, int width) {
+  require(int(norm.weight.size()) == width, "a buffer's width doesn't fit its op");
+  require_fit(norm, width);
+  norm.weight.resize(padded(width));
+  norm.bias.resize(padded(norm.bias.size()));
 }
 
 void normalize_run(float* x, int width, const NormVectors& norm, float epsilon) {
@@ -112,9 +117,7 @@ Program::Batch::Batch(const std::vector<Chunk>& chunks) {
 
 int Program::add_buffer(int width, bool outputs_only) {
   require(width > 0, "a buffer needs a width");
-  // An odd number of cache lines to a row keeps a column of rows out of one cache set.
-  size_t stride = size_t(ceil_div(width, kStrip) | 1) * kStrip;
-  buffers_.push_back({{nullptr, 0, width, stride}, outputs_only, {}});
+  buffers_.push_back({{nullptr, 0, width, row_stride(width)}, outputs_only, {}});
   return buffers_.size() - 1;
 }
 
@@ -164,19 +167,20 @@ void Program::embed(PackedMatrix table, float scale, int site, int out) {
     std::vector<Addition> additions = list_additions(changes.segments, parts);
     Rows input{nullptr, rows.count, 1, 0};  // nothing is staged
     char* scratch = machine_->scratch.reserve(linear_scratch_bytes(rows.count, 1, changes.rank_strips));
-    machine_->kernels.linear(machine_->pool, {input,
-                                              {},
-                                              0,
-                                              span(parts),
-                                              span(changes.segments),
-                                              changes.rank_strips,
-                                              {},
-                                              Finish::store,
-                                              scratch,
-                                              span(changes.affine_segments),
-                                              {},
-                                              batch.tokens.data(),
-                                              scale});
+    LinearArgs args{input,
+                    {},
+                    0,
+                    span(parts),
+                    span(changes.segments),
+                    changes.rank_strips,
+                    {},
+                    Finish::store,
+                    scratch,
+                    span(changes.affine_segments),
+                    {},
+                    batch.tokens.data(),
+                    scale};
+    machine_->kernels.linear(machine_->pool, {&args, 1});
   });
 }
 
@@ -239,12 +243,7 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Act
     require(int(bias.size()) == weight.out_features, "a bias doesn't fit its part");
     bias.resize(padded(weight.out_features));
   }
-  if (norm) {
-    expect_width(x, norm->weight.size());
-    require_fit(*norm, norm->weight.size());
-    norm->weight.resize(padded(norm->weight.size()));
-    norm->bias.resize(padded(norm->bias.size()));
-  }
+  if (norm) pad_for_staging(*norm, buffers_[x].rows.width);
 
   sites_.push_back(projection.site);
   ops_.push_back([=, this, next = sites_.size()](const Batch& batch) {
@@ -261,16 +260,41 @@ void Program::linear(int x, std::optional<Norm> norm, Projection projection, Act
     Changes norms = changes_at(batch, x, norm ? norm->site : -1,
                                [&](const Update& update) { require_fit(update, input.width); });
     std::vector<Span<char>> upcoming = a_matrices(batch, next < sites_.size() ? sites_[next] : -1);
-    size_t bytes = linear_scratch_bytes(input.count, input.width, changes.rank_strips);
-    if (const Quantization& quantization = parts[0].weight.quantization; quantization.bits) {
-      bytes += input.count * rounded_stride(quantization) +
-               machine_->pool.size() * rounding_scratch_bytes(input.width, quantization);
-    }
-    char* scratch = machine_->scratch.reserve(bytes);
-    machine_->kernels.linear(
-        machine_->pool, {input, norm ? vectors_of(*norm, norms.segments) : NormVectors{},
-                         norm ? norm->epsilon : 0, span(parts), span(changes.segments), changes.rank_strips,
-                         activation, finish, scratch, span(changes.affine_segments), span(upcoming)});
+    LinearArgs args{input,
+                    norm ? vectors_of(*norm, norms.segments) : NormVectors{},
+                    norm ? norm->epsilon : 0,
+                    span(parts),
+                    span(changes.segments),
+                    changes.rank_strips,
+                    activation,
+                    finish,
+                    nullptr,
+                    span(changes.affine_segments),
+                    span(upcoming)};
+    args.scratch = machine_->scratch.reserve(scratch_bytes(args, machine_->pool.size()));
+    machine_->kernels.linear(machine_->pool, {&args, 1});
+  });
+}
+
+void Program::mix_experts(int x, Norm norm, int logits, Experts experts, int out) {
+  int width = buffers_.at(x).rows.width, count = experts.routing.scales.size();
+  expect_width(out, width);
+  expect_width(logits, count);
+  for (int buffer : {logits, out})
+    require(buffers_[buffer].outputs_only == buffers_[x].outputs_only, "the row counts differ");
+  require_fit(experts, width);
+  pad_for_staging(norm, width);
+  ops_.push_back([=, this](const Batch& batch) {
+    auto check = [&](const Update& update) {
+      require(update.experts.size > 0 && update.experts.size <= count, "an adapter's experts don't fit");
+    };
+    Changes up = changes_at(batch, x, experts.up.site, check),
+            down = changes_at(batch, x, experts.down.site, check);
+    Changes norms =
+        changes_at(batch, x, norm.site, [&](const Update& update) { require_fit(update, width); });
+    run_experts(*machine_, experts,
+                {buffers_[x].rows, buffers_[logits].rows, buffers_[out].rows,
+                 vectors_of(norm, norms.segments), norm.epsilon, span(up.segments), span(down.segments)});
   });
 }
 

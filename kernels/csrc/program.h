@@ -41,6 +41,18 @@ struct Norm {
   int site = -1;
 };
 
+struct Experts;
+
+template <class T>
+Span<T> span(const std::vector<T>& values) {
+  return {values.data(), int(values.size())};
+}
+
+void require(bool condition, const char* message);
+void require_fit(const Update& update, const std::vector<Part>& parts);
+// Gives each part its additions, which lie in the returned list.
+std::vector<Addition> list_additions(const std::vector<Segment>& segments, std::vector<Part>& parts);
+
 // Ops name their activations by buffer number. A buffer has a row for each token of the step, or, after
 // keep_outputs, for each token whose logits are wanted.
 class Program {
@@ -57,6 +69,7 @@ class Program {
   void linear(int x, std::optional<Norm> norm, Projection projection, Activation activation, Finish finish,
               std::vector<int> outs);
   // Without `kv`, the buffers of the keys and the values, the cache is only read. `sinks` may be empty.
+  void mix_experts(int x, Norm norm, int logits, Experts experts, int out);
   void attention(int q, std::optional<std::pair<int, int>> kv, std::optional<int> angles,
                  std::shared_ptr<KvCache> cache, int layer, float scale, int window, float cap,
                  std::vector<float> sinks, int out);

@@ -53,6 +53,26 @@ void pack(const UnpackedCodes& source, char* target) {
   }
 }
 
+void pack(const UnpackedMxfp4& source, char* target) {
+  const Matrix& shape = source.shape;
+  const uint8_t *codes = source.codes, *scale = source.scales;
+  for (int column = 0; column < shape.out_features; column++) {
+    char* block = target + column / kStrip * shape.strip_bytes();
+    for (int i = 0; i < shape.in_features; i += kCodeBlock, block += kMxfp4BlockBytes, codes += 16, scale++) {
+      if (*scale > 252) throw std::invalid_argument("an MXFP4 scale is NaN or too large");
+      if (*scale < 2) continue;  // weights under 2^-123 become 0, since they could be denormal
+      block[column % kStrip] = *scale;
+      for (int line = 0; line < 4; line++) {
+        uint32_t word;  // its nibbles are unshuffled, the even ones to the low half
+        std::memcpy(&word, codes + 4 * line, 4);
+        word = (word & 0xf00ff00f) | (word >> 4 & 0x00f000f0) | (word << 4 & 0x0f000f00);
+        word = (word & 0xff0000ff) | (word >> 8 & 0x0000ff00) | (word << 8 & 0x00ff0000);
+        std::memcpy(block + kStrip + line * kLine + column % kStrip * 4, &word, 4);
+      }
+    }
+  }
+}
+
 const Matrix& checked(const Matrix& shape) {
   constexpr int kMostInputs = 1 << 16;  // an 8-bit row's sum must fit in 32 bits
   const Quantization& quantization = shape.quantization;
@@ -83,6 +103,12 @@ PackedMatrix::PackedMatrix(Arena& arena, const UnpackedCodes& source)
   }
 }
 
+PackedMatrix::PackedMatrix(Arena& arena, const UnpackedMxfp4& source)
+    : matrix(source.shape), memory(arena.take((matrix.bytes() + kLine - 1) / kLine * kLine)) {
+  pack(source, memory.get());
+  matrix.data = memory.get();
+}
+
 bool PackedMatrix::same_input_layout(const PackedMatrix& other) const {
   const Quantization &mine = matrix.quantization, &theirs = other.matrix.quantization;
   return matrix.dtype == other.matrix.dtype && mine.bits == theirs.bits &&
@@ -99,11 +125,10 @@ PackedMatrix::PackedMatrix(Arena& arena, const Unpacked& source)
 }
 
 void Adapter::set(int index, const std::vector<Term>& terms, const std::vector<Vectors>& vectors) {
-  if (index < 0 || (terms.empty() && vectors.empty()))
-    throw std::invalid_argument("an update needs a site and a term");
+  if (terms.empty() && vectors.empty()) throw std::invalid_argument("an update needs a site and a term");
   Site site;
-  site.changed = true;
-  if (!terms.empty()) pack_terms(terms, site);
+  Packed known;
+  if (!terms.empty()) pack_terms(terms, site, known);
   for (const auto& [part, gain, shift] : vectors) {
     int columns = greater(gain.size(), shift.size());
     if (!gain.empty() && !shift.empty() && gain.size() != shift.size())
@@ -111,6 +136,24 @@ void Adapter::set(int index, const std::vector<Term>& terms, const std::vector<V
     site.affines.push_back({part, columns, pack_vector(gain), pack_vector(shift)});
   }
   site.update.affines = {site.affines.data(), int(site.affines.size())};
+  store(index, std::move(site));
+}
+
+void Adapter::set_experts(int index, const std::vector<std::vector<Term>>& experts) {
+  Site site;
+  Packed known;
+  site.experts.resize(experts.size());
+  for (size_t expert = 0; expert < experts.size(); expert++) {
+    if (!experts[expert].empty()) pack_terms(experts[expert], site.experts[expert], known);
+    site.expert_updates.push_back(site.experts[expert].update);
+  }
+  site.update.experts = {site.expert_updates.data(), int(experts.size())};
+  store(index, std::move(site));
+}
+
+void Adapter::store(int index, Site site) {
+  if (index < 0) throw std::invalid_argument("an update needs a site and a term");
+  site.changed = true;
   if (sites_.size() <= size_t(index)) sites_.resize(index + 1);
   sites_[index] = std::move(site);
 }
@@ -121,24 +164,35 @@ const float* Adapter::pack_vector(const std::vector<float>& values) {
   return static_cast<const float*>(std::memcpy(memory, values.data(), values.size() * sizeof(float)));
 }
 
-void Adapter::pack_terms(const std::vector<Term>& terms, Site& site) {
-  Matrix a{nullptr, terms[0].a.dtype, 0, terms[0].a.in_features};
-  for (const Term& term : terms) a.out_features += padded(term.a.out_features);
-  char* a_memory = memory_.emplace_back(arena_.take(a.bytes())).get();
-  a.data = a_memory;
-
-  for (const Term& term : terms) {
-    if (term.a.dtype != a.dtype || term.a.in_features != a.in_features)
+// The sources follow each other, and each starts a strip.
+Matrix Adapter::pack_stack(const std::vector<Unpacked>& sources, Packed& known) {
+  Matrix& stack = known[sources];
+  if (stack.data) return stack;
+  stack = {nullptr, sources[0].dtype, 0, sources[0].in_features};
+  for (const Unpacked& source : sources)
+    stack.out_features = padded(stack.out_features) + source.out_features;
+  char* memory = memory_.emplace_back(arena_.take(stack.bytes())).get();
+  stack.data = memory;
+  for (const Unpacked& source : sources) {
+    if (source.dtype != stack.dtype || source.in_features != stack.in_features)
       throw std::invalid_argument("A matrices differ");
+    pack(source, memory);
+    memory += ceil_div(source.out_features, kStrip) * stack.strip_bytes();
+  }
+  return stack;
+}
+
+void Adapter::pack_terms(const std::vector<Term>& terms, Site& site, Packed& known) {
+  std::vector<Unpacked> sources;
+  for (const Term& term : terms) sources.push_back(term.a);
+  Matrix a = pack_stack(sources, known);
+  for (const Term& term : terms) {
     int first_strip = site.scales.size();
-    pack(term.a, a_memory + first_strip * a.strip_bytes());
     site.scales.resize(first_strip + ceil_div(term.a.out_features, kStrip), term.scale);
     for (const auto& [part, b] : term.b) {
       if (b.dtype != a.dtype || b.in_features != term.a.out_features)
         throw std::invalid_argument("B doesn't fit A");
-      PackedMatrix packed(arena_, b);
-      site.expansions.push_back({part, first_strip, packed.matrix});
-      memory_.push_back(packed.memory);
+      site.expansions.push_back({part, first_strip, pack_stack({b}, known)});
     }
   }
   site.update = {a, site.scales.data(), {site.expansions.data(), int(site.expansions.size())}, {}};

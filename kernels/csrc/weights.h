@@ -1,6 +1,7 @@
 // Packed weights, and who owns them.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -15,6 +16,8 @@ struct Unpacked {
   Dtype dtype;
   int out_features;
   int in_features;
+
+  auto operator<=>(const Unpacked&) const = default;
 };
 
 // A quantised matrix before packing; see Quantized in quantized.py.
@@ -25,9 +28,16 @@ struct UnpackedCodes {
   const uint8_t* zeros;  // [out_features, groups]
 };
 
+// See Mxfp4 in mxfp4.py.
+struct UnpackedMxfp4 {
+  Matrix shape;
+  const uint8_t *codes, *scales;
+};
+
 struct PackedMatrix {
   PackedMatrix(Arena& arena, const Unpacked& source);
   PackedMatrix(Arena& arena, const UnpackedCodes& source);
+  PackedMatrix(Arena& arena, const UnpackedMxfp4& source);
 
   // Whether both matrices can be multiplied with the same staged inputs.
   bool same_input_layout(const PackedMatrix& other) const;
@@ -56,6 +66,8 @@ class Adapter {
   explicit Adapter(size_t bytes) : arena_(bytes) {}
 
   void set(int site, const std::vector<Term>& terms, const std::vector<Vectors>& vectors = {});
+  // Takes each expert's terms. A matrix that several experts share is packed once.
+  void set_experts(int site, const std::vector<std::vector<Term>>& experts);
 
   size_t bytes() const { return arena_.taken(); }
 
@@ -71,9 +83,15 @@ class Adapter {
     std::vector<float> scales;
     std::vector<Expansion> expansions;
     std::vector<Affine> affines;
+    std::vector<Site> experts;
+    std::vector<Update> expert_updates;
   };
 
-  void pack_terms(const std::vector<Term>& terms, Site& site);
+  using Packed = std::map<std::vector<Unpacked>, Matrix>;
+
+  void store(int index, Site site);
+  void pack_terms(const std::vector<Term>& terms, Site& site, Packed& known);
+  Matrix pack_stack(const std::vector<Unpacked>& sources, Packed& known);
   const float* pack_vector(const std::vector<float>& values);
 
   Arena arena_;

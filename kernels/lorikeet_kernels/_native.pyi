@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from lorikeet_kernels.interface import Chunk
 
 _Weights: TypeAlias = NDArray[Any]  # [out_features, in_features]: float32, or bfloat16 viewed as int16
+_Stack: TypeAlias = tuple[_Weights, int]  # that many matrices, one below the other
 
 STRIP: int
 BLOCK_TOKENS: int
@@ -30,9 +31,16 @@ class ActivationKind(enum.Enum):
     gelu = 2
     cap = 3
     sigmoid = 4
+    clamped = 5
+
+class Among(enum.Enum):
+    all = 0
+    chosen = 1
+    near = 2
+    sigmoid = 4
 
 class Activation:
-    def __init__(self, kind: ActivationKind, limit: float, /) -> None: ...
+    def __init__(self, kind: ActivationKind, limit: float, alpha: float = 1, /) -> None: ...
 
 class Machine:
     def __init__(self, variant: str, threads: int, /) -> None: ...
@@ -49,6 +57,7 @@ class Matrix:
 class Arena:
     def __init__(self, run_bytes: int, /) -> None: ...
     def pack(self, weights: _Weights, /) -> Matrix: ...
+    def pack_mxfp4(self, dtype: Dtype, codes: NDArray[np.uint8], scales: NDArray[np.uint8], /) -> Matrix: ...
     def pack_codes(
         self,
         dtype: Dtype,
@@ -71,6 +80,9 @@ class Adapter:
         vectors: Sequence[tuple[int, Sequence[float], Sequence[float]]],
         /,
     ) -> None: ...
+    def set_experts(
+        self, site: int, terms: Sequence[tuple[_Stack, float, Sequence[tuple[int, _Stack]], Sequence[int]]], /
+    ) -> None: ...
     @property
     def bytes(self) -> int: ...
 
@@ -87,6 +99,14 @@ class Norm:
 class Projection:
     def __init__(
         self, site: int, weights: Sequence[Matrix], biases: Sequence[Sequence[float]], /
+    ) -> None: ...
+
+class Routing:
+    def __init__(self, top_k: int, among: Among, margin: float, scales: Sequence[float], /) -> None: ...
+
+class Experts:
+    def __init__(
+        self, routing: Routing, up: Projection, down: Projection, activation: Activation, /
     ) -> None: ...
 
 class Program:
@@ -122,6 +142,7 @@ class Program:
         out: int,
         /,
     ) -> None: ...
+    def mix_experts(self, x: int, norm: Norm, logits: int, experts: Experts, out: int, /) -> None: ...
     def keep_outputs(self, x: int, out: int, /) -> None: ...
     def add(self, x: int, out: int, /) -> None: ...
     def copy(self, x: int, first: int, factor: float, out: int, /) -> None: ...

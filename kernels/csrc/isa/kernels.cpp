@@ -22,10 +22,10 @@ void embed(ThreadPool& pool, const Matrix& table, const int32_t* tokens, float s
   pool.for_each(out.count, [&](int row, int) { row_of(table, tokens[row], scale, out[row]); });
 }
 
-void linear(ThreadPool& pool, const LinearArgs& args) {
-  if (args.x.count == 0) return;
-  if (args.parts[0].weight.dtype == Dtype::float32) return Linear<float>(args, pool.size()).run(pool);
-  Linear<Bf16>(args, pool.size()).run(pool);
+void linear(ThreadPool& pool, Span<LinearArgs> layers) {
+  if (layers[0].x.count == 0) return;
+  if (layers[0].parts[0].weight.dtype == Dtype::float32) return run_linears<float>(pool, layers);
+  run_linears<Bf16>(pool, layers);
 }
 
 void multiply(ThreadPool& pool, const Rows& x, const Rows& gate, Activation activation) {

@@ -1,8 +1,11 @@
 // Linear layers with their adapters: stage the input, shrink each segment, then multiply and expand.
 #pragma once
 
+#include <new>
+
 #include "../ops.h"
 #include "../thread_pool.h"
+#include "mxfp4.h"
 #include "rounding.h"
 #include "shrink.h"
 
@@ -16,11 +19,24 @@ LORIKEET_INLINE Floats activate(Floats x, Activation activation) {
   return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));  // the factor is sqrt(8 / pi)
 }
 
+LORIKEET_INLINE Floats gated(Floats gate, Floats up, Activation activation) {
+  if (activation.kind != ActivationKind::clamped) return activate(gate, activation) * up;
+  Floats limit = splat(activation.limit);  // NaN passes these comparisons unchanged
+  gate = gate > limit ? limit : gate, up = up > limit ? limit : up < -limit ? -limit : up;
+  return times_sigmoid(gate, gate * activation.alpha) * (up + 1);
+}
+
+// A phase's tasks may run in any order, once the phase before is done.
+enum class Phase { stage, shrink, project };
+
 template <class Weight>
 class Linear {
  public:
   Linear(const LinearArgs& args, int threads)
-      : args_(args), quantization_(args.parts[0].weight.quantization), gated_(args.finish == Finish::gate) {
+      : args_(args),
+        quantization_(args.parts[0].weight.quantization),
+        gated_(args.finish == Finish::gate),
+        threads_(threads) {
     int rows = args.x.count, chunks = ceil_div(args.x.width, kStrip);
     x_ = {reinterpret_cast<Input<Weight>*>(args.scratch), staged_stride(rows)};
     shrunk_ = {reinterpret_cast<Input<Weight>*>(args.scratch + linear_scratch_bytes(rows, args.x.width, 0)),
@@ -33,13 +49,17 @@ class Linear {
     plan_tasks(bands, threads);
   }
 
-  void run(ThreadPool& pool) const {
-    int rows = args_.x.count, each = lesser(kStageRows, ceil_div(rows, pool.size()));
-    pool.for_each(args_.tokens ? 0 : ceil_div(rows, each), [&](int task, int thread) {
-      for (int row = task * each; row < lesser(rows, (task + 1) * each); row++) stage(row, thread);
-    });
-    Shrink<Weight>(args_, x_, shrunk_).run(pool);
-    pool.for_each(tasks_, [&](int task, int) { project(task); });
+  int tasks(Phase phase) const {
+    if (phase == Phase::stage) return args_.tokens ? 0 : ceil_div(args_.x.count, stage_rows());
+    return phase == Phase::shrink ? shrink().tasks() : tasks_;
+  }
+
+  // The last task prefetches the first weights of `next`, which may be null.
+  void run(Phase phase, int task, int thread, const Linear* next) const {
+    if (phase == Phase::project) return project(task, next);
+    if (phase == Phase::shrink) return shrink().run(task, threads_);
+    for (int row = task * stage_rows(); row < lesser(args_.x.count, (task + 1) * stage_rows()); row++)
+      stage(row, thread);
   }
 
  private:
@@ -83,6 +103,9 @@ class Linear {
     }
   }
 
+  int stage_rows() const { return lesser(kStageRows, ceil_div(args_.x.count, threads_)); }
+  Shrink<Weight> shrink() const { return {args_, x_, shrunk_}; }
+  int source_row(int row) const { return args_.gather ? args_.gather[row] : row; }
   int panels_in(int part, int strips) const { return ceil_div(args_.parts[part].weight.strips(), strips); }
   char* rounded_row(int row) const { return rounded_ + row * rounded_stride(quantization_); }
 
@@ -104,10 +127,11 @@ class Linear {
 
   template <class Put>
   LORIKEET_INLINE void normalize(int row, const Put& put) const {
-    const float* x = args_.x[row];
+    const float *x = args_.x[source_row(row)],
+                *next = args_.x[source_row(lesser(row + 1, args_.x.count - 1))];
     int width = args_.x.width;
-    for (int i = 0; i < width; i += kStrip) __builtin_prefetch(args_.x[row + 1] + i);  // often another core's
-    NormVectors norm = args_.norm.of(row);
+    for (int i = 0; i < width; i += kStrip) __builtin_prefetch(next + i);  // often another core's
+    NormVectors norm = args_.norm.of(source_row(row));
     if (!norm.weight) {
       for (int i = 0; i < padded(width); i += kLanes) put(i, load_masked(x, i, width));
       return;
@@ -191,7 +215,7 @@ class Linear {
   void compute(const OutputTile& tile, StripRange following, int share, float* sums) const {
     StripRange range = strips_of(tile);
     Prefetcher prefetcher;
-    bool is_streamed = tile.rows <= kStreamedRows && !args_.tokens;
+    bool is_streamed = tile.rows <= kStreamedRows && !args_.tokens && !range.matrix->mxfp4;
     size_t strip_reads =
         (kHasAmx && quantization_.bits == 4 ? 1 : ceil_div(tile.rows, kBlockRows)) * tile.strips;
     auto prefetch_the_rest = [&] {
@@ -213,6 +237,9 @@ class Linear {
       if (!kOutrunsMemory) prefetch_upcoming(0, 1);  // or these products have no time to spare for it
       prefetcher.spread_over(strip_reads * range.matrix->strip_bytes());
       integer_product(tile, {sums, kPanelColumns, false}, prefetcher);
+    } else if (range.matrix->mxfp4) {
+      prefetch_the_rest();
+      mxfp4_product(x_.from(tile.first_row), tile.rows, range, {sums, kPanelColumns, false}, prefetcher);
     } else if (args_.tokens) {
       for_each_vector(tile, [&](int row, int i) {
         store(sums + row * kPanelColumns + i,
@@ -260,9 +287,11 @@ class Linear {
     }
   }
 
-  void project(int task) const {
+  void project(int task, const Linear* next) const {
     OutputTile tile = tile_of(task);
-    StripRange following = task + 1 < tasks_ ? strips_of(tile_of(task + 1)) : StripRange{};
+    StripRange following = task + 1 < tasks_ ? strips_of(tile_of(task + 1))
+                           : next            ? next->strips_of(next->tile_of(0))
+                                             : StripRange{};
     alignas(kLine) float sums[kMaxBandRows][kPanelColumns], ups[kMaxBandRows][kPanelColumns];
     Rows out = args_.parts[tile.part].out;
     out.data = out[tile.first_row] + tile.strip * kStrip;
@@ -281,20 +310,39 @@ class Linear {
     for_each_vector(tile, [=, &sums, &ups](int row, int i) {
       float* target = out[row] + i;
       __builtin_prefetch(target + kOutputLead * out.stride, 1);
-      Floats y = activate(load(sums[row] + i), activation);
-      if (finish == Finish::add) y += load(target);
-      if (finish == Finish::gate) y *= load(ups[row] + i);
-      store(target, y);
+      Floats y = load(sums[row] + i);
+      y = finish == Finish::gate ? gated(y, load(ups[row] + i), activation) : activate(y, activation);
+      store(target, finish == Finish::add ? y + load(target) : y);
     });
   }
 
   const LinearArgs& args_;
   const Quantization& quantization_;  // the same in every part
   bool gated_;
+  int threads_;
   StagedRows<Weight> x_;
   Staged<Weight> shrunk_;
   char* rounded_;
   int band_rows_ = 0, strips_ = 0, panels_ = 0, tasks_ = 0;
 };
+
+// Runs several layers, such as a step's experts, in one parallel region for each phase.
+template <class Weight>
+void run_linears(ThreadPool& pool, Span<LinearArgs> args) {
+  alignas(Linear<Weight>) char memory[kMostLinears * sizeof(Linear<Weight>)];
+  auto layers = reinterpret_cast<Linear<Weight>*>(memory);
+  for (int i = 0; i < args.size; i++)
+    new (layers + i) Linear<Weight>(args[i], ceil_div(pool.size(), args.size));
+  constexpr Phase kPhases[] = {Phase::stage, Phase::shrink, Phase::project};
+  for (Phase phase : kPhases) {
+    int firsts[kMostLinears + 1] = {};
+    for (int i = 0; i < args.size; i++) firsts[i + 1] = firsts[i] + layers[i].tasks(phase);
+    pool.for_each(firsts[args.size], [&](int task, int thread) {
+      int i = 0;
+      while (task >= firsts[i + 1]) i++;
+      layers[i].run(phase, task - firsts[i], thread, i + 1 < args.size ? layers + i + 1 : nullptr);
+    });
+  }
+}
 
 }  // namespace lorikeet::LORIKEET_ISA

@@ -15,7 +15,7 @@ template <class Weight>
 void prefetch_panel(Prefetcher& prefetcher, StripRange range, int chunk) {
   if (!range.matrix) return;
   const Matrix& matrix = *range.matrix;
-  if (matrix.quantization.bits || matrix.chunks() <= kPanelChunks)
+  if (matrix.quantization.bits || matrix.mxfp4 || matrix.chunks() <= kPanelChunks)
     return prefetcher.add(matrix.at(range.strip), range.strips * matrix.strip_bytes());
   size_t bytes = lesser(kPanelChunks, matrix.chunks() - chunk) * kChunkBytes<Weight>;
   for (int s = 0; s < range.strips; s++) prefetcher.add(matrix.at(range.strip + s, chunk), bytes);

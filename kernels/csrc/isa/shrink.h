@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../ops.h"
-#include "../thread_pool.h"
 #include "product.h"
 
 namespace lorikeet::LORIKEET_ISA {
@@ -14,17 +13,17 @@ class Shrink {
       : args_(args), x_(x), shrunk_(shrunk) {}
 
   // A task is one panel of one segment's A.
-  void run(ThreadPool& pool) const {
-    pool.for_each(args_.segments.size * rank_panels(), [&](int task, int) {
-      if constexpr (!kOnAmx<Weight>) {
-        int segment = task / rank_panels(), first = segment - segment % kInterleaved;
-        if (args_.segments.size >= kInterleaved * pool.size() && are_alike_rows(first)) {
-          if (segment == first) shrink_interleaved(task);
-          return;
-        }
+  int tasks() const { return args_.segments.size * rank_panels(); }
+
+  void run(int task, int threads) const {
+    if constexpr (!kOnAmx<Weight>) {
+      int segment = task / rank_panels(), first = segment - segment % kInterleaved;
+      if (args_.segments.size >= kInterleaved * threads && are_alike_rows(first)) {
+        if (segment == first) shrink_interleaved(task);
+        return;
       }
-      shrink(task);
-    });
+    }
+    shrink(task);
   }
 
  private:
@@ -33,7 +32,7 @@ class Shrink {
   int rank_panels() const { return ceil_div(args_.rank_strips, kPanelStrips); }
 
   StripRange strips_of_a(int task) const {
-    if (task >= args_.segments.size * rank_panels()) return {};
+    if (task >= tasks()) return {};
     const Matrix& a = args_.segments[task / rank_panels()].update->a;
     int strip = task % rank_panels() * kPanelStrips;
     return strip < a.strips() ? StripRange{&a, strip, lesser(kPanelStrips, a.strips() - strip)}

@@ -1,11 +1,13 @@
 """The cpu back end, which packs weights for the C++ kernels and calls them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lorikeet_kernels import _native
 from lorikeet_kernels.cpu.recorder import Recorder
@@ -15,6 +17,7 @@ from lorikeet_kernels.interface import (
     CompiledForward,
     Forward,
     HostBackend,
+    LowRank,
     SamplerOutput,
     SamplingMetadata,
     StateShape,
@@ -22,6 +25,7 @@ from lorikeet_kernels.interface import (
     slot_bytes,
     state_views,
 )
+from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Quantized
 
 _ARENA_RUN_BYTES = 256 << 20
@@ -36,6 +40,18 @@ def variants() -> list[str]:
 
 def _padded(count: int) -> int:
     return -(-count // _native.STRIP) * _native.STRIP
+
+
+def _elements(terms: Sequence[LowRank]) -> int:
+    """The packed size of one site's terms."""
+
+    def size(matrix: Tensor) -> int:
+        return _padded(matrix.shape[-2]) * _padded(matrix.shape[-1])
+
+    # An expert's A matrices are packed as one, so experts can only share all of them.
+    shared = all(len(term.a) == 1 and term.experts == terms[0].experts for term in terms)
+    of_a = sum(size(term.a) * (1 if shared else len(term.experts) or 1) for term in terms)
+    return of_a + sum(size(b) * b.shape[:-2].numel() for term in terms for b in term.b.values())
 
 
 class CpuBackend(HostBackend[_native.Matrix]):
@@ -71,23 +87,43 @@ class CpuBackend(HostBackend[_native.Matrix]):
 
         return tuple(map(pack, weights))
 
-    def pack_experts(self, weights: object, experts: int) -> tuple[_native.Matrix, ...]:
-        raise NotImplementedError("The cpu back end has no experts yet")
+    def pack_experts(
+        self, weights: Sequence[Tensor | Quantized | Mxfp4], experts: int
+    ) -> tuple[_native.Matrix, ...]:
+        def aligned(rows: Tensor) -> Tensor:
+            """Each expert starts a strip."""
+            missing = -(len(rows) // experts) % _native.STRIP
+            if missing:
+                rows = pad(rows.reshape(experts, -1, rows.shape[1]), (0, 0, 0, missing)).flatten(0, 1)
+            return rows.contiguous()
+
+        def pack(weight: Tensor | Quantized | Mxfp4) -> _native.Matrix:
+            if isinstance(weight, Tensor):
+                return self.pack(aligned(weight))
+            codes, scales = aligned(weight.codes), aligned(weight.scales)
+            if isinstance(weight, Mxfp4):
+                return self._arena.pack_mxfp4(self._native_dtype, codes.numpy(), scales.numpy())
+            return self.pack_quantized(
+                [replace(weight, codes=codes, scales=scales, zeros=aligned(weight.zeros))]
+            )[0]
+
+        return tuple(map(pack, weights))
 
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
-        terms = [term for update in updates.values() for term in update.terms]
-        shapes = [matrix.shape for term in terms for matrix in (term.a, *term.b.values())]
-        matrices = sum(_padded(out_features) * _padded(in_features) for out_features, in_features in shapes)
+        matrices = sum(_elements(update.terms) for update in updates.values())
         vectors = sum(_padded(len(vector)) for update in updates.values() for vector in update.vectors)
         return matrices * self._dtype.itemsize + 4 * vectors
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> _native.Adapter:
         adapter = _native.Adapter(self.adapter_bytes(updates))
         for site, update in sorted(updates.items()):
+            if any(term.experts for term in update.terms):
+                self._set_experts(adapter, site, update.terms)
+                continue
             terms = [
                 (self._array(term.a), term.scale, [(part, self._array(b)) for part, b in term.b.items()])
                 for term in update.terms
-                if len(term.a)  # pruning can leave a rank of 0
+                if term.rank  # pruning can leave a rank of 0
             ]
             vectors = [
                 (part, update.gains.get(part, _NONE).tolist(), update.shifts.get(part, _NONE).tolist())
@@ -119,6 +155,18 @@ class CpuBackend(HostBackend[_native.Matrix]):
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
         return list(map(SamplerOutput._make, self._machine.sample(logits.numpy(), metadata)))
+
+    def _set_experts(self, adapter: _native.Adapter, site: int, terms: Sequence[LowRank]) -> None:
+        def stack(matrices: Tensor) -> tuple[NDArray[Any], int]:
+            return self._array(matrices).reshape(-1, matrices.shape[2]), len(matrices)
+
+        stacked = [
+            (stack(term.a), term.scale, [(part, stack(b)) for part, b in term.b.items()], term.experts)
+            for term in terms
+            if term.rank
+        ]
+        if stacked:
+            adapter.set_experts(site, stacked)
 
     def _array(self, weight: Tensor) -> NDArray[Any]:
         weight = weight.to(self._dtype).contiguous()

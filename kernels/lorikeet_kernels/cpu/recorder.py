@@ -6,9 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.nn.functional import pad
 
 from lorikeet_kernels import _native
-from lorikeet_kernels.interface import NO_SITE, Activation, AllReduce, Attention, Norm, Projection, Rotary
+from lorikeet_kernels.interface import (
+    NO_SITE,
+    Activation,
+    AllReduce,
+    Attention,
+    ClampedSwiglu,
+    Experts,
+    Norm,
+    Projection,
+    Rotary,
+)
 
 
 @dataclass(frozen=True)
@@ -123,8 +134,18 @@ class Recorder:
         )
         return out
 
-    def mix_experts(self, *arguments: object) -> Buffer:
-        raise NotImplementedError("The cpu back end has no experts yet")
+    def mix_experts(self, x: Buffer, norm: Norm, logits: Buffer, experts: Experts[_native.Matrix]) -> Buffer:
+        out, routing = self._buffer(x.width, x.outputs_only), experts.routing
+        scales = [1.0] * logits.width if routing.scales is None else routing.scales.tolist()
+        native = _native.Experts(
+            _native.Routing(routing.top_k, _native.Among[routing.among], routing.margin, scales),
+            _native_projection(experts.up),
+            _native_projection(experts.down),
+            _native_activation(experts.activation),
+        )
+        self._program.mix_experts(x.number, _native_norm(norm), logits.number, native, out.number)
+        self._reduce(out)
+        return out
 
     def keep_outputs(self, x: Buffer) -> Buffer:
         out = self._buffer(x.width, outputs_only=True)
@@ -144,11 +165,10 @@ class Recorder:
         outs: Sequence[Buffer],
         activation: Activation | None = None,
     ) -> None:
-        biases = [[] if bias is None else bias.tolist() for bias in projection.biases]
         self._program.linear(
             x.number,
             _native_norm(norm) if norm else None,
-            _native.Projection(projection.site, projection.weights, biases),
+            _native_projection(projection),
             _native_activation(activation or Activation("none")),
             finish,
             [out.number for out in outs],
@@ -163,7 +183,19 @@ class Recorder:
         return buffer
 
 
-def _native_activation(activation: Activation) -> _native.Activation:
+def _native_projection(projection: Projection[_native.Matrix]) -> _native.Projection:
+    def values(bias: torch.Tensor) -> list[float]:
+        if bias.dim() == 2:  # each expert's is padded like its weight
+            bias = pad(bias, (0, -bias.shape[1] % _native.STRIP)).flatten()
+        return bias.tolist()
+
+    biases = [[] if bias is None else values(bias) for bias in projection.biases]
+    return _native.Projection(projection.site, projection.weights, biases)
+
+
+def _native_activation(activation: Activation | ClampedSwiglu) -> _native.Activation:
+    if isinstance(activation, ClampedSwiglu):
+        return _native.Activation(_native.ActivationKind.clamped, activation.limit, activation.alpha)
     return _native.Activation(_native.ActivationKind[activation.kind], activation.limit)
 
 
