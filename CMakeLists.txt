@@ -28,7 +28,7 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(core STATIC ${SOURCES}/experts.cpp ${SOURCES}/machine.cpp ${SOURCES}/pages.cpp ${SOURCES}/program.cpp
-                        ${SOURCES}/thread_pool.cpp ${SOURCES}/weights.cpp)
+                        ${SOURCES}/recurrent.cpp ${SOURCES}/thread_pool.cpp ${SOURCES}/weights.cpp)
 target_compile_options(core PRIVATE -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)
 

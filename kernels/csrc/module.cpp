@@ -122,6 +122,16 @@ auto zeros(int count, int width) {
   return array_on({reinterpret_cast<float*>(pages->data()), count, width, size_t(width)}, pages);
 }
 
+using StateArray = nb::ndarray<float, nb::ndim<3>, nb::device::cpu>;
+
+void make_state(State* state, const StateArray& array) {
+  int slots = array.shape(0), rows = array.shape(1), width = array.shape(2);
+  if ((width > 1 && array.stride(2) != 1) || (rows > 1 && array.stride(1) != width))
+    throw nb::value_error("a slot's state must be contiguous");
+  Rows view{array.data(), slots, rows * width, size_t(array.stride(0))};
+  new (state) State{view, rows, width, std::make_shared<StateArray>(array)};
+}
+
 void hand_over(Program& program, int buffer, nb::callable change) {
   program.call([&program, buffer, change] {
     nb::gil_scoped_acquire acquire;
@@ -146,8 +156,16 @@ auto run(Program& program, std::vector<ChunkTuple> tuples, int result) {
     if (!adapter.is_none() && !nb::isinstance<Adapter>(adapter))
       throw nb::type_error("an adapter isn't packed");
     const Adapter* weights = adapter.is_none() ? nullptr : nb::cast<const Adapter*>(adapter);
-    chunks.push_back({std::move(tokens), position, std::move(blocks), weights, outputs, rotary_length,
-                      state_slot, std::move(state_writes), std::move(window_blocks)});
+    chunks.push_back({std::move(tokens),
+                      position,
+                      std::move(blocks),
+                      weights,
+                      outputs,
+                      rotary_length,
+                      state_slot,
+                      {},
+                      std::move(window_blocks)});
+    for (auto [count, slot] : state_writes) chunks.back().state_writes.push_back({count, slot});
   }
   {
     nb::gil_scoped_release release;
@@ -272,6 +290,7 @@ NB_MODULE(_native, module) {
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<Dtype, int, int, int, int>())
       .def_prop_ro("bytes", &KvCache::bytes);
+  nb::class_<State>(module, "State").def("__init__", make_state, nb::arg().noconvert());
   nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float, std::vector<float>, int>());
   nb::class_<Projection>(module, "Projection")
       .def(nb::init<int, std::vector<PackedMatrix>, std::vector<std::vector<float>>>());
@@ -290,6 +309,8 @@ NB_MODULE(_native, module) {
       .def("attention", &Program::attention, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("mix_experts", &Program::mix_experts)
+      .def("convolve", &Program::convolve)
+      .def("delta_rule", &Program::delta_rule)
       .def("keep_outputs", &Program::keep_outputs)
       .def("add", &Program::add)
       .def("copy", &Program::copy)

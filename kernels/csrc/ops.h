@@ -182,6 +182,48 @@ LORIKEET_INLINE constexpr size_t attention_scratch_bytes(int head_size) {
   return (2 * kQueryRows + 1) * padded(head_size) * sizeof(float);
 }
 
+// See Chunk in interface.py.
+struct StateWrite {
+  int count, slot;
+};
+
+// One sequence's rows in a step, as the recurrent ops see them.
+struct RecurrentSequence {
+  int first_row, rows;
+  int slot;  // to start from; -1 for a state of zeros
+  Span<StateWrite> writes;
+};
+
+constexpr int kStateColumns = 256;  // the most columns of a state that one task takes
+constexpr int kMostTaps = 16;
+
+// See Convolution in interface.py.
+struct ConvolutionArgs {
+  Rows x, out;
+  Rows state;         // a row for each slot
+  Rows weight;        // a row for each tap, padded to whole strips
+  const float* bias;  // padded in the same way
+  bool silu;
+  Span<RecurrentSequence> sequences;
+  float* scratch;  // kStateColumns floats for each tap but one, for each thread
+};
+
+// The numbers that all columns of a head share for one token.
+struct DeltaFactors {
+  float q_scale, k_scale, decay, beta;
+};
+
+// See DeltaRule in interface.py.
+struct DeltaRuleArgs {
+  Rows q, k, v, a, b, out;
+  Rows state;  // a row for each slot
+  int key_size;
+  const float *rate, *bias;
+  Span<RecurrentSequence> sequences;
+  float* scratch;         // key_size * kStateColumns floats for each thread
+  DeltaFactors* factors;  // room for each row's heads
+};
+
 // How one row's token is sampled; see SamplingMetadata in interface.py.
 struct SamplingMetadata {
   float temperature;
@@ -226,6 +268,8 @@ struct Kernels {
   void (*linear)(ThreadPool&, Span<LinearArgs>);  // layers of one type, which share each parallel region
   void (*multiply)(ThreadPool&, const Rows& x, const Rows& gate, Activation);
   void (*attention)(ThreadPool&, const AttentionArgs&);
+  void (*convolve)(ThreadPool&, const ConvolutionArgs&);
+  void (*delta_rule)(ThreadPool&, const DeltaRuleArgs&);
   void (*sample)(ThreadPool&, const SampleArgs&);
 };
 

@@ -99,6 +99,7 @@ Program::Batch::Batch(const std::vector<Chunk>& chunks) {
   for (auto& each : sequences) each.reserve(chunks.size());  // pieces point into it
   for (const Chunk& chunk : chunks) {
     int first_row = tokens.size(), rows = chunk.tokens.size();
+    recurrent.push_back({first_row, rows, chunk.position ? chunk.state_slot : -1, span(chunk.state_writes)});
     extend(runs, first_row, rows, chunk.adapter);
     extend(output_runs, output_rows.size(), chunk.outputs, chunk.adapter);
     tokens.insert(tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
@@ -384,6 +385,7 @@ void Program::check(const std::vector<Chunk>& chunks) const {
             "a chunk's counts are out of range");
     require(!vocab_ || all_below(chunk.tokens, *vocab_), "a token is outside the vocabulary");
     require(!positions_ || chunk.position + rows <= size_t(*positions_), "a position is outside its table");
+    if (state_slots_) check_slots(chunk);
     for (bool windowed : {false, true}) {
       if (!cache_blocks_[windowed]) continue;
       const auto& blocks = chunk.table(windowed);

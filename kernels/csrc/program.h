@@ -20,7 +20,7 @@ struct Chunk {
   int outputs;
   int rotary_length = 0;
   int state_slot = 0;
-  std::vector<std::pair<int, int>> state_writes = {};
+  std::vector<StateWrite> state_writes = {};
   std::vector<int32_t> window_blocks = {};
 
   const std::vector<int32_t>& table(bool windowed) const {
@@ -53,6 +53,13 @@ void require_fit(const Update& update, const std::vector<Part>& parts);
 // Gives each part its additions, which lie in the returned list.
 std::vector<Addition> list_additions(const std::vector<Segment>& segments, std::vector<Part>& parts);
 
+// One recurrent op's part of the state pool; see StateShape in interface.py.
+struct State {
+  Rows slots;  // one row for each, `rows` times `width` wide
+  int rows, width;
+  std::shared_ptr<void> owner;
+};
+
 // Ops name their activations by buffer number. A buffer has a row for each token of the step, or, after
 // keep_outputs, for each token whose logits are wanted.
 class Program {
@@ -73,6 +80,12 @@ class Program {
   void attention(int q, std::optional<std::pair<int, int>> kv, std::optional<int> angles,
                  std::shared_ptr<KvCache> cache, int layer, float scale, int window, float cap,
                  std::vector<float> sinks, int out);
+  // The weight has a row for each tap.
+  void convolve(int x, State state, std::vector<std::vector<float>> weight, std::vector<float> bias,
+                bool silu, int out);
+  // The inputs are q, k, v, a and b.
+  void delta_rule(std::vector<int> inputs, State state, std::vector<float> rate, std::vector<float> bias,
+                  int out);
   void keep_outputs(int x, int out);
   void add(int x, int out);
   // out = factor * x, from the column `first` on. The two may be one buffer.
@@ -101,6 +114,7 @@ class Program {
     // For attention without a window, and with one.
     std::vector<Sequence> sequences[2];
     std::vector<WorkItem> writes[2];
+    std::vector<RecurrentSequence> recurrent;
     std::vector<Run> runs, output_runs;
   };
 
@@ -121,13 +135,15 @@ class Program {
   // The batch's A matrices at a site, to be prefetched: only as many as the processor's cache can keep.
   static std::vector<Span<char>> a_matrices(const Batch& batch, int site);
   void check(const std::vector<Chunk>& chunks) const;
+  void check_slots(const Chunk& chunk) const;
+  void use_state(const State& state, const std::vector<int>& buffers);
   void expect_width(int buffer, int width) const;
 
   std::shared_ptr<Machine> machine_;
   std::vector<Buffer> buffers_;
   std::vector<std::function<void(const Batch&)>> ops_;
   std::vector<int> sites_;  // of the projections, in order
-  std::optional<int> vocab_, positions_, cache_blocks_[2];
+  std::optional<int> vocab_, positions_, cache_blocks_[2], state_slots_;
 };
 
 }  // namespace lorikeet

@@ -91,6 +91,9 @@ class KvCache:
     @property
     def bytes(self) -> int: ...
 
+class State:
+    def __init__(self, slots: NDArray[np.float32], /) -> None: ...
+
 class Norm:
     def __init__(
         self, weight: Sequence[float], epsilon: float, bias: Sequence[float], site: int, /
@@ -143,6 +146,19 @@ class Program:
         /,
     ) -> None: ...
     def mix_experts(self, x: int, norm: Norm, logits: int, experts: Experts, out: int, /) -> None: ...
+    def convolve(
+        self,
+        x: int,
+        state: State,
+        weight: Sequence[Sequence[float]],
+        bias: Sequence[float],
+        silu: bool,
+        out: int,
+        /,
+    ) -> None: ...
+    def delta_rule(
+        self, inputs: Sequence[int], state: State, rate: Sequence[float], bias: Sequence[float], out: int, /
+    ) -> None: ...
     def keep_outputs(self, x: int, out: int, /) -> None: ...
     def add(self, x: int, out: int, /) -> None: ...
     def copy(self, x: int, first: int, factor: float, out: int, /) -> None: ...

@@ -21,6 +21,7 @@ Cache = TypeVar("Cache")
 NO_SITE = 2**31 - 1  # the site of a layer that no adapter can change
 # In place of a sampled token: the logits weren't finite, or the mask left no token.
 NOT_FINITE, NONE_ALLOWED = -1, -2
+MOST_TAPS = 16  # of a convolution
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class Attention(Generic[Cache]):
 
 
 class StateShape(NamedTuple):
-    """The float32 matrix that one recurrent op keeps for each sequence."""
+    """The float32 numbers that one recurrent op keeps for each sequence. The back end sets their order."""
 
     rows: int
     width: int
@@ -127,8 +128,8 @@ class StateShape(NamedTuple):
 class Convolution:
     """A causal convolution over tokens, with each channel on its own."""
 
-    state: Tensor  # [slots, taps - 1, channels]: the last inputs, oldest first
-    weight: Tensor  # [taps, channels]; the last tap multiplies the token itself
+    state: Tensor  # [slots, taps - 1, channels]: the last inputs
+    weight: Tensor  # [channels, taps]; the last tap multiplies the token itself
     bias: Tensor | None = None
     silu: bool = False  # applied to the result
 
@@ -138,11 +139,11 @@ class DeltaRule:
     """The gated delta rule, a linear attention. Each value head has a state S of [key size, value size].
 
     q and k are scaled to length 1, and q then by 1 / sqrt(key size). For each token, in this order:
-    S *= exp(-rate * softplus(a + bias)); S += k (sigmoid(b) * (v - k S)); the output is q S.
+    S *= exp(-exp(log_rate) * softplus(a + bias)); S += k (sigmoid(b) * (v - k S)); the output is q S.
     """
 
     state: Tensor  # [slots, value heads * key size, value size]
-    rate: Tensor  # [value heads]
+    log_rate: Tensor  # [value heads]
     bias: Tensor  # [value heads]
 
 
@@ -305,10 +306,14 @@ class Ops(Protocol[Rows, Matrix, Cache]):
         Without k and v nothing is written, and the queries read what an earlier op of the step has cached.
         """
 
-    def convolve(self, x: Rows, convolution: Convolution) -> Rows: ...
+    def convolve(self, x: Rows, convolution: Convolution) -> Rows:
+        """Like `delta_rule`, it reads each chunk's `state_slot` and makes its `state_writes`."""
 
     def delta_rule(self, q: Rows, k: Rows, v: Rows, a: Rows, b: Rows, rule: DeltaRule) -> Rows:
-        """a and b have one number for each value head. Neighbouring value heads share a head of q and k."""
+        """q, k and v come from `convolve`. a and b are parts of one projection, with a column for each head.
+
+        If there are more value heads than key heads, neighbouring ones share a head of q and k.
+        """
 
     def keep_outputs(self, x: Rows) -> Rows:
         """Drop all rows but each chunk's last `outputs`."""

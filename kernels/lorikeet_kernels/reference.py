@@ -296,11 +296,11 @@ def _first_state(chunk: Chunk, states: Tensor) -> Tensor:
 
 
 def _convolve(chunk: Chunk, x: Tensor, convolution: Convolution) -> Tensor:
-    inputs, taps = torch.cat([_first_state(chunk, convolution.state), x]), len(convolution.weight)
+    inputs, taps = torch.cat([_first_state(chunk, convolution.state), x]), convolution.weight.shape[1]
     for count, slot in chunk.state_writes:
         convolution.state[slot] = inputs[count : count + taps - 1]
     y = torch.zeros_like(x) if convolution.bias is None else convolution.bias
-    for tap, weight in enumerate(convolution.weight):
+    for tap, weight in enumerate(convolution.weight.T):
         y = y + weight * inputs[tap : tap + len(x)]
     return torch.nn.functional.silu(y) if convolution.silu else y
 
@@ -308,7 +308,7 @@ def _convolve(chunk: Chunk, x: Tensor, convolution: Convolution) -> Tensor:
 def _delta_rule(
     rule: DeltaRule, chunk: Chunk, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor
 ) -> Tensor:
-    heads = len(rule.rate)
+    heads = len(rule.log_rate)
     state = _first_state(chunk, rule.state).unflatten(0, (heads, -1))
     key_size = state.shape[1]
 
@@ -318,7 +318,7 @@ def _delta_rule(
         return rows.repeat_interleave(heads // rows.shape[1], dim=1)[..., None]
 
     q, k, v = unit(q) * key_size**-0.5, unit(k), v.unflatten(1, (heads, -1))
-    decay, beta = torch.exp(-rule.rate * torch.nn.functional.softplus(a + rule.bias)), b.sigmoid()
+    decay, beta = torch.exp(-rule.log_rate.exp() * torch.nn.functional.softplus(a + rule.bias)), b.sigmoid()
     outputs = []
     for token in range(len(v)):
         state = state * decay[token, :, None, None]

@@ -33,7 +33,7 @@ def test_ragged_segments_among_base_rows(native, reference, op, out_features):
 
 @pytest.mark.parametrize(
     ("op", "in_features", "out_features"),
-    [("project", 260, (512, 257, 272)), ("onto", 2101, (16,))],
+    [("project", 260, (512, 257, 272, 9)), ("onto", 2101, (16,))],
     ids=["parts", "in_features"],
 )
 def test_several_programs_share_a_segment(native, reference, op, in_features, out_features):

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with LORIKEET_ISA as its name.
 #include "attention.h"
 #include "linear.h"
+#include "recurrent.h"
 #include "sampler.h"
 
 #define LORIKEET_QUOTE(name) #name
@@ -42,6 +43,10 @@ void attention(ThreadPool& pool, const AttentionArgs& args) {
   Attention<Bf16>(args).run(pool);
 }
 
+void convolve(ThreadPool& pool, const ConvolutionArgs& args) { Convolution(args).run(pool); }
+
+void delta_rule(ThreadPool& pool, const DeltaRuleArgs& args) { DeltaRule(args).run(pool); }
+
 void sample(ThreadPool& pool, const SampleArgs& args) {
   int vocab = args.logits.width;
   pool.for_each(args.logits.count, [&](int row, int thread) {
@@ -53,6 +58,7 @@ void sample(ThreadPool& pool, const SampleArgs& args) {
 }  // namespace
 
 extern const Kernels kKernels;
-const Kernels kKernels{LORIKEET_NAME(LORIKEET_ISA), embed, linear, multiply, attention, sample};
+const Kernels kKernels{
+    LORIKEET_NAME(LORIKEET_ISA), embed, linear, multiply, attention, convolve, delta_rule, sample};
 
 }  // namespace lorikeet::LORIKEET_ISA

@@ -15,6 +15,8 @@ from lorikeet_kernels.interface import (
     AllReduce,
     Attention,
     ClampedSwiglu,
+    Convolution,
+    DeltaRule,
     Experts,
     Norm,
     Projection,
@@ -145,6 +147,26 @@ class Recorder:
         )
         self._program.mix_experts(x.number, _native_norm(norm), logits.number, native, out.number)
         self._reduce(out)
+        return out
+
+    def convolve(self, x: Buffer, convolution: Convolution) -> Buffer:
+        out, bias = self._buffer(x.width, outputs_only=False), convolution.bias
+        self._program.convolve(
+            x.number,
+            _native.State(convolution.state.numpy()),
+            convolution.weight.T.tolist(),
+            [0.0] * x.width if bias is None else bias.tolist(),
+            convolution.silu,
+            out.number,
+        )
+        return out
+
+    def delta_rule(self, q: Buffer, k: Buffer, v: Buffer, a: Buffer, b: Buffer, rule: DeltaRule) -> Buffer:
+        out, state = self._buffer(v.width, outputs_only=False), _native.State(rule.state.numpy())
+        inputs = (each.number for each in (q, k, v, a, b))
+        self._program.delta_rule(
+            [*inputs], state, rule.log_rate.exp().tolist(), rule.bias.tolist(), out.number
+        )
         return out
 
     def keep_outputs(self, x: Buffer) -> Buffer:

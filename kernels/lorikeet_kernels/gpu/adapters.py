@@ -1,6 +1,6 @@
 """Packs an adapter into one buffer with no absolute addresses, so that it moves to the GPU in one copy.
 
-The buffer starts with an int64 table. Each site has one line for A, and one for each of three parts:
+The buffer starts with an int64 table. Each site has one line for A, and one for each of four parts:
 
     A:      rank, offset of A, offset of the scales
     a part: rank, offset of B, first of A's rows, offset of the gain, offset of the shift
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from lorikeet_kernels.interface import Update
 
-MAX_PARTS = 3
+MAX_PARTS = 4
 PART_FIELDS = 5
 GAIN_FIELD, SHIFT_FIELD = 3, 4
 SITE_FIELDS = PART_FIELDS * (1 + MAX_PARTS)

@@ -1,7 +1,8 @@
 """Batch metadata: all that the kernels know of a step, as int64 tables that reach the device in one copy.
 
 A query tile is: first row, tokens, position of the first, and where its sequence starts in the block table.
-A tile of zeros is padding. segments.py describes the adapters' tables.
+A sequence, for the recurrent ops, is: first row, tokens, the slot to read or -1, and the range of its state
+writes, which are pairs as in Chunk. Zeros are padding in both. segments.py describes the adapters' tables.
 """
 
 from array import array
@@ -19,6 +20,7 @@ from lorikeet_kernels.interface import Chunk
 
 BLOCK_SIZE = 16
 QUERY_TILE_FIELDS, QUERY_TILE_TOKENS = 4, 64
+SEQUENCE_FIELDS = 5
 _INPUT, _OUTPUT = "input.", "output."  # prefixes for the names of the two sets of segment tables
 _WINDOW = "window."  # the prefix for the tables that follow from Chunk.window_blocks
 
@@ -34,6 +36,8 @@ class BatchMetadata:
     prefills: Tensor  # query tiles of longer chunks
     decode_count: Tensor  # one number: how many of the tiles aren't padding
     prefill_count: Tensor
+    sequences: Tensor
+    state_writes: Tensor
     segments: Segments
     output_segments: Segments  # for the rows that keep_outputs keeps
     block_table: Tensor
@@ -78,6 +82,8 @@ class GraphBucket:
             "output_rows": self.sequences,
             **{prefix + name: size for prefix in ("", _WINDOW) for name, size in paged.items()},
             "starts": self.sequences + 1,
+            "sequences": self.sequences * SEQUENCE_FIELDS,
+            "state_writes": 2 * (self.rows + self.sequences),  # one for each draft token, and a snapshot
             **{_INPUT + name: size for name, size in SegmentBuilder.lengths(self.inputs).items()},
             **{_OUTPUT + name: size for name, size in SegmentBuilder.lengths(self.outputs).items()},
         }
@@ -88,6 +94,7 @@ class HostBatch:
 
     def __init__(self, chunks: Sequence[Chunk], block_tables: BlockTables) -> None:
         tokens, positions, rotary_lengths, output_rows, starts = (array("q") for _ in range(5))
+        sequences, state_writes = array("q"), array("q")
         block_indices, block_ids, fed_rows, sampled_rows = (array("q") for _ in range(4))
         self._block_tables = block_tables
         self._segments, self._output_segments = SegmentBuilder(), SegmentBuilder()
@@ -102,6 +109,10 @@ class HostBatch:
             rotary_lengths.extend([chunk.rotary_length] * count)
             output_rows.extend(range(row + count - chunk.outputs, row + count))
             starts.append(row)
+            slot, written = chunk.state_slot if chunk.position else -1, len(state_writes) // 2
+            sequences.extend((row, count, slot, written, written + len(chunk.state_writes)))
+            for write in chunk.state_writes:
+                state_writes.extend(write)
             self._segments.add(count, chunk.adapter)
             self._output_segments.add(chunk.outputs, chunk.adapter)
             if count != 1:
@@ -126,6 +137,8 @@ class HostBatch:
             "decode_count": array("q", [len(decodes) // QUERY_TILE_FIELDS]),
             "prefill_count": array("q", [len(prefills) // QUERY_TILE_FIELDS]),
             "starts": starts,
+            "sequences": sequences,
+            "state_writes": state_writes,
             **{_INPUT + name: table for name, table in self._segments.tables().items()},
             **{_OUTPUT + name: table for name, table in self._output_segments.tables().items()},
             # These come last, since their lengths vary even in a bucket. Only `send` reads them.
@@ -140,6 +153,7 @@ class HostBatch:
             self.rows <= bucket.rows
             and self._is_decode == bucket.decode
             and self._sequences <= bucket.sequences
+            and len(self._tables["state_writes"]) <= bucket.lengths["state_writes"]
             and self._segments.fits(bucket.inputs)
             and self._output_segments.fits(bucket.outputs)
         )
@@ -183,6 +197,8 @@ class HostBatch:
             prefills=view["prefills"],
             decode_count=view["decode_count"],
             prefill_count=view["prefill_count"],
+            sequences=view["sequences"].view(-1, SEQUENCE_FIELDS),
+            state_writes=view["state_writes"],
             segments=self._segments.describe(_under(_INPUT, view), inputs),
             output_segments=self._output_segments.describe(_under(_OUTPUT, view), outputs),
             block_table=self._block_tables.tensor,

@@ -8,12 +8,22 @@ from torch import Tensor
 
 from lorikeet_kernels.gpu.batch import BatchMetadata
 from lorikeet_kernels.gpu.flash import FlashAttention
-from lorikeet_kernels.gpu.kernels import quantized, rowwise
+from lorikeet_kernels.gpu.kernels import quantized, recurrent, rowwise
 from lorikeet_kernels.gpu.kernels.attention import Context, attend_decode, attend_prefill
 from lorikeet_kernels.gpu.kernels.lora import LoraKernels
 from lorikeet_kernels.gpu.kernels.tiles import Tiles
 from lorikeet_kernels.gpu.segments import Segments
-from lorikeet_kernels.interface import NO_SITE, Activation, AllReduce, Attention, Norm, Projection, Rotary
+from lorikeet_kernels.interface import (
+    NO_SITE,
+    Activation,
+    AllReduce,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Norm,
+    Projection,
+    Rotary,
+)
 from lorikeet_kernels.reference import angles_of
 
 
@@ -144,6 +154,12 @@ class GpuOps:
 
     def mix_experts(self, *arguments: object) -> Rows:
         raise NotImplementedError("The gpu back end has no experts yet")
+
+    def convolve(self, x: Rows, convolution: Convolution) -> Rows:
+        return Rows(recurrent.convolve(x.settled(), convolution, self._batch))
+
+    def delta_rule(self, q: Rows, k: Rows, v: Rows, a: Rows, b: Rows, rule: DeltaRule) -> Rows:
+        return Rows(recurrent.delta_rule(q.values, k.values, v.values, a.values, b.values, rule, self._batch))
 
     def keep_outputs(self, x: Rows) -> Rows:
         return Rows(x.settled().index_select(0, self._batch.output_rows), outputs_only=True)

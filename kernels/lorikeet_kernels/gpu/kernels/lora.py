@@ -33,7 +33,7 @@ from lorikeet_kernels.gpu.segments import (
 _SEGMENT_FIELDS, _SITE_FIELDS, _PART_FIELDS = map(tl.constexpr, (SEGMENT_FIELDS, SITE_FIELDS, PART_FIELDS))
 _GAIN_FIELD, _SHIFT_FIELD, _RANKS = map(tl.constexpr, (GAIN_FIELD, SHIFT_FIELD, RANK_TILE))
 _CONCURRENT, _PREFILL_ROWS = map(tl.constexpr, (CONCURRENT_SEGMENTS, PREFILL_ROWS))
-_EXPAND_SIZES = ["entries", "splits", "first", "second", "third"]
+_EXPAND_SIZES = ["entries", "splits", "first", "second", "third", "fourth"]
 # A resolved entry is the adapter's entry for the site, with addresses in place of offsets, and then these.
 # `_OFFSET` is where the segment's shrunk rows begin, in a scratch of [row, rank, split].
 _FIRST_ROW, _ROWS, _OFFSET, _SHARE, _SHARES = (tl.constexpr(SITE_FIELDS + field) for field in range(5))
@@ -157,16 +157,23 @@ def _look_up(
 
 @triton.jit
 def _columns(
-    first: tl.tensor, second: tl.tensor, third: tl.tensor, UNIT: tl.constexpr, COLUMNS: tl.constexpr
+    first: tl.tensor,
+    second: tl.tensor,
+    third: tl.tensor,
+    fourth: tl.tensor,
+    UNIT: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """This program's part (its line in an entry, its start in y, its width), and its columns of that part."""
-    tile, second_tile = tl.program_id(1), (first * UNIT + COLUMNS - 1) // COLUMNS
-    third_tile = second_tile + (second * UNIT + COLUMNS - 1) // COLUMNS
-    part = (tile >= second_tile).to(tl.int32) + (tile >= third_tile).to(tl.int32)
-    tile -= tl.where(part == 0, 0, tl.where(part == 1, second_tile, third_tile))
-    start = tl.where(part == 0, 0, tl.where(part == 1, first, first + second)) * UNIT
-    columns = tl.where(part == 0, first, tl.where(part == 1, second, third)) * UNIT
-    return (1 + part) * _PART_FIELDS, start, columns, (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    tile, part, start, units = tl.program_id(1), 0, 0, first
+    later = second, third, fourth
+    for index in tl.static_range(3):
+        tiles = (units * UNIT + COLUMNS - 1) // COLUMNS
+        is_past = tile >= tiles
+        tile, part = tile - tl.where(is_past, tiles, 0), part + is_past.to(tl.int32)
+        start, units = start + tl.where(is_past, units, 0), tl.where(is_past, later[index], units)
+    column = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    return (1 + part) * _PART_FIELDS, start * UNIT, units * UNIT, column
 
 
 @triton.jit
@@ -197,6 +204,7 @@ def _expand_decode(
     first: tl.tensor,  # each part's columns over UNIT
     second: tl.tensor,
     third: tl.tensor,
+    fourth: tl.tensor,
     UNIT: tl.constexpr,
     COLUMNS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
@@ -204,8 +212,8 @@ def _expand_decode(
     """Takes one row at a time. A tensor core's tile would fill the registers with idle rows."""
     if INTERPRETED and tl.load(resolved + tl.program_id(0) * _RESOLVED_FIELDS + _ROWS) == 0:
         return
-    line, start, columns, column = _columns(first, second, third, UNIT, COLUMNS)
-    width, inside = (first + second + third) * UNIT, column < columns
+    line, start, columns, column = _columns(first, second, third, fourth, UNIT, COLUMNS)
+    width, inside = (first + second + third + fourth) * UNIT, column < columns
     split, index = tl.arange(0, MAX_SPLITS)[None, None, :], tl.program_id(0)
     while index < entries:
         entry = resolved + index * _RESOLVED_FIELDS
@@ -240,14 +248,15 @@ def _expand_prefill(
     first: tl.tensor,
     second: tl.tensor,
     third: tl.tensor,
+    fourth: tl.tensor,
     UNIT: tl.constexpr,
     COLUMNS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
     if INTERPRETED and tl.load(resolved + tl.program_id(0) * _RESOLVED_FIELDS + _ROWS) == 0:
         return
-    line, start, columns, column = _columns(first, second, third, UNIT, COLUMNS)
-    width, row = (first + second + third) * UNIT, tl.arange(0, _PREFILL_ROWS)[:, None]
+    line, start, columns, column = _columns(first, second, third, fourth, UNIT, COLUMNS)
+    width, row = (first + second + third + fourth) * UNIT, tl.arange(0, _PREFILL_ROWS)[:, None]
     split, index = tl.arange(0, MAX_SPLITS)[None, None, :], tl.program_id(0)
     while index < entries:
         entry = resolved + index * _RESOLVED_FIELDS
