@@ -2,11 +2,17 @@
 
 import copy
 import json
+from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 TINY = {
     "vocab_size": 96,
@@ -124,8 +130,14 @@ def prompt(length, seed=0, vocab_size=TINY["vocab_size"]):
     return torch.randint(vocab_size, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def load(base, adapter=None, dtype=torch.float32, vocab_size=None):
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype, attn_implementation="eager")
+def model_class(config):
+    return AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+
+
+def load(base, adapter=None, dtype=torch.float32, vocab_size=None, wrapper=True):
+    """Without `wrapper`, Qwen3.5 is loaded as its text class."""
+    kind = model_class(json.loads(Path(base, "config.json").read_text())) if wrapper else AutoModelForCausalLM
+    model = kind.from_pretrained(base, dtype=dtype, attn_implementation="eager")
     if vocab_size:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
     return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()

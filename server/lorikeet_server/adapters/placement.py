@@ -10,6 +10,7 @@ from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.modules import Module, modules_of
 from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec
+from lorikeet_server.model.wrappers import is_in_tower, prefixes_in
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -36,10 +37,13 @@ class AdapterPlacement:
     modules: list[AdaptedModule]
     vocab_size: int
     classifier: AdaptedModule | None = None
+    skipped: tuple[str, ...] = ()  # tensors for modules that no text passes through
 
 
 def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> AdapterPlacement:
-    known = _adaptable_modules(spec, config.task_type)
+    skipped = _skipped(shapes, spec)
+    shapes = {name: shapes[name] for name in shapes.keys() - skipped}
+    known = _adaptable_modules(spec, config.task_type, shapes)
     modules = _group(shapes, known, spec)
     _check_overlaps(modules)
     _check_promises(modules, config, known)
@@ -61,10 +65,20 @@ def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> AdapterPlaceme
         _share_between_tables(modules, tables, config)
     for table in tables.values():
         _check_new_tokens(modules, table, spec, vocab_size)
-    return AdapterPlacement(modules, vocab_size, classifier)
+    return AdapterPlacement(modules, vocab_size, classifier, skipped)
 
 
-def _adaptable_modules(spec: ModelSpec, task: str) -> dict[str, Module]:
+def _skipped(shapes: Shapes, spec: ModelSpec) -> tuple[str, ...]:
+    skipped = sorted(name for name in shapes if is_in_tower(name, spec.model_type))
+    if skipped and len(skipped) == len(shapes):
+        raise RefusalError(
+            f"it adapts only modules that no text passes through ({brief(skipped[0])}), such as a vision "
+            "tower, so it would give the base model's answers; train it on the language model too"
+        )
+    return tuple(skipped)
+
+
+def _adaptable_modules(spec: ModelSpec, task: str, shapes: Shapes) -> dict[str, Module]:
     """The modules under all the family's names. A LoRA on a fused module fits split ones, and back."""
     known: dict[str, Module] = {}
     for names in spec.family.adapter_names:
@@ -73,6 +87,8 @@ def _adaptable_modules(spec: ModelSpec, task: str) -> dict[str, Module]:
         }
     for names in spec.family.weight_names:
         known |= {path: each for path, each in modules_of(spec, names).items() if each.is_possible}
+    prefixes = prefixes_in(shapes, spec.model_type)
+    known |= {prefix.path(path): each for prefix in prefixes for path, each in known.items()}
     if task == "SEQ_CLS":
         return {path: each for path, each in known.items() if each.table != "head"} | {"score": _SCORE}
     if task == "FEATURE_EXTRACTION":  # trained on the model without its head, whose paths are shorter

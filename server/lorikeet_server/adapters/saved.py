@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lorikeet_server.adapters.config import CONFIG, LoraConfig, endings, read_lora_config
 from lorikeet_server.adapters.placement import place
-from lorikeet_server.adapters.tensor_names import is_unused
+from lorikeet_server.adapters.tensor_names import is_unused, parse_name
 from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.checkpoint.weight_files import PickleFile, SafetensorsFile, WeightsFile, raw_bytes
 from lorikeet_server.errors import RefusalError
@@ -40,8 +40,15 @@ class SavedAdapter:
         config, found = self.config, []
         modules = filter(None, [*self.placement.modules, self.placement.classifier])
         targets = config.target_modules if isinstance(config.target_modules, frozenset) else frozenset()
+        skipped = self.placement.skipped
+        paths = [each.path for each in modules] + [each.module for each in map(parse_name, skipped) if each]
+        if skipped:
+            found.append(
+                f"has {len(skipped)} tensors that aren't loaded, as no text passes through their modules, "
+                f"such as {brief(skipped[0])}"
+            )
         # PEFT saves such a config when it is given names that the base doesn't have.
-        if idle := targets - {name for each in modules for name in endings(each.path)}:
+        if idle := targets - {name for path in paths for name in endings(path)}:
             found.append(f"has no tensors for its targets {brief(sorted(idle))}")
         if config.ignored_fields:
             found.append(

@@ -31,7 +31,7 @@ from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.modules import Module, checkpoint_shapes, modules_of
 from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec, ProjectionSpec, TensorSpec
 from lorikeet_server.model.weight_names import WeightNames
-from lorikeet_server.model.wrappers import is_in_tower
+from lorikeet_server.model.wrappers import is_in_tower, prefixes_in
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ _FORMATS: dict[str, type[WeightsFile]] = {
     "pytorch_model.bin": PickleFile,
 }
 BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # frequencies and masks, which old code saved
+_DRAFT_HEAD = "mtp."  # for multi-token prediction
 
 
 class Checkpoint:
@@ -47,7 +48,12 @@ class Checkpoint:
         """`files` has the file for each tensor's name."""
         # One `model_type` may be published under several sets of names, so take the set that matches best.
         stored = {name.rpartition(".")[0] for name in files}
-        names = max(spec.family.weight_names, key=lambda each: len(stored & modules_of(spec, each).keys()))
+        plain = spec.family.weight_names
+        choices = [
+            *plain,
+            *(prefix.names(each) for prefix in prefixes_in(files, spec.model_type) for each in plain),
+        ]
+        names = max(choices, key=lambda each: len(stored & modules_of(spec, each).keys()))
         modules, shapes = modules_of(spec, names), checkpoint_shapes(spec, names)
         if not all(module.is_possible for module in modules.values()):
             raise RefusalError(
@@ -74,7 +80,7 @@ class Checkpoint:
         self._missing_tables = missing
         floats = {name: shape for name, shape in shapes.items() if name not in self._quantized}
         _check_tensors(files, floats)
-        _check_leftovers([name for name in files if name not in floats and name not in used], names)
+        _check_leftovers([name for name in files if name not in floats and name not in used], names, spec)
 
     def read(self, member: LinearSpec | NormSpec, kind: str, partition: Partition) -> Tensor:
         """A rank's slice of a "bias", or of a "weight" as [out_features, in_features]. It is dequantised.
@@ -206,10 +212,14 @@ def _check_tensors(files: Mapping[str, WeightsFile], shapes: Mapping[str, tuple[
             )
 
 
-def _check_leftovers(tensors: list[str], weight_names: WeightNames) -> None:
+def _check_leftovers(tensors: list[str], weight_names: WeightNames, spec: ModelSpec) -> None:
     # Inside the model, a spare tensor means other mathematics. Beside it, it is something like a value head.
     inside = {path.split(".")[0] for path in (weight_names.layers, weight_names.head)}
-    names = [name for name in tensors if not name.endswith(BUFFERS) and not is_in_tower(name)]
+    names = [
+        name
+        for name in tensors
+        if not (name.endswith(BUFFERS) or name.startswith(_DRAFT_HEAD) or is_in_tower(name, spec.model_type))
+    ]
     for name in names:
         if name.split(".")[0] in inside:
             raise RefusalError(

@@ -13,7 +13,7 @@ from lorikeet_server.model.families import FAMILIES
 from lorikeet_server.model.family import FULL, SLIDING, CommonConfig, Family, ModelConfig
 from lorikeet_server.model.rotary import RopeOverride, RotarySpec, read_rotary
 from lorikeet_server.model.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
-from lorikeet_server.model.wrappers import WRAPPERS, decoder_fields, wrapped
+from lorikeet_server.model.wrappers import WRAPPERS, decoder_fields
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
         refuse_gguf(folder)
     published = read_json(folder / "config.json")
     raw = decoder_fields(published)
-    family = _family_of(raw) if raw is published else wrapped(_family_of(raw))
+    family = _family_of(raw)
     config = _parse(raw, family)
     if family.learned_positions and override:
         raise RefusalError("the model has no rotary positions; leave out --rope-scaling and --rope-factor")
@@ -45,7 +45,7 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
     context = config.max_position_embeddings
     if rotaries and (override or not config.rope_local_base_freq):  # Gemma 3 states the stretched length
         context = max(context, rotaries[FULL].stretched_length)
-    return ModelSpec(
+    spec = ModelSpec(
         model_type=published["model_type"],
         family=family,
         vocab_size=config.vocab_size,
@@ -55,14 +55,16 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
             for index in range(config.num_hidden_layers)
         ),
         biased=frozenset(family.biased + config.biased()),
+        embedding_scale=config.hidden_size**0.5 if family.scales_embedding else 1.0,
         tied_head=bool(config.tie_word_embeddings),
         norm_epsilon=config.rms_norm_eps,
         logit_softcap=config.final_logit_softcapping,
         context_length=context,
         eos_token_ids=_eos_token_ids(config),
         pad_token_id=config.pad_token_id,
-        quantization=read_quantization_config(folder, published),
+        quantization=read_quantization_config(folder, raw | published),
     )
+    return family.model(config, spec)
 
 
 def _family_of(raw: dict[str, Any]) -> Family:

@@ -9,7 +9,7 @@ from lorikeet_server.model import weight_names as names
 from lorikeet_server.model.weight_names import WeightNames
 
 if TYPE_CHECKING:
-    from lorikeet_server.model.spec import LayerSpec
+    from lorikeet_server.model.spec import LayerSpec, ModelSpec
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -91,6 +91,7 @@ class Family:
     # Makes a layer's spec from the parsed config, the layer's index, and the usual layer: attention and an
     # MLP as ModelConfig describes them. It may raise RefusalError.
     layer: Callable[[Any, int, "LayerSpec"], "LayerSpec"] = lambda config, index, usual: usual
+    model: Callable[[Any, "ModelSpec"], "ModelSpec"] = lambda config, usual: usual  # likewise for the rest
     # A layer's norms: "attention" and "mlp" before those parts, "after_attention" and "after_mlp" after them.
     norms: tuple[str, ...] = ("attention", "mlp")
     parallel: bool = False  # see LayerSpec

@@ -15,8 +15,7 @@ def body(
     spec: ModelSpec, weights: Weights, caches: Mapping[int, LayerCache], ops: Ops[Rows, Any, Any]
 ) -> Rows:
     """The residual stream before the final norm, for the tokens whose outputs the step's chunks ask for."""
-    scale = spec.hidden_size**0.5 if spec.family.scales_embedding else 1.0
-    x = ops.embed(weights.embedding, scale, spec.embedding.site)
+    x = ops.embed(weights.embedding, spec.embedding_scale, spec.embedding.site)
     if weights.positions is not None:
         x = ops.add_positions(x, weights.positions)
     angles = {key: ops.rotary_angles(rotary) for key, rotary in weights.rotaries.items()}
@@ -49,7 +48,7 @@ def head(spec: ModelSpec, weights: Weights, x: Rows, ops: Ops[Rows, Any, Any]) -
             x, weights.final_norm, weights.head, Activation("cap", spec.logit_softcap)
         )
     (logits,) = ops.linear(x, weights.final_norm, weights.head)
-    return logits
+    return logits if spec.logit_scale == 1 else ops.scale(logits, spec.logit_scale)
 
 
 def _attention(

@@ -154,6 +154,7 @@ class ModelSpec:
     hidden_size: int
     layers: tuple[LayerSpec, ...]
     biased: frozenset[str]  # the names of the linear layers that have a bias
+    embedding_scale: float
     tied_head: bool
     norm_epsilon: float
     logit_softcap: float | None
@@ -161,6 +162,7 @@ class ModelSpec:
     eos_token_ids: frozenset[int]
     pad_token_id: int | None  # only classifiers use it
     quantization: QuantizationConfig | None  # of a checkpoint that comes quantised
+    logit_scale: float = 1.0
 
     @cached_property
     def projections(self) -> dict[tuple[int, str], ProjectionSpec]:

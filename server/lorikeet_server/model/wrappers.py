@@ -4,12 +4,12 @@ Only the decoder is served. It is one of the families, with its fields in `text_
 """
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.family import Family
 from lorikeet_server.model.weight_names import WeightNames
 
 # A wrapper's `model_type`, and its decoder's if `text_config` names none.
@@ -18,23 +18,54 @@ WRAPPERS = {
     "idefics3": "llama",
     "smolvlm": "llama",
     "mistral3": "mistral",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen3_vl": "qwen3_vl_text",
 }
-# What stands for `model.` in the decoder's paths, and what precedes the head's. Checkpoints and adapters have
-# whichever their version of transformers used.
-_PREFIXES = (
-    ("model.language_model.", ""),
-    ("language_model.model.", "language_model."),
-    ("model.text_model.", ""),
-)
 _TOWER = re.compile(
-    r"(^|\.)(visual|vision_tower|vision_model|audio_tower|multi_modal_projector|connector"
-    r"|embed_vision|embed_audio|vision_embedder)\."
+    r"(^|\.)(visual|vision_tower|vision_model|vision_embedder|audio_tower|embed_vision|embed_audio"
+    r"|multi_modal_projector|connector)\."
 )
 
 
-def is_in_tower(path: str) -> bool:
-    """Whether a tensor or module belongs to a tower, or to the layers that join one to the decoder."""
-    return bool(_TOWER.search(path + "."))
+class Prefix(NamedTuple):
+    """Where a wrapper keeps its decoder."""
+
+    module: str  # its name for the decoder
+    body: str  # what stands for `model.` in the decoder's paths
+    head: str = ""  # what precedes the head's path
+
+    def path(self, plain: str) -> str:
+        return self.body + plain.removeprefix("model.") if plain.startswith("model.") else self.head + plain
+
+    def names(self, plain: WeightNames) -> WeightNames:
+        paths: dict[str, Any] = {
+            field: self.path(getattr(plain, field)) for field in ("embedding", "layers", "final_norm", "head")
+        }
+        return replace(plain, **paths)
+
+
+_PREFIXES = (
+    Prefix("language_model", "model.language_model."),
+    Prefix("language_model", "language_model.model.", "language_model."),  # before transformers 4.52
+    Prefix("text_model", "model.text_model."),
+)
+
+
+def prefixes_in(tensors: Collection[str], model_type: str) -> list[Prefix]:
+    """The prefixes that a checkpoint's or an adapter's tensors may have."""
+    if not _has_wrapper(model_type):
+        return []
+    return [each for each in _PREFIXES if any(f"{each.module}." in name for name in tensors)]
+
+
+def is_in_tower(tensor: str, model_type: str) -> bool:
+    """Whether a tensor belongs to a tower, or to the layers that join one to the decoder."""
+    return _has_wrapper(model_type) and bool(_TOWER.search(tensor))
+
+
+def _has_wrapper(model_type: str) -> bool:
+    """A decoder that was saved alone still takes its wrapper's adapters, and may keep its tensors' names."""
+    return model_type in WRAPPERS or model_type.endswith("_text") or model_type == "ministral3"
 
 
 def decoder_fields(raw: dict[str, Any]) -> dict[str, Any]:
@@ -45,35 +76,9 @@ def decoder_fields(raw: dict[str, Any]) -> dict[str, Any]:
     text = raw.get("text_config") or {}
     if not isinstance(text, dict):
         raise RefusalError(f"config.json has {brief(text)} for `text_config`; make it an object")
-    outer = ("eos_token_id", "pad_token_id", "tie_word_embeddings")
-    return (
-        {"model_type": WRAPPERS[wrapper]}
-        | text
-        | {name: raw[name] for name in outer if raw.get(name) is not None}
-    )
-
-
-def wrapped(family: Family) -> Family:
-    """The family with its names under each prefix too."""
-
-    def with_prefixes(maps: tuple[WeightNames, ...]) -> tuple[WeightNames, ...]:
-        return (*maps, *(_prefixed(names, *prefix) for prefix in _PREFIXES for names in maps))
-
-    return replace(
-        family,
-        weight_names=with_prefixes(family.weight_names),
-        adapter_names=with_prefixes(family.adapter_names),
-    )
-
-
-def _prefixed(names: WeightNames, decoder: str, head: str) -> WeightNames:
-    def moved(path: str) -> str:
-        return decoder + path.removeprefix("model.")
-
-    return replace(
-        names,
-        embedding=moved(names.embedding),
-        layers=moved(names.layers),
-        final_norm=moved(names.final_norm),
-        head=head + names.head,
-    )
+    if not text and wrapper == "qwen2_5_vl":  # published before there was a `text_config`
+        text = {name: value for name, value in raw.items() if name not in ("model_type", "vision_config")}
+    outer = {name: raw[name] for name in ("eos_token_id", "tie_word_embeddings") if raw.get(name) is not None}
+    if text.get("tie_word_embeddings"):  # some versions wrote the wrapper's default beside it
+        outer.pop("tie_word_embeddings", None)
+    return {"model_type": WRAPPERS[wrapper]} | text | outer

@@ -42,7 +42,7 @@ def assert_read_as_transformers_does(folder):
         assert ours.softcap == getattr(config, "attn_logit_softcapping", None)
         shared_window = config.sliding_window if spec.model_type in ("phi3", "mistral") else None
         assert (ours.scale, ours.window) == (theirs.scaling, getattr(theirs, "sliding_window", shared_window))
-        if spec.model_type != "gpt2":
+        if ours.rotary:
             rotary = type(model.model.rotary_emb)(config)
             prefix = f"{config.layer_types[layer]}_" if spec.model_type == "gemma3_text" else ""
             assert torch.equal(frequencies_of(ours.rotary)[0], getattr(rotary, f"{prefix}inv_freq"))
