@@ -15,6 +15,7 @@ _GEMMA_4_TOWER = {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_s
 TOWERS = {
     **dict.fromkeys(("gemma3", "idefics3", "smolvlm"), _TOWER | {"image_size": 32, "patch_size": 2}),
     "mistral3": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 8, "patch_size": 2},
+    "lfm2_vl": _TOWER | {"model_type": "siglip2_vision_model", "patch_size": 2, "num_patches": 4},
     "qwen2_5_vl": _QWEN_TOWER | {"patch_size": 2},
     "qwen3_vl": _QWEN_TOWER | {"patch_size": 2, "deepstack_visual_indexes": [0]},
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _QWEN_TOWER | {"patch_size": 2}),
@@ -45,6 +46,21 @@ def wrapped(model_type, text_config, **fields):
         "text_config": text_config,
         "vision_config": TOWERS[model_type],
     } | fields
+
+
+LFM2 = tiny(
+    "lfm2", layer_types=["conv", "full_attention"], conv_bias=True, block_ff_dim=50, block_multiple_of=16
+)
+QWEN_3_5 = tiny(
+    "qwen3_5_text",
+    layer_types=["linear_attention", "full_attention"],
+    head_dim=16,
+    attention_bias=True,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=12,
+    linear_value_head_dim=10,
+)
 
 
 def shrink(published):

@@ -63,7 +63,7 @@ class UpdateBuilder:
             if not torch.equal(new := tensor.float(), self._base(norm, kind).float()):
                 site = self._site(norm.site, "replaced", f"{norm.name} norm")
                 if kind == "weight":
-                    site.gains[0] = new + self._partition.spec.family.norm_offset
+                    site.gains[0] = new + norm.offset
                 else:
                     site.shifts[0] = new
 

@@ -101,7 +101,10 @@ class Checkpoint:
     def read_tensor(self, layer: int, tensor: TensorSpec, partition: Partition) -> Tensor:
         name = self._names.tensor(layer, tensor.name)
         whole = self._files[name].read(name, ALL, ALL)
-        return whole.chunk(partition.world_size)[partition.rank] if tensor.split else whole
+        if not tensor.split:
+            return whole
+        runs = torch.split(whole, list(tensor.runs or [len(whole)]))
+        return torch.cat([run.chunk(partition.world_size)[partition.rank] for run in runs])
 
     def read_positions(self) -> Tensor:
         name = f"{self._names.positions}.weight"

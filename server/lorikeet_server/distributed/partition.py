@@ -1,18 +1,19 @@
 """The tensor-parallel partition: which slice of each linear layer one rank holds.
 
-As in Megatron, attention is split by head and the MLP by inner feature, so a layer needs two all-reduces:
+As in Megatron, a mixer is split by head and the MLP by inner feature, so a layer needs two all-reduces:
 after `o` and after `down`. Each expert is split as an MLP is, so the ranks have equal work however the
 tokens are routed. The embedding and the head are split by token.
 """
 
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from lorikeet_kernels import mxfp4
-from lorikeet_kernels.interface import CacheShape
+from lorikeet_kernels.interface import CacheShape, StateShape
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.spec import KvSpec, LinearSpec, ModelSpec
+from lorikeet_server.model.spec import KvSpec, LinearSpec, ModelSpec, RecurrentSpec
 
 _VOCAB_ROUNDING = 64  # cuBLAS is slower on other widths
 
@@ -25,10 +26,11 @@ class Partition:
     added_tokens: int = 0  # spare rows of the embedding and the head, for adapters that grow the vocabulary
 
     def __post_init__(self) -> None:
-        counts = dict.fromkeys((layer.mixer.heads, layer.mixer.kv_heads) for layer in self.spec.layers)
+        counts = {(each.heads, each.kv_heads) for each in self.spec.attentions}
+        mixers = {layer.mixer.heads for layer in self.spec.layers}
 
         def fits(size: int) -> bool:
-            return all(heads % size == 0 and (kv % size == 0 or size % kv == 0) for heads, kv in counts)
+            return math.gcd(*mixers) % size == 0 and all(kv % size == 0 or size % kv == 0 for _, kv in counts)
 
         if not fits(self.world_size):
             (heads, kv_heads), sizes = min(counts), ", ".join(map(str, filter(fits, range(1, 1025))))
@@ -82,11 +84,21 @@ class Partition:
         """This rank's KV caches, each with its layers. Layers with the same heads share one allocation."""
         groups: dict[KvSpec, list[int]] = {}
         for index, layer in enumerate(self.spec.layers):
-            groups.setdefault(layer.cache, []).append(index)
+            if layer.cache:
+                groups.setdefault(layer.cache, []).append(index)
         return [
             (CacheShape(len(layers), len(self._heads(kv.heads)), kv.head_size), layers)
             for kv, layers in groups.items()
         ]
+
+    def state_shapes(self) -> dict[tuple[int, str], StateShape]:
+        """What one slot of this rank's recurrent state holds, by layer and name."""
+        return {
+            (index, name): shape
+            for index, layer in enumerate(self.spec.layers)
+            if isinstance(layer.mixer, RecurrentSpec)
+            for name, shape in layer.mixer.states(self.world_size).items()
+        }
 
     @property
     def max_vocab_size(self) -> int:

@@ -64,6 +64,8 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
         pad_token_id=config.pad_token_id,
         quantization=read_quantization_config(folder, raw | published),
     )
+    if not spec.attentions:
+        raise RefusalError("config.json has no attention layer; choose a model that has at least one")
     return family.model(config, spec)
 
 

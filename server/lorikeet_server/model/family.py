@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
+from lorikeet_kernels.interface import MOST_TAPS
 from lorikeet_server.checkpoint.fields import Count, Fraction, Index, Length, Limit, Positive
 from lorikeet_server.model import weight_names as names
 from lorikeet_server.model.weight_names import WeightNames
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from lorikeet_server.model.spec import LayerSpec, ModelSpec
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+Taps = Annotated[int, Limit(f"from 2 to {MOST_TAPS}", lambda value: 2 <= value <= MOST_TAPS)]
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ def modules_of(spec: ModelSpec, names: WeightNames) -> dict[str, Module]:
                 layout = names.interleaved_experts
                 modules[prefix + name] = ExpertsModule(linears, None, layout, layout, number)
             else:
-                interleaved = names.interleaved and len(linears) > 1
+                interleaved = name in names.interleaved
                 modules[prefix + name] = Module(linears, None, names.transposed, interleaved, number)
     return modules
 

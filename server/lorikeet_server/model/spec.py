@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from lorikeet_kernels.interface import Activation, ClampedSwiglu, Routing
+from lorikeet_kernels.interface import Activation, ClampedSwiglu, Routing, StateShape
 from lorikeet_server.checkpoint.quantization.config import QuantizationConfig
 from lorikeet_server.model.family import Family
 from lorikeet_server.model.rotary import RotarySpec
@@ -25,7 +25,7 @@ class LinearSpec:
     # Megatron's terms: "column" splits the outputs between ranks, and "row" the inputs, with an all-reduce.
     # With "none", every rank holds all of it.
     split: Literal["column", "row", "none"]
-    heads: int = 0  # if the outputs are attention heads, which no split may cut
+    heads: int = 0  # if the outputs are a mixer's heads, which no split may cut
     experts: int = 0  # if each of so many experts has a matrix of this shape
     quantizable: bool = True
     # ModelSpec fills these in.
@@ -46,6 +46,7 @@ class NormSpec:
     bias: bool  # LayerNorm has one, and RMSNorm has none
     layer: int | None
     site: int
+    offset: float  # added to its stored weight
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ class TensorSpec:
     name: str  # its role, as in "sinks"
     shape: tuple[int, ...]
     split: bool = False  # the ranks share its first dimension evenly; otherwise each holds all of it
+    runs: tuple[
+        int, ...
+    ] = ()  # if that dimension joins several runs, such as q, k and v, each is split alone
 
 
 ProjectionSpec = tuple[LinearSpec, ...]  # linear layers that read the same input, and run as one matmul
@@ -77,9 +81,11 @@ class AttentionSpec:
     softcap: float | None
     rotary: RotarySpec | None
     qk_norm: bool
+    gated: bool = False  # its output is multiplied by the sigmoid of one more part of "qkv"
 
     def projections(self, hidden: int) -> dict[str, ProjectionSpec]:
         heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        heads |= {"q_gate": self.heads} if self.gated else {}
         return {
             "qkv": tuple(
                 LinearSpec(name, n * self.head_size, hidden, "column", n) for name, n in heads.items()
@@ -90,6 +96,89 @@ class AttentionSpec:
     @property
     def norm_widths(self) -> dict[str, int]:
         return dict.fromkeys(("q", "k") if self.qk_norm else (), self.head_size)
+
+
+@dataclass(frozen=True)
+class ShortConvolutionSpec:
+    """LFM2's mixer: c * convolution(b * x), where b, c and x are projections of the input."""
+
+    heads: int  # a head is one channel
+    taps: int
+    bias: bool  # of the convolution
+
+    def projections(self, hidden: int) -> dict[str, ProjectionSpec]:
+        return {
+            "in": tuple(
+                LinearSpec(f"conv_{name}", self.heads, hidden, "column", self.heads) for name in "bcx"
+            ),
+            "o": (LinearSpec("conv_out", hidden, self.heads, "row"),),
+        }
+
+    @property
+    def norm_widths(self) -> dict[str, int]:
+        return {}
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        weight = TensorSpec("conv", (self.heads, 1, self.taps), split=True)
+        return (weight, TensorSpec("conv_bias", (self.heads,), split=True)) if self.bias else (weight,)
+
+    def states(self, ranks: int) -> dict[str, StateShape]:
+        return {"conv": StateShape(self.taps - 1, self.heads // ranks)}
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """Qwen3.5's gated delta net: convolutions of q, k and v, the delta rule, and a norm that z gates."""
+
+    heads: int  # of q and k
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    def projections(self, hidden: int) -> dict[str, ProjectionSpec]:
+        keys, values = (self.heads, self.key_size), (self.value_heads, self.value_size)
+        return {
+            "in": tuple(
+                LinearSpec(f"delta_{name}", heads * size, hidden, "column", heads)
+                for name, (heads, size) in {"q": keys, "k": keys, "v": values, "z": values}.items()
+            ),
+            # These are tiny, and an error in a decay would compound from token to token.
+            "gates": tuple(
+                LinearSpec(name, self.value_heads, hidden, "column", self.value_heads, quantizable=False)
+                for name in ("delta_a", "delta_b")
+            ),
+            "o": (LinearSpec("delta_out", hidden, math.prod(values), "row"),),
+        }
+
+    @property
+    def norm_widths(self) -> dict[str, int]:
+        return {"delta": self.value_size}
+
+    @property
+    def tensors(self) -> tuple[TensorSpec, ...]:
+        runs = tuple(self.states(1)[name].width for name in "qkv")
+        return (
+            TensorSpec("conv", (sum(runs), 1, self.taps), split=True, runs=runs),
+            *(TensorSpec(name, (self.value_heads,), split=True) for name in ("log_rate", "decay_bias")),
+        )
+
+    def states(self, ranks: int) -> dict[str, StateShape]:
+        keys, heads = (
+            StateShape(self.taps - 1, self.heads // ranks * self.key_size),
+            self.value_heads // ranks,
+        )
+        values = StateShape(self.taps - 1, heads * self.value_size)
+        return {
+            "q": keys,
+            "k": keys,
+            "v": values,
+            "delta": StateShape(heads * self.key_size, self.value_size),
+        }
+
+
+RecurrentSpec = ShortConvolutionSpec | DeltaNetSpec  # the mixers that keep a state in place of a KV cache
 
 
 @dataclass(frozen=True)
@@ -134,7 +223,7 @@ class ExpertsSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: AttentionSpec  # the part that mixes tokens
+    mixer: AttentionSpec | RecurrentSpec  # the part that mixes tokens
     feed_forward: MlpSpec | None
     norms: tuple[str, ...]  # on the residual stream; see Family.norms
     parallel: bool  # the mixer and the feed-forward part read the same normalised input
@@ -142,8 +231,9 @@ class LayerSpec:
     experts: ExpertsSpec | None = None
 
     @property
-    def cache(self) -> KvSpec:
-        return KvSpec(self.mixer.kv_heads, self.mixer.head_size)
+    def cache(self) -> KvSpec | None:
+        mixer = self.mixer
+        return KvSpec(mixer.kv_heads, mixer.head_size) if isinstance(mixer, AttentionSpec) else None
 
 
 @dataclass(frozen=True)
@@ -203,14 +293,21 @@ class ModelSpec:
         for index, layer in enumerate(self.layers):
             own = dict.fromkeys(layer.norms, self.hidden_size) | layer.mixer.norm_widths
             widths |= {(index, role): width for role, width in own.items()}
+        offset = self.family.norm_offset  # which a delta net's own norm never has
         return {
-            (index, role): NormSpec(role, width, self.family.layer_norm, index, site)
+            (index, role): NormSpec(
+                role, width, self.family.layer_norm, index, site, 0 if role == "delta" else offset
+            )
             for site, ((index, role), width) in enumerate(widths.items(), self.embedding.site + 1)
         }
 
     @property
+    def attentions(self) -> list[AttentionSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+
+    @property
     def rotaries(self) -> list[RotarySpec]:
-        return list(dict.fromkeys(layer.mixer.rotary for layer in self.layers if layer.mixer.rotary))
+        return list(dict.fromkeys(each.rotary for each in self.attentions if each.rotary))
 
     @property
     def layer_parameters(self) -> int:

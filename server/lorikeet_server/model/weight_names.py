@@ -23,7 +23,7 @@ class WeightNames:
     )  # a TensorSpec's role -> its whole name in a layer
     first_layer: int = 0
     transposed: bool = False  # the layers' weights are [in_features, out_features]
-    interleaved: bool = False  # a fused q, k and v alternate head by head
+    interleaved: tuple[str, ...] = ()  # the modules whose linear layers alternate head by head
     # Fused experts are [experts, in_features, out_features], and their gate's and up's outputs alternate.
     interleaved_experts: bool = False
 
@@ -109,7 +109,9 @@ _PHI = replace(
     final_norm="model.final_layernorm",
 )
 _PHI_FIRST_PORT = replace(
-    _PHI, linears={"self_attn.query_key_value": _QKV} | _DENSE | _PHI_MLP, interleaved=True
+    _PHI,
+    linears={"self_attn.query_key_value": _QKV} | _DENSE | _PHI_MLP,
+    interleaved=("self_attn.query_key_value",),
 )
 _PHI_MSFT = WeightNames(
     embedding="transformer.embd.wte",

@@ -68,7 +68,7 @@ def load_weights(
         return backend.pack_vector(bias.view(linear.experts, -1) if linear.experts else bias)
 
     def load_norm(norm: NormSpec) -> Norm:
-        weight = backend.pack_vector(read(norm, "weight").float() + spec.family.norm_offset)
+        weight = backend.pack_vector(read(norm, "weight").float() + norm.offset)
         bias = backend.pack_vector(read(norm, "bias")) if norm.bias else None
         return Norm(weight, spec.norm_epsilon, bias, norm.site)
 

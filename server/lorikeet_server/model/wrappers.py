@@ -18,6 +18,8 @@ WRAPPERS = {
     "idefics3": "llama",
     "smolvlm": "llama",
     "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "lfm2_vl": "lfm2",
     "qwen2_5_vl": "qwen2_5_vl_text",
     "qwen3_vl": "qwen3_vl_text",
 }

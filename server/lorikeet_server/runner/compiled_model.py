@@ -1,4 +1,4 @@
-"""A model's forward passes, compiled for its back end, with their KV cache."""
+"""A model's forward passes, compiled for its back end, with their KV cache and state pool."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,13 +34,20 @@ class CompiledModel:
         blocks: int,
         group: TpGroup | None,
         step_tokens: int = 0,
+        state_slots: int = 1,
     ) -> None:
         spec, caches = partition.spec, dict[int, LayerCache]()
         for shape, layers in partition.cache_groups():
             cache = backend.make_cache(shape, blocks)
             caches |= {layer: (cache, index) for index, layer in enumerate(layers)}
         self.caches, self.block_count = caches, blocks
-        run_body, run_head = partial(body, spec, weights, caches), partial(head, spec, weights)
+        shapes, states = partition.state_shapes(), dict[int, dict[str, Tensor]]()
+        for (layer, name), state in zip(
+            shapes, backend.make_states([*shapes.values()], state_slots), strict=True
+        ):
+            states.setdefault(layer, {})[name] = state
+        self.state_slots = state_slots
+        run_body, run_head = partial(body, spec, weights, caches, states), partial(head, spec, weights)
         rows = self._rows = list[Tensor]()
 
         def given(ops: Ops[Any, Any, Any]) -> Any:

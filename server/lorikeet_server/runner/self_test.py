@@ -5,7 +5,7 @@ model's own, and attention writes to the real KV cache. The reference runs on th
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,8 @@ from lorikeet_kernels.interface import (
     Attention,
     Backend,
     Chunk,
+    Convolution,
+    DeltaRule,
     LowRank,
     Norm,
     Ops,
@@ -29,7 +31,7 @@ from lorikeet_kernels.reference import Matrix, ReferenceBackend
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.distributed.tp_group import TpGroup
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.spec import LayerSpec, ProjectionSpec
+from lorikeet_server.model.spec import AttentionSpec, DeltaNetSpec, ProjectionSpec, RecurrentSpec
 from lorikeet_server.model.weights import Weights
 from lorikeet_server.runner.compiled_model import CompiledModel
 
@@ -91,6 +93,7 @@ class _Side:
     block_count: int
     tokens: Sequence[int]
     adapters: Sequence[Any]
+    states: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # by layer, made at their first use
 
     def steps(self, sequences: Sequence[tuple[int, int | None, Sequence[int]]] = _SEQUENCES) -> Steps:
         """A step that prefills each sequence, and one that decodes them."""
@@ -101,8 +104,8 @@ class _Side:
             *prompt, last = (
                 self.tokens[-1 - 7 * (at + each) % len(self.tokens)] for each in range(length + 1)
             )
-            prefill.append(Chunk(prompt, 0, table, adapter, 1))
-            decode.append(Chunk([last], length, table, adapter, 1))
+            prefill.append(Chunk(prompt, 0, table, adapter, 1, state_writes=[(length, at)]))
+            decode.append(Chunk([last], length, table, adapter, 1, state_slot=at))
         return {"prefill": prefill, "decode": decode}
 
     def attention_steps(self) -> Steps:
@@ -115,6 +118,18 @@ class _Side:
         return steps | {
             "chunked prefill": [prompt._replace(tokens=prompt.tokens[1:], position=1)],
             "long decode": [decode._replace(position=position, blocks=table)],
+        }
+
+    def recurrent_steps(self) -> Steps:
+        """Also decodes that write their own slot and a snapshot, and steps that go on from each."""
+        steps, count = self.steps(), len(_SEQUENCES)
+        decodes = steps["decode"]
+        return steps | {
+            "decode": [
+                each._replace(state_writes=[(1, at + count), (1, at)]) for at, each in enumerate(decodes)
+            ],
+            "second decode": decodes,
+            "chunked prefill": [steps["prefill"][0]._replace(position=1, state_slot=count)],
         }
 
 
@@ -162,7 +177,8 @@ class SelfTest:
         """
         fast, reference = self._sides()
         for name, case, columns in self._cases():
-            steps = _Side.attention_steps if name == "attention" else _Side.steps
+            special = {"attention": _Side.attention_steps, "the recurrent mixer": _Side.recurrent_steps}
+            steps = special.get(name, _Side.steps)
             found, expected = (self._results(side, case, steps(side)) for side in (fast, reference))
             for step, rows in found.items():
                 self._compare(f"{name} in a {step} step", rows[:, columns], expected[step], self._tolerance)
@@ -287,8 +303,8 @@ class SelfTest:
                 part
             ]
 
-        def attend(given: _Operands, layer: LayerSpec, index: int) -> Any:
-            mixer, angles = layer.mixer, None
+        def attend(given: _Operands, mixer: AttentionSpec, index: int) -> Any:
+            angles = None
             q, k, v = (given.rows(self._partition.shape(spec.linears[index, name])[0]) for name in "qkv")
             if mixer.rotary is not None:
                 rotary = self._weights.rotaries[mixer.rotary]
@@ -311,7 +327,33 @@ class SelfTest:
                 columns = self._plain.vocab_rows if name == "head" else everything
                 yield f"{name} with LoRA", partial(linear, parts=parts), columns
         for layer, index in self._layers.items():
-            yield "attention", partial(attend, layer=layer, index=index), everything
+            if isinstance(layer.mixer, AttentionSpec):
+                yield "attention", partial(attend, mixer=layer.mixer, index=index), everything
+            else:
+                yield "the recurrent mixer", partial(self._recurrent, layer.mixer, index), everything
+
+    def _recurrent(self, mixer: RecurrentSpec, index: int, given: _Operands) -> Any:
+        """The mixer's recurrent ops in a row, with the model's own vectors and a small pool of state."""
+        backend, ops, shapes = given.side.backend, given.ops, mixer.states(self._partition.world_size)
+        if index not in given.side.states:  # an eager back end comes here in every step
+            states = backend.make_states([*shapes.values()], 2 * len(_SEQUENCES))
+            given.side.states[index] = dict(zip(shapes, states, strict=True))
+        state = given.side.states[index]
+        own = {
+            name: backend.pack_vector(each.cpu())
+            for name, each in self._weights.layers[index].tensors.items()
+        }
+
+        def convolved(name: str, silu: bool) -> Any:
+            width = shapes[name].width
+            convolution = Convolution(state[name], own["conv"][:width, 0], own.get("conv_bias"), silu)
+            return ops.convolve(given.rows(width), convolution)
+
+        if not isinstance(mixer, DeltaNetSpec):
+            return convolved("conv", silu=False)
+        q, k, v = (convolved(name, silu=True) for name in "qkv")
+        a, b = (given.rows(len(own["log_rate"])) for _ in "ab")
+        return ops.delta_rule(q, k, v, a, b, DeltaRule(state["delta"], own["log_rate"], own["decay_bias"]))
 
     def _results(self, side: _Side, case: Case, steps: Steps) -> dict[str, Tensor]:
         def read(number: int, width: int) -> Tensor:
@@ -347,7 +389,8 @@ class SelfTest:
     def _check_graphs(self, fast: _Side, largest: int) -> None:
         """Replay the serving graphs, with adapters that were loaded after their capture, and with none."""
         tokens = range(min(self._partition.spec.vocab_size, _VOCAB_SAMPLE))  # the same on every rank
-        steps = replace(fast, tokens=tokens).steps(_GRAPH_SEQUENCES[:largest])
+        slots = self._model.state_slots if self._partition.state_shapes() else largest
+        steps = replace(fast, tokens=tokens).steps(_GRAPH_SEQUENCES[: min(largest, slots)])
         steps["base model's decode"] = [chunk._replace(adapter=None) for chunk in steps["decode"]]
         for step, chunks in steps.items():
             replayed = self._model.forward(chunks).to("cpu", copy=True)

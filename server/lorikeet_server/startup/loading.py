@@ -84,7 +84,7 @@ def model_info(
     """What the router needs to know of the model, its pools and the cost of its steps."""
     partition, backend = precision.partition, hardware.backend
     spec, ranks, dtype = partition.spec, partition.world_size, str(hardware.dtype).removeprefix("torch.")
-    widest_window = max(layer.mixer.window or spec.context_length for layer in spec.layers)
+    widest_window = max(each.window or spec.context_length for each in spec.attentions)
     return InfoResponse(
         model_type=spec.model_type,
         dtype=dtype,
@@ -120,7 +120,7 @@ def _keys_per_token(hardware: Hardware, partition: Partition) -> int:
     # A small model's step is bounded by its rows, and leaves most of its operations to attention.
     allowed = hardware.step_operations / hardware.step_tokens[1] * partition.world_size
     # A key takes two multiply-adds for each query dimension, at about half the matmuls' speed.
-    per_key = 8 * sum(layer.mixer.heads * layer.mixer.head_size for layer in spec.layers)
+    per_key = 8 * sum(each.heads * each.head_size for each in spec.attentions)
     return min(max(1, int(max(2 * spec.active_parameters, allowed) / per_key)), 2**31)
 
 

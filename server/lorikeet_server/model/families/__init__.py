@@ -1,6 +1,16 @@
 """The model families, by `model_type`. Each module has its own table of them."""
 
-from lorikeet_server.model.families import experts, gemma, gpt2, gpt_oss, llama, near_llama, phi
+from lorikeet_server.model.families import (
+    experts,
+    gemma,
+    gpt2,
+    gpt_oss,
+    lfm2,
+    llama,
+    near_llama,
+    phi,
+    qwen3_5,
+)
 from lorikeet_server.model.family import Family
 
 FAMILIES: dict[str, Family] = {
@@ -11,4 +21,6 @@ FAMILIES: dict[str, Family] = {
     **gpt2.FAMILIES,
     **experts.FAMILIES,
     **gpt_oss.FAMILIES,
+    **lfm2.FAMILIES,
+    **qwen3_5.FAMILIES,
 }

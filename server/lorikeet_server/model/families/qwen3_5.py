@@ -1,0 +1,84 @@
+"""Qwen3.5 to 3.8, in which most layers have a gated delta net, and the others gated attention."""
+
+from dataclasses import dataclass, replace
+
+from lorikeet_server.checkpoint.fields import Count
+from lorikeet_server.errors import RefusalError
+from lorikeet_server.model import weight_names as names
+from lorikeet_server.model.family import FULL, Family, ModelConfig, Taps, sizes
+from lorikeet_server.model.spec import AttentionSpec, DeltaNetSpec, LayerSpec
+
+_LINEAR = "linear_attention"
+NAMES = replace(
+    names.LLAMA,
+    linears={
+        **names.LLAMA.linears,
+        "self_attn.q_proj": ("q", "q_gate"),
+        "linear_attn.in_proj_qkv": ("delta_q", "delta_k", "delta_v"),
+        **{f"linear_attn.in_proj_{name}": (f"delta_{name}",) for name in "zab"},
+        "linear_attn.out_proj": ("delta_out",),
+    },
+    norms={**names.LLAMA.norms, "delta": "linear_attn.norm"},
+    tensors={
+        "conv": "linear_attn.conv1d.weight",
+        "log_rate": "linear_attn.A_log",
+        "decay_bias": "linear_attn.dt_bias",
+    },
+    interleaved=("self_attn.q_proj",),
+)
+# Tinker trains the three parts of `in_proj_qkv` apart, each with its own A.
+_TINKER = replace(NAMES, linears={f"linear_attn.in_proj_{name}": (f"delta_{name}",) for name in "qkv"})
+
+
+@dataclass(frozen=True)
+class Qwen35Config(ModelConfig):
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+    linear_key_head_dim: Count = 128
+    linear_value_head_dim: Count = 128
+    linear_conv_kernel_dim: Taps = 4
+    full_attention_interval: Count = 4
+
+    def layer_type(self, index: int) -> str:
+        if self.layer_types:
+            return self.layer_types[index]
+        return _LINEAR if (index + 1) % self.full_attention_interval else FULL
+
+    def biased(self) -> tuple[str, ...]:
+        return super().biased() + ("q_gate",) * self.attention_bias
+
+
+def hybrid_layer(config: Qwen35Config, index: int, usual: LayerSpec) -> LayerSpec:
+    if config.layer_type(index) != _LINEAR:
+        assert isinstance(usual.mixer, AttentionSpec)
+        return replace(usual, mixer=replace(usual.mixer, gated=True))
+    heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
+    if value_heads % heads:
+        raise RefusalError(
+            f"config.json has {value_heads} `linear_num_value_heads`, which {heads} key heads don't divide; "
+            "correct it"
+        )
+    head_sizes = config.linear_key_head_dim, config.linear_value_head_dim
+    mixer = DeltaNetSpec(heads, value_heads, *head_sizes, config.linear_conv_kernel_dim)
+    return replace(usual, mixer=mixer, tensors=mixer.tensors)
+
+
+FAMILIES = {
+    "qwen3_5_text": Family(
+        (NAMES,),
+        sizes(248320, 4096, 12288, 32, 16, 32768)
+        | {
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "partial_rotary_factor": 0.25,
+            "attention_bias": False,
+            "layer_types": None,
+        },
+        fixed={"qk_layernorm": True, "hidden_act": "silu"},
+        adapter_names=(_TINKER,),
+        config=Qwen35Config,
+        layer_types=(_LINEAR, FULL),
+        layer=hybrid_layer,
+        norm_offset=1.0,
+    ),
+}
