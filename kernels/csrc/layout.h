@@ -53,6 +53,8 @@ struct Quantization {
   int group = 0;            // inputs that share a scale; at 8 bits, all
   bool rotated = false;
   const int32_t* order = nullptr;  // the input feature at each index, or -1 for padding; null if unpermuted
+  const float* input_scales =
+      nullptr;  // multiplies each input feature first; padded to whole strips, or null
 
   LORIKEET_INLINE size_t group_bytes() const { return kLine + size_t(group) * kStrip * bits / 8; }
 };

@@ -36,14 +36,19 @@ using Table = nb::ndarray<const T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 PackedMatrix pack_codes(Arena& arena, Dtype dtype, int bits, int in_features, Table<uint8_t> codes,
                         Table<float> scales, Table<uint8_t> zeros, bool rotated,
-                        const std::vector<int32_t>& order) {
+                        const std::vector<int32_t>& order, const std::vector<float>& input_scales) {
   size_t out_features = codes.shape(0), padded_features = codes.shape(1), groups = scales.shape(1);
   if (codes.size() == 0 || groups == 0 || padded_features % groups || scales.shape(0) != out_features ||
       zeros.shape(0) != out_features || zeros.shape(1) != groups ||
-      (!order.empty() && order.size() != padded_features))
+      (!order.empty() && order.size() != padded_features) ||
+      (!input_scales.empty() && input_scales.size() != size_t(in_features)))
     throw nb::value_error("the codes, their scales and their order don't fit each other");
-  Quantization quantization{bits, int(padded_features), int(padded_features / groups), rotated,
-                            order.empty() ? nullptr : order.data()};
+  Quantization quantization{bits,
+                            int(padded_features),
+                            int(padded_features / groups),
+                            rotated,
+                            order.empty() ? nullptr : order.data(),
+                            input_scales.empty() ? nullptr : input_scales.data()};
   nb::gil_scoped_release release;
   return {arena, UnpackedCodes{{nullptr, dtype, int(out_features), in_features, quantization},
                                codes.data(),

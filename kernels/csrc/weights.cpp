@@ -101,6 +101,11 @@ PackedMatrix::PackedMatrix(Arena& arena, const UnpackedCodes& source)
     order = std::make_shared<std::vector<int32_t>>(given, given + matrix.quantization.padded_features);
     matrix.quantization.order = order->data();
   }
+  if (const float* given = matrix.quantization.input_scales) {
+    input_scales = std::make_shared<std::vector<float>>(given, given + matrix.in_features);
+    input_scales->resize(padded(matrix.in_features));
+    matrix.quantization.input_scales = input_scales->data();
+  }
 }
 
 PackedMatrix::PackedMatrix(Arena& arena, const UnpackedMxfp4& source)
@@ -111,10 +116,10 @@ PackedMatrix::PackedMatrix(Arena& arena, const UnpackedMxfp4& source)
 
 bool PackedMatrix::same_input_layout(const PackedMatrix& other) const {
   const Quantization &mine = matrix.quantization, &theirs = other.matrix.quantization;
+  auto same = [](const auto& a, const auto& b) { return a && b ? *a == *b : a == b; };
   return matrix.dtype == other.matrix.dtype && mine.bits == theirs.bits &&
          mine.padded_features == theirs.padded_features && mine.group == theirs.group &&
-         mine.rotated == theirs.rotated &&
-         (order && other.order ? *order == *other.order : order == other.order);
+         mine.rotated == theirs.rotated && same(order, other.order) && same(input_scales, other.input_scales);
 }
 
 PackedMatrix::PackedMatrix(Arena& arena, const Unpacked& source)

@@ -45,6 +45,7 @@ struct PackedMatrix {
   Matrix matrix;
   std::shared_ptr<char> memory;
   std::shared_ptr<std::vector<int32_t>> order;
+  std::shared_ptr<std::vector<float>> input_scales;
 };
 
 // scale * B (A x), with one B for each part of the projection that the term adds to.

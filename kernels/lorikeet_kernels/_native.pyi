@@ -68,6 +68,7 @@ class Arena:
         zeros: NDArray[np.uint8],
         rotated: bool,
         order: Sequence[int],
+        input_scales: Sequence[float],
         /,
     ) -> Matrix: ...
 

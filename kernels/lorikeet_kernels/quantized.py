@@ -21,11 +21,13 @@ _GPU_PIECE = 1 << 24  # on a GPU, launches cost more than memory does
 _SCALE_BITS = -256  # the lowest byte of a float32 scale is left free for the zero point
 # Clipping a group's extremes a little gives all its other weights finer steps.
 _INT4_RANGE = 0.94
+_IMPORTANCE_FLOOR = 0.02  # of the median; an input that the samples left at 0 may be used by other text
+_MOST_OCTAVES = 6  # an input scale is within this many factors of 2 of the median
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """A quantised weight, `scales * (codes - zeros)`. Its inputs are permuted by `order`, then rotated.
+    """A quantised weight, `scales * (codes - zeros)`. Its inputs are scaled, permuted, then rotated.
 
     The parts of one projection must agree in everything but their codes, scales and zeros.
     """
@@ -37,6 +39,7 @@ class Quantized:
     zeros: Tensor  # uint8 [out_features, groups]
     rotated: bool = False
     order: Tensor | None = None  # int32 [padded_features]: the input feature at each index, or -1
+    input_scales: Tensor | None = None  # float32 [in_features]: multiplies the inputs
 
     @property
     def padded_features(self) -> int:
@@ -52,12 +55,15 @@ class Quantized:
                 weight.rotated,
             )
 
-        mine, theirs = self.order, other.order
-        same_order = mine is theirs or (mine is not None and theirs is not None and torch.equal(mine, theirs))
-        return same_order and form(self) == form(other)
+        def same(mine: Tensor | None, theirs: Tensor | None) -> bool:
+            return mine is theirs or (mine is not None and theirs is not None and torch.equal(mine, theirs))
+
+        same_vectors = same(self.order, other.order) and same(self.input_scales, other.input_scales)
+        return same_vectors and form(self) == form(other)
 
     def arrange(self, x: Tensor) -> Tensor:
-        """Permute, pad and rotate inputs, from [rows, in_features] to [rows, padded_features]."""
+        """Scale, permute, pad and rotate inputs, from [rows, in_features] to [rows, padded_features]."""
+        x = x if self.input_scales is None else x * self.input_scales
         x = (
             pad(x, (0, self.padded_features - self.in_features))
             if self.order is None
@@ -87,31 +93,47 @@ def rotate(x: Tensor) -> Tensor:
     return (x.reshape(-1, ROTATION) @ _hadamard().to(x)).view(x.shape)
 
 
-def quantize_parts(weights: Sequence[Tensor], bits: Bits) -> list[Quantized]:
-    """Quantise the parts of one projection. At 4 bits, inputs with weights of similar size share a group.
+def importance_of(x: Tensor) -> Tensor:
+    """The mean square of each input, over sample rows [rows, in_features].
 
-    On SmolLM2 and GPT-2 that lowers the KL divergence by 13 to 30%. A search among six scales gained 2%.
+    A sequence's first token has activations hundreds of times the others'. Dividing each row's squares by its
+    norm lets that token count without hiding the rest.
     """
-    order = None
+    squares = x.square()
+    means = (squares / squares.sum(1, keepdim=True).sqrt().clamp(min=1e-30)).mean(0)
+    return means + _IMPORTANCE_FLOOR * means.median()
+
+
+def quantize_parts(
+    weights: Sequence[Tensor], bits: Bits, importance: Tensor | None = None
+) -> list[Quantized]:
+    """Quantise the parts of one projection. At 4 bits each input is scaled, as in AWQ.
+
+    The rotation spreads a group's rounding error evenly, so the outputs' error is the group's sum of squared
+    weights times its sum of squared inputs. That product is least if each input is as large as its weights.
+    """
+    input_scales = None
     if bits == 4:
         sizes = torch.stack([_sizes(rows) for weight in weights for rows in _pieces(weight)]).sum(0)
-        order = pad(sizes.argsort(stable=True).int(), (0, -len(sizes) % ROTATION), value=-1)
-    return [quantize(weight, bits, order) for weight in weights]
+        octaves = (sizes if importance is None else sizes / importance).log2().nan_to_num() / 4
+        octaves = (octaves - octaves.median()).clamp(-_MOST_OCTAVES, _MOST_OCTAVES)
+        # On this coarse grid, the last bits of the importance almost never change a scale.
+        input_scales = 2 ** ((4 * octaves).round() / 4)
+    return [quantize(weight, bits, input_scales) for weight in weights]
 
 
-def quantize(weight: Tensor, bits: Bits, order: Tensor | None = None) -> Quantized:
-    """Rotate and round to the nearest code, with no calibration data. Padding in `order` must come last."""
+def quantize(weight: Tensor, bits: Bits, input_scales: Tensor | None = None) -> Quantized:
+    """Scale, rotate and round to the nearest code."""
     in_features = weight.shape[1]
     encode: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]] = _int8 if bits == 8 else _int4
-    sources = None if order is None else order[:in_features].long()
 
     def arranged(rows: Tensor) -> Tensor:
-        rows = rows.float() if sources is None else rows.float().gather(1, sources.expand_as(rows))
-        return rotate(pad(rows, (0, -in_features % ROTATION)))
+        rows = rows.float() if input_scales is None else rows / input_scales
+        return rotate(pad(rows, (0, -in_features % ROTATION)) if in_features % ROTATION else rows)
 
     pieces = [encode(arranged(rows)) for rows in _pieces(weight)]
     codes, scales, zeros = (torch.cat(each) for each in zip(*pieces, strict=True))
-    return Quantized(bits, in_features, codes, scales, zeros, rotated=True, order=order)
+    return Quantized(bits, in_features, codes, scales, zeros, rotated=True, input_scales=input_scales)
 
 
 def storable(scales: Tensor) -> Tensor:

@@ -52,11 +52,15 @@ _FLOAT32 = torch.finfo(torch.float32)
 Rows = list[Tensor]
 Weight = Tensor | Quantized | Mxfp4
 Matrix = Weight | list[Weight]  # the list has a weight for each expert
+Observer = Callable[[int, Tensor], object]  # is shown each projection's site and its input rows
 
 
 class ReferenceOps:
-    def __init__(self, chunks: Sequence[Chunk], all_reduce: AllReduce | None) -> None:
+    def __init__(
+        self, chunks: Sequence[Chunk], all_reduce: AllReduce | None, observe: Observer | None = None
+    ) -> None:
         self._chunks = chunks
+        self._observe = observe
         self._all_reduce = all_reduce
 
     def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows:
@@ -117,7 +121,10 @@ class ReferenceOps:
         return projected if residual is None else self.add(residual, projected)
 
     def mix_experts(self, x: Rows, norm: Norm, logits: Rows, experts: Experts[Matrix]) -> Rows:
-        mixed = map(partial(_mix_experts, experts), self.normalize(x, norm), logits, self._chunks)
+        x = self.normalize(x, norm)
+        if self._observe:
+            self._observe(experts.up.site, torch.cat(x))
+        mixed = map(partial(_mix_experts, experts), x, logits, self._chunks)
         return self._reduced(list(mixed))
 
     def attend(
@@ -144,6 +151,8 @@ class ReferenceOps:
         return list(torch.split(whole, [len(rows) for rows in x]))
 
     def _parts(self, x: Rows, projection: Projection[Matrix]) -> Iterator[Rows]:
+        if self._observe:
+            self._observe(projection.site, torch.cat(x))
         for part, (weight, bias) in enumerate(zip(projection.weights, projection.biases, strict=True)):
             bases = torch.split(_product(torch.cat(x), weight), [len(rows) for rows in x])
             results = [
@@ -408,7 +417,8 @@ def sample_row(logits: Tensor, params: SamplingMetadata) -> SamplerOutput:
 class ReferenceBackend(HostBackend[Matrix]):
     block_size = BLOCK_SIZE
 
-    def __init__(self, dtype: torch.dtype, device: str = "cpu") -> None:
+    def __init__(self, dtype: torch.dtype, device: str = "cpu", observe: Observer | None = None) -> None:
+        self._observe = observe
         self._dtype = dtype
         self._device = torch.device(device)
         self.device = self._device.type
@@ -479,7 +489,7 @@ class ReferenceBackend(HostBackend[Matrix]):
         def run(chunks: Sequence[Chunk], sampled: Tensor | None = None) -> Tensor:
             # The ops' indices and masks are then made on the device too.
             with nullcontext() if self.device == "cpu" else self._device:
-                return torch.cat(forward(ReferenceOps(chunks, all_reduce)))
+                return torch.cat(forward(ReferenceOps(chunks, all_reduce, self._observe)))
 
         return run
 

@@ -51,7 +51,10 @@ def test_int8_rounds_its_inputs_as_the_reference_does(native, reference, dtype):
 
 
 def test_int4_leaves_its_inputs_unrounded(native, dtype):
-    weight, x = quantize(matrix(30, 150), 4), torch.randn(5, 150).to(dtype).float()
+    weight, x = (
+        quantize(matrix(30, 150), 4, 2.0 ** torch.randint(-2, 3, (150,))),
+        torch.randn(5, 150).to(dtype).float(),
+    )
     arranged, floats = weight.arrange(x), weight.floats()
     sizes, expected = (arranged.square() @ floats.square().T).sqrt(), arranged @ floats.T
     tolerance = native.tolerance(192 + 64) * sizes * 2**0.5  # both sides are rounded to the model's type

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lorikeet_kernels.quantized import quantize, quantize_parts, rotate, storable
+from lorikeet_kernels.quantized import importance_of, quantize, quantize_parts, rotate, storable
 from tests.support.kernel_rig import Rig, assert_same_bits, assert_within, matrix
 from tests.support.linear_cases import OPS, Case, Segment, lora
 from tests.support.quantized_cases import BITS, levels, product, random_codes
@@ -37,7 +37,27 @@ def test_inputs_with_small_weights_get_fine_steps_in_every_part():
     for part, quantized in zip(parts, quantize_parts(parts, 4), strict=True):
         errors = (quantized.floats() @ quantized.arrange(torch.eye(250)).T - part).norm(dim=0)
         assert errors.norm() < 0.1 * part.norm()
-        assert errors[::3].median() < 0.15 * part[:, ::3].norm(dim=0).median()  # 4 if all shared steps
+        # Equal inputs are best served by errors that go with the square root of the weights' size.
+        assert errors[::3].median() < 1.2 * 50**-0.5 * errors[1::3].median()
+
+
+def test_large_inputs_get_fine_steps():
+    weight, x = matrix(40, 250), torch.randn(100, 250)
+    x[:, ::50] *= 100
+
+    def error(importance):
+        (quantized,) = quantize_parts([weight], 4, importance)
+        return (quantized.arrange(x[50:]) @ quantized.floats().T - x[50:] @ weight.T).norm()
+
+    assert error(importance_of(x[:50])) < 0.3 * error(None)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_input_scales_reach_the_kernels(native, bits):
+    weight, x = quantize(matrix(40, 250), bits, 2 ** torch.randn(250)), torch.randn(5, 250)
+    expected = weight.product(x)
+    assert (product(native, weight, x) - expected).norm() < 2e-3 * expected.norm()
+    assert (replace(weight, input_scales=None).product(x) - expected).norm() > 0.3 * expected.norm()
 
 
 @BITS

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from lorikeet_kernels.quantized import quantize_parts
+from lorikeet_kernels.quantized import importance_of, quantize_parts
+from lorikeet_server.startup.calibration import calibration_prompts
 from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request
 from tests.support.tiny_models import Judge, prompt
 
@@ -25,26 +26,54 @@ class QuantizedJudge(Judge):
 
     def __init__(self, base, adapter=None, bits=None, runs=(None, None), orders=None, shards=1):
         super().__init__(base, adapter)
-        projections = defaultdict(list)
-        for name, module in self._model.named_modules():
-            if isinstance(module, (torch.nn.Linear, Conv1D)) and ".lora_" not in name:
-                name = re.sub(r"\.[kv]_proj", ".q_proj", name.removesuffix(".base_layer"))
-                projections[name.replace(".gate_proj", ".up_proj")].append(module)
-        for name, modules in projections.items():
+        samples = _calibration_inputs(Judge(base)._model) if bits == 4 else {}
+        for name, modules in _projections(self._model).items():
             head, summed = name.endswith("lm_head"), name.endswith(("o_proj", "down_proj"))
             weights = [
                 each.weight.data.T if isinstance(each, Conv1D) else each.weight.data for each in modules
             ]
             slices = zip(*(weight.chunk(shards, dim=int(summed)) for weight in weights), strict=True)
-            held = [_held(parts, bits and (8 if head else bits), orders or {}) for parts in slices]
+            inputs = (
+                samples[name].chunk(shards, dim=1) if summed and samples else [samples.get(name)] * shards
+            )
+            held = [
+                _held(parts, bits and (8 if head else bits), orders or {}, x)
+                for parts, x in zip(slices, inputs, strict=True)
+            ]
             for module, *own in zip(modules, *held, strict=True):
                 module.forward = partial(_product, own, module.bias, summed, runs[head])
 
 
-def _held(parts, bits, orders):
+def _projections(model):
+    """The linear layers that read one input, under one of their names in the base model."""
+    projections = defaultdict(list)
+    for name, module in model.named_modules():
+        if isinstance(module, (torch.nn.Linear, Conv1D)) and ".lora_" not in name:
+            name = name.removeprefix("base_model.model.").removesuffix(".base_layer")
+            name = re.sub(r"\.[kv]_proj", ".q_proj", name)
+            projections[name.replace(".gate_proj", ".up_proj")].append(module)
+    return projections
+
+
+def _calibration_inputs(model):
+    """The rows that each projection reads in transformers, for the prompts that --quantize int4 measures."""
+    inputs = {}
+    for name, (module, *_) in _projections(model).items():
+        module.register_forward_pre_hook(lambda _, x, name=name: inputs.update({name: x[0].flatten(0, -2)}))
+    with torch.no_grad():
+        model(
+            torch.tensor(calibration_prompts(model.config.vocab_size, model.config.max_position_embeddings))
+        )
+    return inputs
+
+
+def _held(parts, bits, orders, samples):
     """For each part of one shard's projection: how its inputs are arranged, and the floats that meet them."""
     if bits:
-        return [(each.arrange, each.floats()) for each in quantize_parts(parts, bits)]
+        return [
+            (each.arrange, each.floats())
+            for each in quantize_parts(parts, bits, None if samples is None else importance_of(samples))
+        ]
     order = orders.get(parts[0].shape[1], slice(None))
     return [(lambda x: x[:, order], part[:, order]) for part in parts]
 

@@ -1,4 +1,4 @@
-// Turns a row of inputs into what the integer tiles read: ordered, rotated, and rounded to 8 bits.
+// Turns a row of inputs into what the integer tiles read: scaled, ordered, rotated, and rounded to 8 bits.
 #pragma once
 
 #include "integer.h"
@@ -92,6 +92,8 @@ LORIKEET_INLINE Rounding round_to_levels(const float* values, int count, int8_t*
 
 // `values` has the row, and room for the quantization's inputs after it.
 LORIKEET_INLINE void round_row(float* values, int width, const Quantization& quantization, char* out) {
+  for (int i = 0; quantization.input_scales && i < width; i += kLanes)
+    store(values + i, load(values + i) * load(quantization.input_scales + i));
   if (quantization.order) {
     float* ordered = values + padded(width);
     for (int i = 0; i < quantization.padded_features; i++)

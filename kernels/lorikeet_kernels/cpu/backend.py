@@ -83,6 +83,7 @@ class CpuBackend(HostBackend[_native.Matrix]):
                 zeros,
                 weight.rotated,
                 order,
+                [] if weight.input_scales is None else weight.input_scales.tolist(),
             )
 
         return tuple(map(pack, weights))

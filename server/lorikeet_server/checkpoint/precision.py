@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from lorikeet_kernels.quantized import Bits, bytes_per_weight
 from lorikeet_server.checkpoint.experts import Mxfp4Plan
 from lorikeet_server.checkpoint.quantization.repacking import RepackPlan
@@ -13,6 +15,7 @@ from lorikeet_server.model.spec import ProjectionSpec
 
 _LAYER_BITS: dict[str, Bits] = {"int8": 8, "int4": 4}
 _HEAD_BITS: Bits = 8  # its errors reach the logits undiluted
+_FEWEST_LAYERS = 12  # with fewer, 8 bits at the ends would take the average past 5 bits
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,25 @@ class Precision:
     kept: Mapping[ProjectionSpec, RepackPlan | Mxfp4Plan] = field(default_factory=dict)
     kept_weights: int = 0  # on this rank
     kept_bytes: float = 0
+    importance: Mapping[int, Tensor] = field(default_factory=dict)  # of each input, by site
 
     @property
     def head_bits(self) -> Bits | None:
         return _HEAD_BITS if self.bits else None
+
+    @property
+    def needs_importance(self) -> bool:
+        """Whether any weights are rounded to 4 bits here; see startup/calibration.py."""
+        return self.bits == 4 and len(self.kept) < len(self.partition.spec.projections)
+
+    def bits_of(self, parts: ProjectionSpec) -> Bits | None:
+        """What a layer's projection is quantised to. The MLPs at the model's two ends get 8 bits.
+
+        On SmolLM2 they are 3% of the weights, and would cause a sixth of the KL divergence of 4 bits.
+        """
+        last = len(self.partition.spec.layers) - 1
+        is_sensitive = (parts[-1].layer, parts[-1].name) in ((0, "down"), (last, "up"), (last, "down"))
+        return 8 if self.bits and is_sensitive and last >= _FEWEST_LAYERS - 1 else self.bits
 
     def describe(self, dtype: str) -> str:
         """As in "int8", "int4 from gptq" or "bfloat16 from fp8". Empty if nothing is or was quantised."""
@@ -47,6 +65,12 @@ class Precision:
                 bytes_per_weight(self.bits),
                 spec.head.size * (float_bytes + bytes_per_weight(_HEAD_BITS)),
             )
+            promoted = (
+                parts
+                for parts in spec.projections.values()
+                if parts not in self.kept and self.bits_of(parts) == 8
+            )
+            others += sum(part.size for parts in promoted for part in parts) * (bytes_per_weight(8) - each)
         whole = (spec.layer_parameters * each + others) / self.partition.world_size
         return int(whole - self.kept_weights * each + self.kept_bytes)
 

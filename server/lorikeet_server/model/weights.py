@@ -37,14 +37,30 @@ class Weights:
     head: Projection[Any]
 
 
+@dataclass(frozen=True)
+class _LazyLayers(Sequence[LayerWeights]):
+    load: Callable[[int], LayerWeights]
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.load(range(self.length)[index])
+
+
 def load_weights(
     checkpoint: Checkpoint,
     precision: Precision,
     backend: Backend[Any, Any],
     advance: Callable[[int], object],
     before_packing: Callable[[ProjectionSpec, Sequence[Weight]], object] = lambda *_: None,
+    lazily: bool = False,
 ) -> Weights:
-    """Read only this rank's slices. `advance` is told how many parameters each read brought."""
+    """Read only this rank's slices. `advance` is told how many parameters each read brought.
+
+    With `lazily`, a layer is loaded each time it is asked for, so the checkpoint must stay open.
+    """
     partition, spec = precision.partition, precision.partition.spec
 
     def read(member: LinearSpec | NormSpec, kind: str) -> Tensor:
@@ -55,7 +71,8 @@ def load_weights(
     def pack(parts: ProjectionSpec, weights: Sequence[Any], bits: Bits | None = None) -> tuple[Any, ...]:
         """`weights` are all of one type of Weight. Floats are first quantised to `bits`."""
         if bits and parts[0].quantizable:
-            weights = quantize_parts([weight.to(backend.device) for weight in weights], bits)
+            floats = [weight.to(backend.device) for weight in weights]
+            weights = quantize_parts(floats, bits, precision.importance.get(parts[0].site))
         before_packing(parts, weights)
         if parts[0].experts:
             return backend.pack_experts(weights, parts[0].experts)
@@ -78,8 +95,21 @@ def load_weights(
             kept = [checkpoint.read_codes(part, partition, plan) for part in parts]
             advance(plan.in_features * sum(len(each.codes) for each in kept))
             return Projection(parts[0].site, pack(parts, kept), biases)
-        return Projection(
-            parts[0].site, pack(parts, [read(part, "weight") for part in parts], precision.bits), biases
+        floats = [read(part, "weight") for part in parts]
+        return Projection(parts[0].site, pack(parts, floats, precision.bits_of(parts)), biases)
+
+    def load_layer(index: int) -> LayerWeights:
+        return LayerWeights(
+            {role: load_norm(norm) for (layer, role), norm in spec.norms.items() if layer == index},
+            {
+                name: load_projection(parts)
+                for (layer, name), parts in spec.projections.items()
+                if layer == index
+            },
+            {
+                each.name: backend.pack_vector(checkpoint.read_tensor(index, each, partition))
+                for each in spec.layers[index].tensors
+            },
         )
 
     # A tied checkpoint may hold either table or both. As in transformers, two that differ are both used.
@@ -94,17 +124,7 @@ def load_weights(
     head_bias = backend.pack_vector(partition.pad_vocab(read(spec.head, "bias"))) if spec.head.bias else None
     positions = backend.pack(checkpoint.read_positions()) if spec.family.learned_positions else None
 
-    layers = [LayerWeights() for _ in spec.layers]
-    for (index, name), parts in spec.projections.items():
-        layers[index].projections[name] = load_projection(parts)
-    for norm in spec.norms.values():
-        if norm.layer is not None:
-            layers[norm.layer].norms[norm.name] = load_norm(norm)
-    for index, layer in enumerate(spec.layers):
-        for each in layer.tensors:
-            layers[index].tensors[each.name] = backend.pack_vector(
-                checkpoint.read_tensor(index, each, partition)
-            )
+    layers = _LazyLayers(load_layer, len(spec.layers))
     return Weights(
         embedding=embedding,
         positions=positions,
@@ -112,7 +132,7 @@ def load_weights(
             each: Rotary(backend.pack_vector(frequencies_of(each)), each.switch, each.magnitude)
             for each in spec.rotaries
         },
-        layers=layers,
+        layers=layers if lazily else list(layers),
         final_norm=load_norm(spec.norms[None, "final"]),
         head=Projection(spec.head.site, head, (head_bias,)),
     )

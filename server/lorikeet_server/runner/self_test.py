@@ -78,7 +78,12 @@ class ReferenceWeights:
 def _on_host(weight: Matrix, rows: Tensor | slice) -> Matrix:
     if isinstance(weight, Quantized):
         own = {name: getattr(weight, name).cpu()[rows] for name in ("codes", "scales", "zeros")}
-        return replace(weight, **own, order=None if weight.order is None else weight.order.cpu())
+        shared = {
+            name: each.cpu()
+            for name in ("order", "input_scales")
+            if (each := getattr(weight, name)) is not None
+        }
+        return replace(weight, **own, **shared)
     return weight[rows].clone()
 
 

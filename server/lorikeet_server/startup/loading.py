@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from lorikeet_server.model.weights import load_weights
 from lorikeet_server.runner.compiled_model import CompiledModel, LoadedModel
 from lorikeet_server.runner.self_test import ReferenceWeights, SelfTest
 from lorikeet_server.runner.warm_up import warm_up
+from lorikeet_server.startup.calibration import measure_importance
 from lorikeet_server.startup.hardware import Hardware, choose_hardware
 from lorikeet_server.startup.memory import plan_memory
 from lorikeet_server.startup.progress import progress
@@ -45,6 +47,11 @@ def load_model(settings: Settings) -> LoadedModel:
         _require_fit(plan_with())
         # Ranks meet only now: one that had begun to load would leave the others less free memory to see.
         group = TpGroup(partition, backend.device, Path(settings.socket_path).parent) if ranks > 1 else None
+        if precision.needs_importance:
+            logger.info("Measuring the activations, to round to 4 bits")
+            precision = replace(
+                precision, importance=measure_importance(checkpoint, precision, hardware, group)
+            )
         with progress("Loading the weights", checkpoint.parameters // ranks, partition.rank == 0) as advance:
             keep = plain.keep if plain else lambda *_: None
             weights = load_weights(checkpoint, precision, backend, advance, keep)

@@ -42,6 +42,7 @@ class PackedCodes:
     padded_features: int
     rotated: bool
     order: Tensor | None
+    input_scales: Tensor | None
 
     @classmethod
     def pack(cls, parts: Sequence[Quantized], dtype: torch.dtype, place: torch.device) -> Self:
@@ -58,8 +59,19 @@ class PackedCodes:
             low, high = codes.view(*scales.shape, 2, -1).unbind(2)
             codes = (low | high << 4).transpose(0, 1)
         words = (scales.view(torch.int32) | zeros).T.contiguous()
-        order = None if first.order is None else first.order.to(place)
-        return cls(dtype, first.bits, codes.contiguous(), words, first.padded_features, first.rotated, order)
+        order, input_scales = (
+            each if each is None else each.to(place) for each in (first.order, first.input_scales)
+        )
+        return cls(
+            dtype,
+            first.bits,
+            codes.contiguous(),
+            words,
+            first.padded_features,
+            first.rotated,
+            order,
+            input_scales,
+        )
 
 
 @triton.jit
@@ -76,17 +88,18 @@ def _hadamard(like: tl.tensor) -> tl.tensor:
 def _arranged(
     row: tl.tensor,
     order: tl.tensor,
+    input_scales: tl.tensor,
     place: tl.tensor,
     in_features: tl.tensor,
     padded_features: tl.tensor,
     ROTATED: tl.constexpr,
 ) -> tl.tensor:
     """As `Quantized.arrange`, in float32."""
-    if order is None:
-        values = tl.load(row + place, place < in_features, 0.0)
-    else:
-        source = tl.load(order + place, place < padded_features, -1)
-        values = tl.load(row + source, source >= 0, 0.0)
+    source = place if order is None else tl.load(order + place, place < padded_features, -1)
+    inside = (source >= 0) & (source < in_features)
+    values = tl.load(row + source, inside, 0.0)
+    if input_scales is not None:
+        values = rounded(values.to(tl.float32) * tl.load(input_scales + source, inside, 0.0), row)
     if ROTATED:
         values = dot(values, _hadamard(row), tl.zeros([_RUNS, _ROTATION], tl.float32)) * _NORMALIZER
     return values.to(tl.float32)
@@ -96,6 +109,7 @@ def _arranged(
 def _arrange(
     x: tl.tensor,
     order: tl.tensor,
+    input_scales: tl.tensor,
     out: tl.tensor,
     steps: tl.tensor,
     sums: tl.tensor,
@@ -109,16 +123,22 @@ def _arrange(
     tile = tl.arange(0, _RUNS)[:, None] * _ROTATION + tl.arange(0, _ROTATION)[None, :]
     if steps is None:
         for first in range(0, padded_features, _RUNS * _ROTATION):
-            values = _arranged(inputs, order, first + tile, in_features, padded_features, ROTATED)
+            values = _arranged(
+                inputs, order, input_scales, first + tile, in_features, padded_features, ROTATED
+            )
             tl.store(outputs + first + tile, rounded(values, out), first + tile < padded_features)
     else:
         sizes = tl.full([_RUNS, _ROTATION], 1e-30, tl.float32)
         for first in range(0, padded_features, _RUNS * _ROTATION):
-            values = _arranged(inputs, order, first + tile, in_features, padded_features, ROTATED)
+            values = _arranged(
+                inputs, order, input_scales, first + tile, in_features, padded_features, ROTATED
+            )
             sizes = tl.maximum(sizes, tl.where(values == values, tl.abs(values), float("inf")))
         largest, total = tl.max(sizes), tl.zeros([_RUNS, _ROTATION], tl.int32)
         for first in range(0, padded_features, _RUNS * _ROTATION):
-            values = _arranged(inputs, order, first + tile, in_features, padded_features, ROTATED)
+            values = _arranged(
+                inputs, order, input_scales, first + tile, in_features, padded_features, ROTATED
+            )
             levels = (values * (127 / largest) + _TO_WHOLE - _TO_WHOLE).to(tl.int8)
             tl.store(outputs + first + tile, levels, first + tile < padded_features)
             total += levels.to(tl.int32)
@@ -210,7 +230,17 @@ def product(x: Tensor, weight: PackedCodes) -> Tensor:
     if weight.bits == 8:
         levels = x.new_empty(rows, padded_features, dtype=torch.int8)
         steps, sums = x.new_empty(rows, dtype=torch.float32), x.new_empty(rows, dtype=torch.int32)
-        _arrange[(rows,)](x, weight.order, levels, steps, sums, in_features, padded_features, weight.rotated)
+        _arrange[(rows,)](
+            x,
+            weight.order,
+            weight.input_scales,
+            levels,
+            steps,
+            sums,
+            in_features,
+            padded_features,
+            weight.rotated,
+        )
         _multiply_int8[grid](
             levels,
             steps,
@@ -225,10 +255,23 @@ def product(x: Tensor, weight: PackedCodes) -> Tensor:
             num_warps=warps,
         )
         return y
-    if weight.rotated or weight.order is not None or padded_features != in_features:
+    if (
+        weight.rotated
+        or weight.order is not None
+        or weight.input_scales is not None
+        or padded_features != in_features
+    ):
         unarranged, x = x, x.new_empty(rows, padded_features)
         _arrange[(rows,)](
-            unarranged, weight.order, x, None, None, in_features, padded_features, weight.rotated
+            unarranged,
+            weight.order,
+            weight.input_scales,
+            x,
+            None,
+            None,
+            in_features,
+            padded_features,
+            weight.rotated,
         )
     half = padded_features // groups // 2
     sizes = (groups, half, min(half, _INT4_STEP), width, *tile)
