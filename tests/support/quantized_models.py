@@ -28,6 +28,9 @@ class QuantizedJudge(Judge):
         super().__init__(base, adapter)
         samples = _calibration_inputs(Judge(base)._model) if bits == 4 else {}
         for name, modules in _projections(self._model).items():
+            if name.endswith(".experts"):
+                modules[0].forward = _experts_forward(modules[0], bits, runs[0], samples.get(name))
+                continue
             head, summed = name.endswith("lm_head"), name.endswith(("o_proj", "down_proj"))
             weights = [
                 each.weight.data.T if isinstance(each, Conv1D) else each.weight.data for each in modules
@@ -48,8 +51,11 @@ def _projections(model):
     """The linear layers that read one input, under one of their names in the base model."""
     projections = defaultdict(list)
     for name, module in model.named_modules():
-        if isinstance(module, (torch.nn.Linear, Conv1D)) and ".lora_" not in name:
-            name = name.removeprefix("base_model.model.").removesuffix(".base_layer")
+        is_linear = isinstance(module, (torch.nn.Linear, Conv1D)) and not re.search(
+            r"\.lora_|expert_gate", name
+        )
+        if is_linear or type(module).__name__.endswith("MoeExperts"):
+            name = name.removeprefix("base_model.model.").replace(".base_layer", "")
             name = re.sub(r"\.[kv]_proj", ".q_proj", name)
             projections[name.replace(".gate_proj", ".up_proj")].append(module)
     return projections
@@ -65,6 +71,28 @@ def _calibration_inputs(model):
             torch.tensor(calibration_prompts(model.config.vocab_size, model.config.max_position_embeddings))
         )
     return inputs
+
+
+def _experts_forward(module, bits, run, samples):
+    """All of a layer's experts are quantised together. PEFT adds its update to the module's parameters."""
+    inputs = {"gate_up_proj": samples, "down_proj": None}
+    bases = {name: getattr(module, name).data.clone() for name in inputs}
+    held = {name: _held([base.flatten(0, 1)], bits, {}, inputs[name])[0] for name, base in bases.items()}
+
+    def product(name, expert, x):
+        (arrange, weight), base = held[name], bases[name]
+        update = getattr(module, name)[expert] - base[expert]
+        return _product([(arrange, weight.chunk(len(base))[expert])], None, False, run, x) + x @ update.T
+
+    def forward(rows, chosen, weights):
+        out = torch.zeros_like(rows)
+        for expert in chosen.unique():
+            own, turns = torch.where(chosen == expert)
+            gate, up = product("gate_up_proj", expert, rows[own]).chunk(2, dim=1)
+            out[own] += weights[own, turns, None] * product("down_proj", expert, module.act_fn(gate) * up)
+        return out
+
+    return forward
 
 
 def _held(parts, bits, orders, samples):

@@ -31,6 +31,10 @@ def blended(blend: Blend, adapters: Sequence[SavedAdapter]) -> list[tuple[Adapte
         ]
     if len(adapters) == 1:  # LoRAX leaves it as it is, whatever its weight
         return [(adapters[0].placement, adapters[0].read)]
+    if any(each.placement.experts for each in adapters):
+        raise RefusalError(
+            f"LoRA on experts can't be blended by {blend.strategy}; use the merge_strategy cat"
+        )
 
     groups: dict[Module, list[tuple[float, SavedAdapter, AdaptedModule]]] = {}
     for weight, adapter in zip(blend.weights, adapters, strict=True):
@@ -75,7 +79,9 @@ def _require_plain(number: int, adapter: SavedAdapter, first: SavedAdapter) -> N
 
 def _scaled(placement: AdapterPlacement, weight: float) -> AdapterPlacement:
     return replace(
-        placement, modules=[replace(each, scale=weight * each.scale) for each in placement.modules]
+        placement,
+        modules=[replace(each, scale=weight * each.scale) for each in placement.modules],
+        experts=[replace(each, scale=weight * each.scale) for each in placement.experts],
     )
 
 

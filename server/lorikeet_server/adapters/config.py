@@ -15,6 +15,7 @@ from lorikeet_server.errors import RefusalError
 
 CONFIG = "adapter_config.json"
 MERGE = "merge it into its base with PEFT's merge_and_unload, and serve that as the model"
+OTHER_BASE = "serve it on the model that it was trained on"
 
 # These matter only in training, or only beside a field that is refused.
 _WITHOUT_EFFECT = {
@@ -28,7 +29,6 @@ _WITHOUT_EFFECT = {
     "megatron_core",
     "merge_weights",
     "monteclora_config",
-    "peft_version",
     "qalora_group_size",
     "revision",
     "runtime_config",
@@ -52,7 +52,7 @@ _ON_WHEN_EMPTY = {"arrow_config", "kasa_config", "use_bdlora"}
 # Fields that turn on other mathematics: PEFT's own, and then those of its forks.
 _SWITCHES = {
     *_ON_WHEN_EMPTY,
-    *("enable_lora", "layer_replication", "target_parameters", "use_qalora"),
+    *("enable_lora", "layer_replication", "use_qalora"),
     *("use_mora", "use_moslora", "lora_use_mixer", "dora_simple", "Wdecompose_target_modules"),
     *("lora_nums", "moe_type", "pissa", "rslora"),
 }
@@ -81,6 +81,10 @@ class LoraConfig:
     exclude_modules: str | frozenset[str] = frozenset()
     layers_to_transform: Index | frozenset[Index] = frozenset()
     layers_pattern: str | frozenset[str] = frozenset()  # the served families have only one list of layers
+    target_parameters: frozenset[str] = frozenset()
+    peft_version: str = ""
+    # Unsloth's field: the order of B's columns on fused experts. None if Unsloth left it out.
+    lora_B_layout: Literal["rank_major", "grouped_by_expert"] | None = "rank_major"
     use_dora: bool = False
     lora_bias: bool = False
     modules_to_save: frozenset[str] = frozenset()
@@ -101,6 +105,8 @@ class LoraConfig:
     def field_that_omits(self, module: str, layer: int | None) -> str | None:
         """The field because of which PEFT would leave the module alone, if there is one."""
         targets, layers = self.target_modules, self.layers_to_transform
+        if self.targets_parameter(f"{module}.weight"):
+            return None
         if self._selects(self.exclude_modules, module, "exclude_modules"):
             return "exclude_modules"
         if targets is None or (isinstance(targets, str) and targets.lower() == "all-linear"):
@@ -111,6 +117,9 @@ class LoraConfig:
             return None
         layers = frozenset([layers]) if isinstance(layers, int) else layers
         return "layers_to_transform" if layers and layer not in layers else None
+
+    def targets_parameter(self, parameter: str) -> bool:
+        return bool(self.target_parameters) and not self.target_parameters.isdisjoint(endings(parameter))
 
     def saves(self, module: str) -> bool:
         return not self.modules_to_save.isdisjoint(endings(module))
@@ -134,6 +143,8 @@ class LoraConfig:
         return not selection.isdisjoint(endings(module))
 
     def _first_key(self, keys: Mapping[str, object], module: str, name: str) -> str | None:
+        if keys and self.targets_parameter(f"{module}.weight"):  # PEFT then matches the parameter's name
+            module += ".weight"
         return next((key for key in keys if self._patterns.matches(rf"(.*\.)?({key})", module, name)), None)
 
 
@@ -152,7 +163,13 @@ def read_lora_config(folder: Path) -> LoraConfig:
             "so it is in neither PEFT's format nor MLX's; convert it"
         )
     notes = _notes_in(raw)
-    config = parse_fields(LoraConfig, raw | {"task_type": raw.get("task_type") or "CAUSAL_LM"}, CONFIG)
+    raw |= {
+        "task_type": raw.get("task_type") or "CAUSAL_LM",
+        "peft_version": str(raw.get("peft_version", "")),
+    }
+    if "unsloth_fixed" in str(raw.get("auto_mapping")) or any(name.startswith("unsloth") for name in raw):
+        raw.setdefault("lora_B_layout", None)
+    config = parse_fields(LoraConfig, raw, CONFIG)
     if config.alora_invocation_tokens and config.task_type != "CAUSAL_LM":
         raise RefusalError(
             f"its {CONFIG} sets `alora_invocation_tokens` for the task {config.task_type}, where PEFT "

@@ -35,6 +35,7 @@ from lorikeet_server.errors import RefusalError
 _KEPT = 64
 _LARGEST_CONFIG = 1 << 16  # bytes
 _Window = tuple[tuple[int, ...], tuple[int, ...], int]  # sizes, strides and offset, in elements
+_Term = tuple[_Window, dict[int, _Window], float, tuple[int, ...]]  # the fields of a LowRank
 # A float is finite if its bits, without the sign, are below these.
 _INFINITY_BITS = {torch.float32: 0x7F80_0000, torch.bfloat16: 0x7F80, torch.float16: 0x7C00}
 
@@ -43,7 +44,7 @@ _INFINITY_BITS = {torch.float32: 0x7F80_0000, torch.bfloat16: 0x7F80, torch.floa
 class FileLayout:
     traits: CheckAdapterResponse
     dtype: torch.dtype
-    terms: dict[int, list[tuple[_Window, dict[int, _Window], float]]]  # for each site: A, B and the scale
+    terms: dict[int, list[_Term]]  # by site
     digest: bytes  # of the places and scales, without the values
 
 
@@ -109,15 +110,24 @@ class FastLoader:
 
         collected = UpdateBuilder(self._partition, _no_base)
         collected.add(adapter.placement, window_on)
+        updates = collected.result()
+        factors = (
+            each for site in updates.values() for term in site.terms for each in (term.a, *term.b.values())
+        )
+        if any(each.untyped_storage() is not numbers.untyped_storage() for each in factors):
+            return None  # it has separate experts, which are unevenly spaced in the file
         terms = {
             site: [
-                (_window(each.a), {part: _window(b) for part, b in each.b.items()}, each.scale)
+                (_window(each.a), {part: _window(b) for part, b in each.b.items()}, each.scale, each.experts)
                 for each in update.terms
             ]
-            for site, update in collected.result().items()
+            for site, update in updates.items()
         }
         places = [
             (each.transposed_pair, [file.entries[name] for name in each.tensors.values()]) for each in modules
+        ]
+        places += [
+            (False, [file.entries[name] for name in each.a + each.b]) for each in adapter.placement.experts
         ]
         digest = hashlib.sha256(adapter.digest.digest() + repr(places).encode()).digest()
         return FileLayout(self._describe(adapter, collected), dtype, terms, digest)
@@ -171,10 +181,9 @@ def _no_base(*_: object, **__: object) -> Tensor:
 
 
 def _updates(layout: FileLayout, numbers: Tensor) -> dict[int, Update]:
-    def term(a: _Window, bs: dict[int, _Window], scale: float) -> LowRank:
-        return LowRank(
-            numbers.as_strided(*a), {part: numbers.as_strided(*b) for part, b in bs.items()}, scale
-        )
+    def term(a: _Window, bs: dict[int, _Window], scale: float, experts: tuple[int, ...]) -> LowRank:
+        views = {part: numbers.as_strided(*b) for part, b in bs.items()}
+        return LowRank(numbers.as_strided(*a), views, scale, experts)
 
     return {site: Update(tuple(term(*each) for each in terms)) for site, terms in layout.terms.items()}
 

@@ -113,13 +113,7 @@ class AdapterLoader:
         changes += [f"vocabulary: {vocab_size} tokens"] * (vocab_size != self._partition.spec.vocab_size)
         changes += ["aLoRA: only from its invocation tokens on"] * bool(first.config.alora_invocation_tokens)
         changes += [f"classification head: {len(classifier.labels)} labels"] if classifier else []
-        ranks = [
-            max(
-                (each.config.rank(placed.path) for placed in each.placement.modules if "a" in placed.tensors),
-                default=0,
-            )
-            for each in adapters
-        ]
+        ranks = [each.highest_rank for each in adapters]
         traits = CheckAdapterResponse(
             size_bytes=self._backend.adapter_bytes(updates) + (classifier.size_bytes if classifier else 0),
             rank=sum(ranks) if blend and blend.strategy == "cat" else max(ranks),

@@ -1,20 +1,18 @@
 """Matches every tensor of an adapter to a module of the model, or refuses the adapter."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lorikeet_server.adapters.config import CONFIG, MERGE, LoraConfig
-from lorikeet_server.adapters.tensor_names import Role, is_saved_copy, is_unused, parse_name
+from lorikeet_server.adapters.config import CONFIG, MERGE, OTHER_BASE, LoraConfig
+from lorikeet_server.adapters.experts import AdaptedExperts, place_experts
+from lorikeet_server.adapters.tensor_names import Role, Shapes, is_saved_copy, parse_name
 from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.modules import Module, modules_of
+from lorikeet_server.model.modules import ExpertsModule, Module, modules_of
 from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec
 from lorikeet_server.model.wrappers import is_in_tower, prefixes_in
 
-Shapes = Mapping[str, tuple[int, ...]]
-
-_OTHER_BASE = "serve it on the model that it was trained on"
 _LORA_ROLES: set[Role] = {"a", "b", "b_bias", "magnitude"}
 _SCORE = Module()  # a classifier's head, which the base model lacks
 _LAYER_NUMBER = re.compile(r"\.(0|[1-9][0-9]*)\.")
@@ -38,13 +36,21 @@ class AdapterPlacement:
     vocab_size: int
     classifier: AdaptedModule | None = None
     skipped: tuple[str, ...] = ()  # tensors for modules that no text passes through
+    experts: Sequence[AdaptedExperts] = ()
 
 
 def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> AdapterPlacement:
+    if not shapes:
+        raise RefusalError(
+            "its weights file holds no tensors, as happens when a model is saved while it is sharded "
+            "by DeepSpeed or FSDP; save it again"
+        )
     skipped = _skipped(shapes, spec)
     shapes = {name: shapes[name] for name in shapes.keys() - skipped}
     known = _adaptable_modules(spec, config.task_type, shapes)
-    modules = _group(shapes, known, spec)
+    experts = place_experts(shapes, config, known)
+    known = {path: each for path, each in known.items() if not isinstance(each, ExpertsModule)}
+    modules = _group(shapes.keys() - {name for each in experts for name in each.a + each.b}, known, spec)
     _check_overlaps(modules)
     _check_promises(modules, config, known)
     embedding = next((each.path for each in modules if each.module.table == "embedding"), "")
@@ -65,7 +71,7 @@ def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> AdapterPlaceme
         _share_between_tables(modules, tables, config)
     for table in tables.values():
         _check_new_tokens(modules, table, spec, vocab_size)
-    return AdapterPlacement(modules, vocab_size, classifier, skipped)
+    return AdapterPlacement(modules, vocab_size, classifier, skipped, experts)
 
 
 def _skipped(shapes: Shapes, spec: ModelSpec) -> tuple[str, ...]:
@@ -96,9 +102,9 @@ def _adaptable_modules(spec: ModelSpec, task: str, shapes: Shapes) -> dict[str, 
     return known
 
 
-def _group(shapes: Shapes, known: Mapping[str, Module], spec: ModelSpec) -> list[AdaptedModule]:
+def _group(names: Iterable[str], known: Mapping[str, Module], spec: ModelSpec) -> list[AdaptedModule]:
     modules: dict[str, AdaptedModule] = {}
-    for name in sorted(name for name in shapes if not is_unused(name)):
+    for name in sorted(names):
         parsed = parse_name(name)
         module = known.get(parsed.module) if parsed else None
         if parsed is None or module is None or (parsed.transposed and module.table == "embedding"):
@@ -110,11 +116,6 @@ def _group(shapes: Shapes, known: Mapping[str, Module], spec: ModelSpec) -> list
             placed.tensors[parsed.role] = max(name, first, key=is_saved_copy)
         elif first != name:
             raise RefusalError(f"one tensor is there twice, as {brief(first)} and {brief(name)}; keep one")
-    if not modules:
-        raise RefusalError(
-            "its weights file holds no tensors, as happens when a model is saved while it is sharded "
-            "by DeepSpeed or FSDP; save it again"
-        )
     return [modules[path] for path in sorted(modules)]
 
 
@@ -125,10 +126,10 @@ def _no_place(name: str, path: str, known: Mapping[str, Module], spec: ModelSpec
             f"if it classifies whole texts, set that in {CONFIG}"
         )
     if path not in known and any(_LAYER_NUMBER.sub(first, path) in known for first in (".0.", ".1.")):
-        return RefusalError(f"it adapts {path}, and the model has {len(spec.layers)} blocks; {_OTHER_BASE}")
+        return RefusalError(f"it adapts {path}, and the model has {len(spec.layers)} blocks; {OTHER_BASE}")
     return RefusalError(
         f"the tensor {brief(name)} has no place in a {spec.model_type} model's linear layers, "
-        f"embedding or norms; {_OTHER_BASE}, or {MERGE}"
+        f"embedding or norms; {OTHER_BASE}, or {MERGE}"
     )
 
 
@@ -172,7 +173,12 @@ def _occurs(name: str, paths: Iterable[str]) -> bool:
 def _check_pair(placed: AdaptedModule, config: LoraConfig) -> None:
     path, roles = placed.path, placed.tensors.keys()
     if placed.module.norm:
-        raise RefusalError(f"it has LoRA tensors for the norm {path}; {_OTHER_BASE}")
+        raise RefusalError(f"it has LoRA tensors for the norm {path}; {OTHER_BASE}")
+    if placed.module.transposed and config.targets_parameter(f"{path}.weight"):
+        raise RefusalError(
+            f"`target_parameters` names {path}.weight, which the model stores transposed; "
+            f"train that layer through `target_modules`, or {MERGE}"
+        )
     if not {"a", "b"} <= roles:
         raise RefusalError(
             f"the tensor {path}.lora_{'B' if 'a' in roles else 'A'}.weight is missing; save it again"
@@ -257,7 +263,7 @@ def _check_shapes(placed: AdaptedModule, shapes: Shapes, rank: int, vocab_size: 
     for role, name in tensors.items():
         if role not in wanted:
             raise RefusalError(
-                f"the model has nothing that the tensor {brief(name)} could replace; {_OTHER_BASE}"
+                f"the model has nothing that the tensor {brief(name)} could replace; {OTHER_BASE}"
             )
         _check_shape(name, shapes[name], wanted[role])
 
@@ -266,7 +272,7 @@ def _check_shape(name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> 
     if shape != wanted:
         raise RefusalError(
             f"the tensor {name} has the shape {brief(shape)}, where this model needs {list(wanted)}; "
-            f"{_OTHER_BASE}"
+            f"{OTHER_BASE}"
         )
 
 
@@ -300,5 +306,5 @@ def _check_new_tokens(modules: list[AdaptedModule], table: Module, spec: ModelSp
     if rows < added or (added and table.linears[0].bias and "bias" not in placed.tensors):
         raise RefusalError(
             f"it has {vocab_size} tokens and the model {spec.vocab_size}, but the new ones' rows of the "
-            f"{table.table} are missing; save it with save_embedding_layers=True, or {_OTHER_BASE}"
+            f"{table.table} are missing; save it with save_embedding_layers=True, or {OTHER_BASE}"
         )

@@ -32,8 +32,14 @@ class SavedAdapter:
             (each.path, each.module.table, list(each.tensors), each.scale, each.token_ids)
             for each in self.placement.modules
         ]
-        self.digest = hashlib.sha256(repr(places).encode())  # each tensor that is read is added
+        experts = [(each.paths, each.layout, each.exchanged, each.scale) for each in self.placement.experts]
+        self.digest = hashlib.sha256(repr((places, experts)).encode())  # each tensor that is read is added
         self.file, self._shapes_only = file, shapes_only
+
+    @property
+    def highest_rank(self) -> int:
+        ranks = [self.config.rank(each.path) for each in self.placement.modules if "a" in each.tensors]
+        return max(ranks + [each.rank for each in self.placement.experts], default=0)
 
     def warnings(self) -> list[str]:
         """What the config says that has no effect. Each completes "The adapter ..."."""
@@ -41,14 +47,16 @@ class SavedAdapter:
         modules = filter(None, [*self.placement.modules, self.placement.classifier])
         targets = config.target_modules if isinstance(config.target_modules, frozenset) else frozenset()
         skipped = self.placement.skipped
-        paths = [each.path for each in modules] + [each.module for each in map(parse_name, skipped) if each]
+        paths = [each.path + ending for each in modules for ending in ("", ".weight")]
+        paths += [path for each in self.placement.experts for path in each.paths]
+        paths += [each.module for each in map(parse_name, skipped) if each]
         if skipped:
             found.append(
                 f"has {len(skipped)} tensors that aren't loaded, as no text passes through their modules, "
                 f"such as {brief(skipped[0])}"
             )
         # PEFT saves such a config when it is given names that the base doesn't have.
-        if idle := targets - {name for path in paths for name in endings(path)}:
+        if idle := (targets | config.target_parameters) - {name for path in paths for name in endings(path)}:
             found.append(f"has no tensors for its targets {brief(sorted(idle))}")
         if config.ignored_fields:
             found.append(

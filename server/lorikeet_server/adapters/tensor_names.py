@@ -1,12 +1,14 @@
 """Parses the name of an adapter's tensor into a module's path and the tensor's role in that module."""
 
 import re
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 from lorikeet_server.checkpoint.reader import BUFFERS
 
 # "weight" and "bias" replace the base's, and "rows" replace some rows of a table. "b_bias" is `lora_bias`.
 Role = Literal["a", "b", "b_bias", "magnitude", "weight", "bias", "rows"]
+Shapes = Mapping[str, tuple[int, ...]]  # by tensor's name
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIX = re.compile(r"^(module\.)?(base_model\.model\.)?")

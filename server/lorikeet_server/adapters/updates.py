@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lorikeet_kernels.interface import LowRank, Update
+from lorikeet_server.adapters.experts import AdaptedExperts
 from lorikeet_server.adapters.placement import AdaptedModule, AdapterPlacement
 from lorikeet_server.adapters.tensor_names import Role
 from lorikeet_server.distributed.partition import Partition
@@ -57,6 +58,18 @@ class UpdateBuilder:
                 self._add_norm(placed.module.norm, tensors)
             else:
                 self._add_linears(placed, tensors, placement.vocab_size)
+        for experts in placement.experts:
+            self._add_experts(experts, *experts.factors(lambda name: read(name, False)))
+
+    def _add_experts(self, placed: AdaptedExperts, a: Tensor, b: Tensor) -> None:
+        bs = {}
+        for linear in placed.module.linears:
+            site, (outputs, inputs) = (
+                self._site(linear.site, "LoRA", linear.name),
+                self._partition.window(linear),
+            )
+            bs[linear.part] = placed.module.select_stacked(linear, outputs, b)
+        site.terms.append(LowRank(a[..., inputs], bs, placed.scale, placed.experts))
 
     def _add_norm(self, norm: NormSpec, tensors: dict[Role, Tensor]) -> None:
         for kind, tensor in tensors.items():

@@ -52,8 +52,7 @@ class FusedExperts:
         return self._files[self._name + suffix].read(self._name + suffix, ALL, ALL)
 
     def _select(self, linear: LinearSpec, outputs: slice, stack: Tensor) -> Tensor:
-        own = self._module.select(linear, outputs, stack.transpose(0, 1).__getitem__)
-        return own.transpose(0, 1).flatten(0, 1).contiguous()
+        return self._module.select_stacked(linear, outputs, stack).flatten(0, 1).contiguous()
 
 
 class Fp8Experts(FusedExperts):

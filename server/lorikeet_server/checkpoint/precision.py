@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from lorikeet_kernels.quantized import Bits, bytes_per_weight
 from lorikeet_server.checkpoint.experts import Mxfp4Plan
+from lorikeet_server.checkpoint.quantization.config import QuantizationConfig
 from lorikeet_server.checkpoint.quantization.repacking import RepackPlan
 from lorikeet_server.checkpoint.reader import Checkpoint
 from lorikeet_server.distributed.partition import Partition
@@ -27,8 +29,7 @@ class Precision:
     source: str  # the checkpoint's quantisation method, if it has one
     # The projections that keep the checkpoint's 4-bit codes.
     kept: Mapping[ProjectionSpec, RepackPlan | Mxfp4Plan] = field(default_factory=dict)
-    kept_weights: int = 0  # on this rank
-    kept_bytes: float = 0
+    kept_bytes: float = 0  # on this rank
     importance: Mapping[int, Tensor] = field(default_factory=dict)  # of each input, by site
 
     @property
@@ -38,13 +39,16 @@ class Precision:
     @property
     def needs_importance(self) -> bool:
         """Whether any weights are rounded to 4 bits here; see startup/calibration.py."""
-        return self.bits == 4 and len(self.kept) < len(self.partition.spec.projections)
+        projections = self.partition.spec.projections.values()
+        return any(self.bits_of(parts) == 4 and parts not in self.kept for parts in projections)
 
     def bits_of(self, parts: ProjectionSpec) -> Bits | None:
         """What a layer's projection is quantised to. The MLPs at the model's two ends get 8 bits.
 
         On SmolLM2 they are 3% of the weights, and would cause a sixth of the KL divergence of 4 bits.
         """
+        if not parts[0].quantizable:
+            return None
         last = len(self.partition.spec.layers) - 1
         is_sensitive = (parts[-1].layer, parts[-1].name) in ((0, "down"), (last, "up"), (last, "down"))
         return 8 if self.bits and is_sensitive and last >= _FEWEST_LAYERS - 1 else self.bits
@@ -53,26 +57,22 @@ class Precision:
         """As in "int8", "int4 from gptq" or "bfloat16 from fp8". Empty if nothing is or was quantised."""
         if self.source == "mxfp4":
             return f"int{self.bits} with mxfp4 experts" if self.bits else "mxfp4"
-        held = "int4" if self.kept_weights else f"int{self.bits}" if self.bits else ""
+        held = "int4" if self.kept else f"int{self.bits}" if self.bits else ""
         return f"{held or dtype} from {self.source}" if self.source else held
 
     def weight_bytes(self, float_bytes: int) -> int:
         """An estimate of the memory that one rank's weights take."""
-        spec = self.partition.spec
-        each, others = float(float_bytes), float(spec.parameters - spec.layer_parameters) * float_bytes
+        partition, spec = self.partition, self.partition.spec
+
+        def size(parts: ProjectionSpec) -> float:
+            bits = self.bits_of(parts)
+            return sum(map(partition.size, parts)) * (bytes_per_weight(bits) if bits else float_bytes)
+
+        layers = sum(size(parts) for parts in spec.projections.values() if parts not in self.kept)
+        others = float(spec.parameters - spec.layer_parameters) * float_bytes
         if self.bits:
-            each, others = (
-                bytes_per_weight(self.bits),
-                spec.head.size * (float_bytes + bytes_per_weight(_HEAD_BITS)),
-            )
-            promoted = (
-                parts
-                for parts in spec.projections.values()
-                if parts not in self.kept and self.bits_of(parts) == 8
-            )
-            others += sum(part.size for parts in promoted for part in parts) * (bytes_per_weight(8) - each)
-        whole = (spec.layer_parameters * each + others) / self.partition.world_size
-        return int(whole - self.kept_weights * each + self.kept_bytes)
+            others = spec.head.size * (float_bytes + bytes_per_weight(_HEAD_BITS))
+        return int(layers + self.kept_bytes + others / partition.world_size)
 
 
 def choose_precision(partition: Partition, quantize: str, checkpoint: Checkpoint | None) -> Precision:
@@ -87,16 +87,22 @@ def choose_precision(partition: Partition, quantize: str, checkpoint: Checkpoint
         )
     if stored is None or (bits == 8 and source != "mxfp4"):
         return Precision(partition, bits, source)
-    if checkpoint is None and source == "mxfp4":
-        weights = sum(each.size for each in spec.linears.values() if each.experts) // partition.world_size
-        return Precision(partition, bits, source, {}, weights, Mxfp4Plan(weights).bytes_per_output)
-    if checkpoint is None:
-        weights = spec.layer_parameters // partition.world_size * stored.four_bit
-        group = min([128, *(inputs for _, inputs in stored.tiles)])
-        return Precision(partition, bits, source, {}, weights, weights * bytes_per_weight(4, group))
-    kept, weights, size = {}, 0, 0.0
-    for parts in spec.projections.values():
-        if parts[0].quantizable and (plan := checkpoint.repack_plan(parts, partition)):
-            kept[parts], outputs = plan, sum(partition.shape(part)[0] * (part.experts or 1) for part in parts)
-            weights, size = weights + outputs * plan.in_features, size + outputs * plan.bytes_per_output
-    return Precision(partition, bits, source, kept, weights, size)
+    kept, size = {}, 0.0
+    for parts in (parts for parts in spec.projections.values() if parts[0].quantizable):
+        plan = (
+            checkpoint.repack_plan(parts, partition) if checkpoint else _likely_plan(parts, partition, stored)
+        )
+        if plan:
+            kept[parts] = plan
+            size += sum(map(partition.size, parts)) // plan.in_features * plan.bytes_per_output
+    return Precision(partition, bits, source, kept, size)
+
+
+def _likely_plan(
+    parts: ProjectionSpec, partition: Partition, stored: QuantizationConfig
+) -> RepackPlan | Mxfp4Plan | None:
+    in_features = partition.shape(parts[0])[1]
+    if stored.method == "mxfp4":
+        return Mxfp4Plan(in_features) if parts[0].experts else None
+    group = min([in_features, *(inputs for _, inputs in stored.tiles)])
+    return RepackPlan.of(torch.arange(in_features) // group) if stored.four_bit else None

@@ -66,6 +66,11 @@ class Partition:
         outputs, inputs = self.window(linear)
         return len(range(linear.out_features)[outputs]), len(range(linear.in_features)[inputs])
 
+    def size(self, linear: LinearSpec) -> int:
+        """How many of a linear layer's weights this rank holds."""
+        outputs, inputs = self.shape(linear)
+        return (linear.experts or 1) * outputs * inputs
+
     def slice_outputs(self, linear: LinearSpec, tensor: Tensor) -> Tensor:
         """This rank's rows of an adapter's B, gain or shift."""
         rows = tensor[self.window(linear)[0]]

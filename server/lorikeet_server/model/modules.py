@@ -56,6 +56,10 @@ class Module:
         first = sum(earlier.out_features for earlier in self.linears[:index])
         return read(slice(first + outputs.start, first + outputs.stop))
 
+    def select_stacked(self, linear: LinearSpec, outputs: slice, stack: Tensor) -> Tensor:
+        """Like `select`, for a tensor whose first dimension is the experts. The result is a view."""
+        return self.select(linear, outputs, stack.transpose(0, 1).__getitem__).transpose(0, 1)
+
 
 class ExpertsModule(Module):
     """The module that holds a layer's experts, in one of the layouts that weight_names.py lists."""

@@ -70,7 +70,7 @@ def load_weights(
 
     def pack(parts: ProjectionSpec, weights: Sequence[Any], bits: Bits | None = None) -> tuple[Any, ...]:
         """`weights` are all of one type of Weight. Floats are first quantised to `bits`."""
-        if bits and parts[0].quantizable:
+        if bits:
             floats = [weight.to(backend.device) for weight in weights]
             weights = quantize_parts(floats, bits, precision.importance.get(parts[0].site))
         before_packing(parts, weights)

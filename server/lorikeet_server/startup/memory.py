@@ -57,14 +57,12 @@ def plan_memory(
 
 
 def _smaller_weights(hardware: Hardware, precision: Precision) -> str:
-    if hardware.dtype == torch.float32 and not (precision.bits or precision.kept_weights):
+    if hardware.dtype == torch.float32 and not (precision.bits or precision.kept):
         return "use --dtype bfloat16"
     other = (
         "use more GPUs with --num-shard" if hardware.backend.device == "cuda" else "choose a smaller model"
     )
-    return (
-        other if precision.bits == 4 or precision.kept_weights else f"{other}, or fewer bits with --quantize"
-    )
+    return other if precision.bits == 4 or precision.kept else f"{other}, or fewer bits with --quantize"
 
 
 def _size(size: int) -> str:

@@ -20,6 +20,7 @@ HONOURED = {
     "rank_pattern",
     "alpha_pattern",
     "target_modules",
+    "target_parameters",
     "exclude_modules",
     "layers_to_transform",
     "layers_pattern",
@@ -51,7 +52,8 @@ REFUSED = [
     ("use_qalora", True),
     ("modules_to_save", "lm_head"),
     ("trainable_token_indices", [-1]),
-    ("target_parameters", ["mlp.up_proj.weight"]),
+    ("target_parameters", "mlp.up_proj.weight"),
+    ("lora_B_layout", "other"),
     ("layer_replication", [[0, 2], [0, 2]]),
     ("alora_invocation_tokens", "<start>"),
     # PEFT fills an empty one of these with defaults, and turns the method on.
