@@ -10,7 +10,7 @@ from lorikeet_kernels.gpu.segments import SEGMENT_FIELDS, Capacity, SegmentBuild
 
 def adapter(*ranks):
     sites = frozenset(site for site, rank in enumerate(ranks) if rank)
-    return PackedAdapter(torch.zeros(1), sites, ranks, max(ranks), has_vectors=False)
+    return PackedAdapter(torch.zeros(1), sites, ranks, max(ranks), expert_rank=0, has_vectors=False)
 
 
 def build(chunks):

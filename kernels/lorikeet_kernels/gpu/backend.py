@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ from lorikeet_kernels.interface import (
     slot_bytes,
     state_views,
 )
+from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Quantized
 
 BLOCK_TABLE_LENGTH = 1 << 20  # for all sequences of a step: 16 million tokens of context
@@ -86,8 +88,16 @@ class GpuBackend:
         with self._device.current():
             return values.to(self._device.torch_device, torch.float32, copy=True)
 
-    def pack_experts(self, weights: object, experts: int) -> tuple[Matrix, ...]:
-        raise NotImplementedError("The gpu back end has no experts yet")
+    def pack_experts(self, weights: Sequence[Tensor | Quantized | Mxfp4], experts: int) -> tuple[Matrix, ...]:
+        if isinstance(weights[0], Tensor):
+            return self.pack_parts(cast(Sequence[Tensor], weights))
+        if isinstance(weights[0], Quantized):
+            return self.pack_quantized(cast(Sequence[Quantized], weights))
+        with self._device.current():
+            fused = PackedCodes.pack_mxfp4(
+                cast(Sequence[Mxfp4], weights), self._dtype, self._device.torch_device
+            )
+        return (Matrix(fused, len(weights[0].codes)),) * len(weights)
 
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         return AdapterPacker(updates, self._dtype).size

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from lorikeet_kernels.gpu.batch import BatchMetadata
 from lorikeet_kernels.gpu.flash import FlashAttention
-from lorikeet_kernels.gpu.kernels import quantized, recurrent, rowwise
+from lorikeet_kernels.gpu.kernels import quantized, recurrent, routing, rowwise
 from lorikeet_kernels.gpu.kernels.attention import Context, attend_decode, attend_prefill
+from lorikeet_kernels.gpu.kernels.experts import project, tile_rows
 from lorikeet_kernels.gpu.kernels.lora import LoraKernels
 from lorikeet_kernels.gpu.kernels.tiles import Tiles
 from lorikeet_kernels.gpu.segments import Segments
@@ -20,6 +21,7 @@ from lorikeet_kernels.interface import (
     Attention,
     Convolution,
     DeltaRule,
+    Experts,
     Norm,
     Projection,
     Rotary,
@@ -152,8 +154,19 @@ class GpuOps:
             attend_decode(queries, context, batch.decodes, batch.decode_count, out, self._tiles.attend_decode)
         return Rows(out.flatten(1))
 
-    def mix_experts(self, *arguments: object) -> Rows:
-        raise NotImplementedError("The gpu back end has no experts yet")
+    def mix_experts(self, x: Rows, norm: Norm, logits: Rows, experts: Experts[Matrix]) -> Rows:
+        inputs = self._normed(x, norm, experts.up.weights[0].fused.dtype)
+        if not len(inputs):
+            return Rows(inputs, x.outputs_only)
+        count, (chosen, weights) = logits.values.shape[1], routing.route(logits.settled(), experts.routing)
+        groups = routing.group(chosen, count, tile_rows(chosen.numel(), count, inputs.dtype))
+
+        def product(rows: Tensor, of: Projection[Matrix]) -> Tensor:
+            return project(rows, of.weights[0].fused, of.biases, groups, self._segments(x), of.site)
+
+        gate, up = product(inputs, experts.up).chunk(2, dim=1)
+        outputs = product(rowwise.activate(gate, experts.activation, up), experts.down)
+        return Rows(self._reduced(routing.weighted_sum(outputs, weights)), x.outputs_only)
 
     def convolve(self, x: Rows, convolution: Convolution) -> Rows:
         return Rows(recurrent.convolve(x.settled(), convolution, self._batch))
@@ -165,12 +178,15 @@ class GpuOps:
         return Rows(x.settled().index_select(0, self._batch.output_rows), outputs_only=True)
 
     def _normed_product(self, x: Rows, norm: Norm | None, projection: Projection[Matrix]) -> Tensor:
-        dtype = projection.weights[0].fused.dtype
+        inputs = self._normed(x, norm, projection.weights[0].fused.dtype)
+        return self._product(inputs, self._segments(x), projection)
+
+    def _normed(self, x: Rows, norm: Norm | None, dtype: torch.dtype) -> Tensor:
         if norm is None:
-            return self._product(x.settled().to(dtype).contiguous(), self._segments(x), projection)
+            return x.settled().to(dtype).contiguous()
         normed = rowwise.add_norm(x.values, x.pending, norm, self._segments(x).owners, dtype)
         x.pending = None
-        return self._product(normed, self._segments(x), projection)
+        return normed
 
     def _product(self, x: Tensor, segments: Segments, projection: Projection[Matrix]) -> Tensor:
         fused, out_features = projection.weights[0].fused, _out_features(projection)

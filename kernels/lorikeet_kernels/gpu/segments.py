@@ -4,7 +4,7 @@ A segment is a run of rows with one adapter, up to one tile. Chunks of a few tok
 in the decode table, and longer ones in the prefill table. So a row's kernels don't depend on its neighbours.
 
     segment: first row, rows, the adapter's address, its site count, share, shares
-    owner:   for each row, the address and the site count if its adapter has gains or shifts, for the norms
+    owner:   for each row, the address and the site count if its adapter has gains, shifts or experts
 
 While the table has room, a segment is listed `shares` times, which occupies programs that would be idle. Each
 of these entries shrinks a share of the rank and, in decode, expands a share of the rows. Zeros are padding.
@@ -29,6 +29,7 @@ CONCURRENT_SEGMENTS = 32
 _RANK_SHARES = 8  # at most
 # The mean ranks that a graph has room for. A replaced embedding or head has the model's width as its rank.
 RANK_PER_SEQUENCE, RANK_PER_ROW = 4096, 1024
+EXPERT_RANK = 512  # the highest that a graph has room for, counting the gate and up together
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Segments:
     tables: list[SegmentTable]  # only those that may have entries
     owners: Tensor
     sites: frozenset[int] | None  # the sites that an adapter changes; None if that could be any
+    expert_rank: int  # at least the highest at any expert
 
     def may_change(self, site: int) -> bool:
         return site != NO_SITE and (self.sites is None or site in self.sites)
@@ -123,6 +125,7 @@ class SegmentBuilder:
         self._tables = {"decode": _TableBuilder(DECODE_ROWS), "prefill": _TableBuilder(PREFILL_ROWS)}
         self._rows = 0
         self._owned: list[tuple[int, int, PackedAdapter]] = []
+        self._expert_rank = 0
         self.has_adapters = False
 
     def add(self, count: int, adapter: PackedAdapter | None) -> None:
@@ -130,7 +133,8 @@ class SegmentBuilder:
             self.has_adapters = True
             table = self._tables["decode" if count <= DECODE_ROWS else "prefill"]
             table.add(self._rows, self._rows + count, adapter)
-            if adapter.has_vectors:
+            if adapter.has_vectors or adapter.expert_rank:
+                self._expert_rank = max(self._expert_rank, adapter.expert_rank)
                 self._owned.append((self._rows, count, adapter))
         self._rows += count
 
@@ -154,7 +158,9 @@ class SegmentBuilder:
         """Whether a graph has the kernels and the scratch for these adapters. The caller counts the rows."""
         if not capacity.adapters:
             return not self.has_adapters
-        return all(table.fits(capacity) for table in self._tables.values())
+        return self._expert_rank <= EXPERT_RANK and all(
+            table.fits(capacity) for table in self._tables.values()
+        )
 
     def describe(self, views: Mapping[str, Tensor], capacity: Capacity | None) -> Segments:
         """Describe the device's copy of `tables`. For a graph, the result depends only on its capacity."""
@@ -168,6 +174,7 @@ class SegmentBuilder:
             if len(views[name])
         ]
         if capacity and capacity.adapters:
-            return Segments(tables, views["owners"], None)
+            return Segments(tables, views["owners"], None, EXPERT_RANK)
         adapters = [] if capacity else [each for table in self._tables.values() for each in table.rows]
-        return Segments(tables, views["owners"], frozenset[int]().union(*(each.sites for each in adapters)))
+        sites = frozenset[int]().union(*(each.sites for each in adapters))
+        return Segments(tables, views["owners"], sites, self._expert_rank)

@@ -1,7 +1,7 @@
 """Matmuls with quantised weights. One launch prepares the inputs, and one multiplies.
 
 At 8 bits the inputs are rounded by row, and the product is in integers. At 4 bits they keep the model's
-type, and the weights are widened to it in registers.
+type, and the weights are widened to it in registers. So are MXFP4 weights.
 """
 
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from lorikeet_kernels.gpu.kernels.numerics import dot, rounded
+from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import ROTATION, Bits, Quantized
 
 _ROTATION, _RUNS = tl.constexpr(ROTATION), tl.constexpr(16)  # the sides of a tile of one row's inputs
 _NORMALIZER = tl.constexpr(ROTATION**-0.5)
 _TO_WHOLE = tl.constexpr(1.5 * 2**23)  # a float32 of this size has no fraction, so adding it rounds
 _INT8_STEP = tl.constexpr(128)  # inputs
-_INT4_STEP = 32  # bytes
 # Rows, columns and warps. Few rows need narrow tiles to occupy every multiprocessor, and so does
 # float32 at 4 bits, to fit in the registers.
 _FEW_ROWS, _NARROW_TILE = 64, (16, 32, 4)
@@ -38,7 +38,9 @@ class PackedCodes:
     dtype: torch.dtype  # the model's
     bits: Bits
     codes: Tensor
-    words: Tensor  # int32 [groups, columns]: a float32 scale, with the zero point for its lowest byte
+    # [groups, columns]. An int32 is a float32 scale, with the zero point for its lowest byte. A uint8 is the
+    # scale of MXFP4 codes.
+    words: Tensor
     padded_features: int
     rotated: bool
     order: Tensor | None
@@ -53,11 +55,7 @@ class PackedCodes:
             torch.cat([getattr(part, name).to(place) for part in parts])
             for name in ("codes", "scales", "zeros")
         )
-        if first.bits == 8:
-            codes = (codes ^ 128).view(torch.int8)
-        else:
-            low, high = codes.view(*scales.shape, 2, -1).unbind(2)
-            codes = (low | high << 4).transpose(0, 1)
+        codes = (codes ^ 128).view(torch.int8) if first.bits == 8 else _paired(codes, scales.shape[1])
         words = (scales.view(torch.int32) | zeros).T.contiguous()
         order, input_scales = (
             each if each is None else each.to(place) for each in (first.order, first.input_scales)
@@ -72,6 +70,24 @@ class PackedCodes:
             order,
             input_scales,
         )
+
+    @classmethod
+    def pack_mxfp4(cls, parts: Sequence[Mxfp4], dtype: torch.dtype, place: torch.device) -> Self:
+        pairs, scales = (
+            torch.cat([getattr(part, name).to(place) for part in parts]) for name in ("codes", "scales")
+        )
+        codes = _paired(torch.stack([pairs & 15, pairs >> 4], dim=2), scales.shape[1]).contiguous()
+        return cls(dtype, 4, codes, scales.T.contiguous(), 2 * pairs.shape[1], False, None, None)
+
+    @property
+    def half_group(self) -> int:
+        """At 4 bits, the bytes of a column's group. Otherwise 0."""
+        return self.codes.shape[2] if self.bits == 4 else 0
+
+
+def _paired(codes: Tensor, groups: int) -> Tensor:
+    low, high = codes.view(len(codes), groups, 2, -1).unbind(2)
+    return (low | high << 4).transpose(0, 1)
 
 
 @triton.jit
@@ -153,6 +169,72 @@ def _scales_and_zeros(words: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return (word & -256).to(tl.float32, bitcast=True), word & 255
 
 
+@triton.jit
+def int8_sums(
+    levels: tl.tensor,
+    steps: tl.tensor,
+    level_sums: tl.tensor,
+    codes: tl.tensor,
+    words: tl.tensor,
+    row: tl.tensor,  # [rows, 1], of which those that are `live` exist
+    live: tl.tensor,
+    column: tl.tensor,  # [1, columns], of which those `inside` exist
+    inside: tl.tensor,
+    padded_features: tl.tensor,
+) -> tl.tensor:
+    sums = tl.zeros([row.shape[0], column.shape[1]], tl.int32)
+    for first in range(0, padded_features, _INT8_STEP):
+        i = first + tl.arange(0, _INT8_STEP)
+        block = tl.load(levels + row * padded_features + i[None, :], live & (i < padded_features)[None, :], 0)
+        weights = tl.load(
+            codes + column * padded_features + i[:, None], inside & (i < padded_features)[:, None], 0
+        )
+        sums = tl.dot(block, weights, sums, out_dtype=tl.int32)
+    scales, zeros = _scales_and_zeros(words + column, inside)
+    sums -= (zeros - 128) * tl.load(level_sums + row, live, 0)
+    return sums.to(tl.float32) * scales * tl.load(steps + row, live, 0.0)
+
+
+@triton.jit
+def _mxfp4_values(codes: tl.tensor) -> tl.tensor:
+    """A code's bits, moved into a float16, are its value over 2^14, also where that is subnormal."""
+    bits = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16)
+    return bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384
+
+
+@triton.jit
+def int4_sums(
+    x: tl.tensor,
+    codes: tl.tensor,
+    words: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    groups: tl.tensor,
+    width: tl.tensor,  # all columns
+    HALF: tl.constexpr,  # of a group
+) -> tl.tensor:
+    step_bytes: tl.constexpr = 16 if HALF % 32 else 32
+    sums = tl.zeros([row.shape[0], column.shape[1]], tl.float32)
+    for step in range(groups * HALF // step_bytes):
+        group = step // (HALF // step_bytes)
+        at, i = group * width + column, step % (HALF // step_bytes) * step_bytes + tl.arange(0, step_bytes)
+        if words.dtype.element_ty == tl.uint8:
+            scales = (tl.load(words + at, inside, 0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        else:
+            scales, zeros = _scales_and_zeros(words + at, inside)
+        pairs = tl.load(codes + at.to(tl.int64) * HALF + i[:, None], inside, 0).to(tl.int32)
+        for half in tl.static_range(2):
+            if words.dtype.element_ty == tl.uint8:
+                values = _mxfp4_values(pairs >> 4 * half)
+            else:
+                values = ((pairs >> 4 * half & 15) - zeros).to(tl.float32)
+            block = tl.load(x + ((row * groups + group) * 2 + half) * HALF + i[None, :], live, 0.0)
+            sums = dot(block, rounded(values * scales, x), sums)
+    return sums
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _multiply_int8(
     levels: tl.tensor,
@@ -169,22 +251,9 @@ def _multiply_int8(
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    sums = tl.zeros([ROWS, COLUMNS], tl.int32)
-    for first in range(0, padded_features, _INT8_STEP):
-        i = first + tl.arange(0, _INT8_STEP)
-        block = tl.load(
-            levels + row * padded_features + i[None, :], (row < rows) & (i < padded_features)[None, :], 0
-        )
-        weights = tl.load(
-            codes + column * padded_features + i[:, None],
-            (column < width) & (i < padded_features)[:, None],
-            0,
-        )
-        sums = tl.dot(block, weights, sums, out_dtype=tl.int32)
-    scales, zeros = _scales_and_zeros(words + column, column < width)
-    sums -= (zeros - 128) * tl.load(level_sums + row, row < rows, 0)
-    values = sums.to(tl.float32) * scales * tl.load(steps + row, row < rows, 0.0)
-    tl.store(y + row * width + column, rounded(values, y), (row < rows) & (column < width))
+    live, inside = row < rows, column < width
+    sums = int8_sums(levels, steps, level_sums, codes, words, row, live, column, inside, padded_features)
+    tl.store(y + row * width + column, rounded(sums, y), live & inside)
 
 
 @triton.jit(do_not_specialize=["rows", "groups"])
@@ -195,85 +264,50 @@ def _multiply_int4(
     y: tl.tensor,
     rows: tl.tensor,
     groups: tl.tensor,
-    HALF: tl.constexpr,  # of a group
-    STEP: tl.constexpr,
+    HALF: tl.constexpr,
     width: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for step in range(groups * HALF // STEP):
-        group, i = step // (HALF // STEP), step % (HALF // STEP) * STEP + tl.arange(0, STEP)
-        at = group * width + column
-        scales, zeros = _scales_and_zeros(words + at, column < width)
-        pairs = tl.load(codes + at.to(tl.int64) * HALF + i[:, None], column < width, 0).to(tl.int32)
-        for half in tl.static_range(2):
-            weights = ((pairs >> 4 * half & 15) - zeros).to(tl.float32) * scales
-            block = tl.load(x + ((row * groups + group) * 2 + half) * HALF + i[None, :], row < rows, 0.0)
-            sums = dot(block, rounded(weights, y), sums)
-    tl.store(y + row * width + column, rounded(sums, y), (row < rows) & (column < width))
+    live, inside = row < rows, column < width
+    sums = int4_sums(x, codes, words, row, live, column, inside, groups, width, HALF)
+    tl.store(y + row * width + column, rounded(sums, y), live & inside)
 
 
-def product(x: Tensor, weight: PackedCodes) -> Tensor:
-    """`x @ weight.T` for a contiguous x, in x's type."""
-    (rows, in_features), (groups, width), padded_features = (
-        x.shape,
-        weight.words.shape,
-        weight.padded_features,
-    )
-    y = x.new_empty(rows, width)
-    narrow = rows <= _FEW_ROWS or (weight.bits == 4 and x.dtype == torch.float32)
-    *tile, warps = _NARROW_TILE if narrow else _WIDE_TILES[weight.bits]
-    grid = (triton.cdiv(rows, tile[0]), triton.cdiv(width, tile[1]))
+def arranged(x: Tensor, weight: PackedCodes) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """A contiguous x as the weight reads it. At 8 bits, also each row's scale and the sum of its levels."""
+    (rows, in_features), padded_features = x.shape, weight.padded_features
     if weight.bits == 8:
-        levels = x.new_empty(rows, padded_features, dtype=torch.int8)
+        out = x.new_empty(rows, padded_features, dtype=torch.int8)
         steps, sums = x.new_empty(rows, dtype=torch.float32), x.new_empty(rows, dtype=torch.int32)
-        _arrange[(rows,)](
-            x,
-            weight.order,
-            weight.input_scales,
-            levels,
-            steps,
-            sums,
-            in_features,
-            padded_features,
-            weight.rotated,
-        )
-        _multiply_int8[grid](
-            levels,
-            steps,
-            sums,
-            weight.codes,
-            weight.words,
-            y,
-            rows,
-            padded_features,
-            width,
-            *tile,
-            num_warps=warps,
-        )
-        return y
-    if (
+    elif (
         weight.rotated
         or weight.order is not None
         or weight.input_scales is not None
         or padded_features != in_features
     ):
-        unarranged, x = x, x.new_empty(rows, padded_features)
-        _arrange[(rows,)](
-            unarranged,
-            weight.order,
-            weight.input_scales,
-            x,
-            None,
-            None,
-            in_features,
-            padded_features,
-            weight.rotated,
+        out, steps, sums = x.new_empty(rows, padded_features), None, None
+    else:
+        return x, None, None
+    _arrange[(rows,)](
+        x, weight.order, weight.input_scales, out, steps, sums, in_features, padded_features, weight.rotated
+    )
+    return out, steps, sums
+
+
+def product(x: Tensor, weight: PackedCodes) -> Tensor:
+    """`x @ weight.T` for a contiguous x, in x's type."""
+    rows, (groups, width) = len(x), weight.words.shape
+    y, inputs = x.new_empty(rows, width), arranged(x, weight)
+    narrow = rows <= _FEW_ROWS or (weight.bits == 4 and x.dtype == torch.float32)
+    *tile, warps = _NARROW_TILE if narrow else _WIDE_TILES[weight.bits]
+    grid, stored = (triton.cdiv(rows, tile[0]), triton.cdiv(width, tile[1])), (weight.codes, weight.words)
+    if weight.bits == 8:
+        _multiply_int8[grid](*inputs, *stored, y, rows, weight.padded_features, width, *tile, num_warps=warps)
+    else:
+        _multiply_int4[grid](
+            inputs[0], *stored, y, rows, groups, weight.half_group, width, *tile, num_warps=warps
         )
-    half = padded_features // groups // 2
-    sizes = (groups, half, min(half, _INT4_STEP), width, *tile)
-    _multiply_int4[grid](x, weight.codes, weight.words, y, rows, *sizes, num_warps=warps)
     return y

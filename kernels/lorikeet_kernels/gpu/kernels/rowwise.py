@@ -8,7 +8,7 @@ from torch import Tensor
 from lorikeet_kernels.gpu.adapters import GAIN_FIELD, PART_FIELDS, SHIFT_FIELD, SITE_FIELDS
 from lorikeet_kernels.gpu.kernels.numerics import capped, rounded
 from lorikeet_kernels.gpu.segments import OWNER_FIELDS
-from lorikeet_kernels.interface import Activation, Norm
+from lorikeet_kernels.interface import Activation, ClampedSwiglu, Norm
 
 _ELEMENTS = 2048  # for each program: two 16-byte accesses for each of 128 threads
 _HEAD_VECTORS = 16
@@ -106,6 +106,7 @@ def _activate(
     gate_stride: tl.tensor,
     factor_stride: tl.tensor,
     limit: tl.tensor,
+    alpha: tl.tensor,
     KIND: tl.constexpr,
     ONE_GATE: tl.constexpr,  # for a whole row
     BLOCK: tl.constexpr,
@@ -121,18 +122,27 @@ def _activate(
         x = x / (1 + tl.exp(-x))
     elif KIND == "sigmoid":
         x = 1 / (1 + tl.exp(-x))
+    elif KIND == "clamped":
+        x = tl.where(x > limit, limit, x)  # NaN passes these comparisons unchanged
+        x = x / (1 + tl.exp(-alpha * x))
     if factors is not None:
-        x *= tl.load(factors + row * factor_stride + column, inside, 0.0).to(tl.float32)
+        factor = tl.load(factors + row * factor_stride + column, inside, 0.0).to(tl.float32)
+        if KIND == "clamped":
+            factor = 1 + tl.where(factor > limit, limit, tl.where(factor < -limit, -limit, factor))
+        x *= factor
     tl.store(out + row * width + column, rounded(x, out), inside)
 
 
-def activate(gates: Tensor, activation: Activation, factors: Tensor | None = None) -> Tensor:
+def activate(gates: Tensor, activation: Activation | ClampedSwiglu, factors: Tensor | None = None) -> Tensor:
     """`activation(gates) * factors`, in contiguous rows. With factors, one gate may serve a whole row."""
     like = gates if factors is None else factors
     out, width = like.new_empty(like.shape), like.shape[1]
+    kind, alpha = (
+        (activation.kind, 1) if isinstance(activation, Activation) else ("clamped", activation.alpha)
+    )
     _activate[(len(out), triton.cdiv(width, _ELEMENTS))](
         *(gates, factors, out, width, gates.stride(0), like.stride(0), float(activation.limit)),
-        *(activation.kind, gates.shape[1] < width, _ELEMENTS),
+        *(float(alpha), kind, gates.shape[1] < width, _ELEMENTS),
     )
     return out
 
