@@ -19,6 +19,7 @@ from lorikeet_kernels.interface import (
     Chunk,
     Convolution,
     DeltaRule,
+    Experts,
     LowRank,
     Norm,
     Ops,
@@ -26,13 +27,21 @@ from lorikeet_kernels.interface import (
     SamplingMetadata,
     Update,
 )
+from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Quantized
-from lorikeet_kernels.reference import Matrix, ReferenceBackend
+from lorikeet_kernels.reference import ReferenceBackend
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.distributed.tp_group import TpGroup
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.spec import AttentionSpec, DeltaNetSpec, ProjectionSpec, RecurrentSpec
-from lorikeet_server.model.weights import Weights
+from lorikeet_server.model.spec import (
+    AttentionSpec,
+    DeltaNetSpec,
+    ExpertsSpec,
+    LinearSpec,
+    ProjectionSpec,
+    RecurrentSpec,
+)
+from lorikeet_server.model.weights import Weight, Weights
 from lorikeet_server.runner.compiled_model import CompiledModel
 
 # An error is a row's largest difference over its largest value. Rounding to 16 bits or to int8 gives up to
@@ -47,6 +56,7 @@ _GRAPH_SEQUENCES = ((26, 0, (-1, 0)), *_SEQUENCES[1:])
 _BLOCKS = 6
 _REPEATS = 16  # of a block in a long context; 256 keys are the fewest that a GPU gives to one program
 _VOCAB_SAMPLE = 256  # rows of the embedding and the head that the reference keeps
+_UNCHOSEN = -6.0  # the router's logit for an expert that the reference lacks
 _SAMPLERS = (
     SamplingMetadata(top_n=3),
     SamplingMetadata(temperature=0.8, top_k=20, draw=0.6),
@@ -58,24 +68,46 @@ Steps = dict[str, list[Chunk]]  # by name, in order
 
 
 class ReferenceWeights:
-    """Keeps plain copies of the first projection of each shape while the model loads."""
+    """Keeps plain copies of the first projection of each shape while the model loads.
+
+    Of the vocabulary and of the experts it keeps only a sample.
+    """
 
     def __init__(self, partition: Partition) -> None:
         self._partition = partition
         self._kinds: set[object] = set()
-        self.kept: dict[ProjectionSpec, tuple[Matrix, ...]] = {}
+        self.kept: dict[ProjectionSpec, tuple[Weight, ...]] = {}
         count = len(partition.tokens)
         self.vocab_rows = torch.linspace(0, count - 1, min(count, _VOCAB_SAMPLE)).long()
 
-    def keep(self, parts: ProjectionSpec, weights: Sequence[Matrix]) -> None:
+    def keep(self, parts: ProjectionSpec, weights: Sequence[Weight]) -> None:
         kind = parts[0].name, *map(self._partition.shape, parts), getattr(weights[0], "bits", None)
-        if kind not in self._kinds and not parts[0].experts:
+        if kind not in self._kinds:
             self._kinds.add(kind)
             rows = self.vocab_rows if parts[0].layer is None else slice(None)
+            if experts := self.experts(parts):
+                size = self._partition.shape(parts[0])[0]
+                rows = (torch.tensor(experts)[:, None] * size + torch.arange(size)).flatten()
             self.kept[parts] = tuple(_on_host(weight, rows) for weight in weights)
 
+    def experts(self, parts: ProjectionSpec) -> tuple[int, ...]:
+        """The sample of a projection's experts: one more than a row chooses, from the first to the last."""
+        if not (count := parts[0].experts):
+            return ()
+        top_k = _mixture(self._partition, parts).routing.top_k
+        return tuple(torch.linspace(0, count - 1, min(count, top_k + 1)).round().int().tolist())
 
-def _on_host(weight: Matrix, rows: Tensor | slice) -> Matrix:
+
+def _mixture(partition: Partition, parts: ProjectionSpec) -> ExpertsSpec:
+    assert parts[0].layer is not None
+    mixture = partition.spec.layers[parts[0].layer].experts
+    assert mixture is not None
+    return mixture
+
+
+def _on_host(weight: Weight, rows: Tensor | slice) -> Weight:
+    if isinstance(weight, Mxfp4):
+        return Mxfp4(weight.codes[rows], weight.scales[rows])
     if isinstance(weight, Quantized):
         own = {name: getattr(weight, name).cpu()[rows] for name in ("codes", "scales", "zeros")}
         shared = {
@@ -145,10 +177,12 @@ class _Operands:
         self.side, self.ops, self._read = side, ops, read
         self._inputs: list[object] = []  # the cpu back end reuses the memory of rows that are dropped
 
-    def rows(self, width: int, residual: bool = False) -> Any:
+    def rows(
+        self, width: int, residual: bool = False, change: Callable[[Tensor], Tensor] = torch.clone
+    ) -> Any:
         dtype, number = torch.float32 if residual else self.side.dtype, len(self._inputs)
         read = self._read  # a callback that held `self` would keep the cpu back end's program for good
-        self._inputs.append(self.ops.external_input(width, lambda: read(number, width).to(dtype)))
+        self._inputs.append(self.ops.external_input(width, lambda: change(read(number, width)).to(dtype)))
         return self._inputs[-1]
 
 
@@ -197,11 +231,16 @@ class SelfTest:
     def _sides(self) -> tuple[_Side, _Side]:
         backend, reference, plain = self._backend, ReferenceBackend(self._dtype), self._plain
         matrices = {parts: self._packed(parts) for parts in plain.kept}
-        rounded = {
+        rounded: dict[ProjectionSpec, tuple[Any, ...]] = {
             parts: tuple(each.to(self._dtype).float() if isinstance(each, Tensor) else each for each in kept)
             for parts, kept in plain.kept.items()
         }
         scales = {parts: _magnitude(kept[0]) for parts, kept in rounded.items()}
+        for parts in plain.kept:
+            if sample := plain.experts(parts):  # None stands for an expert that no row may choose
+                stacks: Any = reference.pack_experts(rounded[parts], len(sample))
+                kept = [dict(zip(sample, each, strict=True)) for each in stacks]
+                rounded[parts] = tuple([*map(each.get, range(parts[0].experts))] for each in kept)
         # Only the smallest adapter changes the embedding and the head, whose size makes a term costly.
         adapters = [
             {
@@ -257,8 +296,9 @@ class SelfTest:
     def _lora(self, parts: ProjectionSpec, rank: int, magnitude: float) -> LowRank:
         """A term whose update is about half as large as the weights."""
         shapes = [self._partition.shape(part) for part in parts]
-        b = {part: self._random(out_features, rank) for part, (out_features, _) in enumerate(shapes)}
-        return LowRank(self._random(rank, shapes[0][1]), b, 0.5 * magnitude / rank**0.5)
+        stack = [len(experts)] if (experts := self._plain.experts(parts)) else []
+        b = {part: self._random(*stack, out_features, rank) for part, (out_features, _) in enumerate(shapes)}
+        return LowRank(self._random(*stack, rank, shapes[0][1]), b, 0.5 * magnitude / rank**0.5, experts)
 
     def _cut(self, parts: ProjectionSpec, term: LowRank) -> LowRank:
         """The term for the reference's sample of the vocabulary."""
@@ -279,12 +319,13 @@ class SelfTest:
             return Norm(pack(weight[:width]), spec.norm_epsilon, shift)
 
         def projection(given: _Operands, parts: ProjectionSpec) -> Projection[Any]:
-            sizes = [
-                self._partition.shape(part)[0] if part.bias and part.layer is not None else 0
-                for part in parts
-            ]
-            pack = given.side.backend.pack_vector
-            biases = tuple(pack(torch.arange(size).cos() / 8) if size else None for size in sizes)
+            def bias(part: LinearSpec) -> Tensor:
+                values = torch.arange((part.experts or 1) * self._partition.shape(part)[0]).cos() / 8
+                return given.side.backend.pack_vector(
+                    values.view(part.experts, -1) if part.experts else values
+                )
+
+            biases = tuple(bias(part) if part.bias and part.layer is not None else None for part in parts)
             return Projection(parts[0].site, given.side.matrices[parts], biases)
 
         def linear(given: _Operands, parts: ProjectionSpec) -> Any:
@@ -308,6 +349,18 @@ class SelfTest:
                 part
             ]
 
+        def mix(given: _Operands, up: ProjectionSpec) -> Any:
+            mixture, sample = _mixture(self._partition, up), self._plain.experts(up)
+            down = next(each for each in self._plain.kept if each[0].name == "expert_down")
+            others = given.side.backend.pack_vector(
+                torch.tensor([each not in sample for each in range(mixture.count)])
+            )
+            logits = given.rows(mixture.count, change=lambda rows: rows.masked_fill(others > 0, _UNCHOSEN))
+            experts = Experts(
+                mixture.routing, projection(given, up), projection(given, down), mixture.activation
+            )
+            return given.ops.mix_experts(given.rows(hidden, residual=True), norm(given), logits, experts)
+
         def attend(given: _Operands, mixer: AttentionSpec, index: int) -> Any:
             angles = None
             q, k, v = (given.rows(self._partition.shape(spec.linears[index, name])[0]) for name in "qkv")
@@ -324,7 +377,10 @@ class SelfTest:
             everything,
         )
         for parts in self._plain.kept:
-            if parts[0].heads or parts[0].split == "none":
+            if parts[0].experts:
+                if len(parts) > 1:  # the gate and up; the same op takes the down
+                    yield "the experts with LoRA", partial(mix, up=parts), everything
+            elif parts[0].heads or parts[0].split == "none":
                 for part, each in enumerate(parts):
                     yield f"{each.name} with LoRA", partial(one_part, parts=parts, part=part), everything
             else:
@@ -425,7 +481,7 @@ class SelfTest:
         return torch.randn(shape, generator=self._generator)
 
 
-def _magnitude(weight: Matrix) -> float:
+def _magnitude(weight: Weight) -> float:
     """The root mean square of a sample of the weights."""
     sample = _on_host(weight, slice(64))
-    return float((sample.floats() if isinstance(sample, Quantized) else sample).square().mean().sqrt())
+    return float((sample if isinstance(sample, Tensor) else sample.floats()).square().mean().sqrt())

@@ -39,11 +39,15 @@ def _zero_updates(partition: Partition) -> dict[int, Update]:
     """An adapter on the first projection of each shape, which is enough to compile every LoRA kernel."""
     spec, updates, seen = partition.spec, {}, set()
     for parts in (*spec.projections.values(), (spec.head,), (spec.embedding,)):
-        if parts[0].experts:
-            continue
-        if (shapes := tuple(map(partition.shape, parts))) not in seen or parts[0].layer is None:
-            seen.add(shapes)
+        shapes, experts = tuple(map(partition.shape, parts)), tuple(range(parts[0].experts))
+        if (shapes, experts) not in seen or parts[0].layer is None:
+            seen.add((shapes, experts))
             rank = 1 if parts[0].layer is None else _RANK
-            b = {part: torch.zeros(out_features, rank) for part, (out_features, _) in enumerate(shapes)}
-            updates[parts[0].site] = Update((LowRank(torch.zeros(rank, shapes[0][1]), b, 1.0),))
+            stack = [1] if experts else []  # all experts share each factor
+            b = {
+                part: torch.zeros(*stack, out_features, rank) for part, (out_features, _) in enumerate(shapes)
+            }
+            updates[parts[0].site] = Update(
+                (LowRank(torch.zeros(*stack, rank, shapes[0][1]), b, 1.0, experts),)
+            )
     return updates

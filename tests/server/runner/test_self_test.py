@@ -30,7 +30,7 @@ def report(folder, kernels, **settings):
     return Shard(folder, kernels, self_test=True, **{"graph_sizes": []} | settings).model.info.self_test
 
 
-@pytest.mark.parametrize("family", ["phi3", "phi", "gpt2", "gemma2", "qwen3"])
+@pytest.mark.parametrize("family", ["phi3", "phi", "gpt2", "gemma2", "qwen3", "qwen3_moe", "phimoe"])
 @pytest.mark.parametrize(("dtype", "most"), [("float32", 1e-4), ("bfloat16", 0.03)])
 def test_sound_kernels_pass(tmp_path, family, dtype, most):
     found = report(write_model(tmp_path, family), "cpu", dtype=dtype)
@@ -129,6 +129,18 @@ def test_a_planted_fault_stops_the_start(llama, monkeypatch, kernels, op):
     monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
     with pytest.raises(RefusalError, match=f"failed: ({op}).* on {kernels} .*--kernels reference"):
         report(llama, kernels)
+
+
+@pytest.mark.parametrize("kernels", FAST)
+def test_experts_that_ignore_their_adapters_stop_the_start(tmp_path, monkeypatch, kernels):
+    folder = write_model(tmp_path, "gpt_oss")
+    assert report(folder, kernels).largest_error < 1e-4
+    module, _, name = f"lorikeet_kernels.{CLASSES[kernels]['ops']}".rpartition(".")
+    ops = getattr(importlib.import_module(module), name)
+    fault = with_changed(4, lambda experts: replace(experts, down=replace(experts.down, site=10**6)))
+    monkeypatch.setattr(ops, "mix_experts", fault(ops.mix_experts))
+    with pytest.raises(RefusalError, match="failed: the experts"):
+        report(folder, kernels)
 
 
 @pytest.mark.parametrize("kernels", FAST[1:])
