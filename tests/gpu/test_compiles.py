@@ -55,6 +55,14 @@ def test_the_other_families_mathematics_compiles(tmp_path, family, kernels):
     assert report["cold"] == []
 
 
+def test_the_recurrent_kernels_compile_without_spills_and_all_at_the_start(tmp_path):
+    config = {"model_type": "qwen3_5_text", "full_attention_interval": 2}
+    report = compile_ahead(tmp_path, config, "convolve|delta", "90")
+    assert sorted(each["name"] for each in report["compiled"]) == ["_convolve", "_delta_rule"]
+    assert not any(each["spilled"] for each in report["compiled"])
+    assert report["cold"] == []
+
+
 def test_no_step_needs_a_kernel_that_the_warm_up_left_uncompiled(report):
     assert report["later"] >= len(KERNELS)
     assert report["cold"] == []

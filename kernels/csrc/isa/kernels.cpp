@@ -43,8 +43,6 @@ void attention(ThreadPool& pool, const AttentionArgs& args) {
   Attention<Bf16>(args).run(pool);
 }
 
-void convolve(ThreadPool& pool, const ConvolutionArgs& args) { Convolution(args).run(pool); }
-
 void delta_rule(ThreadPool& pool, const DeltaRuleArgs& args) { DeltaRule(args).run(pool); }
 
 void sample(ThreadPool& pool, const SampleArgs& args) {

@@ -18,52 +18,45 @@ LORIKEET_INLINE void copy_rows(const float* from, size_t from_stride, float* to,
     __builtin_memcpy(to + row * to_stride, from + row * from_stride, width * sizeof(float));
 }
 
-class Convolution {
- public:
-  explicit Convolution(const ConvolutionArgs& args) : args_(args), past_(args.weight.count - 1) {}
-
-  void run(ThreadPool& pool) const {
-    int blocks = ceil_div(args_.x.width, kStateColumns);
-    pool.for_each(args_.sequences.size * blocks, [&](int task, int thread) {
-      float* history = args_.scratch + thread * past_ * kStateColumns;
-      run(args_.sequences[task / blocks], task % blocks * kStateColumns, history);
-    });
+// The arguments come by value, or every store would make the compiler read them again.
+inline void convolve_columns(ConvolutionArgs args, RecurrentSequence sequence, int first, float* history) {
+  int past = args.weight.count - 1, width = lesser(kStateColumns, args.x.width - first);
+  auto state = [&](int slot) { return args.state[slot] + first * past; };
+  // A copy, since the slot may be overwritten before another write has taken its part of it.
+  if (sequence.slot < 0) {
+    __builtin_memset(history, 0, past * kStateColumns * sizeof(float));
+  } else {
+    copy_rows(state(sequence.slot), width, history, kStateColumns, past, width);
   }
-
- private:
-  void run(const RecurrentSequence& sequence, int first, float* history) const {
-    int width = lesser(kStateColumns, args_.x.width - first);
-    auto state = [&](int slot) { return args_.state[slot] + first * past_; };
-    // A copy, since the slot may be overwritten before another write has taken its part of it.
-    if (sequence.slot < 0) {
-      __builtin_memset(history, 0, past_ * kStateColumns * sizeof(float));
-    } else {
-      copy_rows(state(sequence.slot), width, history, kStateColumns, past_, width);
-    }
-    auto input = [&](int index) -> const float* {
-      return index < past_ ? history + index * kStateColumns
-                           : args_.x[sequence.first_row + index - past_] + first;
-    };
-    for (int token = 0; token < sequence.rows; token++) {
-      const float* inputs[kMostTaps];
-      for (int tap = 0; tap <= past_; tap++) inputs[tap] = input(token + tap);
-      float* out = args_.out[sequence.first_row + token] + first;
-      for (int i = 0; i < width; i += kLanes) {
-        Floats sum = load(args_.bias + first + i);
-        for (int tap = 0; tap <= past_; tap++)
-          sum = fma(load(args_.weight[tap] + first + i), load(inputs[tap] + i), sum);
-        store(out + i, args_.silu ? times_sigmoid(sum, sum) : sum);
-      }
-    }
-    for (const StateWrite& write : sequence.writes) {
-      for (int row = 0; row < past_; row++)
-        __builtin_memcpy(state(write.slot) + row * width, input(write.count + row), width * sizeof(float));
+  auto input = [&](int index) -> const float* {
+    return index < past ? history + index * kStateColumns : args.x[sequence.first_row + index - past] + first;
+  };
+  for (int token = 0; token < sequence.rows; token++) {
+    const float* inputs[kMostTaps];
+    for (int tap = 0; tap <= past; tap++) inputs[tap] = input(token + tap);
+    float* out = args.out[sequence.first_row + token] + first;
+    for (int i = 0; i < width; i += kLanes) {
+      __builtin_prefetch(inputs[past] + 2 * args.x.stride + i);
+      __builtin_prefetch(out + 2 * args.out.stride + i, 1);
+      Floats sum = load(args.bias + first + i);
+      for (int tap = 0; tap <= past; tap++)
+        sum = fma(load(args.weight[tap] + first + i), load(inputs[tap] + i), sum);
+      store(out + i, args.silu ? times_sigmoid(sum, sum) : sum);
     }
   }
+  for (const StateWrite& write : sequence.writes) {
+    for (int row = 0; row < past; row++)
+      __builtin_memcpy(state(write.slot) + row * width, input(write.count + row), width * sizeof(float));
+  }
+}
 
-  const ConvolutionArgs& args_;
-  int past_;
-};
+inline void convolve(ThreadPool& pool, const ConvolutionArgs& args) {
+  int blocks = ceil_div(args.x.width, kStateColumns);
+  pool.for_each(args.sequences.size * blocks, [&](int task, int thread) {
+    float* history = args.scratch + thread * (args.weight.count - 1) * kStateColumns;
+    convolve_columns(args, args.sequences[task / blocks], task % blocks * kStateColumns, history);
+  });
+}
 
 // The columns of a head's state are independent, so a task takes as many as the first cache holds: 32 KB
 // with AVX-512 and keys of 128. They go through all of a chunk's tokens before the next columns do.
@@ -148,6 +141,12 @@ class DeltaRule {
         delta.vectors[j] = error * (own.beta * own.k_scale);
       }
       const float *q = args_.q[row] + key, *k = args_.k[row] + key;
+      // Rows lie too far apart for the processor to foresee them.
+      for (int i = 0; i < key_size_; i += kStrip) {
+        __builtin_prefetch(q + args_.q.stride + i);
+        __builtin_prefetch(k + 2 * args_.k.stride + i);
+      }
+      for (int i = 0; i < width; i += kStrip) __builtin_prefetch(args_.v[row + 1] + column + i);
       Columns out = count < sequence.rows
                         ? advance<false>(from, to, own.decay, delta, q, k, k + args_.k.stride, recalled)
                         : advance<true>(from, to, own.decay, delta, q, k, nullptr, recalled);

@@ -16,7 +16,7 @@ _FIELDS = tl.constexpr(SEQUENCE_FIELDS)
 _TOKENS = tl.constexpr(MOST_TAPS)  # in a tile of the convolution, so that only the first one needs the state
 _CHANNELS = tl.constexpr(128)
 _PROMPT_PROGRAMS = 8  # that share a sequence's tiles
-_VALUES = tl.constexpr(16)  # of a head, for one program: 16 heads of 128 then give an H100 about one each
+_VALUES = tl.constexpr(8)  # of a head, for one program: with keys of 128, each thread holds 32 numbers
 
 
 @triton.jit
@@ -110,7 +110,7 @@ def _delta_rule(
     scale: tl.tensor,
     KEYS: tl.constexpr,
 ) -> None:
-    """A head's state is stored as [value size, key size], so that each sum over the keys stays in a warp."""
+    """A head's state is stored as [value size, key size], so a program's part of it is contiguous."""
     first_row, tokens, slot, first_write, last_write = _sequence(entries)
     if tokens == 0:
         return
@@ -151,5 +151,6 @@ def delta_rule(
         *(q, k, v, a, b, out, rule.state, rule.log_rate, rule.bias, batch.sequences, batch.state_writes),
         *(a.stride(0), rule.state.stride(0), heads * key_size // k.shape[1], key_size, value_size),
         *(key_size**-0.5, triton.next_power_of_2(key_size)),
+        num_warps=1,  # more would spread the keys over the warps, with barriers in every token's sums
     )
     return out
