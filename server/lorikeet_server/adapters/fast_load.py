@@ -11,7 +11,7 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from io import BufferedReader
 from pathlib import Path
@@ -45,6 +45,7 @@ class FileLayout:
     traits: CheckAdapterResponse
     dtype: torch.dtype
     terms: dict[int, list[_Term]]  # by site
+    interleaved: list[_Window]  # each B whose parts alternate, as [heads, parts, the rest]
     digest: bytes  # of the places and scales, without the values
 
 
@@ -109,7 +110,14 @@ class FastLoader:
             return numbers[first:end].view(file.entries[name].shape)
 
         collected = UpdateBuilder(self._partition, _no_base)
-        collected.add(adapter.placement, window_on)
+        # `_updates` first stacks the parts of an interleaved B where it lies, so that each is a view too.
+        stacked = [replace(each, module=replace(each.module, interleaved=False)) for each in modules]
+        interleaved = [
+            _window(window_on(each.tensors["b"], False).view(linears[0].heads, len(linears), -1))
+            for each in modules
+            if each.module.interleaved and (linears := each.module.linears)
+        ]
+        collected.add(replace(adapter.placement, modules=stacked), window_on)
         updates = collected.result()
         factors = (
             each for site in updates.values() for term in site.terms for each in (term.a, *term.b.values())
@@ -130,7 +138,7 @@ class FastLoader:
             (False, [file.entries[name] for name in each.a + each.b]) for each in adapter.placement.experts
         ]
         digest = hashlib.sha256(adapter.digest.digest() + repr(places).encode()).digest()
-        return FileLayout(self._describe(adapter, collected), dtype, terms, digest)
+        return FileLayout(self._describe(adapter, collected), dtype, terms, interleaved, digest)
 
 
 class _NotPlainError(Exception):
@@ -172,8 +180,9 @@ def _stamp(folder: Path, weights: BufferedReader) -> _Stamp:
 
 
 def _is_plain(placed: AdaptedModule) -> bool:
-    """A table's A or B is padded and an interleaved B is regrouped, so neither is a view of the file."""
-    return placed.tensors.keys() == {"a", "b"} and not (placed.module.table or placed.module.interleaved)
+    """A table's A or B is padded, so it is no view of the file. Nor is a transposed, interleaved B."""
+    is_scattered = placed.module.interleaved and placed.transposed_pair
+    return placed.tensors.keys() == {"a", "b"} and not (placed.module.table or is_scattered)
 
 
 def _no_base(*_: object, **__: object) -> Tensor:
@@ -185,6 +194,9 @@ def _updates(layout: FileLayout, numbers: Tensor) -> dict[int, Update]:
         views = {part: numbers.as_strided(*b) for part, b in bs.items()}
         return LowRank(numbers.as_strided(*a), views, scale, experts)
 
+    for window in layout.interleaved:
+        b = numbers.as_strided(*window)
+        b.view(-1).copy_(b.transpose(0, 1).clone(memory_format=torch.contiguous_format).view(-1))
     return {site: Update(tuple(term(*each) for each in terms)) for site, terms in layout.terms.items()}
 
 
