@@ -27,8 +27,9 @@ if(LORIKEET_CHECKED)
 endif()
 
 find_package(Threads REQUIRED)
-add_library(core STATIC ${SOURCES}/experts.cpp ${SOURCES}/machine.cpp ${SOURCES}/pages.cpp ${SOURCES}/program.cpp
-                        ${SOURCES}/recurrent.cpp ${SOURCES}/thread_pool.cpp ${SOURCES}/weights.cpp)
+add_library(core STATIC ${SOURCES}/attention_plan.cpp ${SOURCES}/experts.cpp ${SOURCES}/machine.cpp
+                        ${SOURCES}/pages.cpp ${SOURCES}/program.cpp ${SOURCES}/recurrent.cpp
+                        ${SOURCES}/thread_pool.cpp ${SOURCES}/weights.cpp)
 target_compile_options(core PRIVATE -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)
 

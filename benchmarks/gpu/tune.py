@@ -20,11 +20,12 @@ from benchmarks.checkpoints import RANDOM_MODELS
 from benchmarks.gpu.lora import DTYPE, TOLERANCE, LoraTrial, Weights, device_seconds, host_seconds
 from benchmarks.gpu.sizes import Sizes, projections
 from benchmarks.workloads import Config
-from lorikeet_kernels.gpu.batch import BLOCK_SIZE, QUERY_TILE_TOKENS
+from lorikeet_kernels.gpu.batch import QUERY_TILE_TOKENS
 from lorikeet_kernels.gpu.device import Cuda, Device, Interpreter
 from lorikeet_kernels.gpu.kernels.attention import Context, attend_decode, attend_prefill
 from lorikeet_kernels.gpu.kernels.tiles import CANDIDATES, DEFAULT_TILES, Tiles, table_path, write_table
 from lorikeet_kernels.gpu.segments import DECODE_ROWS
+from lorikeet_kernels.kv_cache import BLOCK_SIZE
 
 Replay = Callable[[], None]
 _LEAST_GAIN = 0.02  # a smaller one may be noise
@@ -51,9 +52,7 @@ class AttentionTrial:
         self._exact, self._q = exact.transpose(1, 2).flatten(0, 1), q.flatten(0, 1)
         self._out = torch.empty_like(self._q)
         blocks = torch.arange(sequences * length // BLOCK_SIZE, device=place)
-        self._context = Context(
-            keys.flatten(0, 1), values.flatten(0, 1), blocks, size**-0.5, None, None, None
-        )
+        self._context = Context(keys.flatten(0, 1), values.flatten(0, 1), blocks, size**-0.5, None, None)
         tiles = [
             (index * tokens + at, min(QUERY_TILE_TOKENS, tokens - at), length - tokens + at, first_block)
             for index, first_block in enumerate(range(0, len(blocks), length // BLOCK_SIZE))

@@ -293,7 +293,7 @@ NB_MODULE(_native, module) {
       .def("set_experts", set_experts)
       .def_prop_ro("bytes", &Adapter::bytes);
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<Dtype, int, int, int, int>())
+      .def(nb::init<Dtype, int, int, int, int, bool>())
       .def_prop_ro("bytes", &KvCache::bytes);
   nb::class_<State>(module, "State").def("__init__", make_state, nb::arg().noconvert());
   nb::class_<Norm>(module, "Norm").def(nb::init<std::vector<float>, float, std::vector<float>, int>());

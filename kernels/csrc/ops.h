@@ -138,26 +138,41 @@ struct Sequence {
   const int32_t* blocks;
 };
 
-// One task of attention: tokens that share a KV block, or query rows that share a task.
-struct WorkItem {
+// One task of attention, for one KV head of a sequence.
+struct AttentionTask {
   const Sequence* sequence;
-  int first;
-  int count;
+  int head;
+  int first,
+      count;  // tokens to write, or query rows, which are counted in token * group + head within the group
+  int first_key = 0, end_key = 0;
+  bool writes = false;   // whether it first writes all the sequence's tokens
+  int partial_row = -1;  // where a task that has only one split leaves its rows' states
 };
 
-constexpr int kQueryRows = 48;  // (token, head) pairs of one KV head that attend together
-constexpr int kKeyTile = 64;    // keys in one round of the online softmax
+constexpr int kKeyTile = 128;  // the most keys in one round of the online softmax
+constexpr int kSplitKeys =
+    512;  // keys that have a softmax of their own, so that a thread can take them alone
 
-// One layer's view of the cache. A head's page holds its strip of keys, then its chunk of values.
+LORIKEET_INLINE constexpr int first_visible(int position, int window) {
+  return window ? greater(0, position - window + 1) : 0;
+}
+
+// One layer's view of the cache. A head's page holds its strip of keys, then its chunk of values. In a
+// quantised cache both are codes of 8 bits, and the float32 scales of its keys and of its values follow.
 struct KvLayer {
   char* data;
-  Dtype dtype;
+  Dtype dtype;  // the model's
+  bool quantized;
   size_t block_stride;  // in bytes
   int heads;
   int head_size;
 
-  LORIKEET_INLINE size_t keys_bytes() const { return ceil_div(head_size, kStrip) * chunk_bytes(dtype); }
-  LORIKEET_INLINE size_t page_bytes() const { return 2 * keys_bytes(); }
+  LORIKEET_INLINE size_t keys_bytes() const {
+    return ceil_div(head_size, kStrip) * (quantized ? kStrip * kStrip : chunk_bytes(dtype));
+  }
+  LORIKEET_INLINE size_t page_bytes() const {
+    return 2 * (keys_bytes() + quantized * kBlockTokens * sizeof(float));
+  }
   LORIKEET_INLINE char* page(int block, int head) const {
     return data + block * block_stride + head * page_bytes();
   }
@@ -170,16 +185,21 @@ struct AttentionArgs {
   Rows out;
   KvLayer cache;
   float scale;
-  int window;              // keys that a token sees, its own included; 0 for all
-  float cap;               // for the scaled scores; 0 for none
-  const float* sinks;      // one for each query head, or null
-  Span<WorkItem> writes;   // none if the cache is only read
-  Span<WorkItem> queries;  // counted in token * group + head within the group
-  char* scratch;           // attention_scratch_bytes for each thread
+  int window;          // keys that a token sees, its own included; 0 for all
+  float cap;           // for the scaled scores; 0 for none
+  const float* sinks;  // one for each query head, or null
+  // Three phases: tokens to write, query rows that attend, and query rows whose splits are joined.
+  Span<AttentionTask> writes, queries, joins;
+  int most_rows;  // of a task
+  char* scratch;  // attention_scratch_bytes for each thread, then the states that splits leave
 };
 
-LORIKEET_INLINE constexpr size_t attention_scratch_bytes(int head_size) {
-  return (2 * kQueryRows + 1) * padded(head_size) * sizeof(float);
+// The size of one query row's state; see Softmax.
+LORIKEET_INLINE constexpr int softmax_floats(int head_size) { return padded(head_size) + 2 * kStrip; }
+
+// Three heads to work on, two states and a query for each row, and a tile of keys and one of values.
+LORIKEET_INLINE constexpr size_t attention_scratch_bytes(int head_size, int rows) {
+  return size_t(3 + 3 * rows + 2 * kKeyTile) * softmax_floats(head_size) * sizeof(float);
 }
 
 // See Chunk in interface.py.

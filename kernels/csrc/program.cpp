@@ -5,6 +5,7 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "attention_plan.h"
 #include "experts.h"
 
 namespace lorikeet {
@@ -96,7 +97,6 @@ Program::Batch::Batch(const std::vector<Chunk>& chunks) {
       list.push_back({first_row, rows, adapter});
     }
   };
-  for (auto& each : sequences) each.reserve(chunks.size());  // pieces point into it
   for (const Chunk& chunk : chunks) {
     int first_row = tokens.size(), rows = chunk.tokens.size();
     recurrent.push_back({first_row, rows, chunk.position ? chunk.state_slot : -1, span(chunk.state_writes)});
@@ -106,13 +106,8 @@ Program::Batch::Batch(const std::vector<Chunk>& chunks) {
     for (int i = 0; i < rows; i++) positions.push_back(chunk.position + i);
     rotary_lengths.resize(tokens.size(), chunk.rotary_length);
     for (int i = rows - chunk.outputs; i < rows; i++) output_rows.push_back(first_row + i);
-    for (bool windowed : {false, true}) {
+    for (bool windowed : {false, true})
       sequences[windowed].push_back({first_row, rows, chunk.position, chunk.table(windowed).data()});
-      for (int i = 0, count; i < rows; i += count) {
-        count = lesser(rows - i, kBlockTokens - (chunk.position + i) % kBlockTokens);
-        writes[windowed].push_back({&sequences[windowed].back(), i, count});
-      }
-    }
   }
 }
 
@@ -316,19 +311,14 @@ void Program::attention(int q, std::optional<std::pair<int, int>> kv, std::optio
   cache_blocks_[windowed] = lesser(cache_blocks_[windowed].value_or(cache->blocks()), cache->blocks());
 
   ops_.push_back([=, this](const Batch& batch) {
-    std::vector<WorkItem> queries;
-    for (const Sequence& sequence : batch.sequences[windowed]) {
-      for (int first = 0; first < sequence.rows * group; first += kQueryRows) {
-        queries.push_back({&sequence, first, lesser(kQueryRows, sequence.rows * group - first)});
-      }
-    }
-    char* scratch =
-        machine_->scratch.reserve(machine_->pool.size() * attention_scratch_bytes(pages.head_size));
+    KvLayer pages = cache->layer(layer);
+    AttentionPlan plan(batch.sequences[windowed], pages, group, window, kv.has_value(),
+                       machine_->pool.size());
     machine_->kernels.attention(
-        machine_->pool,
-        {buffers_[q].rows, buffers_[k].rows, buffers_[v].rows, angles ? buffers_[*angles].rows : Rows{},
-         buffers_[out].rows, cache->layer(layer), scale, window, cap, sinks.empty() ? nullptr : sinks.data(),
-         kv ? span(batch.writes[windowed]) : Span<WorkItem>{}, span(queries), scratch});
+        machine_->pool, {buffers_[q].rows, buffers_[k].rows, buffers_[v].rows,
+                         angles ? buffers_[*angles].rows : Rows{}, buffers_[out].rows, pages, scale, window,
+                         cap, sinks.empty() ? nullptr : sinks.data(), span(plan.writes), span(plan.queries),
+                         span(plan.joins), plan.most_rows, machine_->scratch.reserve(plan.scratch_bytes)});
   });
 }
 

@@ -203,8 +203,8 @@ void Adapter::pack_terms(const std::vector<Term>& terms, Site& site, Packed& kno
   site.update = {a, site.scales.data(), {site.expansions.data(), int(site.expansions.size())}, {}};
 }
 
-KvCache::KvCache(Dtype dtype, int blocks, int layers, int heads, int head_size)
-    : blocks_(blocks), layers_(layers), first_{nullptr, dtype, 0, heads, head_size} {
+KvCache::KvCache(Dtype dtype, int blocks, int layers, int heads, int head_size, bool quantized)
+    : blocks_(blocks), layers_(layers), first_{nullptr, dtype, quantized, 0, heads, head_size} {
   if (blocks < 1 || layers < 1 || heads < 1 || head_size < 1) throw std::invalid_argument("an empty cache");
   // More than any machine has, and where the sizes below could wrap around.
   if (double(blocks) * layers * heads * head_size > 0x1p48) throw std::bad_alloc();

@@ -103,7 +103,7 @@ class Adapter {
 // Keys and values of all layers. A block is contiguous, so memory is touched only as blocks are used.
 class KvCache {
  public:
-  KvCache(Dtype dtype, int blocks, int layers, int heads, int head_size);
+  KvCache(Dtype dtype, int blocks, int layers, int heads, int head_size, bool quantized = false);
 
   int blocks() const { return blocks_; }
   size_t bytes() const { return pages_->size(); }

@@ -104,6 +104,7 @@ class CacheShape:
     layers: int
     heads: int
     head_size: int
+    quantized: bool = False  # whether keys and values are held in 8 bits; see kv_cache.py
 
 
 @dataclass(frozen=True)

@@ -88,9 +88,9 @@ def bytes_per_weight(bits: Bits, group: int = GROUP) -> float:
     return 1 if bits == 8 else 0.5 + 4 / group
 
 
-def rotate(x: Tensor) -> Tensor:
+def rotate(x: Tensor, size: int = ROTATION) -> Tensor:
     """A Hadamard rotation, which spreads outliers. Rotating weights and inputs alike keeps their product."""
-    return (x.reshape(-1, ROTATION) @ _hadamard().to(x)).view(x.shape)
+    return (x.reshape(-1, size) @ _hadamard(size).to(x)).view(x.shape)
 
 
 def importance_of(x: Tensor) -> Tensor:
@@ -169,8 +169,8 @@ def _int4(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @cache
-def _hadamard() -> Tensor:
+def _hadamard(size: int) -> Tensor:
     matrix = torch.ones(1, 1)
-    while len(matrix) < ROTATION:
+    while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    return matrix / math.sqrt(ROTATION)
+    return matrix / math.sqrt(size)

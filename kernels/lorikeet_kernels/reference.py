@@ -41,10 +41,10 @@ from lorikeet_kernels.interface import (
     slot_bytes,
     state_views,
 )
+from lorikeet_kernels.kv_cache import BLOCK_SIZE, KvCache, block_bytes, key_rotation
 from lorikeet_kernels.mxfp4 import Mxfp4
-from lorikeet_kernels.quantized import Quantized
+from lorikeet_kernels.quantized import Quantized, rotate
 
-BLOCK_SIZE = 16
 SCORE_LIMIT = 1e38  # an extreme penalty must not make a score infinite
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -128,7 +128,7 @@ class ReferenceOps:
         return self._reduced(list(mixed))
 
     def attend(
-        self, q: Rows, k: Rows | None, v: Rows | None, angles: Rows | None, attention: Attention[Tensor]
+        self, q: Rows, k: Rows | None, v: Rows | None, angles: Rows | None, attention: Attention[KvCache]
     ) -> Rows:
         return [
             _attend(chunk, q[index], attention, *(rows[index] if rows else None for rows in (k, v, angles)))
@@ -269,26 +269,29 @@ def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
 def _attend(
     chunk: Chunk,
     q: Tensor,
-    attention: Attention[Tensor],
+    attention: Attention[KvCache],
     k: Tensor | None,
     v: Tensor | None,
     angles: Tensor | None,
 ) -> Tensor:
-    keys, values = attention.cache[attention.layer]  # each [slots, heads, size]
-    by_head = len(q), -1, keys.shape[2]
-    q = q.view(by_head)
+    cache, size = attention.cache, attention.cache.heads.shape[-1]
+
+    def rotated(rows: Tensor) -> Tensor:
+        heads = _rotate(rows.view(len(rows), -1, size), angles)
+        return heads if cache.scales is None else rotate(heads, key_rotation(size))
+
+    q = rotated(q)
     # Blocks behind the window may have passed to other sequences.
     first = max(0, chunk.position + 1 - attention.window) if attention.window else 0
     seen = torch.arange(first, chunk.position + len(chunk.tokens))
     blocks = chunk.window_blocks if attention.window and chunk.window_blocks else chunk.blocks
     slots = torch.tensor(blocks)[seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
     if k is not None and v is not None:
-        keys[slots[chunk.position - first :]] = _rotate(k.view(by_head), angles).to(keys.dtype)
-        values[slots[chunk.position - first :]] = v.view(by_head).to(values.dtype)
+        cache.write(attention.layer, slots[chunk.position - first :], rotated(k), v.view(len(v), -1, size))
 
-    group = q.shape[1] // keys.shape[1]
-    k, v = (stored[slots].float().repeat_interleave(group, dim=1) for stored in (keys, values))
-    scores = torch.einsum("qhd,khd->hqk", _rotate(q, angles), k) * attention.scale
+    stored = cache.read(attention.layer, slots)
+    keys, values = stored.repeat_interleave(q.shape[1] // stored.shape[2], dim=2)
+    scores = torch.einsum("qhd,khd->hqk", q, keys) * attention.scale
     if attention.cap:
         scores = activate(scores, Activation("cap", attention.cap))
     distance = _positions(chunk)[:, None] - seen
@@ -297,7 +300,7 @@ def _attend(
     if attention.sinks is not None:
         scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, len(q), 1)], dim=2)
     weights = scores.softmax(dim=2)[..., : len(seen)]
-    return torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
+    return torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
 
 
 def _first_state(chunk: Chunk, states: Tensor) -> Tensor:
@@ -470,19 +473,17 @@ class ReferenceBackend(HostBackend[Matrix]):
         }
 
     def block_bytes(self, shape: CacheShape) -> int:
-        return 2 * shape.layers * shape.heads * shape.head_size * BLOCK_SIZE * self._dtype.itemsize
+        return block_bytes(shape, self._dtype)
 
-    def make_cache(self, shape: CacheShape, blocks: int) -> Tensor:
-        slots = blocks * BLOCK_SIZE
-        size = (shape.layers, 2, slots, shape.heads, shape.head_size)
-        return torch.empty(size, dtype=self._dtype, device=self._device)
+    def make_cache(self, shape: CacheShape, blocks: int) -> KvCache:
+        return KvCache.empty(shape, blocks, self._dtype, self._device)
 
     def make_states(self, shapes: Sequence[StateShape], slots: int) -> list[Tensor]:
         return state_views(torch.empty(slots, slot_bytes(shapes) // 4, device=self._device), shapes)
 
     def compile(
         self,
-        forward: Forward[Matrix, Tensor],
+        forward: Forward[Matrix, KvCache],
         all_reduce: AllReduce | None = None,
         step_tokens: int | None = 0,
     ) -> CompiledForward:

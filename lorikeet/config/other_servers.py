@@ -33,8 +33,6 @@ class Foreign:
 UNNEEDED, MISSING, REFUSED = Verdict
 
 FOREIGN = (
-    Foreign("--kv-cache-dtype", UNNEEDED, "the KV cache has the model's --dtype", only="auto"),
-    Foreign("--kv-cache-dtype", REFUSED, "the KV cache has the model's --dtype; leave it out"),
     Foreign(
         "--source --adapter-source --default-adapter-source --preloaded-adapter-source",
         REFUSED,

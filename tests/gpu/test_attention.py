@@ -7,6 +7,7 @@ from lorikeet_kernels.gpu.kernels import attention
 from tests.kernels.test_attention import (  # noqa: F401
     test_a_head_of_512,
     test_a_layer_that_shares_a_cache_reads_it_and_writes_nothing,
+    test_a_quantized_cache_spreads_the_outliers_of_keys,
     test_blocks_behind_the_window_may_pass_to_a_poisoned_sequence,
     test_capped_scores,
     test_only_layers_with_a_window_use_the_window_s_block_table,
@@ -44,15 +45,21 @@ def test_a_sink_counts_once_among_the_splits(native, reference):
     case.check(native, reference)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16], scope="module")
+def test_a_quantized_cache(native, reference):
+    Case([[18, 1], [1, 0]], size=96, pairs=32, quantized=True, shared=True).check(native, reference)
+
+
 def test_scores_too_large_for_a_plain_exponential(native, reference):
     Case([[257], [1]], size=16, kv_heads=1, group=1, sharpness=40).check(native, reference)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_nan_in_a_reused_block_or_in_a_neighbour_changes_no_bit(native):
-    case = Case([[20, 1], [1, 7]], size=22, kv_heads=1, group=1)
+@pytest.mark.parametrize("quantized", [False, True])
+def test_nan_in_a_reused_block_or_in_a_neighbour_changes_no_bit(native, quantized):
+    case = Case([[20, 1], [1, 7]], size=22, kv_heads=1, group=1, quantized=quantized)
     clean, cache, first = case.run(native), case.make_cache(native), case.lengths[0]
-    cache.fill_(torch.nan)
+    (cache.scales if quantized else cache.heads).fill_(torch.nan)
     assert_same_bits(case.run(native, cache), clean)
     case.k[3] = torch.nan
     poisoned = case.run(native)

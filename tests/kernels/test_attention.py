@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.attention_cases import Case
-from tests.support.kernel_rig import assert_same_bits, chunk
+from tests.support.kernel_rig import Rig, assert_same_bits, chunk
 
 MIXED = [[70, 1, 16, 0], [1, 1, 1, 0], [1, 33, 1, 5], [60, 1, 0, 1], [1, 1, 1, 1]]
 
@@ -89,9 +89,9 @@ def test_any_shapes(native, reference, steps, size, group, window):
 
 
 @pytest.mark.parametrize("leftover", [torch.nan, torch.inf, 1e30])
-@pytest.mark.parametrize("window", [None, 5])
-def test_what_a_reused_block_held_changes_no_bit(native, leftover, window):
-    case = Case(MIXED, size=22, window=window)
+@pytest.mark.parametrize(("window", "quantized"), [(None, False), (5, False), (5, True)])
+def test_what_a_reused_block_held_changes_no_bit(native, leftover, window, quantized):
+    case = Case(MIXED, size=22, window=window, quantized=quantized)
     cache = case.make_cache(native)
     case.fill(native, cache, leftover)
     assert_same_bits(case.run(native, cache), case.run(native))
@@ -118,8 +118,9 @@ def test_only_layers_with_a_window_use_the_window_s_block_table(native):
         assert_same_bits(step([chunk([18], 18)._replace(**tables)]), case.run(native)[18:])
 
 
-def test_a_poisoned_sequence_spoils_no_other(native):
-    case = Case(MIXED, size=22)
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_poisoned_sequence_spoils_no_other(native, quantized):
+    case = Case(MIXED, size=22, quantized=quantized)
     clean, first = case.run(native), case.lengths[0]
     case.k[3] = case.v[40] = torch.nan
     poisoned = case.run(native)
@@ -127,9 +128,43 @@ def test_a_poisoned_sequence_spoils_no_other(native):
     assert_same_bits(poisoned[first:], clean[first:])
 
 
-def test_a_sequence_can_step_back_and_write_again(native):
-    case = Case([[40]])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_sequence_can_step_back_and_write_again(native, quantized):
+    case = Case([[40]], quantized=quantized)
+    case.k[:15] *= 9  # the rejected tokens would have set any scale that a block shared
     step = case.compile(native, case.make_cache(native), case.q, case.k, case.v)
     (blocks,) = case.blocks
     step([chunk([*range(21), *range(15)], 0, blocks)])
     assert_same_bits(step([chunk(range(21, 40), 21, blocks)]), case.run(native)[21:])
+
+
+def test_several_splits(native, reference):
+    case = Case([[1030], [1], [3]], size=16, kv_heads=1, sinks=True, sharpness=4)
+    case.sink_logits += 9  # to weigh about as much as all the keys
+    case.check(native, reference)
+
+
+@pytest.mark.parametrize(("window", "quantized"), [(None, False), (530, False), (None, True)])
+def test_threads_that_split_the_keys_give_the_bits_of_one_prefill(variant, dtype, window, quantized):
+    case = Case(
+        [[1100]], size=16, kv_heads=1, group=3, window=window, sharpness=6, sinks=True, quantized=quantized
+    )
+    whole = case.run(Rig.native(variant, dtype, threads=1))
+    case.steps = [[511], [1], [1], [490], [16], [7], [1], [60], [1], [12]]
+    assert_same_bits(case.run(Rig.native(variant, dtype, threads=3)), whole)
+
+
+@pytest.mark.parametrize(("size", "pairs"), [(22, 11), (80, 16), (96, 48), (128, 64)])
+def test_a_quantized_cache(native, reference, size, pairs):
+    Case([[37, 1], [1, 3]], size=size, pairs=pairs, window=20, quantized=True, shared=True).check(
+        native, reference
+    )
+
+
+def test_a_quantized_cache_spreads_the_outliers_of_keys(native, reference):
+    case = Case([[40], [1]], size=128, pairs=1, kv_heads=1)
+    case.k[:, 5], case.q[:, 5::128] = 100, 0
+    exact = case.run(reference)
+    case.quantized = True
+    # Unrotated, the keys' steps would be 100 / 127, and this error about 0.2.
+    assert 1e-3 < (case.run(native) - exact).norm() / exact.norm() < 0.04

@@ -32,11 +32,16 @@ def test_adapter_bytes_is_what_packing_takes(dtype, reference, rank):
     assert sum(held) == reference.backend.adapter_bytes(shapes)
 
 
-@pytest.mark.parametrize("shape", [CacheShape(1, 1, 6), CacheShape(3, 2, 64), CacheShape(2, 5, 81)])
+@pytest.mark.parametrize(
+    "shape", [CacheShape(1, 1, 6), CacheShape(3, 2, 64), CacheShape(2, 5, 81), CacheShape(2, 3, 40, True)]
+)
 def test_block_bytes_is_what_a_cache_takes(dtype, reference, shape):
     backend = CpuBackend(dtype, 1)
     assert backend.make_cache(shape, 7).bytes == 7 * backend.block_bytes(shape)
-    assert reference.backend.make_cache(shape, 7).nbytes == 7 * reference.backend.block_bytes(shape)
+    cache = reference.backend.make_cache(shape, 7)
+    assert cache.heads.nbytes + (
+        cache.scales.nbytes if shape.quantized else 0
+    ) == 7 * reference.backend.block_bytes(shape)
 
 
 def embedding(backend, packed):

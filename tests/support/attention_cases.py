@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from lorikeet_kernels.interface import Attention, CacheShape
-from lorikeet_kernels.reference import BLOCK_SIZE
+from lorikeet_kernels.kv_cache import BLOCK_SIZE
 from tests.support.kernel_rig import assert_within, chunk
+
+_CODE_STEP = 4 / 127  # of a standard normal head, whose largest number is seldom above 4
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Case:
     sharpness: float = 1.0  # the standard deviation of the scores
     cap: float | None = None
     sinks: bool = False
+    quantized: bool = False
     shared: bool = False  # whether the result is that of a second op, which only reads the cache
 
     def __post_init__(self):
@@ -40,7 +43,8 @@ class Case:
         self.blocks = [ids.tolist() for ids in torch.randperm(sum(needs)).split(needs)]
 
     def make_cache(self, rig):
-        return rig.backend.make_cache(CacheShape(2, self.kv_heads, self.size), sum(map(len, self.blocks)))
+        shape = CacheShape(2, self.kv_heads, self.size, self.quantized)
+        return rig.backend.make_cache(shape, sum(map(len, self.blocks)))
 
     def compile(self, rig, cache, *inputs):
         sinks = rig.backend.pack_vector(self.sink_logits) if self.sinks else None
@@ -75,4 +79,6 @@ class Case:
         # weight errs by its own rounding and by its score's, which grows with the scores.
         size = expected.square().mean(dim=1, keepdim=True).sqrt()
         relative = native.tolerance(self.size + max(self.lengths)) * math.hypot(1, self.sharpness)
+        if self.quantized:  # A number on the edge between two codes may get either.
+            relative += _CODE_STEP * math.hypot(1, self.sharpness)
         assert_within(self.run(native), expected, relative * size + native.output_rounding * expected.abs())

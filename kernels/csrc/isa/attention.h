@@ -1,54 +1,74 @@
 // Paged flash attention. Prefill and decode are the same code, and both read the rounded cache.
 //
-// Key tiles start at absolute multiples of kKeyTile, and a key that a row may not see weighs exactly 0.
-// So a row's result is the same bits whichever rows share its task.
+// Key tiles and splits start at absolute positions, and a key that a row may not see weighs exactly 0. Each
+// split has a softmax of its own, and the splits are joined in order. So a row's result is the same bits
+// whichever rows share its task, and whether one thread takes its splits or many do.
 #pragma once
 
-#include "../ops.h"
 #include "../thread_pool.h"
-#include "tile.h"
+#include "kv_pages.h"
+#include "softmax.h"
 
 namespace lorikeet::LORIKEET_ISA {
 
-template <class Weight>
+template <class Stored, class Weight>
 class Attention {
  public:
   explicit Attention(const AttentionArgs& args)
       : args_(args),
         cache_(args.cache),
+        pages_(cache_),
         size_(cache_.head_size),
         width_(padded(size_)),
         group_(args.q.width / (cache_.heads * size_)) {}
 
   void run(ThreadPool& pool) const {
-    int heads = cache_.heads;
-    pool.for_each(args_.writes.size * heads, [&](int task, int thread) {
-      write(args_.writes[task / heads], task % heads, scratch(thread));
+    size_t each = attention_scratch_bytes(size_, args_.most_rows);
+    auto memory = [&](int thread) { return reinterpret_cast<float*>(args_.scratch + thread * each); };
+    float* partials = memory(pool.size());
+    pool.for_each(args_.writes.size, [&](int index, int thread) {
+      const AttentionTask& task = args_.writes[index];
+      write(task, task.first, task.count, memory(thread));
     });
-    pool.for_each(args_.queries.size * heads, [&](int task, int thread) { attend(task, scratch(thread)); });
+    pool.for_each(args_.queries.size,
+                  [&](int index, int thread) { attend(index, memory(thread), partials); });
+    pool.for_each(args_.joins.size, [&](int index, int) { join(args_.joins[index], partials); });
   }
 
  private:
-  static constexpr int kTileBlocks = kKeyTile / kBlockTokens;
+  using Pages = KvPages<Stored, Weight>;
+  using Tile = typename Pages::Tile;
+  static constexpr int kTileBlocks = Pages::kTileBlocks, kTileKeys = kTileBlocks * kBlockTokens;
+  static constexpr int kRowsAtOnce = kOnAmx<Weight> ? 32 : 48;  // their scores stay in the first cache
+  static constexpr float kLog2E = 1.44269504f;
 
-  // The keys that a task reads.
-  struct Reach {
-    const int32_t* blocks;
-    int head, first_block, end_block;
+  // One of a task's rows: a query head of a token.
+  struct Query {
+    int token, head;
   };
 
-  // The online softmax of one row.
-  struct Softmax {
-    Floats total;  // lane by lane
-    float max;
-    int first_key, last_key;
-  };
-
-  float* scratch(int thread) const {
-    return reinterpret_cast<float*>(args_.scratch + thread * attention_scratch_bytes(size_));
+  Query query_of(const AttentionTask& task, int row) const {
+    return {(task.first + row) / group_, task.head * group_ + (task.first + row) % group_};
   }
 
-  int first_key(int position) const { return args_.window ? greater(0, position - args_.window + 1) : 0; }
+  // Calls visit(row, query) for `count` rows from `first` on, with no division for each.
+  template <class Visit>
+  LORIKEET_INLINE void for_each_query(const AttentionTask& task, int first, int count,
+                                      const Visit& visit) const {
+    Query query = query_of(task, first);
+    for (int row = first, end = (task.head + 1) * group_; row < first + count; row++) {
+      visit(row, query);
+      if (++query.head == end) query = {query.token + 1, end - group_};
+    }
+  }
+
+  float* head_in(const Rows& rows, const AttentionTask& task, int token, int head) const {
+    return rows[task.sequence->first_row + token] + head * size_;
+  }
+
+  Softmax softmax_at(float* states, int row) const {
+    return {states + size_t(row) * softmax_floats(size_), width_};
+  }
 
   void copy_head(const float* __restrict head, float* __restrict out) const {
     int size = size_, i = 0;
@@ -69,172 +89,192 @@ class Attention {
     const float *cos = args_.angles[row], *sin = cos + pairs;
     for (int i = 0; i < pairs; i++) out[i] = head[i] * cos[i] - head[pairs + i] * sin[i];
     for (int i = 0; i < pairs; i++) out[pairs + i] = head[pairs + i] * cos[i] + head[i] * sin[i];
+    pages_.spread_outliers(out);
   }
 
-  void write(const WorkItem& piece, int head, float* values) const {
-    const Sequence& sequence = *piece.sequence;
-    int position = sequence.position + piece.first;
-    char* page = cache_.page(sequence.blocks[position / kBlockTokens], head);
-    // Unwritten slots are multiplied by 0, which would not cancel a NaN left by the block's last user.
-    if (position % kBlockTokens == 0) __builtin_memset(page, 0, cache_.page_bytes());
-    Weight* keys = reinterpret_cast<Weight*>(page);
-    Weight* page_values = reinterpret_cast<Weight*>(page + cache_.keys_bytes());
-    Weight* rounded = reinterpret_cast<Weight*>(values + width_);
-    auto round = [&] {
-      for (int i = 0; i < width_; i += kLanes) store_rounded(rounded + i, load(values + i));
-    };
-    constexpr int kPerWord = 4 / sizeof(Weight);
-    for (int token = 0; token < piece.count; token++) {
-      prefetch_head(args_.k[sequence.first_row + piece.first + token] + head * size_);
-      prefetch_head(args_.v[sequence.first_row + piece.first + token] + head * size_);
+  void write(const AttentionTask& task, int first, int count, float* memory) const {
+    const Sequence& sequence = *task.sequence;
+    float *key = memory, *value = key + width_;
+    for (int token = first; token < first + count; token++) {
+      prefetch_head(head_in(args_.k, task, token, task.head));
+      prefetch_head(head_in(args_.v, task, token, task.head));
     }
-    for (int token = 0; token < piece.count; token++) {
-      int row = sequence.first_row + piece.first + token, slot = (position + token) % kBlockTokens;
-      rotate_head(args_.k[row] + head * size_, row, values);
-      round();
-      for (int i = 0; i < width_; i += kPerWord)
-        store(keys + strip_index<Weight>(i, slot), load<uint32_t>(rounded + i));
-      copy_head(args_.v[row] + head * size_, values);
-      round();
-      for (int first = 0; first < width_; first += kStrip) {
-        for (int i = 0; i < kStrip; i++)
-          page_values[first * kStrip + strip_index<Weight>(slot, i)] = rounded[first + i];
-      }
+    for (int token = first; token < first + count; token++) {
+      int position = sequence.position + token;
+      rotate_head(head_in(args_.k, task, token, task.head), sequence.first_row + token, key);
+      copy_head(head_in(args_.v, task, token, task.head), value);
+      pages_.write(page_of(task, position / kBlockTokens), position % kBlockTokens, key, value,
+                   value + width_);
     }
   }
 
-  Reach reach_of(int task) const {
-    const WorkItem& piece = args_.queries[task / cache_.heads];
-    int first = piece.sequence->position + piece.first / group_;
-    int last = piece.sequence->position + (piece.first + piece.count - 1) / group_;
-    return {piece.sequence->blocks, task % cache_.heads, first_key(first) / kBlockTokens,
-            last / kBlockTokens + 1};
+  static int first_block(const AttentionTask& task) { return task.first_key / kBlockTokens; }
+  static int end_block(const AttentionTask& task) { return ceil_div(task.end_key, kBlockTokens); }
+  char* page_of(const AttentionTask& task, int block) const {
+    return cache_.page(task.sequence->blocks[block], task.head);
   }
 
-  static int tile_end(const Reach& reach, int block) {
-    return lesser(reach.end_block, (block / kTileBlocks + 1) * kTileBlocks);
+  // Keeps the prefetches one tile ahead of the blocks from `first` to `end`, and on into the next task.
+  void look_ahead(Prefetcher& prefetcher, int index, int first, int end) const {
+    const AttentionTask& task = args_.queries[index];
+    int last = end_block(task), from = lesser(first + kTileBlocks, last), to = end + kTileBlocks;
+    prefetcher.clear();
+    for (int block = from; block < lesser(to, last); block++)
+      prefetcher.add(page_of(task, block), cache_.page_bytes());
+    if (index + 1 == args_.queries.size) return;
+    const AttentionTask& next = args_.queries[index + 1];
+    int done = first == first_block(task) ? 0 : greater(0, first + kTileBlocks - last);
+    for (int block = first_block(next) + done; block < lesser(first_block(next) + to - last, end_block(next));
+         block++)
+      prefetcher.add(page_of(next, block), cache_.page_bytes());
   }
 
-  void prefetch(Prefetcher& prefetcher, const Reach& reach, int first_block) const {
-    for (int block = first_block; block < tile_end(reach, first_block); block++) {
-      prefetcher.add(cache_.page(reach.blocks[block], reach.head), cache_.page_bytes());
-    }
-  }
-
-  // scores = queries times the keys of `count` blocks.
-  void score(Staged<Weight> queries, int rows, const size_t* pages, int count, float* scores,
+  // scores = queries times the keys of the tile's blocks from `first` to `end`.
+  void score(StagedRows<Weight> queries, int rows, const Tile& tile, int first, int end, float* scores,
              Prefetcher& prefetcher) const {
-    int chunks = width_ / kStrip;
-    for (int block = 0; block < count; block += kPanelStrips) {
+    int chunks = pages_.key_chunks();
+    for (int block = first; block < end; block += kPanelStrips) {
       for (int chunk = 0; chunk < chunks; chunk += kPanelChunks) {
-        Panel panel = contiguous_panel<Weight>(count - block, chunk, chunks);
-        for (int s = 0; s < panel.strips; s++) {
-          panel.strip[s] = cache_.data + pages[block + s] + chunk * kChunkBytes<Weight>;
-        }
-        multiply(queries.from(0, chunk), rows, panel, {scores + block * kStrip, kKeyTile, chunk > 0},
-                 prefetcher);
+        Panel panel = contiguous_panel<Weight>(end - block, chunk, chunks);
+        for (int s = 0; s < panel.strips; s++)
+          panel.strip[s] = tile.keys[block + s] + chunk * kChunkBytes<Weight>;
+        multiply(queries.from(0, chunk), rows, panel,
+                 {scores + (block - first) * kStrip, kTileKeys, chunk > 0}, prefetcher);
       }
     }
   }
 
-  // Turns one row's scores into weights, and rescales what the row has summed so far.
-  void weigh(Softmax& softmax, const float* scores, int first_key, int keys, Staged<Weight> weights,
-             float* sums) const {
-    Floats visible[kKeyTile / kLanes], max = splat(softmax.max);
-    for (int i = 0; i < keys; i += kLanes) {
-      Ints key = lane_numbers() + (first_key + i);
-      Floats score = args_.cap ? capped(load(scores + i), args_.cap) : load(scores + i);
-      Floats seen = key <= softmax.last_key ? score : splat(-kInfinity);
-      visible[i / kLanes] = key >= softmax.first_key ? seen : splat(-kInfinity);
-      max = maximum(visible[i / kLanes], max);
-    }
-    float new_max = max_of(max);
-    if (new_max != softmax.max) {
-      Floats factor = exp(splat(softmax.max - new_max));
-      softmax.total *= factor;
-      for (int i = 0; i < width_; i += kLanes) store(sums + i, load(sums + i) * factor);
-      softmax.max = new_max;
-    }
-    for (int i = 0; i < keys; i += kLanes) {
-      Floats weight = exp(visible[i / kLanes] - new_max);
-      softmax.total += weight;
-      weights.put(0, i, weight);
-    }
+  // Caps one row's scores, and hides the keys that its token may not see.
+  LORIKEET_INLINE void mask(float* scores, int first_key, int keys, int position) const {
+    int first_seen = first_visible(position, args_.window);
+    float cap = args_.cap * kLog2E;
+    for (int i = 0; cap && i < keys; i += kLanes) store(scores + i, capped(load(scores + i), cap));
+    for (int i = 0; i < keys && first_key + i < first_seen; i += kLanes)
+      store(scores + i, lane_numbers() >= first_seen - first_key - i ? load(scores + i) : splat(-kInfinity));
+    for (int i = keys - kLanes; i >= 0 && first_key + i + kLanes - 1 > position; i -= kLanes)
+      store(scores + i, lane_numbers() <= position - first_key - i ? load(scores + i) : splat(-kInfinity));
   }
 
-  // sums += weights times the values of `count` blocks.
-  void gather(Staged<Weight> weights, int rows, const size_t* pages, int count, float* sums,
+  // sums += weights times the values of the tile's blocks from `first` to `end`.
+  void gather(StagedRows<Weight> weights, int rows, const Tile& tile, int first, int end, float* sums,
               Prefetcher& prefetcher) const {
     int strips = width_ / kStrip;
     for (int strip = 0; strip < strips; strip += kPanelStrips) {
-      Panel panel{{}, lesser(kPanelStrips, strips - strip), pages, count};
-      for (int s = 0; s < panel.strips; s++) {
-        panel.strip[s] = cache_.data + cache_.keys_bytes() + (strip + s) * kChunkBytes<Weight>;
-      }
-      multiply(weights, rows, panel, {sums + strip * kStrip, width_, true}, prefetcher);
+      Panel panel{{}, lesser(kPanelStrips, strips - strip), tile.offsets + first, end - first};
+      for (int s = 0; s < panel.strips; s++) panel.strip[s] = tile.values + (strip + s) * tile.strip_stride;
+      multiply(weights, rows, panel, {sums + strip * kStrip, softmax_floats(size_), true}, prefetcher);
     }
   }
 
-  void attend(int task, float* memory) const {
-    const WorkItem& piece = args_.queries[task / cache_.heads];
-    const Sequence& sequence = *piece.sequence;
-    Reach reach = reach_of(task);
-    int rows = piece.count;
-    auto token_of = [&](int row) { return (piece.first + row) / group_; };
-    auto column_of = [&](int row) { return (reach.head * group_ + (piece.first + row) % group_) * size_; };
+  static int rounded_down(int block) { return block / Pages::kBlocksAtOnce * Pages::kBlocksAtOnce; }
+  static int rounded_up(int block) { return rounded_down(block + Pages::kBlocksAtOnce - 1); }
 
-    float *head = memory, *sums = head + width_;
-    Staged<Weight> queries{reinterpret_cast<Input<Weight>*>(sums + rows * width_), size_t(rows) * kStrip};
-    Softmax softmax[kQueryRows];
-    for (int row = 0; row < rows; row++)
-      prefetch_head(args_.q[sequence.first_row + token_of(row)] + column_of(row));
-    __builtin_memset(sums, 0, rows * width_ * sizeof(float));
-    for (int row = 0; row < rows; row++) {
-      int source = sequence.first_row + token_of(row), position = sequence.position + token_of(row);
-      rotate_head(args_.q[source] + column_of(row), source, head);
-      for (int i = 0; i < width_; i += kLanes) queries.put(row, i, load(head + i) * args_.scale);
-      prefetch_head<1>(args_.out[source] + column_of(row));
-      // The start is finite, so that a tile of hidden keys weighs exp(-inf) and not exp(-inf + inf).
-      softmax[row] = {Floats{}, -__FLT_MAX__, first_key(position), position};
-      if (!args_.sinks) continue;
-      softmax[row].max = __builtin_fmaxf(args_.sinks[column_of(row) / size_], -__FLT_MAX__);
-      softmax[row].total[0] = 1;
+  // Adds the tile that starts at the block `base` to the states of the task's rows.
+  void attend_to_tile(const AttentionTask& task, StagedRows<Weight> queries, const Tile& tile, int base,
+                      float* states, Prefetcher& prefetcher) const {
+    alignas(kLine) float scores[kRowsAtOnce][kTileKeys];
+    alignas(kLine) Input<Weight> weight_memory[kRowsAtOnce * kTileKeys];
+    int position = task.sequence->position;
+    for (int top = 0; top < task.count; top += kRowsAtOnce) {
+      int rows = lesser(kRowsAtOnce, task.count - top);
+      int earliest = position + query_of(task, top).token,
+          latest = position + query_of(task, top + rows - 1).token;
+      int first = rounded_down(greater(0, first_visible(earliest, args_.window) / kBlockTokens - base));
+      int end = rounded_up(lesser(kTileBlocks, greater(0, latest / kBlockTokens + 1 - base)));
+      if (first >= end) continue;
+      int first_key = (base + first) * kBlockTokens, keys = (end - first) * kBlockTokens;
+      StagedRows<Weight> weights{weight_memory, size_t(rows) * kStrip};
+      score(queries.from(top), rows, tile, first, end, scores[0], prefetcher);
+      if (args_.cap || first_key < first_visible(latest, args_.window) || first_key + keys - 1 > earliest) {
+        for_each_query(task, top, rows, [&](int row, Query query) LORIKEET_LAMBDA {
+          mask(scores[row - top], first_key, keys, position + query.token);
+        });
+      }
+      Softmax first_row = softmax_at(states, top);
+      keys == kTileKeys ? weigh(first_row, rows, scores, kTileKeys, weights)
+                        : weigh(first_row, rows, scores, keys, weights);
+      gather(weights, rows, tile, first, end, states + top * softmax_floats(size_), prefetcher);
     }
+  }
 
-    alignas(kLine) float scores[kQueryRows][kKeyTile];
-    alignas(kLine) Input<Weight> weight_memory[kQueryRows * kKeyTile];
-    Staged<Weight> weights{weight_memory, size_t(rows) * kStrip};
+  static LORIKEET_INLINE void weigh(Softmax softmax, int rows, const float (*scores)[kTileKeys], int keys,
+                                    StagedRows<Weight> weights) {
+    for (int row = 0; row < rows; row++, softmax = softmax.next())
+      softmax.weigh(scores[row], keys, weights.from(row));
+  }
+
+  void stage_queries(const AttentionTask& task, StagedRows<Weight> queries, float* head) const {
+    for_each_query(task, 0, task.count,
+                   [&](int, Query query) { prefetch_head(head_in(args_.q, task, query.token, query.head)); });
+    for_each_query(task, 0, task.count, [&](int row, Query query) {
+      rotate_head(head_in(args_.q, task, query.token, query.head), task.sequence->first_row + query.token,
+                  head);
+      for (int i = 0; i < pages_.key_chunks() * kStrip; i += kLanes)
+        queries.put(row, i, i < width_ ? load(head + i) * (args_.scale * kLog2E) : Floats{});
+      if (task.partial_row < 0) prefetch_head<1>(head_in(args_.out, task, query.token, query.head));
+    });
+  }
+
+  // The thread's memory holds what attention_scratch_bytes lists, in that order.
+  void attend(int index, float* memory, float* partials) const {
+    const AttentionTask& task = args_.queries[index];
+    int rows = task.count, stride = softmax_floats(size_);
+    float *own = memory + 3 * stride, *later = own + rows * stride, *staged = later + rows * stride;
+    float* states = task.partial_row < 0 ? own : partials + size_t(task.partial_row) * stride;
+    char* copies = reinterpret_cast<char*>(staged + rows * stride);
+    StagedRows<Weight> queries{reinterpret_cast<Input<Weight>*>(staged), size_t(rows) * kStrip};
+    stage_queries(task, queries, memory);
+
+    constexpr int kSplitBlocks = kSplitKeys / kBlockTokens;
+    int first = first_block(task), end = end_block(task);
+    bool must_write = task.writes;
     Prefetcher prefetcher;
-    for (int block = reach.first_block, end; block < reach.end_block; block = end) {
-      end = tile_end(reach, block);
-      size_t pages[kTileBlocks];
-      for (int b = block; b < end; b++)
-        pages[b - block] = cache_.page(reach.blocks[b], reach.head) - cache_.data;
-      prefetcher.clear();
-      if (end < reach.end_block) {
-        prefetch(prefetcher, reach, end);
-      } else if (task + 1 < args_.queries.size * cache_.heads) {
-        Reach next = reach_of(task + 1);
-        prefetch(prefetcher, next, next.first_block);
+    for (int split = first / kSplitBlocks * kSplitBlocks; split < end; split += kSplitBlocks) {
+      float* current = split <= first ? states : later;
+      for (int row = 0; row < rows; row++) softmax_at(current, row).clear();
+      for (int base = greater(split, first / kTileBlocks * kTileBlocks);
+           base < lesser(end, split + kSplitBlocks); base += kTileBlocks) {
+        int from = greater(first, base), to = lesser(end, base + kTileBlocks);
+        if (must_write && to * kBlockTokens > task.sequence->position) {
+          write(task, 0, task.sequence->rows, memory);
+          must_write = false;
+        }
+        look_ahead(prefetcher, index, from, to);
+        if constexpr (Pages::kCopies) {
+          size_t bytes = 2 * (to - from) * width_ * kBlockTokens * sizeof(Weight);
+          prefetcher.spread_over(bytes * (1 + ceil_div(rows, kRowsAtOnce)));
+        }
+        Tile tile;
+        for (int block = rounded_down(from); block < rounded_up(to); block++)
+          pages_.place(tile, block - base, block >= from && block < to ? page_of(task, block) : nullptr,
+                       copies, prefetcher);
+        attend_to_tile(task, queries, tile, base, current, prefetcher);
       }
-      score(queries, rows, pages, end - block, scores[0], prefetcher);
-      for (int row = 0; row < rows; row++) {
-        weigh(softmax[row], scores[row], block * kBlockTokens, (end - block) * kBlockTokens,
-              weights.from(row), sums + row * width_);
-      }
-      gather(weights, rows, pages, end - block, sums, prefetcher);
+      for (int row = 0; current != states && row < rows; row++)
+        softmax_at(states, row).join(softmax_at(later, row));
     }
+    if (task.partial_row < 0) finish(task, states);
+  }
 
-    for (int row = 0; row < rows; row++) {
-      float* __restrict out = args_.out[sequence.first_row + token_of(row)] + column_of(row);
-      float scale = 1 / sum_of(softmax[row].total);
-      const float* sum = sums + row * width_;
-      for (int i = 0, size = size_; i < size; i++) out[i] = sum[i] * scale;
+  void join(const AttentionTask& task, float* partials) const {
+    float* states = partials + size_t(task.partial_row) * softmax_floats(size_);
+    for (int split = 1; split < ceil_div(task.end_key, kSplitKeys) - task.first_key / kSplitKeys; split++) {
+      for (int row = 0; row < task.count; row++)
+        softmax_at(states, row).join(softmax_at(states, split * task.count + row));
     }
+    finish(task, states);
+  }
+
+  void finish(const AttentionTask& task, float* states) const {
+    for_each_query(task, 0, task.count, [&](int row, Query query) {
+      if (args_.sinks) softmax_at(states, row).add_sink(args_.sinks[query.head] * kLog2E);
+      softmax_at(states, row).finish(head_in(args_.out, task, query.token, query.head), size_);
+    });
   }
 
   const AttentionArgs& args_;
   const KvLayer& cache_;
+  Pages pages_;
   int size_, width_, group_;  // a head's size, the same padded, and the query heads to a KV head
 };
 

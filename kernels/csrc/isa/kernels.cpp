@@ -39,8 +39,10 @@ void multiply(ThreadPool& pool, const Rows& x, const Rows& gate, Activation acti
 }
 
 void attention(ThreadPool& pool, const AttentionArgs& args) {
-  if (args.cache.dtype == Dtype::float32) return Attention<float>(args).run(pool);
-  Attention<Bf16>(args).run(pool);
+  bool wide = args.cache.dtype == Dtype::float32;
+  if (!args.cache.quantized)
+    return wide ? Attention<float, float>(args).run(pool) : Attention<Bf16, Bf16>(args).run(pool);
+  wide ? Attention<int8_t, float>(args).run(pool) : Attention<int8_t, Input<Bf16>>(args).run(pool);
 }
 
 void delta_rule(ThreadPool& pool, const DeltaRuleArgs& args) { DeltaRule(args).run(pool); }

@@ -11,12 +11,13 @@ namespace lorikeet::LORIKEET_ISA {
 
 // Multiplies by Sylvester's Hadamard matrix, made orthonormal. It spreads an outlier over its neighbours,
 // which would otherwise be left with few levels.
+template <int kSize = kRotation>
 LORIKEET_INLINE void rotate(float* values) {
-  constexpr int kVectors = kRotation / kLanes;
+  constexpr int kVectors = kSize / kLanes;
   Floats vectors[kVectors];
 #pragma GCC unroll 16
   for (int v = 0; v < kVectors; v++) {
-    vectors[v] = load(values + v * kLanes) * 0.125f;
+    vectors[v] = load(values + v * kLanes) * (1 / __builtin_sqrtf(kSize));
 #pragma GCC unroll 4
     for (int distance = 1; distance < kLanes; distance *= 2) {
       Floats signs = (lane_numbers() & distance) != 0 ? splat(-1) : splat(1);

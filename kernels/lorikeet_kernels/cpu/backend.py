@@ -25,6 +25,7 @@ from lorikeet_kernels.interface import (
     slot_bytes,
     state_views,
 )
+from lorikeet_kernels.kv_cache import block_bytes
 from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Quantized
 
@@ -135,11 +136,12 @@ class CpuBackend(HostBackend[_native.Matrix]):
         return adapter
 
     def block_bytes(self, shape: CacheShape) -> int:
-        elements = 2 * shape.layers * shape.heads * _padded(shape.head_size) * self.block_size
-        return elements * self._dtype.itemsize
+        return block_bytes(replace(shape, head_size=_padded(shape.head_size)), self._dtype)
 
     def make_cache(self, shape: CacheShape, blocks: int) -> _native.KvCache:
-        return _native.KvCache(self._native_dtype, blocks, shape.layers, shape.heads, shape.head_size)
+        return _native.KvCache(
+            self._native_dtype, blocks, shape.layers, shape.heads, shape.head_size, shape.quantized
+        )
 
     def make_states(self, shapes: Sequence[StateShape], slots: int) -> list[Tensor]:
         return state_views(torch.from_numpy(_native.zeros(slots, slot_bytes(shapes) // 4)), shapes)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.gpu.adapters import AdapterPacker, PackedAdapter
-from lorikeet_kernels.gpu.batch import BLOCK_SIZE, BatchMetadata
+from lorikeet_kernels.gpu.batch import BatchMetadata
 from lorikeet_kernels.gpu.device import Device
 from lorikeet_kernels.gpu.flash import FlashAttention
 from lorikeet_kernels.gpu.graphs import GpuForward, graph_buckets
@@ -31,6 +31,7 @@ from lorikeet_kernels.interface import (
     slot_bytes,
     state_views,
 )
+from lorikeet_kernels.kv_cache import BLOCK_SIZE, KvCache, block_bytes
 from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Quantized
 
@@ -118,11 +119,11 @@ class GpuBackend:
             return replace(packed, pages=(), data=self._device.upload([*packed.pages, packed.data]))
 
     def block_bytes(self, shape: CacheShape) -> int:
-        return 2 * shape.layers * shape.heads * shape.head_size * BLOCK_SIZE * self._dtype.itemsize
+        return block_bytes(shape, self._dtype)
 
-    def make_cache(self, shape: CacheShape, blocks: int) -> Tensor:
+    def make_cache(self, shape: CacheShape, blocks: int) -> KvCache:
         with self._device.current():
-            return self._empty(shape.layers, 2, blocks * BLOCK_SIZE, shape.heads, shape.head_size)
+            return KvCache.empty(shape, blocks, self._dtype, self._device.torch_device)
 
     def make_states(self, shapes: Sequence[StateShape], slots: int) -> list[Tensor]:
         with self._device.current():
@@ -131,7 +132,7 @@ class GpuBackend:
 
     def compile(
         self,
-        forward: Forward[Matrix, Tensor],
+        forward: Forward[Matrix, KvCache],
         all_reduce: AllReduce | None = None,
         step_tokens: int | None = 0,
     ) -> CompiledForward:

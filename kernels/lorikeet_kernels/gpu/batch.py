@@ -17,8 +17,8 @@ from lorikeet_kernels.gpu.device import Device
 from lorikeet_kernels.gpu.persistent import BlockTables
 from lorikeet_kernels.gpu.segments import Capacity, SegmentBuilder, Segments
 from lorikeet_kernels.interface import Chunk
+from lorikeet_kernels.kv_cache import BLOCK_SIZE
 
-BLOCK_SIZE = 16
 QUERY_TILE_FIELDS, QUERY_TILE_TOKENS = 4, 64
 SEQUENCE_FIELDS = 5
 _INPUT, _OUTPUT = "input.", "output."  # prefixes for the names of the two sets of segment tables

@@ -30,8 +30,8 @@ class FlashAttention:
 
     def suits(self, q: Tensor, context: Context, batch: BatchMetadata) -> bool:
         size = q.shape[2]
-        has_kernel = size <= _LARGEST_HEAD and size % 8 == 0 and context.sinks is None
-        return has_kernel and batch.fresh_prefills is not None
+        is_plain = context.sinks is None and context.scales is None
+        return is_plain and size <= _LARGEST_HEAD and size % 8 == 0 and batch.fresh_prefills is not None
 
     def attend_prefill(self, q: Tensor, context: Context, batch: BatchMetadata) -> Tensor:
         """Attend within each chunk. Decode rows get wrong results, which the caller overwrites."""

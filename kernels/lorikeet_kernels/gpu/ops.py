@@ -12,6 +12,7 @@ from lorikeet_kernels.gpu.kernels import quantized, recurrent, routing, rowwise
 from lorikeet_kernels.gpu.kernels.attention import Context, attend_decode, attend_prefill
 from lorikeet_kernels.gpu.kernels.experts import project, tile_rows
 from lorikeet_kernels.gpu.kernels.lora import LoraKernels
+from lorikeet_kernels.gpu.kernels.quantized_cache import rotate_and_quantize
 from lorikeet_kernels.gpu.kernels.tiles import Tiles
 from lorikeet_kernels.gpu.segments import Segments
 from lorikeet_kernels.interface import (
@@ -26,6 +27,7 @@ from lorikeet_kernels.interface import (
     Projection,
     Rotary,
 )
+from lorikeet_kernels.kv_cache import KvCache
 from lorikeet_kernels.reference import angles_of
 
 
@@ -127,21 +129,14 @@ class GpuOps:
         return replace(residual, values=residual.settled(), pending=pending)
 
     def attend(
-        self, q: Rows, k: Rows | None, v: Rows | None, angles: Rows | None, attention: Attention[Tensor]
+        self, q: Rows, k: Rows | None, v: Rows | None, angles: Rows | None, attention: Attention[KvCache]
     ) -> Rows:
         batch = self._window_batch if attention.window else self._batch
-        keys, values = attention.cache[attention.layer]
-        queries = rowwise.rotate_and_cache(
-            q.values,
-            (k.values, v.values) if k and v else None,
-            angles.values if angles else None,
-            batch.slots,
-            keys,
-            values,
-        )
-        context = Context(
-            keys, values, batch.block_table, attention.scale, attention.window, attention.cap, attention.sinks
-        )
+        cache, layer = attention.cache, attention.layer
+        write = rowwise.rotate_and_cache if cache.scales is None else rotate_and_quantize
+        kv = (k.values, v.values) if k and v else None
+        queries = write(q.values, kv, angles.values if angles else None, batch.slots, cache, layer)
+        context = Context.of(attention, batch.block_table)
         if self._flash and self._flash.suits(queries, context, batch):
             out = self._flash.attend_prefill(queries, context, batch)
         else:

@@ -40,6 +40,12 @@ class ModelConfig:
         "Quantise the base model's weights while loading. LoRAX's and TGI's values work",
         "off",
     )
+    kv_cache_dtype: str = flag(
+        "auto",
+        values.KV_CACHE_DTYPE,
+        "int8 fits about twice as many tokens in the KV cache, and changes answers a little. "
+        "auto is --dtype. vLLM's and TGI's fp8 values mean int8",
+    )
     rope_scaling: str | None = flag(
         None,
         values.one_of("linear", "dynamic"),

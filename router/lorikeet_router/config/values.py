@@ -35,12 +35,13 @@ QUANTIZE_SUBSTITUTES = {
     **dict.fromkeys(("bitsandbytes", "eetq", "fp8"), "int8"),
     **dict.fromkeys(("bitsandbytes-nf4", "bitsandbytes-fp4", "hqq-4bit"), "int4"),
 }
+KV_CACHE_SUBSTITUTES = dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2", "fp8_inc"), "int8")
 # The shard checks that the checkpoint has the format.
 _QUANTIZED_FORMATS = ("gptq", "awq", "compressed-tensors", "mxfp4")
 _REFUSED_QUANTIZE = {
     "exl2": "EXL2 checkpoints can't be read; use a GPTQ or AWQ one, or the original with int4",
     "marlin": "checkpoints in Marlin's layout can't be read; use a GPTQ or AWQ one, which needs no flag",
-    "fp8-kv": "the KV cache has the model's --dtype; use int8 for the weights alone",
+    "fp8-kv": "the KV cache has its own flag; use --quantize int8 with --kv-cache-dtype int8",
     **dict.fromkeys(("hqq-3bit", "hqq-2bit"), "no weights have fewer than 4 bits; use int4"),
 }
 
@@ -73,6 +74,12 @@ def _quantize(text: str) -> str | None:
     if text not in ("", "int8", "int4", *_QUANTIZED_FORMATS, *QUANTIZE_SUBSTITUTES):
         raise ValueError(f"{text!r} is not one of int8, int4; a checkpoint that is quantised needs no flag")
     return text or None
+
+
+def _kv_cache_dtype(text: str) -> str:
+    if text not in ("auto", "int8", *KV_CACHE_SUBSTITUTES):
+        raise ValueError(f"{text!r} is not one of auto, int8; auto gives the KV cache the model's --dtype")
+    return text
 
 
 def _tokens(text: str) -> int:
@@ -179,6 +186,7 @@ SWITCH = _typed("", bool, "neither true nor false")
 BOOL = Kind("true|false", SWITCH.parse, nargs="?")
 DTYPE = one_of("float32", "bfloat16", "float16")
 QUANTIZE = Kind("int8|int4", _quantize)
+KV_CACHE_DTYPE = Kind("auto|int8", _kv_cache_dtype)
 DEVICE = one_of("auto", "cpu", "cuda")
 KERNELS = one_of("auto", "reference", "cpu", "gpu")
 COUNT = _whole(1, 2**31 - 1)

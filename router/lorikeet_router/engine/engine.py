@@ -63,6 +63,7 @@ class Engine:
             model_type=info.model_type,
             dtype=info.dtype,
             quantize=info.quantize,
+            kv_cache_dtype=info.kv_cache_dtype,
             device=info.device,
             kernels=info.kernels,
             vocab_size=info.vocab_size,

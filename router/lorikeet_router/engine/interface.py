@@ -149,6 +149,7 @@ class ModelInfo:
     block_count: int
     adapter_memory: int  # bytes
     quantize: str = ""  # as in "int4 from gptq"
+    kv_cache_dtype: str = ""
     self_test: SelfTestResult | None = None  # None if it was skipped
 
 

@@ -24,6 +24,7 @@ class Partition:
     rank: int = 0
     world_size: int = 1
     added_tokens: int = 0  # spare rows of the embedding and the head, for adapters that grow the vocabulary
+    int8_cache: bool = False
 
     def __post_init__(self) -> None:
         counts = {(each.heads, each.kv_heads) for each in self.spec.attentions}
@@ -92,7 +93,7 @@ class Partition:
             if layer.cache:
                 groups.setdefault(layer.cache, []).append(index)
         return [
-            (CacheShape(len(layers), len(self._heads(kv.heads)), kv.head_size), layers)
+            (CacheShape(len(layers), len(self._heads(kv.heads)), kv.head_size, self.int8_cache), layers)
             for kv, layers in groups.items()
         ]
 

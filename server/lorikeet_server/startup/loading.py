@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 def read_partition(settings: Settings) -> Partition:
     override = RopeOverride(settings.rope_scaling, settings.rope_factor) if settings.rope_scaling else None
     spec = read_spec(Path(settings.model_folder), override)
-    return Partition(spec, settings.rank, settings.shards, settings.added_tokens)
+    return Partition(spec, settings.rank, settings.shards, settings.added_tokens, settings.int8_cache)
 
 
 def load_model(settings: Settings) -> LoadedModel:
@@ -96,6 +96,7 @@ def model_info(
         model_type=spec.model_type,
         dtype=dtype,
         quantize=precision.describe(dtype),
+        kv_cache_dtype="int8" if partition.int8_cache else dtype,
         device=backend.device,
         kernels=backend.description + (f" on each of {ranks} shards" if ranks > 1 else ""),
         vocab_size=spec.vocab_size,

@@ -29,7 +29,7 @@ WORKING = """
     --preloaded-adapter-ids=org/a --preloaded-adapter-source=hub --lora-adapters=org/a,b=org/b@v2
     --max-best-of=3 --watermark-gamma=0.25 --watermark-delta=4 --embedding-dim=64
     --otlp-endpoint=localhost:4317 --otlp-service-name=s --prometheus-port=9000
-    --disable-grammar-support --speculate=2 --speculative-tokens=3 --quantize=gptq
+    --disable-grammar-support --speculate=2 --speculative-tokens=3 --quantize=gptq --kv-cache-dtype=int8
 """
 IGNORED = """
     --validation-workers=4 --max-waiting-tokens=20
@@ -44,7 +44,7 @@ IGNORED = """
     --enable-prefill-logprobs
 """
 REFUSED = """
-    --kv-cache-dtype=fp8_e5m2 --preloaded-adapter-source=pbase
+    --preloaded-adapter-source=pbase
     --source=pbase --adapter-source=pbase --default-adapter-source=pbase
 """
 
@@ -83,6 +83,17 @@ def test_ways_to_quantise_at_load_become_ours_with_a_line(read, names, ours):
     for name in names.split():
         settings, (line,) = read("--quantize", name)
         assert settings.quantize == ours and line.startswith(f"--quantize {name}: {ours} is used instead")
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2"])
+def test_a_kv_cache_in_fp8_becomes_int8_with_a_warning(read, name):
+    settings, (line,) = read("--kv-cache-dtype", name)
+    assert settings.kv_cache_dtype == "int8" and line.startswith(
+        f"--kv-cache-dtype {name}: int8 is used instead"
+    )
+    assert read("--kv-cache-dtype", "auto") == (Settings(), [])
+    with pytest.raises(LaunchError, match="not one of auto, int8"):
+        read("--kv-cache-dtype", "int4")
 
 
 @pytest.mark.parametrize("name", ["exl2", "marlin", "fp8-kv", "hqq-3bit", "hqq-2bit"])

@@ -27,7 +27,7 @@ def test_its_spellings_mean_ours(parse):
 
 def test_what_changes_nothing_gets_a_line(read):
     line = """--enable-lora --max-loras=8 --max-lora-rank=64 --enable-auto-tool-choice
-        --kv-cache-dtype=auto --load-format=auto --pipeline-parallel-size=1
+        --load-format=auto --pipeline-parallel-size=1
         --tool-call-parser=hermes --no-enable-chunked-prefill --speculative-config={}"""
     settings, notices = read(*line.split())
     assert settings == Settings()

@@ -15,9 +15,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorikeet_kernels.gpu.batch import BLOCK_SIZE, QUERY_TILE_FIELDS, QUERY_TILE_TOKENS
+from lorikeet_kernels.gpu.batch import QUERY_TILE_FIELDS, QUERY_TILE_TOKENS
 from lorikeet_kernels.gpu.kernels.numerics import capped, dot, rounded
 from lorikeet_kernels.gpu.kernels.tiles import Tile
+from lorikeet_kernels.interface import Attention
+from lorikeet_kernels.kv_cache import BLOCK_SIZE, KvCache
 
 _BLOCK_SIZE, _QUERY_TILE_FIELDS = tl.constexpr(BLOCK_SIZE), tl.constexpr(QUERY_TILE_FIELDS)
 _MIN_SPLIT_KEYS = tl.constexpr(256)
@@ -41,7 +43,41 @@ class Context:
     scale: float
     window: int | None
     cap: float | None
-    sinks: Tensor | None
+    sinks: Tensor | None = None
+    scales: Tensor | None = None  # [keys and values, slots, KV heads], if those are in 8 bits
+
+    @classmethod
+    def of(cls, attention: Attention[KvCache], block_table: Tensor) -> "Context":
+        cache, layer = attention.cache, attention.layer
+        keys, values = cache.heads[layer]
+        scales = None if cache.scales is None else cache.scales[layer]
+        return cls(
+            keys,
+            values,
+            block_table,
+            attention.scale,
+            attention.window,
+            attention.cap,
+            attention.sinks,
+            scales,
+        )
+
+
+@triton.jit
+def _cached(
+    heads: tl.tensor,
+    scales: tl.tensor,
+    stored: tl.tensor,
+    written: tl.tensor,
+    dims: tl.tensor,
+    size: tl.tensor,
+    q: tl.tensor,
+) -> tl.tensor:
+    """A tile of the keys or values with the numbers `stored`, in the type of q."""
+    tile = tl.load(heads + stored * size + dims, written & (dims < size), 0)
+    if scales is not None:
+        tile = rounded(tile.to(tl.float32) * tl.load(scales + stored, written, 0.0), q)
+    return tile
 
 
 @triton.jit
@@ -68,6 +104,8 @@ def _attend(
     window: tl.tensor,
     cap: tl.tensor,
     sinks: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
     size: tl.tensor,
@@ -121,12 +159,12 @@ def _attend(
                 key = start + tl.arange(0, KEYS)
                 slot = tl.load(pages + key // _BLOCK_SIZE, key < end, 0) * _BLOCK_SIZE + key % _BLOCK_SIZE
                 # Slots past the end may hold an earlier sequence's NaN, which a weight of 0 wouldn't cancel.
-                at, written = ((slot * kv_heads + kv_head) * size)[:, None], (key < end)[:, None]
+                stored, written = (slot * kv_heads + kv_head)[:, None], (key < end)[:, None]
                 scores = dot(
-                    queries, tl.trans(tl.load(keys + at + front, written & (front < size), 0.0)), None
+                    queries, tl.trans(_cached(keys, key_scales, stored, written, front, size, q)), None
                 )
                 if TAIL:
-                    key_tails = tl.load(keys + at + tail, written & (tail < size), 0.0)
+                    key_tails = _cached(keys, key_scales, stored, written, tail, size, q)
                     scores = dot(query_tails, tl.trans(key_tails), scores)
                 scores *= scale
                 if cap is not None:
@@ -137,10 +175,12 @@ def _attend(
                 new_highest = tl.maximum(highest, tl.max(scores, 1))
                 weights, fade = tl.exp2(scores - new_highest[:, None]), tl.exp2(highest - new_highest)
                 total, highest = total * fade + tl.sum(weights, 1), new_highest
-                weights, fade = rounded(weights, values), fade[:, None]
-                sums = dot(weights, tl.load(values + at + front, written & (front < size), 0.0), sums * fade)
+                weights, fade = rounded(weights, q), fade[:, None]
+                sums = dot(
+                    weights, _cached(values, value_scales, stored, written, front, size, q), sums * fade
+                )
                 if TAIL:
-                    value_tails = tl.load(values + at + tail, written & (tail < size), 0.0)
+                    value_tails = _cached(values, value_scales, stored, written, tail, size, q)
                     tail_sums = dot(weights, value_tails, tail_sums * fade)
 
             total = tl.where(live, total, 1.0)
@@ -234,6 +274,8 @@ def _launch(
         window=_window(context),
         cap=context.cap * _LOG2_E.value if context.cap else None,
         sinks=context.sinks,
+        key_scales=None if context.scales is None else context.scales[0],
+        value_scales=None if context.scales is None else context.scales[1],
         kv_heads=kv_heads,
         group=group,
         size=size,

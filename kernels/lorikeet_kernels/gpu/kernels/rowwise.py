@@ -9,6 +9,7 @@ from lorikeet_kernels.gpu.adapters import GAIN_FIELD, PART_FIELDS, SHIFT_FIELD, 
 from lorikeet_kernels.gpu.kernels.numerics import capped, rounded
 from lorikeet_kernels.gpu.segments import OWNER_FIELDS
 from lorikeet_kernels.interface import Activation, ClampedSwiglu, Norm
+from lorikeet_kernels.kv_cache import KvCache
 
 _ELEMENTS = 2048  # for each program: two 16-byte accesses for each of 128 threads
 _HEAD_VECTORS = 16
@@ -185,7 +186,8 @@ def _rotate_and_cache(
     rows: tl.tensor,
     kv_rows: tl.tensor,
     q_stride: tl.tensor,
-    kv_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
     PAIRS: tl.constexpr,
@@ -200,9 +202,10 @@ def _rotate_and_cache(
 
     row, head = (index // kv_heads).to(tl.int64), index % kv_heads
     slot = tl.load(slots + row, row < kv_rows, -1)
-    read, written = row * kv_stride + head * SIZE, (slot * kv_heads + head) * SIZE
-    _move_heads(k + read, keys + written, slot >= 0, angles + row * 2 * PAIRS, PAIRS, SIZE, DIMS)
-    _move_heads(v + read, values + written, slot >= 0, angles, 0, SIZE, DIMS)
+    k, v = k + row * k_stride + head * SIZE, v + row * v_stride + head * SIZE
+    written = (slot * kv_heads + head) * SIZE
+    _move_heads(k, keys + written, slot >= 0, angles + row * 2 * PAIRS, PAIRS, SIZE, DIMS)
+    _move_heads(v, values + written, slot >= 0, angles, 0, SIZE, DIMS)
 
 
 def rotate_and_cache(
@@ -210,13 +213,14 @@ def rotate_and_cache(
     kv: tuple[Tensor, Tensor] | None,
     angles: Tensor | None,
     slots: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    cache: KvCache,
+    layer: int,
 ) -> Tensor:
     """Write the rotated k, and v, if given, to each row's slot unless it is -1. Return the rotated q.
 
-    `keys` and `values` are [slots, KV heads, size], and the result is [rows, heads, size].
+    The result is [rows, heads, size].
     """
+    keys, values = cache.heads[layer]
     _, kv_heads, size = keys.shape
     rows, heads = len(q), q.shape[1] // size
     out = keys.new_empty(rows, heads, size)
@@ -225,7 +229,8 @@ def rotate_and_cache(
     _rotate_and_cache[(triton.cdiv(rows * heads, _HEAD_VECTORS),)](
         *(q, k, v, angles, slots, out, keys, values, rows, rows if kv else 0),
         q_stride=q.stride(0),
-        kv_stride=k.stride(0),
+        k_stride=k.stride(0),
+        v_stride=v.stride(0),
         heads=heads,
         kv_heads=kv_heads,
         PAIRS=pairs,
