@@ -9,6 +9,17 @@
 namespace lorikeet {
 namespace {
 
+// Four words of four rows become four words of four lines of a strip.
+void transpose_four(const char* from, size_t row_bytes, char* to) {
+  using Four = uint32_t __attribute__((vector_size(16)));
+  Four rows[4];
+  for (int i = 0; i < 4; i++) std::memcpy(rows + i, from + i * row_bytes, sizeof(Four));
+  for (int i = 0; i < 4; i++) {
+    Four line = {rows[0][i], rows[1][i], rows[2][i], rows[3][i]};
+    std::memcpy(to + i * kLine, &line, sizeof(line));
+  }
+}
+
 // Either type packs as a transposition of 32-bit words. `target` is zeroed already.
 void pack(const Unpacked& source, char* target) {
   Matrix shape{nullptr, source.dtype, source.out_features, source.in_features};
@@ -24,7 +35,12 @@ void pack(const Unpacked& source, char* target) {
     // One cache line of each row at a time: rows whose length is a power of two share cache sets.
     for (size_t first = 0; first < words; first += 16) {
       size_t end = first + 16 < words ? first + 16 : words;
-      for (int column = 0; column < columns; column++) {
+      int column = 0;
+      for (; end == first + 16 && column + 4 <= columns; column += 4) {
+        for (size_t word = first; word < end; word += 4)
+          transpose_four(from + column * row_bytes + word * 4, row_bytes, to + (word * kStrip + column) * 4);
+      }
+      for (; column < columns; column++) {
         for (size_t word = first; word < end; word++) copy(word, column, 4);
       }
     }

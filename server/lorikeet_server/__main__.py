@@ -40,6 +40,8 @@ def main() -> None:
     # Adapters of all sizes come and go on a GPU, and fixed segments would leave its memory in pieces.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # Large tensors then get huge pages. Loading would otherwise spend half of its time on page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     lifeline = threading.Thread(target=_exit_with_launcher, args=(Path(settings.socket_path),))
     lifeline.start()
     with os.fdopen(os.dup(1), "w", errors="backslashreplace") as status:

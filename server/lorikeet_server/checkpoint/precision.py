@@ -30,6 +30,7 @@ class Precision:
     # The projections that keep the checkpoint's 4-bit codes.
     kept: Mapping[ProjectionSpec, RepackPlan | Mxfp4Plan] = field(default_factory=dict)
     kept_bytes: float = 0  # on this rank
+    dtype: torch.dtype | None = None  # of floats; if None, the back end converts them as it packs
     importance: Mapping[int, Tensor] = field(default_factory=dict)  # of each input, by site
 
     @property

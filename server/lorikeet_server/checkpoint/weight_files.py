@@ -103,8 +103,7 @@ class SafetensorsFile:
         target, length, size = raw_bytes(tensor), tensor.nbytes // runs, 0
         try:
             for run in range(runs):
-                self._file.seek(start + run * stride)
-                size += self._file.readinto(target[run * length : (run + 1) * length])
+                size += self._read_at(start + run * stride, target[run * length : (run + 1) * length])
         except OSError as error:
             raise unreadable(self.path, error) from error
         if size != tensor.nbytes:
@@ -114,6 +113,15 @@ class SafetensorsFile:
     def was_rewritten(self) -> bool:
         now = os.fstat(self._file.fileno())
         return (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns)
+
+    def _read_at(self, offset: int, target: memoryview) -> int:
+        """Any thread may call this. One read brings at most 2 GiB, and none at the file's end."""
+        done = 0
+        while done < len(target) and (
+            count := os.preadv(self._file.fileno(), [target[done:]], offset + done)
+        ):
+            done += count
+        return done
 
     def _read_header(self) -> dict[str, Entry]:
         size = self._opened.st_size

@@ -1,6 +1,7 @@
 """Loads one rank's weights from a checkpoint, a tensor at a time, and has the back end pack them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,8 @@ from lorikeet_server.checkpoint.precision import Precision
 from lorikeet_server.checkpoint.reader import Checkpoint
 from lorikeet_server.model.rotary import RotarySpec, frequencies_of
 from lorikeet_server.model.spec import LinearSpec, NormSpec, ProjectionSpec
+
+_MOST_AHEAD = 4  # projections in memory before they are packed; one with experts can take gigabytes
 
 Weight = Tensor | Quantized | Mxfp4  # [out_features, in_features], with the experts' rows one after another
 
@@ -49,6 +52,32 @@ class _LazyLayers(Sequence[LayerWeights]):
         return self.load(range(self.length)[index])
 
 
+def _as_type(weight: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """May overwrite `weight`. Between 16-bit types, torch's own conversion takes four times as long."""
+    if (weight.dtype, dtype) != (torch.float16, torch.bfloat16):
+        return weight.to(dtype or weight.dtype)
+    for rows in torch.split(weight, 32):
+        rows.view(torch.bfloat16).copy_(rows.float())
+    return weight.view(torch.bfloat16)
+
+
+def _read_ahead(
+    read: Callable[[ProjectionSpec], Sequence[Weight]], order: list[ProjectionSpec], threads: int
+) -> Callable[[ProjectionSpec], Sequence[Weight]]:
+    """Wrap `read` so that each call also starts to read the projections that follow in `order`."""
+    pool, started = ThreadPoolExecutor(threads), dict[int, Future[Sequence[Weight]]]()
+    places = {parts: at for at, parts in enumerate(order)}
+
+    def result(parts: ProjectionSpec) -> Sequence[Weight]:
+        first = places[parts]
+        for at in range(first, min(first + threads + 1, len(order))):
+            if at not in started:
+                started[at] = pool.submit(read, order[at])
+        return started.pop(first).result()
+
+    return result
+
+
 def load_weights(
     checkpoint: Checkpoint,
     precision: Precision,
@@ -56,23 +85,38 @@ def load_weights(
     advance: Callable[[int], object],
     before_packing: Callable[[ProjectionSpec, Sequence[Weight]], object] = lambda *_: None,
     lazily: bool = False,
+    threads: int = 1,
 ) -> Weights:
     """Read only this rank's slices. `advance` is told how many parameters each read brought.
 
     With `lazily`, a layer is loaded each time it is asked for, so the checkpoint must stay open.
+    `threads` read, convert and quantise the next projections while this thread packs them in order.
     """
     partition, spec = precision.partition, precision.partition.spec
+    device = torch.empty(0, device=backend.device).device  # with its index, which other threads don't know
 
     def read(member: LinearSpec | NormSpec, kind: str) -> Tensor:
         tensor = checkpoint.read(member, kind, partition)
         advance(tensor.numel())
         return tensor
 
-    def pack(parts: ProjectionSpec, weights: Sequence[Any], bits: Bits | None = None) -> tuple[Any, ...]:
-        """`weights` are all of one type of Weight. Floats are first quantised to `bits`."""
-        if bits:
-            floats = [weight.to(backend.device) for weight in weights]
-            weights = quantize_parts(floats, bits, precision.importance.get(parts[0].site))
+    def converted(parts: ProjectionSpec, floats: Sequence[Tensor], bits: Bits | None) -> Sequence[Weight]:
+        if not bits:
+            return [_as_type(weight, precision.dtype) for weight in floats]
+        floats = [weight.to(device) for weight in floats]
+        return quantize_parts(floats, bits, precision.importance.get(parts[0].site))
+
+    def read_weights(parts: ProjectionSpec) -> Sequence[Weight]:
+        if plan := precision.kept.get(parts):
+            kept = [checkpoint.read_codes(part, partition, plan) for part in parts]
+            advance(plan.in_features * sum(len(each.codes) for each in kept))
+            return kept
+        return converted(parts, [read(part, "weight") for part in parts], precision.bits_of(parts))
+
+    weights_of = _read_ahead(read_weights, list(spec.projections.values()), min(threads, _MOST_AHEAD))
+
+    def pack(parts: ProjectionSpec, weights: Sequence[Any]) -> tuple[Any, ...]:
+        """`weights` are all of one type of Weight."""
         before_packing(parts, weights)
         if parts[0].experts:
             return backend.pack_experts(weights, parts[0].experts)
@@ -90,13 +134,7 @@ def load_weights(
         return Norm(weight, spec.norm_epsilon, bias, norm.site)
 
     def load_projection(parts: ProjectionSpec) -> Projection[Any]:
-        biases = tuple(map(load_bias, parts))
-        if plan := precision.kept.get(parts):
-            kept = [checkpoint.read_codes(part, partition, plan) for part in parts]
-            advance(plan.in_features * sum(len(each.codes) for each in kept))
-            return Projection(parts[0].site, pack(parts, kept), biases)
-        floats = [read(part, "weight") for part in parts]
-        return Projection(parts[0].site, pack(parts, floats, precision.bits_of(parts)), biases)
+        return Projection(parts[0].site, pack(parts, weights_of(parts)), tuple(map(load_bias, parts)))
 
     def load_layer(index: int) -> LayerWeights:
         return LayerWeights(
@@ -115,12 +153,14 @@ def load_weights(
     # A tied checkpoint may hold either table or both. As in transformers, two that differ are both used.
     table = partition.pad_vocab(read(spec.embedding, "weight").T)
     head_table = table if checkpoint.has_one_table else partition.pad_vocab(read(spec.head, "weight"))
-    (embedding,) = pack((spec.embedding,), [table])
     tied = not precision.head_bits and (head_table is table or torch.equal(table, head_table))
-    if tied:
-        before_packing((spec.head,), [table])
-    head = (embedding,) if tied else pack((spec.head,), [head_table], precision.head_bits)
-    del table, head_table
+    own_head = None if tied else converted((spec.head,), [head_table], precision.head_bits)
+    tables = converted((spec.embedding,), [table], None)
+    (embedding,) = pack((spec.embedding,), tables)
+    if own_head is None:
+        before_packing((spec.head,), tables)
+    head = (embedding,) if own_head is None else pack((spec.head,), own_head)
+    del table, head_table, tables, own_head
     head_bias = backend.pack_vector(partition.pad_vocab(read(spec.head, "bias"))) if spec.head.bias else None
     positions = backend.pack(checkpoint.read_positions()) if spec.family.learned_positions else None
 

@@ -44,7 +44,7 @@ def choose_hardware(settings: Settings) -> Hardware:
     if settings.device == "cuda" and settings.kernels == "cpu":
         raise RefusalError("the cpu kernels don't run on a GPU; leave out --kernels or --device")
     # With native kernels torch only converts weights, and threads of its own would fight theirs.
-    torch.set_num_threads(_threads(settings) if settings.kernels == "reference" else 1)
+    torch.set_num_threads(shard_threads(settings) if settings.kernels == "reference" else 1)
     has_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
     if has_gpu and settings.kernels == "reference":
         return _reference_on_gpu(settings)
@@ -58,7 +58,7 @@ def choose_hardware(settings: Settings) -> Hardware:
     return _cpu(settings)
 
 
-def _threads(settings: Settings) -> int:
+def shard_threads(settings: Settings) -> int:
     # If one thread loses its core all must wait, so a large machine leaves one to the router.
     cores = thread_count()
     return max(1, (cores - (cores >= 16)) // settings.shards)
@@ -72,13 +72,13 @@ def _cpu(settings: Settings) -> Hardware:
     if settings.kernels != "reference":
         from lorikeet_kernels.cpu.backend import CpuBackend  # the other back ends need no native build
 
-        backend = CpuBackend(dtype, _threads(settings))
+        backend = CpuBackend(dtype, shard_threads(settings))
     return Hardware(
         backend,
         dtype,
         free_memory=lambda: free_memory() // settings.shards,
         cache_share=0.4,  # adapters being read, and other programs, use the same memory
-        step_operations=55e9 * _threads(settings),
+        step_operations=55e9 * shard_threads(settings),
         step_tokens=(128, 512),
         draft_rows=16,
     )

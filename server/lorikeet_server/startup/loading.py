@@ -21,7 +21,7 @@ from lorikeet_server.runner.compiled_model import CompiledModel, LoadedModel
 from lorikeet_server.runner.self_test import ReferenceWeights, SelfTest
 from lorikeet_server.runner.warm_up import warm_up
 from lorikeet_server.startup.calibration import measure_importance
-from lorikeet_server.startup.hardware import Hardware, choose_hardware
+from lorikeet_server.startup.hardware import Hardware, choose_hardware, shard_threads
 from lorikeet_server.startup.memory import plan_memory
 from lorikeet_server.startup.progress import progress
 
@@ -42,7 +42,7 @@ def load_model(settings: Settings) -> LoadedModel:
     is_tested = settings.self_test and settings.kernels != "reference"
     plain = ReferenceWeights(partition) if is_tested else None
     with open_checkpoint(folder, partition.spec) as checkpoint:
-        precision = choose_precision(partition, settings.quantize, checkpoint)
+        precision = replace(choose_precision(partition, settings.quantize, checkpoint), dtype=hardware.dtype)
         plan_with = partial(plan_memory, settings, hardware, precision, hardware.free_memory())
         _require_fit(plan_with())
         # Ranks meet only now: one that had begun to load would leave the others less free memory to see.
@@ -54,7 +54,9 @@ def load_model(settings: Settings) -> LoadedModel:
             )
         with progress("Loading the weights", checkpoint.parameters // ranks, partition.rank == 0) as advance:
             keep = plain.keep if plain else lambda *_: None
-            weights = load_weights(checkpoint, precision, backend, advance, keep)
+            weights = load_weights(
+                checkpoint, precision, backend, advance, keep, threads=shard_threads(settings)
+            )
 
     def compile_with(blocks: int) -> CompiledModel:
         step_tokens = _step_tokens(settings, hardware, partition)
