@@ -47,7 +47,7 @@ def runtime_config(model: str, keywords: dict[str, Any]) -> RuntimeConfig:
     if isinstance(token := flags.pop("hf_token", None), str):
         os.environ["HF_TOKEN"] = token
     try:
-        settings = settings_from_keywords(model=model, **flags)
+        settings = settings_from_keywords(model=model, reasoning_parser="none", **flags)
         check_offline(settings)
     except LaunchError as error:
         raise ValueError(str(error)) from None

@@ -29,6 +29,8 @@ from lorikeet_router.utils.sizes import format_size
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
+# Version 0.1.0 served these, and their clients expect a model's thoughts in `content`.
+_FIRST_FAMILIES = ("gemma2", "gemma3_text", "gpt2", "llama", "mistral", "phi", "phi3", "qwen2", "qwen3")
 
 
 class ModelRuntime:
@@ -48,7 +50,8 @@ class ModelRuntime:
         counts: EngineCounts | None = None,
     ) -> None:
         """`counts` is the observer that the engine was given."""
-
+        if config.generation.reasoning_parser is None and engine.info.model_type not in _FIRST_FAMILIES:
+            config = replace(config, generation=replace(config.generation, reasoning_parser="auto"))
         self.config = config
         self.engine = engine
         self.tokenizer = tokenizer

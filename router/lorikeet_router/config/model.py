@@ -237,9 +237,13 @@ class GenerationConfig:
     )
     reasoning_parser: str | None = flag(
         None,
-        # vLLM's names for the families that think between <think> and </think>. They all act alike.
-        values.one_of("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "olmo3"),
+        # All but the first two are vLLM's names. They matter only if the chat template shows no thoughts.
+        values.one_of(
+            *("auto", "none", "qwen3", "deepseek_r1", "deepseek_v3", "glm45", "olmo3", "nemotron_v3"),
+            *("nano_v3", "gemma4", "mistral", "openai_gptoss"),
+        ),
         "Move a chat completion's thoughts from `content` to `reasoning`",
+        "auto, but none for the families of version 0.1.0",
     )
     embedding_dim: int | None = flag(
         None, values.COUNT, "Cut embeddings to N dimensions, unless a request gives its own number", "all"

@@ -19,7 +19,7 @@ from lorikeet_router.pipeline.request import (
     Tools,
     starts_own_text,
 )
-from lorikeet_router.structured.reasoning import Phase, ThoughtReader
+from lorikeet_router.structured.reasoning import Phase, Reader
 from lorikeet_router.structured.tools.parser import CallReader
 from lorikeet_router.structured.tools.syntax import CallSyntax
 from lorikeet_router.text.detokenizer import Detokenizer
@@ -71,7 +71,7 @@ class Generation:
         arrived_at: float,
         scorer: "Generation | None",
         parser: ToolCallParser | None,
-        thoughts: ThoughtReader | None,
+        thoughts: Reader | None,
     ) -> None:
         """Wrap a job's stream. `scorer` is another sample that computes the prompt's logprobs, if any."""
         self.prompt = job.prompt
@@ -173,7 +173,7 @@ class Generation:
         self.generated_tokens += 1
         may_stop = self.generated_tokens > self._request.sampling.min_tokens
         token = self._to_text(sampled, may_stop)
-        if self._thoughts is not None and self._thoughts.phase is not Phase.ANSWER:
+        if self._thoughts is not None and self._thoughts.phase is not Phase.ANSWER and not token.finish:
             return token
         if (
             self._parser is not None

@@ -27,15 +27,8 @@ from lorikeet_router.pipeline.request import (
 )
 from lorikeet_router.pipeline.sampling import check_ids, sampling_params
 from lorikeet_router.structured.grammars.compiler import Compiler
-from lorikeet_router.structured.reasoning import (
-    CLOSING,
-    OPENING,
-    Phase,
-    ThoughtConstraint,
-    ThoughtReader,
-    first_phase,
-)
-from lorikeet_router.structured.tools.grammar import calls_grammar
+from lorikeet_router.structured.reasoning import Reader
+from lorikeet_router.structured.replies import reply_format
 from lorikeet_router.structured.tools.prompt import Prompter
 from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.renderer import Renderer
@@ -57,7 +50,7 @@ class PoolingRequestOutput(NamedTuple):
 class _Sample(NamedTuple):
     job: Job
     parser: ToolCallParser | None
-    thoughts: ThoughtReader | None
+    thoughts: Reader | None
 
 
 class Pipeline:
@@ -261,12 +254,7 @@ class Pipeline:
         """Make the jobs of one prompt's samples. They share its tokens, and only the first scores it."""
         tokenizer, vocab_size = self._tokenizer_of(adapter), self._vocab_size_of(adapter)
         eos_token_ids = frozenset() if request.ignore_eos else self._eos_token_ids_of(adapter)
-        rendered, phase, budget = prompt, Phase.ANSWER, None
-        if isinstance(prompt, Chat):
-            rendered = await self._prompter.render(tokenizer, prompt)
-            if prompt.split_thoughts and self._has_thoughts(tokenizer):
-                phase, budget = first_phase(prompt, rendered), prompt.thinking_budget
-        assert not isinstance(rendered, Chat)
+        rendered = await self._prompter.render(tokenizer, prompt) if isinstance(prompt, Chat) else prompt
         ids = tuple(
             await self._prompt_ids(rendered, request.truncate, adapter, _adds_special_tokens(request, prompt))
         )
@@ -285,10 +273,10 @@ class Pipeline:
                 f"`min_tokens` is {sampling.min_tokens}, but the answer may have at most "
                 f"{shared.max_new_tokens} tokens; lower it, or allow a longer answer"
             )
-        grammar = request.grammar
-        if (tools := callable_tools(prompt)) is not None:
-            syntax = await self._prompter.syntax(tokenizer)
-            grammar = calls_grammar(tools, syntax)
+        tools = callable_tools(prompt)
+        syntax = None if tools is None else await self._prompter.syntax(tokenizer)
+        reply = reply_format(prompt, rendered, tokenizer, self._config.generation.reasoning_parser)
+        grammar = reply.grammar(request.grammar, tools, syntax)
         samples: list[_Sample] = []
         for number in range(request.samples):
             seeded = replace(sampling, seed=_seed_of_sample(request.seed, number))
@@ -299,21 +287,12 @@ class Pipeline:
                     grammar, tokenizer, vocab_size, eos_token_ids, opens_text, held
                 )
                 job = replace(job, constraint=constraint)
-            parser = None if tools is None else ToolCallParser(tools, syntax, tokenizer, request)
-            thoughts = None
-            if phase is not Phase.ANSWER:
-                thoughts = ThoughtReader(tokenizer, phase, grammar is not None)
-                if grammar is not None or (budget is not None and budget < job.max_new_tokens):
-                    job = replace(
-                        job, constraint=ThoughtConstraint(job, tokenizer, vocab_size, phase, budget)
-                    )
-            samples.append(_Sample(job, parser, thoughts))
+            parser = ToolCallParser(tools, syntax, tokenizer, request) if tools and syntax else None
+            thoughts = reply.reader(job)
+            samples.append(
+                _Sample(replace(job, constraint=reply.constraint(job, vocab_size)), parser, thoughts)
+            )
         return samples
-
-    def _has_thoughts(self, tokenizer: Tokenizer) -> bool:
-        template = tokenizer.chat_template
-        is_in_template = template is not None and (CLOSING in template.source or OPENING in template.source)
-        return is_in_template or self._config.generation.reasoning_parser is not None
 
     def _tokenizer_of(self, adapter: ResolvedAdapter | None) -> Tokenizer:
         return self._tokenizer if adapter is None else adapter.tokenizer

@@ -9,20 +9,23 @@ from lorikeet_router.engine.interface import LogprobsMode, Pooling, SamplingPara
 from lorikeet_router.text.tokenizer import Tokenizer
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
-
+Notation = Literal["json", "xml", "gemma", "python"]  # of a call's arguments; see tools/notation.py
 
 Message = Mapping[str, object]  # `role` and `content` are strings; any other field is for the template
 
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
-    """What the whole answer has to match. The last three fields are for the Lark grammar of tool calls."""
+    """What the whole answer has to match. The fields from `schemas` to `quote` are for tool calls."""
 
     kind: Literal["json_schema", "regex", "ebnf", "lark"]  # "ebnf" is a caller's own, in GBNF or Lark
     text: str
     schemas: tuple[tuple[str, str, bool], ...] = ()  # each tool's name, JSON schema and `strict`
     alternative: "Grammar | None" = None  # what the answer may match instead
     guard: str = ""  # a Lark grammar that has to match together with `alternative`
+    notation: Notation = "json"
+    quote: int | None = None  # the notation's quotation mark, if that is a special token
+    lead: str = ""  # for the other kinds: what comes before the answer, in Lark
 
 
 @dataclass(frozen=True, slots=True)

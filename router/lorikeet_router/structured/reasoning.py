@@ -1,4 +1,4 @@
-"""A model's thoughts, which it writes between `<think>` and `</think>` before its answer.
+"""A model's thoughts, which it writes between tags such as `<think>` and `</think>` before its answer.
 
 `ThoughtReader` separates them from the answer. `ThoughtConstraint` follows the same tokens with a reader of
 its own, so a grammar starts to bind exactly where the reply's answer starts.
@@ -6,16 +6,49 @@ its own, so a grammar starts to bind exactly where the reply's answer starts.
 
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from lorikeet_router.engine.interface import Constraint, Job
 from lorikeet_router.pipeline.request import Chat
 from lorikeet_router.text.detokenizer import Detokenizer
+from lorikeet_router.text.stops import begun_length
 from lorikeet_router.text.tokenizer import Tokenizer
 
-OPENING, CLOSING = "<think>", "</think>"
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _GAP = 2  # line breaks that templates put between the thoughts and the answer
 _MOST_LEADING_BLANKS = 8  # tokens before the opening tag
+
+
+class Tags(NamedTuple):
+    opening: str
+    closing: str
+
+
+_THINK = Tags("<think>", "</think>")
+# By vLLM's name for their parser. Its other names mean `_THINK`.
+_OTHER_TAGS = {"gemma4": Tags("<|channel>thought", "<channel|>"), "mistral": Tags("[THINK]", "[/THINK]")}
+
+
+def _tags_in_template(tokenizer: Tokenizer) -> Tags | None:
+    source = "" if (template := tokenizer.chat_template) is None else template.source
+    return next(
+        (tags for tags in (_THINK, *_OTHER_TAGS.values()) if any(tag in source for tag in tags)), None
+    )
+
+
+def thought_tags(tokenizer: Tokenizer) -> Tags:
+    """Return the tags that the chat template writes, or else the usual ones."""
+    return _tags_in_template(tokenizer) or _THINK
+
+
+def parser_tags(tokenizer: Tokenizer, parser: str | None) -> Tags | None:
+    """Return the tags to look for under a --reasoning-parser, or None if the model doesn't think."""
+    if (tags := _tags_in_template(tokenizer)) is not None or parser in (None, "none"):
+        return tags
+    if parser != "auto":
+        return _OTHER_TAGS.get(str(parser), _THINK)
+    known = (tags for tags in (_THINK, *_OTHER_TAGS.values()) if tokenizer.id_of(tags.closing) is not None)
+    return next(known, None)
 
 
 class Phase(Enum):
@@ -25,13 +58,15 @@ class Phase(Enum):
     ANSWER = auto()
 
 
-def first_phase(chat: Chat, rendered: str) -> Phase:
+def first_phase(chat: Chat, rendered: str, tags: Tags) -> Phase:
     """Tell from the prompt's end whether the template has opened the thoughts, closed them, or neither."""
     if chat.continue_final_message:
         begun = str(chat.messages[-1]["content"])
-        return Phase.THOUGHTS if begun.rfind(OPENING) > begun.rfind(CLOSING) else Phase.ANSWER
+        return Phase.THOUGHTS if begun.rfind(tags.opening) > begun.rfind(tags.closing) else Phase.ANSWER
     end = rendered.rstrip()
-    return Phase.THOUGHTS if end.endswith(OPENING) else Phase.ANSWER if end.endswith(CLOSING) else Phase.START
+    if end.endswith(tags.opening):
+        return Phase.THOUGHTS
+    return Phase.ANSWER if end.endswith(tags.closing) else Phase.START
 
 
 class Split(NamedTuple):
@@ -42,21 +77,29 @@ class Split(NamedTuple):
     answer_text: str = ""  # what the token that completes the closing tag holds beyond it
 
 
+class Reader(Protocol):
+    phase: Phase
+    tokens: int  # of the thoughts, with their tags
+
+    def add(self, token: int, is_last: bool = False, hidden: bool = False) -> Split:
+        """A `hidden` token, such as an end token, adds no text."""
+
+
 class ThoughtReader:
     """Splits a sequence's tokens. A tag may be a token of its own, special or not, or be spelled out."""
 
-    def __init__(self, tokenizer: Tokenizer, phase: Phase, has_grammar: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, tags: Tags, phase: Phase, has_grammar: bool) -> None:
         self.phase = phase
         self.held: list[int] = []  # the tokens of the START phase
-        self.tokens = 0  # of the thoughts, with their tags
+        self.tokens = 0
         self.gap = _GAP  # line breaks that may still be skipped
         self._tokenizer, self._has_grammar = tokenizer, has_grammar
+        self._opening, self._closing = tags
         self._detokenizer = Detokenizer(tokenizer, ())
         self._unsent = ""
         self._has_begun = False
 
     def add(self, token: int, is_last: bool = False, hidden: bool = False) -> Split:
-        """A `hidden` token, such as an end token, adds no text."""
         if self.phase is Phase.START:
             return self._read_start(token, "" if hidden else self._spelling(token), is_last)
         if self.phase is Phase.THOUGHTS:
@@ -75,22 +118,21 @@ class ThoughtReader:
         return 0 < len(raw) <= self.gap and not raw.strip(b"\n")
 
     def _spelling(self, token: int) -> str:
-        if self._tokenizer.is_special(token) and (label := self._tokenizer.label(token)) in (
-            OPENING,
-            CLOSING,
-        ):
-            return label
+        if self._tokenizer.is_special(token):
+            label = self._tokenizer.label(token)
+            if self._opening.startswith(label) or label == self._closing:
+                return label
         return self._detokenizer.add(token)
 
     def _read_start(self, token: int, piece: str, is_last: bool) -> Split:
         self.held.append(token)
         self._unsent = (self._unsent + piece).lstrip()
-        if self._unsent.startswith(OPENING):
+        if self._unsent.startswith(self._opening):
             self.phase, self.tokens = Phase.THOUGHTS, len(self.held)
-            self._unsent = self._unsent.removeprefix(OPENING)
+            self._unsent = self._unsent.removeprefix(self._opening)
             return self._read_thoughts(is_last)
         may_open = (
-            OPENING.startswith(self._unsent) if self._unsent else len(self.held) <= _MOST_LEADING_BLANKS
+            self._opening.startswith(self._unsent) if self._unsent else len(self.held) <= _MOST_LEADING_BLANKS
         )
         if piece and may_open and not is_last:
             return Split()
@@ -100,7 +142,7 @@ class ThoughtReader:
     def _read_thoughts(self, is_last: bool) -> Split:
         """Whitespace around the thoughts is left out, since templates add it again in later turns."""
         text = self._unsent if self._has_begun else self._unsent.lstrip()
-        thought, closing, rest = text.partition(CLOSING)
+        thought, closing, rest = text.partition(self._closing)
         if closing:
             # No grammar has checked the rest of this token, so it can't be part of a constrained answer.
             answer = "" if self._has_grammar else rest.lstrip("\n")
@@ -108,7 +150,7 @@ class ThoughtReader:
             return Split(thought.rstrip(), answer_text=answer)
         if is_last:
             return Split((text + self._detokenizer.flush()).rstrip())
-        begun = next(size for size in range(len(CLOSING), -1, -1) if text.endswith(CLOSING[:size]))
+        begun = begun_length(text, self._closing)
         thought = text[: len(text) - begun].rstrip()
         self._unsent = text[len(thought) :]
         self._has_begun |= bool(thought)
@@ -119,12 +161,12 @@ class ThoughtConstraint:
     """Leaves the thoughts free, closes them when the budget is spent, and holds the answer to its grammar."""
 
     def __init__(
-        self, job: Job, tokenizer: Tokenizer, vocab_size: int, phase: Phase, budget: int | None
+        self, job: Job, tokenizer: Tokenizer, vocab_size: int, tags: Tags, phase: Phase, budget: int | None
     ) -> None:
         self._grammar, self._stop_token_ids = job.constraint, job.stop_token_ids
         self._tokenizer, self._vocab_size, self._budget = tokenizer, vocab_size, budget
-        self._reader = ThoughtReader(tokenizer, phase, job.constraint is not None)
-        self._opening, self._closing = self._ids_of(OPENING), self._ids_of(CLOSING)
+        self._reader = ThoughtReader(tokenizer, tags, phase, job.constraint is not None)
+        self._opening, self._closing = map(self._ids_of, tags)
         self._spent_at: int | None = None  # the length of the thoughts when the budget ran out
 
     async def masks(self, taken: Sequence[int], drafts: Sequence[int] = ()) -> list[bytes]:

@@ -23,7 +23,8 @@ _DEFAULT_TOKENS = {
     "Qwen2": {"eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT, "pad_token": _END_OF_TEXT},
 }
 # Chat models end their turns with these tokens, and some list them only in their templates.
-_TURN_ENDS = ("<end_of_turn>", "<|end|>", "<|eot_id|>", "<|im_end|>")
+_TURN_ENDS = ("<end_of_turn>", "<|end|>", "<|eot_id|>", "<|im_end|>", "<turn|>", "<|tool_response>")
+_HARMONY_ENDS = ("<|return|>", "<|call|>")  # its <|end|> ends only one message of a reply
 
 
 class TokenizerError(Exception):
@@ -155,6 +156,11 @@ def read_templates(folder: Path, config: TokenizerConfig, config_first: bool = F
     return Templates(None, tool_use)
 
 
+def is_harmony(template: str) -> bool:
+    """Whether a chat template writes Harmony, gpt-oss's format."""
+    return "<|channel|>" in template and "<|message|>" in template
+
+
 def read_eos_token_ids(
     folder: Path, id_of: Callable[[str], int | None], eos_token: str | None, templates: Iterable[str | None]
 ) -> frozenset[int]:
@@ -165,7 +171,8 @@ def read_eos_token_ids(
             "take all of the tokenizer's files from the same model."
         )
     sources = "".join(filter(None, templates))
-    tokens = filter(None, [eos_token, *(token for token in _TURN_ENDS if token in sources)])
+    ends = _HARMONY_ENDS if is_harmony(sources) else [token for token in _TURN_ENDS if token in sources]
+    tokens = filter(None, [eos_token, *ends])
     path = folder / "generation_config.json"
     value = read_json(path).get("eos_token_id")
     listed = [one for one in (value if isinstance(value, list) else [value]) if one is not None]

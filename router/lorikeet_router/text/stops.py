@@ -65,3 +65,8 @@ class StopMatcher:
                 if stop.startswith(rest):
                     return start
         return len(text)
+
+
+def begun_length(text: str, tag: str) -> int:
+    """Return how many of a text's last characters may be the start of a tag."""
+    return next(size for size in range(len(tag), -1, -1) if text.endswith(tag[:size]))

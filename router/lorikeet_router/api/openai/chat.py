@@ -69,7 +69,7 @@ class ChatBody(OpenAiBody, ToolFields):
 
     def request(self, config: RuntimeConfig, split_thoughts: bool = False) -> Request:
         """`split_thoughts` is for the dialects that have a place for thoughts without --reasoning-parser."""
-        split_thoughts |= config.generation.reasoning_parser is not None
+        split_thoughts |= config.generation.reasoning_parser not in (None, "none")
         for name in (
             () if split_thoughts else ("reasoning_effort", "thinking_token_budget", "include_reasoning")
         ):

@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -62,7 +63,7 @@ class Matchers:
             reason, remedy = refusal, "change or simplify it"
         for name, text, strict in grammar.schemas:
             try:
-                self._compile(Grammar("lark", "start: schema_0", ((name, text, strict),)))
+                self._compile(replace(grammar, text="start: schema_0", schemas=((name, text, strict),)))
             except RefusalError as refusal:
                 subject, reason = f"the schema of the tool {name!r}", refusal
                 remedy += ', or send the tool without "strict": true' if strict else ""

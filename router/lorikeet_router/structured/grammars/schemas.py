@@ -25,6 +25,8 @@ _IMPLIED_TYPES = {"object": {"properties"}, "array": {"items", "prefixItems"}, "
 # A tool that isn't strict and can't be compiled is cut to an outline of each of these depths in turn.
 OUTLINE_DEPTHS = (3, 0)
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_ROOT = "whole-schema"  # a name in `$defs`
+_MOST_DEPTH = 32
 _MOST_ARRAYS = 1024  # listed for one `uniqueItems`; llguidance follows up to 2000 alternatives at once
 
 # llguidance's own formats allow the year 0, 29 February of any year and a 61st second, which parsers refuse.
@@ -37,34 +39,34 @@ _TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_CLOCK})"
 _UUID = "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid": _UUID}
 
-_REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 # llguidance can't negate a pattern. These are the opposites of the negative look-aheads in zod's e-mail
 # addresses (two) and pydantic's decimals.
 _OPPOSITES = {r"\.": r"^([^.].*)?$", r".*\.\.": r"^\.?([^.]+\.)*[^.]*$", r"^[-+.]*$": r"[^-+.]"}
 
 
-def json_rule(text: str, strict: bool) -> str:
-    """Return the body of a Lark rule for the values that match a schema.
+def enforceable(text: str, strict: bool) -> Schema:
+    """Return a schema as llguidance has to be given it.
 
-    Keywords that llguidance can't enforce stay if `strict`, so that compiling the rule refuses them.
+    Keywords that llguidance can't enforce stay if `strict`, so that compiling the schema refuses them.
     """
     for most_arrays in (_MOST_ARRAYS, 0):  # many such lists make a schema too large
         schema = json.loads(text)
         _rewrite(schema, most_arrays)
-        if strict or _compiles(_rule(schema)):
+        if strict or is_enforceable(schema):
             break
         for part in _parts(schema):
             _relax(part, schema)
-        if _compiles(_rule(schema)):
-            return _rule(schema)
+        if is_enforceable(schema):
+            return schema
     for depth in (
         () if strict else OUTLINE_DEPTHS
     ):  # the schema contradicts itself across several of its parts
-        if _compiles(_rule(schema)):
+        if is_enforceable(schema):
             break
         schema = json.loads(outline(text, depth))
         _rewrite(schema, 0)
-    return _rule(schema)
+    return schema
 
 
 def outline(text: str, depth: int) -> str:
@@ -87,6 +89,65 @@ def outline(text: str, depth: int) -> str:
         return kept
 
     return json.dumps(cut(root, depth) | {"type": "object"})
+
+
+def standing_alone(part: Schema, root: Schema) -> Schema:
+    """Return a part of a rewritten schema together with whatever it refers to."""
+    if not any("$ref" in one for one in _parts(part)):
+        return part
+    definitions = {key: root.get(key, {}) for key in ("$defs", "definitions")}
+    whole = {key: value for key, value in root.items() if key not in (*definitions, "$id")}
+    definitions["$defs"] = definitions["$defs"] | {_ROOT: whole}
+    alone: Schema = json.loads(json.dumps(part | definitions))
+    for one in _parts(alone):
+        if one.get("$ref") == "#":
+            one["$ref"] = f"#/$defs/{_ROOT}"
+    return alone
+
+
+def type_of(value: object) -> str:
+    """Return a value's JSON type. An integer is a number here."""
+    names = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
+    return names.get(type(value), "number")
+
+
+def property_types(root: Schema, name: str | None) -> frozenset[str]:
+    """Return every type that a property of a caller's schema may have. None is any that it doesn't list.
+
+    This runs in the router too, so it takes any JSON, and reads no part of it twice.
+    """
+    known: dict[tuple[int, bool], frozenset[str]] = {}
+    every = frozenset(_TYPES) - {"integer"}
+
+    def own_types(part: Schema) -> frozenset[str]:
+        typed = {key: part[key] for key in part.keys() - _ANNOTATIONS}
+        _add_type(typed)
+        given = typed.get("type", _TYPES)
+        names = {str(one).replace("integer", "number") for one in given} if isinstance(given, list) else every
+        types = every & ({given.replace("integer", "number")} if isinstance(given, str) else names)
+        values = values_of(part)
+        return types if values is None else types & set(map(type_of, values))
+
+    def types_in(part: object, is_holder: bool, depth: int) -> frozenset[str]:
+        if not isinstance(part, dict) or depth > _MOST_DEPTH:
+            return every
+        if (key := (id(part), is_holder)) not in known:
+            listed = part.get("properties")
+            if not is_holder:
+                types = own_types(part)
+            elif isinstance(listed, dict) and name in listed:
+                types = types_in(listed[name], False, depth + 1)
+            else:
+                types = types_in(part.get("additionalProperties"), False, depth + 1)
+            types &= types_in(target_of(part.get("$ref"), root), is_holder, depth + 1)
+            for keyword in ("allOf", "anyOf", "oneOf"):
+                if (options := part.get(keyword)) and isinstance(options, list):
+                    found = [types_in(one, is_holder, depth + 1) for one in options]
+                    types &= every.intersection(*found) if keyword == "allOf" else frozenset().union(*found)
+            known[key] = types | {"null"} if part.get("nullable") is True else types
+        return known[key]
+
+    return types_in(root, True, 0)
 
 
 def _rewrite(schema: Schema, most_arrays: int) -> None:
@@ -112,8 +173,14 @@ def _rewrite(schema: Schema, most_arrays: int) -> None:
         _rewrite_look_aheads(part)
 
 
-def _rule(schema: Schema) -> str:
+def json_rule(schema: Schema) -> str:
+    """Return the body of a Lark rule for the JSON that matches a schema."""
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+
+
+def is_enforceable(schema: Schema) -> bool:
+    """Whether llguidance knows all of a schema's keywords, and some value matches it."""
+    return _compiles(json_rule(schema))
 
 
 @cache
@@ -137,7 +204,7 @@ def _parts(schema: Schema) -> Iterator[Schema]:
                     pending += named.values()
 
 
-def _target(reference: object, root: Schema) -> Any:
+def target_of(reference: object, root: Schema) -> Any:
     """Return what a JSON pointer such as `#/$defs/Colour` points to, or None."""
     start, *steps = unquote(str(reference)).split("/")
     found: Any = root if start == "#" else None
@@ -152,7 +219,7 @@ def _copy_targets(root: Schema) -> None:
     targets = {}
     for part in _parts(root):
         reference = str(part.get("$ref"))
-        target = _target(reference, root)
+        target = target_of(reference, root)
         if isinstance(target, dict) and not re.fullmatch(r"#(/(\$defs|definitions)/[^/]*)?", reference):
             name = f"copy-{id(target)}"
             part["$ref"], targets[name] = f"#/$defs/{name}", target
@@ -164,13 +231,13 @@ def _resolved(part: object, root: Schema) -> Schema:
     """Return the keywords that constrain a value, with those behind a `$ref`."""
     if not isinstance(part, dict):
         return {} if part is True else {"not": {}}
-    target = _target(part.get("$ref"), root)
+    target = target_of(part.get("$ref"), root)
     if isinstance(target, dict) and not (part.keys() & target.keys()) - _ANNOTATIONS:
         part = {key: value for key, value in part.items() if key != "$ref"} | target
     return {key: value for key, value in part.items() if key not in _ANNOTATIONS}
 
 
-def _values(part: Schema) -> list[Any] | None:
+def values_of(part: Schema) -> list[Any] | None:
     """Return the only values that a schema can allow, if it lists them."""
     if "const" in part:
         return [part["const"]]
@@ -203,7 +270,7 @@ def _rewrite_property_names(part: Schema, root: Schema) -> None:
         listed, value = part.get("properties", {}), part.get("additionalProperties", True)
         if "patternProperties" in part or not isinstance(listed, dict):
             return
-        if names.keys() <= {"enum", "const"} and (allowed := _values(names)) is not None:
+        if names.keys() <= {"enum", "const"} and (allowed := values_of(names)) is not None:
             # Copies, since each is rewritten in its turn.
             part["properties"] = {
                 name: listed.get(name, json.loads(json.dumps(value)))
@@ -228,7 +295,7 @@ def _rewrite_unique_items(part: Schema, root: Schema, most_arrays: int) -> None:
         part.pop("uniqueItems", None)
         return
     items = _resolved(part.get("items"), root)
-    values = _values(items)
+    values = values_of(items)
     if values is None or part.keys() & {"prefixItems", "enum"} or not type(least) is type(most) is int:
         return
     part["maxItems"] = min(most, len(values))
@@ -249,14 +316,14 @@ def _rewrite_discriminator(part: Schema, root: Schema) -> None:
     """Turn `oneOf` into `anyOf` where a tag tells the options apart. pydantic needs even a default tag."""
     match part:
         case {"discriminator": {"propertyName": str(tag)}, "oneOf": list(given)} if "anyOf" not in part:
-            options = [_target(one.get("$ref"), root) or one for one in given if isinstance(one, dict)]
+            options = [target_of(one.get("$ref"), root) or one for one in given if isinstance(one, dict)]
         case _:
             return
     tags = []
     for option in options:
         match option:
             case {"properties": dict(listed)} if isinstance(option.get("required", []), list):
-                tags += _values(_resolved(listed.get(tag), root)) or [None, None]
+                tags += values_of(_resolved(listed.get(tag), root)) or [None, None]
             case _:
                 return
     if len(options) == len(given) and len(set(map(json.dumps, tags))) == len(tags):
@@ -270,7 +337,7 @@ def _rewrite_format(part: Schema) -> None:
     """Add our own pattern for a format, or drop an unknown format, which is only an annotation."""
     if pattern := _FORMATS.get(str(part.get("format"))):
         part.setdefault("pattern", f"^({pattern})$")
-    elif "format" in part and not _compiles(_rule({"type": "string", "format": part["format"]})):
+    elif "format" in part and not is_enforceable({"type": "string", "format": part["format"]}):
         del part["format"]
 
 
@@ -300,7 +367,7 @@ def _anchored(pattern: str) -> str:
 def _look_arounds(pattern: str) -> Iterator[tuple[int, int]]:
     """Yield the start and the end of each outermost look-ahead or look-behind."""
     start = depth = 0
-    for token in _REGEX_TOKEN.finditer(pattern):
+    for token in REGEX_TOKEN.finditer(pattern):
         if depth:
             depth += token[0].startswith("(") - (token[0] == ")")
             if not depth:
@@ -316,17 +383,17 @@ def _relax(part: Schema, root: Schema) -> None:
     if isinstance(pattern := part.get("pattern"), str):
         for start, end in reversed(list(_look_arounds(pattern))):
             pattern = pattern[:start] + pattern[end:]
-        part["pattern"] = "".join(one for one in _REGEX_TOKEN.findall(pattern) if one not in (r"\b", r"\B"))
+        part["pattern"] = "".join(one for one in REGEX_TOKEN.findall(pattern) if one not in (r"\b", r"\B"))
     for key, value in list(part.items()):
         if key == "$ref":
-            works = isinstance(_target(value, root), dict | bool)
+            works = isinstance(target_of(value, root), dict | bool)
         else:
-            works = key in _ANNOTATIONS or _compiles(_rule({key: _without_schemas(key, value)}))
+            works = key in _ANNOTATIONS or is_enforceable({key: _without_schemas(key, value)})
         if not works:
             del part[key]
             if key == "patternProperties":  # or else no name would be left
                 part.pop("additionalProperties", None)
-    if not part.keys() & {"$ref", *_HOLD_SCHEMAS, *_NAME_SCHEMAS} and not _compiles(_rule(part)):
+    if not part.keys() & {"$ref", *_HOLD_SCHEMAS, *_NAME_SCHEMAS} and not is_enforceable(part):
         for key in part.keys() - {"type"}:  # they contradict each other, as a minimum above the maximum does
             del part[key]
 

@@ -64,13 +64,13 @@ class _Fork:
         return []
 
     def _compile(self, fields: Any, drops_space: bool, outline_depth: int | None) -> Matchers:
-        kind, text, schemas, alternative, guard = fields
+        kind, text, schemas, alternative, *others = fields
         if outline_depth is not None:
             schemas = [
                 (name, schema if strict else outline(schema, outline_depth), strict)
                 for name, schema, strict in schemas
             ]
-        grammar = Grammar(kind, text, schemas, alternative and Grammar(*alternative), guard)
+        grammar = Grammar(kind, text, schemas, alternative and Grammar(*alternative), *others)
         return Matchers(self._tokenizer, self._textless, grammar, drops_space)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lorikeet_router.pipeline.request import Grammar, Tools
+from lorikeet_router.structured.tools.notation import GEMMA_QUOTE
 from lorikeet_router.structured.tools.syntax import ANY_GAP, CallSyntax, literal
 
 _ANYTHING = "/(?s:.*)/"
@@ -14,11 +15,6 @@ _GAP = r"[ \t\r\n]{0,12}"  # bounded, since a weak model could write whitespace 
 
 def calls_grammar(tools: Tools, syntax: CallSyntax) -> Grammar:
     opening, middle, separator, closing = syntax.patterns(_GAP)
-    functions = {one["function"]["name"]: one["function"] for one in tools.definitions}
-    schemas = tuple(
-        (name, _arguments_schema(functions[name]["parameters"]), name in tools.strict)
-        for name in tools.callable
-    )
     calls = (
         f"{_terminals(literal(name) + middle, syntax)} schema_{at}" for at, name in enumerate(tools.callable)
     )
@@ -26,7 +22,11 @@ def calls_grammar(tools: Tools, syntax: CallSyntax) -> Grammar:
     rules = f"calls: call {more} {_terminals(closing, syntax)}\ncall: {' | '.join(calls)}"
     lead = "" if syntax.lead is None else f"<[{syntax.lead}]>?"
     only_calls = Grammar(
-        "lark", f"start: {lead} {_terminals(_GAP + opening, syntax)} calls\n{rules}", schemas
+        "lark",
+        f"start: {lead} {_terminals(_GAP + opening, syntax)} calls\n{rules}",
+        argument_schemas(tools),
+        notation=syntax.notation,
+        quote=next((token for token, label in syntax.special if label == GEMMA_QUOTE), None),
     )
     if tools.required:
         return only_calls
@@ -38,7 +38,20 @@ def calls_grammar(tools: Tools, syntax: CallSyntax) -> Grammar:
         unused = " ".join([lead, *(f"<[{token}]>" for token, _ in syntax.special)])
         text = f"start: NO_CALL (textless TEXT)*\n{no_call}\nTEXT: {_ANYTHING}\nunused: TEXT {unused}"
         return replace(only_calls, alternative=Grammar("lark", text))
-    return Grammar("lark", "\n".join([*_text_then_calls(syntax.tag, opening, syntax), rules]), schemas)
+    return replace(only_calls, text="\n".join([*_text_then_calls(syntax.tag, opening, syntax), rules]))
+
+
+def argument_schemas(tools: Tools) -> tuple[tuple[str, str, bool], ...]:
+    functions = {one["function"]["name"]: one["function"] for one in tools.definitions}
+    return tuple(
+        (name, _arguments_schema(functions[name]["parameters"]), name in tools.strict)
+        for name in tools.callable
+    )
+
+
+def text_without(tag: str) -> str:
+    """Return a terminal for text that doesn't spell out a special tag, as the parser would expect a call."""
+    return f"{_ANYTHING} & ~/(?s:.*){literal(tag)}(?s:.*)/"
 
 
 def first_call_pattern(tools: Tools, syntax: CallSyntax) -> str:
@@ -56,9 +69,7 @@ def _text_then_calls(tag: str, opening: str, syntax: CallSyntax) -> list[str]:
     """
     start = "start: (TEXT textless)* (TEXT | {} calls)"
     if any(label == tag for _, label in syntax.special):
-        # The text must not spell out the tag: the parser would take it for the token, and expect a call.
-        text = f"TEXT: {_ANYTHING} & ~/(?s:.*){literal(tag)}(?s:.*)/"
-        return [start.format(f"TEXT {_terminals(opening, syntax)}"), text]
+        return [start.format(f"TEXT {_terminals(opening, syntax)}"), f"TEXT: {text_without(tag)}"]
     return [
         start.format(f"up_to_tag {_terminals(opening.removeprefix(literal(tag)), syntax)}"),
         f"up_to_tag[lazy]: TEXT /{literal(tag)}/",

@@ -3,8 +3,10 @@
 import regex
 
 from lorikeet_router.pipeline.request import ToolCallDelta, Tools
+from lorikeet_router.structured.tools.arguments import ArgumentReader, argument_reader
 from lorikeet_router.structured.tools.grammar import first_call_pattern
 from lorikeet_router.structured.tools.syntax import ANY_GAP, NAME, CallSyntax
+from lorikeet_router.text.stops import begun_length
 
 
 class CallReader:
@@ -22,7 +24,9 @@ class CallReader:
         self._step = self._read_text if self._tag and tools.text_format is None else self._read_start
         self._text = ""
         self._parts: list[ToolCallDelta] = []
-        self._depth, self._in_string, self._escaped = 0, False, False
+        self._notation = syntax.notation
+        self._schemas = {one["function"]["name"]: one["function"]["parameters"] for one in tools.definitions}
+        self._arguments: ArgumentReader  # of the current call
 
     def add(self, piece: str, flush: bool = False) -> tuple[str, list[ToolCallDelta]]:
         """Return the text and the parts of calls that can be sent now; at most one part for each call.
@@ -52,7 +56,7 @@ class CallReader:
         if (at := unread.find(tag)) >= 0:
             self._text, self._unread, self._step = unread[:at].rstrip(), unread[at:], self._read_head
             return True
-        begun = next((size for size in range(len(tag), 0, -1) if unread.endswith(tag[:size])), 0)
+        begun = begun_length(unread, tag)
         self._text = unread[: len(unread) - begun].rstrip()
         self._unread = unread[len(self._text) :]
         return False
@@ -67,34 +71,17 @@ class CallReader:
             return False
         self._parts.append(ToolCallDelta(self.calls, found[1], ""))
         self.calls += 1
+        self._arguments = argument_reader(self._notation, self._schemas.get(found[1], {}))
         self._unread, self._head = self._unread[found.end() :], self._later_head
         self._step = self._read_arguments
         return True
 
     def _read_arguments(self) -> bool:
-        if self._depth == 0:
-            self._unread = self._unread.lstrip()
-        end = self._end_of_object()
-        taken = self._unread[:end]
-        self._unread = self._unread[len(taken) :]
+        taken, self._unread = self._arguments.read(self._unread)
         if self._parts and self._parts[-1].position == self.calls - 1:
             self._parts[-1] = self._parts[-1]._replace(arguments=taken)
         elif taken:
             self._parts.append(ToolCallDelta(self.calls - 1, None, taken))
-        if end is not None:
+        if self._arguments.is_done:
             self._step = self._read_head
-        return end is not None
-
-    def _end_of_object(self) -> int | None:
-        for at, character in enumerate(self._unread):
-            if self._escaped:
-                self._escaped = False
-            elif self._in_string:
-                self._escaped, self._in_string = character == "\\", character != '"'
-            elif character == '"':
-                self._in_string = True
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if self._depth == 0:
-                    return at + 1
-        return None
+        return self._arguments.is_done

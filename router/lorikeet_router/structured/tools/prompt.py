@@ -6,7 +6,6 @@ the tools, the calls and the results, and is used only if every marker appears i
 
 import hashlib
 import itertools
-import json
 import re
 import secrets
 from collections.abc import Hashable
@@ -17,11 +16,22 @@ from cachetools import LRUCache
 
 from lorikeet_router.errors import TemplateError
 from lorikeet_router.pipeline.request import Chat, Message, Tools
-from lorikeet_router.structured.tools.syntax import PHI4_MINI, CallSyntax, derive, takes_tools_in_system
+from lorikeet_router.structured.reasoning import EFFORTS
+from lorikeet_router.structured.tools.notation import to_json
+from lorikeet_router.structured.tools.syntax import (
+    HARMONY,
+    LFM2,
+    PHI4_MINI,
+    CallSyntax,
+    derive,
+    speaks_harmony,
+    takes_tools_in_system,
+)
 from lorikeet_router.text.renderer import Renderer
 from lorikeet_router.text.tokenizer import Tokenizer
 
 _MOST_SYNTAXES = 256
+_HARMONY_EFFORTS = ("low", "medium", "high")
 _INTRODUCTION = "You have these tools:"
 
 
@@ -41,6 +51,22 @@ class Prompter:
         return syntax
 
     async def render(self, tokenizer: Tokenizer, chat: Chat) -> str:
+        """A `reasoning_effort` that the template doesn't know becomes the nearest that it does."""
+        if (effort := chat.variables.get("reasoning_effort")) not in EFFORTS:
+            return await self._render(tokenizer, chat)
+        known = _HARMONY_EFFORTS if speaks_harmony(tokenizer) else EFFORTS
+        failures, wanted = [], EFFORTS.index(effort) + 0.25  # of two that are as near, the higher
+        for level in sorted(known, key=lambda one: abs(EFFORTS.index(one) - wanted)):
+            variables = {**chat.variables, "reasoning_effort": level}
+            try:
+                return await self._render(tokenizer, replace(chat, variables=variables))
+            except TemplateError as error:
+                failures.append(error)
+                if "effort" not in str(error):
+                    raise
+        raise failures[0]
+
+    async def _render(self, tokenizer: Tokenizer, chat: Chat) -> str:
         template = tokenizer.chat_template if chat.tools is None else tokenizer.tool_template
         has_history = any(one["role"] == "tool" or "tool_calls" in one for one in chat.messages)
         if template is None or (chat.tools is None and not has_history):
@@ -49,6 +75,8 @@ class Prompter:
         chat = replace(chat, messages=_adapted_history(chat.messages, syntax))
         if takes_tools_in_system(template) and syntax.opening == PHI4_MINI.opening:
             return await self._renderer.render(template, _phi4_mini_form(chat, syntax))
+        if syntax.opening == LFM2.opening and "tool_calls" not in template.source:
+            chat = replace(chat, messages=tuple(_with_calls_written(one, syntax) for one in chat.messages))
         marked, marks = _marked(chat)
         failure = None
         for own_tools, own_history in itertools.product(
@@ -82,6 +110,9 @@ def _adapted_history(messages: tuple[Message, ...], syntax: CallSyntax) -> tuple
         if not calls:
             adapted.append(message)
             continue
+        if syntax is HARMONY and message.get("thinking") and message["content"]:
+            # The template refuses both beside a call, and would show either as thoughts.
+            message = {**message, "thinking": f"{message['thinking']}\n{message['content']}", "content": ""}
         if syntax.has_ids:  # calls and results without one pair up in their order
             calls = [_with_short_id(call, "id", f"{at}.{n}") for n, call in enumerate(calls)]
             results = [
@@ -116,7 +147,7 @@ def _phi4_mini_form(chat: Chat, syntax: CallSyntax) -> Chat:
     if chat.tools is not None:
         if messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": _INTRODUCTION})
-        messages[0] = {**messages[0], "tools": _json([one["function"] for one in chat.tools.definitions])}
+        messages[0] = {**messages[0], "tools": to_json([one["function"] for one in chat.tools.definitions])}
     return _form(replace(chat, messages=tuple(messages)), syntax, own_tools=True, own_history=True)
 
 
@@ -160,9 +191,9 @@ def _notice(tools: Tools, syntax: CallSyntax, own_tools: bool) -> str:
     lines = [tools.introduction] if tools.introduction else []
     if not own_tools:
         lines = lines or [_INTRODUCTION]
-        lines += [_json(definition["function"]) for definition in tools.definitions]
+        lines += [to_json(definition["function"]) for definition in tools.definitions]
     if not (own_tools and syntax.is_own):
-        example = syntax.write([("NAME", '{"ARGUMENT": VALUE}')])
+        example = syntax.write([("NAME", {"ARGUMENT": "VALUE"})]).replace('"VALUE"', "VALUE")
         lines.append(
             f"To call a tool, write:\n{example}" if tools.callable else "Answer without calling any."
         )
@@ -188,10 +219,6 @@ def _written_history(messages: tuple[Message, ...], syntax: CallSyntax) -> list[
 def _with_calls_written(original: Message, syntax: CallSyntax) -> dict[str, Any]:
     message: dict[str, Any] = dict(original)
     if calls := message.pop("tool_calls", None):
-        text = syntax.write((one["function"]["name"], _json(one["function"]["arguments"])) for one in calls)
+        text = syntax.write((one["function"]["name"], one["function"]["arguments"]) for one in calls)
         message["content"] = f"{message['content']}\n{text}" if message["content"] else text
     return message
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -1,13 +1,15 @@
 """A model's tool-call syntax, derived from how its chat template renders sample calls."""
 
-import json
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lorikeet_router.errors import TemplateError
-from lorikeet_router.pipeline.request import Chat, Message, Tools
+from lorikeet_router.pipeline.request import Chat, Message, Notation, Tools
+from lorikeet_router.structured.reasoning import thought_tags
+from lorikeet_router.structured.tools.notation import GEMMA_QUOTE, write_arguments
+from lorikeet_router.text.config import is_harmony
 from lorikeet_router.text.tokenizer import ChatTemplate, Tokenizer
 
 NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")  # a function's name
@@ -18,7 +20,6 @@ _ID_FIELD = re.compile(rf',\s*"id":\s*"{_ID}"')
 _ANY_ID = "[A-Za-z0-9]{9}"
 _ARGUMENTS_KEYS = ('"arguments"', '"parameters"')
 _PLAIN_OPENING = re.compile(r'\{\s*"name":\s*"')
-_NO_THOUGHTS = re.compile(r"\s*(?:(?:<think>\s*)?</think>\s*)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,7 @@ class CallSyntax:
     """The fixed text around a model's calls.
 
     Calls are `opening` name `middle` arguments, then `separator` name ... for each further one, and
-    `closing`. The arguments are a JSON object.
+    `closing`. The arguments are a JSON object, or its members in another notation.
     """
 
     opening: str
@@ -36,6 +37,7 @@ class CallSyntax:
     special: tuple[tuple[int, str], ...] = ()  # (id, text) of the special tokens in these
     is_own: bool = True  # false if the model was not trained on it, so the prompt has to explain it
     lead: int | None = None  # a special token that the model may put in front of `opening`
+    notation: Notation = "json"
 
     @property
     def tag(self) -> str | None:
@@ -78,10 +80,10 @@ class CallSyntax:
                 pattern += literal(piece).replace(_ID, _ANY_ID)
         return pattern
 
-    def write(self, calls: Iterable[tuple[str, str]]) -> str:
-        """Write calls as the model would, given each one's name and its arguments as JSON."""
+    def write(self, calls: Iterable[tuple[str, Mapping[str, object]]]) -> str:
+        """Write calls as the model would, given each one's name and arguments."""
         between = self.closing + "\n" + self.opening if self.separator is None else self.separator
-        bodies = (name + self.middle + arguments for name, arguments in calls)
+        bodies = (name + self.middle + write_arguments(arguments, self.notation) for name, arguments in calls)
         return self.opening + between.join(bodies) + self.closing
 
 
@@ -118,9 +120,30 @@ PHI4_MINI = CallSyntax(
     closing="}]<|/tool_call|>",
 )
 
+# Nor do LFM2's first templates.
+LFM2 = CallSyntax(
+    opening="<|tool_call_start|>[",
+    middle="(",
+    separator="), ",
+    closing=")]<|tool_call_end|>",
+    notation="python",
+)
+
+# The header of a call has many spellings, so `HarmonyReader` passes each on as this one.
+HARMONY = CallSyntax(
+    opening="<|channel|>commentary to=functions.", middle="<|message|>", separator=None, closing="<|call|>"
+)
+
 _NAMES = ("first_probe", "second_probe")
 _IDS = (_ID, "f5g6h7i8j")
 _ARGUMENTS = {"place": "Oslo"}
+# How each notation writes them.
+_WRITTEN: dict[Notation, str] = {
+    "json": r'\{"place": ?"Oslo"\}',
+    "xml": re.escape(write_arguments(_ARGUMENTS, "xml")),
+    "gemma": rf"(?<=\{{){re.escape(write_arguments(_ARGUMENTS, 'gemma'))}(?=\}})",
+    "python": r"""(?<=\()place=["']Oslo["'](?=\))""",
+}
 _PARAMETERS = {
     "type": "object",
     "properties": {"place": {"type": "string", "description": "Where."}},
@@ -138,9 +161,21 @@ def takes_tools_in_system(template: ChatTemplate | None) -> bool:
     return template is not None and "<|/tool|>" in template.source
 
 
+def speaks_harmony(tokenizer: Tokenizer) -> bool:
+    template, marks = tokenizer.chat_template, ("start", "end", "channel", "message", "constrain")
+    if template is None or not is_harmony(template.source):
+        return False
+    ids = [tokenizer.id_of(f"<|{mark}|>") for mark in marks]
+    return all(token is not None and tokenizer.is_special(token) for token in ids)
+
+
 async def derive(render: Callable[[Chat], Awaitable[str]], tokenizer: Tokenizer) -> CallSyntax:
-    """Return the template's own syntax, or COMMON if it writes no calls with their arguments as JSON."""
+    """Return the template's own syntax, or COMMON if it writes no calls in a known notation."""
+    if speaks_harmony(tokenizer):
+        return HARMONY
     syntax = await _probe(render, tokenizer)
+    if syntax is None and tokenizer.id_of(LFM2.tag or "") is not None:
+        syntax = LFM2
     if syntax is None and takes_tools_in_system(tokenizer.tool_template):
         syntax = PHI4_MINI
     syntax = _with_tokens(syntax or COMMON, tokenizer)
@@ -153,6 +188,7 @@ async def derive(render: Callable[[Chat], Awaitable[str]], tokenizer: Tokenizer)
 
 def _with_tokens(syntax: CallSyntax, tokenizer: Tokenizer) -> CallSyntax:
     text = f"{syntax.opening} {syntax.middle} {syntax.separator or ''} {syntax.closing}"
+    text += GEMMA_QUOTE * (syntax.notation == "gemma")
     ids = filter(tokenizer.is_special, tokenizer.encode(text, add_special_tokens=False))
     special = sorted({(token, label) for token in ids if (label := tokenizer.label(token)) in text})
     lead = tokenizer.id_of("<|python_tag|>")  # Llama 3 writes it, although its template doesn't
@@ -161,12 +197,15 @@ def _with_tokens(syntax: CallSyntax, tokenizer: Tokenizer) -> CallSyntax:
 
 
 async def _probe(render: Callable[[Chat], Awaitable[str]], tokenizer: Tokenizer) -> CallSyntax | None:
-    one = await _pieces(render, tokenizer, 1)
+    reply = await _sample_reply(render, tokenizer, 1)
+    for notation in _WRITTEN:
+        if (one := _pieces(reply, notation, 1)) is not None:
+            break
     if one is None or not one[0] or not one[1] or NAME.match(one[1]):
         return None
     opening, middle, closing = one
-    syntax = CallSyntax(opening, middle, None, closing)
-    two = await _pieces(render, tokenizer, 2)
+    syntax = CallSyntax(opening, middle, None, closing, notation=notation)
+    two = _pieces(await _sample_reply(render, tokenizer, 2), notation, 2)
     if two is not None and two[:2] == [opening, middle] and two[3] == middle:
         separator, last = two[2], two[4]
         if not last.startswith(separator):
@@ -174,10 +213,15 @@ async def _probe(render: Callable[[Chat], Awaitable[str]], tokenizer: Tokenizer)
     return syntax
 
 
-async def _pieces(
-    render: Callable[[Chat], Awaitable[str]], tokenizer: Tokenizer, count: int
-) -> list[str] | None:
-    """Render `count` sample calls, and return the texts around their names and arguments."""
+def _pieces(reply: str, notation: Notation, count: int) -> list[str] | None:
+    """Return the texts around the names and arguments of `count` sample calls."""
+    pattern = "".join(f"(.*?){name}(.*?){_WRITTEN[notation]}" for name in _NAMES[:count]) + "(.*)"
+    found = re.fullmatch(pattern, reply, re.DOTALL) if len(reply) < 2000 else None
+    return list(found.groups()) if found else None
+
+
+async def _sample_reply(render: Callable[[Chat], Awaitable[str]], tokenizer: Tokenizer, count: int) -> str:
+    """Render a reply of `count` sample calls, without its empty thoughts. It is empty if that fails."""
     made = list(zip(_IDS, _NAMES[:count], strict=False))
     calls = [
         {"id": key, "type": "function", "function": {"name": name, "arguments": _ARGUMENTS}}
@@ -189,16 +233,13 @@ async def _pieces(
         prompt = await render(Chat((_QUESTION,), tools=tools))
         whole = await render(Chat((_QUESTION, turn), add_generation_prompt=False, tools=tools))
     except TemplateError:
-        return None
-    prompt = prompt.rstrip()
-    prompt = prompt[: prompt.rfind("<think>")].rstrip() if prompt.endswith("think>") else prompt
+        return ""
+    opening, closing = map(re.escape, thought_tags(tokenizer))
+    prompt = re.sub(rf"{opening}\s*(?:{closing})?$", "", prompt.rstrip()).rstrip()
     if not whole.startswith(prompt):
-        return None
-    reply = _NO_THOUGHTS.sub("", whole[len(prompt) :], count=1).replace(_IDS[1], _ID)
+        return ""
+    reply = re.sub(rf"^\s*(?:(?:{opening}\s*)?{closing}\s*)?", "", whole[len(prompt) :])
     for token in tokenizer.eos_token_ids:
         if end := tokenizer.label(token):
             reply = reply.partition(end)[0]
-    arguments = re.escape(json.dumps(_ARGUMENTS)).replace(r"\ ", " ?")
-    pattern = "".join(f"(.*?){name}(.*?){arguments}" for _, name in made) + "(.*)"
-    found = re.fullmatch(pattern, reply.rstrip(), re.DOTALL) if len(reply) < 2000 else None
-    return list(found.groups()) if found else None
+    return reply.replace(_IDS[1], _ID).rstrip()

@@ -30,11 +30,13 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Ra
 ASK = {"role": "user", "content": "Well?"}
 BODY = '{"name": "weather", "arguments": {"city": "Bergen"}}'
 HERMES = f"<tool_call>\n{BODY}\n</tool_call>"
-# What each model was trained to write. Templates that have no syntax with JSON arguments get Hermes's.
+# What each model was trained to write. Templates that have no syntax of their own get Hermes's.
 SAYS = {
     "llama3_[12](?!_v2)": '{"name": "weather", "parameters": {"city": "Bergen"}}',
     "mistral_(large|medium)": '[TOOL_CALLS]weather[ARGS]{"city": "Bergen"}',
     "phi4_mini": f"<|tool_call|>[{BODY}]<|/tool_call|>",
+    "qwen3_(5|6|8|coder)": "<tool_call>\n<function=weather>\n<parameter=city>\nBergen\n</parameter>\n"
+    "</function>\n</tool_call>",
     "": HERMES,
 }
 CALLED = [("weather", {"city": "Bergen"})]
@@ -110,7 +112,7 @@ def test_a_history_is_rendered_and_a_call_read_back(server, name):
         True,
     )
     assert all(words in answer.prompt for words in ("Rain?", "Well?", "Oslo", "Tromso", "sleet0", "sleet1"))
-    assert says == HERMES or "<tool_" not in answer.prompt
+    assert says.startswith("<tool_call>") or "<tool_" not in answer.prompt
 
 
 @pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3", "mistral_large_4"])

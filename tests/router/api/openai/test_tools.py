@@ -51,6 +51,7 @@ TOOLS = [
 ASK = {"role": "user", "content": "Well?"}
 TRICKY = '{"city": "}\\"é\\\\"}'
 CALLS = [("weather", TRICKY), ("clock", "{}")]
+HERMES = COMMON.write((name, json.loads(arguments)) for name, arguments in CALLS)
 FIRST, SECOND = (f'{{"name": "{name}", "args": {arguments}}}' for name, arguments in CALLS)
 HISTORY = [
     ASK,
@@ -121,8 +122,8 @@ def answer(server, says="", **fields):
         ("tagged", f"Wait. \n<call>{FIRST}</call>\n<call>{SECOND}</call>", "Wait.", 2),
         ("bare", FIRST, None, 1),
         ("special", f"Wait.{USER}[{FIRST}, {SECOND}]", "Wait.", 2),
-        ("xml", COMMON.write(CALLS), None, 2),
-        ("ignoring", COMMON.write(CALLS), None, 2),
+        ("xml", HERMES, None, 2),
+        ("ignoring", HERMES, None, 2),
     ],
 )
 def test_calls_are_read_in_the_templates_own_syntax(server, model, says, text, count):
@@ -150,7 +151,7 @@ def test_every_spelling_of_the_choice(server):
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
     for choice in ("clock", named, {"function": {"name": "clock"}}, {"name": "clock"}, allowed):
         assert answer(server, "No.", tool_choice=choice) == (None, [("clock", "{}")], "tool_calls")
-    both = COMMON.write(CALLS)
+    both = HERMES
     assert answer(server, both, tool_choice="required")[1] == CALLS
     assert answer(server, both, parallel_tool_calls=False)[1] == CALLS[:1]
     assert answer(server, both, tool_choice="none") == (both, [], "stop")
@@ -158,8 +159,8 @@ def test_every_spelling_of_the_choice(server):
 
 
 def test_stop_strings_end_text_but_no_call(server):
-    assert answer(server, "a." + COMMON.write(CALLS), stop=["\n", ".!"]) == ("a.", CALLS, "tool_calls")
-    assert answer(server, "a!b" + COMMON.write(CALLS), stop="!") == ("a", [], "stop")
+    assert answer(server, "a." + HERMES, stop=["\n", ".!"]) == ("a.", CALLS, "tool_calls")
+    assert answer(server, "a!b" + HERMES, stop="!") == ("a", [], "stop")
     assert answer(server, "a!b", stop="!", include_stop_str_in_output=True) == ("a!", [], "stop")
     assert "at most 4" in server.post(stop=list("abcde")).text
 
@@ -203,7 +204,7 @@ def test_histories_as_other_servers_write_them(server):
 
 
 def test_a_call_that_is_cut_says_so(server):
-    _, ((_, arguments),), finish = answer(server, COMMON.write(CALLS), max_tokens=50)
+    _, ((_, arguments),), finish = answer(server, HERMES, max_tokens=50)
     assert (TRICKY.startswith(arguments), arguments != TRICKY, finish) == (True, True, "length")
 
 
@@ -236,7 +237,7 @@ def test_a_template_that_would_drop_them_anyway_is_an_error(server):
 
 def test_tgis_client_gets_single_calls_and_no_done(server):
     fields = {"model": "tgi", "logit_bias": None, "stream": True, "tool_choice": "weather"}
-    chunks = events(server.post(COMMON.write(CALLS), {"user-agent": "python-requests/2.32"}, **fields))
+    chunks = events(server.post(HERMES, {"user-agent": "python-requests/2.32"}, **fields))
     calls = [call for chunk in chunks if (call := chunk["choices"][0]["delta"]["tool_calls"])]
     assert "".join(call["function"]["arguments"] for call in calls) == TRICKY
     assert all({"index", "id", "type"} < call.keys() and "name" in call["function"] for call in calls)
@@ -276,7 +277,7 @@ def test_refusals(server):
 
 
 def test_the_reader_does_not_mind_where_tokens_end():
-    says = "Hm <t. \n" + COMMON.write(CALLS)
+    says = "Hm <t. \n" + HERMES
     for size in range(1, len(says) + 1):
         reader, text, calls = CallReader(Tools((), ("weather", "clock")), COMMON), "", {}
         for at in range(0, len(says), size):
