@@ -63,6 +63,15 @@ def test_the_recurrent_kernels_compile_without_spills_and_all_at_the_start(tmp_p
     assert report["cold"] == []
 
 
+def test_the_experts_kernels_compile_without_spills_and_all_at_the_start(tmp_path):
+    report = compile_ahead(tmp_path, {"model_type": "qwen3_moe"}, "route|group|experts", "90")
+    products = {"_shrink_experts", "_multiply_experts"}
+    assert {each["name"] for each in report["compiled"]} == products | {"_route", "_group", "_sum_experts"}
+    for each in report["compiled"]:
+        assert each["spilled"] == 0 and each["tensor_cores"] == (each["name"] in products), each
+    assert report["cold"] == []
+
+
 def test_no_step_needs_a_kernel_that_the_warm_up_left_uncompiled(report):
     assert report["later"] >= len(KERNELS)
     assert report["cold"] == []
