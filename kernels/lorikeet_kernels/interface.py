@@ -100,6 +100,15 @@ class Rotary:
 
 
 @dataclass(frozen=True)
+class DiskTable:
+    """An embedding that stays in its file, because it is large and a step needs few of its rows."""
+
+    rows: int
+    width: int
+    read: Callable[[Sequence[int]], Tensor]  # those rows, in any float type
+
+
+@dataclass(frozen=True)
 class CacheShape:
     layers: int
     heads: int
@@ -259,11 +268,14 @@ class Ops(Protocol[Rows, Matrix, Cache]):
 
     def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows: ...
 
+    def look_up(self, table: Any) -> Rows:
+        """Each token's row of a table from `open_table`, summed over the ranks. No adapter changes it."""
+
     def external_input(self, width: int, read: Callable[[], Tensor]) -> Rows:
         """Rows that come from outside the pass, one for each token. Each step may overwrite them."""
 
-    def add_positions(self, x: Rows, table: Matrix) -> Rows:
-        """`x` plus the table's row for each token's position. `x` may be overwritten."""
+    def embed_positions(self, table: Matrix) -> Rows:
+        """The table's row for each token's position."""
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
         """Normalize each group of the norm's width in a row, such as each head. `x` may be overwritten."""
@@ -277,8 +289,8 @@ class Ops(Protocol[Rows, Matrix, Cache]):
     def multiply(self, x: Rows, gate: Rows, activation: Activation) -> Rows:
         """`x * activation(gate)`. The gate has the width of `x`, or one column. `x` may be overwritten."""
 
-    def columns(self, x: Rows, first: int, count: int) -> Rows:
-        """A copy of some columns of `x`."""
+    def columns(self, x: Rows, first: int = 0, count: int | None = None) -> Rows:
+        """A copy of some columns of `x`, or of all."""
 
     def rotary_angles(self, rotary: Rotary) -> Rows:
         """The cosines, then the sines, of each token's position times each frequency."""
@@ -353,6 +365,9 @@ class Backend(Protocol[Matrix, Cache]):
     def pack_vector(self, values: Tensor) -> Tensor:
         """Put a norm's weight, a bias or rotary frequencies on the device, in float32."""
 
+    def open_table(self, table: DiskTable) -> Any:
+        """Prepare a table for `look_up`. A GPU copies all of it, since a CUDA graph can't read a file."""
+
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         """The size of the packed adapter. Only shapes are read, so tensors may be on the meta device."""
 
@@ -425,6 +440,9 @@ class HostBackend(ABC, Generic[Matrix]):
 
     def pack_vector(self, values: Tensor) -> Tensor:
         return values.float()
+
+    def open_table(self, table: DiskTable) -> DiskTable:
+        return table
 
     def pin_host_memory(self, size: int) -> None:
         """Adapters are used where they are packed."""

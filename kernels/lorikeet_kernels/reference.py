@@ -26,6 +26,7 @@ from lorikeet_kernels.interface import (
     CompiledForward,
     Convolution,
     DeltaRule,
+    DiskTable,
     Experts,
     Forward,
     HostBackend,
@@ -72,12 +73,15 @@ class ReferenceOps:
 
         return self._reduced(list(map(rows, self._chunks)))
 
+    def look_up(self, table: DiskTable) -> Rows:
+        return self._reduced([table.read(chunk.tokens).float() for chunk in self._chunks])
+
     def external_input(self, width: int, read: Callable[[], Tensor]) -> Rows:
         return list(torch.split(read(), [len(chunk.tokens) for chunk in self._chunks]))
 
-    def add_positions(self, x: Rows, table: Matrix) -> Rows:
+    def embed_positions(self, table: Matrix) -> Rows:
         assert isinstance(table, Tensor)
-        return [rows + table[_positions(chunk)] for rows, chunk in zip(x, self._chunks, strict=True)]
+        return [table[_positions(chunk)].float() for chunk in self._chunks]
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
         def normed(rows: Tensor, chunk: Chunk) -> Tensor:
@@ -96,8 +100,8 @@ class ReferenceOps:
     def multiply(self, x: Rows, gate: Rows, activation: Activation) -> Rows:
         return [rows * activate(gates, activation) for rows, gates in zip(x, gate, strict=True)]
 
-    def columns(self, x: Rows, first: int, count: int) -> Rows:
-        return [rows[:, first : first + count].clone() for rows in x]
+    def columns(self, x: Rows, first: int = 0, count: int | None = None) -> Rows:
+        return [rows[:, first:][:, :count].clone() for rows in x]
 
     def rotary_angles(self, rotary: Rotary) -> Rows:
         return [

@@ -103,7 +103,9 @@ def test_gains_and_positions_that_do_not_fit(rig):
     norm, projection = Norm(torch.ones(8), 1e-5, site=1), rig.projection([matrix(8, 8)])
     table = rig.backend.pack(matrix(4, 8))
     step = rig.backend.compile(
-        lambda ops: ops.linear(ops.add_positions(ops.embed(table, site=2), table), norm, projection)[0]
+        lambda ops: ops.linear(
+            ops.add(ops.embed(table, site=2), ops.embed_positions(table)), norm, projection
+        )[0]
     )
     misfits = [{site: Update(gains={0: torch.ones(9)})} for site in range(3)]
     misfits += [

@@ -48,7 +48,7 @@ def test_a_scaled_embedding_with_positions(native, reference):
 
     def run(backend):
         first, second = backend.pack(tokens), backend.pack(positions)
-        step = backend.compile(lambda ops: ops.add_positions(ops.embed(first, 3.0), second))
+        step = backend.compile(lambda ops: ops.add(ops.embed(first, 3.0), ops.embed_positions(second)))
         return step([chunk([36, 0, 5]), chunk([1, 1], position=28)]).cpu()
 
     assert_same_bits(run(native.backend), run(reference.backend))

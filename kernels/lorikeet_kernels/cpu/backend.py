@@ -14,6 +14,7 @@ from lorikeet_kernels.cpu.recorder import Recorder
 from lorikeet_kernels.interface import (
     AllReduce,
     CacheShape,
+    Chunk,
     CompiledForward,
     Forward,
     HostBackend,
@@ -153,8 +154,15 @@ class CpuBackend(HostBackend[_native.Matrix]):
         step_tokens: int | None = 0,
     ) -> CompiledForward:
         program = _native.Program(self._machine)
-        result = forward(Recorder(program, all_reduce)).number
-        return lambda chunks, sampled=None: torch.from_numpy(program.run(chunks, result))
+        recorder = Recorder(program, all_reduce)
+        result, tokens = forward(recorder).number, recorder.tokens
+
+        def run(chunks: Sequence[Chunk], sampled: Tensor | None = None) -> Tensor:
+            if tokens is not None:
+                tokens[:] = [token for chunk in chunks for token in chunk.tokens]
+            return torch.from_numpy(program.run(chunks, result))
+
+        return run
 
     def sample(self, logits: Tensor, metadata: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
         return list(map(SamplerOutput._make, self._machine.sample(logits.numpy(), metadata)))

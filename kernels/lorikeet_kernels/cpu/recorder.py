@@ -17,6 +17,7 @@ from lorikeet_kernels.interface import (
     ClampedSwiglu,
     Convolution,
     DeltaRule,
+    DiskTable,
     Experts,
     Norm,
     Projection,
@@ -38,10 +39,17 @@ class Recorder:
         self._program = program
         self._all_reduce = all_reduce
         self._unused: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
+        self.tokens: list[int] | None = None  # if an op reads the step's tokens, it expects them here
 
     def embed(self, table: _native.Matrix, scale: float = 1.0, site: int = NO_SITE) -> Buffer:
         out = self._buffer(table.in_features, outputs_only=False)
         self._program.embed(table, scale, site, out.number)
+        self._reduce(out)
+        return out
+
+    def look_up(self, table: DiskTable) -> Buffer:
+        tokens = self.tokens = [] if self.tokens is None else self.tokens
+        out = self.external_input(table.width, lambda: table.read(tokens))
         self._reduce(out)
         return out
 
@@ -50,10 +58,10 @@ class Recorder:
         self._program.hand_over(out.number, lambda rows: torch.from_numpy(rows).copy_(read()))
         return out
 
-    def add_positions(self, x: Buffer, table: _native.Matrix) -> Buffer:
-        rows = self._buffer(table.in_features, outputs_only=False)
-        self._program.embed_positions(table, rows.number)
-        return self.add(x, rows)
+    def embed_positions(self, table: _native.Matrix) -> Buffer:
+        out = self._buffer(table.in_features, outputs_only=False)
+        self._program.embed_positions(table, out.number)
+        return out
 
     def normalize(self, x: Buffer, norm: Norm) -> Buffer:
         self._program.normalize(x.number, _native_norm(norm))
@@ -71,8 +79,8 @@ class Recorder:
         self._program.multiply(x.number, gate.number, _native_activation(activation))
         return x
 
-    def columns(self, x: Buffer, first: int, count: int) -> Buffer:
-        out = self._buffer(count, x.outputs_only)
+    def columns(self, x: Buffer, first: int = 0, count: int | None = None) -> Buffer:
+        out = self._buffer(count or x.width - first, x.outputs_only)
         self._program.copy(x.number, first, 1, out.number)
         return out
 

@@ -22,6 +22,7 @@ from lorikeet_kernels.interface import (
     AllReduce,
     CacheShape,
     CompiledForward,
+    DiskTable,
     Forward,
     PendingSamples,
     SamplerOutput,
@@ -36,6 +37,7 @@ from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Quantized
 
 BLOCK_TABLE_LENGTH = 1 << 20  # for all sequences of a step: 16 million tokens of context
+_TABLE_ROWS = 4096  # of a DiskTable that pass through host memory at once
 _MOST_PINNED = 4 << 30  # pinning slows the start, and the driver can copy from other memory too
 
 
@@ -99,6 +101,14 @@ class GpuBackend:
                 cast(Sequence[Mxfp4], weights), self._dtype, self._device.torch_device
             )
         return (Matrix(fused, len(weights[0].codes)),) * len(weights)
+
+    def open_table(self, table: DiskTable) -> Matrix:
+        with self._device.current():
+            rows = self._empty(table.rows, table.width)
+            for first in range(0, table.rows, _TABLE_ROWS):
+                span = range(table.rows)[first : first + _TABLE_ROWS]
+                rows[span.start : span.stop].copy_(table.read(span))
+        return Matrix(rows, table.rows)
 
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         return AdapterPacker(updates, self._dtype).size

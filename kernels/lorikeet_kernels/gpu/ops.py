@@ -77,14 +77,16 @@ class GpuOps:
         rows = self._reduced(rows).float()
         return Rows(rows if scale == 1 else rows * scale)
 
+    def look_up(self, table: Matrix) -> Rows:
+        return self.embed(table)
+
     def external_input(self, width: int, read: Callable[[], Tensor]) -> Rows:
         return Rows(read())
 
-    def add_positions(self, x: Rows, table: Matrix) -> Rows:
+    def embed_positions(self, table: Matrix) -> Rows:
         assert isinstance(table.fused, Tensor)
         # The warm-up can have positions past the table.
-        rows = table.fused.index_select(0, self._batch.positions.clamp(max=len(table.fused) - 1))
-        return replace(x, values=x.settled(), pending=rows)
+        return Rows(table.fused.index_select(0, self._batch.positions.clamp(max=len(table.fused) - 1)))
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
         rowwise.normalize(x.settled(), norm, self._segments(x).owners)
@@ -101,8 +103,8 @@ class GpuOps:
     def multiply(self, x: Rows, gate: Rows, activation: Activation) -> Rows:
         return Rows(rowwise.activate(gate.settled(), activation, x.settled()), x.outputs_only)
 
-    def columns(self, x: Rows, first: int, count: int) -> Rows:
-        columns = x.settled()[:, first : first + count]
+    def columns(self, x: Rows, first: int = 0, count: int | None = None) -> Rows:
+        columns = x.settled()[:, first:][:, :count]
         return Rows(columns.clone(memory_format=torch.contiguous_format), x.outputs_only)
 
     def rotary_angles(self, rotary: Rotary) -> Rows:
@@ -134,6 +136,8 @@ class GpuOps:
         batch = self._window_batch if attention.window else self._batch
         cache, layer = attention.cache, attention.layer
         write = rowwise.rotate_and_cache if cache.scales is None else rotate_and_quantize
+        if k and v and k.values.stride(0) != v.values.stride(0):  # the kernels take one stride for both
+            k, v = Rows(k.values.contiguous()), Rows(v.values.contiguous())
         kv = (k.values, v.values) if k and v else None
         queries = write(q.values, kv, angles.values if angles else None, batch.slots, cache, layer)
         context = Context.of(attention, batch.block_table)

@@ -9,9 +9,9 @@ from lorikeet_server.adapters.experts import AdaptedExperts, place_experts
 from lorikeet_server.adapters.tensor_names import Role, Shapes, is_saved_copy, parse_name
 from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.modules import ExpertsModule, Module, modules_of
+from lorikeet_server.model.modules import ExpertsModule, Module, is_unreached, modules_of
 from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec
-from lorikeet_server.model.wrappers import is_in_tower, prefixes_in
+from lorikeet_server.model.wrappers import prefixes_in
 
 _LORA_ROLES: set[Role] = {"a", "b", "b_bias", "magnitude"}
 _SCORE = Module()  # a classifier's head, which the base model lacks
@@ -64,6 +64,8 @@ def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> AdapterPlaceme
                 placed.token_ids = config.token_ids(embedding, is_embedding=True)
     classifier = _take_classifier(modules, shapes, config, spec) if config.task_type == "SEQ_CLS" else None
     vocab_size = _vocab_size(modules, shapes, spec)
+    if vocab_size > spec.vocab_size and spec.input_table_width:
+        raise RefusalError(f"it adds tokens, for which the model has no per-layer inputs; {MERGE}")
     for placed in modules:
         _check_shapes(placed, shapes, config.rank(placed.path) if "a" in placed.tensors else 0, vocab_size)
     tables = {module.table: module for module in known.values() if module.table}
@@ -75,7 +77,7 @@ def place(shapes: Shapes, config: LoraConfig, spec: ModelSpec) -> AdapterPlaceme
 
 
 def _skipped(shapes: Shapes, spec: ModelSpec) -> tuple[str, ...]:
-    skipped = sorted(name for name in shapes if is_in_tower(name, spec.model_type))
+    skipped = sorted(name for name in shapes if is_unreached(name, spec))
     if skipped and len(skipped) == len(shapes):
         raise RefusalError(
             f"it adapts only modules that no text passes through ({brief(skipped[0])}), such as a vision "

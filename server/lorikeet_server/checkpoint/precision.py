@@ -61,8 +61,8 @@ class Precision:
         held = "int4" if self.kept else f"int{self.bits}" if self.bits else ""
         return f"{held or dtype} from {self.source}" if self.source else held
 
-    def weight_bytes(self, float_bytes: int) -> int:
-        """An estimate of the memory that one rank's weights take."""
+    def weight_bytes(self, float_bytes: int, reads_tables: bool = True) -> int:
+        """An estimate of the memory that one rank's weights take. See `Backend.open_table` for the tables."""
         partition, spec = self.partition, self.partition.spec
 
         def size(parts: ProjectionSpec) -> float:
@@ -70,9 +70,11 @@ class Precision:
             return sum(map(partition.size, parts)) * (bytes_per_weight(bits) if bits else float_bytes)
 
         layers = sum(size(parts) for parts in spec.projections.values() if parts not in self.kept)
-        others = float(spec.parameters - spec.layer_parameters) * float_bytes
+        table = spec.vocab_size * spec.input_table_width
+        others = float(spec.parameters - spec.layer_parameters - table) * float_bytes
         if self.bits:
             others = spec.head.size * (float_bytes + bytes_per_weight(_HEAD_BITS))
+        others += 0 if reads_tables else table * float_bytes
         return int(layers + self.kept_bytes + others / partition.world_size)
 
 

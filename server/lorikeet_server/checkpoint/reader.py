@@ -10,8 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lorikeet_kernels.interface import DiskTable
 from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Quantized
+from lorikeet_server.checkpoint.disk_table import open_disk_table
 from lorikeet_server.checkpoint.experts import Mxfp4Experts, Mxfp4Plan, find_experts
 from lorikeet_server.checkpoint.files import brief, file_stamp, read_json, refuse_gguf
 from lorikeet_server.checkpoint.quantization.formats import find_quantized
@@ -28,10 +30,10 @@ from lorikeet_server.checkpoint.weight_files import (
 )
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.model.modules import Module, checkpoint_shapes, modules_of
+from lorikeet_server.model.modules import Module, checkpoint_shapes, is_unreached, modules_of
 from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec, ProjectionSpec, TensorSpec
 from lorikeet_server.model.weight_names import WeightNames
-from lorikeet_server.model.wrappers import is_in_tower, prefixes_in
+from lorikeet_server.model.wrappers import prefixes_in
 
 logger = logging.getLogger(__name__)
 
@@ -100,11 +102,17 @@ class Checkpoint:
 
     def read_tensor(self, layer: int, tensor: TensorSpec, partition: Partition) -> Tensor:
         name = self._names.tensor(layer, tensor.name)
-        whole = self._files[name].read(name, ALL, ALL)
+        whole = self._files[name].read(name, ALL, ALL).float() * tensor.scale
         if not tensor.split:
             return whole
         runs = torch.split(whole, list(tensor.runs or [len(whole)]))
         return torch.cat([run.chunk(partition.world_size)[partition.rank] for run in runs])
+
+    def input_table(self, partition: Partition) -> DiskTable:
+        """A rank's rows of the per-layer inputs. They can be read after the checkpoint is closed."""
+        name = self._names.input_table
+        tokens = range(self._spec.vocab_size)[partition.tokens.start : partition.tokens.stop]
+        return open_disk_table(self._files[name], name, tokens, partition.padded_vocab)
 
     def read_positions(self) -> Tensor:
         name = f"{self._names.positions}.weight"
@@ -221,7 +229,7 @@ def _check_leftovers(tensors: list[str], weight_names: WeightNames, spec: ModelS
     names = [
         name
         for name in tensors
-        if not (name.endswith(BUFFERS) or name.startswith(_DRAFT_HEAD) or is_in_tower(name, spec.model_type))
+        if not (name.endswith(BUFFERS) or name.startswith(_DRAFT_HEAD) or is_unreached(name, spec))
     ]
     for name in names:
         if name.split(".")[0] in inside:

@@ -10,7 +10,7 @@ import json
 import math
 import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -108,6 +108,21 @@ class SafetensorsFile:
             raise unreadable(self.path, error) from error
         if size != tensor.nbytes:
             raise self._damaged("it is cut short")
+        return tensor
+
+    def read_rows(self, name: str, rows: Sequence[int | None]) -> Tensor:
+        """Read scattered rows of a matrix. None gives a row of zeros."""
+        whole = self.describe(name)
+        tensor = torch.zeros(len(rows), whole.shape[1], dtype=whole.dtype)
+        start, length = self._data_start + self.entries[name].data_offsets[0], whole.shape[1] * whole.itemsize
+        target, file = raw_bytes(tensor), self._file.fileno()
+        try:
+            for index, row in enumerate(rows):
+                place = target[index * length : (index + 1) * length]
+                if row is not None and os.preadv(file, [place], start + row * length) != length:
+                    raise self._damaged("it is cut short")
+        except OSError as error:
+            raise unreadable(self.path, error) from error
         return tensor
 
     def was_rewritten(self) -> bool:

@@ -47,8 +47,7 @@ class Partition:
         if linear.layer is None:
             own = slice(self.tokens.start, self.tokens.stop)
         elif linear.heads:
-            heads, size = self._heads(linear.heads), linear.out_features // linear.heads
-            own = slice(heads.start * size, heads.stop * size)
+            own = self.head_outputs(linear)
         else:
             size = linear.out_features if linear.split == "column" else linear.in_features
             # Where it can, a split of experts leaves MXFP4's blocks whole.
@@ -58,6 +57,11 @@ class Partition:
                 *(size // unit * rank // self.world_size * unit for rank in (self.rank, self.rank + 1))
             )
         return (own, slice(None)) if linear.split == "column" else (slice(0, linear.out_features), own)
+
+    def head_outputs(self, linear: LinearSpec) -> slice:
+        """The outputs that belong to this rank's heads."""
+        heads, size = self.heads(linear.heads), linear.out_features // linear.heads
+        return slice(heads.start * size, heads.stop * size)
 
     def shape(self, linear: LinearSpec) -> tuple[int, int]:
         """This rank's out_features and in_features of a linear layer, as the back end holds it."""
@@ -93,7 +97,7 @@ class Partition:
             if layer.cache:
                 groups.setdefault(layer.cache, []).append(index)
         return [
-            (CacheShape(len(layers), len(self._heads(kv.heads)), kv.head_size, self.int8_cache), layers)
+            (CacheShape(len(layers), len(self.heads(kv.heads)), kv.head_size, self.int8_cache), layers)
             for kv, layers in groups.items()
         ]
 
@@ -135,7 +139,7 @@ class Partition:
         table[: len(rows)] = rows
         return table
 
-    def _heads(self, count: int) -> range:
+    def heads(self, count: int) -> range:
         """This rank's heads. If there are fewer heads than ranks, several ranks hold the same one."""
         first = self.rank * count // self.world_size
         return range(first, first + max(1, count // self.world_size))

@@ -131,7 +131,7 @@ def _eos_token_ids(config: ModelConfig) -> frozenset[int]:
 def _rotaries(
     raw: dict[str, Any], config: ModelConfig, override: RopeOverride | None
 ) -> dict[str, RotarySpec]:
-    """The RoPE of each layer type. Only in Gemma 3 do the two differ."""
+    """The RoPE of each layer type. The two differ only in a family with a `rope_local_base_freq`."""
     scaling, parameters, local = raw.get("rope_scaling"), raw.get("rope_parameters"), None
     if config.rope_local_base_freq:
         blocks = parameters if isinstance(parameters, dict) else {}
@@ -162,12 +162,12 @@ def _rotaries(
 def _usual_layer(
     config: ModelConfig, family: Family, index: int, rotaries: dict[str, RotarySpec]
 ) -> LayerSpec:
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads or config.num_attention_heads
+    layer_type = config.layer_type(index)
+    heads, kv_heads = config.num_attention_heads, config.kv_heads(layer_type)
     if heads % kv_heads:
         raise RefusalError(
             f"config.json has {heads} heads, which {kv_heads} KV heads don't divide; correct it"
         )
-    layer_type = config.layer_type(index)
     head_size = config.head_size(layer_type)
     scale = (config.query_pre_attn_scalar or head_size) ** -0.5 if config.scale_attn_weights else 1.0
     attention = AttentionSpec(

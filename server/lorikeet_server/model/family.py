@@ -45,6 +45,7 @@ class ModelConfig(CommonConfig):
 
     default_rope: ClassVar[Mapping[str, object]] = {}  # the rotary scaling if config.json gives none
     states_rotary_magnitude: ClassVar[bool] = False  # in `short_mscale` and `long_mscale`, as Phi-MoE does
+    scales_queries: ClassVar[bool] = False  # by their position, as `llama_4_scaling_beta` says
 
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
@@ -75,6 +76,9 @@ class ModelConfig(CommonConfig):
         """The linear layers to which config.json gives a bias."""
         return ("q", "k", "v", "o") * self.attention_bias + ("gate", "up", "down") * self.mlp_bias
 
+    def kv_heads(self, layer_type: str) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
     def head_size(self, layer_type: str) -> int:
         return self.head_dim or max(1, self.hidden_size // self.num_attention_heads)
 
@@ -95,6 +99,7 @@ class Family:
     layer: Callable[[Any, int, "LayerSpec"], "LayerSpec"] = lambda config, index, usual: usual
     model: Callable[[Any, "ModelSpec"], "ModelSpec"] = lambda config, usual: usual  # likewise for the rest
     # A layer's norms: "attention" and "mlp" before those parts, "after_attention" and "after_mlp" after them.
+    # A part whose norm isn't listed reads the residual stream as it is.
     norms: tuple[str, ...] = ("attention", "mlp")
     parallel: bool = False  # see LayerSpec
     gated_mlp: bool = True

@@ -3,6 +3,7 @@
 Checkpoints and adapters are both keyed by these paths.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec
 from lorikeet_server.model.weight_names import EXPERTS, FUSED_EXPERTS, WeightNames
+from lorikeet_server.model.wrappers import is_in_tower
+
+_MAKES_KV = re.compile(r"\.layers\.(\d{1,4})\.self_attn\.[kv]_(?:proj|norm)\.")
 
 
 @dataclass(frozen=True)
@@ -87,20 +91,21 @@ def modules_of(spec: ModelSpec, names: WeightNames) -> dict[str, Module]:
         names.final_norm.format(end=end): Module(norm=spec.norms[None, "final"]),
     }
     for layer, number in enumerate(range(names.first_layer, end)):
-        prefix = f"{names.layers}.{number}."
         for role, name in names.norms.items():
             if norm := spec.norms.get((layer, role)):
-                modules[prefix + name] = Module(norm=norm, number=number)
+                modules[names.in_layer(layer, name)] = Module(norm=norm, number=number)
         for name, stacked in names.linears.items():
             if not all((layer, each) in spec.linears for each in stacked):
                 continue
             linears = tuple(spec.linears[layer, each] for each in stacked)
             if stacked == EXPERTS:
                 layout = names.interleaved_experts
-                modules[prefix + name] = ExpertsModule(linears, None, layout, layout, number)
+                modules[names.in_layer(layer, name)] = ExpertsModule(linears, None, layout, layout, number)
             else:
                 interleaved = name in names.interleaved
-                modules[prefix + name] = Module(linears, None, names.transposed, interleaved, number)
+                modules[names.in_layer(layer, name)] = Module(
+                    linears, None, names.transposed, interleaved, number
+                )
     return modules
 
 
@@ -110,6 +115,19 @@ def checkpoint_shapes(spec: ModelSpec, names: WeightNames) -> dict[str, tuple[in
     shapes = {f"{path}.{kind}": shape for path in modules for kind, shape in modules[path].shapes().items()}
     for index, layer in enumerate(spec.layers):
         shapes |= {names.tensor(index, each.name): each.shape for each in layer.tensors}
+    if spec.input_table_width:
+        shapes[names.input_table] = spec.vocab_size, spec.input_table_width
     if spec.family.learned_positions:
         shapes[f"{names.positions}.weight"] = spec.context_length, spec.hidden_size
     return shapes
+
+
+def is_unreached(tensor: str, spec: ModelSpec) -> bool:
+    """Whether a checkpoint's or an adapter's tensor is for a module that no text passes through.
+
+    Those are the towers, and what would make the keys and values of a layer that reads another's.
+    """
+    found = _MAKES_KV.search(tensor)
+    if found and int(found[1]) < len(spec.layers) and spec.layers[int(found[1])].kv_source is not None:
+        return True
+    return is_in_tower(tensor, spec.model_type)

@@ -19,6 +19,7 @@ _KINDS = {
     "dynamic": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
+    "proportional": (),
     "longrope": ("short_factor", "long_factor"),
 }
 _LONGEST_DYNAMIC = 1 << 20  # each length has its own row of frequencies
@@ -43,6 +44,9 @@ class RotarySpec:
     turns: tuple[float, float] = (0, 0)
     truncate: bool = True  # yarn
     divisors: tuple[tuple[float, ...], ...] = ()  # longrope: the short factors and the long factors
+    turning_pairs: int = 0  # proportional: the pairs after these have a frequency of 0
+    # Ministral 3's beta and L: it multiplies the query at position p by 1 + beta ln(1 + p // L).
+    query_growth: tuple[float, int] | None = None
 
     @property
     def switch(self) -> int:
@@ -79,6 +83,7 @@ class _RopeParameters:
     long_factor: tuple[Positive, ...] = ()
     short_mscale: Positive | None = None
     long_mscale: Positive | None = None
+    llama_4_scaling_beta: float | None = None
 
 
 def read_rotary(block: object, config: ModelConfig, theta: float, head_size: int) -> RotarySpec:
@@ -108,6 +113,12 @@ def read_rotary(block: object, config: ModelConfig, theta: float, head_size: int
     elif kind == "longrope":
         magnitude = rope.attention_factor or math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
         rotary = replace(rotary, divisors=(rope.short_factor, rope.long_factor), magnitude=magnitude)
+    elif kind == "proportional":
+        pairs = int((rope.partial_rotary_factor or rotated) * head_size // 2)
+        rotary = replace(rotary, size=head_size, turning_pairs=pairs)
+    if config.scales_queries and rope.llama_4_scaling_beta:
+        length = rope.original_max_position_embeddings or context
+        rotary = replace(rotary, query_growth=(rope.llama_4_scaling_beta, length))
     if config.states_rotary_magnitude and kind != "default":
         if not rope.short_mscale or rope.short_mscale != rope.long_mscale:
             raise RefusalError(
@@ -169,6 +180,10 @@ def frequencies_of(rotary: RotarySpec) -> Tensor:
     match rotary.kind:
         case "linear":
             return periods.reciprocal() / rotary.factor
+        case "proportional":
+            return (
+                periods.reciprocal() / rotary.factor * (torch.arange(len(exponents)) < rotary.turning_pairs)
+            )
         case "dynamic":
             lengths = torch.arange(
                 rotary.original_length, max(rotary.original_length, rotary.stretched_length) + 1
@@ -187,6 +202,11 @@ def frequencies_of(rotary: RotarySpec) -> Tensor:
             kept = 1 - _yarn_ramp(rotary)
             return (rotary.factor * periods).reciprocal() * (1 - kept) + periods.reciprocal() * kept
     return periods.reciprocal()
+
+
+def query_scales(growth: float, length: int, positions: int) -> Tensor:
+    """What multiplies the query at each position, as [positions, 1]. See RotarySpec.query_growth."""
+    return 1 + growth * torch.log1p(torch.arange(positions)[:, None] // length)
 
 
 def _yarn_ramp(rotary: RotarySpec) -> Tensor:

@@ -56,9 +56,8 @@ class TensorSpec:
     name: str  # its role, as in "sinks"
     shape: tuple[int, ...]
     split: bool = False  # the ranks share its first dimension evenly; otherwise each holds all of it
-    runs: tuple[
-        int, ...
-    ] = ()  # if that dimension joins several runs, such as q, k and v, each is split alone
+    runs: tuple[int, ...] = ()  # if that dimension joins runs, such as q, k and v, each is split alone
+    scale: float = 1.0  # multiplies it when it is read
 
 
 ProjectionSpec = tuple[LinearSpec, ...]  # linear layers that read the same input, and run as one matmul
@@ -82,20 +81,38 @@ class AttentionSpec:
     rotary: RotarySpec | None
     qk_norm: bool
     gated: bool = False  # its output is multiplied by the sigmoid of one more part of "qkv"
+    # The norms of q and k span all heads, and not each one. Every rank then computes all of q and k, which
+    # saves two collectives in each layer.
+    norms_span_heads: bool = False
+    v_norm: bool = False  # of each head, with no weight
+    k_as_v: bool = False  # there is no v projection, and the values are the keys before their norm
+    kv_source: int | None = None  # the layer whose keys and values it reads, if it makes none
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The linear layers in its projection "qkv"."""
+        kv = () if self.kv_source is not None else ("k",) if self.k_as_v else ("k", "v")
+        return ("q", *kv, *["q_gate"] * self.gated)
 
     def projections(self, hidden: int) -> dict[str, ProjectionSpec]:
-        heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
-        heads |= {"q_gate": self.heads} if self.gated else {}
+        def linear(name: str) -> LinearSpec:
+            heads = self.kv_heads if name in ("k", "v") else self.heads
+            is_whole = self.norms_span_heads and name in ("q", "k")
+            return LinearSpec(name, heads * self.head_size, hidden, "none" if is_whole else "column", heads)
+
         return {
-            "qkv": tuple(
-                LinearSpec(name, n * self.head_size, hidden, "column", n) for name, n in heads.items()
-            ),
+            "qkv": tuple(map(linear, self.parts)),
             "o": (LinearSpec("o", hidden, self.heads * self.head_size, "row"),),
         }
 
     @property
     def norm_widths(self) -> dict[str, int]:
-        return dict.fromkeys(("q", "k") if self.qk_norm else (), self.head_size)
+        heads = {"q": self.heads} | ({"k": self.kv_heads} if self.kv_source is None else {})
+        return {
+            name: self.head_size * (count if self.norms_span_heads else 1)
+            for name, count in heads.items()
+            if self.qk_norm
+        }
 
 
 @dataclass(frozen=True)
@@ -222,18 +239,46 @@ class ExpertsSpec:
 
 
 @dataclass(frozen=True)
+class LayerInputSpec:
+    """Gemma 4's per-layer input: a narrow embedding of the token, which the layer gates and adds at its end.
+
+    It is the sum of a table's row and of a projection of the usual embedding. Both hold all layers' inputs
+    side by side, and the first layer owns that projection.
+    """
+
+    width: int
+    activation: Activation
+    all_layers_width: int = 0  # only in the first layer
+
+    def projections(self, hidden: int) -> dict[str, ProjectionSpec]:
+        shapes = {"input_gate": (self.width, hidden), "input_out": (hidden, self.width)}
+        shapes |= {"all_inputs": (self.all_layers_width, hidden)} if self.all_layers_width else {}
+        return {name: (LinearSpec(name, *shape, "none"),) for name, shape in shapes.items()}
+
+    def norm_widths(self, hidden: int) -> dict[str, int]:
+        return {"after_input": hidden} | ({"all_inputs": self.width} if self.all_layers_width else {})
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     mixer: AttentionSpec | RecurrentSpec  # the part that mixes tokens
     feed_forward: MlpSpec | None
     norms: tuple[str, ...]  # on the residual stream; see Family.norms
     parallel: bool  # the mixer and the feed-forward part read the same normalised input
     tensors: tuple[TensorSpec, ...] = ()
-    experts: ExpertsSpec | None = None
+    experts: ExpertsSpec | None = None  # in place of `feed_forward`, or beside it
+    own_input: LayerInputSpec | None = None
 
     @property
     def cache(self) -> KvSpec | None:
         mixer = self.mixer
-        return KvSpec(mixer.kv_heads, mixer.head_size) if isinstance(mixer, AttentionSpec) else None
+        if isinstance(mixer, AttentionSpec) and mixer.kv_source is None:
+            return KvSpec(mixer.kv_heads, mixer.head_size)
+        return None
+
+    @property
+    def kv_source(self) -> int | None:
+        return self.mixer.kv_source if isinstance(self.mixer, AttentionSpec) else None
 
 
 @dataclass(frozen=True)
@@ -259,7 +304,7 @@ class ModelSpec:
         """The layers' projections, by layer and name. Sites are numbered in the order in which they run."""
         table: dict[tuple[int, str], ProjectionSpec] = {}
         for index, layer in enumerate(self.layers):
-            for block in filter(None, (layer.mixer, layer.feed_forward, layer.experts)):
+            for block in filter(None, (layer.mixer, layer.feed_forward, layer.experts, layer.own_input)):
                 for name, parts in block.projections(self.hidden_size).items():
                     table[index, name] = tuple(
                         replace(
@@ -292,6 +337,7 @@ class ModelSpec:
         widths: dict[tuple[int | None, str], int] = {(None, "final"): self.hidden_size}
         for index, layer in enumerate(self.layers):
             own = dict.fromkeys(layer.norms, self.hidden_size) | layer.mixer.norm_widths
+            own |= layer.own_input.norm_widths(self.hidden_size) if layer.own_input else {}
             widths |= {(index, role): width for role, width in own.items()}
         offset = self.family.norm_offset  # which a delta net's own norm never has
         return {
@@ -308,6 +354,11 @@ class ModelSpec:
     @property
     def rotaries(self) -> list[RotarySpec]:
         return list(dict.fromkeys(each.rotary for each in self.attentions if each.rotary))
+
+    @property
+    def input_table_width(self) -> int:
+        """The width of the table of per-layer inputs, which has a row for each token. 0 if there is none."""
+        return sum(layer.own_input.width for layer in self.layers if layer.own_input)
 
     @property
     def layer_parameters(self) -> int:
@@ -330,4 +381,5 @@ class ModelSpec:
         norms = sum(each.width * (1 + each.bias) for each in self.norms.values())
         positions = self.family.learned_positions * self.context_length * self.hidden_size
         tensors = sum(math.prod(each.shape) for layer in self.layers for each in layer.tensors)
-        return linears + norms + positions + tensors - self.tied_head * self.head.size
+        inputs = self.vocab_size * self.input_table_width
+        return linears + norms + positions + tensors + inputs - self.tied_head * self.head.size

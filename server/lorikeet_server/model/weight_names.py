@@ -9,7 +9,10 @@ from dataclasses import dataclass, field, replace
 
 @dataclass(frozen=True)
 class WeightNames:
-    """Paths of modules, without `.weight` or `.bias`. `{end}` is the number after the last layer's."""
+    """Paths of modules, without `.weight` or `.bias`. `{end}` is the number after the last layer's.
+
+    A name in a layer that starts with `../` is that of a module beside the list of layers.
+    """
 
     embedding: str
     layers: str
@@ -28,7 +31,17 @@ class WeightNames:
     interleaved_experts: bool = False
 
     def tensor(self, layer: int, role: str) -> str:
-        return f"{self.layers}.{self.first_layer + layer}.{self.tensors[role]}"
+        return self.in_layer(layer, self.tensors[role])
+
+    def in_layer(self, layer: int, name: str) -> str:
+        if name.startswith("../"):
+            return f"{self.layers.rpartition('.')[0]}.{name.removeprefix('../')}"
+        return f"{self.layers}.{self.first_layer + layer}.{name}"
+
+    @property
+    def input_table(self) -> str:
+        """The tensor that holds the per-layer inputs."""
+        return f"{self.embedding}_per_layer.weight"
 
 
 def _modules(pattern: str, *linears: str) -> dict[str, tuple[str, ...]]:

@@ -13,8 +13,8 @@ from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Bits, Quantized, quantize_parts
 from lorikeet_server.checkpoint.precision import Precision
 from lorikeet_server.checkpoint.reader import Checkpoint
-from lorikeet_server.model.rotary import RotarySpec, frequencies_of
-from lorikeet_server.model.spec import LinearSpec, NormSpec, ProjectionSpec
+from lorikeet_server.model.rotary import RotarySpec, frequencies_of, query_scales
+from lorikeet_server.model.spec import AttentionSpec, LinearSpec, NormSpec, ProjectionSpec
 
 _MOST_AHEAD = 4  # projections in memory before they are packed; one with experts can take gigabytes
 
@@ -28,12 +28,17 @@ class LayerWeights:
     norms: dict[str, Norm] = field(default_factory=dict)
     projections: dict[str, Projection[Any]] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    # This rank's heads among the outputs of a linear layer that every rank computes whole.
+    own_heads: dict[str, slice] = field(default_factory=dict)
+    output_scale: float = 1.0  # multiplies the residual stream at the layer's end
 
 
 @dataclass(frozen=True)
 class Weights:
     embedding: Any
     positions: Any | None
+    query_scales: Any | None  # a table with one column, and a row for each position
+    input_table: Any | None  # of the per-layer inputs
     rotaries: Mapping[RotarySpec, Rotary]
     layers: Sequence[LayerWeights]
     final_norm: Norm
@@ -137,18 +142,25 @@ def load_weights(
         return Projection(parts[0].site, pack(parts, weights_of(parts)), tuple(map(load_bias, parts)))
 
     def load_layer(index: int) -> LayerWeights:
-        return LayerWeights(
-            {role: load_norm(norm) for (layer, role), norm in spec.norms.items() if layer == index},
-            {
-                name: load_projection(parts)
-                for (layer, name), parts in spec.projections.items()
-                if layer == index
-            },
-            {
-                each.name: backend.pack_vector(checkpoint.read_tensor(index, each, partition))
-                for each in spec.layers[index].tensors
-            },
-        )
+        mixer = spec.layers[index].mixer
+        norms = {role: load_norm(norm) for (layer, role), norm in spec.norms.items() if layer == index}
+        projections = {
+            name: load_projection(parts)
+            for (layer, name), parts in spec.projections.items()
+            if layer == index
+        }
+        stored = {
+            each.name: checkpoint.read_tensor(index, each, partition) for each in spec.layers[index].tensors
+        }
+        output_scale, own_heads = float(stored.pop("output_scale", 1.0)), {}
+        tensors = {name: backend.pack_vector(tensor) for name, tensor in stored.items()}
+        if "router_norm" in tensors:
+            norms["router"] = Norm(tensors.pop("router_norm"), spec.norm_epsilon)
+        if isinstance(mixer, AttentionSpec) and mixer.v_norm:
+            norms["v"] = Norm(backend.pack_vector(torch.ones(mixer.head_size)), spec.norm_epsilon)
+        if isinstance(mixer, AttentionSpec) and mixer.norms_span_heads and partition.world_size > 1:
+            own_heads = {name: partition.head_outputs(spec.linears[index, name]) for name in "qk"}
+        return LayerWeights(norms, projections, tensors, own_heads, output_scale)
 
     # A tied checkpoint may hold either table or both. As in transformers, two that differ are both used.
     table = partition.pad_vocab(read(spec.embedding, "weight").T)
@@ -164,10 +176,15 @@ def load_weights(
     head_bias = backend.pack_vector(partition.pad_vocab(read(spec.head, "bias"))) if spec.head.bias else None
     positions = backend.pack(checkpoint.read_positions()) if spec.family.learned_positions else None
 
+    growth = next((each.query_growth for each in spec.rotaries), None)
+    input_table = backend.open_table(checkpoint.input_table(partition)) if spec.input_table_width else None
+    advance(spec.vocab_size * spec.input_table_width // partition.world_size)
     layers = _LazyLayers(load_layer, len(spec.layers))
     return Weights(
         embedding=embedding,
         positions=positions,
+        query_scales=backend.pack(query_scales(*growth, spec.context_length)) if growth else None,
+        input_table=input_table,
         rotaries={
             each: Rotary(backend.pack_vector(frequencies_of(each)), each.switch, each.magnitude)
             for each in spec.rotaries

@@ -15,6 +15,8 @@ from lorikeet_server.model.weight_names import WeightNames
 # A wrapper's `model_type`, and its decoder's if `text_config` names none.
 WRAPPERS = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "idefics3": "llama",
     "smolvlm": "llama",
     "mistral3": "mistral",

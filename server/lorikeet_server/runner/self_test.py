@@ -206,7 +206,9 @@ class SelfTest:
         is_exact = dtype == torch.float32 and not is_quantized and not partition.int8_cache
         self._tolerance = _FLOAT32_TOLERANCE if is_exact else _ROUNDED_TOLERANCE
         # The last layer of each kind, since the end of the cache is where an offset overflows.
-        self._layers = {layer: index for index, layer in enumerate(partition.spec.layers)}
+        self._layers = {
+            layer: index for index, layer in enumerate(partition.spec.layers) if layer.kv_source is None
+        }
         self._errors: list[float] = []
 
     def run(self, group: TpGroup | None, largest_graph: int) -> list[float]:
@@ -345,9 +347,14 @@ class SelfTest:
             return ops.linear_activation(x, norm(given), projection(given, parts), activation)
 
         def one_part(given: _Operands, parts: ProjectionSpec, part: int) -> Any:
-            return given.ops.linear(given.rows(hidden, residual=True), norm(given), projection(given, parts))[
-                part
-            ]
+            width = parts[0].in_features
+            x, its_norm = given.rows(width, residual=True), norm(given) if width == hidden else None
+            return given.ops.linear(x, its_norm, projection(given, parts))[part]
+
+        def element_wise(given: _Operands) -> Any:
+            ops, x, y = given.ops, given.rows(hidden), given.rows(hidden + 1)
+            x = ops.multiply(ops.scale(x, 0.5), ops.columns(y, 0, 1), Activation("sigmoid"))
+            return ops.add(x, ops.columns(y, 1))
 
         def mix(given: _Operands, up: ProjectionSpec) -> Any:
             mixture, sample = _mixture(self._partition, up), self._plain.experts(up)
@@ -363,19 +370,24 @@ class SelfTest:
 
         def attend(given: _Operands, mixer: AttentionSpec, index: int) -> Any:
             angles = None
-            q, k, v = (given.rows(self._partition.shape(spec.linears[index, name])[0]) for name in "qkv")
+            counts = mixer.heads, mixer.kv_heads, mixer.kv_heads, mixer.heads
+            q, k, v, other_q = (given.rows(len(self._partition.heads(n)) * mixer.head_size) for n in counts)
             if mixer.rotary is not None:
                 rotary = self._weights.rotaries[mixer.rotary]
                 frequencies = given.side.backend.pack_vector(rotary.frequencies.cpu())
                 angles = given.ops.rotary_angles(replace(rotary, frequencies=frequencies))
             attention = Attention(*given.side.caches[index], mixer.scale, mixer.window, mixer.softcap)
-            return given.ops.attend(q, k, v, angles, attention)
+            out = given.ops.attend(q, k, v, angles, attention)
+            if any(each.kv_source == index for each in spec.layers):
+                return given.ops.add(out, given.ops.attend(other_q, None, None, angles, attention))
+            return out
 
         yield (
             "normalize",
             lambda given: given.ops.normalize(given.rows(hidden, True), norm(given)),
             everything,
         )
+        yield "the element-wise ops", element_wise, everything
         for parts in self._plain.kept:
             if parts[0].experts:
                 if len(parts) > 1:  # the gate and up; the same op takes the down

@@ -5,6 +5,7 @@ A start and `lorikeet inspect` both use it, so they agree.
 
 import torch
 
+from lorikeet_kernels.interface import HostBackend
 from lorikeet_proto.shard_pb2 import MemoryPlan, Settings
 from lorikeet_server.checkpoint.precision import Precision
 from lorikeet_server.startup.hardware import Hardware
@@ -22,7 +23,7 @@ def plan_memory(
     """
     backend, size = hardware.backend, hardware.backend.block_size
     block_bytes = sum(backend.block_bytes(shape) for shape, _ in precision.partition.cache_groups())
-    weights = precision.weight_bytes(hardware.dtype.itemsize)
+    weights = precision.weight_bytes(hardware.dtype.itemsize, reads_tables=isinstance(backend, HostBackend))
     plan = MemoryPlan(free_bytes=free, weight_bytes=weights, token_bytes=block_bytes // size)
     if weights > free:
         plan.shortfall = (

@@ -26,6 +26,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 PUBLISHED_TOLERANCE = 2e-3
 _MROPE = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}}
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 8}
+_TYPES = ["sliding_attention", "full_attention"]
+_GEMMA_4 = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 9, "final_logit_softcapping": 3.0}
+_GEMMA_4 |= {"pad_token_id": 0}
+_K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 # Families with mathematics of their own, which run on every back end.
 NEW_MATHEMATICS = {
     "granite": tiny(
@@ -37,10 +42,29 @@ NEW_MATHEMATICS = {
         rms_norm_eps=0.1,
         mlp_bias=True,
     ),
+    "olmo3": tiny("olmo3", sliding_window=9, layer_types=_TYPES, rope_scaling=_YARN, attention_bias=True),
+    "ministral3": wrapped(
+        "mistral3",
+        tiny("ministral3", head_dim=8, rope_parameters=_YARN | {"llama_4_scaling_beta": 0.5}),
+        tie_word_embeddings=False,
+    ),
+    "gemma4 with shared keys and per-layer inputs": wrapped(
+        "gemma4",
+        tiny("gemma4_text", **_GEMMA_4, hidden_size_per_layer_input=12, vocab_size_per_layer_input=96)
+        | {"num_hidden_layers": 3, "layer_types": [*_TYPES, "full_attention"], "num_key_value_heads": 1}
+        | {"num_kv_shared_layers": 1, "use_double_wide_mlp": True},
+    ),
+    "gemma4 with experts": tiny("gemma4_text", **_GEMMA_4, **_K_AS_V, hidden_size_per_layer_input=0)
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
 }
 MODELS = NEW_MATHEMATICS | {
     "smollm3": tiny("smollm3", no_rope_layers=[0, 1], use_sliding_window=True, sliding_window=9),
     "gemma3": wrapped("gemma3", tiny("gemma3_text", head_dim=8, sliding_window=9, sliding_window_pattern=2)),
+    "gemma4_unified": wrapped(
+        "gemma4_unified",
+        tiny("gemma4_unified_text", **_GEMMA_4, **_K_AS_V, num_hidden_layers=4, layer_types=2 * _TYPES)
+        | {"num_kv_shared_layers": 2},
+    ),
     "smolvlm": wrapped("smolvlm", tiny("llama")),
     "mistral3": wrapped("mistral3", tiny("mistral", head_dim=8), tie_word_embeddings=False),
     "qwen2_5_vl": wrapped("qwen2_5_vl", tiny("qwen2_5_vl_text", **_MROPE)),

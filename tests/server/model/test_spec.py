@@ -28,23 +28,25 @@ def assert_read_as_transformers_does(folder):
         model = AutoModelForCausalLM.from_config(config)
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     assert checkpoint_shapes(spec, spec.family.weight_names[0]) == shapes
-    assert spec.parameters == model.num_parameters()
+    assert spec.parameters == model.num_parameters() + sum(name.endswith("layer_scalar") for name in shapes)
     stated = "eos_token_id" in json.loads((folder / "config.json").read_text())
     ends = config.eos_token_id if stated else None
     assert spec.eos_token_ids == set(ends if isinstance(ends, list) else [ends]) - {None}
     assert spec.context_length == config.max_position_embeddings
 
-    norm = model.transformer.ln_f if spec.model_type == "gpt2" else model.model.layers[0].input_layernorm
+    norm = next(each for each in model.modules() if type(each).__name__.endswith("Norm"))
     assert spec.norm_epsilon == (getattr(norm, "eps", None) or norm.variance_epsilon)
     assert spec.logit_softcap == getattr(config, "final_logit_softcapping", None)
     modules = [each for each in model.modules() if type(each).__name__.endswith("Attention")]
-    for layer, (ours, theirs) in enumerate(zip((each.mixer for each in spec.layers), modules, strict=True)):
+    for ours, theirs in zip(spec.attentions, modules, strict=True):
         assert ours.softcap == getattr(config, "attn_logit_softcapping", None)
-        shared_window = config.sliding_window if spec.model_type in ("phi3", "mistral") else None
+        shared_window = (
+            config.sliding_window if spec.model_type in ("phi3", "mistral", "ministral3") else None
+        )
         assert (ours.scale, ours.window) == (theirs.scaling, getattr(theirs, "sliding_window", shared_window))
         if ours.rotary:
             rotary = type(model.model.rotary_emb)(config)
-            prefix = f"{config.layer_types[layer]}_" if spec.model_type == "gemma3_text" else ""
+            prefix = f"{config.layer_types[theirs.layer_idx]}_" if not hasattr(rotary, "inv_freq") else ""
             assert torch.equal(frequencies_of(ours.rotary)[0], getattr(rotary, f"{prefix}inv_freq"))
 
 

@@ -3,6 +3,7 @@
 from lorikeet_server.model.families import (
     experts,
     gemma,
+    gemma4,
     gpt2,
     gpt_oss,
     lfm2,
@@ -18,6 +19,7 @@ FAMILIES: dict[str, Family] = {
     **llama.FAMILIES,
     **near_llama.FAMILIES,
     **gemma.FAMILIES,
+    **gemma4.FAMILIES,
     **gpt2.FAMILIES,
     **experts.FAMILIES,
     **gpt_oss.FAMILIES,

@@ -1,6 +1,8 @@
 """The families that are Llama with one or two changes to its mathematics."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from lorikeet_server.checkpoint.fields import Count, Positive
 from lorikeet_server.errors import RefusalError
@@ -57,6 +59,24 @@ def _smollm3_layer(config: _SmolLm3Config, index: int, usual: LayerSpec) -> Laye
     return usual if config.has_rope(index) else replace(usual, mixer=replace(usual.mixer, rotary=None))
 
 
+def _olmo_3_layer(config: ModelConfig, index: int, usual: LayerSpec) -> LayerSpec:
+    return replace(usual, mixer=replace(usual.mixer, qk_norm=True, norms_span_heads=True))
+
+
+@dataclass(frozen=True)
+class _Ministral3Config(ModelConfig):
+    scales_queries: ClassVar[bool] = True
+    default_rope: ClassVar[Mapping[str, object]] = {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 16,
+        "original_max_position_embeddings": 16384,
+        "mscale": 1,
+        "mscale_all_dim": 1,
+        "llama_4_scaling_beta": 0.1,
+    }
+
+
 _BIASES = {"attention_bias": False, "mlp_bias": False}
 
 FAMILIES = {
@@ -76,5 +96,23 @@ FAMILIES = {
         | {"use_sliding_window": False, "sliding_window": None, "layer_types": None},
         config=_SmolLm3Config,
         layer=_smollm3_layer,
+    ),
+    "olmo3": Family(
+        (names.GEMMA,),
+        sizes(50304, 4096, 11008, 32, 32, 2048)
+        | GROUPED
+        | {"attention_bias": False, "rms_norm_eps": 1e-5, "rope_theta": 5e5, "pad_token_id": 1}
+        | {"sliding_window": 4096, "layer_types": None},
+        # As in transformers, `rope_theta` and `rope_scaling` apply only to the layers without a window.
+        fixed={"sliding_window_pattern": 4, "rope_local_base_freq": 5e5},
+        layer=_olmo_3_layer,
+        norms=("after_attention", "after_mlp"),
+    ),
+    "ministral3": Family(
+        (names.LLAMA,),
+        sizes(131072, 4096, 14336, 34, 32, 262144)
+        | {"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5}
+        | {"pad_token_id": 11, "sliding_window": None},
+        config=_Ministral3Config,
     ),
 }
