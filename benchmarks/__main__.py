@@ -13,6 +13,7 @@ from benchmarks.ratios import format_ratios
 from benchmarks.results import Results
 from benchmarks.scenarios import SCENARIOS
 from benchmarks.session import Session
+from benchmarks.workloads import WORKLOADS
 from lorikeet.commands.bench.errors import BenchmarkError
 from lorikeet.commands.bench.flags import count_from
 
@@ -25,6 +26,7 @@ def main(arguments: list[str]) -> int:
     args.work_dir = args.work_dir.absolute()
     scenario = SCENARIOS[args.scenario]
     setting = {"version": FORMAT_VERSION, "scenario": args.scenario, "toy": args.toy}
+    setting |= {"workload": args.workload} if args.workload else {}
     setting |= {"server_args": args.server_args, "hardware": describe_hardware()}
     session = Session(args, Results(_results_path(args), setting))
     ratios = scenario.run(session)
@@ -65,6 +67,11 @@ def _parser() -> argparse.ArgumentParser:
     add("scenario", choices=list(SCENARIOS), metavar="SCENARIO")
     add("--only", nargs="+", metavar="NAME", help="these contestants (default: all that are installed)")
     add("--points", nargs="+", metavar="POINT", help="these points, such as numbers of adapters")
+    add(
+        "--workload",
+        choices=list(WORKLOADS),
+        help="for fastest-peer, families, bandwidth, sampling and start",
+    )
     add("--rounds", type=count_from(0), default=3, metavar="N", help="default: 3")
     add(
         "--budget",

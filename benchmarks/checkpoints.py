@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 import string
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -16,7 +17,11 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tqdm import tqdm
 
-from benchmarks.workloads import Config, ModelFiles, Workload, adapter_names
+from benchmarks.models import RANDOM_MODELS, SPECIAL_TOKENS, Config, spec_of
+from benchmarks.workloads import ModelFiles, Workload, adapter_names
+from lorikeet_server.model.modules import ExpertsModule, Module, checkpoint_shapes, modules_of
+from lorikeet_server.model.spec import ModelSpec
+from lorikeet_server.model.weight_names import FUSED_EXPERTS
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -24,45 +29,6 @@ DEFAULT_WORK_DIR = Path(__file__).resolve().parents[1] / "build" / "benchmarks"
 MODEL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "model*.safetensors*"]
 LORA_RANK = 16
 WEIGHT_DEVIATION = 0.02
-SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
-
-PHI_3_MINI: Config = {
-    "architectures": ["Phi3ForCausalLM"],
-    "model_type": "phi3",
-    "hidden_size": 3072,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 32,
-    "vocab_size": 32064,
-    "max_position_embeddings": 4096,
-    "original_max_position_embeddings": 4096,
-    "sliding_window": 2047,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 10000.0,
-    "tie_word_embeddings": False,
-    "torch_dtype": "bfloat16",
-    "pad_token_id": SPECIAL_TOKENS.index("<unk>"),
-    "bos_token_id": SPECIAL_TOKENS.index("<s>"),
-    "eos_token_id": SPECIAL_TOKENS.index("</s>"),
-}
-PHI_3_TOY: Config = PHI_3_MINI | {
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "vocab_size": 512,
-}
-# Small enough that thousands of its adapters fit in memory, and large enough that arithmetic sets its speed.
-PHI_3_LITTLE: Config = PHI_3_TOY | {
-    "hidden_size": 256,
-    "intermediate_size": 1024,
-    "num_hidden_layers": 4,
-    "vocab_size": 8192,
-}
-RANDOM_MODELS = {"phi-3-mini": PHI_3_MINI, "phi-3-little": PHI_3_LITTLE, "phi-3-toy": PHI_3_TOY}
 
 
 def prepare_files(workload: Workload, work_dir: Path, ranks: Sequence[int] = (LORA_RANK,)) -> ModelFiles:
@@ -72,7 +38,7 @@ def prepare_files(workload: Workload, work_dir: Path, ranks: Sequence[int] = (LO
         model = home / "model"
         if not model.exists():
             with new_folder(model) as folder:
-                write_random_phi3(RANDOM_MODELS[workload.model], folder)
+                write_random_model(RANDOM_MODELS[workload.model], folder)
     else:
         model = download_model(workload.model)
 
@@ -98,44 +64,48 @@ def model_config(model: str) -> Config:
     return RANDOM_MODELS.get(model) or json.loads(Path(hf_hub_download(model, "config.json")).read_text())
 
 
-def linear_shapes(config: Config) -> Shapes:
-    """[out, in] of each linear layer of one Llama or Phi-3 block."""
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    if config["model_type"] == "phi3":
-        widths = {"self_attn.qkv_proj": hidden + 2 * kv, "mlp.gate_up_proj": 2 * inner}
-    else:
-        widths = {"self_attn.q_proj": hidden, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        widths |= {"mlp.gate_proj": inner, "mlp.up_proj": inner}
-    shapes: Shapes = {name: (width, hidden) for name, width in widths.items()}
-    return shapes | {"self_attn.o_proj": (hidden, hidden), "mlp.down_proj": (hidden, inner)}
+def lora_targets(spec: ModelSpec) -> dict[str, Module]:
+    """The modules that the adapters change, by path: every linear layer in the blocks but the routers."""
+    modules = modules_of(spec, spec.family.weight_names[0])
+    return {
+        path: module
+        for path, module in modules.items()
+        if module.linears and not module.table and module.linears[0].split != "none"
+    }
 
 
 def write_random_adapter(config: Config, seed: int, folder: Path, rank: int = LORA_RANK) -> None:
     """PEFT's format. B is random too, where PEFT would start it at zero, so no work can be skipped."""
-    generator = torch.Generator().manual_seed(seed)
-    shapes = linear_shapes(config)
-    tensors = {}
-    for block, (name, (outputs, inputs)) in itertools.product(
-        range(config["num_hidden_layers"]), shapes.items()
-    ):
-        prefix = f"base_model.model.model.layers.{block}.{name}"
-        tensors[f"{prefix}.lora_A.weight"] = _random_weights((rank, inputs), generator)
-        tensors[f"{prefix}.lora_B.weight"] = _random_weights((outputs, rank), generator)
+    generator, tensors, modules, parameters = torch.Generator().manual_seed(seed), {}, set(), set()
+    for path, module in lora_targets(spec_of(config)).items():
+        if isinstance(module, ExpertsModule):
+            # PEFT nests one wrapper for each stacked parameter, and the first is innermost.
+            parts = map(module.part, FUSED_EXPERTS.values())
+            layers = dict(zip((f"{path}.base_layer", path), parts, strict=True))
+            parameters |= {f"{path.rpartition('.')[2]}.{name}" for name in FUSED_EXPERTS}
+        else:
+            layers = {path: module}
+            modules.add(path.rpartition(".")[2])
+        for name, layer in layers.items():
+            (outputs, inputs), ranks = layer.features, rank * (layer.linears[0].experts or 1)
+            tensors[f"base_model.model.{name}.lora_A.weight"] = _random_weights((ranks, inputs), generator)
+            tensors[f"base_model.model.{name}.lora_B.weight"] = _random_weights((outputs, ranks), generator)
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    adapter_config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "r": rank,
-        "lora_alpha": rank,
-        "target_modules": [name.rpartition(".")[2] for name in shapes],
-    }
+    adapter_config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank}
+    adapter_config["target_modules"] = sorted(modules)
+    if parameters:
+        adapter_config |= {"target_parameters": sorted(parameters), "peft_version": "0.22.0"}
     _write_json(adapter_config, folder / "adapter_config.json")
 
 
-def write_random_phi3(config: Config, folder: Path) -> None:
+def write_random_model(config: Config, folder: Path) -> None:
     """One file for each block, so that only one block is in memory at a time."""
-    shards = _shard_shapes(config)
+    spec = spec_of(config)
+    names, by_block = spec.family.weight_names[0], defaultdict[str, Shapes](dict)
+    for name, shape in checkpoint_shapes(spec, names).items():
+        if not (spec.tied_head and name == f"{names.head}.weight"):
+            by_block[name.removeprefix(f"{names.layers}.").partition(".")[0]][name] = shape
+    shards = list(by_block.values())
     sizes = [math.prod(shape) for shapes in shards for shape in shapes.values()]
     generator = torch.Generator().manual_seed(0)
     # Drawing billions of numbers takes minutes, so each matrix is a window at a random place in one pool.
@@ -159,20 +129,6 @@ def write_random_phi3(config: Config, folder: Path) -> None:
     _write_json(index, folder / "model.safetensors.index.json")
     _write_json(config, folder / "config.json")
     _write_tokenizer(config["vocab_size"], folder / "tokenizer.json")
-
-
-def _shard_shapes(config: Config) -> list[Shapes]:
-    norm, table = (config["hidden_size"],), (config["vocab_size"], config["hidden_size"])
-    block = linear_shapes(config) | {"input_layernorm": norm, "post_attention_layernorm": norm}
-    blocks = [
-        {f"model.layers.{index}.{name}.weight": shape for name, shape in block.items()}
-        for index in range(config["num_hidden_layers"])
-    ]
-    return [
-        {"model.embed_tokens.weight": table},
-        *blocks,
-        {"model.norm.weight": norm, "lm_head.weight": table},
-    ]
 
 
 def _write_tokenizer(vocab_size: int, path: Path) -> None:

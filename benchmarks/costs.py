@@ -24,7 +24,8 @@ import httpx
 import psutil
 from huggingface_hub import hf_hub_download
 
-from benchmarks.checkpoints import PHI_3_TOY, write_random_adapter, write_random_phi3
+from benchmarks.checkpoints import write_random_adapter, write_random_model
+from benchmarks.models import PHI_3_TOY
 from lorikeet.commands.bench.table import markdown_table
 
 CONTEXT = 32768
@@ -203,7 +204,7 @@ def started() -> Iterator[Server]:
         folder = Path(name)
         for part in ("model", "adapters"):
             (folder / part).mkdir()
-        write_random_phi3(MODEL, folder / "model")
+        write_random_model(MODEL, folder / "model")
         for file in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(
                 hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file), folder / "model" / file

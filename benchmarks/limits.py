@@ -7,12 +7,17 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from benchmarks.checkpoints import LORA_RANK, linear_shapes
+from benchmarks.checkpoints import LORA_RANK, lora_targets
 from benchmarks.machine import usable_cores
+from benchmarks.models import Config, kv_values, spec_of
 from benchmarks.results import Figures, Results
-from benchmarks.workloads import Config
 from lorikeet.commands.bench.errors import BenchmarkError
 from lorikeet.commands.bench.traffic import Load
+from lorikeet_kernels.interface import slot_bytes
+from lorikeet_server.distributed.partition import Partition
+from lorikeet_server.model.modules import ExpertsModule
+from lorikeet_server.model.spec import LinearSpec, ModelSpec
+from lorikeet_server.model.weight_names import FUSED_EXPERTS
 
 MACHINE = "machine"  # its name among the contestants
 BANDWIDTH = "read GB/s"
@@ -44,29 +49,48 @@ def speed_limit(results: Results, config: Config, load: Load) -> float | None:
 
 def operations(config: Config, load: Load) -> float:
     """Multiplications and additions in the linear layers, the adapters and attention."""
+    spec = spec_of(config)
     rows = load.prompt_tokens + load.new_tokens - 1  # the last token isn't fed back
-    linear = rows * (_block_weights(config) + _adapter_weights(config) * bool(load.adapters))
-    attention = config["num_hidden_layers"] * config["hidden_size"] * rows * (rows + 1)  # scores and values
-    return float(2 * load.requests * (linear + attention + load.new_tokens * _head_weights(config)))
+    linear = rows * (spec.active_parameters + _adapter_weights(spec, 1) * bool(load.adapters))
+    attention = sum(each.heads * each.head_size for each in spec.attentions) * rows * (rows + 1)
+    return float(2 * load.requests * (linear + attention + load.new_tokens * spec.head.size))
 
 
 def bytes_read(config: Config, load: Load, weight_bytes: float = 2) -> float:
-    """In the fewest steps that there can be: each reads the model, and its streams' adapters and KV."""
-    steps = math.ceil(load.requests / load.concurrency) * load.new_tokens
-    weights = weight_bytes * (_block_weights(config) + _head_weights(config))
-    adapters = 2 * _adapter_weights(config) * min(load.adapters, load.concurrency)
-    kv_width = config["hidden_size"] // config["num_attention_heads"] * config["num_key_value_heads"]
-    kv = 2 * 2 * config["num_hidden_layers"] * kv_width * (load.prompt_tokens + load.new_tokens / 2)
-    return float(steps * (weights + adapters) + load.requests * load.new_tokens * kv)
+    """In the fewest steps that there can be: each reads the model, and its streams' adapters, KV and state.
+
+    Only the experts that a step chooses count, if each is as likely as any other.
+    """
+    spec, steps = spec_of(config), math.ceil(load.requests / load.concurrency) * load.new_tokens
+    layers = sum(
+        each.size * _share(spec, each, load.concurrency)
+        for parts in spec.projections.values()
+        for each in parts
+    )
+    adapters = min(load.adapters, load.concurrency)
+    adapter_bytes = 2 * adapters * _adapter_weights(spec, load.concurrency / (adapters or 1))
+    kv = 2 * kv_values(spec) * (load.prompt_tokens + load.new_tokens / 2)
+    state = slot_bytes(Partition(spec).state_shapes().values())
+    step_bytes = weight_bytes * (layers + spec.head.size) + adapter_bytes
+    return float(steps * step_bytes + load.requests * load.new_tokens * (kv + state))
 
 
-def _block_weights(config: Config) -> int:
-    return int(config["num_hidden_layers"]) * sum(map(math.prod, linear_shapes(config).values()))
+def _share(spec: ModelSpec, linear: LinearSpec, rows: float) -> float:
+    """The part of a linear layer that so many rows use."""
+    experts = spec.layers[linear.layer or 0].experts
+    return 1 - (1 - experts.routing.top_k / experts.count) ** rows if experts and linear.experts else 1
 
 
-def _adapter_weights(config: Config) -> int:
-    return int(config["num_hidden_layers"]) * LORA_RANK * sum(map(sum, linear_shapes(config).values()))
-
-
-def _head_weights(config: Config) -> int:
-    return int(config["vocab_size"] * config["hidden_size"])
+def _adapter_weights(spec: ModelSpec, rows: float) -> float:
+    """How many of one adapter's weights so many rows use."""
+    layers = [
+        layer
+        for module in lora_targets(spec).values()
+        for layer in (
+            map(module.part, FUSED_EXPERTS.values()) if isinstance(module, ExpertsModule) else [module]
+        )
+    ]
+    return LORA_RANK * sum(
+        sum(each.features) * (each.linears[0].experts or 1) * _share(spec, each.linears[0], rows)
+        for each in layers
+    )

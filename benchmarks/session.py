@@ -5,6 +5,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from benchmarks.contestants.contestant import Contestant
 from benchmarks.contestants.lorikeet import Lorikeet
 from benchmarks.limits import MACHINE, measure_limits
 from benchmarks.results import Figures, Measurement, Results, format_number
-from benchmarks.workloads import ModelFiles, Workload
+from benchmarks.workloads import WORKLOADS, ModelFiles, Workload
 from lorikeet.commands.bench.errors import BenchmarkError
 
 C = TypeVar("C", bound=Contestant)
@@ -31,6 +32,10 @@ class Session:
 
     def size(self, full: T, toy: T) -> T:
         return toy if self._args.toy else full
+
+    def workload(self, usual: str, toy: str = "phi-3-toy") -> Workload:
+        """The one that --workload names. `toy` is the model under --toy."""
+        return self.size(WORKLOADS[self._args.workload or usual], replace(WORKLOADS["toy"], model=toy))
 
     def prepare(self, workload: Workload, ranks: Sequence[int] = (LORA_RANK,)) -> ModelFiles:
         _say(str(workload))

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from sentencepiece import sentencepiece_model_pb2
 
-from benchmarks.checkpoints import RANDOM_MODELS, SPECIAL_TOKENS, new_folder
+from benchmarks.checkpoints import new_folder
 from benchmarks.contestants.server import HOST, MODEL_NAME, Server, last_line
 from benchmarks.machine import usable_cores
+from benchmarks.models import RANDOM_MODELS, SPECIAL_TOKENS
 from benchmarks.workloads import ModelFiles, Workload, adapter_names
 from lorikeet.commands.bench.completions import Target
 from lorikeet.commands.bench.errors import BenchmarkError

@@ -11,6 +11,8 @@ from benchmarks.workloads import ModelFiles, Workload
 from lorikeet.commands.bench.discovery import get
 from lorikeet.commands.bench.errors import BenchmarkError
 
+ALL_INT8 = ("--quantize", "int8", "--adapter-dtype", "int8", "--kv-cache-dtype", "int8")
+
 
 def lorikeet_command(name: str, files: ModelFiles, adapter_cache: str) -> list[str]:
     command = [sys.executable, "-m", "lorikeet", name, "--model-id", str(files.model)]

@@ -29,6 +29,7 @@ POLL_SECONDS = 0.02
 
 
 class Server(Contestant):
+    health_path = "/health"
     target: Target
     process: subprocess.Popen[bytes]
     launched_at: float  # on `time.perf_counter`
@@ -45,8 +46,7 @@ class Server(Contestant):
 
     @contextmanager
     def running(self, log: Path) -> Iterator[None]:
-        with socket.create_server((HOST, 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         command, self.target = self.command(port), self.make_target(Address(HOST, port))
         environment = os.environ | {"HF_HUB_OFFLINE": "1"} | self.environment()
         log.write_text(shlex.join(command) + "\n")
@@ -103,7 +103,7 @@ class Server(Contestant):
 
     async def _wait_until_ready(self, log: Path) -> None:
         while time.perf_counter() < self.launched_at + PATIENCE_SECONDS and self.process.poll() is None:
-            health = Exchange(self.target.address, "/health")
+            health = Exchange(self.target.address, self.health_path)
             await health.run(STOP_SECONDS)
             if health.status == 200:
                 return
@@ -119,6 +119,11 @@ class Server(Contestant):
             with suppress(ProcessLookupError, PermissionError):  # macOS's way to say that all have gone
                 os.killpg(self.process.pid, signal.SIGKILL)  # with any workers that it has left
             self.process.wait()
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 async def until(condition: Callable[[], bool]) -> None:

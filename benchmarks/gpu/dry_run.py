@@ -25,8 +25,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.checkpoints import LORA_RANK, PHI_3_MINI
+from benchmarks.checkpoints import LORA_RANK
 from benchmarks.gpu.occupancy import resident_programs
+from benchmarks.models import PHI_3_MINI
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.device import Interpreter
 from lorikeet_kernels.interface import LowRank, Update

@@ -10,8 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.checkpoints import LORA_RANK, RANDOM_MODELS
+from benchmarks.checkpoints import LORA_RANK
 from benchmarks.gpu.sizes import Sizes, projections
+from benchmarks.models import RANDOM_MODELS
 from lorikeet_kernels.gpu.backend import GpuBackend
 from lorikeet_kernels.gpu.batch import GraphBucket, HostBatch
 from lorikeet_kernels.gpu.device import Cuda, Device, Interpreter

@@ -2,8 +2,8 @@
 
 import torch
 
-from benchmarks.checkpoints import PHI_3_MINI
 from benchmarks.gpu.sizes import projections
+from benchmarks.models import PHI_3_MINI
 from lorikeet_kernels.gpu.kernels.lora import LoraKernels
 from lorikeet_kernels.gpu.kernels.tiles import DEFAULT_TILES
 from lorikeet_kernels.gpu.segments import Capacity, SegmentBuilder

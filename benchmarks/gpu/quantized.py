@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from benchmarks.checkpoints import RANDOM_MODELS
 from benchmarks.gpu.lora import DTYPE, Timing, device_seconds, host_seconds
 from benchmarks.gpu.sizes import Sizes, projections
+from benchmarks.models import RANDOM_MODELS
 from lorikeet_kernels.gpu.device import Cuda, Device, Interpreter
 from lorikeet_kernels.gpu.kernels.quantized import PackedCodes, product
 from lorikeet_kernels.quantized import Bits, quantize_parts

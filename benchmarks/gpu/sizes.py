@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from benchmarks.workloads import WORKLOADS, Config, Workload
+from benchmarks.models import Config
+from benchmarks.workloads import WORKLOADS, Workload
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,9 @@ import torch
 import triton
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.checkpoints import RANDOM_MODELS
 from benchmarks.gpu.lora import DTYPE, TOLERANCE, LoraTrial, Weights, device_seconds, host_seconds
 from benchmarks.gpu.sizes import Sizes, projections
-from benchmarks.workloads import Config
+from benchmarks.models import RANDOM_MODELS, Config
 from lorikeet_kernels.gpu.batch import QUERY_TILE_TOKENS
 from lorikeet_kernels.gpu.device import Cuda, Device, Interpreter
 from lorikeet_kernels.gpu.kernels.attention import Context, attend_decode, attend_prefill

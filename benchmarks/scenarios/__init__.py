@@ -6,9 +6,13 @@ from importlib import import_module
 
 _NAMES = (
     "adapters",
+    "fastest-peer",
     "one-stream",
     "phi",
+    "families",
+    "bandwidth",
     "phi-int4",
+    "sampling",
     "limits",
     "many-adapters",
     "cold-adapter",

@@ -1,4 +1,4 @@
-"""From the start to a first token on W's model, and the memory by then, against vLLM."""
+"""From the start to a first token on a workload's model, and the memory by then, against vLLM."""
 
 import random
 from dataclasses import replace
@@ -10,7 +10,6 @@ from benchmarks.machine import GIB, resident_bytes
 from benchmarks.ratios import Ratio
 from benchmarks.results import Figures
 from benchmarks.session import Session
-from benchmarks.workloads import WORKLOADS
 
 POINT = "Adapters"
 SECONDS, RESIDENT = "start to first token, s", "resident GiB"
@@ -18,9 +17,7 @@ SECONDS, RESIDENT = "start to first token, s", "resident GiB"
 
 def run(session: Session) -> list[Ratio]:
     # The peers load their adapters at the start, so they get only one. Asking for it has us load it too.
-    work = replace(
-        session.size(WORKLOADS["W"], WORKLOADS["toy"]), requests=1, prompt_tokens=8, new_tokens=1, adapters=1
-    )
+    work = replace(session.workload("W"), requests=1, prompt_tokens=8, new_tokens=1, adapters=1)
     files, median = session.prepare(work), session.results.median
     for path in files.model.glob("*.safetensors"):
         path.read_bytes()  # into the system's cache

@@ -50,3 +50,14 @@ def test_run_batch_is_compared_with_the_server(measure):
     printed, figures = measure("run-batch", "--only", "lorikeet", "run-batch")
     ratio = figures["run-batch", "4"]["tokens/s"] / figures["lorikeet", "4"]["tokens/s"]
     assert re.search(rf"run-batch to the server .*\| {ratio:.3f} ", printed)
+
+
+def test_a_mixture_of_experts_is_compared_with_peft(measure):
+    printed, figures = measure("families", "--only", "lorikeet", "peft")
+    ratio = figures["lorikeet", "4"]["tokens/s"] / figures["peft", "4"]["tokens/s"]
+    assert re.search(rf"transformers with PEFT .*\| {ratio:.3f} ", printed)
+
+
+def test_each_sampling_parameter_is_compared_with_greedy(measure):
+    printed, _ = measure("sampling")
+    assert "watermark to greedy" in printed and "not measured" not in printed

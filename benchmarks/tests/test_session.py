@@ -3,9 +3,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from benchmarks.checkpoints import PHI_3_MINI
 from benchmarks.contestants.contestant import Contestant
 from benchmarks.limits import MACHINE, bytes_read, operations, speed_limit
+from benchmarks.models import PHI_3_MINI
 from benchmarks.ratios import Ratio
 from benchmarks.results import SPEED, Measurement, Results
 from benchmarks.session import Session

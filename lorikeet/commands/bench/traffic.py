@@ -26,6 +26,7 @@ class Load:
 LOADS = {
     "W": Load(requests=64, concurrency=32, prompt_tokens=128, new_tokens=64, adapters=32),
     "W1": Load(requests=8, concurrency=1, prompt_tokens=128, new_tokens=64, adapters=1),
+    "L": Load(requests=4, concurrency=4, prompt_tokens=2048, new_tokens=32, adapters=4),
     "P": Load(requests=16, concurrency=16, prompt_tokens=64, new_tokens=32, adapters=16),
 }
 
