@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import torch
 from safetensors.torch import load_file
@@ -17,7 +18,9 @@ TOWERS = {
     "mistral3": _TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 8, "patch_size": 2},
     "lfm2_vl": _TOWER | {"model_type": "siglip2_vision_model", "patch_size": 2, "num_patches": 4},
     "qwen2_5_vl": _QWEN_TOWER | {"patch_size": 2},
-    "qwen3_vl": _QWEN_TOWER | {"patch_size": 2, "deepstack_visual_indexes": [0]},
+    **dict.fromkeys(
+        ("qwen3_vl", "qwen3_vl_moe"), _QWEN_TOWER | {"patch_size": 2, "deepstack_visual_indexes": [0]}
+    ),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _QWEN_TOWER | {"patch_size": 2}),
     "gemma4": _TOWER | _GEMMA_4_TOWER,
     "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16},
@@ -34,6 +37,7 @@ _SHRUNK = {
     "num_global_key_value_heads": 1,
     "block_multiple_of": 16,
 }
+_PARAMETERS = r"experts\.(gate_up|up|down)_proj$|mlp\.(gate|router)\.weight$"  # that PEFT targets by name
 
 
 def tiny(model_type, **fields):
@@ -112,11 +116,12 @@ def write_config_as_model(folder, config):
 
 def write_full_adapter(folder, base, **options):
     """LoRA on every linear layer, those of towers, experts and routers included."""
-    parameters = [
-        name for name, each in load(base).named_parameters() if each.dim() == 3 and "experts" in name
-    ]
-    experts = sorted({name.split(".", name.split(".").index("experts"))[-1] for name in parameters})
-    return write_adapter(folder, base, **{"target_parameters": experts or None} | options)
+    found = (re.search(_PARAMETERS, name) for name, _ in load(base).named_parameters())
+    parameters = sorted({each[0] for each in found if each})
+    # Phi-MoE's router is a subclass of Linear that PEFT can't wrap as one.
+    excluded = ["mlp.router"] if "mlp.router.weight" in parameters else None
+    targets = {"target_parameters": parameters or None, "exclude_modules": excluded}
+    return write_adapter(folder, base, **targets | options)
 
 
 def store_as_fp8(served, judged, quantization_config):

@@ -21,9 +21,11 @@ WRAPPERS = {
     "smolvlm": "llama",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
     "lfm2_vl": "lfm2",
     "qwen2_5_vl": "qwen2_5_vl_text",
     "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
 }
 _TOWER = re.compile(
     r"(^|\.)(visual|vision_tower|vision_model|vision_embedder|audio_tower|embed_vision|embed_audio"

@@ -14,7 +14,7 @@ from lorikeet_proto.shard_pb2 import Blend
 from lorikeet_server.adapters.config import CONFIG
 from lorikeet_server.adapters.saved import WEIGHTS
 from lorikeet_server.errors import RefusalError
-from tests.support.expert_models import FUSED, assert_serves
+from tests.support.expert_models import assert_serves
 from tests.support.shard_rig import Shard
 from tests.support.tiny_models import (
     TINY,
@@ -33,6 +33,7 @@ MODELS = {
     "gpt_oss": {"intermediate_size": 32},
     "mixtral": {},
 }
+FUSED = ["experts.gate_up_proj", "experts.down_proj"]
 LAYER = "base_model.model.model.layers.1.mlp"
 SPLIT = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 

@@ -7,9 +7,10 @@ import pytest
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.modules import checkpoint_shapes
+from tests.support.newer_models import write_full_adapter
 from tests.support.shard_rig import CLEARLY_WRONG, Request, Shard
 from tests.support.shrunk import write_shrunk
-from tests.support.tiny_models import Judge, prompt, write_adapter
+from tests.support.tiny_models import Judge, prompt
 
 TOLERANCE = 2e-3
 LONGEST = 4096  # of the windows and switches that are crossed here
@@ -39,13 +40,15 @@ def test_a_published_config(corpus, tmp_path, name):
 
     served, judged = write_shrunk(tmp_path, published)
     adapter, switch, window = (
-        write_adapter(tmp_path / "adapter", judged),
+        write_full_adapter(tmp_path / "adapter", judged),
         spec.rotaries[0].switch,
         spec.layers[0].mixer.window,
     )
     length = switch - 1 if switch else window + 200 if window and window <= LONGEST else 200
+    if spec.model_type == "phimoe":  # transformers never takes its long factors; see test_experts.py
+        length = switch - 4
     requests = [Request(prompt(length), adapter), Request(prompt(20), adapter)]
-    long, short = Shard(served, cache_tokens=3 * LONGEST).route(requests, 4)
+    long, short = Shard(served, cache_tokens=3 * LONGEST, adapter_memory=1 << 24).route(requests, 4)
     judge = Judge(judged, adapter)
     assert max(long.distance(judge, switch), short.distance(judge)) < TOLERANCE
     assert short.distance(Judge(judged)) > 10 * CLEARLY_WRONG

@@ -13,7 +13,8 @@ from lorikeet_server.checkpoint.precision import choose_precision
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
-from tests.support.expert_models import assert_serves, write_full_adapter
+from tests.support.expert_models import assert_serves
+from tests.support.newer_models import write_full_adapter
 from tests.support.quantized_models import QuantizedJudge, assert_matches
 from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, KERNELS, Request, Shard
 from tests.support.threaded_shards import Exchange, start
@@ -40,7 +41,7 @@ def files(tmp_path_factory):
     @cache
     def write(family):
         base = write_model(tmp_path_factory.mktemp(family), family, **MODELS[family])
-        return base, write_full_adapter(tmp_path_factory.mktemp("adapter"), base, family)
+        return base, write_full_adapter(tmp_path_factory.mktemp("adapter"), base)
 
     return write
 

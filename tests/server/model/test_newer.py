@@ -31,6 +31,7 @@ _TYPES = ["sliding_attention", "full_attention"]
 _GEMMA_4 = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 9, "final_logit_softcapping": 3.0}
 _GEMMA_4 |= {"pad_token_id": 0}
 _K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 # Families with mathematics of their own, which run on every back end.
 NEW_MATHEMATICS = {
     "granite": tiny(
@@ -69,6 +70,7 @@ MODELS = NEW_MATHEMATICS | {
     "mistral3": wrapped("mistral3", tiny("mistral", head_dim=8), tie_word_embeddings=False),
     "qwen2_5_vl": wrapped("qwen2_5_vl", tiny("qwen2_5_vl_text", **_MROPE)),
     "qwen3_vl": wrapped("qwen3_vl", tiny("qwen3_vl_text", head_dim=8), tie_word_embeddings=True),
+    "qwen3_vl_moe": wrapped("qwen3_vl_moe", tiny("qwen3_vl_moe_text", **_EXPERTS), tie_word_embeddings=False),
 }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from lorikeet_server.checkpoint.fields import Count
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model import weight_names as names
+from lorikeet_server.model.families.experts import QwenExpertsConfig, experts_names, with_experts
 from lorikeet_server.model.family import FULL, Family, ModelConfig, Taps, sizes
 from lorikeet_server.model.spec import AttentionSpec, DeltaNetSpec, LayerSpec
 
@@ -63,22 +64,39 @@ def hybrid_layer(config: Qwen35Config, index: int, usual: LayerSpec) -> LayerSpe
     return replace(usual, mixer=mixer, tensors=mixer.tensors)
 
 
+@dataclass(frozen=True)
+class _ExpertsConfig(QwenExpertsConfig, Qwen35Config):
+    num_experts: Count = 256
+    moe_intermediate_size: Count = 512
+    shared_expert_intermediate_size: Count = 512
+
+
+_DENSE = Family(
+    (NAMES,),
+    sizes(248320, 4096, 12288, 32, 16, 32768)
+    | {
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "attention_bias": False,
+        "layer_types": None,
+    },
+    fixed={"qk_layernorm": True, "hidden_act": "silu"},
+    adapter_names=(_TINKER,),
+    config=Qwen35Config,
+    layer_types=(_LINEAR, FULL),
+    layer=hybrid_layer,
+    norm_offset=1.0,
+)
+
 FAMILIES = {
-    "qwen3_5_text": Family(
-        (NAMES,),
-        sizes(248320, 4096, 12288, 32, 16, 32768)
-        | {
-            "num_key_value_heads": 4,
-            "head_dim": 256,
-            "partial_rotary_factor": 0.25,
-            "attention_bias": False,
-            "layer_types": None,
-        },
-        fixed={"qk_layernorm": True, "hidden_act": "silu"},
-        adapter_names=(_TINKER,),
-        config=Qwen35Config,
-        layer_types=(_LINEAR, FULL),
-        layer=hybrid_layer,
-        norm_offset=1.0,
+    "qwen3_5_text": _DENSE,
+    "qwen3_5_moe_text": replace(
+        _DENSE,
+        weight_names=(experts_names("mlp", "gate", NAMES),),
+        defaults={**_DENSE.defaults, "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2},
+        fixed={**_DENSE.fixed, "norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None},
+        config=_ExpertsConfig,
+        layer=lambda config, index, usual: with_experts(config, index, hybrid_layer(config, index, usual)),
     ),
 }
