@@ -37,15 +37,13 @@ def _module(text: str) -> tuple[Alias, ...]:
     except ValueError:
         fields = {}
     match {"pinned": False, "frozen": False, "base_model_name": None, "is_3d_lora_weight": False} | fields:
-        case {"is_3d_lora_weight": True}:
-            raise ValueError("is_3d_lora_weight is for fused experts, which no supported model has")
         case {
             "name": str(name),
             "path": str(path),
             "pinned": bool(pinned),
             "frozen": bool(frozen),
             "base_model_name": str() | None as base,
-            "is_3d_lora_weight": False,
+            "is_3d_lora_weight": bool(),  # vLLM must be told the experts' layout, which the shard detects
             **others,
         } if name and path:
             if others:

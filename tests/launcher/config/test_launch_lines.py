@@ -222,7 +222,10 @@ def test_a_mistyped_flag_gets_a_suggestion(line, advice, capsys):
 def test_the_keys_of_a_lora_module(parse):
     (alias,) = parse('--lora-modules={"lora_name": "a", "lora_path": "b", "pinned": true}').lora_modules
     assert (alias.name, alias.path, alias.pinned) == ("a", "b", True)
-    for extra, reason in [('"rank": 8', "'rank' is unknown"), ('"is_3d_lora_weight": true', "experts")]:
+    for extra, reason in [
+        ('"rank": 8', "'rank' is unknown"),
+        ('"is_3d_lora_weight": 3', "not JSON of the form"),
+    ]:
         with pytest.raises(LaunchError, match=reason):
             parse(f'--lora-modules={{"name": "a", "path": "b", {extra}}}')
 

@@ -1,5 +1,6 @@
 """Mixtures of experts against transformers with PEFT: the families, and their checkpoints' layouts."""
 
+import itertools
 import json
 import shutil
 from functools import cache
@@ -31,7 +32,12 @@ MODELS = {
     "phimoe": {"attention_bias": True, "lm_head_bias": True},
     "gpt_oss": {"intermediate_size": 96},  # three of MXFP4's blocks, which two shards share unevenly
 }
-GPU = [each for each in KERNELS if each == "gpu"]
+
+
+def cases(values, kernels, on_gpu, marks=()):
+    """Triton's interpreter is slow, so each test gives it one case. Together they cover each feature."""
+    gpu = [pytest.param(on_gpu, "gpu", marks=marks)] * ("gpu" in KERNELS)
+    return [*itertools.product(values, kernels), *gpu]
 
 
 @pytest.fixture(scope="module")
@@ -54,15 +60,13 @@ def assert_two_shards_serve(served, base, adapter, tmp_path, monkeypatch, kernel
     assert plain.distance(Judge(base)) < FLOAT32_TOLERANCE
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize(("family", "kernels"), cases(MODELS, ["reference", "cpu"], "phimoe"))
 def test_a_family_matches_peft(files, kernels, family):
     base, adapter = files(family)
-    assert_serves(Shard(base, kernels), adapter, Judge(base, adapter), base)
+    assert_serves(Shard(base, kernels, self_test=kernels == "cpu"), adapter, Judge(base, adapter), base)
 
 
-@pytest.mark.parametrize(
-    ("family", "kernels"), [*((each, "cpu") for each in MODELS), *(("gpt_oss", each) for each in GPU)]
-)
+@pytest.mark.parametrize(("family", "kernels"), cases(MODELS, ["cpu"], "qwen2_moe"))
 def test_shards_together_match_peft(files, tmp_path, monkeypatch, family, kernels):
     if kernels == "gpu" and torch.cuda.is_available():
         pytest.skip("these shards share one process, and so need the interpreter")
@@ -83,10 +87,7 @@ def test_the_same_bits_alone_in_a_crowd_in_chunks_and_from_the_cache(files, fami
         assert torch.equal(alone.logprobs, together.logprobs) and torch.equal(alone.logprobs, cached.logprobs)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize(
-    "kernels", [pytest.param(each, marks=[pytest.mark.quantized] * (each == "gpu")) for each in KERNELS]
-)
+@pytest.mark.parametrize(("bits", "kernels"), cases([8, 4], ["reference", "cpu"], 4, pytest.mark.quantized))
 def test_quantize_rounds_the_experts_and_not_the_router(files, kernels, bits):
     base, adapter = files("qwen2_moe")
     run = 0 if bits == 8 else None if kernels == "gpu" else 32
@@ -233,7 +234,7 @@ def mxfp4(files, tmp_path_factory):
 
 def test_mxfp4(mxfp4, kernels):
     served, judged, adapter = mxfp4
-    shard = Shard(served, kernels)
+    shard = Shard(served, kernels, self_test=kernels == "cpu")
     assert shard.model.info.quantize == "mxfp4"
     assert_serves(shard, adapter, Judge(judged, adapter), judged)
 

@@ -26,8 +26,6 @@ from lorikeet_router.runtime import ModelRuntime
 from lorikeet_router.storage.files import AdapterSource
 
 _PAGING = ("after", "after_id", "before", "before_id", "cursor", "offset", "page")
-# These fields of vLLM's change how the adapter's weights are read.
-_UNSUPPORTED = ("is_3d_lora_weight", "tensorizer_config_dict")
 _OTHER_NAMES = {
     "pin": "pinned",
     "inplace": "load_inplace",
@@ -61,9 +59,8 @@ class LoadBody(UnloadBody):
 
     @model_validator(mode="after")
     def _refuse_unsupported_fields(self) -> Self:
-        for name in _UNSUPPORTED:
-            if self.unknown.get(name):
-                raise InvalidRequestError(f"`{name}` is not supported on this route; leave it out")
+        if self.unknown.get("tensorizer_config_dict"):  # in vLLM, it changes how the weights are read
+            raise InvalidRequestError("`tensorizer_config_dict` is not supported on this route; leave it out")
         return self
 
 

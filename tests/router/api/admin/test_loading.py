@@ -196,12 +196,11 @@ def test_a_name_closes_with_its_repository(start, hub, tmp_path):
     [
         ({"pin": True}, 422, "did you mean `pinned`"),
         ({"loadInplace": True}, 422, "did you mean `load_inplace`"),
-        ({"is_3d_lora_weight": True}, 422, "is_3d_lora_weight"),
         ({"tensorizer_config_dict": {"tensorizer_uri": "a"}}, 422, "tensorizer_config_dict"),
         ({"parameters": {"pinned": True}}, 422, "did you mean `pinned`"),
         ({"user": "me", "lora_rank": 8, "model": "org/base", "metadata": {"pinned": 1}}, 200, "Success"),
         ({"base_model_name": "org/other"}, 400, "base_model_name"),
-        ({"is_3d_lora_weight": False, "base_model_name": "/models/Base", "lora_id": "7"}, 200, "Success"),
+        ({"is_3d_lora_weight": True, "base_model_name": "/models/Base", "lora_id": "7"}, 200, "Success"),
     ],
 )
 def test_a_field_that_would_have_no_effect_is_refused(client, pirate, fields, status, words):
