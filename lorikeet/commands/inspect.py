@@ -12,6 +12,7 @@ from lorikeet_router.adapters.tokenizers import Tokenizers
 from lorikeet_router.config import RuntimeConfig
 from lorikeet_router.engine.interface import AdapterTraits
 from lorikeet_router.errors import AdapterError, LaunchError
+from lorikeet_router.scheduling.cache.state_slots import most_running
 from lorikeet_router.startup.adapter_base import is_quantised, named_base
 from lorikeet_router.startup.inspection import inspect_model, longest_request
 from lorikeet_router.startup.model import LocalModel, fetch_model, load_tokenizer
@@ -83,15 +84,28 @@ async def _inspect_adapter(model: LocalModel, folder: Path, name: str, leases: E
 def _describe_model(config: RuntimeConfig, found: Inspection) -> str:
     model, memory = found.model, found.memory
     tokens = config.limits.max_batch_total_tokens or config.limits.max_total_tokens or model.context_length
-    cache, per_token = tokens * memory.token_bytes, format_size(memory.token_bytes)
+    windowed = min(tokens, memory.window_block_count * model.block_size)
+    cache = tokens * memory.token_bytes - (tokens - windowed) * memory.window_token_bytes
+    state, per_token = memory.slot_count * memory.slot_bytes, format_size(memory.token_bytes)
     each = f" on each of {config.hardware.num_shard} shards" if config.hardware.num_shard > 1 else ""
     rows = {
         "Model": f"{model.model_type}, {found.parameters:,} parameters, up to {model.context_length} tokens",
         "Weights": f"{format_size(memory.weight_bytes)} in {model.quantize or model.dtype}{each}",
         "KV cache": f"{format_size(cache)} for {tokens} tokens{each} ({per_token} a token)",
-        "Together": f"{format_size(memory.weight_bytes + cache)}{each}",
-        "Free": f"{format_size(memory.free_bytes)}{each} ({model.device})",
     }
+    if 0 < windowed < tokens:
+        rows["Windows"] = (
+            f"layers with a window of {model.window} share {windowed} of those tokens "
+            f"({format_size(memory.window_token_bytes)} of a token's bytes)"
+        )
+    if state:
+        running = min(config.limits.max_batch_size, most_running(memory.slot_count))
+        rows["State"] = (
+            f"{format_size(state)} in {memory.slot_count} slots of {format_size(memory.slot_bytes)}{each}, "
+            f"for {running} requests at once and their snapshots"
+        )
+    rows["Together"] = f"{format_size(memory.weight_bytes + cache + state)}{each}"
+    rows["Free"] = f"{format_size(memory.free_bytes)}{each} ({model.device})"
     return _table(rows)
 
 

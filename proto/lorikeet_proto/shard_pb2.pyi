@@ -3,7 +3,7 @@
 isort:skip_file
 Between the router and a shard of the same version. Not a public interface.
 
-The router decides and the shard executes: ids of sequences, adapters and KV blocks are the router's.
+The router decides and the shard executes: ids of sequences, adapters, KV blocks and slots are the router's.
 The shards of one model all get the same calls, and all give the same answers to the steps.
 """
 
@@ -42,6 +42,8 @@ class Settings(google.protobuf.message.Message):
     TOTAL_TOKENS_FIELD_NUMBER: builtins.int
     INPUT_TOKENS_FIELD_NUMBER: builtins.int
     ADAPTER_MEMORY_FRACTION_FIELD_NUMBER: builtins.int
+    WINDOW_BLOCK_COUNT_FIELD_NUMBER: builtins.int
+    SLOT_COUNT_FIELD_NUMBER: builtins.int
     QUANTIZE_FIELD_NUMBER: builtins.int
     SELF_TEST_FIELD_NUMBER: builtins.int
     INT8_CACHE_FIELD_NUMBER: builtins.int
@@ -73,6 +75,9 @@ class Settings(google.protobuf.message.Message):
     input_tokens: builtins.int
     adapter_memory_fraction: builtins.float
     """of the free memory; used if adapter_memory is unset"""
+    window_block_count: builtins.int
+    """As in InfoResponse. Each is sized from the KV cache and the free memory if it is 0."""
+    slot_count: builtins.int
     quantize: builtins.str
     """"int8", "int4", the format that the checkpoint must have, or empty"""
     self_test: builtins.bool
@@ -102,12 +107,14 @@ class Settings(google.protobuf.message.Message):
         total_tokens: builtins.int = ...,
         input_tokens: builtins.int = ...,
         adapter_memory_fraction: builtins.float | None = ...,
+        window_block_count: builtins.int = ...,
+        slot_count: builtins.int = ...,
         quantize: builtins.str = ...,
         self_test: builtins.bool = ...,
         int8_cache: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "cache_tokens", b"cache_tokens", "prefill_tokens", b"prefill_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "int8_cache", b"int8_cache", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "self_test", b"self_test", "shards", b"shards", "socket_path", b"socket_path", "total_tokens", b"total_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "int8_cache", b"int8_cache", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "self_test", b"self_test", "shards", b"shards", "slot_count", b"slot_count", "socket_path", b"socket_path", "total_tokens", b"total_tokens", "window_block_count", b"window_block_count"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_host_memory", b"_adapter_host_memory"]) -> typing.Literal["adapter_host_memory"] | None: ...
     @typing.overload
@@ -157,15 +164,24 @@ class MemoryPlan(google.protobuf.message.Message):
     BLOCK_COUNT_FIELD_NUMBER: builtins.int
     ADAPTER_MEMORY_FIELD_NUMBER: builtins.int
     SHORTFALL_FIELD_NUMBER: builtins.int
+    WINDOW_TOKEN_BYTES_FIELD_NUMBER: builtins.int
+    WINDOW_BLOCK_COUNT_FIELD_NUMBER: builtins.int
+    SLOT_BYTES_FIELD_NUMBER: builtins.int
+    SLOT_COUNT_FIELD_NUMBER: builtins.int
     free_bytes: builtins.int
     """before the weights are loaded"""
     weight_bytes: builtins.int
     token_bytes: builtins.int
-    """of KV cache"""
+    """of KV cache, in all layers"""
     block_count: builtins.int
     adapter_memory: builtins.int
     shortfall: builtins.str
-    """if set, the reason why the plan doesn't fit; the two pools are then 0"""
+    """if set, the reason why the plan doesn't fit; the pools are then 0"""
+    window_token_bytes: builtins.int
+    """the part of token_bytes that is in the window's blocks"""
+    window_block_count: builtins.int
+    slot_bytes: builtins.int
+    slot_count: builtins.int
     def __init__(
         self,
         *,
@@ -175,8 +191,12 @@ class MemoryPlan(google.protobuf.message.Message):
         block_count: builtins.int = ...,
         adapter_memory: builtins.int = ...,
         shortfall: builtins.str = ...,
+        window_token_bytes: builtins.int = ...,
+        window_block_count: builtins.int = ...,
+        slot_bytes: builtins.int = ...,
+        slot_count: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "block_count", b"block_count", "free_bytes", b"free_bytes", "shortfall", b"shortfall", "token_bytes", b"token_bytes", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "block_count", b"block_count", "free_bytes", b"free_bytes", "shortfall", b"shortfall", "slot_bytes", b"slot_bytes", "slot_count", b"slot_count", "token_bytes", b"token_bytes", "weight_bytes", b"weight_bytes", "window_block_count", b"window_block_count", "window_token_bytes", b"window_token_bytes"]) -> None: ...
 
 global___MemoryPlan = MemoryPlan
 
@@ -267,6 +287,10 @@ class InfoResponse(google.protobuf.message.Message):
     QUANTIZE_FIELD_NUMBER: builtins.int
     HEAD_COST_FIELD_NUMBER: builtins.int
     DRAFT_ROWS_FIELD_NUMBER: builtins.int
+    WINDOW_FIELD_NUMBER: builtins.int
+    WINDOW_BLOCK_COUNT_FIELD_NUMBER: builtins.int
+    SLOT_COUNT_FIELD_NUMBER: builtins.int
+    SLOT_BYTES_FIELD_NUMBER: builtins.int
     SELF_TEST_FIELD_NUMBER: builtins.int
     model_type: builtins.str
     dtype: builtins.str
@@ -293,6 +317,12 @@ class InfoResponse(google.protobuf.message.Message):
     """What a prompt token's logprob adds to its cost, in the unit of step_tokens."""
     draft_rows: builtins.int
     """Drafts fill a step only up to this many rows."""
+    window: builtins.int
+    """If only some layers have a sliding window: the widest, and the pool of blocks that those layers use."""
+    window_block_count: builtins.int
+    slot_count: builtins.int
+    """The pool of recurrent state, if the model has any. A slot holds one sequence's state in all layers."""
+    slot_bytes: builtins.int
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -321,10 +351,14 @@ class InfoResponse(google.protobuf.message.Message):
         quantize: builtins.str = ...,
         head_cost: builtins.float = ...,
         draft_rows: builtins.int = ...,
+        window: builtins.int = ...,
+        window_block_count: builtins.int = ...,
+        slot_count: builtins.int = ...,
+        slot_bytes: builtins.int = ...,
         self_test: global___SelfTestReport | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["self_test", b"self_test"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "draft_rows", b"draft_rows", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "kv_cache_dtype", b"kv_cache_dtype", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "self_test", b"self_test", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "draft_rows", b"draft_rows", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "kv_cache_dtype", b"kv_cache_dtype", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "self_test", b"self_test", "slot_bytes", b"slot_bytes", "slot_count", b"slot_count", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size", "window", b"window", "window_block_count", b"window_block_count"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 
@@ -760,10 +794,18 @@ class Work(google.protobuf.message.Message):
     SAMPLE_FIELD_NUMBER: builtins.int
     DRAFTS_FIELD_NUMBER: builtins.int
     MASKS_FIELD_NUMBER: builtins.int
+    NEW_WINDOW_BLOCKS_FIELD_NUMBER: builtins.int
+    SLOT_FIELD_NUMBER: builtins.int
+    STATE_WRITES_FIELD_NUMBER: builtins.int
+    ALONE_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     position: builtins.int
     count: builtins.int
     sample: builtins.bool
+    slot: builtins.int
+    """The recurrent state to start from, unless the position is 0. Only this Work may write it in this step."""
+    alone: builtins.bool
+    """run it in a forward pass of its own, because it was in a step that failed"""
     @property
     def new_blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -773,6 +815,14 @@ class Work(google.protobuf.message.Message):
     @property
     def masks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """The ids that may be sampled, and then those after each draft; see Constraint in the router's engine/interface.py."""
+
+    @property
+    def new_window_blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For the layers with a window. If a sequence gets none, they use its other block table."""
+
+    @property
+    def state_writes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StateWrite]:
+        """in the order of their counts; the last is of the Work's end"""
 
     def __init__(
         self,
@@ -784,10 +834,34 @@ class Work(google.protobuf.message.Message):
         sample: builtins.bool = ...,
         drafts: collections.abc.Iterable[builtins.int] | None = ...,
         masks: collections.abc.Iterable[builtins.bytes] | None = ...,
+        new_window_blocks: collections.abc.Iterable[builtins.int] | None = ...,
+        slot: builtins.int = ...,
+        state_writes: collections.abc.Iterable[global___StateWrite] | None = ...,
+        alone: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "drafts", b"drafts", "masks", b"masks", "new_blocks", b"new_blocks", "position", b"position", "sample", b"sample", "sequence", b"sequence"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alone", b"alone", "count", b"count", "drafts", b"drafts", "masks", b"masks", "new_blocks", b"new_blocks", "new_window_blocks", b"new_window_blocks", "position", b"position", "sample", b"sample", "sequence", b"sequence", "slot", b"slot", "state_writes", b"state_writes"]) -> None: ...
 
 global___Work = Work
+
+@typing.final
+class StateWrite(google.protobuf.message.Message):
+    """Writes the recurrent state after `count` of a Work's tokens and drafts."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    SLOT_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    slot: builtins.int
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        slot: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "slot", b"slot"]) -> None: ...
+
+global___StateWrite = StateWrite
 
 @typing.final
 class StepResponse(google.protobuf.message.Message):
@@ -823,11 +897,14 @@ class Outcome(google.protobuf.message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     SCORED_FIELD_NUMBER: builtins.int
     POOLED_FIELD_NUMBER: builtins.int
+    STATE_LOST_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     error: builtins.str
     """if set, the shard has forgotten the sequence, and the other fields mean nothing"""
     token: builtins.int
     logprob: builtins.float
+    state_lost: builtins.bool
+    """with an error: a failed step may have overwritten its state, and it can be recomputed"""
     @property
     def top_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -849,9 +926,10 @@ class Outcome(google.protobuf.message.Message):
         top_logprobs: collections.abc.Iterable[builtins.float] | None = ...,
         scored: collections.abc.Iterable[global___PromptToken] | None = ...,
         pooled: collections.abc.Iterable[builtins.float] | None = ...,
+        state_lost: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_token", b"_token", "token", b"token"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_token", b"_token", "error", b"error", "logprob", b"logprob", "pooled", b"pooled", "scored", b"scored", "sequence", b"sequence", "token", b"token", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_token", b"_token", "error", b"error", "logprob", b"logprob", "pooled", b"pooled", "scored", b"scored", "sequence", b"sequence", "state_lost", b"state_lost", "token", b"token", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_token", b"_token"]) -> typing.Literal["token"] | None: ...
 
 global___Outcome = Outcome

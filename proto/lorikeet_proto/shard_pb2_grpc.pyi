@@ -3,7 +3,7 @@
 isort:skip_file
 Between the router and a shard of the same version. Not a public interface.
 
-The router decides and the shard executes: ids of sequences, adapters and KV blocks are the router's.
+The router decides and the shard executes: ids of sequences, adapters, KV blocks and slots are the router's.
 The shards of one model all get the same calls, and all give the same answers to the steps.
 """
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from lorikeet_proto.shard_pb2 import SamplingParams, Settings, Start, StepRequest, Work
+from lorikeet_proto.shard_pb2 import SamplingParams, Settings, Start, StateWrite, StepRequest, Work
 from lorikeet_router.engine import interface as jobs
 from lorikeet_router.engine.messages import limits_of, outcomes_of, step_message
 from lorikeet_router.scheduling.scheduler import Scheduler
@@ -150,6 +150,7 @@ class Shard:
         answers = [Generation(each.prompt) for each in requests]
         computed = dict.fromkeys(range(len(requests)), 0)
         free_blocks = list(range(info.block_count))  # taken from the end, so that no id equals its index
+        window_blocks = list(reversed(range(info.window_block_count)))
         while computed:
             work = []
             for number, position in computed.items():
@@ -163,6 +164,11 @@ class Shard:
                         count=end - position,
                         new_blocks=blocks,
                         sample=end == known,
+                        new_window_blocks=[window_blocks.pop() for _ in blocks if info.window],
+                        slot=number,
+                        state_writes=[StateWrite(count=end - position, slot=number)]
+                        if info.slot_count
+                        else [],
                     )
                 )
             for outcome in self.step(StepRequest(starts=starts, work=work)).outcomes:

@@ -1,4 +1,4 @@
-"""The real scheduler against a fake shard whose tokens depend on the blocks and adapter it is given."""
+"""The real scheduler against a fake shard whose tokens depend on the cache and adapter that it is given."""
 
 import hashlib
 import math
@@ -11,13 +11,20 @@ from pathlib import Path
 from lorikeet_router.engine.interface import AdapterRef, Job, SampledToken
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.scheduling.adapter_pool import LOADS_AT_ONCE
-from lorikeet_router.scheduling.plan import AdapterLoad, PoolingOutput, PromptLogprobs, SchedulerLimits
+from lorikeet_router.scheduling.plan import (
+    AdapterLoad,
+    PoolingOutput,
+    PromptLogprobs,
+    SchedulerLimits,
+    StateLostError,
+)
 from lorikeet_router.scheduling.rotary import RotaryRule
 from lorikeet_router.scheduling.scheduler import Scheduler
 
 VOCAB = 50
 POISON = VOCAB  # a prompt token that makes the model's output NaN
 KILLER = VOCAB + 1  # one that kills the shard
+FAULTY = VOCAB + 2  # one that makes its forward pass fail
 
 
 def limits(**changes):
@@ -63,14 +70,19 @@ def next_token(tokens, seen, seed, mask):
     return followers[-1] if followers and draw % 7 else allowed[draw % len(allowed)]
 
 
-def cache_entry(digest, token, cache, limits, rotary_length, job):
+def cache_entry(digest, token, cache, limits, rotary_length, job, windowed, state):
     """Like a real key and value, it depends on the adapter, its frequencies and the entries that it sees.
 
     It also depends on the tenant and the salt, so that a block shared across those gives a wrong answer.
+    `windowed` has the entries as the window's blocks hold them, and the recurrent state is the last entry.
     """
     token += zlib.crc32((job.tenant + job.cache_salt.upper()).encode(errors="replace")) << 8
     rotary, earlier = limits.rotary, cache[max(0, len(cache) + 1 - limits.attention_span) :]
     row = max(0, max(rotary_length, len(cache) + 1) - rotary.switch) if rotary.switch else 0
+    if limits.window_block_count:
+        earlier += windowed[max(0, len(cache) + 1 - limits.window) :]
+    if limits.slot_count and cache:
+        earlier.append(state)
     return hash((int.from_bytes(digest or b"\1"), token, min(row, 1) if rotary.recomputes else row, *earlier))
 
 
@@ -85,7 +97,9 @@ def solo_run(job, limits):
             cache = []
         for token in tokens[len(cache) :]:
             digest = digest_of(job.adapter) if len(cache) >= adapter_from else None
-            cache.append(cache_entry(digest, token, cache, limits, len(tokens), job))
+            cache.append(
+                cache_entry(digest, token, cache, limits, len(tokens), job, cache, cache and cache[-1])
+            )
         if not answer:
             outputs = cache.copy()
         answer.append(
@@ -105,6 +119,8 @@ class ShardSequence:
     scored: range
     pooled: list | None
     blocks: list = field(default_factory=list)
+    window_blocks: list = field(default_factory=list)
+    has_lost_state: bool = False
 
 
 class ShardDiedError(Exception):
@@ -115,6 +131,9 @@ class FakeShard:
     def __init__(self, limits):
         self.limits = limits
         self.slots = [-1] * (limits.block_count * limits.block_size)
+        self.window_slots = [-1] * (limits.window_block_count * limits.block_size)
+        self.states = [-1] * limits.slot_count
+        self.fails_once = False
         self.sequences = {}
         self.adapters = {}  # number -> ref; loads that are under way count too
         self.loaded = set()
@@ -145,30 +164,44 @@ class FakeShard:
             )
         assert len(self.sequences) <= self.limits.batch_size
         assert sum(work.count for work in step.work if work.count > 1) <= self.limits.step_tokens
+        writers = {slot: work.sequence for work in step.work for _, slot in work.state_writes}
+        assert len(writers) == sum(len(work.state_writes) for work in step.work)
+        for work in step.work:
+            assert not (work.position and writers) or writers.get(work.slot, work.sequence) == work.sequence
+        self._fail_together(
+            [work for work in step.work if work.sequence in self.sequences and not work.alone]
+        )
         return [(work.sequence, result) for work in step.work for result in self._compute(work)]
+
+    def _fail_together(self, batch):
+        """If their pass fails, it has written nonsense. Those whose start it overwrote can't be retried."""
+        if self.fails_once or any(map(self._is_faulty, batch)):
+            for work in batch:
+                for _, slot in work.state_writes:
+                    self.states[slot] = -2
+                    self.sequences[work.sequence].has_lost_state |= slot == work.slot and work.position > 0
+        self.fails_once = False
+
+    def _is_faulty(self, work):
+        return FAULTY in self.sequences[work.sequence].tokens[work.position : work.position + work.count]
 
     def _compute(self, work):
         if work.sequence not in self.sequences:
             return [GenerationError("lost")]
-        sequence, size = self.sequences[work.sequence], self.limits.block_size
+        sequence = self.sequences[work.sequence]
+        if sequence.has_lost_state:
+            return [StateLostError("state")]
+        if self._is_faulty(work):
+            del self.sequences[work.sequence]
+            return [GenerationError("failed")]
         sequence.blocks += work.new_blocks
+        sequence.window_blocks += work.new_window_blocks
         end = work.position + work.count
         assert work.count > 0 and work.sample == (end == len(sequence.tokens)) and end <= len(sequence.tokens)
         tokens = sequence.tokens + list(work.drafts)
         if KILLER in tokens[work.position : end]:
             raise ShardDiedError
-        slots = [sequence.blocks[at // size] * size + at % size for at in range(end + len(work.drafts))]
-        digest = (
-            digest_of(self.adapters.get(sequence.adapter)) if work.position >= sequence.adapter_from else None
-        )
-        cache = [self.slots[slot] for slot in slots[: work.position]]
-        for position in range(work.position, len(slots)):
-            cache.append(
-                cache_entry(
-                    digest, tokens[position], cache, self.limits, sequence.rotary_length, sequence.job
-                )
-            )
-            self.slots[slots[position]] = cache[-1]
+        cache = self._forward(work, sequence, tokens[: end + len(work.drafts)])
         scored = [
             SampledToken(sequence.tokens[at + 1], cache[at])
             for at in range(work.position, end)
@@ -191,6 +224,30 @@ class FakeShard:
             if sequence.tokens[-1] != draft:
                 break
         return results
+
+    def _forward(self, work, sequence, tokens):
+        """Compute the work's entries from those that are stored, and return all the sequence's."""
+        limits, size, acts = self.limits, self.limits.block_size, work.position >= sequence.adapter_from
+        digest = digest_of(self.adapters.get(sequence.adapter)) if acts else None
+        stores = [(self.slots, sequence.blocks)]
+        if limits.window_block_count:
+            stores.append((self.window_slots, sequence.window_blocks))
+        seen = [
+            [store[table[at // size] * size + at % size] for at in range(work.position)]
+            for store, table in stores
+        ]
+        cache, state = seen[0], limits.slot_count and self.states[work.slot]
+        for at in range(work.position, len(tokens)):
+            state = cache_entry(
+                digest, tokens[at], cache, limits, sequence.rotary_length, sequence.job, seen[-1], state
+            )
+            for entries, (store, table) in zip(seen, stores, strict=True):
+                entries.append(state)
+                store[table[at // size] * size + at % size] = state
+        assert sorted(work.state_writes) == list(work.state_writes)
+        for count, slot in work.state_writes:
+            self.states[slot] = cache[work.position + count - 1]
+        return cache
 
 
 class Simulation:
@@ -293,7 +350,7 @@ class Simulation:
                 if "process failed" in str(ending):
                     assert KILLER in job.prompt or version == "fatal"
                 else:
-                    assert POISON in job.prompt or version == "broken"
+                    assert POISON in job.prompt or FAULTY in job.prompt or version == "broken"
                 continue
             wanted = replace(job, max_new_tokens=len(answer) or 1) if ending == "cancelled" else job
             expected, outputs, outputs_after = solo_run(wanted, self.shard.limits)
@@ -306,7 +363,7 @@ class Simulation:
             assert self.logprobs[number] == outputs_after[: len(answer)], number
             assert ending in ("cancelled", "eos_token" if expected[-1] in job.stop_token_ids else "length")
         assert not self.shard.sequences
-        assert self.scheduler._batcher.pool.free == self.shard.limits.block_count
+        assert not any(group.pool.used for group in self.scheduler._batcher.cache.groups)
         assert not (self.scheduler._sequences or self.scheduler._constrained or self.scheduler._drafting)
         assert not (self.scheduler._batcher._queue._groups or self.scheduler._quarantine._records)
         # Only if no adapter is still held can one that takes the whole pool be loaded at once.

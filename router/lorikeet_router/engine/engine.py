@@ -71,6 +71,9 @@ class Engine:
             context_length=info.context_length,
             block_size=info.block_size,
             block_count=info.block_count,
+            window_block_count=info.window_block_count,
+            slot_count=info.slot_count,
+            slot_bytes=info.slot_bytes,
             adapter_memory=info.adapter_memory,
             self_test=tested if tested.checks else None,
         )

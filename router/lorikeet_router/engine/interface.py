@@ -151,6 +151,9 @@ class ModelInfo:
     quantize: str = ""  # as in "int4 from gptq"
     kv_cache_dtype: str = ""
     self_test: SelfTestResult | None = None  # None if it was skipped
+    window_block_count: int = 0  # for the layers with a window, if others have none
+    slot_count: int = 0  # of recurrent state
+    slot_bytes: int = 0
 
 
 class TokenStream(Protocol):
@@ -185,6 +188,8 @@ class Occupancy(NamedTuple):
     waiting_adapters: frozenset[AdapterRef]
     resident_adapters: frozenset[AdapterRef]  # those being loaded included
     adapter_bytes: int
+    used_window_blocks: int = 0
+    used_slots: int = 0  # of recurrent state, without the idle snapshots
 
 
 class StepReport(NamedTuple):

@@ -14,6 +14,7 @@ from lorikeet_router.scheduling.plan import (
     SchedulerLimits,
     SchedulerOutput,
     Start,
+    StateLostError,
 )
 from lorikeet_router.scheduling.rotary import RotaryRule
 
@@ -30,6 +31,10 @@ def limits_of(info: messages.InfoResponse, batch_size: int) -> SchedulerLimits:
         rotary=RotaryRule(info.rotary_switch, info.recomputes_at_switch),
         head_cost=info.head_cost,
         draft_rows=info.draft_rows,
+        window=info.window,
+        # If the window's pool is as long as the main one, a single block table serves both.
+        window_block_count=info.window_block_count if info.window_block_count < info.block_count else 0,
+        slot_count=info.slot_count,
     )
 
 
@@ -44,7 +49,7 @@ def blend_message(blend: Blend | None) -> messages.Blend | None:
 def step_message(step: SchedulerOutput) -> messages.StepRequest:
     request = messages.StepRequest(releases=step.releases, starts=map(_start_message, step.starts))
     for work in step.work:
-        request.work.add(
+        message = request.work.add(
             sequence=work.sequence,
             position=work.position,
             count=work.count,
@@ -53,6 +58,12 @@ def step_message(step: SchedulerOutput) -> messages.StepRequest:
             drafts=work.drafts or None,
             masks=work.masks or None,
         )
+        if work.new_window_blocks:
+            message.new_window_blocks.extend(work.new_window_blocks)
+        if work.state_writes:
+            message.slot, message.alone = work.slot, work.alone
+            for count, slot in work.state_writes:
+                message.state_writes.add(count=count, slot=slot)
     return request
 
 
@@ -87,7 +98,7 @@ def _sampling_message(sampling: SamplingParams) -> messages.SamplingParams:
 
 def _results(outcome: messages.Outcome) -> Iterator[Output]:
     if outcome.error:
-        yield GenerationError(outcome.error)
+        yield (StateLostError if outcome.state_lost else GenerationError)(outcome.error)
         return
     if outcome.scored:
         yield PromptLogprobs(tuple(_sampled(each)._replace(rank=each.rank) for each in outcome.scored))

@@ -100,10 +100,10 @@ class Shards:
             await channel.close()
 
     async def info(self) -> messages.InfoResponse:
-        """Return the model's description, with the smallest KV cache and adapter pool of any shard."""
+        """Return the model's description, with the smallest pools of any shard."""
         infos = await self._with_timeout(stub.Info(messages.InfoRequest()) for stub in self._stubs)
-        infos[0].block_count = min(info.block_count for info in infos)
-        infos[0].adapter_memory = min(info.adapter_memory for info in infos)
+        for pool in ("block_count", "window_block_count", "slot_count", "adapter_memory"):
+            setattr(infos[0], pool, min(getattr(info, pool) for info in infos))
         if infos[0].HasField("self_test"):
             infos[0].self_test.largest_error = max(info.self_test.largest_error for info in infos)
         return infos[0]

@@ -40,6 +40,8 @@ class Supervisor:
         self._pause = 0.0
         # The router has promised its requests these pools, whatever memory is free later.
         processes.settings.cache_tokens = info.block_count * info.block_size
+        processes.settings.window_block_count = info.window_block_count
+        processes.settings.slot_count = info.slot_count
         processes.settings.adapter_memory = info.adapter_memory
 
     async def restart(self, loss: ShardLostError) -> Shards:

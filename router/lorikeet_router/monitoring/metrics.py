@@ -52,6 +52,7 @@ class _ModelMetrics:
         self._add_unmirrored(rest, held)
         self._add_vllm(rest, held)
         self._add_adapters(rest, held)
+        self._add_pools(rest, held)
         self._add_engine(rest)
 
     def _add_mirrored(self, page: Page, held: Occupancy) -> None:
@@ -95,8 +96,11 @@ class _ModelMetrics:
         model = labels(engine=0) if page.common else labels(model_name=self._runtime.name, engine=0)
         page.gauge("vllm:num_requests_waiting", "Sequences that wait", {model: held.waiting})
         page.gauge("vllm:num_requests_running", "Sequences that run", {model: held.running})
+        used = max(
+            held.used_blocks / info.block_count, held.used_window_blocks / max(1, info.window_block_count)
+        )
         for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):
-            page.gauge(name, "The KV cache's share in use", {model: held.used_blocks / info.block_count})
+            page.gauge(name, "The KV cache's share in use", {model: used})
         blocks = labels(block_size=info.block_size, num_gpu_blocks=info.block_count)
         page.gauge("vllm:cache_config_info", "The KV cache's blocks", {blocks: 1})
         # The pool has no slots, so max_lora is how many adapters of the present average size would fit.
@@ -136,6 +140,22 @@ class _ModelMetrics:
         page.counter("lorikeet_adapter_unloads_total", "Adapters that left the pool", work.unloads)
         _add_usage(page, "adapter", self.requests.by_adapter)
         _add_usage(page, "tenant", self.requests.by_tenant)
+
+    def _add_pools(self, page: Page, held: Occupancy) -> None:
+        """The pools that only some models have."""
+        info = self._engine.info
+        for name, about, used, size in (
+            (
+                "window_blocks",
+                "KV blocks of layers with a window",
+                held.used_window_blocks,
+                info.window_block_count,
+            ),
+            ("state_slots", "Slots of recurrent state", held.used_slots, info.slot_count),
+        ):
+            if size:
+                page.gauge(f"lorikeet_{name}", about, size)
+                page.gauge(f"lorikeet_{name}_used", f"{about} that running sequences hold", used)
 
     def _add_engine(self, page: Page) -> None:
         requests, work = self.requests, self._work

@@ -1,4 +1,4 @@
-"""Continuous batching: shares the KV blocks and each step's tokens among the sequences that can run.
+"""Continuous batching: shares the cache and each step's tokens among the sequences that can run.
 
 The fair queue gives each sequence a priority. The prompt with the highest gets half of each step's prefill,
 and the sequence with the lowest is preempted first, so none starves. A sequence of lower priority may run
@@ -9,10 +9,12 @@ import math
 from bisect import insort
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, filterfalse, islice
+from dataclasses import replace
+from itertools import filterfalse, islice
 from operator import attrgetter
 
-from lorikeet_router.scheduling.blocks import BlockPool
+from lorikeet_router.scheduling.cache.manager import CacheManager
+from lorikeet_router.scheduling.cache.state_slots import most_running
 from lorikeet_router.scheduling.plan import SchedulerLimits
 from lorikeet_router.scheduling.queue import BY_VIRTUAL_FINISH, FairQueue, most_urgent
 from lorikeet_router.scheduling.sequence import Sequence
@@ -26,7 +28,9 @@ from lorikeet_router.scheduling.time_slices import (
 
 class Batcher:
     def __init__(self, limits: SchedulerLimits) -> None:
-        self.pool = BlockPool(limits.block_count)
+        if limits.slot_count:
+            limits = replace(limits, batch_size=min(limits.batch_size, most_running(limits.slot_count)))
+        self.cache = CacheManager(limits)
         self._limits = limits
         # A step looks at this many waiting sequences, so planning costs the same behind any queue.
         self._lookahead = max(32, limits.step_tokens // 16)
@@ -45,6 +49,10 @@ class Batcher:
     @property
     def is_contended(self) -> bool:
         return self._queue.is_contended
+
+    @property
+    def open_places(self) -> int:
+        return self._limits.batch_size - len(self._running)
 
     def add(self, sequence: Sequence) -> None:
         self._queue.join(sequence)
@@ -67,6 +75,8 @@ class Batcher:
         """How many tokens of which sequences to compute, and the sequences preempted since the last batch."""
         self._counts, self._now = {}, now
         self._add_decodes()
+        if self.cache.window:
+            self._unblock_prefills()
         if now >= self._next_review and self._queue.is_contended:
             self._next_review = now + REVIEW_INTERVAL
             self._preempt_for_overdue_tenant()
@@ -75,19 +85,12 @@ class Batcher:
         return self._counts, preempted
 
     def computed(self, sequence: Sequence, count: int, now: float) -> None:
-        """Record that `count` tokens are computed: cache full blocks, and free those behind the window."""
+        """Record that `count` tokens are computed: cache full blocks, and free what is behind them."""
         if sequence.protected_until == math.inf and count > sequence.lost_tokens:
             sequence.protected_until = slice_end(sequence.admitted_at, now)
-        size, first = self._limits.block_size, sequence.published_blocks
-        if sequence.cache_salt is not None and count // size > first:
-            for index, key in enumerate(sequence.block_hashes(first, count // size, size), first):
-                self.pool.publish(sequence.blocks[index], key)
-            sequence.published_blocks = count // size
-            if count // size >= self._prompt_blocks(sequence):
-                self._end_prefill(sequence)
-        if (behind := (count + 1 - self._limits.attention_span) // size) > sequence.freed_blocks:
-            self.pool.release(sequence.blocks[sequence.freed_blocks : behind])
-            sequence.freed_blocks = behind
+        has_added = self.cache.computed(sequence, count)
+        if has_added and sequence.published_blocks >= self.cache.prompt_blocks(sequence):
+            self._end_prefill(sequence)
 
     def _rotary_length(self, sequence: Sequence) -> int:
         return self._limits.rotary.rotary_length(len(sequence.job.prompt), sequence.length)
@@ -99,24 +102,33 @@ class Batcher:
             if not sequence.blocks or sequence.uncomputed_tokens != 1 or sequence.lacks_mask:
                 continue
             if recomputes and self._rotary_length(sequence) != sequence.rotary_length:
-                self._preempt(sequence)
+                self.preempt(sequence)
                 continue
-            if sequence.length > len(sequence.blocks) * self._limits.block_size:
-                while self.pool.free == 0 and sequence.blocks:
-                    self._preempt(self._running[-1])
-                if not sequence.blocks:
-                    return
-                sequence.blocks.append(self.pool.take())
+            if sequence.length > sequence.room and not self._grow(sequence):
+                continue
             if sequence.drafts:
                 self._fit_drafts(sequence)
             self._counts[sequence] = 1
 
+    def _unblock_prefills(self) -> None:
+        """Find a block for each prompt that has used up its window's blocks."""
+        for sequence in list(self._running):
+            if sequence.room == sequence.sent_tokens and sequence.uncomputed_tokens > 1:
+                self._grow(sequence)
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Add a block to a sequence, preempting the last ones if need be, and return whether that worked."""
+        while sequence.blocks and not self.cache.grow(sequence):
+            if self.cache.window and sequence.steps_in_flight:  # Its own step may be about to free one.
+                return False
+            self.preempt(self._running[-1])
+        return bool(sequence.blocks)
+
     def _fit_drafts(self, sequence: Sequence) -> None:
         """Allocate blocks for draft tokens, but none that a running sequence is about to need."""
-        size, wanted = self._limits.block_size, sequence.length + len(sequence.drafts)
-        while len(sequence.blocks) * size < wanted and self.pool.free > len(self._running):
-            sequence.blocks.append(self.pool.take())
-        del sequence.drafts[len(sequence.blocks) * size - sequence.length :]
+        while sequence.room < sequence.length + len(sequence.drafts):
+            if not self.cache.grow(sequence, spare=len(self._running)):
+                del sequence.drafts[sequence.room - sequence.length :]
 
     def _admissible(self, waiting: Iterable[Sequence]) -> Iterator[Sequence]:
         # A preempted sequence waits for its tokens in flight, since it has to compute them again.
@@ -127,10 +139,6 @@ class Batcher:
     def _awaits_same_prompt(self, sequence: Sequence) -> bool:
         """Whether a running sequence is computing the same prompt, which will then be in the prefix cache."""
         return sequence.prompt_hash in self._prefilling and sequence.cacheable_tokens > 0
-
-    def _prompt_blocks(self, sequence: Sequence) -> int:
-        """How many blocks of its prompt the cache can supply. The last token is always computed."""
-        return (len(sequence.job.prompt) - 1) // self._limits.block_size
 
     def _end_prefill(self, sequence: Sequence) -> None:
         if self._prefilling.get(sequence.prompt_hash) is sequence:
@@ -144,6 +152,7 @@ class Batcher:
         if waiting:
             self._preempt_dominant_group(waiting)
         prompts = [each for each in self._running if each not in self._counts and each.is_schedulable]
+        prompts = [each for each in prompts if each.room > each.sent_tokens]
         if len(self._running) < self._limits.batch_size:
             prompts += [each for each in waiting if not each.blocks]
         if not prompts:
@@ -171,11 +180,8 @@ class Batcher:
         """Schedule as much of a prompt as the budget pays for, at least one token, and return the cost."""
         added = self._counts.get(sequence, 0)
         # A chunk has one adapter, so it ends where an aLoRA starts to act.
-        left = (
-            sequence.adapter_from - sequence.sent_tokens
-            if sequence.sent_tokens < sequence.adapter_from
-            else sequence.uncomputed_tokens
-        ) - added
+        end = sequence.adapter_from if sequence.sent_tokens < sequence.adapter_from else sequence.length
+        left = min(end, sequence.room) - sequence.sent_tokens - added
         middle = sequence.sent_tokens + added + min(budget, left) / 2
         # A token costs more the more keys it attends to, and more again if its logprob is wanted.
         price = 1 + min(middle, self._limits.attention_span) / self._limits.keys_per_token
@@ -185,31 +191,15 @@ class Batcher:
         self._counts[sequence] = added + count
         return count * price
 
-    def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self._limits.block_size)
-
-    def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        size = self._limits.block_size
-        sequence.set_rotary_length(self._rotary_length(sequence))
-        return self.pool.find(sequence.block_hashes(0, sequence.cacheable_tokens // size, size))
-
-    def _blocks_short(self, sequence: Sequence, cached: list[int], spare: int) -> int:
-        """How many free blocks are missing to admit the sequence and leave `spare` free."""
-        return self._blocks_for(sequence) - self.pool.count_held(cached) + spare - self.pool.free
-
     def _admit(self, sequence: Sequence, spare: int | None = None) -> bool:
-        """Give a waiting sequence the blocks for all its tokens, if that leaves `spare` of them free."""
-        if len(self._running) == self._limits.batch_size:
-            return False
-        cached = self._cached_blocks(sequence)
+        """Give a waiting sequence its blocks, if that leaves `spare` of them free."""
         # With less than a block for each running sequence, the newcomer would be preempted at once.
-        if self._blocks_short(sequence, cached, len(self._running) if spare is None else spare) > 0:
+        if not (
+            self.open_places and self.cache.admit(sequence, len(self._running) if spare is None else spare)
+        ):
             return False
-        self.pool.share(cached)
-        sequence.blocks = cached + [self.pool.take() for _ in range(self._blocks_for(sequence) - len(cached))]
-        sequence.sent_tokens, sequence.published_blocks = len(cached) * self._limits.block_size, len(cached)
         sequence.admitted_at, sequence.protected_until = self._now, math.inf
-        if sequence.cache_salt is not None and len(cached) < self._prompt_blocks(sequence):
+        if sequence.cache_salt is not None and sequence.published_blocks < self.cache.prompt_blocks(sequence):
             self._prefilling.setdefault(sequence.prompt_hash, sequence)
         self._queue.take(sequence)
         insort(self._running, sequence, key=BY_VIRTUAL_FINISH)
@@ -218,11 +208,10 @@ class Batcher:
     def _admit_by_preempting(self, sequence: Sequence) -> bool:
         """Admit a sequence by preempting those of lower priority, if they are all that keeps it out."""
         earlier = [other for other in self._running if other.virtual_finish < sequence.virtual_finish]
-        kept = sum(len(other.blocks) - other.freed_blocks + 1 for other in earlier)
-        if kept + self._blocks_for(sequence) > self._limits.block_count:
+        if not self.cache.fits_beside(sequence, earlier):
             return False
         while not self._admit(sequence, spare=len(earlier)):
-            self._preempt(self._running[-1])
+            self.preempt(self._running[-1])
         return True
 
     def _preempt_dominant_group(self, waiting: list[Sequence]) -> None:
@@ -231,7 +220,8 @@ class Batcher:
         The queue's order alone would make the newcomer wait until one of that group's answers ends.
         """
         running, full = self._running, len(self._running) == self._limits.batch_size
-        if not (full or max(map(self._blocks_for, waiting)) + len(running) > self.pool.free) or not running:
+        longest = max(waiting, key=lambda each: len(each.tokens))
+        if not running or (not full and self.cache.fits_uncached(longest, len(running))):
             return
         places = Counter(each.group for each in running)
         ((dominant, most),) = places.most_common(1)
@@ -242,7 +232,7 @@ class Batcher:
         if victims := self._victims_for(newcomer, candidates):
             self._queue.move_to_front(newcomer, newcomer)  # or earlier sequences would take its blocks
             for each in victims:
-                self._preempt(each, behind=newcomer)
+                self.preempt(each, behind=newcomer)
             self._admit(newcomer)
 
     def _preempt_for_overdue_tenant(self) -> None:
@@ -270,15 +260,14 @@ class Batcher:
                 self._queue.move_to_front(newcomer, self._running[0])
                 last = self._running[-1]
                 for each in victims:
-                    self._preempt(each, behind=last)
+                    self.preempt(each, behind=last)
                 self._admit(newcomer)
                 return
 
     def _shares(self, sequences: list[Sequence]) -> list[float]:
         """The share that the first 0, 1, 2... sequences hold, of the places or the blocks if larger."""
-        blocks = accumulate((len(each.blocks) - each.freed_blocks for each in sequences), initial=0)
-        places, total = self._limits.batch_size, self._limits.block_count
-        return [max(count / places, held / total) for count, held in enumerate(blocks)]
+        places = self._limits.batch_size
+        return [max(count / places, held) for count, held in enumerate(self.cache.shares(sequences))]
 
     def _preemptible(
         self, newcomer: Sequence, running: dict[str, list[Sequence]], floor: float
@@ -302,18 +291,11 @@ class Batcher:
 
     def _victims_for(self, newcomer: Sequence, candidates: Iterable[Sequence]) -> list[Sequence]:
         """The first candidates whose preemption lets the newcomer in. Empty if it fits, or never would."""
-        short = self._blocks_short(newcomer, self._cached_blocks(newcomer), len(self._running))
-        if short <= 0 and len(self._running) < self._limits.batch_size:
+        if self.open_places and self.cache.fits(newcomer, len(self._running)):
             return []
-        victims, released = [], Counter[int]()
-        for victim in candidates:
-            victims.append(victim)
-            short -= self.pool.count_freed(victim.blocks[victim.freed_blocks :], released) + 1
-            if short <= 0:
-                return victims
-        return []
+        return self.cache.victims_for(newcomer, candidates, len(self._running))
 
-    def _preempt(self, sequence: Sequence, behind: Sequence | None = None) -> None:
+    def preempt(self, sequence: Sequence, behind: Sequence | None = None) -> None:
         sequence.overdue_at = self._now + PATIENCE
         self._stop(sequence)
         self._counts.pop(sequence, None)
@@ -321,8 +303,6 @@ class Batcher:
         self._queue.put_back(sequence, behind)
 
     def _stop(self, sequence: Sequence) -> None:
-        # Steps in flight may still write to these blocks, but they run before any step that reuses them.
         self._running.remove(sequence)
         self._end_prefill(sequence)
-        self.pool.release(sequence.blocks[sequence.freed_blocks :])
-        sequence.drop_blocks()
+        self.cache.release(sequence)

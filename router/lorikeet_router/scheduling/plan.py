@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lorikeet_router.engine.interface import AdapterRef, Constraint, Job, Pooling, SampledToken
-from lorikeet_router.errors import RequestError
+from lorikeet_router.errors import GenerationError, RequestError
 from lorikeet_router.scheduling.rotary import RotaryRule
 
 
@@ -22,6 +22,9 @@ class SchedulerLimits:
     head_cost: float = 0.0  # what a prompt token's logprob adds to its cost
     speculate: int = 0  # the most drafts of one sequence in a step
     draft_rows: int = 0  # drafts only fill a step up to this many rows, which cost little more than one
+    window: int = 0  # of the layers that have a pool of blocks of their own; see cache/groups.py
+    window_block_count: int = 0  # 0 if there is no such pool
+    slot_count: int = 0  # of recurrent state; 0 if the model has none
 
 
 @dataclass(slots=True)
@@ -50,6 +53,10 @@ class Work:
     sample: bool
     drafts: Sequence[int] = ()
     masks: Sequence[bytes] = ()
+    new_window_blocks: Sequence[int] = ()
+    slot: int = 0
+    state_writes: Sequence[tuple[int, int]] = ()  # (count, slot)
+    alone: bool = False
 
 
 @dataclass(slots=True)
@@ -95,6 +102,10 @@ class PromptLogprobs:
 @dataclass(frozen=True, slots=True)
 class PoolingOutput:
     vector: list[float]
+
+
+class StateLostError(GenerationError):
+    """A failed step may have overwritten a sequence's recurrent state. The scheduler then recomputes it."""
 
 
 Output = PromptLogprobs | SampledToken | PoolingOutput | RequestError  # the last two end a sequence

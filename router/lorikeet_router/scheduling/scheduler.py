@@ -26,6 +26,7 @@ from lorikeet_router.scheduling.plan import (
     SchedulerLimits,
     SchedulerOutput,
     Start,
+    StateLostError,
     Work,
 )
 from lorikeet_router.scheduling.quarantine import STRIKES_TO_FAIL, Quarantine
@@ -137,15 +138,18 @@ class Scheduler:
         if recompute_running:
             for sequence in list(self._batcher.running):
                 self._evict(sequence)
-        self._batcher.pool.withdraw_all()
+        self._batcher.cache.withdraw_all()
 
     def occupancy(self) -> Occupancy:
         running = [each.job.adapter for each in self._sequences.values() if each.blocks]
         waiting = [each.job.adapter for each in self._sequences.values() if not each.blocks]
+        cache = self._batcher.cache
         return Occupancy(
             waiting=len(waiting),
             running=len(running),
-            used_blocks=self._limits.block_count - self._batcher.pool.free,
+            used_blocks=cache.main.pool.used,
+            used_window_blocks=cache.window.pool.used if cache.window else 0,
+            used_slots=cache.state.pool.used if cache.state else 0,
             running_adapters=frozenset(filter(None, running)),
             waiting_adapters=frozenset(filter(None, waiting)),
             resident_adapters=self._adapters.refs,
@@ -234,7 +238,7 @@ class Scheduler:
         for sequence, count in counts.items():
             if not sequence.on_shard:
                 step.starts.append(_make_start(sequence))
-            step.work.append(_make_work(sequence, count))
+            step.work.append(self._make_work(sequence, count))
             flight.work.append((sequence, step.work[-1]))
         self._leaving = []
         self._in_flight.append(flight)
@@ -289,6 +293,24 @@ class Scheduler:
         self._quarantine.hold_all(each for each in self._sequences.values() if not each.is_frozen)
         return failures
 
+    def _make_work(self, sequence: Sequence, count: int) -> Work:
+        new_blocks, sample = sequence.blocks[sequence.sent_blocks :], count == sequence.uncomputed_tokens
+        work = Work(sequence.id, sequence.sent_tokens, count, new_blocks, sample)
+        if sample:
+            work.drafts = sequence.drafts
+        if sequence.window_blocks:
+            work.new_window_blocks = sequence.window_blocks[sequence.sent_window_blocks :]
+            sequence.sent_window_blocks = len(sequence.window_blocks)
+        if state := self._batcher.cache.state:
+            state.plan(sequence, work, self._batcher.open_places)
+        if sample and sequence.masks:
+            work.masks, sequence.masks = sequence.masks[: 1 + len(work.drafts)], []
+        sequence.sent_tokens += count
+        sequence.sent_blocks = len(sequence.blocks)
+        sequence.tokens_in_flight += sample
+        sequence.steps_in_flight += 1
+        return work
+
     def _evict(self, sequence: Sequence) -> None:
         """Take away a sequence's blocks and adapter. It is queued again once the shard has released it."""
         if not sequence.losing_adapter:
@@ -340,6 +362,9 @@ class Scheduler:
                 ended = result.finish is not None
             elif isinstance(result, PromptLogprobs):
                 sequence.scored += len(result.tokens)
+            elif isinstance(result, StateLostError):
+                self._recompute(sequence, work)
+                return []
             else:
                 ended = True
             if ended:
@@ -348,7 +373,7 @@ class Scheduler:
         accepted = max(0, len(sequence.tokens) - known - 1)  # draft tokens
         if ended and isinstance(results[-1], RequestError):
             # A NaN spreads to the earlier tokens of its chunk, which others could have shared.
-            self._batcher.pool.withdraw(sequence.known_hashes)
+            self._batcher.cache.withdraw(sequence)
         elif sequence.blocks:
             sequence.sent_tokens += accepted
             self._batcher.computed(sequence, work.position + work.count + accepted, self._now)
@@ -363,6 +388,14 @@ class Scheduler:
                 taken, drafts = tuple(sequence.tokens[known:]), tuple(sequence.drafts)
                 self._mask_requests[sequence.id] = MaskRequest(sequence.id, constraint, taken, drafts)
         return results
+
+    def _recompute(self, sequence: Sequence, work: Work) -> None:
+        """Redo a Work whose state is lost, from the cache. It then runs alone, so a failure is its own."""
+        sequence.tokens_in_flight -= work.sample
+        sequence.masks = list(work.masks) or sequence.masks
+        sequence.alone_until = work.position + work.count
+        if sequence.blocks:
+            self._batcher.preempt(sequence)
 
     def _propose_drafts(self, sequence: Sequence, accepted: int | None) -> None:
         """Propose the sequence's next draft tokens.
@@ -437,19 +470,3 @@ def _make_start(sequence: Sequence) -> Start:
         sequence.score_from,
         sequence.pooling,
     )
-
-
-def _make_work(sequence: Sequence, count: int) -> Work:
-    new_blocks = sequence.blocks[sequence.sent_blocks :]
-    work = Work(
-        sequence.id, sequence.sent_tokens, count, new_blocks, sample=count == sequence.uncomputed_tokens
-    )
-    if work.sample:
-        work.drafts = sequence.drafts
-        if sequence.masks:
-            work.masks, sequence.masks = sequence.masks[: 1 + len(work.drafts)], []
-    sequence.sent_tokens += count
-    sequence.sent_blocks = len(sequence.blocks)
-    sequence.tokens_in_flight += work.sample
-    sequence.steps_in_flight += 1
-    return work

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lorikeet_router.engine.interface import Job, Pooling
-from lorikeet_router.scheduling.blocks import block_hash
+from lorikeet_router.scheduling.cache.blocks import block_hash
 from lorikeet_router.scheduling.drafts import NgramProposer
 
 
@@ -57,7 +57,18 @@ class Sequence:
     sent_blocks: int = 0  # how much of its block table the shard has
     published_blocks: int = 0  # how many have been offered to the prefix cache
     freed_blocks: int = 0  # the first blocks, which a sliding window has passed; others may own them now
+    room: int = 0  # the tokens that all its block tables cover
     _hashes: list[bytes] = field(default_factory=list)
+
+    # Only for models with more than one cache group.
+    resume_points: set[int] = field(default_factory=set)
+    window_blocks: list[int] = field(default_factory=list)
+    sent_window_blocks: int = 0
+    freed_window_blocks: int = 0
+    slot: int = 0  # its own, while it runs
+    snapshots: dict[int, int] = field(default_factory=dict)  # the other slots that it holds, by position
+    answer_snapshot: list[bytes] = field(default_factory=list)  # the hash of its latest, if it added that
+    alone_until: int = 0  # the end of the Work whose failed step lost its state
 
     @property
     def length(self) -> int:
@@ -104,8 +115,8 @@ class Sequence:
 
     def drop_blocks(self) -> None:
         self.lost_tokens = max(self.lost_tokens, self.sent_tokens)
-        self.blocks, self.drafts = [], []
-        self.sent_tokens = self.sent_blocks = self.freed_blocks = 0
+        self.blocks, self.window_blocks, self.snapshots, self.drafts = [], [], {}, []
+        self.sent_tokens = self.sent_blocks = self.sent_window_blocks = self.freed_blocks = self.room = 0
 
     def reset_after_shard_loss(self) -> None:
         self.drop_blocks()

@@ -35,6 +35,7 @@ class LocalModel:
     folder: Path
     origin: str  # for the log, as in "at commit 3f2a..."
     cache_bytes: int = 0  # of each shard's KV cache, once `share_memory` has sized it
+    slot_count: int = 0  # of recurrent state, likewise; the slots are part of `cache_bytes`
 
 
 def check_servable(config: RuntimeConfig, folder: Path) -> None:
@@ -88,8 +89,10 @@ def load_tokenizer(config: RuntimeConfig, folder: Path) -> Tokenizer:
 def spawn_shards(model: LocalModel) -> Iterator[ShardProcesses]:
     """Start the model's shard processes, without waiting for them to load. They end with the block."""
     config, folder = model.config, model.folder
+    settings = shard_settings(config, folder)
+    settings.slot_count = model.slot_count
     with (
         shard_log(config.relay_shard_log) as log,
-        start_shards(shard_settings(config, folder), log, model_links(config.model, folder)) as processes,
+        start_shards(settings, log, model_links(config.model, folder)) as processes,
     ):
         yield processes

@@ -15,6 +15,7 @@ from lorikeet_router.utils.sizes import format_size
 
 # Of a model's part of the spare memory. The rest is for steps, the processes, and adapters being read.
 _CACHE_SHARE, _ADAPTER_SHARE = 0.4, 0.2
+_FEWEST_SLOTS = 4  # of recurrent state
 _PARTS_WITH_LAUNCHES = 4  # a model takes at most one, so that later launches find room
 
 
@@ -74,7 +75,7 @@ def _asked_pool(config: RuntimeConfig, found: Inspection) -> int | None:
 
 def _least_bytes(config: RuntimeConfig, found: Inspection) -> int:
     """What one shard needs for the weights, and for the pools that flags ask for."""
-    cache = _least_tokens(config) * found.memory.token_bytes
+    cache = _least_tokens(config) * found.memory.token_bytes + _FEWEST_SLOTS * found.memory.slot_bytes
     return found.memory.weight_bytes + cache + (_asked_pool(config, found) or 0)
 
 
@@ -82,7 +83,10 @@ def _with_pools(model: LocalModel, found: Inspection, part: int, most: int) -> L
     """Size the pools from `part` bytes. To hold one whole context, the cache may draw on `most` instead."""
     config, token_bytes = model.config, found.memory.token_bytes
     context = config.limits.max_total_tokens or found.model.context_length
-    usual, largest = (int(_CACHE_SHARE * size / token_bytes) for size in (part, most))
+    slots, slot_bytes = found.memory.slot_count, found.memory.slot_bytes
+    if slots:  # As for a lone model, they take at most half of the caches' memory.
+        slots = max(_FEWEST_SLOTS, min(slots, int(_CACHE_SHARE * part / 2 / slot_bytes)))
+    usual, largest = (int((_CACHE_SHARE * size - slots * slot_bytes) / token_bytes) for size in (part, most))
     usable = min(context * config.limits.max_batch_size, 2**30)
     tokens = config.limits.max_batch_total_tokens or max(
         _least_tokens(config), min(usual, usable), min(largest, context)
@@ -90,4 +94,6 @@ def _with_pools(model: LocalModel, found: Inspection, part: int, most: int) -> L
     pool = _asked_pool(config, found)
     adapters = replace(config.adapters, adapter_memory=int(_ADAPTER_SHARE * part) if pool is None else pool)
     config = replace(config, limits=replace(config.limits, max_batch_total_tokens=tokens), adapters=adapters)
-    return replace(model, config=config, cache_bytes=tokens * token_bytes)
+    return replace(
+        model, config=config, cache_bytes=tokens * token_bytes + slots * slot_bytes, slot_count=slots
+    )

@@ -91,14 +91,14 @@ class Partition:
         return self.rank == 0 or linear.split != "row"
 
     def cache_groups(self) -> list[tuple[CacheShape, list[int]]]:
-        """This rank's KV caches, each with its layers. Layers with the same heads share one allocation."""
-        groups: dict[KvSpec, list[int]] = {}
+        """This rank's KV caches, each with its layers. Layers share one if their heads and pool do."""
+        groups: dict[tuple[KvSpec, bool], list[int]] = {}
         for index, layer in enumerate(self.spec.layers):
             if layer.cache:
-                groups.setdefault(layer.cache, []).append(index)
+                groups.setdefault((layer.cache, index in self.spec.windowed_layers), []).append(index)
         return [
             (CacheShape(len(layers), len(self.heads(kv.heads)), kv.head_size, self.int8_cache), layers)
-            for kv, layers in groups.items()
+            for (kv, _), layers in groups.items()
         ]
 
     def state_shapes(self) -> dict[tuple[int, str], StateShape]:

@@ -351,6 +351,16 @@ class ModelSpec:
     def attentions(self) -> list[AttentionSpec]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
 
+    @cached_property
+    def windowed_layers(self) -> dict[int, int]:
+        """Each layer's sliding window, if other layers have none. They then have a pool of their own."""
+        windows = {
+            index: layer.mixer.window
+            for index, layer in enumerate(self.layers)
+            if isinstance(layer.mixer, AttentionSpec) and layer.mixer.window
+        }
+        return windows if len(windows) < len(self.attentions) else {}
+
     @property
     def rotaries(self) -> list[RotarySpec]:
         return list(dict.fromkeys(each.rotary for each in self.attentions if each.rotary))

@@ -35,10 +35,13 @@ class CompiledModel:
         group: TpGroup | None,
         step_tokens: int = 0,
         state_slots: int = 1,
+        window_blocks: int = 0,
     ) -> None:
         spec, caches = partition.spec, dict[int, LayerCache]()
+        self.window_block_count = window_blocks or blocks
         for shape, layers in partition.cache_groups():
-            cache = backend.make_cache(shape, blocks)
+            is_windowed = layers[0] in spec.windowed_layers
+            cache = backend.make_cache(shape, self.window_block_count if is_windowed else blocks)
             caches |= {layer: (cache, index) for index, layer in enumerate(layers)}
         self.caches, self.block_count = caches, blocks
         shapes, states = partition.state_shapes(), dict[int, dict[str, Tensor]]()

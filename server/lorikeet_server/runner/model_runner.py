@@ -1,4 +1,4 @@
-"""The model runner: it executes the router's steps, and keeps each sequence's tokens and block table.
+"""The model runner: it executes the router's steps, and keeps each sequence's tokens and block tables.
 
 On a GPU, steps overlap. A step's tokens stay on the device, and the next forward pass is enqueued with
 placeholders for them. Only then does the host read them, so the device never waits for Python, and the
@@ -31,6 +31,7 @@ from lorikeet_server.runner.sampling import SCORED_AT_ONCE, Sampler, score
 logger = logging.getLogger(__name__)
 
 _LOST = "the shard has lost the request; try again"
+_STATE_LOST = "a step that failed may have overwritten the request's state"
 _REASONS = {
     NOT_FINITE: "the model's output is NaN or infinite; check the adapter's weights and `lora_alpha`",
     NONE_ALLOWED: "the grammar, `allowed_token_ids`, `bad_words` and `min_tokens` together allow none of the "
@@ -50,7 +51,9 @@ class _Sequence:
     pooler: Pooler | None
     readout: range  # the positions that are pooled, or whose logits score the prompt
     block_table: list[int] = field(default_factory=list)
+    window_table: list[int] = field(default_factory=list)
     failed: bool = False  # in a step whose successor was enqueued already
+    state_lost: bool = False  # until the router starts it again
 
 
 _Row = tuple[Work, _Sequence]
@@ -61,6 +64,7 @@ class ModelRunner:
     def __init__(self, model: LoadedModel, adapters: Mapping[int, LoadedAdapter]) -> None:
         self._model = model
         self._block_size, self._block_count = model.info.block_size, model.info.block_count
+        self._window_block_count, self._slot_count = model.info.window_block_count, model.info.slot_count
         self._context_length = model.info.context_length
         self._adapters = adapters
         self._sequences: dict[int, _Sequence] = {}
@@ -74,13 +78,17 @@ class ModelRunner:
         for number in request.releases:
             self._sequences.pop(number, None)
         refusals = {start.sequence: reason for start in request.starts if (reason := self._start(start))}
-        batch, outcomes = [], []
+        batch, alone, outcomes = [], [], []
         for work in request.work:
             # The step after a sequence's failure may have been on its way already.
-            if (sequence := self._sequences.get(work.sequence)) and self._accept(work, sequence):
-                batch.append(work)
-            else:
+            sequence = self._sequences.get(work.sequence)
+            if not (sequence and (sequence.state_lost or self._accept(work, sequence))):
                 outcomes.append(self._fail(work, refusals.get(work.sequence, _LOST)))
+            elif work.alone or sequence.state_lost:
+                alone.append(work)
+            else:
+                batch.append(work)
+        outcomes += [outcome for work in alone for outcome in self._run_alone(work)]
         rest: _Outcomes = list
         try:
             if batch:
@@ -93,6 +101,9 @@ class ModelRunner:
                 raise
             self._model.backend.wait()  # raises if a GPU has failed for good
             logger.exception("A step failed; its sequences now run one by one")
+            for work in filter(_overwrites_its_start, batch):
+                if sequence := self._sequences.get(work.sequence):
+                    sequence.state_lost = True
             outcomes += [outcome for work in batch for outcome in self._run_alone(work)]
         fallbacks = self._model.backend.eager_fallbacks
         return lambda: StepResponse(outcomes=outcomes + rest(), eager_fallbacks=fallbacks)
@@ -108,6 +119,8 @@ class ModelRunner:
             and not work.position < sequence.adapter_from < end
             and (end == known or not work.sample)
             and max(work.new_blocks, default=0) < self._block_count
+            and (not self._window_block_count or self._accept_window(work, sequence))
+            and (not self._slot_count or self._has_valid_slots(work))
         ):
             return True
         logger.error(
@@ -115,8 +128,30 @@ class ModelRunner:
         )
         return False
 
+    def _accept_window(self, work: Work, sequence: _Sequence) -> bool:
+        sequence.window_table += work.new_window_blocks
+        if not sequence.window_table:  # the layers with a window use the other table
+            return max(work.new_blocks, default=0) < self._window_block_count
+        return (
+            work.position + work.count + len(work.drafts) <= len(sequence.window_table) * self._block_size
+            and max(work.new_window_blocks, default=0) < self._window_block_count
+        )
+
+    def _has_valid_slots(self, work: Work) -> bool:
+        written = 0
+        for write in work.state_writes:
+            if write.count <= written or write.slot >= self._slot_count:
+                return False
+            written = write.count
+        return written == work.count + len(work.drafts) and work.slot < self._slot_count
+
     def _run_alone(self, work: Work) -> list[Outcome]:
-        """Retry one sequence of a failed step. That step sampled nothing, and its KV writes are repeated."""
+        """Retry one sequence of a failed step. That step sampled nothing, and its KV writes are repeated.
+
+        State that was updated in place can't be replayed. The router recomputes it, and sends the work again.
+        """
+        if (sequence := self._sequences.get(work.sequence)) and sequence.state_lost:
+            return [Outcome(sequence=work.sequence, error=_STATE_LOST, state_lost=True)]
         try:
             return self._run([work])()
         except Exception as error:
@@ -275,7 +310,22 @@ def _chunk(work: Work, sequence: _Sequence, outputs: int) -> Chunk:
     tokens = sequence.tokens[work.position : work.position + work.count]
     tokens += work.drafts
     adapter = sequence.adapter if work.position >= sequence.adapter_from else None
-    return Chunk(tokens, work.position, sequence.block_table, adapter, outputs, sequence.rotary_length)
+    writes = [(write.count, write.slot) for write in work.state_writes] if work.state_writes else ()
+    return Chunk(
+        tokens,
+        work.position,
+        sequence.block_table,
+        adapter,
+        outputs,
+        sequence.rotary_length,
+        work.slot,
+        writes,
+        sequence.window_table,
+    )
+
+
+def _overwrites_its_start(work: Work) -> bool:
+    return work.position > 0 and any(write.slot == work.slot for write in work.state_writes)
 
 
 def _sampling_inputs(logits: Tensor, rows: list[_Row]) -> tuple[Tensor, list[SamplingMetadata]]:

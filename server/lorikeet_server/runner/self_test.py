@@ -130,6 +130,7 @@ class _Side:
     block_count: int
     tokens: Sequence[int]
     adapters: Sequence[Any]
+    window_block_count: int = _BLOCKS
     states: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # by layer, made at their first use
 
     def steps(self, sequences: Sequence[tuple[int, int | None, Sequence[int]]] = _SEQUENCES) -> Steps:
@@ -138,23 +139,28 @@ class _Side:
         for at, (length, number, blocks) in enumerate(sequences):
             adapter = None if number is None else self.adapters[number]
             table = [block % self.block_count for block in blocks]
+            window = [block % self.window_block_count for block in blocks]
             *prompt, last = (
                 self.tokens[-1 - 7 * (at + each) % len(self.tokens)] for each in range(length + 1)
             )
-            prefill.append(Chunk(prompt, 0, table, adapter, 1, state_writes=[(length, at)]))
-            decode.append(Chunk([last], length, table, adapter, 1, state_slot=at))
+            prefill.append(
+                Chunk(prompt, 0, table, adapter, 1, state_writes=[(length, at)], window_blocks=window)
+            )
+            decode.append(Chunk([last], length, table, adapter, 1, state_slot=at, window_blocks=window))
         return {"prefill": prefill, "decode": decode}
 
     def attention_steps(self) -> Steps:
         """Also a prompt that continues, which flash-attn never takes, and a context that programs split."""
         steps = self.steps()
         prompt, decode = steps["prefill"][0], steps["decode"][0]
-        *full, last = decode.blocks
-        table = [*(block for block in full for _ in range(_REPEATS)), last]
+        table, window = (
+            [*(block for block in each[:-1] for _ in range(_REPEATS)), each[-1]]
+            for each in (decode.blocks, decode.window_blocks)
+        )
         position = decode.position + (len(table) - len(decode.blocks)) * self.backend.block_size
         return steps | {
             "chunked prefill": [prompt._replace(tokens=prompt.tokens[1:], position=1)],
-            "long decode": [decode._replace(position=position, blocks=table)],
+            "long decode": [decode._replace(position=position, blocks=table, window_blocks=window)],
         }
 
     def recurrent_steps(self) -> Steps:
@@ -226,7 +232,7 @@ class SelfTest:
         self._check_sampler(reference.backend)
         if group is not None:
             self._check_collectives(group)
-        if largest_graph and self._model.block_count >= _BLOCKS:
+        if largest_graph and self._model.window_block_count >= _BLOCKS:
             self._check_graphs(fast, largest_graph)
         return self._errors
 
@@ -272,10 +278,12 @@ class SelfTest:
             return [owner.upload_adapter(owner.pack_adapter(each)) for each in updates]
 
         blocks, tokens = self._model.block_count, plain.vocab_rows.tolist()
-        caches = self._model.caches if blocks >= _BLOCKS else caches_of(backend)
+        window_blocks, caches = self._model.window_block_count, self._model.caches
+        if window_blocks < _BLOCKS:  # it is never the longer pool
+            blocks, window_blocks, caches = _BLOCKS, _BLOCKS, caches_of(backend)
         return (
             _Side(
-                backend, self._dtype, matrices, caches, max(blocks, _BLOCKS), tokens, loaded(backend, False)
+                backend, self._dtype, matrices, caches, blocks, tokens, loaded(backend, False), window_blocks
             ),
             _Side(
                 reference,

@@ -58,9 +58,18 @@ def load_model(settings: Settings) -> LoadedModel:
                 checkpoint, precision, backend, advance, keep, threads=shard_threads(settings)
             )
 
-    def compile_with(blocks: int) -> CompiledModel:
+    def compile_with(pools: MemoryPlan) -> CompiledModel:
         step_tokens = _step_tokens(settings, hardware, partition)
-        compiled = CompiledModel(partition, weights, backend, blocks, group, step_tokens)
+        compiled = CompiledModel(
+            partition,
+            weights,
+            backend,
+            pools.block_count,
+            group,
+            step_tokens,
+            max(1, pools.slot_count),
+            pools.window_block_count,
+        )
         if hardware.measure:
             warm_up(compiled, backend, partition, settings.batch_size, step_tokens)
         return compiled
@@ -69,9 +78,9 @@ def load_model(settings: Settings) -> LoadedModel:
         step_bytes = 0
         if hardware.measure:
             logger.info("Warming up; the first start also compiles the kernels")
-            step_bytes = hardware.measure(partial(compile_with, 1))
+            step_bytes = hardware.measure(partial(compile_with, MemoryPlan(block_count=1)))
         _require_fit(plan := plan_with(hardware.free_memory() - step_bytes))
-        compiled = compile_with(plan.block_count)
+        compiled = compile_with(plan)
     except torch.OutOfMemoryError as error:
         raise RefusalError(
             "the largest step doesn't fit in the GPU's memory; "
@@ -106,6 +115,10 @@ def model_info(
         context_length=spec.context_length,
         block_size=backend.block_size,
         block_count=plan.block_count,
+        window=max(spec.windowed_layers.values(), default=0),
+        window_block_count=plan.window_block_count,
+        slot_count=plan.slot_count,
+        slot_bytes=plan.slot_bytes,
         adapter_memory=plan.adapter_memory,
         step_tokens=_step_tokens(settings, hardware, partition),
         draft_rows=hardware.draft_rows,

@@ -1,4 +1,4 @@
-"""The memory plan: how one shard divides its memory between weights, KV cache and adapter pool.
+"""The memory plan: how one shard divides its memory between weights, caches and adapter pool.
 
 A start and `lorikeet inspect` both use it, so they agree.
 """
@@ -8,6 +8,7 @@ import torch
 from lorikeet_kernels.interface import HostBackend
 from lorikeet_proto.shard_pb2 import MemoryPlan, Settings
 from lorikeet_server.checkpoint.precision import Precision
+from lorikeet_server.startup.cache_sizes import CacheCosts
 from lorikeet_server.startup.hardware import Hardware
 
 _ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leave
@@ -21,10 +22,17 @@ def plan_memory(
     `left` is what the weights and the largest step were measured to leave. Without it the weights' size is
     estimated, and a step's memory isn't counted.
     """
-    backend, size = hardware.backend, hardware.backend.block_size
-    block_bytes = sum(backend.block_bytes(shape) for shape, _ in precision.partition.cache_groups())
-    weights = precision.weight_bytes(hardware.dtype.itemsize, reads_tables=isinstance(backend, HostBackend))
-    plan = MemoryPlan(free_bytes=free, weight_bytes=weights, token_bytes=block_bytes // size)
+    costs, size = CacheCosts(settings, hardware, precision.partition), hardware.backend.block_size
+    weights = precision.weight_bytes(
+        hardware.dtype.itemsize, reads_tables=isinstance(hardware.backend, HostBackend)
+    )
+    plan = MemoryPlan(
+        free_bytes=free,
+        weight_bytes=weights,
+        token_bytes=(costs.block_bytes + costs.window_bytes) // size,
+        window_token_bytes=costs.window_bytes // size,
+        slot_bytes=costs.slot_bytes,
+    )
     if weights > free:
         plan.shortfall = (
             f"the model's weights need {_size(weights)}, and {_size(free)} are free; "
@@ -37,22 +45,26 @@ def plan_memory(
     if pool is None and settings.HasField("adapter_memory_fraction"):
         pool = int(settings.adapter_memory_fraction * free)
     tokens = settings.cache_tokens or settings.total_tokens or 1
-    if (needed := -(-tokens // size) * block_bytes + (pool or 0)) > left:
+    if (needed := costs.size(costs.least(-(-tokens // size))) + (pool or 0)) > left:
         flag = (
             "--max-total-tokens"
             if settings.total_tokens and not settings.cache_tokens
             else "--max-batch-total-tokens"
         )
+        state = ", the recurrent state" if costs.slot_bytes else ""
         plan.shortfall = (
-            f"a KV cache of {tokens} tokens and the adapter pool need {_size(needed)}, and the weights leave "
-            f"{_size(left)}; free some memory, or lower {flag} or --adapter-memory"
+            f"a KV cache of {tokens} tokens{state} and the adapter pool need {_size(needed)}, and the "
+            f"weights leave {_size(left)}; free some memory, or lower {flag} or --adapter-memory"
         )
         return plan
 
-    asked_blocks = -(-settings.cache_tokens // size)
-    spare = left - asked_blocks * block_bytes - (pool or 0)
-    fitting_blocks = min(max(1, int(hardware.cache_share * spare / block_bytes)), 2**31 // size - 1)
-    plan.block_count = asked_blocks or fitting_blocks
+    spare = left - (pool or 0)
+    if settings.cache_tokens:
+        pools = costs.for_blocks(-(-settings.cache_tokens // size), spare)
+        spare -= costs.size(pools._replace(slots=costs.least(pools.blocks).slots))
+    else:
+        pools = costs.for_bytes(int(hardware.cache_share * spare))
+    plan.block_count, plan.window_block_count, plan.slot_count = pools
     plan.adapter_memory = int(_ADAPTER_SHARE * spare) if pool is None else pool
     return plan
 

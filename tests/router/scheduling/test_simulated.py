@@ -8,7 +8,7 @@ import pytest
 from lorikeet_router.engine.interface import Job, SamplingParams
 from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.scheduling.rotary import RotaryRule
-from tests.support.simulation import KILLER, POISON, VOCAB, Simulation, Thirds, adapter, limits
+from tests.support.simulation import FAULTY, KILLER, POISON, VOCAB, Simulation, Thirds, adapter, limits
 
 
 def random_job(rng, prefixes, adapters, longest):
@@ -43,7 +43,21 @@ def use_controls(simulation, rng, load):
         simulation.scheduler.reset_prefix_cache(recompute_running=rng.random() < 0.5)
 
 
-def simulate(seed, jobs=80):
+def with_more_groups(sizes, rng):
+    """Recurrent state, layers with a window beside others, or both."""
+    has_state, has_window = rng.choice([(True, False), (False, True), (True, True)])
+    window = rng.choice([1, 5, 20])
+    least = -(-(window - 1) // sizes.block_size) + 1
+    return replace(
+        sizes,
+        slot_count=has_state * rng.choice([2, 4, 12, 200]),
+        window=window,
+        window_block_count=has_window * (least + rng.choice([0, 1, 8, 60])),
+        block_count=rng.choice([12, 40, 200]),
+    )
+
+
+def simulate(seed, jobs=80, more_groups=False):
     rng = random.Random(seed)
     sizes = limits(
         block_size=rng.choice([1, 4, 16]),
@@ -57,6 +71,7 @@ def simulate(seed, jobs=80):
         speculate=rng.choice([0, 1, 5]),
         draft_rows=rng.choice([16, 1000]),
     )
+    sizes = with_more_groups(sizes, rng) if more_groups else sizes
     # Two names with one content, two contents under one name, and one that fills the pool.
     adapters = [None, adapter("a"), adapter("copy", "a"), adapter("a", "retrained"), adapter("big", size=100)]
     adapters += [adapter("bad", "broken"), *(adapter(f"n{i}", size=rng.randint(5, 60)) for i in range(5))]
@@ -72,6 +87,8 @@ def simulate(seed, jobs=80):
             job = random_job(rng, prefixes, adapters, sizes.block_size * sizes.block_count)
             if job.adapter and job.adapter.size_bytes > 100 - sum(e.size_bytes for e in scheduler.pins):
                 job = replace(job, adapter=None)
+            if more_groups and rng.random() < 0.02:
+                job = replace(job, prompt=(*job.prompt[:-1], FAULTY))
             job = with_trainers_fields(job, rng) if has_trainer else job
             simulation.submit(job, "mean" if rng.random() < 0.1 else None)
         if rng.random() < load / 5 and (ref := rng.choice(adapters)):
@@ -85,6 +102,8 @@ def simulate(seed, jobs=80):
         # A sequence that is alone at three deaths, with no token between them, would rightly be blamed.
         if rng.random() < load / 20 and not simulation.scheduler._quarantine._records:
             simulation.kill_shard()
+        if more_groups and rng.random() < 0.02:
+            simulation.shard.fails_once = True
         if has_trainer:
             use_controls(simulation, rng, load)
         simulation.tick()
@@ -110,3 +129,16 @@ def test_every_answer_equals_the_solo_run_and_nothing_leaks(first_seed):
     assert sum(run.deaths for run in runs) > 50
     endings = {str(ending).split()[0] for run in runs for ending in run.endings.values()}
     assert endings == {"length", "eos_token", "cancelled", "NaN", "broken", "grammar", "pooled", "the"}
+
+
+@pytest.mark.parametrize("first_seed", range(0, int(os.environ.get("SEEDS", 100)) // 2, 50))
+def test_so_do_those_of_models_with_recurrent_state_or_a_window_s_blocks(first_seed):
+    runs = [simulate(seed, 60, more_groups=True) for seed in range(first_seed, first_seed + 50)]
+    for pool in ("slot_count", "window_block_count"):
+        some = [run for run in runs if getattr(run.shard.limits, pool)]
+        assert sum(count > 1 for run in some for count in run.starts.values()) > 50, "preemptions"
+        assert sum(count > 0 for run in some for count in run.cached.values()) > 30, "prefix hits"
+    work = [each for run in runs for step in run.steps for each in step.work]
+    assert sum(bool(each.drafts and each.state_writes) for each in work) > 50
+    assert sum(each.alone for each in work) > 20
+    assert any(str(ending) == "failed" for run in runs for ending in run.endings.values())

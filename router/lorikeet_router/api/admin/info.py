@@ -42,6 +42,9 @@ class Info(TypedDict):
     max_input_tokens: int
     max_total_tokens: int
     max_batch_total_tokens: int
+    max_batch_window_tokens: int | None
+    state_slots: int
+    state_slot_bytes: int
     max_client_batch_size: int
     waiting_served_ratio: float
     max_waiting_tokens: int
@@ -76,6 +79,9 @@ def server_info(server: ServerConfig, runtime: ModelRuntime) -> Info:
         "max_input_tokens": config.limits.max_input_tokens,
         "max_total_tokens": config.limits.max_total_tokens,
         "max_batch_total_tokens": model.block_count * model.block_size,
+        "max_batch_window_tokens": model.window_block_count * model.block_size or None,
+        "state_slots": model.slot_count,
+        "state_slot_bytes": model.slot_bytes,
         "max_client_batch_size": config.limits.max_client_batch_size,
         # In LoRAX's terms: a waiting request joins the next step that has room, however many are running.
         "waiting_served_ratio": 0.0,

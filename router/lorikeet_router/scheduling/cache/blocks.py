@@ -1,4 +1,4 @@
-"""The KV cache's block allocator, with reference counts and a prefix cache in LRU order."""
+"""The allocator of KV blocks or slots of state, with reference counts and a prefix cache in LRU order."""
 
 import hashlib
 from array import array
@@ -13,7 +13,7 @@ def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 class BlockPool:
     def __init__(self, count: int) -> None:
-        self._count = count
+        self.count = count
         self._touched = 0  # blocks from here on have never been used, and cost no memory yet
         self._ref_counts: dict[int, int] = {}
         self._empty: list[int] = []
@@ -23,7 +23,11 @@ class BlockPool:
 
     @property
     def free(self) -> int:
-        return self._count - len(self._ref_counts)
+        return self.count - len(self._ref_counts)
+
+    @property
+    def used(self) -> int:
+        return len(self._ref_counts)
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """Return the cached blocks for the longest prefix of `hashes`."""
@@ -50,7 +54,7 @@ class BlockPool:
     def take(self) -> int:
         if self._empty:
             block = self._empty.pop()
-        elif self._touched < self._count:
+        elif self._touched < self.count:
             block, self._touched = self._touched, self._touched + 1
         else:
             block, _ = self._idle.popitem(last=False)
@@ -58,7 +62,7 @@ class BlockPool:
         self._ref_counts[block] = 1
         return block
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         # In reverse, so that the end of a cached prefix is evicted before its beginning.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
@@ -67,14 +71,29 @@ class BlockPool:
             del self._ref_counts[block]
             if block in self._hash_by_block:
                 self._idle[block] = None
+                if evict_first:
+                    self._idle.move_to_end(block, last=False)
             else:
                 self._empty.append(block)
 
-    def publish(self, block: int, content_hash: bytes) -> None:
-        """Add a full, computed block to the prefix cache, unless a block with that hash is there."""
+    def publish(self, block: int, content_hash: bytes) -> bool:
+        """Add a full, computed block to the prefix cache, and return whether the hash is new there.
+
+        It replaces an idle block with that hash, which could be evicted while the blocks after it are in use.
+        """
+        old = self._block_by_hash.get(content_hash)
+        if old in self._idle:
+            self.withdraw([content_hash])
         if content_hash not in self._block_by_hash:
             self._block_by_hash[content_hash] = block
             self._hash_by_block[block] = content_hash
+        return old is None
+
+    def refresh(self, hashes: Iterable[bytes]) -> None:
+        """Count the cached blocks with these hashes as just used."""
+        for block in map(self._block_by_hash.get, hashes):
+            if block is not None and block in self._idle:
+                self._idle.move_to_end(block)
 
     def withdraw_all(self) -> None:
         self.withdraw(list(self._block_by_hash))
