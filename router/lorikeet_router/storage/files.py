@@ -39,6 +39,7 @@ UPLOADED_FILES = (
     *(ADAPTER_CONFIG, *UPLOADED_WEIGHTS, *ADAPTER_TEXT_FILES, MODEL_CONFIG),
     *("README.md", "tokenizer.model", "vocab.json", "merges.txt"),
 )
+_PROCESSOR_CONFIG = "processor_config.json"  # older vision models keep their chat template here
 _QUANTIZATION_CONFIGS = ("quantize_config.json", "quant_config.json")  # GPTQ's and AWQ's
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
@@ -64,7 +65,7 @@ def metadata_files(names: Collection[str]) -> list[str]:
     vocabulary = next((files for files in _VOCABULARIES if all(name in names for name in files)), ())
     weights = next((name for name in MODEL_WEIGHTS if name in names), "")
     index = [weights] if weights.endswith(".index.json") else []
-    wanted = (MODEL_CONFIG, *_QUANTIZATION_CONFIGS, *vocabulary, *TOKENIZER_EXTRAS, *index)
+    wanted = (MODEL_CONFIG, *_QUANTIZATION_CONFIGS, *vocabulary, *TOKENIZER_EXTRAS, _PROCESSOR_CONFIG, *index)
     return [name for name in wanted if name in names]
 
 

@@ -143,13 +143,18 @@ def _content(token: object) -> str:
 def read_templates(folder: Path, config: TokenizerConfig, config_first: bool = False) -> Templates:
     """Find a folder's chat templates. A `default` template hides those of every later source."""
     paths = (folder / "chat_template.jinja", folder / TOOL_TEMPLATE_FILE)
-    json_path = folder / "chat_template.json"
+
+    def in_json(name: str) -> Templates:
+        given = {"chat_template": read_json(folder / name).get("chat_template")}
+        return validate(folder / name, TokenizerConfig, given).templates
+
     sources = [
         Templates(*(read_text(path) if path.exists() else None for path in paths)),
-        validate(json_path, TokenizerConfig, read_json(json_path)).templates,
+        in_json("chat_template.json"),
     ]
+    sources = [config.templates, *sources] if config_first else [*sources, config.templates]
     tool_use = None
-    for source in [config.templates, *sources] if config_first else [*sources, config.templates]:
+    for source in [*sources, in_json("processor_config.json")]:
         tool_use = tool_use or source.tool_use or None
         if source.default:
             return Templates(source.default, tool_use)

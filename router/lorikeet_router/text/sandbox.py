@@ -5,12 +5,13 @@ if it takes too much time or memory.
 """
 
 import json
+import re
 from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -18,6 +19,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 _OWN_CHARACTERS = 1_000_000  # how much a template may add to what it was given
+_CONTENT_LOOP = re.compile(r"\sin\s+\w+(\.content|\[.content.\])")
+_PROBE = "PROBE_OF_CONTENT"
 
 
 class _GenerationTag(Extension):
@@ -83,7 +86,30 @@ _compile = lru_cache(maxsize=64)(ENVIRONMENT.from_string)
 
 def render(source: str, variables: str) -> bytes:
     """Render a template with its variables, which are given as JSON. Return the text as UTF-8."""
-    text = _compile(source).render(json.loads(variables))
+    template, values = _compile(source), json.loads(variables)
+    if _CONTENT_LOOP.search(source) and _needs_parts(template, values):
+        values["messages"] = list(map(_with_parts, values["messages"]))
+    text = template.render(values)
     if len(text) > 2 * (len(source) + len(variables)) + _OWN_CHARACTERS:
         raise TemplateError(f"it wrote {len(text)} characters, far more than it was given")
     return text.encode()
+
+
+def _needs_parts(template: Template, values: dict[str, Any]) -> bool:
+    """Whether the template writes a message only if its content is a list of parts.
+
+    Some vision models' templates loop over a string's characters as if they were parts, and write nothing.
+    """
+
+    def writes(message: dict[str, Any]) -> bool:
+        try:
+            return _PROBE in template.render(values | {"messages": [message]})
+        except (TemplateError, TypeError):
+            return False
+
+    message = {"role": "user", "content": _PROBE}
+    return not writes(message) and writes(_with_parts(message))
+
+
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}

@@ -58,6 +58,15 @@ def test_templates_render_as_in_transformers(tmp_path, renderer, source):
     assert render(renderer, Tokenizer.load(tmp_path).chat_template, variables={"mood": "calm"}) == expected
 
 
+@pytest.mark.parametrize("of_strings", ["", "{{ m.content if m.content is string }}|"])
+def test_a_template_that_takes_only_parts_gets_them(renderer, of_strings):
+    parts = (
+        "{% for part in m['content'] %}{% if part.type == 'text' %}[{{ part.text }}]{% endif %}{% endfor %}"
+    )
+    text = render(renderer, "{% for m in messages %}" + of_strings + parts + "{% endfor %}")
+    assert text == "".join(("{}|" if of_strings else "[{}]").format(each["content"]) for each in MESSAGES)
+
+
 def test_real_templates_give_transformers_ids(corpus, renderer):
     folders = sorted(corpus.glob("tokenizers/phi-3*"))
     assert folders

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from lorikeet_router.api.fields.base import Count, Fields, Positive, Text
+from lorikeet_router.api.fields.messages import is_media, media_refusal
 from lorikeet_router.api.fields.tools import MOST_TOOLS, ToolName
 from lorikeet_router.api.openai.chat import ChatBody, Effort
 from lorikeet_router.api.openai.translated import Json, TranslatedBody, earlier_call, joined
@@ -175,6 +176,8 @@ def _text(content: Any, field: str) -> str:
         match block:
             case {"type": "text", "text": str(text)}:
                 texts.append(text)
+            case {"type": str(kind)} if is_media(kind):
+                raise media_refusal(f"{field}.{at}", kind)
             case _:
                 raise InvalidRequestError(f"`{field}.{at}` must be a text block; only text is served")
     return "\n\n".join(texts)

@@ -122,6 +122,17 @@ def _is_text(content: object) -> bool:
     return isinstance(content, str)
 
 
+def is_media(kind: str) -> bool:
+    return len(kind) < 40 and any(word in kind for word in ("image", "audio", "video"))
+
+
+def media_refusal(field: str, kind: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"`{field}` is of type {kind!r}; only text is served, even on a model that can see or hear, "
+        "so leave it out"
+    )
+
+
 def text_of(content: Any, field: str) -> str:
     if isinstance(content, str):
         return content
@@ -136,6 +147,8 @@ def text_of(content: Any, field: str) -> str:
                 texts.append(text)
             case {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case {"type": str(kind)} if is_media(kind):
+                raise media_refusal(f"{field}.{at}", kind)
             case _:
                 raise InvalidRequestError(
                     f'`{field}.{at}` must be {{"type": "text", "text": ...}}; only text is served'
