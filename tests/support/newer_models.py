@@ -52,6 +52,15 @@ def wrapped(model_type, text_config, **fields):
     } | fields
 
 
+LAYER_TYPES = ["sliding_attention", "full_attention"]
+GEMMA_4 = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 9, "final_logit_softcapping": 3.0}
+GEMMA_4 |= {"pad_token_id": 0}
+GEMMA_4_E2B = wrapped(
+    "gemma4",
+    tiny("gemma4_text", **GEMMA_4, hidden_size_per_layer_input=12, vocab_size_per_layer_input=96)
+    | {"num_hidden_layers": 3, "layer_types": [*LAYER_TYPES, "full_attention"], "num_key_value_heads": 1}
+    | {"num_kv_shared_layers": 1, "use_double_wide_mlp": True},
+)
 LFM2 = tiny(
     "lfm2", layer_types=["conv", "full_attention"], conv_bias=True, block_ff_dim=50, block_multiple_of=16
 )

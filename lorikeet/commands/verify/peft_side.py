@@ -1,11 +1,17 @@
 """Computes the reference logprobs with transformers and PEFT. It runs in a helper process."""
 
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
 from peft import PeftModel, load_peft_weights
-from transformers import AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 # PEFT only warns when it goes on without a config's field or a tensor.
 _OMISSIONS = ("Unexpected keyword arguments", "Found missing adapter keys")
@@ -17,11 +23,25 @@ class ObstacleError(Exception):
 
 def judge(model: str, adapter: str, vocab_size: int, samples: list[dict[str, Any]]) -> dict[str, object]:
     """Return the logprobs of the samples' `ids`, with the adapter (`adapted`) and without (`plain`)."""
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    base = _model_class(model, adapter).from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager"
+    )
     plain = _logprobs(base, samples)
     if vocab_size != base.get_input_embeddings().num_embeddings:
         base.resize_token_embeddings(vocab_size, mean_resizing=False)
     return {"adapted": _logprobs(_adapted(base, adapter), samples), "plain": plain}
+
+
+def _model_class(model: str, adapter: str) -> Any:
+    """A wrapped model may have a class for its text side too. The adapter's names show which it used."""
+    config = AutoConfig.from_pretrained(model)
+    if not hasattr(config, "vision_config"):
+        return AutoModelForCausalLM
+    with suppress(Exception):  # `_adapted` explains a file that PEFT can't read
+        is_plain = not any("language_model." in name for name in load_peft_weights(adapter, "cpu"))
+        if is_plain and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return AutoModelForCausalLM
+    return AutoModelForImageTextToText
 
 
 def _adapted(base: Any, adapter: str) -> Any:
@@ -50,7 +70,7 @@ def _logprobs(model: Any, samples: list[dict[str, Any]]) -> list[float | None]:
     """In the order of the samples' `ids`. None where the model lacks the id, or an earlier token."""
     found: list[float | None] = []
     for sample in samples:
-        tokens, size = sample["tokens"], model.config.vocab_size
+        tokens, size = sample["tokens"], model.config.get_text_config().vocab_size
         known = next((place for place, token in enumerate(tokens) if token >= size), len(tokens))
         with torch.no_grad():
             rows = model.eval()(input_ids=torch.tensor([tokens[:known] or [0]])).logits[0].log_softmax(-1)

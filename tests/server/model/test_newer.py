@@ -5,12 +5,17 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from lorikeet_router.engine.interface import Job, SamplingParams
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
 from tests.support.local_engine import ref, together
 from tests.support.newer_models import (
+    GEMMA_4,
+    GEMMA_4_E2B,
+    LAYER_TYPES,
+    TOWERS,
     shrink,
     store_as_fp8,
     tiny,
@@ -20,16 +25,13 @@ from tests.support.newer_models import (
 )
 from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, KERNELS, Request, Shard
 from tests.support.threaded_shards import Exchange, start
-from tests.support.tiny_models import Judge, prompt
+from tests.support.tiny_models import Judge, load, prompt, train_at_random
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 PUBLISHED_TOLERANCE = 2e-3
 _MROPE = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}}
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 8}
-_TYPES = ["sliding_attention", "full_attention"]
-_GEMMA_4 = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 9, "final_logit_softcapping": 3.0}
-_GEMMA_4 |= {"pad_token_id": 0}
 _K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 # Families with mathematics of their own, which run on every back end.
@@ -43,19 +45,16 @@ NEW_MATHEMATICS = {
         rms_norm_eps=0.1,
         mlp_bias=True,
     ),
-    "olmo3": tiny("olmo3", sliding_window=9, layer_types=_TYPES, rope_scaling=_YARN, attention_bias=True),
+    "olmo3": tiny(
+        "olmo3", sliding_window=9, layer_types=LAYER_TYPES, rope_scaling=_YARN, attention_bias=True
+    ),
     "ministral3": wrapped(
         "mistral3",
         tiny("ministral3", head_dim=8, rope_parameters=_YARN | {"llama_4_scaling_beta": 0.5}),
         tie_word_embeddings=False,
     ),
-    "gemma4 with shared keys and per-layer inputs": wrapped(
-        "gemma4",
-        tiny("gemma4_text", **_GEMMA_4, hidden_size_per_layer_input=12, vocab_size_per_layer_input=96)
-        | {"num_hidden_layers": 3, "layer_types": [*_TYPES, "full_attention"], "num_key_value_heads": 1}
-        | {"num_kv_shared_layers": 1, "use_double_wide_mlp": True},
-    ),
-    "gemma4 with experts": tiny("gemma4_text", **_GEMMA_4, **_K_AS_V, hidden_size_per_layer_input=0)
+    "gemma4 with shared keys and per-layer inputs": GEMMA_4_E2B,
+    "gemma4 with experts": tiny("gemma4_text", **GEMMA_4, **_K_AS_V, hidden_size_per_layer_input=0)
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
 }
 MODELS = NEW_MATHEMATICS | {
@@ -63,12 +62,12 @@ MODELS = NEW_MATHEMATICS | {
     "gemma3": wrapped("gemma3", tiny("gemma3_text", head_dim=8, sliding_window=9, sliding_window_pattern=2)),
     "gemma4_unified": wrapped(
         "gemma4_unified",
-        tiny("gemma4_unified_text", **_GEMMA_4, **_K_AS_V, num_hidden_layers=4, layer_types=2 * _TYPES)
+        tiny("gemma4_unified_text", **GEMMA_4, **_K_AS_V, num_hidden_layers=4, layer_types=2 * LAYER_TYPES)
         | {"num_kv_shared_layers": 2},
     ),
     "smolvlm": wrapped("smolvlm", tiny("llama")),
     "mistral3": wrapped("mistral3", tiny("mistral", head_dim=8), tie_word_embeddings=False),
-    "qwen2_5_vl": wrapped("qwen2_5_vl", tiny("qwen2_5_vl_text", **_MROPE)),
+    "qwen2_5_vl": tiny("qwen2_5_vl", vision_config=TOWERS["qwen2_5_vl"], **_MROPE),
     "qwen3_vl": wrapped("qwen3_vl", tiny("qwen3_vl_text", head_dim=8), tie_word_embeddings=True),
     "qwen3_vl_moe": wrapped("qwen3_vl_moe", tiny("qwen3_vl_moe_text", **_EXPERTS), tie_word_embeddings=False),
 }
@@ -150,6 +149,38 @@ def test_rounded_answers_stay_close_and_have_the_same_bits(files, name, options)
 
     (plain, _), (drafted, steps) = jobs(0), jobs(3)
     assert drafted == plain and any(work.drafts for step in steps for work in step.work)
+
+
+@pytest.mark.parametrize("name", ["olmo3", "granite", "gemma4 with shared keys and per-layer inputs"])
+def test_dora_and_trained_norms_on_two_shards(files, name, tmp_path, monkeypatch):
+    (base, _, _, without), exchange = files(name), Exchange(2, monkeypatch)
+    norms = ["q_norm", "k_norm", "post_attention_layernorm", "per_layer_projection_norm"]
+    adapter = write_full_adapter(tmp_path / "adapter", base, use_dora=True, modules_to_save=norms)
+    shards = start(base, "cpu", 2, tmp_path)
+    requests = [Request(prompt(12), adapter), Request(prompt(3))]
+    answers, _ = exchange.each(lambda rank: shards[rank].generate(requests, 2))
+    assert_parity(answers, Judge(base, adapter), without)
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    {
+        "gemma-4-e4b-towers-excluded": "gemma-4-e2b",
+        "qwen3-coder-30b-a3b-unsloth-attention": "qwen3-30b-a3b",
+        "qwen3-vl-32b-rslora": "qwen3-vl-2b",
+        "qwen3.5-4b-all-linear": "qwen3.5-35b-a3b",
+    }.items(),
+)
+def test_a_published_adapters_config(corpus, tmp_path, name, model):
+    published = corpus / "newer" / "adapters" / name
+    config = shrink(json.loads((corpus / "newer" / "configs" / model / "config.json").read_text()))
+    base, adapter = write_config_as_model(tmp_path / "base", config), tmp_path / "adapter"
+    train_at_random(get_peft_model(load(base), LoraConfig.from_pretrained(published))).save_pretrained(
+        adapter
+    )
+    shutil.copy(published / "adapter_config.json", adapter)
+    answers = Shard(base, adapter_memory=1 << 24).generate([Request(prompt(21), adapter), Request(prompt(8))])
+    assert_parity(answers, Judge(base, adapter), Judge(base), PUBLISHED_TOLERANCE)
 
 
 def test_a_published_config(published, tmp_path):
