@@ -20,7 +20,7 @@ constexpr int kLine = 64;  // bytes in a cache line
 // A KV block holds one strip of keys (a token is a column) and one chunk of values (a token is an input).
 constexpr int kBlockTokens = kStrip;
 
-enum class Dtype { float32, bfloat16 };
+enum class Dtype { float32, bfloat16, int8 };
 
 struct Bf16 {
   uint16_t bits;
@@ -31,15 +31,17 @@ LORIKEET_INLINE constexpr int padded(int count) { return ceil_div(count, kStrip)
 LORIKEET_INLINE constexpr int lesser(int a, int b) { return a < b ? a : b; }
 LORIKEET_INLINE constexpr int greater(int a, int b) { return a > b ? a : b; }
 
-LORIKEET_INLINE constexpr size_t chunk_bytes(Dtype dtype) {
-  return kStrip * kStrip * (dtype == Dtype::float32 ? 4 : 2);
+LORIKEET_INLINE constexpr size_t element_bytes(Dtype dtype) {
+  return dtype == Dtype::float32 ? 4 : dtype == Dtype::bfloat16 ? 2 : 1;
 }
 
-// The index of a weight in its strip. Two bfloat16 inputs share a 32-bit lane, as vdpbf16ps wants them.
+LORIKEET_INLINE constexpr size_t chunk_bytes(Dtype dtype) { return kStrip * kStrip * element_bytes(dtype); }
+
+// The index of a weight in its strip. Neighbouring inputs fill a 32-bit lane, as vdpbf16ps wants them.
 template <class Weight>
 LORIKEET_INLINE constexpr size_t strip_index(size_t input, size_t column) {
-  if (sizeof(Weight) == 4) return input * kStrip + column;
-  return input / 2 * (2 * kStrip) + column * 2 + input % 2;
+  constexpr size_t kPerWord = 4 / sizeof(Weight);
+  return (input / kPerWord * kStrip + column) * kPerWord + input % kPerWord;
 }
 
 // How a quantised matrix holds its weights; see Quantized in quantized.py.

@@ -23,12 +23,13 @@ namespace {
 using WeightArray = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using LogitArray = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 
-Unpacked unpacked(const WeightArray& array) {
-  bool wide = array.dtype() == nb::dtype<float>();
-  if (!wide && array.dtype() != nb::dtype<int16_t>())
+Unpacked unpacked(const WeightArray& array, bool is_adapter = true) {
+  Dtype dtype = array.dtype() == nb::dtype<float>() ? Dtype::float32 : Dtype::bfloat16;
+  if (is_adapter && array.dtype() == nb::dtype<int8_t>()) dtype = Dtype::int8;
+  if (dtype == Dtype::bfloat16 && array.dtype() != nb::dtype<int16_t>())
     throw nb::type_error("weights are float32, or bfloat16 as int16");
   if (array.size() == 0) throw nb::value_error("a matrix is empty");
-  return {array.data(), wide ? Dtype::float32 : Dtype::bfloat16, int(array.shape(0)), int(array.shape(1))};
+  return {array.data(), dtype, int(array.shape(0)), int(array.shape(1))};
 }
 
 template <class T>
@@ -66,7 +67,8 @@ PackedMatrix pack_mxfp4(Arena& arena, Dtype dtype, Table<uint8_t> codes, Table<u
   return {arena, UnpackedMxfp4{shape, codes.data(), scales.data()}};
 }
 
-using TermTuple = std::tuple<WeightArray, float, std::vector<std::pair<int, WeightArray>>>;
+using TermTuple =
+    std::tuple<WeightArray, float, std::vector<std::pair<int, WeightArray>>, std::vector<float>>;
 
 using VectorsTuple = std::tuple<int, std::vector<float>, std::vector<float>>;
 
@@ -75,8 +77,8 @@ void set_update(Adapter& adapter, int site, const std::vector<TermTuple>& tuples
   std::vector<Vectors> vectors;
   for (const auto& [part, gain, shift] : vector_tuples) vectors.push_back({part, gain, shift});
   std::vector<Term> terms;
-  for (const auto& [a, scale, bs] : tuples) {
-    terms.push_back({unpacked(a), scale, {}});
+  for (const auto& [a, scale, bs, rank_scales] : tuples) {
+    terms.push_back({unpacked(a), scale, {}, rank_scales});
     for (const auto& [part, b] : bs) terms.back().b.emplace_back(part, unpacked(b));
   }
   nb::gil_scoped_release release;
@@ -85,11 +87,12 @@ void set_update(Adapter& adapter, int site, const std::vector<TermTuple>& tuples
 
 // Each array stacks the matrices of the listed experts along its rows, and has a count of them: 1 if shared.
 using Stack = std::pair<WeightArray, int>;
-using ExpertTermTuple = std::tuple<Stack, float, std::vector<std::pair<int, Stack>>, std::vector<uint16_t>>;
+using ExpertTermTuple = std::tuple<Stack, float, std::vector<std::pair<int, Stack>>, std::vector<uint16_t>,
+                                   std::vector<std::vector<float>>>;
 
 void set_experts(Adapter& adapter, int site, const std::vector<ExpertTermTuple>& tuples) {
   std::vector<std::vector<Term>> terms;
-  for (const auto& [a, scale, bs, experts] : tuples) {
+  for (const auto& [a, scale, bs, experts, rank_scales] : tuples) {
     for (size_t index = 0, count = experts.size(); index < count; index++) {
       auto entry = [&](const Stack& stack) {
         auto& [array, entries] = stack;
@@ -101,6 +104,7 @@ void set_experts(Adapter& adapter, int site, const std::vector<ExpertTermTuple>&
       };
       terms.resize(greater(terms.size(), experts[index] + 1));
       Term& term = terms[experts[index]].emplace_back(Term{entry(a), scale, {}});
+      if (!rank_scales.empty()) term.rank_scales = rank_scales[index % rank_scales.size()];
       for (const auto& [part, b] : bs) term.b.emplace_back(part, entry(b));
     }
   }
@@ -283,7 +287,7 @@ NB_MODULE(_native, module) {
       .def("pack_codes", pack_codes)
       .def("pack_mxfp4", pack_mxfp4)
       .def("pack", [](Arena& arena, const WeightArray& array) {
-        Unpacked source = unpacked(array);
+        Unpacked source = unpacked(array, false);
         nb::gil_scoped_release release;
         return PackedMatrix(arena, source);
       });

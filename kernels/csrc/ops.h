@@ -27,7 +27,7 @@ struct Affine {
 // What one adapter changes at one site. The A matrices of all its terms are concatenated.
 struct Update {
   Matrix a;
-  const float* scales = nullptr;  // one for each strip of `a`
+  const float* scales = nullptr;  // one for each column of `a`, in whole strips
   Span<Expansion> expansions;
   Span<Affine> affines;
   Span<Update> experts = {};  // at a site of experts, in place of all the rest; it may end early
@@ -60,6 +60,7 @@ struct NormVectors {
 struct Addition {
   int first_row, rows;
   int first_chunk, chunks;
+  Dtype dtype;
   const char* b;
 };
 

@@ -20,7 +20,8 @@ void require_fit(const Update& update, const std::vector<Part>& parts) {
     return part < parts.size() && columns == parts[part].weight.out_features;
   };
   require(!update.experts.size, "an adapter has experts where the model has none");
-  require(!update.scales || (update.a.in_features == first.in_features && update.a.dtype == first.dtype),
+  bool is_usable = update.a.dtype == first.dtype || update.a.dtype == Dtype::int8;
+  require(!update.scales || (update.a.in_features == first.in_features && is_usable),
           "an adapter's A doesn't fit");
   for (const Expansion& expansion : update.expansions)
     require(fits(expansion.part, expansion.b.out_features), "an adapter's B doesn't fit");
@@ -38,7 +39,8 @@ std::vector<Addition> list_additions(const std::vector<Segment>& segments, std::
     for (const Segment& segment : segments) {
       for (const Expansion& each : segment.update->expansions) {
         if (each.part != part) continue;
-        list.push_back({segment.first_row, segment.rows, each.first_chunk, each.b.chunks(), each.b.data});
+        list.push_back(
+            {segment.first_row, segment.rows, each.first_chunk, each.b.chunks(), each.b.dtype, each.b.data});
       }
     }
     parts[part].additions = {list.data() + first, int(list.size() - first)};

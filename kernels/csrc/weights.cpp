@@ -20,10 +20,10 @@ void transpose_four(const char* from, size_t row_bytes, char* to) {
   }
 }
 
-// Either type packs as a transposition of 32-bit words. `target` is zeroed already.
+// Every type packs as a transposition of 32-bit words. `target` is zeroed already.
 void pack(const Unpacked& source, char* target) {
   Matrix shape{nullptr, source.dtype, source.out_features, source.in_features};
-  size_t row_bytes = size_t(source.in_features) * (source.dtype == Dtype::float32 ? 4 : 2);
+  size_t row_bytes = size_t(source.in_features) * element_bytes(source.dtype);
   size_t words = row_bytes / 4;
   for (int strip = 0; strip < shape.strips(); strip++) {
     const char* from = static_cast<const char*>(source.data) + strip * kStrip * row_bytes;
@@ -45,7 +45,7 @@ void pack(const Unpacked& source, char* target) {
       }
     }
     if (row_bytes % 4 == 0) continue;
-    for (int column = 0; column < columns; column++) copy(words, column, 2);
+    for (int column = 0; column < columns; column++) copy(words, column, row_bytes % 4);
   }
 }
 
@@ -208,12 +208,14 @@ void Adapter::pack_terms(const std::vector<Term>& terms, Site& site, Packed& kno
   for (const Term& term : terms) sources.push_back(term.a);
   Matrix a = pack_stack(sources, known);
   for (const Term& term : terms) {
-    int first_strip = site.scales.size();
-    site.scales.resize(first_strip + ceil_div(term.a.out_features, kStrip), term.scale);
+    int first = site.scales.size(), rank = term.a.out_features;
+    if (int(term.rank_scales.size()) != (a.dtype == Dtype::int8 ? rank : 0))
+      throw std::invalid_argument("the scales don't fit A");
+    site.scales.resize(first + padded(rank), term.scale);
+    for (size_t i = 0; i < term.rank_scales.size(); i++) site.scales[first + i] *= term.rank_scales[i];
     for (const auto& [part, b] : term.b) {
-      if (b.dtype != a.dtype || b.in_features != term.a.out_features)
-        throw std::invalid_argument("B doesn't fit A");
-      site.expansions.push_back({part, first_strip, pack_stack({b}, known)});
+      if (b.dtype != a.dtype || b.in_features != rank) throw std::invalid_argument("B doesn't fit A");
+      site.expansions.push_back({part, first / kStrip, pack_stack({b}, known)});
     }
   }
   site.update = {a, site.scales.data(), {site.expansions.data(), int(site.expansions.size())}, {}};

@@ -53,6 +53,7 @@ struct Term {
   Unpacked a;
   float scale;
   std::vector<std::pair<int, Unpacked>> b;
+  std::vector<float> rank_scales = {};  // for int8 matrices; see LowRank in interface.py
 };
 
 // One part's gain and shift. Either may be empty.

@@ -77,12 +77,17 @@ class Adapter:
     def set(
         self,
         site: int,
-        terms: Sequence[tuple[_Weights, float, Sequence[tuple[int, _Weights]]]],
+        terms: Sequence[tuple[_Weights, float, Sequence[tuple[int, _Weights]], Sequence[float]]],
         vectors: Sequence[tuple[int, Sequence[float], Sequence[float]]],
         /,
     ) -> None: ...
     def set_experts(
-        self, site: int, terms: Sequence[tuple[_Stack, float, Sequence[tuple[int, _Stack]], Sequence[int]]], /
+        self,
+        site: int,
+        terms: Sequence[
+            tuple[_Stack, float, Sequence[tuple[int, _Stack]], Sequence[int], Sequence[Sequence[float]]]
+        ],
+        /,
     ) -> None: ...
     @property
     def bytes(self) -> int: ...

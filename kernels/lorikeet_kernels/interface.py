@@ -169,6 +169,8 @@ class LowRank:
     b: Mapping[int, Tensor]  # part -> [its out_features, rank]
     scale: float
     experts: tuple[int, ...] = ()
+    # Only where a back end has rounded the matrices to int8: [rank], in float32. They multiply `a @ x`.
+    rank_scales: Tensor | None = None
 
     @property
     def rank(self) -> int:
@@ -177,7 +179,8 @@ class LowRank:
     def of_expert(self, index: int) -> "LowRank":
         """The term of `experts[index]`, whose matrices are views."""
         b = {part: b[index % len(b)] for part, b in self.b.items()}
-        return LowRank(self.a[index % len(self.a)], b, self.scale)
+        scales = None if self.rank_scales is None else self.rank_scales[index % len(self.rank_scales)]
+        return LowRank(self.a[index % len(self.a)], b, self.scale, rank_scales=scales)
 
 
 @dataclass(frozen=True)
@@ -344,6 +347,7 @@ class CompiledForward(Protocol):
 class Backend(Protocol[Matrix, Cache]):
     device: str
     block_size: int  # tokens in a KV block
+    int8_adapters: bool  # whether pack_adapter rounds A and B; see int8_adapters.py
     eager_fallbacks: int  # steps that ran eagerly because they fitted no CUDA graph
 
     @property

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from lorikeet_kernels.int8_adapters import rounded_to_int8
 from lorikeet_kernels.interface import (
     NO_SITE,
     NONE_ALLOWED,
@@ -181,7 +182,8 @@ def _update(chunk: Chunk, site: int) -> Update:
 def _updated(base: Tensor, update: Update, part: int, shrink: Callable[[Tensor], Tensor]) -> Tensor:
     for term in update.terms:
         if part in term.b:
-            base = base + (term.scale * shrink(term.a.float())) @ term.b[part].float().T
+            scale = term.scale if term.rank_scales is None else term.scale * term.rank_scales
+            base = base + (scale * shrink(term.a.float())) @ term.b[part].float().T
     return base * update.gains.get(part, 1) + update.shifts.get(part, 0)
 
 
@@ -424,7 +426,14 @@ def sample_row(logits: Tensor, params: SamplingMetadata) -> SamplerOutput:
 class ReferenceBackend(HostBackend[Matrix]):
     block_size = BLOCK_SIZE
 
-    def __init__(self, dtype: torch.dtype, device: str = "cpu", observe: Observer | None = None) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        device: str = "cpu",
+        observe: Observer | None = None,
+        int8_adapters: bool = False,
+    ) -> None:
+        self.int8_adapters = int8_adapters
         self._observe = observe
         self._dtype = dtype
         self._device = torch.device(device)
@@ -462,18 +471,24 @@ class ReferenceBackend(HostBackend[Matrix]):
         terms = [term for update in updates.values() for term in update.terms]
         elements = sum(matrix.numel() for term in terms for matrix in (term.a, *term.b.values()))
         vectors = sum(vector.numel() for update in updates.values() for vector in update.vectors)
+        if self.int8_adapters:
+            return elements + 4 * (vectors + sum(term.rank * (len(term.experts) or 1) for term in terms))
         return elements * self._dtype.itemsize + 4 * vectors
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> dict[int, Update]:
         def packed(term: LowRank) -> LowRank:
-            return replace(term, a=self.pack(term.a), b={part: self.pack(b) for part, b in term.b.items()})
+            pack = self.pack if term.rank_scales is None else lambda levels: levels.to(self._device)
+            scales = None if term.rank_scales is None else self.pack_vector(term.rank_scales)
+            return replace(
+                term, a=pack(term.a), b={part: pack(b) for part, b in term.b.items()}, rank_scales=scales
+            )
 
         def copied(vectors: Mapping[int, Tensor]) -> dict[int, Tensor]:
             return {part: self.pack_vector(vector) for part, vector in vectors.items()}
 
         return {
             site: Update(tuple(map(packed, update.terms)), copied(update.gains), copied(update.shifts))
-            for site, update in updates.items()
+            for site, update in (rounded_to_int8(updates) if self.int8_adapters else updates).items()
         }
 
     def block_bytes(self, shape: CacheShape) -> int:

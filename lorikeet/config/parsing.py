@@ -49,13 +49,14 @@ _ABOUT_CONFIG = "A YAML file of flags, as in `port: 8000`. The command line and 
 _SERVER_FIELDS = {
     flag.field for section in ServerConfig.__annotations__.values() for flag in flags_of(section)
 }
+_PRECISION_FIELDS = {"dtype", "quantize", "kv_cache_dtype", "adapter_dtype"}
 # These describe one checkpoint, so the items under `models` don't inherit them.
-_CHECKPOINT_FIELDS = {flag.field for flag in flags_of(ModelConfig)} - {"dtype", "kv_cache_dtype", "quantize"}
+_CHECKPOINT_FIELDS = {flag.field for flag in flags_of(ModelConfig)} - _PRECISION_FIELDS
 _CHECKPOINT_FIELDS |= {"adapter_id", "preloaded_adapter_ids", "lora_adapters", "lora_modules"}
 # What a launch's caller may set. None of these names a file, an address or a credential.
 _LAUNCH_FIELDS = {flag.field for section in (HardwareConfig, LimitsConfig) for flag in flags_of(section)}
-_LAUNCH_FIELDS |= {"revision", "dtype", "quantize", "rope_scaling", "rope_factor", "embedding_dim"}
-_LAUNCH_FIELDS |= {"kv_cache_dtype", "max_added_tokens", "adapter_memory", "adapter_memory_fraction"}
+_LAUNCH_FIELDS |= {*_PRECISION_FIELDS, "revision", "rope_scaling", "rope_factor", "embedding_dim"}
+_LAUNCH_FIELDS |= {"max_added_tokens", "adapter_memory", "adapter_memory_fraction"}
 _LAUNCH_FIELDS |= {"reasoning_parser", "logprobs_mode", "override_generation_config"}
 
 Texts = Mapping[str, list[str]]  # by the name of a flag or a variable

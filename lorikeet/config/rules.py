@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lorikeet.config.environment import count_gpus, listed_gpus
 from lorikeet.config.settings import Settings
-from lorikeet_router.config.values import KV_CACHE_SUBSTITUTES, QUANTIZE_SUBSTITUTES
+from lorikeet_router.config.values import FP8_SUBSTITUTES, QUANTIZE_SUBSTITUTES
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.storage.s3_address import SCHEME, S3Address
 
@@ -36,7 +36,8 @@ def reconcile(
         num_shard=_shard_count(given, origins, environment),
         adapter_id=given.adapter_id or None,
         quantize=QUANTIZE_SUBSTITUTES.get(given.quantize or "", given.quantize),
-        kv_cache_dtype=KV_CACHE_SUBSTITUTES.get(given.kv_cache_dtype, given.kv_cache_dtype),
+        kv_cache_dtype=FP8_SUBSTITUTES.get(given.kv_cache_dtype, given.kv_cache_dtype),
+        adapter_dtype=FP8_SUBSTITUTES.get(given.adapter_dtype, given.adapter_dtype),
         cuda_graphs=() if given.eager else given.cuda_graphs,
         rope_scaling=given.rope_scaling or ("linear" if "rope_factor" in origins else None),
         default_adapter_source=given.default_adapter_source or given.adapter_source,
@@ -55,7 +56,7 @@ def reconcile(
         for field in fields.split()
         if is_idle and field in origins
     ]
-    for field in ("quantize", "kv_cache_dtype"):
+    for field in ("quantize", "kv_cache_dtype", "adapter_dtype"):
         if (ours := getattr(settings, field)) != (theirs := getattr(given, field)):
             instead = f"{ours} is used instead, which has as many bits and rounds in its own way"
             notices.append((logging.WARNING, f"{origins[field]} {theirs}: {instead}"))

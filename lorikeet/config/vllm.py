@@ -7,6 +7,7 @@ from lorikeet_router.config.values import BOOL, SWITCH
 SPELLINGS = {
     "model_id": ("--model",),
     "quantize": ("--quantization", "-q"),
+    "adapter_dtype": ("--lora-dtype",),
     "huggingface_hub_cache": ("--download-dir",),
     "num_shard": ("--tensor-parallel-size", "-tp"),
     "cuda_memory_fraction": ("--gpu-memory-utilization",),
@@ -63,7 +64,7 @@ FOREIGN = (
     ),
     Foreign("--uvicorn-log-level", UNNEEDED, "--log-level says what is logged"),
     Foreign(
-        "--lora-dtype --tokenizer-mode --load-format",
+        "--tokenizer-mode --load-format",
         UNNEEDED,
         "that is what Lorikeet always does",
         only="auto",
@@ -76,7 +77,6 @@ FOREIGN = (
     ),
     Foreign("--speculative-config", MISSING, "--speculate N guesses tokens from a request's own text"),
     Foreign("--allowed-origins", MISSING, "no site is allowed until --cors-allow-origin names it"),
-    Foreign("--lora-dtype", REFUSED, "adapters have the model's --dtype; leave it out"),
     Foreign("--load-format", REFUSED, "safetensors are read, or else pytorch_model.bin; leave it out"),
     Foreign(
         "--tokenizer --tokenizer-mode",

@@ -47,6 +47,7 @@ class Settings(google.protobuf.message.Message):
     QUANTIZE_FIELD_NUMBER: builtins.int
     SELF_TEST_FIELD_NUMBER: builtins.int
     INT8_CACHE_FIELD_NUMBER: builtins.int
+    INT8_ADAPTERS_FIELD_NUMBER: builtins.int
     model_folder: builtins.str
     socket_path: builtins.str
     """in a folder that the shards share, and remove when they exit"""
@@ -82,6 +83,7 @@ class Settings(google.protobuf.message.Message):
     """"int8", "int4", the format that the checkpoint must have, or empty"""
     self_test: builtins.bool
     int8_cache: builtins.bool
+    int8_adapters: builtins.bool
     @property
     def graph_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -112,9 +114,10 @@ class Settings(google.protobuf.message.Message):
         quantize: builtins.str = ...,
         self_test: builtins.bool = ...,
         int8_cache: builtins.bool = ...,
+        int8_adapters: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "cache_tokens", b"cache_tokens", "prefill_tokens", b"prefill_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "int8_cache", b"int8_cache", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "self_test", b"self_test", "shards", b"shards", "slot_count", b"slot_count", "socket_path", b"socket_path", "total_tokens", b"total_tokens", "window_block_count", b"window_block_count"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "int8_adapters", b"int8_adapters", "int8_cache", b"int8_cache", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "self_test", b"self_test", "shards", b"shards", "slot_count", b"slot_count", "socket_path", b"socket_path", "total_tokens", b"total_tokens", "window_block_count", b"window_block_count"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_host_memory", b"_adapter_host_memory"]) -> typing.Literal["adapter_host_memory"] | None: ...
     @typing.overload
@@ -271,6 +274,7 @@ class InfoResponse(google.protobuf.message.Message):
     MODEL_TYPE_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: builtins.int
+    ADAPTER_DTYPE_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     KERNELS_FIELD_NUMBER: builtins.int
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
@@ -295,6 +299,7 @@ class InfoResponse(google.protobuf.message.Message):
     model_type: builtins.str
     dtype: builtins.str
     kv_cache_dtype: builtins.str
+    adapter_dtype: builtins.str
     device: builtins.str
     kernels: builtins.str
     vocab_size: builtins.int
@@ -335,6 +340,7 @@ class InfoResponse(google.protobuf.message.Message):
         model_type: builtins.str = ...,
         dtype: builtins.str = ...,
         kv_cache_dtype: builtins.str = ...,
+        adapter_dtype: builtins.str = ...,
         device: builtins.str = ...,
         kernels: builtins.str = ...,
         vocab_size: builtins.int = ...,
@@ -358,7 +364,7 @@ class InfoResponse(google.protobuf.message.Message):
         self_test: global___SelfTestReport | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["self_test", b"self_test"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "draft_rows", b"draft_rows", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "kv_cache_dtype", b"kv_cache_dtype", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "self_test", b"self_test", "slot_bytes", b"slot_bytes", "slot_count", b"slot_count", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size", "window", b"window", "window_block_count", b"window_block_count"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_dtype", b"adapter_dtype", "adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "draft_rows", b"draft_rows", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "kv_cache_dtype", b"kv_cache_dtype", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "self_test", b"self_test", "slot_bytes", b"slot_bytes", "slot_count", b"slot_count", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size", "window", b"window", "window_block_count", b"window_block_count"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 

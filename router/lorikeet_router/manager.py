@@ -170,6 +170,7 @@ class ModelManager:
         model, limits = runtime.engine.info, runtime.config.limits
         types = model.dtype + (f", with weights in {model.quantize}" if model.quantize else "")
         types += ", with the KV cache in int8" * (model.kv_cache_dtype == "int8")
+        types += ", with adapters in int8" * (model.adapter_dtype == "int8")
         name = f" {runtime.name}" if self.models.are_several or self.models.launching else ""
         logger.info("Model%s: %s in %s; kernels: %s", name, model.model_type, types, model.kernels)
         logger.info(

@@ -195,3 +195,17 @@ def test_a_row_that_overflows_shows_it_and_spoils_no_other(native, reference, op
     poisoned, others = case.run(native), [0, 1, 3, 4, 5, 6]
     assert_same_bits(poisoned[others], clean[others])
     assert torch.equal(poisoned.isfinite(), case.run(reference).isfinite())
+
+
+@pytest.mark.parametrize("in_features", [64, 75, 1100])
+@pytest.mark.parametrize("size", [1, 1e-19])
+def test_a_row_has_the_same_bits_among_any_number_of_rows(native, in_features, size):
+    """AMX's tiles hold 16 rows, and a single row's adapter bypasses them. Tiny sums are denormal."""
+    low = term(40, in_features, (70,))
+    adapter = {SITE: update(LowRank(low.a * size, {0: low.b[0] * size}, 1.0))}
+    case = Case("project", in_features, (70,), [Segment(70, adapter)])
+    case.weights[0] *= size**2
+    together = case.run(native)
+    for rows in (1, 2, 15, 16, 17, 31, 32, 33, 49):
+        case.segments, case.tokens = [Segment(rows, adapter)], [range(rows)]
+        assert_same_bits(case.run(native), together[:rows])

@@ -72,10 +72,23 @@ def test_every_tile_shape_is_exact(native, bits, group):
         (1, 20),
         (2, 33),
         (3, 192),
+        (17, 33),
+        (41, 70),
         (230, 7),
     ]:
         weight, x = random_codes(bits, out_features, 250, group), levels(rows, 250)
         assert torch.equal(product(native, weight, x), x @ weight.floats()[:, :250].T)
+
+
+@pytest.mark.parametrize(("bits", "group"), [(8, 0), (4, 32), (4, 96), (4, 192)])
+def test_wide_inputs_are_exact_and_scaled_alike_for_any_number_of_rows(native, bits, group):
+    width = 1248 if group < 192 else 1344  # 1,248 is an odd number of blocks
+    weight = random_codes(bits, 40, width, group, order=torch.arange(width).int())
+    x = levels(35, width)
+    assert torch.equal(product(native, weight, x), x @ weight.floats().T)
+    weight.scales.copy_(storable(torch.rand_like(weight.scales)))
+    x *= torch.rand(35, width)
+    assert_same_bits(product(native, weight, x[:1]), product(native, weight, x)[:1])
 
 
 @BITS

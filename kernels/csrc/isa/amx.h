@@ -76,7 +76,7 @@ LORIKEET_INLINE void multiply_block(const Steps& steps, int row, const char* con
     if (kHalves == 2) tile_load<5>(inputs + kAmxRows * steps.row_stride, steps.row_stride);
     for_each_register<kStrips>([&](auto s) LORIKEET_LAMBDA {
       constexpr int kWeights = 6 + s.number % 2;
-      tile_load<kWeights>(strips[s.number] + offset, kLine);
+      tile_stream<kWeights>(strips[s.number] + offset, kLine);
       tile_multiply<Weight, s.number, 4, kWeights>();
       if constexpr (kHalves == 2) tile_multiply<Weight, 2 + s.number, 5, kWeights>();
       prefetcher.advance(steps.depth * kStrip);
@@ -104,17 +104,23 @@ void multiply_on_amx(Steps steps, int rows, const Panel& panel, Sums out, Prefet
   }
 }
 
-// The depth changes the rounding, so it may depend on the matrix but not on the rows.
+// The depth changes the rounding, so it must not depend on the rows.
 template <int kJoined>
 LORIKEET_INLINE void multiply(Staged<Bf16, kJoined> x, int rows, const Panel& panel, Sums out,
                               Prefetcher& prefetcher) {
-  int each = panel.chunks % kJoined ? 1 : kJoined;  // chunks in a step
-  auto inputs = [x, each](int step) { return reinterpret_cast<const char*>(x.at(0, step * each)); };
-  auto offset = [offsets = panel.chunk_offsets, each](int step) { return offsets[step * each]; };
-  constexpr int kRowBytes = kStrip * sizeof(Bf16);
-  multiply_on_amx<Bf16>(Steps<decltype(inputs), decltype(offset)>{panel.chunks / each, each * kRowBytes,
-                                                                  kJoined * kRowBytes, inputs, offset},
-                        rows, panel, out, prefetcher);
+  auto multiply_chunks = [&](int first, int count, int each) LORIKEET_LAMBDA {
+    constexpr int kRowBytes = kStrip * sizeof(Bf16);
+    auto inputs = [x = x.from(0, first)](int step) {
+      return reinterpret_cast<const char*>(x.at(0, step * kJoined));
+    };
+    auto offset = [offsets = panel.chunk_offsets + first](int step) { return offsets[step * kJoined]; };
+    Steps<decltype(inputs), decltype(offset)> steps{count, each * kRowBytes, kJoined * kRowBytes, inputs,
+                                                    offset};
+    multiply_on_amx<Bf16>(steps, rows, panel, {out.data, out.stride, out.accumulate || first > 0},
+                          prefetcher);
+  };
+  if (panel.chunks >= kJoined) multiply_chunks(0, panel.chunks / kJoined, kJoined);
+  if (panel.chunks % kJoined) multiply_chunks(panel.chunks - 1, 1, 1);
 }
 
 }  // namespace lorikeet::LORIKEET_ISA

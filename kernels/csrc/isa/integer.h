@@ -101,7 +101,6 @@ struct NibbleRows {
 };
 
 LORIKEET_INLINE Words load_repeated(const void* word) { return load<uint32_t>(word) + Words{}; }
-LORIKEET_INLINE Floats as_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 LORIKEET_INLINE Floats scales_of(Words words) { return Floats(words & 0xffffff00); }
 LORIKEET_INLINE Ints zeros_of(Words words) { return Ints(words & 255); }
 

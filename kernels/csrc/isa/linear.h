@@ -66,7 +66,8 @@ class Linear {
   static constexpr int kStageRows = 8;
   static constexpr int kBlockRows = kOnAmx<Weight> ? 32 : kTileRows;  // share one reading of the weights
   // A band of staged rows stays in the L2 cache while the weights stream past it.
-  static constexpr int kBandBytes = 512 << 10, kMinBandRows = 48, kMaxBandRows = 192;
+  static constexpr int kBandBytes = (kHasAmx ? 1024 : 512) << 10, kMinBandRows = 48,
+                       kMaxBandRows = kHasAmx ? 256 : 192;
 
   // Up to kStreamedRows rows are memory-bound. They read strip after strip, and prefetch kLead bytes ahead
   // instead of a panel. That gains up to 8% on x86-64, and is unmeasured elsewhere.
@@ -77,6 +78,7 @@ class Linear {
 #else
   static constexpr int kStreamedRows = 0, kLead = 0;
 #endif
+  static constexpr int kFetchRows = kOnAmx<Weight> ? 128 : 8;
   static constexpr int kOutputLead = 16;  // rows
 
   // One task: a band of rows times one panel's columns.
@@ -94,8 +96,8 @@ class Linear {
         int panels = 0;
         for (int part = 0; part < (gated_ ? 1 : args_.parts.size); part++) panels += panels_in(part, strips);
         int tasks = ceil_div(rows, band_rows) * panels;
-        // Starting a panel costs about a quarter of a strip, and fetching its weights about 8 rows.
-        int cost = ceil_div(tasks, threads) * (4 * strips + 1) * (lesser(rows, band_rows) + 8);
+        // Starting a panel costs about a quarter of a strip, and fetching its weights about kFetchRows rows.
+        int cost = ceil_div(tasks, threads) * (4 * strips + 1) * (lesser(rows, band_rows) + kFetchRows);
         if (cost >= least) continue;
         least = cost, band_rows_ = band_rows, strips_ = strips, panels_ = panels, tasks_ = tasks;
       }
@@ -191,23 +193,36 @@ class Linear {
     for (const Addition& addition : args_.parts[tile.part].additions) {
       int first = greater(addition.first_row, tile.first_row);
       int end = lesser(addition.first_row + addition.rows, tile.first_row + tile.rows);
-      const char* b = addition.b + size_t(tile.strip) * addition.chunks * kChunkBytes<Weight>;
+      const char* b = addition.b + size_t(tile.strip) * addition.chunks * chunk_bytes(addition.dtype);
       if (first < end) visit(addition, b, first, end - first);
     }
   }
 
+  // Queues the tile's B panels, until there are `most` bytes of them.
+  void prefetch_additions(const OutputTile& tile, Prefetcher& prefetcher, size_t most = ~size_t{0}) const {
+    size_t queued = 0;
+    for_each_addition(tile, [&](const Addition& addition, const char* b, int, int) LORIKEET_LAMBDA {
+      size_t bytes = tile.strips * addition.chunks * chunk_bytes(addition.dtype);
+      if (queued < most) prefetcher.add(b, bytes);
+      queued += bytes;
+    });
+  }
+
   void expand(OutputTile tile, float* sums, Prefetcher& prefetcher) const {
-    for_each_addition(
-        tile, [&](const Addition& addition, const char* b, int first, int rows) LORIKEET_LAMBDA {
-          Staged<Weight> x = shrunk_.from(first, addition.first_chunk);
-          Sums out{sums + (first - tile.first_row) * kPanelColumns, kPanelColumns, true};
-          if constexpr (!kOnAmx<Weight>) {
-            if (rows == 1 && tile.strips == kPanelStrips)
-              return add_row_product(x, b, addition.chunks, out.data);
-          }
-          Matrix strips{b, args_.parts[0].weight.dtype, tile.strips * kStrip, addition.chunks * kStrip};
-          product(x, rows, {&strips, 0, tile.strips}, out, prefetcher, [](int) {});
-        });
+    if (args_.parts[tile.part].additions.size == 0) return;
+    [[maybe_unused]] FlushedDenormals flushed;
+    if (kOnAmx<Weight>) {
+      prefetcher.clear();
+      prefetch_additions(tile, prefetcher);
+      prefetcher.advance<Cache::first>(kAdapterLead);
+    }
+    for_each_addition(tile,
+                      [&](const Addition& addition, const char* b, int first, int rows) LORIKEET_LAMBDA {
+                        Staged<Weight> x = shrunk_.from(first, addition.first_chunk);
+                        Sums out{sums + (first - tile.first_row) * kPanelColumns, kPanelColumns, true};
+                        Matrix strips{b, addition.dtype, tile.strips * kStrip, addition.chunks * kStrip};
+                        low_rank_product(x, rows, {&strips, 0, tile.strips}, out, prefetcher);
+                      });
   }
 
   // The adapters' B panels, the following panel and a share of the next op's A matrices arrive from memory
@@ -219,13 +234,12 @@ class Linear {
     size_t strip_reads =
         (kHasAmx && quantization_.bits == 4 ? 1 : ceil_div(tile.rows, kBlockRows)) * tile.strips;
     auto prefetch_the_rest = [&] {
-      for_each_addition(tile, [&](const Addition& addition, const char* b, int, int) {
-        prefetcher.add(b, tile.strips * addition.chunks * kChunkBytes<Weight>);
-      });
+      prefetch_additions(tile, prefetcher, kOnAmx<Weight> ? 4 * kAdapterLead : ~size_t{0});
       if (is_streamed) return prefetch_bytes(prefetcher, following, 0, kLead);
       prefetch_panel<Weight>(prefetcher, following, 0);
     };
     auto prefetch_upcoming = [&](int piece, int pieces) {
+      if (kOnAmx<Weight>) return;  // memory has no time to spare
       prefetcher.add_share(args_.upcoming, share * pieces + piece, (tasks_ << gated_) * pieces);
     };
     if (is_streamed) {

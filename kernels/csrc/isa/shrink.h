@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../ops.h"
-#include "product.h"
+#include "low_rank.h"
 
 namespace lorikeet::LORIKEET_ISA {
 
@@ -41,8 +41,12 @@ class Shrink {
 
   void look_up(StripRange range, int row, float* out) const {
     for (int i = 0; i < range.strips * kStrip; i++) {
-      auto strip = reinterpret_cast<const Weight*>(range.matrix->at(range.strip + i / kStrip));
-      out[i] = widen(strip[strip_index<Weight>(args_.tokens[row], i % kStrip)]) * args_.token_scale;
+      const char* strip = range.matrix->at(range.strip + i / kStrip);
+      int token = args_.tokens[row], column = i % kStrip;
+      float weight = range.matrix->dtype == Dtype::int8
+                         ? int8_t(strip[strip_index<int8_t>(token, column)])
+                         : widen(reinterpret_cast<const Weight*>(strip)[strip_index<Weight>(token, column)]);
+      out[i] = weight * args_.token_scale;
     }
   }
 
@@ -55,13 +59,16 @@ class Shrink {
     if (args_.tokens) {
       for (int row = 0; row < segment.rows; row++) look_up(range, segment.first_row + row, sums[row]);
     } else {
-      product(x_.from(segment.first_row), segment.rows, range, {sums[0], kPanelColumns, false}, prefetcher,
-              [&](int next_chunk) {
-                prefetcher.clear();
-                if (next_chunk < range.matrix->chunks())
-                  return prefetch_panel<Weight>(prefetcher, range, next_chunk);
-                prefetch_panel<Weight>(prefetcher, strips_of_a(task + 1), 0);
-              });
+      [[maybe_unused]] FlushedDenormals flushed;
+      // AMX's single rows read strip after strip, so that the prefetching can run just ahead of them.
+      bool is_streamed = kOnAmx<Weight> && segment.rows == 1;
+      size_t lead = is_streamed ? kAdapterLead : kPanelStrips * kPanelChunks * kChunkBytes<Weight>;
+      prefetch_bytes(prefetcher, range, lead);
+      prefetch_bytes(prefetcher, strips_of_a(task + 1), 0, lead);
+      for (int s = 0, each = is_streamed ? 1 : range.strips; s < range.strips; s += each) {
+        low_rank_product(x_.from(segment.first_row), segment.rows, {range.matrix, range.strip + s, each},
+                         {sums[0] + s * kStrip, kPanelColumns, false}, prefetcher);
+      }
     }
     for (int row = 0; row < segment.rows; row++)
       put_shrunk(segment, row, range.strip, range.strips, sums[row]);
@@ -69,7 +76,7 @@ class Shrink {
 
   void put_shrunk(const Segment& segment, int row, int strip, int strips, const float* sums) const {
     for (int i = 0; i < strips * kStrip; i += kLanes) {
-      float scale = segment.update->scales[strip + i / kStrip];
+      Floats scale = load(segment.update->scales + strip * kStrip + i);
       shrunk_.put(segment.first_row + row, strip * kStrip + i, load(sums + i) * scale);
     }
   }
@@ -79,8 +86,8 @@ class Shrink {
     if (args_.tokens || first + kInterleaved > args_.segments.size) return false;
     for (int i = first; i < first + kInterleaved; i++) {
       const Segment& segment = args_.segments[i];
-      if (segment.rows > 1 || segment.update->a.strips() != args_.segments[first].update->a.strips())
-        return false;
+      const Matrix &a = segment.update->a, &model = args_.segments[first].update->a;
+      if (segment.rows > 1 || a.strips() != model.strips() || a.dtype != model.dtype) return false;
     }
     return true;
   }
@@ -95,7 +102,8 @@ class Shrink {
       for (int i = 0; i < kInterleaved; i++)
         x[i] = x_.from(segments[i].first_row), a[i] = segments[i].update->a.at(strip);
       alignas(kLine) float sums[kInterleaved][kStrip];
-      multiply_interleaved(x, a, range.matrix->chunks(), sums);
+      range.matrix->dtype == Dtype::int8 ? multiply_interleaved<int8_t>(x, a, range.matrix->chunks(), sums)
+                                         : multiply_interleaved<Weight>(x, a, range.matrix->chunks(), sums);
       for (int i = 0; i < kInterleaved; i++) put_shrunk(segments[i], 0, strip, 1, sums[i]);
     }
   }

@@ -43,29 +43,29 @@ LORIKEET_INLINE void outer_product(Sum (&sums)[kRows][kVectors], const Row& inpu
 }
 
 // Adds one line of each strip, times its inputs, to the sums.
-template <class Weight, int kRows, int kVectors>
+template <class Weight, class Stored = Weight, int kRows, int kVectors>
 LORIKEET_INLINE void multiply_line(const Input<Weight>* x, const char* (&lines)[kVectors],
                                    Floats (&sums)[kRows][kVectors]) {
+  constexpr int kPerWord = 4 / sizeof(Stored);
 #ifdef LORIKEET_BF16_DOT
   if constexpr (sizeof(Weight) == 2) {
+#pragma GCC unroll 2
+    for (int pair = 0; pair < kPerWord / 2; pair++) {
 #pragma GCC unroll 16
-    for (int r = 0; r < kRows; r++) {
-      Words pair = load<uint32_t>(x + r * kStrip) + Words{};
+      for (int r = 0; r < kRows; r++) {
+        Words inputs = load<uint32_t>(x + r * kStrip + 2 * pair) + Words{};
 #pragma GCC unroll 16
-      for (int v = 0; v < kVectors; v++) sums[r][v] = dot_pairs(pair, load<Words>(lines[v]), sums[r][v]);
+        for (int v = 0; v < kVectors; v++)
+          sums[r][v] = dot_pairs(inputs, pairs_in<Stored>(load<Words>(lines[v]), pair), sums[r][v]);
+      }
     }
     return;
   }
 #endif
-#pragma GCC unroll 2
-  for (size_t half = 0; half < 4 / sizeof(Weight); half++) {
-    auto input = [&](int r) LORIKEET_LAMBDA { return splat(widen(x[r * kStrip + half])); };
-    auto weights = [&](int v) LORIKEET_LAMBDA {
-      Words words = load_anew(lines[v]);
-      return sizeof(Weight) == 4 ? Floats(words)
-             : half              ? Floats(masked<0xffff0000>(words))
-                                 : low_halves(words);
-    };
+#pragma GCC unroll 4
+  for (int i = 0; i < kPerWord; i++) {
+    auto input = [&](int r) LORIKEET_LAMBDA { return splat(widen(x[r * kStrip + i])); };
+    auto weights = [&](int v) LORIKEET_LAMBDA { return weights_in<Stored>(load_anew(lines[v]), i); };
     outer_product(sums, input, weights,
                   [](Floats& sum, Floats a, Floats b) LORIKEET_LAMBDA { accumulate(sum, a, b); });
   }
@@ -97,13 +97,13 @@ void multiply_tile(Staged<Weight> x, const Panel& panel, int strip, Sums out, Pr
 
 // multiply_tile's sums for one row and a whole panel that is contiguous and prefetched. A decoding step has
 // one such product for each adapter and panel, too small to be worth a tile's set-up.
-template <class Weight>
+template <class Stored, class Weight>
 LORIKEET_INLINE void add_row_product(Staged<Weight> x, const char* panel, int chunks, float* out) {
   static_assert(!kOnAmx<Weight>, "AMX rounds differently");
-  constexpr int kVectors = kPanelStrips * kPerStrip, kLines = kChunkBytes<Weight> / kLine;
+  constexpr int kVectors = kPanelStrips * kPerStrip, kLines = kChunkBytes<Stored> / kLine;
   const char* strips[kPanelStrips];
-  for (int s = 0; s < kPanelStrips; s++) strips[s] = panel + s * chunks * kChunkBytes<Weight>;
-  const char* next_panel = panel + kPanelStrips * chunks * kChunkBytes<Weight>;
+  for (int s = 0; s < kPanelStrips; s++) strips[s] = panel + s * chunks * kChunkBytes<Stored>;
+  const char* next_panel = panel + kPanelStrips * chunks * kChunkBytes<Stored>;
   Floats sums[1][kVectors];
   for_each_sum(sums, [&](int, int v) LORIKEET_LAMBDA { sums[0][v] = load(out + v * kLanes); });
   for (int chunk = 0; chunk < chunks; chunk++) {
@@ -114,7 +114,7 @@ LORIKEET_INLINE void add_row_product(Staged<Weight> x, const char* panel, int ch
       for (int v = 0; v < kVectors; v++) lines[v] = vector_in(strips, (chunk * kLines + line) * kLine, v);
       if (kOutrunsMemory)
         prefetch_lines<kPanelStrips>(next_panel + (chunk * kLines + line) * kPanelStrips * kLine);
-      multiply_line<Weight>(x.at(0, chunk) + line * (kStrip / kLines), lines, sums);
+      multiply_line<Weight, Stored>(x.at(0, chunk) + line * (kStrip / kLines), lines, sums);
     }
   }
   for_each_sum(sums, [&](int, int v) LORIKEET_LAMBDA { store(out + v * kLanes, sums[0][v]); });
@@ -122,11 +122,11 @@ LORIKEET_INLINE void add_row_product(Staged<Weight> x, const char* panel, int ch
 
 // multiply_tile's sums for several single rows, each with a contiguous strip of its own. Taken one by one,
 // each addition would wait for the one before it.
-template <class Weight, int kRows>
+template <class Stored, class Weight, int kRows>
 void multiply_interleaved(const Staged<Weight> (&x)[kRows], const char* const (&strips)[kRows], int chunks,
                           float (&out)[kRows][kStrip]) {
   static_assert(!kOnAmx<Weight>, "AMX rounds differently");
-  constexpr int kLines = kChunkBytes<Weight> / kLine;
+  constexpr int kLines = kChunkBytes<Stored> / kLine;
   Floats sums[kRows][1][kPerStrip] = {};
   for (int chunk = 0; chunk < chunks; chunk++) {
 #pragma GCC unroll 2
@@ -136,7 +136,7 @@ void multiply_interleaved(const Staged<Weight> (&x)[kRows], const char* const (&
         const char* lines[kPerStrip];
         for (int v = 0; v < kPerStrip; v++)
           lines[v] = vector_in(strips + r, (chunk * kLines + line) * kLine, v);
-        multiply_line<Weight>(x[r].at(0, chunk) + line * (kStrip / kLines), lines, sums[r]);
+        multiply_line<Weight, Stored>(x[r].at(0, chunk) + line * (kStrip / kLines), lines, sums[r]);
       }
     }
   }

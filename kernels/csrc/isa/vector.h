@@ -62,6 +62,8 @@ LORIKEET_INLINE void store(void* to, Vector vector) {
 
 LORIKEET_INLINE Floats splat(float value) { return value - Floats{}; }
 
+LORIKEET_INLINE Floats as_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
 LORIKEET_INLINE Ints lane_numbers() {
   constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(numbers);
@@ -165,6 +167,21 @@ LORIKEET_INLINE Words masked(Words words) {
 #else
   return words & kBits;
 #endif
+}
+
+// The weights for one of the inputs that share each lane.
+template <class Stored>
+LORIKEET_INLINE Floats weights_in(Words words, int input) {
+  if (sizeof(Stored) == 4) return Floats(words);
+  if (sizeof(Stored) == 2) return input ? Floats(masked<0xffff0000>(words)) : low_halves(words);
+  return as_floats(Ints(words << (24 - 8 * input)) >> 24);
+}
+
+// The same for a pair of inputs, in bfloat16.
+template <class Stored>
+LORIKEET_INLINE Words pairs_in(Words words, int pair) {
+  if (sizeof(Stored) == 2) return words;
+  return Words(weights_in<Stored>(words, 2 * pair)) >> 16 | Words(weights_in<Stored>(words, 2 * pair + 1));
 }
 
 // Each lane's neighbour at a distance that is a power of two.

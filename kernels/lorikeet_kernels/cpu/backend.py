@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from lorikeet_kernels import _native
 from lorikeet_kernels.cpu.recorder import Recorder
+from lorikeet_kernels.int8_adapters import rounded_to_int8
 from lorikeet_kernels.interface import (
     AllReduce,
     CacheShape,
@@ -56,12 +57,19 @@ def _elements(terms: Sequence[LowRank]) -> int:
     return of_a + sum(size(b) * b.shape[:-2].numel() for term in terms for b in term.b.values())
 
 
+def _rank_scales(term: LowRank) -> list[Any]:
+    return [] if term.rank_scales is None else term.rank_scales.tolist()
+
+
 class CpuBackend(HostBackend[_native.Matrix]):
     block_size = _native.BLOCK_TOKENS
 
-    def __init__(self, dtype: torch.dtype, threads: int, variant: str | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype, threads: int, variant: str | None = None, int8_adapters: bool = False
+    ) -> None:
         variant = variant or variants()[0]
         self.description = f"cpu ({variant}, {threads} thread{'s' * (threads > 1)})"
+        self.int8_adapters = int8_adapters
         self._dtype = dtype
         self._native_dtype = _DTYPES[dtype]
         self._machine = _native.Machine(variant, threads)
@@ -115,16 +123,21 @@ class CpuBackend(HostBackend[_native.Matrix]):
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         matrices = sum(_elements(update.terms) for update in updates.values())
         vectors = sum(_padded(len(vector)) for update in updates.values() for vector in update.vectors)
-        return matrices * self._dtype.itemsize + 4 * vectors
+        return matrices * (1 if self.int8_adapters else self._dtype.itemsize) + 4 * vectors
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> _native.Adapter:
         adapter = _native.Adapter(self.adapter_bytes(updates))
-        for site, update in sorted(updates.items()):
+        for site, update in sorted((rounded_to_int8(updates) if self.int8_adapters else updates).items()):
             if any(term.experts for term in update.terms):
                 self._set_experts(adapter, site, update.terms)
                 continue
             terms = [
-                (self._array(term.a), term.scale, [(part, self._array(b)) for part, b in term.b.items()])
+                (
+                    self._array(term.a),
+                    term.scale,
+                    [(part, self._array(b)) for part, b in term.b.items()],
+                    _rank_scales(term),
+                )
                 for term in update.terms
                 if term.rank  # pruning can leave a rank of 0
             ]
@@ -173,7 +186,13 @@ class CpuBackend(HostBackend[_native.Matrix]):
             return self._array(matrices.flatten(1)).reshape(-1, matrices.shape[2]), len(matrices)
 
         stacked = [
-            (stack(term.a), term.scale, [(part, stack(b)) for part, b in term.b.items()], term.experts)
+            (
+                stack(term.a),
+                term.scale,
+                [(part, stack(b)) for part, b in term.b.items()],
+                term.experts,
+                _rank_scales(term),
+            )
             for term in terms
             if term.rank
         ]
@@ -181,5 +200,7 @@ class CpuBackend(HostBackend[_native.Matrix]):
             adapter.set_experts(site, stacked)
 
     def _array(self, weight: Tensor) -> NDArray[Any]:
+        if weight.dtype == torch.int8:
+            return weight.contiguous().numpy()
         weight = weight.to(self._dtype).contiguous()
         return (weight.view(torch.int16) if self._dtype == torch.bfloat16 else weight).numpy()

@@ -28,6 +28,8 @@ MAX_PARTS = 4
 PART_FIELDS = 5
 GAIN_FIELD, SHIFT_FIELD, EXPERTS_FIELD = 3, 4, 3
 SITE_FIELDS = PART_FIELDS * (1 + MAX_PARTS)
+# The kernels divide int8 values by this. Otherwise their scales would make `x A` too small for float16.
+INT8_UNIT = 128
 _ALIGNMENT = 128  # a cache line
 
 
@@ -104,10 +106,11 @@ class AdapterPacker:
         *firsts, rank = 0, *itertools.accumulate(term.rank for term in terms)
         placed = list(zip(firsts, terms, strict=True))
         a = self._place([(first, term.a) for first, term in placed], self._dtype)
-        row_scales = torch.tensor([[[term.scale for term in terms for _ in range(term.rank)]]])
-        (scales,) = self._place([(0, row_scales)], torch.float32)
-        for entry, offset in zip(entries, itertools.cycle(a)):
-            entry[:3] = rank, offset, scales
+        scales = self._place(
+            [(first, self._row_scales(term, len(entries))) for first, term in placed], torch.float32
+        )
+        for entry, offset, own_scales in zip(entries, itertools.cycle(a), itertools.cycle(scales)):
+            entry[:3] = rank, offset, own_scales
 
         for part in sorted({part for term in terms for part in term.b}):
             # If a term between two of these leaves the part alone, its rows of B are zeros.
@@ -117,6 +120,15 @@ class AdapterPacker:
             line = (1 + part) * PART_FIELDS
             for entry, offset in zip(entries, itertools.cycle(b)):
                 entry[line : line + 3] = end - start, offset, start
+
+    def _row_scales(self, term: LowRank, count: int) -> Tensor:
+        """The scale of each of A's rows, as a stack of columns. In int8 there are `count` of them."""
+        if self._dtype != torch.int8:
+            return torch.full((1, term.rank, 1), term.scale)
+        scales = (
+            torch.ones(term.rank) if term.rank_scales is None else term.rank_scales
+        )  # None to find the size
+        return (term.scale * INT8_UNIT**2 * scales).expand(count, -1)[..., None]
 
     def _place(self, blocks: Sequence[tuple[int, Tensor]], dtype: torch.dtype) -> list[int]:
         """The offsets of matrices that are made of blocks. A block is its first row, and a stack."""
@@ -143,4 +155,7 @@ def _stacked(term: LowRank, places: list[int] | None) -> LowRank:
         is_whole = len(matrices) == 1 or places == list(range(len(matrices)))
         return matrices if places and is_whole else matrices[places]
 
-    return LowRank(stack(term.a), {part: stack(b) for part, b in term.b.items()}, term.scale)
+    scales = None if term.rank_scales is None else stack(term.rank_scales)
+    return LowRank(
+        stack(term.a), {part: stack(b) for part, b in term.b.items()}, term.scale, rank_scales=scales
+    )

@@ -18,6 +18,7 @@ from lorikeet_kernels.gpu.ops import GpuOps, Matrix
 from lorikeet_kernels.gpu.persistent import BlockTables
 from lorikeet_kernels.gpu.pinned import Arena
 from lorikeet_kernels.gpu.sampler import GpuSampler
+from lorikeet_kernels.int8_adapters import rounded_to_int8
 from lorikeet_kernels.interface import (
     AllReduce,
     CacheShape,
@@ -51,10 +52,13 @@ class GpuBackend:
         graph_sizes: Sequence[int] = (),
         flash: FlashAttention | None = None,
         tiles: Tiles = DEFAULT_TILES,
+        int8_adapters: bool = False,
     ) -> None:
         self.device = device.torch_device.type
         self.eager_fallbacks = 0
+        self.int8_adapters = int8_adapters
         self._dtype = dtype
+        self._adapter_dtype = torch.int8 if int8_adapters else dtype
         self._device = device
         self._graph_sizes = graph_sizes
         self._flash = flash
@@ -111,7 +115,7 @@ class GpuBackend:
         return Matrix(rows, table.rows)
 
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
-        return AdapterPacker(updates, self._dtype).size
+        return AdapterPacker(updates, self._adapter_dtype).size
 
     def pin_host_memory(self, size: int) -> None:
         if size := min(size, _MOST_PINNED):
@@ -119,7 +123,8 @@ class GpuBackend:
                 self._arena = Arena(self._device.pin(1 << size.bit_length() - 1))  # torch would round up
 
     def pack_adapter(self, updates: Mapping[int, Update]) -> PackedAdapter:
-        packed = AdapterPacker(updates, self._dtype).write()
+        updates = rounded_to_int8(updates) if self.int8_adapters else updates
+        packed = AdapterPacker(updates, self._adapter_dtype).write()
         with self._device.current():
             pages, rest = self._arena.store(packed.data)
         return replace(packed, pages=pages, data=rest)
@@ -147,7 +152,9 @@ class GpuBackend:
         step_tokens: int | None = 0,
     ) -> CompiledForward:
         def run(batch: BatchMetadata) -> Tensor:
-            rows: Tensor = forward(GpuOps(batch, self._flash, all_reduce, self._tiles)).settled()
+            rows: Tensor = forward(
+                GpuOps(batch, self._flash, all_reduce, self._tiles, self.int8_adapters)
+            ).settled()
             return rows
 
         def count_fallback() -> None:

@@ -61,12 +61,14 @@ class GpuOps:
         flash: FlashAttention | None,
         all_reduce: AllReduce | None,
         tiles: Tiles,
+        int8_adapters: bool,
     ) -> None:
         self._batch, self._window_batch = batch, batch.for_windows()
         self._flash = flash
         self._all_reduce = all_reduce
         self._tiles = tiles
-        self._lora = LoraKernels(tiles)
+        self._int8_adapters = int8_adapters
+        self._lora = LoraKernels(tiles, int8_adapters)
 
     def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows:
         assert isinstance(table.fused, Tensor)
@@ -161,7 +163,9 @@ class GpuOps:
         groups = routing.group(chosen, count, tile_rows(chosen.numel(), count, inputs.dtype))
 
         def product(rows: Tensor, of: Projection[Matrix]) -> Tensor:
-            return project(rows, of.weights[0].fused, of.biases, groups, self._segments(x), of.site)
+            return project(
+                rows, of.weights[0].fused, of.biases, groups, self._segments(x), of.site, self._int8_adapters
+            )
 
         gate, up = product(inputs, experts.up).chunk(2, dim=1)
         outputs = product(rowwise.activate(gate, experts.activation, up), experts.down)

@@ -42,9 +42,15 @@ class ModelConfig:
     )
     kv_cache_dtype: str = flag(
         "auto",
-        values.KV_CACHE_DTYPE,
+        values.POOL_DTYPE,
         "int8 fits about twice as many tokens in the KV cache, and changes answers a little. "
         "auto is --dtype. vLLM's and TGI's fp8 values mean int8",
+    )
+    adapter_dtype: str = flag(
+        "auto",
+        values.POOL_DTYPE,
+        "int8 fits about twice as many adapters in the pool, and changes answers a little. "
+        "auto is --dtype. The fp8 values mean int8",
     )
     rope_scaling: str | None = flag(
         None,

@@ -35,7 +35,7 @@ QUANTIZE_SUBSTITUTES = {
     **dict.fromkeys(("bitsandbytes", "eetq", "fp8"), "int8"),
     **dict.fromkeys(("bitsandbytes-nf4", "bitsandbytes-fp4", "hqq-4bit"), "int4"),
 }
-KV_CACHE_SUBSTITUTES = dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2", "fp8_inc"), "int8")
+FP8_SUBSTITUTES = dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2", "fp8_inc"), "int8")
 # The shard checks that the checkpoint has the format.
 _QUANTIZED_FORMATS = ("gptq", "awq", "compressed-tensors", "mxfp4")
 _REFUSED_QUANTIZE = {
@@ -76,9 +76,9 @@ def _quantize(text: str) -> str | None:
     return text or None
 
 
-def _kv_cache_dtype(text: str) -> str:
-    if text not in ("auto", "int8", *KV_CACHE_SUBSTITUTES):
-        raise ValueError(f"{text!r} is not one of auto, int8; auto gives the KV cache the model's --dtype")
+def _pool_dtype(text: str) -> str:
+    if text not in ("auto", "int8", *FP8_SUBSTITUTES):
+        raise ValueError(f"{text!r} is not one of auto, int8; auto means the model's --dtype")
     return text
 
 
@@ -186,7 +186,7 @@ SWITCH = _typed("", bool, "neither true nor false")
 BOOL = Kind("true|false", SWITCH.parse, nargs="?")
 DTYPE = one_of("float32", "bfloat16", "float16")
 QUANTIZE = Kind("int8|int4", _quantize)
-KV_CACHE_DTYPE = Kind("auto|int8", _kv_cache_dtype)
+POOL_DTYPE = Kind("auto|int8", _pool_dtype)  # of the KV cache or of adapters
 DEVICE = one_of("auto", "cpu", "cuda")
 KERNELS = one_of("auto", "reference", "cpu", "gpu")
 COUNT = _whole(1, 2**31 - 1)

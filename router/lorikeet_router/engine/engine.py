@@ -64,6 +64,7 @@ class Engine:
             dtype=info.dtype,
             quantize=info.quantize,
             kv_cache_dtype=info.kv_cache_dtype,
+            adapter_dtype=info.adapter_dtype,
             device=info.device,
             kernels=info.kernels,
             vocab_size=info.vocab_size,

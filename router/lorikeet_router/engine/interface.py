@@ -150,6 +150,7 @@ class ModelInfo:
     adapter_memory: int  # bytes
     quantize: str = ""  # as in "int4 from gptq"
     kv_cache_dtype: str = ""
+    adapter_dtype: str = ""
     self_test: SelfTestResult | None = None  # None if it was skipped
     window_block_count: int = 0  # for the layers with a window, if others have none
     slot_count: int = 0  # of recurrent state

@@ -23,6 +23,7 @@ def shard_settings(config: RuntimeConfig, folder: Path) -> shard_pb2.Settings:
         dtype=model.dtype,
         quantize=model.quantize or "",
         int8_cache=model.kv_cache_dtype == "int8",
+        int8_adapters=model.adapter_dtype == "int8",
         device=hardware.device,
         kernels=hardware.kernels,
         self_test=not hardware.skip_self_test,

@@ -209,7 +209,9 @@ class SelfTest:
         self._weights, self._plain, self._model = weights, plain, model
         self._generator = torch.Generator().manual_seed(0)
         is_quantized = any(isinstance(kept[0], Quantized) for kept in plain.kept.values())
-        is_exact = dtype == torch.float32 and not is_quantized and not partition.int8_cache
+        is_exact = dtype == torch.float32 and not (
+            is_quantized or partition.int8_cache or backend.int8_adapters
+        )
         self._tolerance = _FLOAT32_TOLERANCE if is_exact else _ROUNDED_TOLERANCE
         # The last layer of each kind, since the end of the cache is where an offset overflows.
         self._layers = {

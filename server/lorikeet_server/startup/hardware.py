@@ -68,11 +68,11 @@ def _cpu(settings: Settings) -> Hardware:
     if settings.dtype == "float16":
         logger.info("Using bfloat16, since the CPU kernels have no float16")
     dtype = torch.float32 if settings.dtype == "float32" else torch.bfloat16
-    backend: Backend[Any, Any] = ReferenceBackend(dtype)
+    backend: Backend[Any, Any] = ReferenceBackend(dtype, int8_adapters=settings.int8_adapters)
     if settings.kernels != "reference":
         from lorikeet_kernels.cpu.backend import CpuBackend  # the other back ends need no native build
 
-        backend = CpuBackend(dtype, shard_threads(settings))
+        backend = CpuBackend(dtype, shard_threads(settings), int8_adapters=settings.int8_adapters)
     return Hardware(
         backend,
         dtype,
@@ -109,7 +109,14 @@ def _gpu(settings: Settings) -> Hardware:
     if not settings.HasField("adapter_host_memory"):
         host_tier = int(_HOST_TIER_SHARE * free_memory() / settings.shards)
     return Hardware(
-        GpuBackend(dtype, device, _graph_sizes(settings), flash, tiles_for(device.name, dtype)),
+        GpuBackend(
+            dtype,
+            device,
+            _graph_sizes(settings),
+            flash,
+            tiles_for(device.name, dtype),
+            settings.int8_adapters,
+        ),
         dtype,
         free_memory=free_on_device,
         cache_share=0.75,  # with the adapters' fifth, a twentieth is left for fragments
@@ -135,7 +142,7 @@ def _reference_on_gpu(settings: Settings) -> Hardware:
         return max(0, free - int((1 - settings.cuda_memory_fraction) * total))
 
     return Hardware(
-        ReferenceBackend(dtype, f"cuda:{settings.rank}"),
+        ReferenceBackend(dtype, f"cuda:{settings.rank}", int8_adapters=settings.int8_adapters),
         dtype,
         free_memory=free_on_device,
         cache_share=0.4,  # a step holds a matrix and a chunk's attention scores in float32

@@ -108,6 +108,7 @@ def model_info(
         dtype=dtype,
         quantize=precision.describe(dtype),
         kv_cache_dtype="int8" if partition.int8_cache else dtype,
+        adapter_dtype="int8" if backend.int8_adapters else dtype,
         device=backend.device,
         kernels=backend.description + (f" on each of {ranks} shards" if ranks > 1 else ""),
         vocab_size=spec.vocab_size,

@@ -30,6 +30,7 @@ WORKING = """
     --max-best-of=3 --watermark-gamma=0.25 --watermark-delta=4 --embedding-dim=64
     --otlp-endpoint=localhost:4317 --otlp-service-name=s --prometheus-port=9000
     --disable-grammar-support --speculate=2 --speculative-tokens=3 --quantize=gptq --kv-cache-dtype=int8
+    --adapter-dtype=int8
 """
 IGNORED = """
     --validation-workers=4 --max-waiting-tokens=20
@@ -83,6 +84,15 @@ def test_ways_to_quantise_at_load_become_ours_with_a_line(read, names, ours):
     for name in names.split():
         settings, (line,) = read("--quantize", name)
         assert settings.quantize == ours and line.startswith(f"--quantize {name}: {ours} is used instead")
+
+
+@pytest.mark.parametrize("flag", ["--adapter-dtype", "--lora-dtype"])
+def test_adapters_in_fp8_become_int8_with_a_warning(read, flag):
+    settings, (line,) = read(flag, "fp8")
+    assert settings.adapter_dtype == "int8" and line.startswith(f"{flag} fp8: int8 is used instead")
+    assert read(flag, "int8") == (settings, []) and read(flag, "auto") == (Settings(), [])
+    with pytest.raises(LaunchError, match="not one of auto, int8"):
+        read(flag, "int4")
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2"])

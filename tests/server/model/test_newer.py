@@ -135,7 +135,9 @@ def test_two_shards_match_peft(files, name, tmp_path, monkeypatch):
     assert_parity(first, *judges)
 
 
-@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantize": "int8"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"dtype": "bfloat16"}, {"quantize": "int8"}, {"int8_adapters": True}], ids=str
+)
 @pytest.mark.parametrize("name", NEW_MATHEMATICS)
 def test_rounded_answers_stay_close_and_have_the_same_bits(files, name, options):
     base, adapter, with_adapter, without = files(name)

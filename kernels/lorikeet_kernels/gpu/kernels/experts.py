@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lorikeet_kernels.gpu.adapters import EXPERTS_FIELD, PART_FIELDS, SITE_FIELDS
 from lorikeet_kernels.gpu.kernels import quantized
+from lorikeet_kernels.gpu.kernels.lora import array_at, load_weights
 from lorikeet_kernels.gpu.kernels.numerics import dot, rounded
 from lorikeet_kernels.gpu.kernels.quantized import PackedCodes, int4_sums, int8_sums
 from lorikeet_kernels.gpu.kernels.routing import TILE_FIELDS, Groups
@@ -46,11 +47,6 @@ def _entries(owner: tl.tensor, live: tl.tensor, site: tl.tensor, expert: tl.tens
     return address, entry, expert < tl.load(table + 1, known, 0)
 
 
-@triton.jit
-def _array(address: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return tl.multiple_of(address.to(tl.pointer_type(like.dtype.element_ty)), 16)
-
-
 @triton.jit(do_not_specialize=_COUNTS)
 def _shrink_experts(
     x: tl.tensor,
@@ -64,6 +60,7 @@ def _shrink_experts(
     most_rank: tl.tensor,
     width: tl.tensor,
     ROWS: tl.constexpr,
+    INT8_ADAPTERS: tl.constexpr,
 ) -> None:
     tile = tiles + tl.program_id(0) * TILE_FIELDS
     if tl.load(tile + 2) == 0:
@@ -77,13 +74,13 @@ def _shrink_experts(
     while current != 0:
         mine = waiting == current
         if turn % tl.num_programs(1) == tl.program_id(1):
-            a, rank = _array(current, x), tl.max(tl.where(mine, ranks, 0))
+            a, rank = array_at(current, x, INT8_ADAPTERS), tl.max(tl.where(mine, ranks, 0))
             for first_rank in range(0, rank, _RANKS):
                 r, sums = first_rank + tl.arange(0, _RANKS)[None, :], tl.zeros([ROWS, _RANKS], tl.float32)
                 for first in range(0, width, _INPUTS):
                     i = first + tl.arange(0, _INPUTS)
                     block = tl.load(inputs + i[None, :], mine & (i < width)[None, :], 0.0)
-                    weights = tl.load(a + r * width + i[:, None], (r < rank) & (i < width)[:, None], 0.0)
+                    weights = load_weights(a + r * width + i[:, None], (r < rank) & (i < width)[:, None], x)
                     sums = dot(block, weights, sums)
                 sums *= tl.load(scales + r, mine & (r < rank), 0.0)
                 tl.store(shrunk + choice * most_rank + r, rounded(sums, shrunk), mine & (r < rank))
@@ -100,18 +97,19 @@ def _expanded(
     known: tl.tensor,
     column: tl.tensor,
     columns: tl.tensor,
+    INT8: tl.constexpr,
 ) -> tl.tensor:
     ranks = tl.load(line, known, 0).to(tl.int32)
     waiting = tl.where(ranks > 0, address + tl.load(line + 1, known, 0), 0)  # each row's B
     inputs, current = shrunk + tl.load(line + 2, known, 0), tl.max(waiting)
     while current != 0:
         mine = waiting == current
-        b, rank, own = _array(current, shrunk), tl.max(tl.where(mine, ranks, 0)), sums
+        b, rank, own = array_at(current, shrunk, INT8), tl.max(tl.where(mine, ranks, 0)), sums
         for first_rank in range(0, rank, _RANKS):
             r = first_rank + tl.arange(0, _RANKS)
             block = tl.load(inputs + r[None, :], mine & (r < rank)[None, :], 0.0)
-            weights = tl.load(
-                b + r[:, None] * columns + column, (r < rank)[:, None] & (column < columns), 0.0
+            weights = load_weights(
+                b + r[:, None] * columns + column, (r < rank)[:, None] & (column < columns), shrunk
             )
             own = dot(block, weights, own)
         sums = tl.where(mine, own, sums)  # zeros times an infinity in B would spoil the other rows
@@ -144,6 +142,7 @@ def _multiply_experts(
     columns: tl.tensor,  # of one part of one expert
     HALF: tl.constexpr,  # of a group of 4-bit codes
     ROWS: tl.constexpr,
+    INT8_ADAPTERS: tl.constexpr,
 ) -> None:
     # The columns come first in the grid, so the programs that run together share a few experts' weights.
     tile = tiles + tl.program_id(2) * TILE_FIELDS
@@ -182,7 +181,9 @@ def _multiply_experts(
     if site != _NO_SITE:
         address, entry, known = _entries(owners + choice // top_k * _OWNER_FIELDS, live, site, expert)
         line = entry + (1 + part) * _PART_FIELDS
-        sums = _expanded(sums, shrunk + choice * most_rank, address, line, known, column, columns)
+        sums = _expanded(
+            sums, shrunk + choice * most_rank, address, line, known, column, columns, INT8_ADAPTERS
+        )
     if biased >> part & 1:
         bias = first_bias if part == 0 else second_bias
         sums += tl.load(bias + expert * columns + column, inside, 0.0)
@@ -201,6 +202,7 @@ def project(
     groups: Groups,
     segments: Segments,
     site: int,
+    int8_adapters: bool,
 ) -> Tensor:
     """A row for each choice, with the parts side by side. x has a row for each choice, or for each row."""
     choices, parts, experts = len(groups.order), len(biases), groups.experts
@@ -210,7 +212,7 @@ def project(
     shrunk = x if site == NO_SITE else x.new_empty(choices, most_rank)  # x is only a placeholder
     if site != NO_SITE:
         _shrink_experts[(len(groups.tiles), min(_SHRINKS, triton.cdiv(choices, experts)))](
-            x, shrunk, *routed, most_rank, x.shape[1], groups.tile_rows, num_stages=4
+            x, shrunk, *routed, most_rank, x.shape[1], groups.tile_rows, int8_adapters, num_stages=4
         )
 
     if isinstance(weight, Tensor):
@@ -224,6 +226,6 @@ def project(
     biased = sum(1 << part for part, bias in enumerate(biases) if bias is not None)
     _multiply_experts[(triton.cdiv(columns, _COLUMNS.value), parts, len(groups.tiles))](
         *(*inputs, *stored, first, second, shrunk, y, *routed, experts, biased),
-        *(most_rank, inputs[0].shape[1], columns, half, groups.tile_rows),
+        *(most_rank, inputs[0].shape[1], columns, half, groups.tile_rows, int8_adapters),
     )
     return y

@@ -17,7 +17,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorikeet_kernels.gpu.adapters import GAIN_FIELD, MAX_PARTS, PART_FIELDS, SHIFT_FIELD, SITE_FIELDS
+from lorikeet_kernels.gpu.adapters import (
+    GAIN_FIELD,
+    INT8_UNIT,
+    MAX_PARTS,
+    PART_FIELDS,
+    SHIFT_FIELD,
+    SITE_FIELDS,
+)
 from lorikeet_kernels.gpu.kernels.numerics import INTERPRETED, dot, rounded
 from lorikeet_kernels.gpu.kernels.tiles import Tile, Tiles
 from lorikeet_kernels.gpu.segments import (
@@ -33,6 +40,7 @@ from lorikeet_kernels.gpu.segments import (
 _SEGMENT_FIELDS, _SITE_FIELDS, _PART_FIELDS = map(tl.constexpr, (SEGMENT_FIELDS, SITE_FIELDS, PART_FIELDS))
 _GAIN_FIELD, _SHIFT_FIELD, _RANKS = map(tl.constexpr, (GAIN_FIELD, SHIFT_FIELD, RANK_TILE))
 _CONCURRENT, _PREFILL_ROWS = map(tl.constexpr, (CONCURRENT_SEGMENTS, PREFILL_ROWS))
+_INT8_STEP = tl.constexpr(1 / INT8_UNIT)
 _EXPAND_SIZES = ["entries", "splits", "first", "second", "third", "fourth"]
 # A resolved entry is the adapter's entry for the site, with addresses in place of offsets, and then these.
 # `_OFFSET` is where the segment's shrunk rows begin, in a scratch of [row, rank, split].
@@ -77,9 +85,20 @@ def _resolve(segments: tl.tensor, resolved: tl.tensor, entries: tl.tensor, first
 
 
 @triton.jit
-def _array(field: tl.tensor, like: tl.tensor) -> tl.tensor:
+def array_at(address: tl.tensor, like: tl.tensor, INT8: tl.constexpr) -> tl.tensor:
+    """A pointer to an adapter's array, which holds int8 or the type that `like` points to."""
+    pointer = address.to(tl.pointer_type(tl.int8 if INT8 else like.dtype.element_ty))
     # pack_adapter aligns every array. Without this hint, weights would be loaded two bytes at a time.
-    return tl.multiple_of(tl.load(field).to(tl.pointer_type(like.dtype.element_ty)), 16)
+    return tl.multiple_of(pointer, 16)
+
+
+@triton.jit
+def load_weights(pointers: tl.tensor, mask: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """A block of A or B, in the type that `like` points to. Every type holds int8's values exactly."""
+    weights = tl.load(pointers, mask, 0)
+    if pointers.dtype.element_ty == tl.int8:
+        weights = rounded(weights.to(tl.float32) * _INT8_STEP, like)
+    return weights
 
 
 @triton.jit
@@ -100,6 +119,7 @@ def _shrink(
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    INT8: tl.constexpr,
 ) -> None:
     # The loop skips padding too, but the interpreter takes milliseconds to get there.
     if INTERPRETED and tl.load(resolved + tl.program_id(0) * _RESOLVED_FIELDS + _ROWS) == 0:
@@ -109,7 +129,7 @@ def _shrink(
     while index < entries:
         entry = resolved + index * _RESOLVED_FIELDS
         rank, rows = tl.load(entry).to(tl.int32), tl.load(entry + _ROWS).to(tl.int32)
-        a, scales = _array(entry + 1, x), _array(entry + 2, shrunk)
+        a, scales = array_at(tl.load(entry + 1), x, INT8), array_at(tl.load(entry + 2), shrunk, False)
         share, shares = tl.load(entry + _SHARE).to(tl.int32), tl.load(entry + _SHARES).to(tl.int32)
         inputs = x + tl.load(entry + _FIRST_ROW) * width
         out = shrunk + tl.load(entry + _OFFSET) * MAX_SPLITS + split
@@ -119,7 +139,7 @@ def _shrink(
             # The pipeline starts the loads of several steps before it waits for the first.
             for step in range(steps):
                 i = ((split * steps + step) * INPUTS + tl.arange(0, INPUTS))[None, :]
-                tile = tl.load(a + r[:, None] * width + i, (r < rank)[:, None] & (i < width), 0.0)
+                tile = load_weights(a + r[:, None] * width + i, (r < rank)[:, None] & (i < width), x)
                 block = tl.load(inputs + row * width + i, (row < rows) & (i < width), 0.0)
                 sums = dot(block, tl.trans(tile), sums)
             wanted = (row < rows) & (r < rank)[None, :]
@@ -136,6 +156,7 @@ def _look_up(
     entries: tl.tensor,
     vocab: tl.tensor,
     ROWS: tl.constexpr,
+    INT8: tl.constexpr,
 ) -> None:
     """The shrink of an embedding, whose input is one-hot. Of y, only the type is used."""
     if INTERPRETED and tl.load(resolved + tl.program_id(0) * _RESOLVED_FIELDS + _ROWS) == 0:
@@ -144,13 +165,14 @@ def _look_up(
     while index < entries:
         entry = resolved + index * _RESOLVED_FIELDS
         rank, rows = tl.load(entry), tl.load(entry + _ROWS)
-        a, scales, out = _array(entry + 1, y), _array(entry + 2, shrunk), shrunk + tl.load(entry + _OFFSET)
+        a, scales = array_at(tl.load(entry + 1), y, INT8), array_at(tl.load(entry + 2), shrunk, False)
+        out = shrunk + tl.load(entry + _OFFSET)
         token = tl.load(tokens + tl.load(entry + _FIRST_ROW) + row, row < rows, 0)
         stride = tl.maximum(tl.load(entry + _SHARES), 1) * _RANKS
         for first_rank in range(tl.load(entry + _SHARE) * _RANKS, rank, stride):
             r = (first_rank + tl.arange(0, _RANKS))[None, :]
             wanted = (row < rows) & (r < rank)
-            values = tl.load(a + r.to(tl.int64) * vocab + token, wanted, 0.0).to(tl.float32)
+            values = load_weights(a + r.to(tl.int64) * vocab + token, wanted, y).to(tl.float32)
             tl.store(out + row * rank + r, values * tl.load(scales + r, r < rank, 0.0), wanted)
         index = _next(index, rows, entries)
 
@@ -208,6 +230,7 @@ def _expand_decode(
     UNIT: tl.constexpr,
     COLUMNS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    INT8: tl.constexpr,
 ) -> None:
     """Takes one row at a time. A tensor core's tile would fill the registers with idle rows."""
     if INTERPRETED and tl.load(resolved + tl.program_id(0) * _RESOLVED_FIELDS + _ROWS) == 0:
@@ -219,7 +242,8 @@ def _expand_decode(
         entry = resolved + index * _RESOLVED_FIELDS
         rank, stride = tl.load(entry + line).to(tl.int32), tl.load(entry).to(tl.int32)
         gain, shift = tl.load(entry + line + _GAIN_FIELD), tl.load(entry + line + _SHIFT_FIELD)
-        b, rows = _array(entry + line + 1, y), tl.load(entry + _ROWS).to(tl.int32)  # b is [rank, columns]
+        b = array_at(tl.load(entry + line + 1), y, INT8)  # [rank, columns]
+        rows = tl.load(entry + _ROWS).to(tl.int32)
         share, shares = tl.load(entry + _SHARE).to(tl.int32), tl.load(entry + _SHARES).to(tl.int32)
         inputs = shrunk + (tl.load(entry + _OFFSET) + tl.load(entry + line + 2)) * MAX_SPLITS
         outputs = y + tl.load(entry + _FIRST_ROW) * width + start
@@ -230,7 +254,7 @@ def _expand_decode(
                 r = (first_rank + tl.arange(0, _RANKS))[:, None]
                 at = ((row * stride + r) * MAX_SPLITS)[:, :, None] + split
                 partial = tl.load(inputs + at, (r < rank)[:, :, None], 0.0)
-                weights = tl.load(b + r * columns + column, (r < rank) & inside, 0.0)
+                weights = load_weights(b + r * columns + column, (r < rank) & inside, y)
                 products = _joined(partial, split, splits) * weights.to(tl.float32)
                 sums += tl.sum(products, 0)[None, :]
             sums = _affine(sums + base.to(tl.float32), gain, shift, column, inside)
@@ -252,6 +276,7 @@ def _expand_prefill(
     UNIT: tl.constexpr,
     COLUMNS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    INT8: tl.constexpr,
 ) -> None:
     if INTERPRETED and tl.load(resolved + tl.program_id(0) * _RESOLVED_FIELDS + _ROWS) == 0:
         return
@@ -262,7 +287,7 @@ def _expand_prefill(
         entry = resolved + index * _RESOLVED_FIELDS
         rank, stride = tl.load(entry + line).to(tl.int32), tl.load(entry).to(tl.int32)
         gain, shift = tl.load(entry + line + _GAIN_FIELD), tl.load(entry + line + _SHIFT_FIELD)
-        b, rows = _array(entry + line + 1, y), tl.load(entry + _ROWS).to(tl.int32)
+        b, rows = array_at(tl.load(entry + line + 1), y, INT8), tl.load(entry + _ROWS).to(tl.int32)
         inputs = shrunk + (tl.load(entry + _OFFSET) + tl.load(entry + line + 2)) * MAX_SPLITS
         out = y + tl.load(entry + _FIRST_ROW) * width + (row * width + start + column)
         if (tl.load(entry + _SHARE) == 0) & (rank + gain + shift != 0):
@@ -272,8 +297,8 @@ def _expand_prefill(
                 r = first_rank + tl.arange(0, _RANKS)
                 at, wanted = (row * stride + r[None, :]) * MAX_SPLITS, (row < rows) & (r < rank)[None, :]
                 partial = tl.load(inputs + at[:, :, None] + split, wanted[:, :, None], 0.0)
-                weights = tl.load(
-                    b + r[:, None] * columns + column, (r < rank)[:, None] & (column < columns), 0.0
+                weights = load_weights(
+                    b + r[:, None] * columns + column, (r < rank)[:, None] & (column < columns), y
                 )
                 sums = dot(rounded(_joined(partial, split, splits), y), weights, sums)
             sums = _affine(sums + base.to(tl.float32), gain, shift, column, column < columns)
@@ -284,7 +309,8 @@ def _expand_prefill(
 class LoraKernels:
     """Launches the LoRA kernels of one forward pass. It must not outlive that pass's segment tables."""
 
-    def __init__(self, tiles: Tiles) -> None:
+    def __init__(self, tiles: Tiles, int8_adapters: bool = False) -> None:
+        self._int8 = int8_adapters
         self._tiles = tiles
         self._resolved: dict[tuple[SegmentTable, int], Tensor] = {}
 
@@ -311,6 +337,7 @@ class LoraKernels:
                     tile.width,
                 ),
                 MAX_SPLITS=tile.splits,
+                INT8=self._int8,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
@@ -321,7 +348,9 @@ class LoraKernels:
     ) -> None:
         for table in segments.tables:
             shrunk, resolved = _scratch(table, site, 1), self._resolve(table, site)
-            _look_up[(_grid_rows(table),)](tokens, shrunk, y, resolved, len(resolved), vocab, table.tile_rows)
+            _look_up[(_grid_rows(table),)](
+                tokens, shrunk, y, resolved, len(resolved), vocab, table.tile_rows, self._int8
+            )
             self._expand(y, shrunk, (1, 1), [y.shape[1]], table, resolved)
 
     def _expand(
@@ -338,7 +367,7 @@ class LoraKernels:
         kernel = _expand_decode if table.tile_rows == DECODE_ROWS else _expand_prefill
         kernel[(_grid_rows(table), sum(triton.cdiv(part, tile.width) for part in out_features))](
             *(shrunk, y, resolved, len(resolved), splits[0], *parts),
-            *(unit, tile.width, splits[1]),
+            *(unit, tile.width, splits[1], self._int8),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

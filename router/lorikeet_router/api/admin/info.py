@@ -30,6 +30,7 @@ class Info(TypedDict):
     model_pipeline_tag: str
     quantize: str | None
     kv_cache_dtype: str
+    adapter_dtype: str
     kernels: str
     self_test: SelfTest | None
     has_chat_template: bool
@@ -67,6 +68,7 @@ def server_info(server: ServerConfig, runtime: ModelRuntime) -> Info:
         "model_pipeline_tag": "text-generation",
         "quantize": model.quantize or None,
         "kv_cache_dtype": model.kv_cache_dtype,
+        "adapter_dtype": model.adapter_dtype,
         "kernels": model.kernels,
         "self_test": model.self_test and cast("SelfTest", model.self_test._asdict()),
         "has_chat_template": runtime.tokenizer.chat_template is not None,
