@@ -47,6 +47,7 @@ from lorikeet_server.runner.compiled_model import CompiledModel
 # An error is a row's largest difference over its largest value. Rounding to 16 bits or to int8 gives up to
 # about 0.02, and a wrong kernel about 1. A whole pass adds up the rounding of all layers.
 _FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE, _WHOLE_PASS_FACTOR = 2e-3, 0.06, 3
+_NARROW = 8  # a row of fewer values may be near 0 by chance, so a step's rows are then judged as one
 _RANKS = (16, 3, 40)
 # Each sequence's prompt length, adapter and blocks, in which -1 is the pool's last.
 _SEQUENCES = ((35, 0, (-1, 0, 1)), (1, 1, (2,)), (3, 2, (3,)), (2, None, (4,)))
@@ -488,6 +489,8 @@ class SelfTest:
 
     def _compare(self, name: str, found: Tensor, expected: Tensor, tolerance: float) -> None:
         found, expected = found.cpu().float(), expected.cpu().float()
+        if expected.shape[1] < _NARROW:
+            found, expected = found.reshape(1, -1), expected.reshape(1, -1)
         errors = (found - expected).abs().amax(1) / expected.abs().amax(1).clamp(min=1e-12)
         self._judge(name, float(errors.max()), tolerance)
 

@@ -79,7 +79,7 @@ def test_shards_together_match_peft(files, tmp_path, monkeypatch, family, kernel
 @pytest.mark.parametrize("family", MODELS)
 def test_the_same_bits_alone_in_a_crowd_in_chunks_and_from_the_cache(files, family, options):
     base, adapter = files(family)
-    shard = Shard(base, **options)
+    shard = Shard(base, self_test=True, **options)
     requests = [Request(prompt(19 + 7 * seed, seed), each) for seed, each in enumerate([adapter, None] * 2)]
     for request, together in zip(requests, shard.generate(requests, 3, chunk=13), strict=True):
         (alone,), (cached,) = shard.route([request], 3), shard.route([request], 3)
