@@ -62,9 +62,10 @@ class Fp8Experts(FusedExperts):
         self, files: Files, name: str, module: Module, transposed: bool, config: QuantizationConfig
     ) -> None:
         super().__init__(files, name, module, transposed)
-        (path, _, key), sides = name.rpartition("."), module.features[:: -1 if transposed else 1]
-        stored, experts = StoredModule(files, config, path, *sides, self.quantized), module.linears[0].experts
-        stored.check(key, FP8, (experts, *sides))
+        (path, _, key), experts = name.rpartition("."), module.linears[0].experts
+        rows, columns = module.features[:: -1 if transposed else 1]
+        stored = StoredModule(files, config, path, rows, columns, self.quantized)
+        stored.check(key, FP8, (experts, rows, columns))
         grid = stored.check(f"{key}_scale_inv", FLOATS)[1:]
         self._tile = stored.tile(f"{key}_scale_inv", grid)
         stored.check(f"{key}_scale_inv", FLOATS, (experts, *grid))
@@ -114,7 +115,7 @@ def find_experts(
 
     An ExpertsModule gives way to its separate experts, if it has them. Quantised ones lose their shapes.
     """
-    stored, readers = {name.rpartition(".")[0] for name in files}, {}
+    stored, readers = {name.rpartition(".")[0] for name in files}, dict[LinearSpec, FusedExperts]()
     for path, experts in [(path, each) for path, each in modules.items() if isinstance(each, ExpertsModule)]:
         del modules[path]
         found = {

@@ -15,6 +15,7 @@ from tests.support.newer_models import (
     GEMMA_4,
     GEMMA_4_E2B,
     LAYER_TYPES,
+    QWEN_3_5,
     TOWERS,
     shrink,
     store_as_fp8,
@@ -69,6 +70,7 @@ MODELS = NEW_MATHEMATICS | {
     "mistral3": wrapped("mistral3", tiny("mistral", head_dim=8), tie_word_embeddings=False),
     "qwen2_5_vl": tiny("qwen2_5_vl", vision_config=TOWERS["qwen2_5_vl"], **_MROPE),
     "qwen3_vl": wrapped("qwen3_vl", tiny("qwen3_vl_text", head_dim=8), tie_word_embeddings=True),
+    "qwen3_5_moe": wrapped("qwen3_5_moe", QWEN_3_5 | _EXPERTS | {"model_type": "qwen3_5_moe_text"}),
     "qwen3_vl_moe": wrapped("qwen3_vl_moe", tiny("qwen3_vl_moe_text", **_EXPERTS), tie_word_embeddings=False),
 }
 
