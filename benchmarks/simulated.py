@@ -4,7 +4,7 @@ import argparse
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,7 +19,7 @@ from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_se
 from lorikeet_router.engine.processes import ShardProcesses
 from lorikeet_router.startup.model import LocalModel
 from lorikeet_router.startup.named_adapters import with_adapters_resolved
-from lorikeet_server.runner.pipelining import pipelined_map
+from lorikeet_server.step_socket import serve_steps
 
 VOCAB = 512  # the toy model's
 WORDS = range(300, VOCAB)  # whole ASCII words, so that every token is streamed as it comes
@@ -42,12 +42,7 @@ class SimulatedShard(ShardServicer):
             attention_span=4096,
         )
 
-    def Step(
-        self, requests: Iterator[messages.StepRequest], context: grpc.ServicerContext
-    ) -> Iterator[messages.StepResponse]:
-        return pipelined_map(self._step, requests)  # as the real shard does
-
-    def _step(self, request: messages.StepRequest) -> messages.StepResponse:
+    def step(self, request: messages.StepRequest) -> Callable[[], messages.StepResponse]:
         began, response = time.perf_counter(), messages.StepResponse()
         for work in request.work:
             if work.sample:
@@ -57,7 +52,7 @@ class SimulatedShard(ShardServicer):
             end = began + self._step_seconds + self._row_seconds * len(request.work)
             time.sleep(max(0, end - time.perf_counter()))
             self._steps.write(f"{began} {time.perf_counter()}\n")
-        return response
+        return lambda: response
 
     def _no_adapters(self, request: object, context: grpc.ServicerContext) -> None:
         context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the simulated shard has no adapters")
@@ -69,7 +64,9 @@ class SimulatedShard(ShardServicer):
 def run_shard(socket_path: Path, args: argparse.Namespace, router: Connection) -> None:
     with args.steps.open("w", buffering=1) as steps:
         server = grpc.server(ThreadPoolExecutor(2))
-        add_ShardServicer_to_server(SimulatedShard(args.step_ms / 1000, args.row_ms / 1000, steps), server)
+        shard = SimulatedShard(args.step_ms / 1000, args.row_ms / 1000, steps)
+        add_ShardServicer_to_server(shard, server)
+        serve_steps(socket_path, lambda: shard.step, overlap=False)
         server.add_insecure_port(f"unix:{socket_path}")
         server.start()
         router.send(True)

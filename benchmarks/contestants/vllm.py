@@ -1,6 +1,5 @@
 """vLLM's CPU build, from the virtual environment that BENCH_VLLM names."""
 
-
 from benchmarks.checkpoints import LORA_RANK
 from benchmarks.contestants.environment import Environment
 from benchmarks.contestants.server import HOST, MODEL_NAME, Server

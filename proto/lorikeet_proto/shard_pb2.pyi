@@ -588,7 +588,9 @@ global___ListHostTierResponse = ListHostTierResponse
 
 @typing.final
 class StepRequest(google.protobuf.message.Message):
-    """What has changed since the last step, applied in the order of the fields."""
+    """What has changed since the last step, applied in the order of the fields. Steps have a socket of their own; see
+    steps.py. They run in order, and each gets one response. The next may be sent before the last is answered.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -64,11 +64,6 @@ class ShardStub(object):
                 request_serializer=lorikeet__proto_dot_shard__pb2.AdapterVersion.SerializeToString,
                 response_deserializer=lorikeet__proto_dot_shard__pb2.UnloadAdapterResponse.FromString,
                 _registered_method=True)
-        self.Step = channel.stream_stream(
-                '/lorikeet.shard.v1.Shard/Step',
-                request_serializer=lorikeet__proto_dot_shard__pb2.StepRequest.SerializeToString,
-                response_deserializer=lorikeet__proto_dot_shard__pb2.StepResponse.FromString,
-                _registered_method=True)
 
 
 class ShardServicer(object):
@@ -112,13 +107,6 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Step(self, request_iterator, context):
-        """Steps run in order, and each gets one response. The next may be sent before the last is answered.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -151,11 +139,6 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.DropFromHostTier,
                     request_deserializer=lorikeet__proto_dot_shard__pb2.AdapterVersion.FromString,
                     response_serializer=lorikeet__proto_dot_shard__pb2.UnloadAdapterResponse.SerializeToString,
-            ),
-            'Step': grpc.stream_stream_rpc_method_handler(
-                    servicer.Step,
-                    request_deserializer=lorikeet__proto_dot_shard__pb2.StepRequest.FromString,
-                    response_serializer=lorikeet__proto_dot_shard__pb2.StepResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -320,33 +303,6 @@ class Shard(object):
             '/lorikeet.shard.v1.Shard/DropFromHostTier',
             lorikeet__proto_dot_shard__pb2.AdapterVersion.SerializeToString,
             lorikeet__proto_dot_shard__pb2.UnloadAdapterResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Step(request_iterator,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
-            target,
-            '/lorikeet.shard.v1.Shard/Step',
-            lorikeet__proto_dot_shard__pb2.StepRequest.SerializeToString,
-            lorikeet__proto_dot_shard__pb2.StepResponse.FromString,
             options,
             channel_credentials,
             insecure,

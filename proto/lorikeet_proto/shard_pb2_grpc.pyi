@@ -55,12 +55,6 @@ class ShardStub:
         lorikeet_proto.shard_pb2.UnloadAdapterResponse,
     ]
 
-    Step: grpc.StreamStreamMultiCallable[
-        lorikeet_proto.shard_pb2.StepRequest,
-        lorikeet_proto.shard_pb2.StepResponse,
-    ]
-    """Steps run in order, and each gets one response. The next may be sent before the last is answered."""
-
 class ShardAsyncStub:
     Info: grpc.aio.UnaryUnaryMultiCallable[
         lorikeet_proto.shard_pb2.InfoRequest,
@@ -93,12 +87,6 @@ class ShardAsyncStub:
         lorikeet_proto.shard_pb2.AdapterVersion,
         lorikeet_proto.shard_pb2.UnloadAdapterResponse,
     ]
-
-    Step: grpc.aio.StreamStreamMultiCallable[
-        lorikeet_proto.shard_pb2.StepRequest,
-        lorikeet_proto.shard_pb2.StepResponse,
-    ]
-    """Steps run in order, and each gets one response. The next may be sent before the last is answered."""
 
 class ShardServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -144,13 +132,5 @@ class ShardServicer(metaclass=abc.ABCMeta):
         request: lorikeet_proto.shard_pb2.AdapterVersion,
         context: _ServicerContext,
     ) -> typing.Union[lorikeet_proto.shard_pb2.UnloadAdapterResponse, collections.abc.Awaitable[lorikeet_proto.shard_pb2.UnloadAdapterResponse]]: ...
-
-    @abc.abstractmethod
-    def Step(
-        self,
-        request_iterator: _MaybeAsyncIterator[lorikeet_proto.shard_pb2.StepRequest],
-        context: _ServicerContext,
-    ) -> typing.Union[collections.abc.Iterator[lorikeet_proto.shard_pb2.StepResponse], collections.abc.AsyncIterator[lorikeet_proto.shard_pb2.StepResponse]]:
-        """Steps run in order, and each gets one response. The next may be sent before the last is answered."""
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

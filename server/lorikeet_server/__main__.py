@@ -20,7 +20,7 @@ from google.protobuf import json_format
 from lorikeet_proto.shard_pb2 import Settings
 from lorikeet_server.errors import RefusalError
 
-# For the step stream and the calls that return at once. Checks and loads of adapters have their own.
+# For the calls that return at once. Checks and loads of adapters have their own.
 _WORKER_THREADS = 4
 # How long a step may wait for the interpreter while an adapter is being read, in seconds.
 _SWITCH_INTERVAL = 0.0005
@@ -76,6 +76,7 @@ def _serve(settings: Settings) -> object:
     from lorikeet_proto.shard_pb2_grpc import add_ShardServicer_to_server
     from lorikeet_server.service import ShardService
     from lorikeet_server.startup.loading import load_model
+    from lorikeet_server.step_socket import serve_steps
 
     service = ShardService(load_model(settings), give_up=lambda: os._exit(1))
     gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a step
@@ -86,6 +87,7 @@ def _serve(settings: Settings) -> object:
     add_ShardServicer_to_server(service, server)
     server.add_insecure_port(f"unix:{settings.socket_path}")
     server.start()
+    serve_steps(Path(settings.socket_path), service.steps, overlap=service.on_gpu)
     return server
 
 

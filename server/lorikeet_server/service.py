@@ -19,7 +19,7 @@ from lorikeet_server.checkpoint.files import unreadable
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.runner.compiled_model import LoadedModel
 from lorikeet_server.runner.model_runner import ModelRunner
-from lorikeet_server.runner.pipelining import pipelined_map
+from lorikeet_server.step_socket import Enqueue
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class ShardService(ShardServicer):
     def __init__(self, model: LoadedModel, give_up: Callable[[], object]) -> None:
         self._model = model
         self._give_up = give_up
+        self.on_gpu = model.info.device == "cuda"
         self._loader = AdapterLoader(model.partition, model.backend, model.folder)
         self._host_tier = HostTier(model.host_tier_bytes)
         try:
@@ -43,7 +44,7 @@ class ShardService(ShardServicer):
             ) from error
         self._adapters: dict[int, LoadedAdapter] = {}
         # These two read files, and may be slow or stuck. In pools of their own, any number of them leaves
-        # the server's threads to the steps and the probes. gRPC skips a call that is cancelled in the queue.
+        # the server's threads to the probes. gRPC skips a call that is cancelled in the queue.
         for name in ("CheckAdapter", "LoadAdapter"):
             method: Any = partial(getattr(self, name))
             method.experimental_thread_pool = ThreadPoolExecutor(_ADAPTER_THREADS, name)
@@ -92,9 +93,8 @@ class ShardService(ShardServicer):
         self._host_tier.drop((request.folder, request.version))
         return messages.UnloadAdapterResponse()
 
-    def Step(
-        self, requests: Iterator[messages.StepRequest], context: grpc.ServicerContext
-    ) -> Iterator[messages.StepResponse]:
+    def steps(self) -> Enqueue:
+        """The function that runs one router's steps. An error that it can't answer ends the shard."""
         runner = ModelRunner(self._model, self._adapters)
 
         def fatal_on_error(function: Callable[..., Result], *arguments: object) -> Result:
@@ -105,9 +105,7 @@ class ShardService(ShardServicer):
                 self._give_up()
                 raise
 
-        # The thread that sends a response also waits for it, while the next step is being enqueued.
-        responders = pipelined_map(lambda request: fatal_on_error(runner.enqueue, request), requests)
-        return (fatal_on_error(respond) for respond in responders)
+        return lambda request: partial(fatal_on_error, fatal_on_error(runner.enqueue, request))
 
 
 def _blend(request: messages.CheckAdapterRequest | messages.LoadAdapterRequest) -> messages.Blend | None:

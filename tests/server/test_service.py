@@ -30,19 +30,22 @@ def host_tier_bytes():
 def stub(phi3, host_tier_bytes):
     server = grpc.server(ThreadPoolExecutor(2))
     model = replace(Shard(phi3, "reference").model, host_tier_bytes=host_tier_bytes)
-    add_ShardServicer_to_server(ShardService(model, give_up=pytest.fail), server)
+    service = ShardService(model, give_up=pytest.fail)
+    add_ShardServicer_to_server(service, server)
     with tempfile.TemporaryDirectory() as folder:  # tmp_path can be too long for a socket
         server.add_insecure_port(f"unix:{folder}/shard")
         server.start()
         with grpc.insecure_channel(f"unix:{folder}/shard") as channel:
-            yield ShardStub(channel)
+            stub = ShardStub(channel)
+            stub.steps = service.steps
+            yield stub
         server.stop(None).wait()
 
 
 def first_outcome(stub, tokens, adapter):
     start = messages.Start(tokens=tokens, prompt_length=len(tokens), sampling=sampling(), adapter=adapter)
     work = messages.Work(count=len(tokens), new_blocks=[0], sample=True)
-    (response,) = stub.Step(iter([messages.StepRequest(starts=[start], work=[work])]))
+    response = stub.steps()(messages.StepRequest(starts=[start], work=[work]))()
     return response.outcomes[0]
 
 

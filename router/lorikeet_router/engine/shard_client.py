@@ -1,4 +1,4 @@
-"""The router's gRPC client for the shards. shard.proto says what each call means."""
+"""The router's client for the shards. shard.proto says what each call means."""
 
 import asyncio
 import time
@@ -11,6 +11,7 @@ import grpc
 
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardStub
+from lorikeet_proto.steps import LENGTH, framed, step_socket_path
 from lorikeet_router.engine.interface import AdapterRef, AdapterTraits, Blend
 from lorikeet_router.engine.messages import blend_message, outcomes_of, step_message
 from lorikeet_router.errors import AdapterError, GenerationError, OverloadedError
@@ -50,7 +51,9 @@ class Shards:
         self.eager_fallbacks = 0
         self._channels = [grpc.aio.insecure_channel(f"unix:{path}", options) for path in socket_paths]
         self._stubs = [cast("ShardAsyncStub", ShardStub(channel)) for channel in self._channels]
-        self._steps = [asyncio.Queue[messages.StepRequest]() for _ in socket_paths]
+        self._socket_paths = socket_paths
+        self._writers: list[asyncio.StreamWriter] = []
+        self._unsent: list[bytes] | None = []  # None once every shard's step socket is connected
         self._checks = FairSemaphore(_CHECKS_AT_ONCE)
         self._timeout = timeout
         self._unanswered_steps = self._silent_ticks = 0
@@ -96,6 +99,8 @@ class Shards:
             raise self._timeout_error("a call about an adapter") from None
 
     async def close(self) -> None:
+        for writer in self._writers:
+            writer.transport.abort()
         for channel in self._channels:
             await channel.close()
 
@@ -174,19 +179,38 @@ class Shards:
         await self._with_timeout(stub.DropFromHostTier(request) for stub in self._stubs)
 
     def send(self, step: SchedulerOutput) -> None:
-        request = step_message(step)
         self._unanswered_steps += 1
-        for queue in self._steps:
-            queue.put_nowait(request)
+        self._write(framed(step_message(step)))
+
+    def _write(self, data: bytes) -> None:
+        if self._unsent is not None:
+            self._unsent.append(data)
+            return
+        for writer in self._writers:
+            if not writer.is_closing():  # `answers` reports a shard that has gone
+                writer.write(data)
+
+    async def _connect(self) -> list[asyncio.StreamReader]:
+        readers = []
+        for path in self._socket_paths:
+            try:
+                reader, writer = await asyncio.open_unix_connection(step_socket_path(path))
+            except OSError as error:
+                raise ShardLostError from error
+            readers.append(reader)
+            self._writers.append(writer)
+        unsent, self._unsent = self._unsent or [], None
+        self._write(b"".join(unsent))
+        return readers
 
     async def answers(self) -> AsyncIterator[list[Outcome]]:
         """Yield each step's outcomes, in the order sent, until any shard goes away."""
-        streams = [
-            aiter(stub.Step(_drain(queue))) for stub, queue in zip(self._stubs, self._steps, strict=True)
-        ]
+        readers = await self._connect()
         while True:
-            # Read all streams at once, since a live shard may wait for ever on a dead one.
-            first, *others = await asyncio.gather(*map(_next_response, streams))
+            if len(readers) == 1:  # `gather` would add a task to every step
+                first, others = await _next_response(readers[0]), []
+            else:  # Read all at once, since a live shard may wait for ever on a dead one.
+                first, *others = await asyncio.gather(*map(_next_response, readers))
             tokens = _tokens(first) if others else None
             if any(_tokens(other) != tokens for other in others):
                 raise ShardLostError("the shards chose different tokens; give them GPUs of one kind")
@@ -243,16 +267,12 @@ async def _gather_all(calls: Iterable[Awaitable[_Reply]]) -> list[_Reply]:
     return cast("list[_Reply]", results)
 
 
-async def _drain(queue: asyncio.Queue[messages.StepRequest]) -> AsyncIterator[messages.StepRequest]:
-    while True:
-        yield await queue.get()
-
-
-async def _next_response(stream: AsyncIterator[messages.StepResponse]) -> messages.StepResponse:
-    with _as_request_errors():
-        if (response := await anext(stream, None)) is None:
-            raise ShardLostError
-    return response
+async def _next_response(reader: asyncio.StreamReader) -> messages.StepResponse:
+    try:
+        (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+        return messages.StepResponse.FromString(await reader.readexactly(length))
+    except (asyncio.IncompleteReadError, OSError) as error:
+        raise ShardLostError from error
 
 
 def _tokens(response: messages.StepResponse) -> list[tuple[int, str, int]]:

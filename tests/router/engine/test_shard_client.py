@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import grpc
@@ -10,6 +10,7 @@ import pytest
 
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
+from lorikeet_proto.steps import LENGTH, framed, step_socket_path
 from lorikeet_router.engine.interface import AdapterRef, SampledToken
 from lorikeet_router.engine.shard_client import ShardLostError, Shards
 from lorikeet_router.errors import AdapterError, GenerationError
@@ -41,25 +42,33 @@ class Scripted(ShardServicer):
         self.loaded.discard(request.adapter)
         return messages.UnloadAdapterResponse()
 
-    async def Step(self, requests, context):
-        async for _ in requests:
-            yield messages.StepResponse(outcomes=[messages.Outcome(sequence=1, token=self._token)])
+    async def steps(self, reader, writer):
+        with suppress(asyncio.IncompleteReadError, ConnectionError), closing(writer):
+            while True:
+                await reader.readexactly(*LENGTH.unpack(await reader.readexactly(LENGTH.size)))
+                writer.write(
+                    framed(messages.StepResponse(outcomes=[messages.Outcome(sequence=1, token=self._token)]))
+                )
 
 
 @asynccontextmanager
 async def connected(scripts, timeout):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # tmp_path can be too long for a socket
         paths, servers = [Path(folder, str(rank)) for rank in range(len(scripts))], []
+        listeners = []
         for script, path in zip(scripts, paths, strict=True):
             servers.append(grpc.aio.server())
             add_ShardServicer_to_server(script, servers[-1])
             servers[-1].add_insecure_port(f"unix:{path}")
             await servers[-1].start()
+            listeners.append(await asyncio.start_unix_server(script.steps, step_socket_path(path)))
         shards = Shards(paths, timeout)
         try:
             yield shards
         finally:
             await shards.close()
+            for listener in listeners:
+                listener.close()
             for server in servers:
                 await server.stop(None)
 
