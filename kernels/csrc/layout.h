@@ -64,10 +64,10 @@ struct Quantization {
 constexpr int kRotation = 64;   // inputs that one Hadamard matrix mixes
 constexpr int kCodeBlock = 32;  // groups are made of these; at 4 bits, each has its own scale for the inputs
 
-// A strip of MXFP4 weights is a run of blocks of kCodeBlock inputs. A block is a byte of scale for each
-// column, then 4 lines of codes. A column's word in a line has 4 even inputs in its low half, and 4 odd ones
-// above.
-constexpr size_t kMxfp4BlockBytes = kStrip + kStrip * kCodeBlock / 2;
+// A strip of MXFP4 weights has 4 lines of codes for each block of kCodeBlock inputs. A column's word in a
+// line has 4 even inputs in its low half, and 4 odd ones above. After the codes come the blocks' scales, a
+// byte for each column.
+constexpr size_t kMxfp4BlockBytes = kStrip * kCodeBlock / 2;
 
 struct Matrix {
   const char* data = nullptr;
@@ -79,8 +79,9 @@ struct Matrix {
 
   LORIKEET_INLINE int strips() const { return ceil_div(out_features, kStrip); }
   LORIKEET_INLINE int chunks() const { return ceil_div(in_features, kStrip); }
+  LORIKEET_INLINE int blocks() const { return in_features / kCodeBlock; }
   LORIKEET_INLINE size_t strip_bytes() const {
-    if (mxfp4) return in_features / kCodeBlock * kMxfp4BlockBytes;
+    if (mxfp4) return blocks() * kMxfp4BlockBytes + ceil_div(blocks() * kStrip, kLine) * kLine;
     return quantization.bits ? quantization.padded_features / quantization.group * quantization.group_bytes()
                              : chunks() * chunk_bytes(dtype);
   }

@@ -74,16 +74,17 @@ void pack(const UnpackedMxfp4& source, char* target) {
   const uint8_t *codes = source.codes, *scale = source.scales;
   for (int column = 0; column < shape.out_features; column++) {
     char* block = target + column / kStrip * shape.strip_bytes();
-    for (int i = 0; i < shape.in_features; i += kCodeBlock, block += kMxfp4BlockBytes, codes += 16, scale++) {
+    char* scales = block + shape.blocks() * kMxfp4BlockBytes + column % kStrip;
+    for (int i = 0; i < shape.blocks(); i++, block += kMxfp4BlockBytes, codes += kCodeBlock / 2, scale++) {
       if (*scale > 252) throw std::invalid_argument("an MXFP4 scale is NaN or too large");
       if (*scale < 2) continue;  // weights under 2^-123 become 0, since they could be denormal
-      block[column % kStrip] = *scale;
+      scales[i * kStrip] = *scale;
       for (int line = 0; line < 4; line++) {
         uint32_t word;  // its nibbles are unshuffled, the even ones to the low half
         std::memcpy(&word, codes + 4 * line, 4);
         word = (word & 0xf00ff00f) | (word >> 4 & 0x00f000f0) | (word << 4 & 0x0f000f00);
         word = (word & 0xff0000ff) | (word >> 8 & 0x0000ff00) | (word << 8 & 0x00ff0000);
-        std::memcpy(block + kStrip + line * kLine + column % kStrip * 4, &word, 4);
+        std::memcpy(block + line * kLine + column % kStrip * 4, &word, 4);
       }
     }
   }
@@ -125,7 +126,7 @@ PackedMatrix::PackedMatrix(Arena& arena, const UnpackedCodes& source)
 }
 
 PackedMatrix::PackedMatrix(Arena& arena, const UnpackedMxfp4& source)
-    : matrix(source.shape), memory(arena.take((matrix.bytes() + kLine - 1) / kLine * kLine)) {
+    : matrix(source.shape), memory(arena.take(matrix.bytes())) {
   pack(source, memory.get());
   matrix.data = memory.get();
 }

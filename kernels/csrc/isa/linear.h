@@ -253,6 +253,7 @@ class Linear {
       integer_product(tile, {sums, kPanelColumns, false}, prefetcher);
     } else if (range.matrix->mxfp4) {
       prefetch_the_rest();
+      prefetcher.spread_over((strip_reads + tile.strips) * range.matrix->chunks() * kChunkBytes<Weight>);
       mxfp4_product(x_.from(tile.first_row), tile.rows, range, {sums, kPanelColumns, false}, prefetcher);
     } else if (args_.tokens) {
       for_each_vector(tile, [&](int row, int i) {

@@ -25,19 +25,19 @@ LORIKEET_INLINE Shorts decode_mxfp4(Shorts codes, Shorts half) {
 
 // Decodes one block of a strip into two chunks.
 template <class Weight>
-LORIKEET_INLINE void decode_block(const char* block, char* out) {
+LORIKEET_INLINE void decode_block(const char* block, const char* scale_bytes, char* out) {
   using Bytes = uint8_t __attribute__((vector_size(kLanes)));
   for (int v = 0; v < kPerStrip; v++) {
 #ifdef __AVX512F__
-    Words scales =
-        Words(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(load<Bytes>(block))));  // GCC would widen in pieces
+    Words scales = Words(
+        _mm512_maskz_cvtepu8_epi32(0xffff, __m128i(load<Bytes>(scale_bytes))));  // GCC would widen in pieces
 #else
-    Words scales = __builtin_convertvector(load<Bytes>(block + v * kLanes), Words);
+    Words scales = __builtin_convertvector(load<Bytes>(scale_bytes + v * kLanes), Words);
 #endif
     Shorts half = (Shorts(scales | scales << 16) - 1) << 7;
 #pragma GCC unroll 16
     for (int pair = 0; pair < kCodeBlock / 2; pair++) {
-      Shorts codes = load<Shorts>(block + kStrip + pair / 4 * kLine + v * sizeof(Shorts)) >> pair % 4 * 4;
+      Shorts codes = load<Shorts>(block + pair / 4 * kLine + v * sizeof(Shorts)) >> pair % 4 * 4;
       Words weights = Words(decode_mxfp4(codes, half));
       char* line = out + pair * sizeof(Weight) / 2 * kLine + v * sizeof(Words);
       if (sizeof(Weight) == 2) {
@@ -49,23 +49,24 @@ LORIKEET_INLINE void decode_block(const char* block, char* out) {
   }
 }
 
+// The prefetcher takes each block's decoding for one more reading of its weights.
 template <class Weight>
 void mxfp4_product(StagedRows<Weight> x, int rows, StripRange range, Sums sums, Prefetcher& prefetcher) {
-  constexpr int kBlocks = 16 / sizeof(Weight);  // 8 KB of each strip
-  alignas(kLine) char decoded[kPanelStrips * kBlocks * 2 * kChunkBytes<Weight>];
-  for (int first = 0, all = range.matrix->in_features / kCodeBlock; first < all; first += kBlocks) {
+  constexpr int kBlocks = 8 / sizeof(Weight);  // 4 KB of each strip
+  constexpr int kDecodedBytes = 2 * kChunkBytes<Weight>;
+  alignas(kLine) char decoded[kPanelStrips * kBlocks * kDecodedBytes];
+  for (int first = 0, all = range.matrix->blocks(); first < all; first += kBlocks) {
     int blocks = lesser(kBlocks, all - first);
     char* out = decoded;
     for (int s = 0; s < range.strips; s++) {
-      const char* block = range.matrix->at(range.strip + s) + first * kMxfp4BlockBytes;
-      for (int i = 0; i < blocks; i++, block += kMxfp4BlockBytes, out += 2 * kChunkBytes<Weight>) {
-        prefetch_lines<5>(prefetcher.take(5 * kLine, block));
-        decode_block<Weight>(block, out);
+      const char *codes = range.matrix->at(range.strip + s), *scales = codes + all * kMxfp4BlockBytes;
+      for (int i = first; i < first + blocks; i++, out += kDecodedBytes) {
+        prefetcher.advance(kDecodedBytes);
+        decode_block<Weight>(codes + i * kMxfp4BlockBytes, scales + i * kStrip, out);
       }
     }
     Matrix piece{decoded, range.matrix->dtype, range.strips * kStrip, blocks * kCodeBlock};
-    Prefetcher none;
-    product(x.from(0, 2 * first), rows, {&piece, 0, range.strips}, sums, none, [](int) {});
+    product(x.from(0, 2 * first), rows, {&piece, 0, range.strips}, sums, prefetcher, [](int) {});
     sums.accumulate = true;
   }
 }
