@@ -215,6 +215,8 @@ def project(
             x, shrunk, *routed, most_rank, x.shape[1], groups.tile_rows, int8_adapters, num_stages=4
         )
 
+    inputs: tuple[Tensor, Tensor | None, Tensor | None]
+    stored: tuple[Tensor, Tensor | None]
     if isinstance(weight, Tensor):
         inputs, stored, stacked, half = (x, None, None), (weight, None), len(weight), 0
     else:
