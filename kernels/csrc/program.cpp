@@ -358,7 +358,7 @@ void Program::copy(int x, int first, float factor, int out) {
 }
 
 void Program::multiply(int x, int gate, Activation activation) {
-  if (buffers_.at(gate).rows.width > 1) expect_width(x, buffers_[gate].rows.width);
+  require(buffers_.at(x).rows.width % buffers_.at(gate).rows.width == 0, "a gate's width doesn't fit its op");
   require(buffers_.at(x).outputs_only == buffers_[gate].outputs_only, "the row counts differ");
   ops_.push_back([=, this](const Batch&) {
     machine_->kernels.multiply(machine_->pool, buffers_[x].rows, buffers_[gate].rows, activation);

@@ -290,7 +290,7 @@ class Ops(Protocol[Rows, Matrix, Cache]):
         """`x * factor`. `x` may be overwritten."""
 
     def multiply(self, x: Rows, gate: Rows, activation: Activation) -> Rows:
-        """`x * activation(gate)`. The gate has the width of `x`, or one column. `x` may be overwritten."""
+        """`x * activation(gate)`. A narrower gate has a column for each group. `x` may be overwritten."""
 
     def columns(self, x: Rows, first: int = 0, count: int | None = None) -> Rows:
         """A copy of some columns of `x`, or of all."""

@@ -99,7 +99,10 @@ class ReferenceOps:
         return [rows * factor for rows in x]
 
     def multiply(self, x: Rows, gate: Rows, activation: Activation) -> Rows:
-        return [rows * activate(gates, activation) for rows, gates in zip(x, gate, strict=True)]
+        return [
+            rows * activate(gates, activation).repeat_interleave(rows.shape[1] // gates.shape[1], dim=1)
+            for rows, gates in zip(x, gate, strict=True)
+        ]
 
     def columns(self, x: Rows, first: int = 0, count: int | None = None) -> Rows:
         return [rows[:, first:][:, :count].clone() for rows in x]

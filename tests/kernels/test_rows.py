@@ -84,7 +84,9 @@ def test_a_layer_norm_and_each_activation(native, reference, activation):
     assert_within(run(reference), activate(normed, activation), tolerance)
 
 
-@pytest.mark.parametrize(("kind", "gates"), [("none", 21), ("silu", 21), ("sigmoid", 21), ("sigmoid", 1)])
+@pytest.mark.parametrize(
+    ("kind", "gates"), [("none", 21), ("silu", 21), ("sigmoid", 21), ("sigmoid", 1), ("sigmoid", 7)]
+)
 def test_the_element_wise_ops(native, reference, kind, gates):
     x, y, activation = torch.randn(5, 21), 3 * torch.randn(5, 40), Activation(kind)
 
@@ -92,7 +94,9 @@ def test_the_element_wise_ops(native, reference, kind, gates):
         x = ops.multiply(ops.scale(x, 0.3), ops.columns(y, 3, gates), activation)
         return ops.add(x, ops.columns(y, 19, 21))
 
-    expected = 0.3 * x * activate(y[:, 3 : 3 + gates], activation) + y[:, 19:]
+    expected = (
+        0.3 * x * activate(y[:, 3 : 3 + gates], activation).repeat_interleave(21 // gates, 1) + y[:, 19:]
+    )
     for rig in (native, reference):
         assert_within(rig.compile(forward, x, y)([chunk(range(5))]), expected, 256 * FLOAT32_ROUNDING)
 

@@ -64,6 +64,13 @@ GEMMA_4_E2B = wrapped(
 LFM2 = tiny(
     "lfm2", layer_types=["conv", "full_attention"], conv_bias=True, block_ff_dim=50, block_multiple_of=16
 )
+LFM3 = tiny(
+    "lfm3",
+    num_hidden_layers=3,
+    layer_types=["sliding_attention", "full_attention", "conv"],
+    head_dim=8,
+    sliding_window=9,
+)
 QWEN_3_5 = tiny(
     "qwen3_5_text",
     layer_types=["linear_attention", "full_attention"],

@@ -29,10 +29,19 @@ void linear(ThreadPool& pool, Span<LinearArgs> layers) {
   run_linears<Bf16>(pool, layers);
 }
 
+// The vector at `first` in a row that has each of the values `group` times.
+Floats spread(const float* values, int first, int group, int width) {
+  Floats result = splat(values[first / group]);
+  for (int next = first / group + 1; next * group < lesser(first + kLanes, width); next++)
+    result = lane_numbers() < next * group - first ? result : splat(values[next]);
+  return result;
+}
+
 void multiply(ThreadPool& pool, const Rows& x, const Rows& gate, Activation activation) {
+  int group = x.width / gate.width;
   pool.for_each(x.count, [&](int row, int) {
     for (int i = 0; i < x.width; i += kLanes) {
-      Floats gates = gate.width == 1 ? splat(gate[row][0]) : load_masked(gate[row], i, x.width);
+      Floats gates = group == 1 ? load_masked(gate[row], i, x.width) : spread(gate[row], i, group, x.width);
       store(x[row] + i, load_masked(x[row], i, x.width) * activate(gates, activation));
     }
   });

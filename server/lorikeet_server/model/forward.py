@@ -91,7 +91,7 @@ def _attention(
     mixed = ops.attend(
         q, rows.get("k"), rows.get("v"), angles[spec.rotary] if spec.rotary else None, attention
     )
-    return ops.multiply(mixed, rows["q_gate"], Activation("sigmoid")) if spec.gated else mixed
+    return ops.multiply(mixed, rows[spec.gate], Activation("sigmoid")) if spec.gate else mixed
 
 
 def _short_convolution(weights: LayerWeights, state: LayerState, x: Rows, ops: Ops[Rows, Any, Any]) -> Rows:

@@ -80,7 +80,8 @@ class AttentionSpec:
     softcap: float | None
     rotary: RotarySpec | None
     qk_norm: bool
-    gated: bool = False  # its output is multiplied by the sigmoid of one more part of "qkv"
+    # One more part of "qkv", whose sigmoid multiplies the output. It has q's width, or one for each head.
+    gate: Literal["q_gate", "head_gate"] | None = None
     # The norms of q and k span all heads, and not each one. Every rank then computes all of q and k, which
     # saves two collectives in each layer.
     norms_span_heads: bool = False
@@ -92,13 +93,14 @@ class AttentionSpec:
     def parts(self) -> tuple[str, ...]:
         """The linear layers in its projection "qkv"."""
         kv = () if self.kv_source is not None else ("k",) if self.k_as_v else ("k", "v")
-        return ("q", *kv, *["q_gate"] * self.gated)
+        return ("q", *kv, *([self.gate] if self.gate else ()))
 
     def projections(self, hidden: int) -> dict[str, ProjectionSpec]:
         def linear(name: str) -> LinearSpec:
             heads = self.kv_heads if name in ("k", "v") else self.heads
             is_whole = self.norms_span_heads and name in ("q", "k")
-            return LinearSpec(name, heads * self.head_size, hidden, "none" if is_whole else "column", heads)
+            width = heads if name == "head_gate" else heads * self.head_size
+            return LinearSpec(name, width, hidden, "none" if is_whole else "column", heads)
 
         return {
             "qkv": tuple(map(linear, self.parts)),

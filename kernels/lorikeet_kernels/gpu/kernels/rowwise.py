@@ -104,17 +104,17 @@ def _activate(
     factors: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
+    group: tl.tensor,  # columns that share a gate; Triton makes a constant of the usual 1
     gate_stride: tl.tensor,
     factor_stride: tl.tensor,
     limit: tl.tensor,
     alpha: tl.tensor,
     KIND: tl.constexpr,
-    ONE_GATE: tl.constexpr,  # for a whole row
     BLOCK: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < width
-    x = tl.load(gates + row * gate_stride + column * (0 if ONE_GATE else 1), inside, 0.0).to(tl.float32)
+    x = tl.load(gates + row * gate_stride + column // group, inside, 0.0).to(tl.float32)
     if KIND == "cap":
         x = capped(x, limit)
     elif KIND == "gelu":
@@ -135,15 +135,15 @@ def _activate(
 
 
 def activate(gates: Tensor, activation: Activation | ClampedSwiglu, factors: Tensor | None = None) -> Tensor:
-    """`activation(gates) * factors`, in contiguous rows. With factors, one gate may serve a whole row."""
+    """`activation(gates) * factors`, in contiguous rows. With factors, a gate may serve several columns."""
     like = gates if factors is None else factors
     out, width = like.new_empty(like.shape), like.shape[1]
     kind, alpha = (
         (activation.kind, 1) if isinstance(activation, Activation) else ("clamped", activation.alpha)
     )
     _activate[(len(out), triton.cdiv(width, _ELEMENTS))](
-        *(gates, factors, out, width, gates.stride(0), like.stride(0), float(activation.limit)),
-        *(float(alpha), kind, gates.shape[1] < width, _ELEMENTS),
+        *(gates, factors, out, width, width // gates.shape[1], gates.stride(0), like.stride(0)),
+        *(float(activation.limit), float(alpha), kind, _ELEMENTS),
     )
     return out
 

@@ -6,7 +6,7 @@ from lorikeet_server.model.families import (
     gemma4,
     gpt2,
     gpt_oss,
-    lfm2,
+    lfm,
     llama,
     near_llama,
     phi,
@@ -23,6 +23,6 @@ FAMILIES: dict[str, Family] = {
     **gpt2.FAMILIES,
     **experts.FAMILIES,
     **gpt_oss.FAMILIES,
-    **lfm2.FAMILIES,
+    **lfm.FAMILIES,
     **qwen3_5.FAMILIES,
 }

@@ -52,7 +52,7 @@ class Qwen35Config(ModelConfig):
 def hybrid_layer(config: Qwen35Config, index: int, usual: LayerSpec) -> LayerSpec:
     if config.layer_type(index) != _LINEAR:
         assert isinstance(usual.mixer, AttentionSpec)
-        return replace(usual, mixer=replace(usual.mixer, gated=True))
+        return replace(usual, mixer=replace(usual.mixer, gate="q_gate"))
     heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
     if value_heads % heads:
         raise RefusalError(
