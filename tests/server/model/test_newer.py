@@ -15,6 +15,8 @@ from tests.support.newer_models import (
     GEMMA_4,
     GEMMA_4_E2B,
     LAYER_TYPES,
+    LFM2,
+    LFM3,
     QWEN_3_5,
     TOWERS,
     shrink,
@@ -57,8 +59,11 @@ NEW_MATHEMATICS = {
     "gemma4 with shared keys and per-layer inputs": GEMMA_4_E2B,
     "gemma4 with experts": tiny("gemma4_text", **GEMMA_4, **_K_AS_V, hidden_size_per_layer_input=0)
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
+    "lfm3": LFM3,
+    "qwen3_5": wrapped("qwen3_5", QWEN_3_5),
 }
 MODELS = NEW_MATHEMATICS | {
+    "lfm2_vl": wrapped("lfm2_vl", LFM2, projector_hidden_size=16),
     "smollm3": tiny("smollm3", no_rope_layers=[0, 1], use_sliding_window=True, sliding_window=9),
     "gemma3": wrapped("gemma3", tiny("gemma3_text", head_dim=8, sliding_window=9, sliding_window_pattern=2)),
     "gemma4_unified": wrapped(
