@@ -42,6 +42,11 @@ def test_sound_quantised_kernels_pass(tmp_path, kernels, quantize):
     assert 0 < report(write_model(tmp_path, "llama", **WIDE), kernels, quantize=quantize).largest_error < 0.04
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_sound_quantised_experts_pass(tmp_path, quantize):
+    assert 0 < report(write_model(tmp_path, "mixtral", **WIDE), "cpu", quantize=quantize).largest_error < 0.04
+
+
 @pytest.mark.parametrize("kernels", FAST[1:])
 @pytest.mark.parametrize(("dtype", "batch_size"), [("bfloat16", 4), ("float16", 2)])
 def test_sound_graphs_pass_in_16_bits_and_all_are_replayed(llama, kernels, dtype, batch_size):

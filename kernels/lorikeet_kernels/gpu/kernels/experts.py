@@ -191,7 +191,7 @@ def _multiply_experts(
 
 
 def tile_rows(choices: int, experts: int, dtype: torch.dtype) -> int:
-    """Tall tiles once the mean expert overflows a short one. In float32 they would spill."""
+    """Tall tiles once the mean expert overflows a short one. float32 uses no tensor cores."""
     return _MANY_ROWS if choices > _FEW_ROWS * experts and dtype != torch.float32 else _FEW_ROWS
 
 
