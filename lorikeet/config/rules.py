@@ -83,6 +83,8 @@ def _refuse_contradictions(settings: Settings, origins: Origins) -> None:
         raise LaunchError(
             f"{said('adapter_memory')} contradicts {said('adapter_memory_fraction')}; leave one out"
         )
+    if settings.draft == "self" and not settings.speculate:
+        raise LaunchError(f"{said('draft')} needs the number of tokens to draft; add --speculate 8")
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise LaunchError(f"{origins['ssl_keyfile']} needs its certificate; add --ssl-certfile")
     has_admin = settings.admin_key or settings.api_key or settings.tenant_keys

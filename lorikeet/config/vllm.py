@@ -75,7 +75,7 @@ FOREIGN = (
         "that is what Lorikeet always does",
         only="1",
     ),
-    Foreign("--speculative-config", MISSING, "--speculate N guesses tokens from a request's own text"),
+    Foreign("--speculative-config", MISSING, "use --speculate N, and perhaps --draft self"),
     Foreign("--allowed-origins", MISSING, "no site is allowed until --cors-allow-origin names it"),
     Foreign("--load-format", REFUSED, "safetensors are read, or else pytorch_model.bin; leave it out"),
     Foreign(

@@ -44,6 +44,7 @@ class Settings(google.protobuf.message.Message):
     ADAPTER_MEMORY_FRACTION_FIELD_NUMBER: builtins.int
     WINDOW_BLOCK_COUNT_FIELD_NUMBER: builtins.int
     SLOT_COUNT_FIELD_NUMBER: builtins.int
+    SELF_DRAFTS_FIELD_NUMBER: builtins.int
     QUANTIZE_FIELD_NUMBER: builtins.int
     SELF_TEST_FIELD_NUMBER: builtins.int
     INT8_CACHE_FIELD_NUMBER: builtins.int
@@ -79,6 +80,8 @@ class Settings(google.protobuf.message.Message):
     window_block_count: builtins.int
     """As in InfoResponse. Each is sized from the KV cache and the free memory if it is 0."""
     slot_count: builtins.int
+    self_drafts: builtins.bool
+    """also load a 4-bit copy of the model, for draft steps"""
     quantize: builtins.str
     """"int8", "int4", the format that the checkpoint must have, or empty"""
     self_test: builtins.bool
@@ -111,13 +114,14 @@ class Settings(google.protobuf.message.Message):
         adapter_memory_fraction: builtins.float | None = ...,
         window_block_count: builtins.int = ...,
         slot_count: builtins.int = ...,
+        self_drafts: builtins.bool = ...,
         quantize: builtins.str = ...,
         self_test: builtins.bool = ...,
         int8_cache: builtins.bool = ...,
         int8_adapters: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "cache_tokens", b"cache_tokens", "prefill_tokens", b"prefill_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "int8_adapters", b"int8_adapters", "int8_cache", b"int8_cache", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "self_test", b"self_test", "shards", b"shards", "slot_count", b"slot_count", "socket_path", b"socket_path", "total_tokens", b"total_tokens", "window_block_count", b"window_block_count"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "int8_adapters", b"int8_adapters", "int8_cache", b"int8_cache", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "self_drafts", b"self_drafts", "self_test", b"self_test", "shards", b"shards", "slot_count", b"slot_count", "socket_path", b"socket_path", "total_tokens", b"total_tokens", "window_block_count", b"window_block_count"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_host_memory", b"_adapter_host_memory"]) -> typing.Literal["adapter_host_memory"] | None: ...
     @typing.overload
@@ -295,6 +299,7 @@ class InfoResponse(google.protobuf.message.Message):
     WINDOW_BLOCK_COUNT_FIELD_NUMBER: builtins.int
     SLOT_COUNT_FIELD_NUMBER: builtins.int
     SLOT_BYTES_FIELD_NUMBER: builtins.int
+    SELF_DRAFTS_FIELD_NUMBER: builtins.int
     SELF_TEST_FIELD_NUMBER: builtins.int
     model_type: builtins.str
     dtype: builtins.str
@@ -328,6 +333,7 @@ class InfoResponse(google.protobuf.message.Message):
     slot_count: builtins.int
     """The pool of recurrent state, if the model has any. A slot holds one sequence's state in all layers."""
     slot_bytes: builtins.int
+    self_drafts: builtins.bool
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -361,10 +367,11 @@ class InfoResponse(google.protobuf.message.Message):
         window_block_count: builtins.int = ...,
         slot_count: builtins.int = ...,
         slot_bytes: builtins.int = ...,
+        self_drafts: builtins.bool = ...,
         self_test: global___SelfTestReport | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["self_test", b"self_test"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter_dtype", b"adapter_dtype", "adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "draft_rows", b"draft_rows", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "kv_cache_dtype", b"kv_cache_dtype", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "self_test", b"self_test", "slot_bytes", b"slot_bytes", "slot_count", b"slot_count", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size", "window", b"window", "window_block_count", b"window_block_count"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_dtype", b"adapter_dtype", "adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "draft_rows", b"draft_rows", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "kv_cache_dtype", b"kv_cache_dtype", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "self_drafts", b"self_drafts", "self_test", b"self_test", "slot_bytes", b"slot_bytes", "slot_count", b"slot_count", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size", "window", b"window", "window_block_count", b"window_block_count"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 
@@ -806,6 +813,7 @@ class Work(google.protobuf.message.Message):
     SLOT_FIELD_NUMBER: builtins.int
     STATE_WRITES_FIELD_NUMBER: builtins.int
     ALONE_FIELD_NUMBER: builtins.int
+    GUESS_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     position: builtins.int
     count: builtins.int
@@ -814,6 +822,10 @@ class Work(google.protobuf.message.Message):
     """The recurrent state to start from, unless the position is 0. Only this Work may write it in this step."""
     alone: builtins.bool
     """run it in a forward pass of its own, because it was in a step that failed"""
+    guess: builtins.int
+    """If set, it is in all Works of the step: the 4-bit copy drafts up to this many tokens after the sequence's
+    last, with an Outcome for each. The sequence stays as it is, and the one state write is to a spare slot.
+    """
     @property
     def new_blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -846,8 +858,9 @@ class Work(google.protobuf.message.Message):
         slot: builtins.int = ...,
         state_writes: collections.abc.Iterable[global___StateWrite] | None = ...,
         alone: builtins.bool = ...,
+        guess: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["alone", b"alone", "count", b"count", "drafts", b"drafts", "masks", b"masks", "new_blocks", b"new_blocks", "new_window_blocks", b"new_window_blocks", "position", b"position", "sample", b"sample", "sequence", b"sequence", "slot", b"slot", "state_writes", b"state_writes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alone", b"alone", "count", b"count", "drafts", b"drafts", "guess", b"guess", "masks", b"masks", "new_blocks", b"new_blocks", "new_window_blocks", b"new_window_blocks", "position", b"position", "sample", b"sample", "sequence", b"sequence", "slot", b"slot", "state_writes", b"state_writes"]) -> None: ...
 
 global___Work = Work
 

@@ -169,7 +169,7 @@ class FakeShard:
         for work in step.work:
             assert not (work.position and writers) or writers.get(work.slot, work.sequence) == work.sequence
         self._fail_together(
-            [work for work in step.work if work.sequence in self.sequences and not work.alone]
+            [work for work in step.work if work.sequence in self.sequences and not (work.alone or work.guess)]
         )
         return [(work.sequence, result) for work in step.work for result in self._compute(work)]
 
@@ -196,6 +196,8 @@ class FakeShard:
             return [GenerationError("failed")]
         sequence.blocks += work.new_blocks
         sequence.window_blocks += work.new_window_blocks
+        if work.guess:
+            return self._guess(work, sequence)
         end = work.position + work.count
         assert work.count > 0 and work.sample == (end == len(sequence.tokens)) and end <= len(sequence.tokens)
         tokens = sequence.tokens + list(work.drafts)
@@ -224,6 +226,21 @@ class FakeShard:
             if sequence.tokens[-1] != draft:
                 break
         return results
+
+    def _guess(self, work, sequence):
+        """Draft with a copy that is sometimes wrong, and that leaves nonsense wherever it writes."""
+        assert work.position == len(sequence.tokens) - 1 and not work.sample
+        tokens, size = list(sequence.tokens), self.limits.block_size
+        for _ in range(work.guess):
+            seen = self._forward(replace(work, state_writes=()), sequence, tokens)[-1:]
+            mask = work.masks[0] if work.masks and len(tokens) == len(sequence.tokens) else None
+            token = next_token(tokens, seen, sequence.job.sampling.seed, mask)
+            tokens.append(token if seen[0] % 8 else 0)
+        for at in range(work.position, len(tokens) - 1):
+            self.slots[sequence.blocks[at // size] * size + at % size] = -3
+        for _, slot in work.state_writes:
+            self.states[slot] = -3
+        return [SampledToken(token, 0) for token in tokens[len(sequence.tokens) :]]
 
     def _forward(self, work, sequence, tokens):
         """Compute the work's entries from those that are stored, and return all the sequence's."""
@@ -364,7 +381,9 @@ class Simulation:
             assert ending in ("cancelled", "eos_token" if expected[-1] in job.stop_token_ids else "length")
         assert not self.shard.sequences
         assert not any(group.pool.used for group in self.scheduler._batcher.cache.groups)
-        assert not (self.scheduler._sequences or self.scheduler._constrained or self.scheduler._drafting)
+        assert not (
+            self.scheduler._sequences or self.scheduler._constrained or self.scheduler._speculation.drafting
+        )
         assert not (self.scheduler._batcher._queue._groups or self.scheduler._quarantine._records)
         # Only if no adapter is still held can one that takes the whole pool be loaded at once.
         for ref in list(self.scheduler.pins.elements()):

@@ -92,8 +92,14 @@ class HardwareConfig:
     speculate: int = flag(
         0,
         values.DRAFTS,
-        "Speculative decoding: how many tokens to draft in each step, by n-gram lookup in the request's text",
+        "Speculative decoding: how many tokens to draft in each step, at most",
         also="--speculative-tokens",
+    )
+    draft: str = flag(
+        "lookup",
+        values.one_of("lookup", "self"),
+        "Where --speculate gets its drafts. lookup matches n-grams in the request's text. "
+        "self also runs a 4-bit copy of the model under the request's adapter, which helps on any text",
     )
     shard_timeout: int = flag(
         120, values.COUNT, "Restart a shard that takes more seconds than this for a step or an adapter load"

@@ -31,6 +31,7 @@ def limits_of(info: messages.InfoResponse, batch_size: int) -> SchedulerLimits:
         rotary=RotaryRule(info.rotary_switch, info.recomputes_at_switch),
         head_cost=info.head_cost,
         draft_rows=info.draft_rows,
+        self_drafts=info.self_drafts,
         window=info.window,
         # If the window's pool is as long as the main one, a single block table serves both.
         window_block_count=info.window_block_count if info.window_block_count < info.block_count else 0,
@@ -58,6 +59,8 @@ def step_message(step: SchedulerOutput) -> messages.StepRequest:
             drafts=work.drafts or None,
             masks=work.masks or None,
         )
+        if work.guess:
+            message.guess = work.guess
         if work.new_window_blocks:
             message.new_window_blocks.extend(work.new_window_blocks)
         if work.state_writes:

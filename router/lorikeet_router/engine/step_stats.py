@@ -22,7 +22,7 @@ class StepStats:
         self.last_seconds, self._answered_at = now - max(sent_at, self._answered_at), now
         if step.preemptions:
             observer.preempted(step.preemptions)
-        if not step.work:
+        if not step.work or step.work[0].guess:  # drafts count in the step that verifies them
             return
         prefill = sum([work.count for work in step.work if work.count > 1 or not work.sample])
         decodes = sum([work.count == 1 and work.sample for work in step.work])

@@ -54,6 +54,10 @@ class Batcher:
     def open_places(self) -> int:
         return self._limits.batch_size - len(self._running)
 
+    @property
+    def running_count(self) -> int:
+        return len(self._running)
+
     def add(self, sequence: Sequence) -> None:
         self._queue.join(sequence)
 
@@ -92,6 +96,12 @@ class Batcher:
         if has_added and sequence.published_blocks >= self.cache.prompt_blocks(sequence):
             self._end_prefill(sequence)
 
+    def fit_drafts(self, sequence: Sequence, count: int) -> int:
+        """Allocate for up to `count` drafts, but no block that a running sequence is about to need."""
+        while sequence.room < sequence.length + count and self.cache.grow(sequence, len(self._running)):
+            pass
+        return min(count, sequence.room - sequence.length)
+
     def _rotary_length(self, sequence: Sequence) -> int:
         return self._limits.rotary.rotary_length(len(sequence.job.prompt), sequence.length)
 
@@ -107,7 +117,7 @@ class Batcher:
             if sequence.length > sequence.room and not self._grow(sequence):
                 continue
             if sequence.drafts:
-                self._fit_drafts(sequence)
+                del sequence.drafts[self.fit_drafts(sequence, len(sequence.drafts)) :]
             self._counts[sequence] = 1
 
     def _unblock_prefills(self) -> None:
@@ -123,12 +133,6 @@ class Batcher:
                 return False
             self.preempt(self._running[-1])
         return bool(sequence.blocks)
-
-    def _fit_drafts(self, sequence: Sequence) -> None:
-        """Allocate blocks for draft tokens, but none that a running sequence is about to need."""
-        while sequence.room < sequence.length + len(sequence.drafts):
-            if not self.cache.grow(sequence, spare=len(self._running)):
-                del sequence.drafts[sequence.room - sequence.length :]
 
     def _admissible(self, waiting: Iterable[Sequence]) -> Iterator[Sequence]:
         # A preempted sequence waits for its tokens in flight, since it has to compute them again.

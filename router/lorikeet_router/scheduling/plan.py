@@ -22,6 +22,7 @@ class SchedulerLimits:
     head_cost: float = 0.0  # what a prompt token's logprob adds to its cost
     speculate: int = 0  # the most drafts of one sequence in a step
     draft_rows: int = 0  # drafts only fill a step up to this many rows, which cost little more than one
+    self_drafts: bool = False  # whether the shard has a 4-bit copy of the model to draft with
     window: int = 0  # of the layers that have a pool of blocks of their own; see cache/groups.py
     window_block_count: int = 0  # 0 if there is no such pool
     slot_count: int = 0  # of recurrent state; 0 if the model has none
@@ -57,6 +58,7 @@ class Work:
     slot: int = 0
     state_writes: Sequence[tuple[int, int]] = ()  # (count, slot)
     alone: bool = False
+    guess: int = 0  # in a draft step: the most tokens to draft
 
 
 @dataclass(slots=True)

@@ -15,7 +15,6 @@ from lorikeet_router.engine.interface import AdapterRef, Job, Occupancy, PauseMo
 from lorikeet_router.errors import AdapterError, GenerationError, RequestError
 from lorikeet_router.scheduling.adapter_pool import AdapterPool
 from lorikeet_router.scheduling.batcher import Batcher
-from lorikeet_router.scheduling.drafts import NgramProposer
 from lorikeet_router.scheduling.plan import (
     AdapterLoad,
     AdapterUnload,
@@ -31,6 +30,7 @@ from lorikeet_router.scheduling.plan import (
 )
 from lorikeet_router.scheduling.quarantine import STRIKES_TO_FAIL, Quarantine
 from lorikeet_router.scheduling.sequence import Sequence
+from lorikeet_router.scheduling.speculation import Speculation
 from lorikeet_router.scheduling.time_slices import PATIENCE
 
 # With a second step queued, the shard doesn't wait while the router deals with the first one's tokens.
@@ -63,7 +63,7 @@ class Scheduler:
         self._in_flight: deque[_StepInFlight] = deque()
         self._quarantine = Quarantine()
         self._constrained: set[Sequence] = set()
-        self._drafting: set[Sequence] = set()
+        self._speculation = Speculation(limits)
         self._mask_requests: dict[int, MaskRequest] = {}
         self._now = 0.0  # as of the last call that told the time
 
@@ -224,11 +224,33 @@ class Scheduler:
     def plan_step(self) -> SchedulerOutput | None:
         """The next step to send, if there is one to send now."""
         # Speculation allows only one step in flight: the next depends on how many drafts are accepted.
-        if len(self._in_flight) >= (1 if self._drafting else STEPS_IN_FLIGHT) or self._waits_for_mask():
+        is_drafting = bool(self._speculation.drafting)
+        if len(self._in_flight) >= (1 if is_drafting else STEPS_IN_FLIGHT) or self._waits_for_mask():
             return None
+        step = (is_drafting and self._plan_draft_step()) or self._plan_batch()
+        if step:
+            self._speculation.step_planned(step.work, self._now)
+        return step
+
+    def _plan_draft_step(self) -> SchedulerOutput | None:
+        """A step in which the 4-bit copy guesses. It leaves the sequences where they are."""
+        works, state = dict[Sequence, Work](), self._batcher.cache.state
+        for sequence, wanted in self._speculation.take_wanted(self._batcher.running_count).items():
+            has_slot = not state or len(works) < state.pool.free
+            if has_slot and (count := self._batcher.fit_drafts(sequence, wanted)) > 0:
+                work = works[sequence] = _work_for(sequence, 1, sample=False)
+                work.guess, work.masks = count, sequence.masks[:1]
+        if not works:
+            return None
+        if state:
+            state.plan_guesses(works)
+        self._in_flight.append(_StepInFlight(list(works.items()), []))
+        return SchedulerOutput([], [], list(works.values()))
+
+    def _plan_batch(self) -> SchedulerOutput | None:
         counts, preempted = self._batcher.next_batch(self._now)
         step, flight = SchedulerOutput([], [], [], len(preempted)), _StepInFlight([], self._leaving)
-        self._drafting.difference_update(preempted)
+        self._speculation.forget(preempted)
         for sequence in (*self._leaving, *preempted):
             if sequence.on_shard:
                 sequence.on_shard = False
@@ -286,7 +308,7 @@ class Scheduler:
             self._forget(self._sequences[number])
         self._batcher = Batcher(self._limits)
         self._adapters = AdapterPool(self._limits.adapter_memory, self.pins)
-        self._leaving, self._in_flight, self._drafting = [], deque(), set()
+        self._leaving, self._in_flight, self._speculation = [], deque(), Speculation(self._limits)
         for sequence in self._sequences.values():
             sequence.reset_after_shard_loss()
         self._parked = {each: None for each in self._sequences.values() if each.is_frozen}
@@ -294,21 +316,15 @@ class Scheduler:
         return failures
 
     def _make_work(self, sequence: Sequence, count: int) -> Work:
-        new_blocks, sample = sequence.blocks[sequence.sent_blocks :], count == sequence.uncomputed_tokens
-        work = Work(sequence.id, sequence.sent_tokens, count, new_blocks, sample)
+        work = _work_for(sequence, count, sample := count == sequence.uncomputed_tokens)
         if sample:
             work.drafts = sequence.drafts
-        if sequence.window_blocks:
-            work.new_window_blocks = sequence.window_blocks[sequence.sent_window_blocks :]
-            sequence.sent_window_blocks = len(sequence.window_blocks)
         if state := self._batcher.cache.state:
             state.plan(sequence, work, self._batcher.open_places)
         if sample and sequence.masks:
             work.masks, sequence.masks = sequence.masks[: 1 + len(work.drafts)], []
         sequence.sent_tokens += count
-        sequence.sent_blocks = len(sequence.blocks)
         sequence.tokens_in_flight += sample
-        sequence.steps_in_flight += 1
         return work
 
     def _evict(self, sequence: Sequence) -> None:
@@ -316,7 +332,7 @@ class Scheduler:
         if not sequence.losing_adapter:
             sequence.losing_adapter = True
             self._batcher.suspend(sequence)
-            self._drafting.discard(sequence)
+            self._speculation.forget([sequence])
             self._leaving.append(sequence)
 
     def _freeze(self, sequence: Sequence) -> None:
@@ -355,6 +371,10 @@ class Scheduler:
 
     def _process_outputs(self, sequence: Sequence, work: Work, results: list[Output]) -> list[Output]:
         """Apply one step's outputs to a sequence, and return them up to the one that ends it."""
+        if work.guess and (guesses := [each.id for each in results if isinstance(each, SampledToken)]):
+            self._take_guesses(sequence, guesses)
+        if work.guess:  # any fault shows in the next step too
+            return []
         known, ended = len(sequence.tokens), False
         for index, result in enumerate(results):
             if isinstance(result, SampledToken):
@@ -383,7 +403,7 @@ class Scheduler:
             sequence.tokens_in_flight -= 1
             self._quarantine.advanced(sequence)
             if self._limits.speculate:
-                self._propose_drafts(sequence, accepted if work.drafts else None)
+                self._speculation.propose(sequence, work, accepted, len(self._sequences))
             if (constraint := sequence.job.constraint) is not None:
                 taken, drafts = tuple(sequence.tokens[known:]), tuple(sequence.drafts)
                 self._mask_requests[sequence.id] = MaskRequest(sequence.id, constraint, taken, drafts)
@@ -397,19 +417,13 @@ class Scheduler:
         if sequence.blocks:
             self._batcher.preempt(sequence)
 
-    def _propose_drafts(self, sequence: Sequence, accepted: int | None) -> None:
-        """Propose the sequence's next draft tokens.
-
-        If a token is still in flight, the drafts only hold the next step back, and are then proposed anew.
-        """
-        limits, left = self._limits, sequence.max_new_tokens - sequence.generated
-        most = min(limits.speculate, limits.draft_rows // len(self._sequences) - 1, left - 1)
-        most = limits.rotary.most_drafts(len(sequence.tokens), most)
-        proposer = sequence.proposer = sequence.proposer or NgramProposer()
-        if accepted is not None:
-            proposer.learn(accepted)
-        sequence.drafts = proposer.propose(sequence.tokens, most) if most > 0 and sequence.blocks else []
-        (self._drafting.add if sequence.drafts else self._drafting.discard)(sequence)
+    def _take_guesses(self, sequence: Sequence, guesses: list[int]) -> None:
+        if not sequence.blocks:
+            return
+        self._speculation.drafted(sequence, guesses)
+        if (constraint := sequence.job.constraint) is not None:  # each draft needs a mask too
+            sequence.masks = []
+            self._mask_requests[sequence.id] = MaskRequest(sequence.id, constraint, (), tuple(guesses))
 
     def _queue_ready(self) -> None:
         for sequence, entry in self._adapters.take_ready():
@@ -421,7 +435,7 @@ class Scheduler:
         """Drop an ended sequence, and return whether a pause or the quarantine held it back."""
         del self._sequences[sequence.id]
         self._constrained.discard(sequence)
-        self._drafting.discard(sequence)
+        self._speculation.forget([sequence])
         self._mask_requests.pop(sequence.id, None)
         return self._quarantine.forget(sequence) or self._parked.pop(sequence, True) is None
 
@@ -470,3 +484,14 @@ def _make_start(sequence: Sequence) -> Start:
         sequence.score_from,
         sequence.pooling,
     )
+
+
+def _work_for(sequence: Sequence, count: int, sample: bool) -> Work:
+    """A Work that starts at the sequence's next position, and brings the blocks that the shard lacks."""
+    work = Work(sequence.id, sequence.sent_tokens, count, sequence.blocks[sequence.sent_blocks :], sample)
+    sequence.sent_blocks = len(sequence.blocks)
+    if sequence.window_blocks:
+        work.new_window_blocks = sequence.window_blocks[sequence.sent_window_blocks :]
+        sequence.sent_window_blocks = len(sequence.window_blocks)
+    sequence.steps_in_flight += 1
+    return work

@@ -34,6 +34,7 @@ def shard_settings(config: RuntimeConfig, folder: Path) -> shard_pb2.Settings:
         adapter_memory_fraction=adapters.adapter_memory_fraction,
         adapter_host_memory=adapters.adapter_host_memory,
         added_tokens=adapters.max_added_tokens,
+        self_drafts=hardware.speculate > 0 and hardware.draft == "self",
         shards=hardware.num_shard,
         batch_size=limits.max_batch_size,
         prefill_tokens=limits.max_batch_prefill_tokens or None,

@@ -1,7 +1,7 @@
 """Chooses the precision of each of a model's weights, from its checkpoint and `--quantize`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -53,6 +53,15 @@ class Precision:
         last = len(self.partition.spec.layers) - 1
         is_sensitive = (parts[-1].layer, parts[-1].name) in ((0, "down"), (last, "up"), (last, "down"))
         return 8 if self.bits and is_sensitive and last >= _FEWEST_LAYERS - 1 else self.bits
+
+    def for_drafts(self) -> "Precision":
+        """The precision of the copy that `--draft self` drafts with."""
+        if self.bits == 4 or self.kept:
+            raise RefusalError(
+                "--draft self drafts with a 4-bit copy of the model, and this one has 4-bit weights already; "
+                "leave out --draft"
+            )
+        return replace(self, bits=4)
 
     def describe(self, dtype: str) -> str:
         """As in "int8", "int4 from gptq" or "bfloat16 from fp8". Empty if nothing is or was quantised."""

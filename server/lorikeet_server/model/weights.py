@@ -91,11 +91,13 @@ def load_weights(
     before_packing: Callable[[ProjectionSpec, Sequence[Weight]], object] = lambda *_: None,
     lazily: bool = False,
     threads: int = 1,
+    tables_from: Weights | None = None,
 ) -> Weights:
     """Read only this rank's slices. `advance` is told how many parameters each read brought.
 
     With `lazily`, a layer is loaded each time it is asked for, so the checkpoint must stay open.
     `threads` read, convert and quantise the next projections while this thread packs them in order.
+    The embeddings are never quantised, so a second copy of the model takes those of `tables_from`.
     """
     partition, spec = precision.partition, precision.partition.spec
     device = torch.empty(0, device=backend.device).device  # with its index, which other threads don't know
@@ -168,7 +170,7 @@ def load_weights(
     tied = not precision.head_bits and (head_table is table or torch.equal(table, head_table))
     own_head = None if tied else converted((spec.head,), [head_table], precision.head_bits)
     tables = converted((spec.embedding,), [table], None)
-    (embedding,) = pack((spec.embedding,), tables)
+    (embedding,) = (tables_from.embedding,) if tables_from else pack((spec.embedding,), tables)
     if own_head is None:
         before_packing((spec.head,), tables)
     head = (embedding,) if own_head is None else pack((spec.head,), own_head)
@@ -177,7 +179,9 @@ def load_weights(
     positions = backend.pack(checkpoint.read_positions()) if spec.family.learned_positions else None
 
     growth = next((each.query_growth for each in spec.rotaries), None)
-    input_table = backend.open_table(checkpoint.input_table(partition)) if spec.input_table_width else None
+    input_table = tables_from.input_table if tables_from else None
+    if spec.input_table_width and not tables_from:
+        input_table = backend.open_table(checkpoint.input_table(partition))
     advance(spec.vocab_size * spec.input_table_width // partition.world_size)
     layers = _LazyLayers(load_layer, len(spec.layers))
     return Weights(

@@ -36,6 +36,7 @@ class CompiledModel:
         step_tokens: int = 0,
         state_slots: int = 1,
         window_blocks: int = 0,
+        draft_weights: Weights | None = None,
     ) -> None:
         spec, caches = partition.spec, dict[int, LayerCache]()
         self.window_block_count = window_blocks or blocks
@@ -63,6 +64,12 @@ class CompiledModel:
         self._norm = backend.compile(
             lambda ops: ops.normalize(given(ops), weights.final_norm), step_tokens=None
         )
+        self.draft: CompiledForward | None = None  # `forward` for single tokens, with the 4-bit weights
+        if copy := draft_weights:
+            draft = backend.compile(
+                lambda ops: head(spec, copy, body(spec, copy, caches, states, ops), ops), all_reduce
+            )
+            self.draft = group.with_gathered_logits(draft) if group else draft
         if group:
             self.forward, self._head = map(group.with_gathered_logits, (self.forward, self._head))
             self.body = group.with_local_tokens(self.body)

@@ -5,9 +5,7 @@ placeholders for them. Only then does the host read them, so the device never wa
 sampler still sees whole histories. None of this depends on timing, so all shards run the same batches.
 """
 
-import itertools
 import logging
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -25,8 +23,9 @@ from lorikeet_kernels.interface import (
 from lorikeet_proto.shard_pb2 import Outcome, PromptToken, Start, StepRequest, StepResponse, Work
 from lorikeet_server.adapters.loader import LoadedAdapter
 from lorikeet_server.runner.compiled_model import LoadedModel, Residuals
+from lorikeet_server.runner.drafting import Draft, draft_tokens
 from lorikeet_server.runner.pooling import Pooler, pooler_for
-from lorikeet_server.runner.sampling import SCORED_AT_ONCE, Sampler, score
+from lorikeet_server.runner.sampling import SCORED_AT_ONCE, Sampler, score, within_vocabularies
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +90,9 @@ class ModelRunner:
         outcomes += [outcome for work in alone for outcome in self._run_alone(work)]
         rest: _Outcomes = list
         try:
-            if batch:
+            if batch and batch[0].guess:
+                rest = self._guess(batch).copy
+            elif batch:
                 rest = self._run(batch)
             else:
                 self._read_tokens()  # the last step's rows would keep released sequences' adapters in memory
@@ -101,6 +102,7 @@ class ModelRunner:
                 raise
             self._model.backend.wait()  # raises if a GPU has failed for good
             logger.exception("A step failed; its sequences now run one by one")
+            batch = [work for work in batch if not work.guess]  # the model can do without drafts
             for work in filter(_overwrites_its_start, batch):
                 if sequence := self._sequences.get(work.sequence):
                     sequence.state_lost = True
@@ -114,7 +116,7 @@ class ModelRunner:
         end, known = work.position + work.count, len(sequence.tokens)
         capacity = min(len(sequence.block_table) * self._block_size, self._context_length)
         if (
-            work.position < end <= min(known, capacity - len(work.drafts))
+            work.position < end <= min(known, capacity - len(work.drafts) - work.guess)
             and (not work.drafts or (work.sample and max(work.drafts) < sequence.vocab_size))
             and not work.position < sequence.adapter_from < end
             and (end == known or not work.sample)
@@ -133,7 +135,8 @@ class ModelRunner:
         if not sequence.window_table:  # the layers with a window use the other table
             return max(work.new_blocks, default=0) < self._window_block_count
         return (
-            work.position + work.count + len(work.drafts) <= len(sequence.window_table) * self._block_size
+            work.position + work.count + len(work.drafts) + work.guess
+            <= len(sequence.window_table) * self._block_size
             and max(work.new_window_blocks, default=0) < self._window_block_count
         )
 
@@ -214,6 +217,19 @@ class ModelRunner:
         self._unread = sampling, pending
         works, lost = [work for work, _ in sampling], [sequence.failed for _, sequence in sampling]
         return lambda: list(map(_outcome, works, pending.read(), lost))
+
+    def _guess(self, batch: list[Work]) -> list[Outcome]:
+        """Run a draft step."""
+        assert self._model.compiled.draft is not None
+        self._read_tokens()
+        drafts = {}
+        for work in sorted(batch, key=lambda work: self._sequences[work.sequence].adapter_number):
+            each, mask = self._sequences[work.sequence], work.masks[0] if work.masks else None
+            drafts[work.sequence] = Draft(
+                _chunk(work, each, 1), each.tokens, each.sampler, each.vocab_size, work.guess, mask
+            )
+        draft_tokens(self._model.compiled.draft, self._model.backend, list(drafts.values()))
+        return [Outcome(sequence=at, token=token) for at, each in drafts.items() for token in each.guesses]
 
     def _read_tokens(self) -> None:
         """Wait for the last step, and put its tokens in place of their placeholders."""
@@ -337,7 +353,7 @@ def _sampling_inputs(logits: Tensor, rows: list[_Row]) -> tuple[Tensor, list[Sam
             tokens = sequence.tokens + work.drafts[:drafts] if drafts else sequence.tokens
             metadata.append(sequence.sampler.metadata(tokens, work.masks[drafts] if work.masks else None))
             sizes.append(sequence.vocab_size)
-    return _within_vocabularies(logits, sizes), metadata
+    return within_vocabularies(logits, sizes), metadata
 
 
 def _outcome(work: Work, output: SamplerOutput, lost: bool) -> Outcome:
@@ -356,14 +372,3 @@ def _readout_in(work: Work, sequence: _Sequence) -> range:
     return range(
         max(work.position, sequence.readout.start), min(work.position + work.count, sequence.readout.stop)
     )
-
-
-def _within_vocabularies(logits: Tensor, sizes: list[int]) -> Tensor:
-    """Mask each row past its own vocabulary. The head is padded, and adapters add or drop tokens."""
-    logits, first = logits[:, : max(sizes, default=None)], 0
-    for size, rows in itertools.groupby(sizes):
-        end = first + len(list(rows))
-        if size < logits.shape[1]:
-            logits[first:end, size:] = -math.inf
-        first = end
-    return logits

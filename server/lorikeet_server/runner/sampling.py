@@ -5,6 +5,8 @@ and implement it in the reference, C++ and GPU samplers. tests/server/runner/tes
 these disagree.
 """
 
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -87,6 +89,17 @@ class Sampler:
             if token // 8 < size:
                 allowed[token // 8] &= 0xFF ^ 1 << token % 8
         return allowed.tobytes()
+
+
+def within_vocabularies(logits: Tensor, sizes: list[int]) -> Tensor:
+    """Mask each row past its own vocabulary. The head is padded, and adapters add or drop tokens."""
+    logits, first = logits[:, : max(sizes, default=None)], 0
+    for size, rows in itertools.groupby(sizes):
+        end = first + len(list(rows))
+        if size < logits.shape[1]:
+            logits[first:end, size:] = -math.inf
+        first = end
+    return logits
 
 
 def score(

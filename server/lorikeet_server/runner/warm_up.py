@@ -26,6 +26,8 @@ def warm_up(
         logits = model.forward([*decodes, Chunk(prompt, position, blocks, adapter, 1)])
         backend.sample(logits, [costliest] * batch_size)
     backend.sample(model.forward([Chunk([0], 0, blocks, adapter, 1)]), [SamplingMetadata()])
+    if model.draft:
+        model.draft([*decodes, Chunk([0], 0, blocks[:1], adapter, 1)])
 
     rows = model.body([*decodes, Chunk(prompt, 0, blocks, adapter, len(prompt))])
     for each in (adapter, None):

@@ -5,18 +5,19 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from lorikeet_proto.shard_pb2 import InfoResponse, MemoryPlan, SelfTestReport, Settings
 from lorikeet_server.checkpoint.precision import Precision, choose_precision
-from lorikeet_server.checkpoint.reader import open_checkpoint
+from lorikeet_server.checkpoint.reader import Checkpoint, open_checkpoint
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.distributed.tp_group import TpGroup
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.rotary import RopeOverride
-from lorikeet_server.model.weights import load_weights
+from lorikeet_server.model.weights import Weights, load_weights
 from lorikeet_server.runner.compiled_model import CompiledModel, LoadedModel
 from lorikeet_server.runner.self_test import ReferenceWeights, SelfTest
 from lorikeet_server.runner.warm_up import warm_up
@@ -47,16 +48,11 @@ def load_model(settings: Settings) -> LoadedModel:
         _require_fit(plan_with())
         # Ranks meet only now: one that had begun to load would leave the others less free memory to see.
         group = TpGroup(partition, backend.device, Path(settings.socket_path).parent) if ranks > 1 else None
-        if precision.needs_importance:
-            logger.info("Measuring the activations, to round to 4 bits")
-            precision = replace(
-                precision, importance=measure_importance(checkpoint, precision, hardware, group)
-            )
-        with progress("Loading the weights", checkpoint.parameters // ranks, partition.rank == 0) as advance:
-            keep = plain.keep if plain else lambda *_: None
-            weights = load_weights(
-                checkpoint, precision, backend, advance, keep, threads=shard_threads(settings)
-            )
+        load = partial(_load_weights, settings, hardware, checkpoint, group)
+        weights = load("the weights", precision, before_packing=plain.keep if plain else lambda *_: None)
+        draft_weights = None
+        if settings.self_drafts:
+            draft_weights = load("the 4-bit copy for drafts", precision.for_drafts(), tables_from=weights)
 
     def compile_with(pools: MemoryPlan) -> CompiledModel:
         step_tokens = _step_tokens(settings, hardware, partition)
@@ -69,6 +65,7 @@ def load_model(settings: Settings) -> LoadedModel:
             step_tokens,
             max(1, pools.slot_count),
             pools.window_block_count,
+            draft_weights,
         )
         if hardware.measure:
             warm_up(compiled, backend, partition, settings.batch_size, step_tokens)
@@ -96,6 +93,23 @@ def load_model(settings: Settings) -> LoadedModel:
     return LoadedModel(folder, partition, backend, compiled, info, hardware.host_tier_bytes)
 
 
+def _load_weights(
+    settings: Settings,
+    hardware: Hardware,
+    checkpoint: Checkpoint,
+    group: TpGroup | None,
+    what: str,
+    precision: Precision,
+    **options: Any,
+) -> Weights:
+    if precision.needs_importance:
+        logger.info("Measuring the activations, to round to 4 bits")
+        precision = replace(precision, importance=measure_importance(checkpoint, precision, hardware, group))
+    with progress(f"Loading {what}", checkpoint.parameters // settings.shards, settings.rank == 0) as advance:
+        threads = shard_threads(settings)
+        return load_weights(checkpoint, precision, hardware.backend, advance, threads=threads, **options)
+
+
 def model_info(
     settings: Settings, hardware: Hardware, precision: Precision, plan: MemoryPlan
 ) -> InfoResponse:
@@ -120,6 +134,7 @@ def model_info(
         window_block_count=plan.window_block_count,
         slot_count=plan.slot_count,
         slot_bytes=plan.slot_bytes,
+        self_drafts=settings.self_drafts,
         adapter_memory=plan.adapter_memory,
         step_tokens=_step_tokens(settings, hardware, partition),
         draft_rows=hardware.draft_rows,

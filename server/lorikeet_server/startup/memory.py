@@ -26,6 +26,10 @@ def plan_memory(
     weights = precision.weight_bytes(
         hardware.dtype.itemsize, reads_tables=isinstance(hardware.backend, HostBackend)
     )
+    if settings.self_drafts:  # the copy shares the embedding
+        itemsize, partition = hardware.dtype.itemsize, precision.partition
+        shared = partition.spec.embedding.size * itemsize // partition.world_size
+        weights += precision.for_drafts().weight_bytes(itemsize) - shared
     plan = MemoryPlan(
         free_bytes=free,
         weight_bytes=weights,

@@ -2,6 +2,8 @@ import pytest
 
 from lorikeet_router.engine.interface import Job
 from lorikeet_router.scheduling.drafts import NgramProposer
+from lorikeet_router.scheduling.plan import Work
+from lorikeet_router.scheduling.speculation import DraftDepth
 from tests.support.simulation import Simulation, limits
 
 
@@ -44,3 +46,37 @@ def test_drafts_never_make_a_step_larger_than_is_nearly_free():
         drafting = [step for step in steps_for(streams, 8) if any(work.drafts for work in step.work)]
         assert drafting
         assert all(sum(1 + len(work.drafts) for work in step.work) <= 16 for step in drafting)
+
+
+def depth_after(drafted, accepted, cost):
+    depth, work = DraftDepth(8), Work(0, 0, 1, [], True)
+    for cycle in range(60):
+        now = cycle * (1 + drafted * cost)
+        depth.step_planned([Work(0, 0, 1, [], False, guess=drafted)], now, 0)
+        depth.step_planned([work], now + drafted * cost, drafted)
+        depth.verified(drafted, accepted)
+    return depth
+
+
+def test_self_drafting_goes_deeper_the_surer_and_the_cheaper_it_is():
+    assert depth_after(4, 4, 0.3).choose() == 8
+    assert depth_after(4, 3, 0.1).choose() > depth_after(4, 3, 0.4).choose() > 0
+    assert depth_after(4, 4, 1).choose() == depth_after(4, 0, 0.1).choose() == 0
+
+
+def test_self_drafting_that_has_stopped_is_tried_again():
+    depth, chosen = depth_after(4, 0, 0.3), []
+    for _ in range(70):
+        chosen.append(depth.choose())
+        depth.step_planned([Work(0, 0, 1, [], True)], 1000, 0)
+    assert not any(chosen[:60]) and chosen[-1]
+
+
+def test_a_large_batch_gets_no_draft_steps():
+    for streams, drafts in ((2, True), (9, False)):
+        simulation = Simulation(limits(block_count=1000, speculate=4, draft_rows=16, self_drafts=True))
+        for number in range(streams):
+            simulation.submit(Job((number, 1, 2), 30))
+        simulation.run_until(lambda simulation=simulation: simulation.endings)
+        assert any(work.guess for step in simulation.steps for work in step.work) == drafts
+        simulation.finish()

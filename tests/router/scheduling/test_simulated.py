@@ -72,6 +72,7 @@ def simulate(seed, jobs=80, more_groups=False):
         draft_rows=rng.choice([16, 1000]),
     )
     sizes = with_more_groups(sizes, rng) if more_groups else sizes
+    sizes = replace(sizes, self_drafts=seed % 2 == 1)
     # Two names with one content, two contents under one name, and one that fills the pool.
     adapters = [None, adapter("a"), adapter("copy", "a"), adapter("a", "retrained"), adapter("big", size=100)]
     adapters += [adapter("bad", "broken"), *(adapter(f"n{i}", size=rng.randint(5, 60)) for i in range(5))]
@@ -140,5 +141,6 @@ def test_so_do_those_of_models_with_recurrent_state_or_a_window_s_blocks(first_s
         assert sum(count > 0 for run in some for count in run.cached.values()) > 30, "prefix hits"
     work = [each for run in runs for step in run.steps for each in step.work]
     assert sum(bool(each.drafts and each.state_writes) for each in work) > 50
+    assert sum(each.guess > 0 for each in work) > 50 and any(each.guess and each.masks for each in work)
     assert sum(each.alone for each in work) > 20
     assert any(str(ending) == "failed" for run in runs for ending in run.endings.values())

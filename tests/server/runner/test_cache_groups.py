@@ -104,6 +104,12 @@ def test_preemption_and_drafts_change_no_bit(model):
     assert len(work) < 3 * 40 < sum(1 + len(each.drafts) for each in work), "right and wrong drafts"
 
 
+def test_the_4_bit_copy_leaves_no_trace_in_the_cache(model):
+    for job, expected in zip(model.jobs[:2], model.answers, strict=False):
+        answers, steps = together(model.shard(self_drafts=True), job, speculate=4)
+        assert answers == [expected] and any(work.guess for step in steps for work in step.work)
+
+
 def test_an_activated_adapter_resumes_from_the_base_model_s_prompt(model, tmp_path):
     folder, shard = write_adapter(tmp_path, model.base, alora_invocation_tokens=[*INVOCATION]), model.shard()
     plain = Job(tuple(prompt(60)), 1)

@@ -57,6 +57,13 @@ class StateSlots(CacheGroup):
         # After a snapshot of the end, the next step reads that, so the sequence's own slot needs no copy.
         work.state_writes = writes if end in positions else [*writes, (end - start, sequence.slot)]
 
+    def plan_guesses(self, works: Mapping[Sequence, Work]) -> None:
+        """Give each Work of a draft step a spare slot to write. There must be that many."""
+        slots = [self.pool.take() for _ in works]
+        for (sequence, work), slot in zip(works.items(), slots, strict=True):
+            work.slot, work.state_writes = sequence.snapshots.get(work.position, sequence.slot), [(1, slot)]
+        self.pool.release(slots)  # nothing reads them after this step
+
     def publish(self, sequence: Sequence, hashes: Mapping[int, bytes]) -> None:
         for position, slot in sequence.snapshots.items():
             blocks, rest = divmod(position, self._size)
