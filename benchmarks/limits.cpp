@@ -1,5 +1,6 @@
 // The most that this machine's cores can read and compute together, as one JSON object. limits.py builds it.
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -116,6 +117,29 @@ double arithmetic(int threads, size_t products, MultiplyAdd multiply_add) {
 #define INT8_STEP asm volatile("sdot %0.4s, %1.16b, %1.16b" : "+w"(sum) : "w"(x))
 #endif
 
+#if defined(__AMX_BF16__) && defined(__AMX_INT8__) && defined(__linux__)
+#define TILE_STEPS(name)                                                                                   \
+  asm volatile(name " %tmm6, %tmm4, %tmm0;" name " %tmm7, %tmm4, %tmm1;" name " %tmm6, %tmm5, %tmm2;" name \
+                    " %tmm7, %tmm5, %tmm3")
+
+// In Gop/s, for AMX's products of 16 by 16 sums of `depth` inputs each. It is 0 if Linux doesn't allow them.
+double tile_arithmetic(int threads, size_t depth) {
+  constexpr size_t kRounds = 1 << 14;
+  if (syscall(158, 0x1023, 18)) return 0;  // arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+  alignas(64) unsigned char shapes[64] = {1};
+  for (int tile = 0; tile < 8; ++tile) shapes[16 + 2 * tile] = 64, shapes[48 + tile] = 16;
+  return 2e-9 * 16 * 16 * depth * 4 * kRounds * pace(threads, 64 * threads, [&](size_t) {
+           asm volatile("ldtilecfg %0" : : "m"(shapes));
+           for (size_t round = 0; round < kRounds; ++round) {
+             if (depth == 32) TILE_STEPS("tdpbf16ps");
+             if (depth == 64) TILE_STEPS("tdpbssd");
+           }
+         });
+}
+#else
+[[maybe_unused]] double tile_arithmetic(int, size_t) { return 0; }
+#endif
+
 }  // namespace
 
 int main(int, char** arguments) {
@@ -138,14 +162,16 @@ int main(int, char** arguments) {
     BFLOAT16_STEP;
     return sum;
   };
-  std::printf(", \"bfloat16 Gop/s\": %g", arithmetic(threads, kVectorBytes / 2, bfloat16));
+  std::printf(", \"bfloat16 Gop/s\": %g",
+              std::max(arithmetic(threads, kVectorBytes / 2, bfloat16), tile_arithmetic(threads, 32)));
 #endif
 #ifdef INT8_STEP
   const auto int8 = [](Vector sum, Vector x) {
     INT8_STEP;
     return sum;
   };
-  std::printf(", \"int8 Gop/s\": %g", arithmetic(threads, kVectorBytes, int8));
+  std::printf(", \"int8 Gop/s\": %g",
+              std::max(arithmetic(threads, kVectorBytes, int8), tile_arithmetic(threads, 64)));
 #endif
   std::printf("}\n");
   std::free(bytes);
