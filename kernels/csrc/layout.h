@@ -62,7 +62,7 @@ struct Quantization {
 };
 
 constexpr int kRotation = 64;   // inputs that one Hadamard matrix mixes
-constexpr int kCodeBlock = 32;  // groups are made of these; at 4 bits, each has its own scale for the inputs
+constexpr int kCodeBlock = 32;  // groups are made of these
 
 // A strip of MXFP4 weights has 4 lines of codes for each block of kCodeBlock inputs. A column's word in a
 // line has 4 even inputs in its low half, and 4 odd ones above. After the codes come the blocks' scales, a

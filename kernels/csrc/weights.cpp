@@ -112,6 +112,11 @@ const Matrix& checked(const Matrix& shape) {
 
 PackedMatrix::PackedMatrix(Arena& arena, const UnpackedCodes& source)
     : matrix(checked(source.shape)), memory(arena.take(matrix.bytes())) {
+  size_t groups =
+      size_t(matrix.out_features) * matrix.quantization.padded_features / matrix.quantization.group;
+  // AMX takes the zero points off the codes in signed bytes.
+  if (matrix.quantization.bits == 4 && *std::max_element(source.zeros, source.zeros + groups) > 128)
+    throw std::invalid_argument("the zero points don't fit 4-bit codes");
   pack(source, memory.get());
   matrix.data = memory.get();
   if (const int32_t* given = matrix.quantization.order) {

@@ -78,7 +78,9 @@ class Quantized:
 
     def product(self, x: Tensor) -> Tensor:
         """The matmul as the CPU kernels do it: x is rounded to 8 bits, by row or, at 4 bits, by block."""
-        runs = torch.unflatten(self.arrange(x), 1, (-1, self.padded_features if self.bits == 8 else BLOCK))
+        group = self.padded_features // self.scales.shape[1]
+        block = ROTATION if self.rotated and group % ROTATION == 0 else BLOCK
+        runs = torch.unflatten(self.arrange(x), 1, (-1, self.padded_features if self.bits == 8 else block))
         largest = runs.abs().amax(2, keepdim=True).clamp(min=1e-30)
         rounded = (runs * (127 / largest)).round() * (largest / 127)
         return rounded.flatten(1) @ self.floats().T

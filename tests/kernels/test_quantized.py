@@ -80,12 +80,15 @@ def test_every_tile_shape_is_exact(native, bits, group):
         assert torch.equal(product(native, weight, x), x @ weight.floats()[:, :250].T)
 
 
-@pytest.mark.parametrize(("bits", "group"), [(8, 0), (4, 32), (4, 96), (4, 192)])
-def test_wide_inputs_are_exact_and_scaled_alike_for_any_number_of_rows(native, bits, group):
-    width = 1248 if group < 192 else 1344  # 1,248 is an odd number of blocks
-    weight = random_codes(bits, 40, width, group, order=torch.arange(width).int())
+@pytest.mark.parametrize(
+    ("bits", "group", "rotated"),
+    [(8, 0, False), (4, 32, False), (4, 96, False), (4, 64, True), (4, 192, True)],
+)
+def test_wide_inputs_are_exact_and_scaled_alike_for_any_number_of_rows(native, bits, group, rotated):
+    width = 1344 if rotated else 1248  # the second is an odd number of blocks
+    weight = random_codes(bits, 40, width, group, order=torch.arange(width).int(), rotated=rotated)
     x = levels(35, width)
-    assert torch.equal(product(native, weight, x), x @ weight.floats().T)
+    assert torch.equal(product(native, weight, rotate(x) if rotated else x), x @ weight.floats().T)
     weight.scales.copy_(storable(torch.rand_like(weight.scales)))
     x *= torch.rand(35, width)
     assert_same_bits(product(native, weight, x[:1]), product(native, weight, x)[:1])
@@ -175,6 +178,7 @@ def test_a_row_that_overflows_shows_it_and_spoils_no_other(native, bits, poison)
         {"order": torch.arange(1, 129).int()},
         {"order": torch.arange(5).int()},
         {"zeros": torch.zeros(5, 3).byte()},
+        {"zeros": torch.full((5, 2), 129).byte()},
         {"scales": torch.ones(5, 8), "zeros": torch.zeros(5, 8).byte()},
     ],
 )

@@ -86,18 +86,29 @@ struct ByteRows {
   }
 };
 
-struct NibbleBlock {
-  int8_t levels[kCodeBlock];
-  Rounding rounding;
-};
+// At 4 bits, this many inputs share a scale. Those of one rotation are of similar size.
+LORIKEET_INLINE int rounded_together(const Quantization& quantization) {
+  return quantization.rotated && quantization.group % kRotation == 0 ? kRotation : kCodeBlock;
+}
 
-// A row is a run of NibbleBlocks.
+// Of `together` such inputs, the block whose products are summed as integers before they are scaled.
+LORIKEET_INLINE int nibble_block([[maybe_unused]] int together) {
+#ifdef LORIKEET_SATURATING_PAIRS
+  return kCodeBlock;  // dot_nibbles holds no more
+#else
+  return together;
+#endif
+}
+
+// A row is its levels, then a Rounding for each block.
 struct NibbleRows {
   const char* data;
   size_t stride;
-  int inputs, group;
+  int inputs, group, together;
 
-  LORIKEET_INLINE NibbleRows from(int row) const { return {data + row * stride, stride, inputs, group}; }
+  LORIKEET_INLINE NibbleRows from(int row) const {
+    return {data + row * stride, stride, inputs, group, together};
+  }
 };
 
 LORIKEET_INLINE Words load_repeated(const void* word) { return load<uint32_t>(word) + Words{}; }
@@ -155,26 +166,25 @@ void multiply_tile(ByteRows x, const Panel& panel, int strip, Sums out, Prefetch
 // Blocks are summed in their order. The registers hold one block's integers, so the floats stay in `out`.
 template <int kRows, int kStrips>
 void multiply_tile(NibbleRows x, const Panel& panel, int strip, Sums out, Prefetcher& prefetcher) {
-  constexpr int kLines = kCodeBlock / 8, kVectors = kStrips * kPerStrip;
+  constexpr int kVectors = kStrips * kPerStrip;
+  int block = nibble_block(x.together);
   const char* const* strips = panel.strip + strip;
   for (int r = 0; r < kRows; r++) __builtin_memset(out.at(r, 0), 0, kVectors * sizeof(Floats));
-  const char* block = x.data;
+  const char *levels = x.data, *roundings = x.data + x.inputs;
   size_t offset = 0;
   for (int first = 0; first < x.inputs; first += x.group) {
     size_t words_at = offset;
     const char* ahead = prefetcher.take(kStrips * (kLine + x.group * kStrip / 2), strips[0] + offset);
     prefetch_lines<kStrips>(ahead);
     offset += kLine;
-    for (int i = 0; i < x.group; i += kCodeBlock, block += sizeof(NibbleBlock)) {
+    for (int i = 0; i < x.group; i += block, roundings += sizeof(Rounding)) {
       Ints sums[kRows][kVectors] = {};
 #pragma GCC unroll 1
-      for (int line = 0; line < kLines; line++, offset += kLine) {
+      for (int line = 0; line < block / 8; line++, offset += kLine, levels += 8) {
         prefetch_lines<kStrips>(ahead += kStrips * kLine);
 #pragma GCC unroll 2
         for (int half = 0; half < 2; half++) {
-          auto input = [&](int r) LORIKEET_LAMBDA {
-            return load_repeated(block + r * x.stride + 8 * line + 4 * half);
-          };
+          auto input = [&](int r) LORIKEET_LAMBDA { return load_repeated(levels + r * x.stride + 4 * half); };
           auto codes = [&](int v) LORIKEET_LAMBDA {
             return masked<0x0f0f0f0f>(load_anew(vector_in(strips, offset, v)) >> 4 * half);
           };
@@ -188,7 +198,7 @@ void multiply_tile(NibbleRows x, const Panel& panel, int strip, Sums out, Prefet
         Floats scales = scales_of(words), minus_zeros = as_floats(-zeros_of(words));
 #pragma GCC unroll 16
         for (int r = 0; r < kRows; r++) {
-          const Rounding& rounding = reinterpret_cast<const NibbleBlock*>(block + r * x.stride)->rounding;
+          const Rounding& rounding = *reinterpret_cast<const Rounding*>(roundings + r * x.stride);
           Floats sum = fma(minus_zeros, splat(rounding.total), as_floats(nibble_total(sums[r][v])));  // exact
           store(out.at(r, v), fma(sum, scales * rounding.scale, load(out.at(r, v))));
         }

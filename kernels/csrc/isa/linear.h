@@ -160,8 +160,9 @@ class Linear {
     size_t stride = rounded_stride(quantization_);
     if (quantization_.bits == 8)
       return multiply(ByteRows{x, stride, quantization_.padded_features}, tile.rows, panel, sums, prefetcher);
-    multiply(NibbleRows{x, stride, quantization_.padded_features, quantization_.group}, tile.rows, panel,
-             sums, prefetcher);
+    multiply(NibbleRows{x, stride, quantization_.padded_features, quantization_.group,
+                        rounded_together(quantization_)},
+             tile.rows, panel, sums, prefetcher);
   }
 
   void streamed_product(const OutputTile& tile, float* sums, Prefetcher& prefetcher) const {

@@ -113,9 +113,20 @@ LORIKEET_INLINE void round_row(float* values, int width, const Quantization& qua
 #endif
     return;
   }
-  auto block = reinterpret_cast<NibbleBlock*>(out);
-  for (int i = 0; i < quantization.padded_features; i += kCodeBlock, block++)
-    block->rounding = round_to_levels(values + i, kCodeBlock, block->levels);
+  auto levels = reinterpret_cast<int8_t*>(out);
+  auto roundings = reinterpret_cast<Rounding*>(out + quantization.padded_features);
+  int count = rounded_together(quantization), block = nibble_block(count);
+  for (int i = 0; i < quantization.padded_features; i += count) {
+    Rounding rounding = count == kRotation ? round_to_levels(values + i, kRotation, levels + i)
+                                           : round_to_levels(values + i, kCodeBlock, levels + i);
+    if (block < count) {  // two blocks share the scale
+      int total = 0;
+      for (int j = 0; j < kCodeBlock; j++) total += levels[i + j];
+      *roundings++ = {rounding.scale, float(total)};
+      rounding.total -= total;
+    }
+    *roundings++ = rounding;
+  }
 }
 
 }  // namespace lorikeet::LORIKEET_ISA
