@@ -9,7 +9,7 @@ from tests.support.recurrent_cases import MIXED, ConvolutionCase, DeltaCase, pie
 
 @pytest.fixture(scope="module")
 def dtype():
-    return torch.float32  # test_graphs.py has the 16-bit types
+    return torch.float32  # the rig's rows are float32 whatever the model's type
 
 
 @pytest.mark.parametrize("case", [(130, 4, False, True), (7, 16, True, False)], ids=str)

@@ -25,6 +25,7 @@ from lorikeet_kernels.interface import (
     Ops,
     Projection,
     SamplingMetadata,
+    StateShape,
     Update,
 )
 from lorikeet_kernels.mxfp4 import Mxfp4
@@ -35,11 +36,9 @@ from lorikeet_server.distributed.tp_group import TpGroup
 from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.spec import (
     AttentionSpec,
-    DeltaNetSpec,
     ExpertsSpec,
     LinearSpec,
     ProjectionSpec,
-    RecurrentSpec,
 )
 from lorikeet_server.model.weights import Weight, Weights
 from lorikeet_server.runner.compiled_model import CompiledModel
@@ -132,7 +131,13 @@ class _Side:
     tokens: Sequence[int]
     adapters: Sequence[Any]
     window_block_count: int = _BLOCKS
-    states: dict[int, dict[str, Tensor]] = field(default_factory=dict)  # by layer, made at their first use
+    _states: dict[object, Tensor] = field(default_factory=dict)
+
+    def state(self, key: object, shape: StateShape) -> Tensor:
+        """A small pool of state, which is the same in each step."""
+        if key not in self._states:
+            (self._states[key],) = self.backend.make_states([shape], 2 * len(_SEQUENCES))
+        return self._states[key]
 
     def steps(self, sequences: Sequence[tuple[int, int | None, Sequence[int]]] = _SEQUENCES) -> Steps:
         """A step that prefills each sequence, and one that decodes them."""
@@ -175,6 +180,13 @@ class _Side:
             "second decode": decodes,
             "chunked prefill": [steps["prefill"][0]._replace(position=1, state_slot=count)],
         }
+
+
+_STEPS: dict[str, Callable[[_Side], Steps]] = {
+    "attention": _Side.attention_steps,
+    "the convolution": _Side.recurrent_steps,
+    "the delta rule": _Side.recurrent_steps,
+}
 
 
 class _Operands:
@@ -227,8 +239,7 @@ class SelfTest:
         """
         fast, reference = self._sides()
         for name, case, columns in self._cases():
-            special = {"attention": _Side.attention_steps, "the recurrent mixer": _Side.recurrent_steps}
-            steps = special.get(name, _Side.steps)
+            steps = _STEPS.get(name, _Side.steps)
             found, expected = (self._results(side, case, steps(side)) for side in (fast, reference))
             for step, rows in found.items():
                 self._compare(f"{name} in a {step} step", rows[:, columns], expected[step], self._tolerance)
@@ -413,31 +424,29 @@ class SelfTest:
         for layer, index in self._layers.items():
             if isinstance(layer.mixer, AttentionSpec):
                 yield "attention", partial(attend, mixer=layer.mixer, index=index), everything
-            else:
-                yield "the recurrent mixer", partial(self._recurrent, layer.mixer, index), everything
+        for (index, name), shape in self._partition.state_shapes().items():
+            if index in self._layers.values() and name == "delta":
+                yield "the delta rule", partial(self._delta_rule, index, shape), everything
+            elif index in self._layers.values():
+                yield "the convolution", partial(self._convolve, index, name, shape), everything
 
-    def _recurrent(self, mixer: RecurrentSpec, index: int, given: _Operands) -> Any:
-        """The mixer's recurrent ops in a row, with the model's own vectors and a small pool of state."""
-        backend, ops, shapes = given.side.backend, given.ops, mixer.states(self._partition.world_size)
-        if index not in given.side.states:  # an eager back end comes here in every step
-            states = backend.make_states([*shapes.values()], 2 * len(_SEQUENCES))
-            given.side.states[index] = dict(zip(shapes, states, strict=True))
-        state = given.side.states[index]
-        own = {
-            name: backend.pack_vector(each.cpu())
-            for name, each in self._weights.layers[index].tensors.items()
-        }
+    def _convolve(self, index: int, name: str, shape: StateShape, given: _Operands) -> Any:
+        own = self._vectors(index, given)
+        state, weight = given.side.state((index, name), shape), own["conv"][: shape.width, 0]
+        convolution = Convolution(state, weight, own.get("conv_bias"), silu=name != "conv")
+        return given.ops.convolve(given.rows(shape.width), convolution)
 
-        def convolved(name: str, silu: bool) -> Any:
-            width = shapes[name].width
-            convolution = Convolution(state[name], own["conv"][:width, 0], own.get("conv_bias"), silu)
-            return ops.convolve(given.rows(width), convolution)
+    def _delta_rule(self, index: int, shape: StateShape, given: _Operands) -> Any:
+        own, linears = self._vectors(index, given), self._partition.spec.linears
+        q, k, v, a, b = (
+            given.rows(self._partition.shape(linears[index, f"delta_{name}"])[0]) for name in "qkvab"
+        )
+        rule = DeltaRule(given.side.state((index, "delta"), shape), own["log_rate"], own["decay_bias"])
+        return given.ops.delta_rule(q, k, v, a, b, rule)
 
-        if not isinstance(mixer, DeltaNetSpec):
-            return convolved("conv", silu=False)
-        q, k, v = (convolved(name, silu=True) for name in "qkv")
-        a, b = (given.rows(len(own["log_rate"])) for _ in "ab")
-        return ops.delta_rule(q, k, v, a, b, DeltaRule(state["delta"], own["log_rate"], own["decay_bias"]))
+    def _vectors(self, index: int, given: _Operands) -> dict[str, Tensor]:
+        pack = given.side.backend.pack_vector
+        return {name: pack(each.cpu()) for name, each in self._weights.layers[index].tensors.items()}
 
     def _results(self, side: _Side, case: Case, steps: Steps) -> dict[str, Tensor]:
         def read(number: int, width: int) -> Tensor:

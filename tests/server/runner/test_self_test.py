@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lorikeet_kernels.cpu.recorder import Recorder
 from lorikeet_kernels.interface import Chunk, LowRank, Update
 from lorikeet_kernels.reference import ReferenceBackend
 from lorikeet_server.checkpoint.precision import choose_precision
@@ -15,6 +16,7 @@ from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.weights import load_weights
 from lorikeet_server.runner.compiled_model import CompiledModel
+from tests.support.newer_models import QWEN_3_5, write_config_as_model
 from tests.support.quantized_models import WIDE
 from tests.support.shard_rig import KERNELS, Shard
 from tests.support.tiny_models import write_model
@@ -134,6 +136,17 @@ def test_a_planted_fault_stops_the_start(llama, monkeypatch, kernels, op):
     monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
     with pytest.raises(RefusalError, match=f"failed: ({op}).* on {kernels} .*--kernels reference"):
         report(llama, kernels)
+
+
+@pytest.mark.parametrize(("op", "named"), [("convolve", "the convolution"), ("delta_rule", "the delta rule")])
+def test_a_recurrent_op_that_confuses_its_slots_stops_the_start(tmp_path, monkeypatch, op, named):
+    def in_one_slot(operands):
+        return replace(operands, state=operands.state[:1].expand_as(operands.state))
+
+    sound = getattr(Recorder, op)
+    monkeypatch.setattr(Recorder, op, with_changed(-1, in_one_slot)(sound))
+    with pytest.raises(RefusalError, match=f"failed: {named} in a decode"):
+        report(write_config_as_model(tmp_path, QWEN_3_5), "cpu")
 
 
 @pytest.mark.parametrize("kernels", FAST)
