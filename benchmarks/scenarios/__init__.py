@@ -20,6 +20,7 @@ _NAMES = (
     "long-prompt",
     "start",
     "speculation",
+    "self-drafting",
     "flood",
     "router",
     "overlap",

@@ -11,9 +11,10 @@ from tokenizers import Tokenizer
 
 from benchmarks.contestants.server import Server
 from benchmarks.ratios import Ratio
-from benchmarks.results import SPEED, Figures
+from benchmarks.results import SPEED, Figures, Results
 from benchmarks.session import Session
 from benchmarks.workloads import WORKLOADS
+from lorikeet.commands.bench.completions import Reply
 from lorikeet.commands.bench.errors import BenchmarkError
 from lorikeet.commands.bench.summary import summarize
 from lorikeet.commands.bench.traffic import Request
@@ -21,6 +22,7 @@ from lorikeet.commands.bench.traffic import Request
 POINT = "Work"
 POINTS = ["edits", "prose", "W"]
 DRAFTS = (4, 8)
+SELF_DRAFTS = ("--speculate", "8", "--draft", "self")
 CHECKSUM = "checksum of the texts"
 
 _CODE = """```python
@@ -74,21 +76,25 @@ def run(session: Session) -> list[Ratio]:
     drafting = [
         session.lorikeet(files, work, *flags, "--speculate", str(n), name=f"speculate-{n}") for n in DRAFTS
     ]
+    drafting.append(session.lorikeet(files, work, *flags, *SELF_DRAFTS, name="draft-self"))
     session.take_turns([session.lorikeet(files, work, *flags), *drafting], POINTS, answer)
 
-    def checksums(name: str) -> dict[tuple[str, int], float]:
-        return {(p, one.round): one.figures[CHECKSUM] for p in POINTS for one in results.of(name, p)}
-
-    ratios, plain = [], checksums("lorikeet")
+    ratios = []
     for name in (server.name for server in drafting):
-        for (point, number), checksum in checksums(name).items():
-            if checksum != plain.get((point, number), checksum):
-                raise BenchmarkError(f"{name} has changed the texts of {point} in round {number}.")
+        require_same_texts(results, name, POINTS)
         ratios += [
             Ratio(f"{name} on {point}", results.median(name, point), results.median("lorikeet", point), least)
             for point, least in zip(POINTS, (1.8, None, 0.97), strict=True)
         ]
     return ratios
+
+
+def require_same_texts(results: Results, name: str, points: list[str]) -> None:
+    for point in points:
+        plain = {one.round: one.figures[CHECKSUM] for one in results.of("lorikeet", point)}
+        for one in results.of(name, point):
+            if one.figures[CHECKSUM] != plain.get(one.round, one.figures[CHECKSUM]):
+                raise BenchmarkError(f"{name} has changed the texts of {point} in round {one.round}.")
 
 
 def answer(server: Server, point: str, rng: random.Random) -> Figures:
@@ -98,6 +104,10 @@ def answer(server: Server, point: str, rng: random.Random) -> Figures:
         replies = server.send(server.draw(work.adapters, rng))
     else:
         replies = server.send(_requests(server, point), 1)
+    return figures_of(replies)
+
+
+def figures_of(replies: list[Reply]) -> Figures:
     tokens = sum(reply.new_tokens for reply in replies)
     return {
         SPEED: tokens / summarize(replies).seconds,
