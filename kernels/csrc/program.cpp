@@ -107,9 +107,14 @@ Program::Batch::Batch(const std::vector<Chunk>& chunks) {
     tokens.insert(tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
     for (int i = 0; i < rows; i++) positions.push_back(chunk.position + i);
     rotary_lengths.resize(tokens.size(), chunk.rotary_length);
+    for (bool windowed : {false, true}) {
+      const int32_t* blocks = chunk.table(windowed).data();
+      sequences[windowed].push_back({first_row, rows, chunk.position, blocks});
+      if (chunk.outputs == 0) continue;
+      output_sequences[windowed].push_back(
+          {int(output_rows.size()), chunk.outputs, chunk.position + rows - chunk.outputs, blocks});
+    }
     for (int i = rows - chunk.outputs; i < rows; i++) output_rows.push_back(first_row + i);
-    for (bool windowed : {false, true})
-      sequences[windowed].push_back({first_row, rows, chunk.position, chunk.table(windowed).data()});
   }
 }
 
@@ -305,8 +310,10 @@ void Program::attention(int q, std::optional<std::pair<int, int>> kv, std::optio
   for (int buffer : {k, v}) expect_width(buffer, kv ? kv_width : group * kv_width);
   require(sinks.empty() || int(sinks.size()) == group * pages.heads, "each query head needs one sink");
   for (int buffer : {q, out}) expect_width(buffer, group * kv_width);
-  for (int buffer : {q, k, v, angles.value_or(q), out})
-    require(!buffers_.at(buffer).outputs_only, "attention needs all rows");
+  bool outputs_only = buffers_[q].outputs_only;
+  require(!(kv && outputs_only), "attention needs all rows to write the cache");
+  for (int buffer : {k, v, angles.value_or(q), out})
+    require(buffers_.at(buffer).outputs_only == outputs_only, "the row counts differ");
   require((!angles || buffers_[*angles].rows.width <= pages.head_size) && window >= 0,
           "the angles or the window don't fit");
   bool windowed = window > 0;
@@ -314,8 +321,8 @@ void Program::attention(int q, std::optional<std::pair<int, int>> kv, std::optio
 
   ops_.push_back([=, this](const Batch& batch) {
     KvLayer pages = cache->layer(layer);
-    AttentionPlan plan(batch.sequences[windowed], pages, group, window, kv.has_value(),
-                       machine_->pool.size());
+    AttentionPlan plan((outputs_only ? batch.output_sequences : batch.sequences)[windowed], pages, group,
+                       window, kv.has_value(), machine_->pool.size());
     machine_->kernels.attention(
         machine_->pool, {buffers_[q].rows, buffers_[k].rows, buffers_[v].rows,
                          angles ? buffers_[*angles].rows : Rows{}, buffers_[out].rows, pages, scale, window,

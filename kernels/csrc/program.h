@@ -112,7 +112,7 @@ class Program {
 
     std::vector<int32_t> tokens, positions, rotary_lengths, output_rows;
     // For attention without a window, and with one.
-    std::vector<Sequence> sequences[2];
+    std::vector<Sequence> sequences[2], output_sequences[2];
     std::vector<RecurrentSequence> recurrent;
     std::vector<Run> runs, output_runs;
   };

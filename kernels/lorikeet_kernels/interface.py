@@ -269,6 +269,8 @@ class PendingSamples(NamedTuple):
 class Ops(Protocol[Rows, Matrix, Cache]):
     """The ops of one step. Every linear op also applies each row's own adapter."""
 
+    attends_outputs: bool  # whether `attend`, without k and v, takes q and angles from `keep_outputs`
+
     def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows: ...
 
     def look_up(self, table: Any) -> Rows:

@@ -58,6 +58,8 @@ Observer = Callable[[int, Tensor], object]  # is shown each projection's site an
 
 
 class ReferenceOps:
+    attends_outputs = True
+
     def __init__(
         self, chunks: Sequence[Chunk], all_reduce: AllReduce | None, observe: Observer | None = None
     ) -> None:
@@ -75,7 +77,8 @@ class ReferenceOps:
         return self._reduced(list(map(rows, self._chunks)))
 
     def look_up(self, table: DiskTable) -> Rows:
-        return self._reduced([table.read(chunk.tokens).float() for chunk in self._chunks])
+        device = torch.get_default_device()
+        return self._reduced([table.read(chunk.tokens).to(device, torch.float32) for chunk in self._chunks])
 
     def external_input(self, width: int, read: Callable[[], Tensor]) -> Rows:
         return list(torch.split(read(), [len(chunk.tokens) for chunk in self._chunks]))
@@ -283,6 +286,10 @@ def _attend(
     v: Tensor | None,
     angles: Tensor | None,
 ) -> Tensor:
+    if not len(q):
+        return q
+    dropped = len(chunk.tokens) - len(q)  # by keep_outputs
+    chunk = chunk._replace(tokens=chunk.tokens[dropped:], position=chunk.position + dropped)
     cache, size = attention.cache, attention.cache.heads.shape[-1]
 
     def rotated(rows: Tensor) -> Tensor:

@@ -55,6 +55,12 @@ def test_the_other_families_mathematics_compiles(tmp_path, family, kernels):
     assert report["cold"] == []
 
 
+def test_gemma_4_compiles_and_all_at_the_start(tmp_path):
+    config = {"model_type": "gemma4_text", "vocab_size": 4096, "vocab_size_per_layer_input": 4096}
+    report = compile_ahead(tmp_path, config, "activate|rotate", "80")
+    assert report["compiled"] and report["cold"] == []
+
+
 def test_the_recurrent_kernels_compile_without_spills_and_all_at_the_start(tmp_path):
     config = {"model_type": "qwen3_5_text", "full_attention_interval": 2}
     report = compile_ahead(tmp_path, config, "convolve|delta", "90")

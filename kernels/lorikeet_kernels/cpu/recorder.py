@@ -35,6 +35,8 @@ class Buffer:
 
 
 class Recorder:
+    attends_outputs = True
+
     def __init__(self, program: _native.Program, all_reduce: AllReduce | None) -> None:
         self._program = program
         self._all_reduce = all_reduce
@@ -129,7 +131,7 @@ class Recorder:
         angles: Buffer | None,
         attention: Attention[_native.KvCache],
     ) -> Buffer:
-        out = self._buffer(q.width, outputs_only=False)
+        out = self._buffer(q.width, q.outputs_only)
         self._program.attention(
             q.number,
             (k.number, v.number) if k and v else None,

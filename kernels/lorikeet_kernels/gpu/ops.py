@@ -55,6 +55,8 @@ class Rows:
 
 
 class GpuOps:
+    attends_outputs = False  # a batch has query tiles only for all its rows
+
     def __init__(
         self,
         batch: BatchMetadata,

@@ -113,7 +113,7 @@ class SafetensorsFile:
     def read_rows(self, name: str, rows: Sequence[int | None]) -> Tensor:
         """Read scattered rows of a matrix. None gives a row of zeros."""
         whole = self.describe(name)
-        tensor = torch.zeros(len(rows), whole.shape[1], dtype=whole.dtype)
+        tensor = torch.zeros(len(rows), whole.shape[1], dtype=whole.dtype, device="cpu")
         start, length = self._data_start + self.entries[name].data_offsets[0], whole.shape[1] * whole.itemsize
         target, file = raw_bytes(tensor), self._file.fileno()
         try:

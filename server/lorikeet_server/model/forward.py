@@ -37,6 +37,10 @@ def body(
     angles = {key: ops.rotary_angles(rotary) for key, rotary in weights.rotaries.items()}
     query_scales = None if weights.query_scales is None else ops.embed_positions(weights.query_scales)
     inputs = None if weights.input_table is None else _layer_inputs(spec, weights, x, ops)
+    # After the last mixer that reads other tokens' rows, only the rows that need logits matter.
+    last = max(
+        index for index, layer in enumerate(spec.layers) if layer.kv_source is None or not ops.attends_outputs
+    )
 
     for index, (layer, own) in enumerate(zip(spec.layers, weights.layers, strict=True)):
         if isinstance(layer.mixer, AttentionSpec):
@@ -46,9 +50,11 @@ def body(
             mixed = _delta_net(own, states[index], x, ops)
         else:
             mixed = _short_convolution(own, states[index], x, ops)
-        if index == len(spec.layers) - 1:  # Last layer: keep only the rows that need logits.
+        if index == last:
             x, mixed = ops.keep_outputs(x), ops.keep_outputs(mixed)
             inputs = None if inputs is None else ops.keep_outputs(inputs)
+            if last < len(spec.layers) - 1:
+                angles = {key: ops.keep_outputs(rows) for key, rows in angles.items()}
         x = _feed_forward(layer, own, x, mixed, ops)
         if layer.own_input and inputs is not None:
             width = layer.own_input.width
