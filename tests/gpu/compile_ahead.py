@@ -52,8 +52,10 @@ class EmptyFile:
     def describe(self, name):
         return torch.empty(self._shapes[name], device="meta")
 
-    def read(self, name, rows, columns):
-        whole = self.describe(name)
+    def read(self, name, rows, columns=slice(None)):
+        whole = (
+            torch.full([1], 0.5) if name.endswith("layer_scalar") else self.describe(name)
+        )  # it is read as a float
         return whole[(rows, columns)[: whole.dim()]]
 
 
