@@ -28,10 +28,10 @@ TOWERS = {
 # Widths and counts, and what a published config's are shrunk to.
 _SHRUNK = {
     **dict.fromkeys(("intermediate_size", "block_ff_dim", "shared_expert_intermediate_size"), 64),
-    **dict.fromkeys(("moe_intermediate_size", "moe_shared_expert_intermediate_size"), 32),
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 12),
-    **dict.fromkeys(("num_key_value_heads", "linear_num_key_heads", "n_groups"), 2),
-    **dict.fromkeys(("linear_num_value_heads", "mamba_num_heads"), 4),
+    "moe_intermediate_size": 32,
+    **dict.fromkeys(("num_experts", "num_local_experts"), 12),
+    **dict.fromkeys(("num_key_value_heads", "linear_num_key_heads"), 2),
+    "linear_num_value_heads": 4,
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), TINY["vocab_size"]),
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0),
     "num_global_key_value_heads": 1,
@@ -98,15 +98,13 @@ def shrink(published):
     text |= {name: hidden for name in ("block_dim", "conv_dim") if name in text}
 
     # Enough layers for one of each kind.
-    count = {"gemma3_text": 6, "smollm3": 4, "nemotron_h": 6}.get(text["model_type"], 2)
+    count = {"gemma3_text": 6, "smollm3": 4}.get(text["model_type"], 2)
     if types := text.get("layer_types"):
         text["layer_types"] = types[: max(map(types.index, types)) + 1]
         if text.get("num_kv_shared_layers"):
             text["layer_types"] += ["sliding_attention", "full_attention"]
             text["num_kv_shared_layers"] = 2
         count = len(text["layer_types"])
-    if "hybrid_override_pattern" in text:
-        text["hybrid_override_pattern"] = text["hybrid_override_pattern"][:count]
     text["num_hidden_layers"] = count
     return config
 

@@ -193,6 +193,8 @@ def test_a_published_adapters_config(corpus, tmp_path, name, model):
 
 
 def test_a_published_config(published, tmp_path):
+    if published.name.startswith("nemotron"):
+        pytest.skip("it is served by --model-impl transformers, whose tests have this config")
     config = shrink(json.loads((published / "config.json").read_text()))
     quantization = config.pop("quantization_config", {})
     if published.name.endswith("nvfp4"):
