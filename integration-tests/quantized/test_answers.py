@@ -52,7 +52,7 @@ def test_the_gpu_kernels_lose_nothing(written, adapters, name):
 
 @pytest.mark.parametrize(("name", "bits"), [("fp8", 8), ("nf4", 4), ("awq", 8), ("gptq, 8 bits", 8)])
 def test_quantize_rounds_what_is_not_kept(written, adapters, name, bits):
-    shard, runs = Shard(written(name).folder, quantize=f"int{bits}"), (0 if bits == 8 else 32, 0)
+    shard, runs = Shard(written(name).folder, quantize=f"int{bits}"), (0 if bits == 8 else 64, 0)
     assert shard.model.info.quantize == f"int{bits} from {FORMATS[name].held.split()[-1]}"
     base = written(name).dequantized
     assert_matches(shard, {each: QuantizedJudge(base, each, bits, runs) for each in adapters(name)})

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from lorikeet_server.distributed import tp_group
+from lorikeet_server.startup import loading
 from tests.support.shard_rig import Shard
 
 
@@ -16,6 +17,8 @@ class Exchange:
         self._barrier, self._turn = threading.Barrier(count, timeout=120), threading.Lock()
         monkeypatch.setattr(tp_group.distributed, "init_process_group", lambda *_, **__: None)
         monkeypatch.setattr(tp_group.distributed, "all_gather", self._all_gather)
+        # Shards that start together would undo each other's patches of this in the wrong order.
+        monkeypatch.setattr(loading, "warm_up", lambda *_: None)
 
     def each(self, work):
         def as_rank(rank):

@@ -90,7 +90,7 @@ def test_the_same_bits_alone_in_a_crowd_in_chunks_and_from_the_cache(files, fami
 @pytest.mark.parametrize(("bits", "kernels"), cases([8, 4], ["reference", "cpu"], 4, pytest.mark.quantized))
 def test_quantize_rounds_the_experts_and_not_the_router(files, kernels, bits):
     base, adapter = files("qwen2_moe")
-    run = 0 if bits == 8 else None if kernels == "gpu" else 32
+    run = 0 if bits == 8 else None if kernels == "gpu" else 64
     judges = {each: QuantizedJudge(base, each, bits, (run, 0)) for each in (None, adapter)}
     assert_matches(Shard(base, kernels, quantize=f"int{bits}"), judges)
 

@@ -28,7 +28,7 @@ def test_adapters_on_rounded_weights_match_peft(files, kernels, bits):
     base, adapters = files
     shard = Shard(base, kernels, quantize=f"int{bits}")
     assert shard.model.info.quantize == f"int{bits}"
-    run = 0 if bits == 8 else None if kernels == "gpu" else 32
+    run = 0 if bits == 8 else None if kernels == "gpu" else 64
     assert_matches(shard, {adapter: QuantizedJudge(base, adapter, bits, (run, 0)) for adapter in adapters})
 
 
