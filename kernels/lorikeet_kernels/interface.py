@@ -421,9 +421,9 @@ def slot_bytes(shapes: Iterable[StateShape]) -> int:
 
 def state_views(pool: Tensor, shapes: Sequence[StateShape]) -> list[Tensor]:
     """Divide a float32 pool of [slots, slot_bytes / 4]. Slots are contiguous, so unused ones cost nothing."""
-    parts = pool.split(list(map(_aligned_size, shapes)), dim=1) if shapes else ()
+    parts = pool.split_with_sizes(list(map(_aligned_size, shapes)), dim=1) if shapes else ()
     return [
-        part[:, : shape.rows * shape.width].unflatten(1, shape)
+        part[:, : shape.rows * shape.width].view(len(pool), *shape)
         for part, shape in zip(parts, shapes, strict=True)
     ]
 

@@ -337,15 +337,15 @@ def _delta_rule(
     rule: DeltaRule, chunk: Chunk, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor
 ) -> Tensor:
     heads = len(rule.log_rate)
-    state = _first_state(chunk, rule.state).unflatten(0, (heads, -1))
+    state = _first_state(chunk, rule.state).view(heads, -1, rule.state.shape[2])
     key_size = state.shape[1]
 
     def unit(rows: Tensor) -> Tensor:
-        rows = rows.unflatten(1, (-1, key_size))
+        rows = rows.view(len(rows), -1, key_size)
         rows = rows * torch.rsqrt(rows.square().sum(dim=2, keepdim=True) + 1e-6)
         return rows.repeat_interleave(heads // rows.shape[1], dim=1)[..., None]
 
-    q, k, v = unit(q) * key_size**-0.5, unit(k), v.unflatten(1, (heads, -1))
+    q, k, v = unit(q) * key_size**-0.5, unit(k), v.view(len(v), heads, -1)
     decay, beta = torch.exp(-rule.log_rate.exp() * torch.nn.functional.softplus(a + rule.bias)), b.sigmoid()
     outputs = []
     for token in range(len(v)):

@@ -272,6 +272,12 @@ class LayerSpec:
     own_input: LayerInputSpec | None = None
 
     @property
+    def attention(self) -> AttentionSpec:
+        """The mixer of a layer that is known to have attention, such as the usual one that a family gets."""
+        assert isinstance(self.mixer, AttentionSpec)
+        return self.mixer
+
+    @property
     def cache(self) -> KvSpec | None:
         mixer = self.mixer
         if isinstance(mixer, AttentionSpec) and mixer.kv_source is None:

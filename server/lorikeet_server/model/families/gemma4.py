@@ -79,7 +79,7 @@ def _layer(config: _Config, index: int, usual: LayerSpec) -> LayerSpec:
     k_as_v = config.attention_k_eq_v and config.layer_type(index) == FULL
     layer = replace(
         usual,
-        mixer=replace(usual.mixer, v_norm=True, k_as_v=k_as_v, kv_source=source),
+        mixer=replace(usual.attention, v_norm=True, k_as_v=k_as_v, kv_source=source),
         feed_forward=mlp,
         tensors=(TensorSpec("output_scale", (1,)),),
         own_input=_own_input(config, index, Activation(mlp.activation)),

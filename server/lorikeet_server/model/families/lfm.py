@@ -7,7 +7,7 @@ from typing import ClassVar
 from lorikeet_server.checkpoint.fields import Count, Index, Positive
 from lorikeet_server.model import weight_names as names
 from lorikeet_server.model.family import FULL, GROUPED, SLIDING, Family, ModelConfig, Taps, sizes
-from lorikeet_server.model.spec import AttentionSpec, LayerSpec, MlpSpec, ShortConvolutionSpec
+from lorikeet_server.model.spec import LayerSpec, MlpSpec, ShortConvolutionSpec
 
 _CONV = "conv"
 _LINEARS = {
@@ -96,8 +96,7 @@ def _lfm2_layer(config: _Lfm2Config, index: int, usual: LayerSpec) -> LayerSpec:
 
 
 def _lfm3_layer(config: _Lfm3Config, index: int, usual: LayerSpec) -> LayerSpec:
-    assert isinstance(usual.mixer, AttentionSpec)
-    mixer = replace(usual.mixer, gate="head_gate" if config.use_attention_gate else None)
+    mixer = replace(usual.attention, gate="head_gate" if config.use_attention_gate else None)
     norms = usual.norms + ("after_attention", "after_mlp") * config.use_sandwich_norm
     return _with_mixer(config, index, replace(usual, mixer=mixer, norms=norms))
 

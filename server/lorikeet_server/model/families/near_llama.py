@@ -20,7 +20,7 @@ class _GraniteConfig(ModelConfig):
 
 
 def _granite_layer(config: _GraniteConfig, index: int, usual: LayerSpec) -> LayerSpec:
-    return replace(usual, mixer=replace(usual.mixer, scale=config.attention_multiplier))
+    return replace(usual, mixer=replace(usual.attention, scale=config.attention_multiplier))
 
 
 def _granite(config: _GraniteConfig, usual: ModelSpec) -> ModelSpec:
@@ -56,11 +56,11 @@ class _SmolLm3Config(ModelConfig):
 
 
 def _smollm3_layer(config: _SmolLm3Config, index: int, usual: LayerSpec) -> LayerSpec:
-    return usual if config.has_rope(index) else replace(usual, mixer=replace(usual.mixer, rotary=None))
+    return usual if config.has_rope(index) else replace(usual, mixer=replace(usual.attention, rotary=None))
 
 
 def _olmo_3_layer(config: ModelConfig, index: int, usual: LayerSpec) -> LayerSpec:
-    return replace(usual, mixer=replace(usual.mixer, qk_norm=True, norms_span_heads=True))
+    return replace(usual, mixer=replace(usual.attention, qk_norm=True, norms_span_heads=True))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from lorikeet_server.errors import RefusalError
 from lorikeet_server.model import weight_names as names
 from lorikeet_server.model.families.experts import QwenExpertsConfig, experts_names, with_experts
 from lorikeet_server.model.family import FULL, Family, ModelConfig, Taps, sizes
-from lorikeet_server.model.spec import AttentionSpec, DeltaNetSpec, LayerSpec
+from lorikeet_server.model.spec import DeltaNetSpec, LayerSpec
 
 _LINEAR = "linear_attention"
 NAMES = replace(
@@ -51,8 +51,7 @@ class Qwen35Config(ModelConfig):
 
 def hybrid_layer(config: Qwen35Config, index: int, usual: LayerSpec) -> LayerSpec:
     if config.layer_type(index) != _LINEAR:
-        assert isinstance(usual.mixer, AttentionSpec)
-        return replace(usual, mixer=replace(usual.mixer, gate="q_gate"))
+        return replace(usual, mixer=replace(usual.attention, gate="q_gate"))
     heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
     if value_heads % heads:
         raise RefusalError(
