@@ -33,6 +33,7 @@ VALUES = [
     ({"type": "string"}, ["", "5", "null", "a \"b\" \\ 'c'\n", "{}"]),
     ({"type": "string", "minLength": 2, "maxLength": 3}, ["é\n"]),
     ({"type": "string", "pattern": "^a\\d$|x'$", "maxLength": 4}, ["a1", "box'"]),
+    ({"type": ["string", "null", "array"], "maxLength": 100_000}, ["a", None, []]),
     ({"type": "string", "format": "date"}, ["2024-02-29"]),
     ({"type": "string", "format": "email", "maxLength": 12}, ["a.b@c.org"]),
     ({"type": "string", "format": "ipv4"}, ["10.0.0.255"]),

@@ -32,11 +32,13 @@ from lorikeet_router.structured.tools.notation import (
     PARAMETER,
     PARAMETER_END,
     PYTHON_WORDS,
-    non_string_start,
+    non_strings,
     to_json,
 )
 
 NOTHING = r"/[^\s\S]/"
+# llguidance sees at once that the opposite of this is empty. With `.*` it would search all of a `maxLength`.
+_ANY_BYTES = f"(~{NOTHING})"
 _COMMA = "/, ?/"
 _BARE_KEY = r"""[^\s:=,"'<(){}\[\]][^\n:=,(){}\[\]]*"""
 _QUOTED_KEY = r"""[^\n"'\\]*"""
@@ -131,10 +133,10 @@ class ArgumentRules:
             yield self._named(f'"\'" {text} "\'"', True)
             return
         spelled = to_json(GEMMA_QUOTE)
+        inside = self._named(_without(text, spelled), True)
         if self._quote is None:
-            yield self._named(f"{spelled} {_up_to(text, spelled)}", True)
+            yield self._named(f"{spelled} {inside} {spelled}", True)
         else:
-            inside = self._named(f"{text} & ~(/(?s:.*)/ {spelled} /(?s:.*)/)", True)
             yield f"<[{self._quote}]> {inside} <[{self._quote}]>"
 
     def _array(self, array: Schema) -> Iterator[str]:
@@ -203,19 +205,20 @@ class ArgumentRules:
     def _parameter(self, name: str | None, part: Any) -> str | None:
         """Return the rule for an xml parameter's value and its closing tag."""
         bodies, end = [], to_json(PARAMETER_END)
-        non_string = non_string_start(property_types(self._given, name))
+        words, brackets = non_strings(property_types(self._given, name))
+        non_string = rf"/{words}/ (/[\n<]/ {_ANY_BYTES})? | /{brackets}/ {_ANY_BYTES}"
         for option in alternatives(part, self._root):
             values = list(self._scalars(option))
             for kind in ("array", "object"):
                 values += [] if (typed := only_type(option, kind)) is None else self._json(typed)
             bodies += [f'({value}) "\\n{PARAMETER_END}"' for value in values]
             if (string := only_type(option, "string")) is not None and is_enforceable(string):
-                text = self._named(string_terminal(string), True)
-                line = rf'({text} "\n" | {text} & ~/(?s:.*)\n/)'  # models may leave out the line break
-                bodies.append(self._named(f"{_up_to(line, end)} & ~/(?:{non_string})(?s:.*)/", True))
+                text = self._named(f"{_without(string_terminal(string), end)} & ~({non_string})", True)
+                # Models may leave out the line break.
+                bodies.append(self._named(rf'({text} "\n" | {text} & ~/(?s:.*)\n/) {end}', True))
         return f'({" | ".join(bodies)}) "\\n"' if bodies else None
 
 
-def _up_to(text: str, end: str) -> str:
-    """Return a terminal for `text` and then `end`, which occurs nowhere earlier."""
-    return f"(({text} {end}) & ~(/(?s:.*)/ {end} /(?s:.+)/))"
+def _without(text: str, end: str) -> str:
+    """Return a terminal for a string that doesn't hold its own `end`."""
+    return f"{text} & ~({_ANY_BYTES} {end} {_ANY_BYTES})"

@@ -51,7 +51,7 @@ def enforceable(text: str, strict: bool) -> Schema:
     Keywords that llguidance can't enforce stay if `strict`, so that compiling the schema refuses them.
     """
     for most_arrays in (_MOST_ARRAYS, 0):  # many such lists make a schema too large
-        schema = json.loads(text)
+        schema: Schema = json.loads(text)
         _rewrite(schema, most_arrays)
         if strict or is_enforceable(schema):
             break

@@ -12,7 +12,7 @@ from lorikeet_router.structured.tools.notation import (
     PARAMETER,
     PARAMETER_END,
     PYTHON_WORDS,
-    non_string_start,
+    non_strings,
     to_json,
 )
 from lorikeet_router.text.stops import begun_length
@@ -107,7 +107,8 @@ class _XmlReader(ArgumentReader):
             return self._take(0, "}")
         if found.partial:
             return False
-        self._non_string = non_string_start(property_types(self._parameters, found[1]))
+        words, brackets = non_strings(property_types(self._parameters, found[1]))
+        self._non_string = rf"(?:{words})[\n<]|{brackets}"
         separator, self._separator, self._state = self._separator, ", ", self._read_start
         return self._take(found.end(), f"{separator}{to_json(found[1])}: ")
 

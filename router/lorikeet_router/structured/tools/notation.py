@@ -18,22 +18,21 @@ PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 # Templates write these with Jinja's `string`, so models have learnt Python's spelling too.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
-_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
-_VALUE_STARTS = {
-    "object": r"\{",
-    "array": r"\[",
-    "number": rf"{_NUMBER}[\n<]",
-    "boolean": r"(?:[tT]rue|[fF]alse)[\n<]",
-    "null": r"(?:null|None)[\n<]",
+_WORDS = {
+    "number": r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?",
+    "boolean": "[tT]rue|[fF]alse",
+    "null": "null|None",
 }
+_BRACKETS = {"object": r"\{", "array": r"\["}
 
 
-def non_string_start(types: frozenset[str]) -> str:
-    """Return the pattern that an xml parameter of these types starts with, unless it is a string.
+def non_strings(types: frozenset[str]) -> tuple[str, str]:
+    """Return patterns for an xml parameter of these types: its values that are one word, and its brackets.
 
-    Strings have no quotes there. So that each text has one meaning, a string may not start like this.
+    Strings have no quotes there. So that each text has one meaning, a string can't look like either.
     """
-    return "|".join(pattern for name, pattern in _VALUE_STARTS.items() if name in types) or r"[^\s\S]"
+    words, brackets = ([kind[name] for name in kind if name in types] for kind in (_WORDS, _BRACKETS))
+    return "|".join(words) or r"[^\s\S]", "|".join(brackets) or r"[^\s\S]"
 
 
 def write_arguments(arguments: Mapping[str, object], notation: Notation) -> str:
