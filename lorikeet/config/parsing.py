@@ -57,7 +57,7 @@ _CHECKPOINT_FIELDS |= {"adapter_id", "preloaded_adapter_ids", "lora_adapters", "
 _LAUNCH_FIELDS = {flag.field for section in (HardwareConfig, LimitsConfig) for flag in flags_of(section)}
 _LAUNCH_FIELDS |= {*_PRECISION_FIELDS, "revision", "rope_scaling", "rope_factor", "embedding_dim"}
 _LAUNCH_FIELDS |= {"max_added_tokens", "adapter_memory", "adapter_memory_fraction"}
-_LAUNCH_FIELDS |= {"reasoning_parser", "logprobs_mode", "override_generation_config"}
+_LAUNCH_FIELDS |= {"model_impl", "reasoning_parser", "logprobs_mode", "override_generation_config"}
 
 Texts = Mapping[str, list[str]]  # by the name of a flag or a variable
 

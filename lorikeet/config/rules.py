@@ -23,6 +23,21 @@ _ORDERED_LIMITS = (
     ("max_total_tokens", "at most", "max_batch_total_tokens"),
     ("max_batch_prefill_tokens", "at most", "max_batch_total_tokens"),
 )
+# The fields that only Lorikeet's own model code honours, with the values that ask nothing of it.
+_NATIVE_ONLY: dict[str, tuple[object, ...]] = {
+    "quantize": (None,),
+    "rope_factor": (1,),
+    "kernels": ("auto", "reference"),
+    "num_shard": (1,),
+    "cuda_graphs": ((),),
+    "speculate": (0,),
+    "kv_cache_dtype": ("auto",),
+    "adapter_dtype": ("auto",),
+    "max_added_tokens": (0,),
+    "adapter_host_memory": (0,),
+    "max_batch_prefill_tokens": (0,),
+    "prefix_caching": (False,),
+}
 
 
 def reconcile(
@@ -44,6 +59,9 @@ def reconcile(
         model_id=SCHEME + given.model_id.removeprefix(SCHEME) if given.source == "s3" else given.model_id,
         adapter_root=(*given.adapter_root, *_lorax_roots(environment), *_upload_root(given, origins)),
     )
+    if settings.uses_transformers:
+        _refuse_native_flags(settings, origins)
+        settings = replace(settings, prefix_caching=False)
     if settings.default_adapter_source not in (None, *settings.allowed_adapter_sources):
         raise LaunchError(
             f"{origins['allowed_adapter_sources']} leaves out the default source, "
@@ -98,6 +116,13 @@ def _refuse_contradictions(settings: Settings, origins: Origins) -> None:
             f"with {origins['cors_allow_credentials']}, any site could call in its visitors' names; "
             f"give {origins['cors_allow_origin']} the sites instead of *"
         )
+
+
+def _refuse_native_flags(settings: Settings, origins: Origins) -> None:
+    for field, harmless in _NATIVE_ONLY.items():
+        origin = origins.get(field) or (origins.get("sharded") if field == "num_shard" else None)
+        if origin and getattr(settings, field) not in harmless:
+            raise LaunchError(f"{origins['model_impl']} transformers can't honour {origin}; leave one out")
 
 
 def _refuse_shared_keys(settings: Settings, origins: Origins) -> None:

@@ -47,6 +47,7 @@ class Settings(google.protobuf.message.Message):
     SELF_DRAFTS_FIELD_NUMBER: builtins.int
     QUANTIZE_FIELD_NUMBER: builtins.int
     SELF_TEST_FIELD_NUMBER: builtins.int
+    USES_TRANSFORMERS_FIELD_NUMBER: builtins.int
     INT8_CACHE_FIELD_NUMBER: builtins.int
     INT8_ADAPTERS_FIELD_NUMBER: builtins.int
     model_folder: builtins.str
@@ -85,6 +86,8 @@ class Settings(google.protobuf.message.Message):
     quantize: builtins.str
     """"int8", "int4", the format that the checkpoint must have, or empty"""
     self_test: builtins.bool
+    uses_transformers: builtins.bool
+    """in place of Lorikeet's own model code"""
     int8_cache: builtins.bool
     int8_adapters: builtins.bool
     @property
@@ -117,11 +120,12 @@ class Settings(google.protobuf.message.Message):
         self_drafts: builtins.bool = ...,
         quantize: builtins.str = ...,
         self_test: builtins.bool = ...,
+        uses_transformers: builtins.bool = ...,
         int8_cache: builtins.bool = ...,
         int8_adapters: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "cache_tokens", b"cache_tokens", "prefill_tokens", b"prefill_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "int8_adapters", b"int8_adapters", "int8_cache", b"int8_cache", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "self_drafts", b"self_drafts", "self_test", b"self_test", "shards", b"shards", "slot_count", b"slot_count", "socket_path", b"socket_path", "total_tokens", b"total_tokens", "window_block_count", b"window_block_count"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_adapter_host_memory", b"_adapter_host_memory", "_adapter_memory", b"_adapter_memory", "_adapter_memory_fraction", b"_adapter_memory_fraction", "_cache_tokens", b"_cache_tokens", "_prefill_tokens", b"_prefill_tokens", "adapter_host_memory", b"adapter_host_memory", "adapter_memory", b"adapter_memory", "adapter_memory_fraction", b"adapter_memory_fraction", "added_tokens", b"added_tokens", "batch_size", b"batch_size", "cache_tokens", b"cache_tokens", "cuda_memory_fraction", b"cuda_memory_fraction", "device", b"device", "dtype", b"dtype", "graph_sizes", b"graph_sizes", "input_tokens", b"input_tokens", "int8_adapters", b"int8_adapters", "int8_cache", b"int8_cache", "kernels", b"kernels", "model_folder", b"model_folder", "prefill_tokens", b"prefill_tokens", "quantize", b"quantize", "rank", b"rank", "rope_factor", b"rope_factor", "rope_scaling", b"rope_scaling", "self_drafts", b"self_drafts", "self_test", b"self_test", "shards", b"shards", "slot_count", b"slot_count", "socket_path", b"socket_path", "total_tokens", b"total_tokens", "uses_transformers", b"uses_transformers", "window_block_count", b"window_block_count"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adapter_host_memory", b"_adapter_host_memory"]) -> typing.Literal["adapter_host_memory"] | None: ...
     @typing.overload

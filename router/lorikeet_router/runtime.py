@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 # Version 0.1.0 served these, and their clients expect a model's thoughts in `content`.
-_FIRST_FAMILIES = ("gemma2", "gemma3_text", "gpt2", "llama", "mistral", "phi", "phi3", "qwen2", "qwen3")
+_FIRST_FAMILIES = {"gemma2", "gemma3_text", "gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3"}
+_FIRST_FAMILIES |= {"phi", "phi-msft", "mixformer-sequential"}
 
 
 class ModelRuntime:
@@ -157,6 +158,8 @@ async def _wait_until_ready(processes: ShardProcesses) -> None:
 
 def _warn_of_idle_flags(config: RuntimeConfig, info: InfoResponse) -> None:
     hardware = config.hardware
+    if lacks := config.model.lacks:
+        logger.warning("transformers runs this model, one request at a time, and lacks %s", ", ".join(lacks))
     if hardware.speculate and info.draft_rows < 2:
         logger.warning("--speculate is ignored, since a step has no row for a guess; raise --max-batch-size")
     gpu_only = {

@@ -74,11 +74,17 @@ def _serve(settings: Settings) -> object:
     import grpc
 
     from lorikeet_proto.shard_pb2_grpc import add_ShardServicer_to_server
-    from lorikeet_server.service import ShardService
+    from lorikeet_server.service import Service, ShardService
     from lorikeet_server.startup.loading import load_model
     from lorikeet_server.step_socket import serve_steps
 
-    service = ShardService(load_model(settings), give_up=lambda: os._exit(1))
+    service: Service
+    if settings.uses_transformers:
+        from lorikeet_server.transformers_impl.startup import start_service
+
+        service = start_service(settings, give_up=lambda: os._exit(1))
+    else:
+        service = ShardService(load_model(settings), give_up=lambda: os._exit(1))
     gc.freeze()  # or a full collection would walk all of torch's objects in the middle of a step
     sys.setswitchinterval(_SWITCH_INTERVAL)
     server = grpc.server(

@@ -1,13 +1,13 @@
 """The shard's gRPC service; shard.proto says what each call means."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import grpc
 
@@ -29,19 +29,33 @@ _ADAPTER_THREADS = 6  # for checks, and as many for loads: twice what the router
 _MAX_REASON = 2000  # bytes, each of which may take 3 in the status's header; gRPC drops those over 8 KiB
 
 
-class ShardService(ShardServicer):
-    def __init__(self, model: LoadedModel, give_up: Callable[[], object]) -> None:
-        self._model = model
-        self._give_up = give_up
-        self.on_gpu = model.info.device == "cuda"
-        self._loader = AdapterLoader(model.partition, model.backend, model.folder)
-        self._host_tier = HostTier(model.host_tier_bytes)
-        try:
-            model.backend.pin_host_memory(model.host_tier_bytes)
-        except RuntimeError as error:
-            raise RefusalError(
-                f"host memory can't be pinned ({error}); lower --adapter-host-memory"
-            ) from error
+class Loader(Protocol):
+    def check(self, folder: Path, blend: messages.Blend | None) -> messages.CheckAdapterResponse: ...
+
+    def load(self, folder: Path, max_bytes: int, blend: messages.Blend | None) -> LoadedAdapter: ...
+
+
+class Runner(Protocol):
+    def enqueue(self, request: messages.StepRequest) -> Callable[[], messages.StepResponse]: ...
+
+
+class Service(ShardServicer):
+    """`new_runner` is given the loaded adapters by their numbers, and `upload` moves one to the device."""
+
+    def __init__(
+        self,
+        info: messages.InfoResponse,
+        loader: Loader,
+        new_runner: Callable[[Mapping[int, LoadedAdapter]], Runner],
+        give_up: Callable[[], object],
+        upload: Callable[[object], object] = lambda packed: packed,
+        host_tier_bytes: int = 0,
+        rank: int = 0,
+    ) -> None:
+        self._info, self._loader, self._new_runner = info, loader, new_runner
+        self._give_up, self._upload, self._rank = give_up, upload, rank
+        self._host_tier = HostTier(host_tier_bytes)
+        self.on_gpu = info.device == "cuda"
         self._adapters: dict[int, LoadedAdapter] = {}
         # These two read files, and may be slow or stuck. In pools of their own, any number of them leaves
         # the server's threads to the probes. gRPC skips a call that is cancelled in the queue.
@@ -51,7 +65,7 @@ class ShardService(ShardServicer):
             setattr(self, name, method)
 
     def Info(self, request: messages.InfoRequest, context: grpc.ServicerContext) -> messages.InfoResponse:
-        return self._model.info
+        return self._info
 
     def CheckAdapter(
         self, request: messages.CheckAdapterRequest, context: grpc.ServicerContext
@@ -65,9 +79,7 @@ class ShardService(ShardServicer):
         from_disk = partial(self._loader.load, Path(request.folder), request.max_bytes, _blend(request))
         with _refusals_as_status(context):
             loaded = self._host_tier.fetch((request.folder, request.version), from_disk)
-            self._adapters[request.adapter] = replace(
-                loaded, packed=self._model.backend.upload_adapter(loaded.packed)
-            )
+            self._adapters[request.adapter] = replace(loaded, packed=self._upload(loaded.packed))
         if not context.is_active():  # the router has given up, and its unload may have come already
             self._adapters.pop(request.adapter, None)
         return messages.LoadAdapterResponse(digest=loaded.digest)
@@ -95,17 +107,34 @@ class ShardService(ShardServicer):
 
     def steps(self) -> Enqueue:
         """The function that runs one router's steps. An error that it can't answer ends the shard."""
-        runner = ModelRunner(self._model, self._adapters)
+        runner = self._new_runner(self._adapters)
 
         def fatal_on_error(function: Callable[..., Result], *arguments: object) -> Result:
             try:
                 return function(*arguments)
             except Exception:
-                logger.exception("Shard %d can't go on", self._model.partition.rank)
+                logger.exception("Shard %d can't go on", self._rank)
                 self._give_up()
                 raise
 
         return lambda request: partial(fatal_on_error, fatal_on_error(runner.enqueue, request))
+
+
+class ShardService(Service):
+    """The service for Lorikeet's own model code."""
+
+    def __init__(self, model: LoadedModel, give_up: Callable[[], object]) -> None:
+        backend, size = model.backend, model.host_tier_bytes
+        loader, runner = AdapterLoader(model.partition, backend, model.folder), partial(ModelRunner, model)
+        try:
+            backend.pin_host_memory(size)
+        except RuntimeError as error:
+            raise RefusalError(
+                f"host memory can't be pinned ({error}); lower --adapter-host-memory"
+            ) from error
+        super().__init__(
+            model.info, loader, runner, give_up, backend.upload_adapter, size, model.partition.rank
+        )
 
 
 def _blend(request: messages.CheckAdapterRequest | messages.LoadAdapterRequest) -> messages.Blend | None:

@@ -16,6 +16,10 @@ from lorikeet_router.storage.s3_address import S3Address
 
 DEFAULT_MODEL = "microsoft/Phi-3-mini-4k-instruct"
 DEFAULT_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_TRANSFORMERS_LACKS = (
+    *("batched steps", "chunked prefill", "prefix cache", "speculation", "several shards", "quantisation"),
+    *("CUDA graphs", "blends", "aLoRA", "classifiers", "added tokens"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +36,12 @@ class ModelConfig:
     revision: str | None = flag(None, values.TEXT, "The model's branch, tag or commit on the hub", "main")
     served_model_name: tuple[str, ...] = flag(
         (), values.NAMES, "The names that the /v1 routes give the base model", "its id"
+    )
+    model_impl: str = flag(
+        "auto",
+        values.one_of("auto", "vllm", "transformers"),
+        "With transformers, that library and PEFT run the model: any that it knows, but slowly. "
+        "The other two values mean Lorikeet's own code, and never fall back",
     )
     dtype: str = flag("bfloat16", values.DTYPE, "The number type of the weights, adapters and KV cache")
     quantize: str | None = flag(
@@ -68,6 +78,15 @@ class ModelConfig:
     weights_cache_override: Path | None = flag(
         None, values.FOLDER, "Read the weights from this folder, and only the other files from --model-id"
     )
+
+    @property
+    def uses_transformers(self) -> bool:
+        return self.model_impl == "transformers"
+
+    @property
+    def lacks(self) -> tuple[str, ...]:
+        """What the model's implementation can't do, for the log and /info."""
+        return _TRANSFORMERS_LACKS if self.uses_transformers else ()
 
 
 @dataclass(frozen=True, kw_only=True)

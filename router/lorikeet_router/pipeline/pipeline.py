@@ -258,6 +258,7 @@ class Pipeline:
         ids = tuple(
             await self._prompt_ids(rendered, request.truncate, adapter, _adds_special_tokens(request, prompt))
         )
+        shares_prompt = request.samples > 1 and not self._config.model.uses_transformers
         shared = Job(
             prompt=ids,
             max_new_tokens=self._new_tokens(len(ids), request),
@@ -265,7 +266,7 @@ class Pipeline:
             adapter=None if adapter is None else adapter.ref,
             tenant=context.caller.tenant_name,
             cache_salt=request.cache_salt,
-            sample_group=secrets.token_hex(16) if request.samples > 1 else "",
+            sample_group=secrets.token_hex(16) if shares_prompt else "",
             priority=request.priority,
         )
         if sampling.min_tokens > shared.max_new_tokens:

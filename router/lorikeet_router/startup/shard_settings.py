@@ -20,6 +20,7 @@ def shard_settings(config: RuntimeConfig, folder: Path) -> shard_pb2.Settings:
     model, hardware, adapters, limits = config.model, config.hardware, config.adapters, config.limits
     return shard_pb2.Settings(
         model_folder=str(folder),
+        uses_transformers=model.uses_transformers,
         dtype=model.dtype,
         quantize=model.quantize or "",
         int8_cache=model.kv_cache_dtype == "int8",

@@ -69,17 +69,28 @@ class SavedAdapter:
     def read(self, name: str, needed: bool) -> Tensor:
         if self._shapes_only and not needed:
             return self.file.describe(name)
-        tensor = self.file.read(name)
-        tensor = tensor.float() if tensor.itemsize == 1 else tensor  # few ops take float8
-        if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor))):
-            raise RefusalError(f"the tensor {name} holds NaN or infinity; use an earlier checkpoint")
+        tensor = read_finite(self.file, name)
         self.digest.update(f"{tensor.dtype}{tensor.shape}".encode())
         self.digest.update(raw_bytes(tensor))
         return tensor
 
 
+def read_finite(file: WeightsFile, name: str) -> Tensor:
+    tensor = file.read(name)
+    tensor = tensor.float() if tensor.itemsize == 1 else tensor  # few ops take float8
+    if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor))):
+        raise RefusalError(f"the tensor {name} holds NaN or infinity; use an earlier checkpoint")
+    return tensor
+
+
 @contextmanager
 def open_adapter(folder: Path, spec: ModelSpec, shapes_only: bool) -> Iterator[SavedAdapter]:
+    with open_files(folder) as (config, file):
+        yield SavedAdapter(config, file, spec, shapes_only)
+
+
+@contextmanager
+def open_files(folder: Path) -> Iterator[tuple[LoraConfig, WeightsFile]]:
     """Open an adapter. On exit, refuse it if its files were overwritten, as the reads may mix versions."""
     config = read_lora_config(folder)
     name = next(
@@ -89,6 +100,6 @@ def open_adapter(folder: Path, spec: ModelSpec, shapes_only: bool) -> Iterator[S
         PickleFile(folder / name, mapped=False) if name == PICKLED_WEIGHTS else SafetensorsFile(folder / name)
     )
     with closing(file):
-        yield SavedAdapter(config, file, spec, shapes_only)
+        yield config, file
         if file.was_rewritten() or read_lora_config(folder) != config:
             raise RefusalError(CHANGED)

@@ -72,6 +72,7 @@ def read_spec(folder: Path, override: RopeOverride | None = None) -> ModelSpec:
 def _family_of(raw: dict[str, Any]) -> Family:
     model_type = raw.get("model_type")
     choices = f"choose a model whose `model_type` is one of {', '.join([*FAMILIES, *WRAPPERS])}"
+    choices = f"serve it slowly with --model-impl transformers, or {choices}"
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise RefusalError(f"the model's type is {brief(model_type)}, which isn't supported; {choices}")
     # For a while, Phi's config had today's `model_type` with the old fields.

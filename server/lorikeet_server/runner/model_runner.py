@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from lorikeet_kernels.interface import (
-    NONE_ALLOWED,
     NOT_FINITE,
     Chunk,
     PendingSamples,
@@ -24,18 +23,13 @@ from lorikeet_proto.shard_pb2 import Outcome, PromptToken, Start, StepRequest, S
 from lorikeet_server.adapters.loader import LoadedAdapter
 from lorikeet_server.runner.compiled_model import LoadedModel, Residuals
 from lorikeet_server.runner.drafting import Draft, draft_tokens
+from lorikeet_server.runner.outcomes import LOST, REASONS, outcome_of, step_failure
 from lorikeet_server.runner.pooling import Pooler, pooler_for
-from lorikeet_server.runner.sampling import SCORED_AT_ONCE, Sampler, score, within_vocabularies
+from lorikeet_server.runner.sampling import SCORED_AT_ONCE, Sampler, score_with_ranks, within_vocabularies
 
 logger = logging.getLogger(__name__)
 
-_LOST = "the shard has lost the request; try again"
 _STATE_LOST = "a step that failed may have overwritten the request's state"
-_REASONS = {
-    NOT_FINITE: "the model's output is NaN or infinite; check the adapter's weights and `lora_alpha`",
-    NONE_ALLOWED: "the grammar, `allowed_token_ids`, `bad_words` and `min_tokens` together allow none of the "
-    "model's tokens here; loosen one",
-}
 
 
 @dataclass(slots=True)
@@ -82,7 +76,7 @@ class ModelRunner:
             # The step after a sequence's failure may have been on its way already.
             sequence = self._sequences.get(work.sequence)
             if not (sequence and (sequence.state_lost or self._accept(work, sequence))):
-                outcomes.append(self._fail(work, refusals.get(work.sequence, _LOST)))
+                outcomes.append(self._fail(work, refusals.get(work.sequence, LOST)))
             elif work.alone or sequence.state_lost:
                 alone.append(work)
             else:
@@ -158,15 +152,14 @@ class ModelRunner:
         try:
             return self._run([work])()
         except Exception as error:
-            reason = f"the model's step failed ({type(error).__name__}); the server's log has the cause"
-            return [self._fail(work, reason)]
+            return [self._fail(work, step_failure(error))]
 
     def _start(self, start: Start) -> str | None:
         """Register a sequence, or return the reason why it can't start."""
         adapter = None
         if start.HasField("adapter") and (adapter := self._adapters.get(start.adapter)) is None:
             logger.error("Sequence %d needs adapter %d, which isn't loaded", start.sequence, start.adapter)
-            return _LOST
+            return LOST
         vocab_size = adapter.vocab_size if adapter else self._model.info.vocab_size
         if max((*start.tokens, *start.sampling.biased_ids), default=0) >= vocab_size:
             return f"a token's id is outside the vocabulary; use ids below {vocab_size}"
@@ -216,7 +209,7 @@ class ModelRunner:
             sequence.tokens.append(~row)
         self._unread = sampling, pending
         works, lost = [work for work, _ in sampling], [sequence.failed for _, sequence in sampling]
-        return lambda: list(map(_outcome, works, pending.read(), lost))
+        return lambda: list(map(outcome_of, works, pending.read(), lost))
 
     def _guess(self, batch: list[Work]) -> list[Outcome]:
         """Run a draft step."""
@@ -276,7 +269,7 @@ class ModelRunner:
             if sequence.pooler and work.sample:
                 outcomes.append(self._pooled(work, sequence.pooler))
             elif any(each.token < 0 for each, _ in scores.get(work.sequence, ())):
-                outcomes.append(self._fail(work, _REASONS[NOT_FINITE]))
+                outcomes.append(self._fail(work, REASONS[NOT_FINITE]))
                 sampled = [each for each in sampled if each.sequence != work.sequence]
             elif work.sequence in scores:
                 scored = [PromptToken(**each._asdict(), rank=rank) for each, rank in scores[work.sequence]]
@@ -287,22 +280,20 @@ class ModelRunner:
         self, sequence: _Sequence, positions: range, residuals: Residuals
     ) -> list[tuple[SamplerOutput, int]]:
         """The logprobs and the rank of the token that follows each position."""
-        (residual, adapter), scores, ranks = residuals, [], []
+        (residual, adapter), scores = residuals, []
         following = sequence.tokens[positions.start + 1 : positions.stop + 1]
         for first in range(0, len(positions), SCORED_AT_ONCE):
             some = slice(first, first + SCORED_AT_ONCE)
             logits = self._model.compiled.logits([(residual[some], adapter)])[:, : sequence.vocab_size]
-            scores += score(self._model.backend, logits, following[some], sequence.sampler.top_n)
-            own = logits[range(len(logits)), following[some]]
-            ranks += ((logits > own[:, None]).sum(dim=1) + 1).tolist()
-        return list(zip(scores, ranks, strict=True))
+            scores += score_with_ranks(self._model.backend, logits, following[some], sequence.sampler.top_n)
+        return scores
 
     def _append(self, rows: list[_Row], results: list[SamplerOutput]) -> list[Outcome]:
         outcomes, first = [], 0
         for work, sequence in rows:
             drafts = work.drafts
             for at, output in enumerate(results[first : first + 1 + len(drafts)]):
-                outcomes.append(_outcome(work, output, sequence.failed))
+                outcomes.append(outcome_of(work, output, sequence.failed))
                 if output.token < 0:
                     self._sequences.pop(work.sequence, None)
                     break
@@ -314,7 +305,7 @@ class ModelRunner:
 
     def _pooled(self, work: Work, pooler: Pooler) -> Outcome:
         if not (vector := pooler.vector()).isfinite().all():
-            return self._fail(work, _REASONS[NOT_FINITE])
+            return self._fail(work, REASONS[NOT_FINITE])
         return Outcome(sequence=work.sequence, pooled=vector.tolist())
 
     def _fail(self, work: Work, reason: str) -> Outcome:
@@ -354,13 +345,6 @@ def _sampling_inputs(logits: Tensor, rows: list[_Row]) -> tuple[Tensor, list[Sam
             metadata.append(sequence.sampler.metadata(tokens, work.masks[drafts] if work.masks else None))
             sizes.append(sequence.vocab_size)
     return within_vocabularies(logits, sizes), metadata
-
-
-def _outcome(work: Work, output: SamplerOutput, lost: bool) -> Outcome:
-    token, logprob, ids, logprobs = output
-    if lost or token < 0:
-        return Outcome(sequence=work.sequence, error=_LOST if lost else _REASONS[token])
-    return Outcome(sequence=work.sequence, token=token, logprob=logprob, top_ids=ids, top_logprobs=logprobs)
 
 
 def _sampled_rows(work: Work) -> int:

@@ -116,6 +116,15 @@ def score(
     ]
 
 
+def score_with_ranks(
+    backend: Backend[Any, Any], logits: Tensor, tokens: Sequence[int], top_n: int
+) -> list[tuple[SamplerOutput, int]]:
+    """Like `score`, with each token's rank, which is 1 for the likeliest."""
+    own = logits[list(range(len(tokens))), list(tokens)]
+    ranks = ((logits > own[:, None]).sum(dim=1) + 1).tolist()
+    return list(zip(score(backend, logits, tokens, top_n), ranks, strict=True))
+
+
 @lru_cache(1024)  # a few common tokens make up most of a text; 32 MiB for the largest vocabularies
 def green_list(last_token: int, vocab_size: int, gamma: float) -> bytes:
     """The set that transformers' WatermarkDetector expects after a token, with `lefthash` on a CPU."""

@@ -33,6 +33,10 @@ def main() -> None:
 
 
 def inspect(settings: Settings, request: InspectRequest) -> Inspection:
+    if settings.uses_transformers:
+        from lorikeet_server.transformers_impl import startup
+
+        return startup.inspect(settings, request)
     # Imported only now, because torch takes seconds and Ctrl-C may come meanwhile.
     from lorikeet_server.adapters.loader import AdapterLoader
     from lorikeet_server.checkpoint.precision import choose_precision

@@ -11,7 +11,7 @@ from lorikeet_server.checkpoint.precision import Precision
 from lorikeet_server.startup.cache_sizes import CacheCosts
 from lorikeet_server.startup.hardware import Hardware
 
-_ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leave
+ADAPTER_SHARE = 0.2  # of the memory that the weights and the largest step leave
 
 
 def plan_memory(
@@ -45,9 +45,7 @@ def plan_memory(
         return plan
 
     left = max(0, free - weights if left is None else left)
-    pool = settings.adapter_memory if settings.HasField("adapter_memory") else None
-    if pool is None and settings.HasField("adapter_memory_fraction"):
-        pool = int(settings.adapter_memory_fraction * free)
+    pool = asked_pool(settings, free)
     tokens = settings.cache_tokens or settings.total_tokens or 1
     if (needed := costs.size(costs.least(-(-tokens // size))) + (pool or 0)) > left:
         flag = (
@@ -69,8 +67,16 @@ def plan_memory(
     else:
         pools = costs.for_bytes(int(hardware.cache_share * spare))
     plan.block_count, plan.window_block_count, plan.slot_count = pools
-    plan.adapter_memory = int(_ADAPTER_SHARE * spare) if pool is None else pool
+    plan.adapter_memory = int(ADAPTER_SHARE * spare) if pool is None else pool
     return plan
+
+
+def asked_pool(settings: Settings, free: int) -> int | None:
+    """The adapter pool's size in bytes, if a flag gives it."""
+    if settings.HasField("adapter_memory"):
+        return settings.adapter_memory
+    has_fraction = settings.HasField("adapter_memory_fraction")
+    return int(settings.adapter_memory_fraction * free) if has_fraction else None
 
 
 def _smaller_weights(hardware: Hardware, precision: Precision) -> str:

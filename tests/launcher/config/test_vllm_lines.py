@@ -40,6 +40,15 @@ def test_what_would_change_something_is_refused_with_a_remedy(parse, flag):
         parse(flag)
 
 
+def test_transformers_runs_a_model_only_if_asked(parse):
+    assert not any(parse("--model-impl", value).uses_transformers for value in ("auto", "vllm"))
+    settings = parse("--model-impl", "transformers", "-tp", 1, "--enforce-eager", "--speculate", 0)
+    assert settings.uses_transformers and not settings.prefix_caching
+    for flag in ("-tp=2", "--enable-prefix-caching", "--speculate=3", "--quantize=int8", "--kernels=cpu"):
+        with pytest.raises(LaunchError, match=f"transformers can't honour .*{flag.partition('=')[0]}"):
+            parse("--model-impl", "transformers", *flag.split("="))
+
+
 def test_they_have_no_variables(read):
     names = [name for names in vllm.SPELLINGS.values() for name in names]
     names += [name for row in vllm.FOREIGN for name in row.names.split()]

@@ -32,6 +32,8 @@ class Info(TypedDict):
     kv_cache_dtype: str
     adapter_dtype: str
     kernels: str
+    model_impl: str
+    model_impl_lacks: list[str]
     self_test: SelfTest | None
     has_chat_template: bool
     steps_outgrowing_graphs: int
@@ -70,6 +72,8 @@ def server_info(server: ServerConfig, runtime: ModelRuntime) -> Info:
         "kv_cache_dtype": model.kv_cache_dtype,
         "adapter_dtype": model.adapter_dtype,
         "kernels": model.kernels,
+        "model_impl": "transformers" if config.model.uses_transformers else "lorikeet",
+        "model_impl_lacks": list(config.model.lacks),
         "self_test": model.self_test and cast("SelfTest", model.self_test._asdict()),
         "has_chat_template": runtime.tokenizer.chat_template is not None,
         "steps_outgrowing_graphs": engine.eager_fallbacks,
