@@ -5,6 +5,7 @@ import sys
 import time
 from collections import deque
 from importlib import import_module
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ def main(folder: str, streams: int, cache_gib: int) -> None:
     settings.enable_prefix_caching = False
     pipeline = genai.ContinuousBatchingPipeline(folder, settings, "CPU")
     for line in sys.stdin:
-        queue, handles, began = deque(json.loads(line)), {}, time.perf_counter()
+        queue, handles, began = deque(json.loads(line)), dict[int, Any](), time.perf_counter()
         while queue or handles:
             while queue and len(handles) < streams:
                 prompt, new_tokens = queue.popleft()

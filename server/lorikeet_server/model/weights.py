@@ -54,7 +54,8 @@ class _LazyLayers(Sequence[LayerWeights]):
         return self.length
 
     def __getitem__(self, index: Any) -> Any:
-        return self.load(range(self.length)[index])
+        with torch.device("cpu"):  # files are read to the host, also in the middle of a GPU's forward pass
+            return self.load(range(self.length)[index])
 
 
 def _as_type(weight: Tensor, dtype: torch.dtype | None) -> Tensor:
