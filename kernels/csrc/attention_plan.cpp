@@ -5,9 +5,8 @@
 namespace lorikeet {
 namespace {
 
-constexpr int kFewestRows = 48;      // a whole number of register tiles for every instruction set
-constexpr int kQueryFloats = 12288;  // of a task: 192 heads of 64, which share the cost of fetching the keys
-constexpr int kTasksPerThread = 8;   // with fewer, threads would wait long for the last
+constexpr int kFewestRows = 48;     // a whole number of register tiles for every instruction set
+constexpr int kTasksPerThread = 8;  // with fewer, threads would wait long for the last
 
 }  // namespace
 
@@ -25,7 +24,7 @@ AttentionPlan::AttentionPlan(const std::vector<Sequence>& sequences, const KvLay
   int partial_rows = 0;
   for (const Sequence& sequence : sequences) {
     int rows = sequence.rows * group, end = sequence.position + sequence.rows, each = kFewestRows;
-    while (2 * each * cache.head_size <= kQueryFloats && cost(sequence, 2 * each) <= share) each *= 2;
+    while (each < kMostQueryRows && cost(sequence, 2 * each) <= share) each *= 2;
     int first_split = first_key(sequence.position) / kSplitKeys, end_split = ceil_div(end, kSplitKeys);
     bool is_split = rows <= kFewestRows && end_split - first_split > 1 && cost(sequence, rows) > share;
     // A task that is alone with its head's pages writes them itself, when it has prefetched them.

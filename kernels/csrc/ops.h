@@ -139,18 +139,8 @@ struct Sequence {
   const int32_t* blocks;
 };
 
-// One task of attention, for one KV head of a sequence.
-struct AttentionTask {
-  const Sequence* sequence;
-  int head;
-  int first,
-      count;  // tokens to write, or query rows, which are counted in token * group + head within the group
-  int first_key = 0, end_key = 0;
-  bool writes = false;   // whether it first writes all the sequence's tokens
-  int partial_row = -1;  // where a task that has only one split leaves its rows' states
-};
-
-constexpr int kKeyTile = 128;  // the most keys in one round of the online softmax
+constexpr int kMostQueryRows = 192;  // of a task
+constexpr int kWidestKeyTile = 128;
 constexpr int kSplitKeys =
     512;  // keys that have a softmax of their own, so that a thread can take them alone
 
@@ -159,7 +149,8 @@ LORIKEET_INLINE constexpr int first_visible(int position, int window) {
 }
 
 // One layer's view of the cache. A head's page holds its strip of keys, then its chunk of values. In a
-// quantised cache both are codes of 8 bits, and the float32 scales of its keys and of its values follow.
+// quantised cache each of the two is a line with the tokens' scales, then codes of 8 bits. The keys are then
+// a strip of a quantised matrix; see Quantization.
 struct KvLayer {
   char* data;
   Dtype dtype;  // the model's
@@ -169,13 +160,28 @@ struct KvLayer {
   int head_size;
 
   LORIKEET_INLINE size_t keys_bytes() const {
-    return ceil_div(head_size, kStrip) * (quantized ? kStrip * kStrip : chunk_bytes(dtype));
+    return quantized * kLine + ceil_div(head_size, kStrip) * chunk_bytes(quantized ? Dtype::int8 : dtype);
   }
-  LORIKEET_INLINE size_t page_bytes() const {
-    return 2 * (keys_bytes() + quantized * kBlockTokens * sizeof(float));
-  }
+  LORIKEET_INLINE size_t page_bytes() const { return 2 * keys_bytes(); }
   LORIKEET_INLINE char* page(int block, int head) const {
     return data + block * block_stride + head * page_bytes();
+  }
+};
+
+// One task of attention, for one KV head of a sequence.
+struct AttentionTask {
+  const Sequence* sequence;
+  int head;
+  int first,
+      count;  // tokens to write, or query rows, which are counted in token * group + head within the group
+  int first_key = 0, end_key = 0;
+  bool writes = false;   // whether it first writes all the sequence's tokens
+  int partial_row = -1;  // where a task that has only one split leaves its rows' states
+
+  LORIKEET_INLINE int first_block() const { return first_key / kBlockTokens; }
+  LORIKEET_INLINE int end_block() const { return ceil_div(end_key, kBlockTokens); }
+  LORIKEET_INLINE char* page(const KvLayer& cache, int block) const {
+    return cache.page(sequence->blocks[block], head);
   }
 };
 
@@ -198,9 +204,9 @@ struct AttentionArgs {
 // The size of one query row's state; see Softmax.
 LORIKEET_INLINE constexpr int softmax_floats(int head_size) { return padded(head_size) + 2 * kStrip; }
 
-// Three heads to work on, two states and a query for each row, and a tile of keys and one of values.
+// Three heads to work on, two states and a query of twice that size for each row, and copies of a tile.
 LORIKEET_INLINE constexpr size_t attention_scratch_bytes(int head_size, int rows) {
-  return size_t(3 + 3 * rows + 2 * kKeyTile) * softmax_floats(head_size) * sizeof(float);
+  return size_t(3 + 4 * rows + kWidestKeyTile) * softmax_floats(head_size) * sizeof(float);
 }
 
 // See Chunk in interface.py.

@@ -6,8 +6,7 @@
 #pragma once
 
 #include "../thread_pool.h"
-#include "kv_pages.h"
-#include "softmax.h"
+#include "attention_tile.h"
 
 namespace lorikeet::LORIKEET_ISA {
 
@@ -37,26 +36,18 @@ class Attention {
 
  private:
   using Pages = KvPages<Stored, Weight>;
-  using Tile = typename Pages::Tile;
-  static constexpr int kTileBlocks = Pages::kTileBlocks, kTileKeys = kTileBlocks * kBlockTokens;
-  static constexpr int kRowsAtOnce = kOnAmx<Weight> ? 32 : 48;  // their scores stay in the first cache
-  static constexpr float kLog2E = 1.44269504f;
+  using Tile = AttentionTile<Stored, Weight>;
 
   // One of a task's rows: a query head of a token.
   struct Query {
     int token, head;
   };
 
-  Query query_of(const AttentionTask& task, int row) const {
-    return {(task.first + row) / group_, task.head * group_ + (task.first + row) % group_};
-  }
-
-  // Calls visit(row, query) for `count` rows from `first` on, with no division for each.
+  // Calls visit(row, query) for each row, with no division for each.
   template <class Visit>
-  LORIKEET_INLINE void for_each_query(const AttentionTask& task, int first, int count,
-                                      const Visit& visit) const {
-    Query query = query_of(task, first);
-    for (int row = first, end = (task.head + 1) * group_; row < first + count; row++) {
+  LORIKEET_INLINE void for_each_query(const AttentionTask& task, const Visit& visit) const {
+    Query query{task.first / group_, task.head * group_ + task.first % group_};
+    for (int row = 0, end = (task.head + 1) * group_; row < task.count; row++) {
       visit(row, query);
       if (++query.head == end) query = {query.token + 1, end - group_};
     }
@@ -70,8 +61,9 @@ class Attention {
     return {states + size_t(row) * softmax_floats(size_), width_};
   }
 
-  void copy_head(const float* __restrict head, float* __restrict out) const {
-    int size = size_, i = 0;
+  // Copies a head's dimensions from `first` on, and pads them with zeros.
+  LORIKEET_INLINE void copy_head(const float* __restrict head, float* __restrict out, int first = 0) const {
+    int size = size_, i = first;
     // A plain copy would become a call of memmove, which is slow for so little.
     for (; i + kLanes <= size; i += kLanes) store(out + i, load_masked(head, i, size));
     for (; i < width_; i++) out[i] = i < size ? head[i] : 0;
@@ -83,12 +75,17 @@ class Attention {
     for (int i = 0; i < size_; i += kStrip) __builtin_prefetch(head + i, kForWriting);
   }
 
-  void rotate_head(const float* __restrict head, int row, float* __restrict out) const {
-    copy_head(head, out);
-    int pairs = args_.angles.width / 2;
+  LORIKEET_INLINE void rotate_head(const float* __restrict head, int row, float* __restrict out) const {
+    int pairs = args_.angles.width / 2, i = 0;
     const float *cos = args_.angles[row], *sin = cos + pairs;
-    for (int i = 0; i < pairs; i++) out[i] = head[i] * cos[i] - head[pairs + i] * sin[i];
-    for (int i = 0; i < pairs; i++) out[pairs + i] = head[pairs + i] * cos[i] + head[i] * sin[i];
+    auto turn = [&]<class Lanes>(Lanes) LORIKEET_LAMBDA {
+      Lanes first = load<Lanes>(head + i), second = load<Lanes>(head + pairs + i);
+      store(out + i, first * load<Lanes>(cos + i) - second * load<Lanes>(sin + i));
+      store(out + pairs + i, second * load<Lanes>(cos + i) + first * load<Lanes>(sin + i));
+    };
+    for (; i + kLanes <= pairs; i += kLanes) turn(Floats{});
+    for (; i < pairs; i++) turn(0.f);
+    copy_head(head, out, 2 * pairs);
     pages_.spread_outliers(out);
   }
 
@@ -103,116 +100,48 @@ class Attention {
       int position = sequence.position + token;
       rotate_head(head_in(args_.k, task, token, task.head), sequence.first_row + token, key);
       copy_head(head_in(args_.v, task, token, task.head), value);
-      pages_.write(page_of(task, position / kBlockTokens), position % kBlockTokens, key, value,
+      pages_.write(task.page(cache_, position / kBlockTokens), position % kBlockTokens, key, value,
                    value + width_);
     }
-  }
-
-  static int first_block(const AttentionTask& task) { return task.first_key / kBlockTokens; }
-  static int end_block(const AttentionTask& task) { return ceil_div(task.end_key, kBlockTokens); }
-  char* page_of(const AttentionTask& task, int block) const {
-    return cache_.page(task.sequence->blocks[block], task.head);
   }
 
   // Keeps the prefetches one tile ahead of the blocks from `first` to `end`, and on into the next task.
   void look_ahead(Prefetcher& prefetcher, int index, int first, int end) const {
     const AttentionTask& task = args_.queries[index];
-    int last = end_block(task), from = lesser(first + kTileBlocks, last), to = end + kTileBlocks;
+    int last = task.end_block(), from = lesser(first + kTileBlocks, last), to = end + kTileBlocks;
     prefetcher.clear();
     for (int block = from; block < lesser(to, last); block++)
-      prefetcher.add(page_of(task, block), cache_.page_bytes());
+      prefetcher.add(task.page(cache_, block), cache_.page_bytes());
     if (index + 1 == args_.queries.size) return;
     const AttentionTask& next = args_.queries[index + 1];
-    int done = first == first_block(task) ? 0 : greater(0, first + kTileBlocks - last);
-    for (int block = first_block(next) + done; block < lesser(first_block(next) + to - last, end_block(next));
-         block++)
-      prefetcher.add(page_of(next, block), cache_.page_bytes());
+    int done = first == task.first_block() ? 0 : greater(0, first + kTileBlocks - last);
+    for (int block = next.first_block() + done;
+         block < lesser(next.first_block() + to - last, next.end_block()); block++)
+      prefetcher.add(next.page(cache_, block), cache_.page_bytes());
   }
 
-  // scores = queries times the keys of the tile's blocks from `first` to `end`.
-  void score(StagedRows<Weight> queries, int rows, const Tile& tile, int first, int end, float* scores,
-             Prefetcher& prefetcher) const {
-    int chunks = pages_.key_chunks();
-    for (int block = first; block < end; block += kPanelStrips) {
-      for (int chunk = 0; chunk < chunks; chunk += kPanelChunks) {
-        Panel panel = contiguous_panel<Weight>(end - block, chunk, chunks);
-        for (int s = 0; s < panel.strips; s++)
-          panel.strip[s] = tile.keys[block + s] + chunk * kChunkBytes<Weight>;
-        multiply(queries.from(0, chunk), rows, panel,
-                 {scores + (block - first) * kStrip, kTileKeys, chunk > 0}, prefetcher);
-      }
-    }
-  }
-
-  // Caps one row's scores, and hides the keys that its token may not see.
-  LORIKEET_INLINE void mask(float* scores, int first_key, int keys, int position) const {
-    int first_seen = first_visible(position, args_.window);
-    float cap = args_.cap * kLog2E;
-    for (int i = 0; cap && i < keys; i += kLanes) store(scores + i, capped(load(scores + i), cap));
-    for (int i = 0; i < keys && first_key + i < first_seen; i += kLanes)
-      store(scores + i, lane_numbers() >= first_seen - first_key - i ? load(scores + i) : splat(-kInfinity));
-    for (int i = keys - kLanes; i >= 0 && first_key + i + kLanes - 1 > position; i -= kLanes)
-      store(scores + i, lane_numbers() <= position - first_key - i ? load(scores + i) : splat(-kInfinity));
-  }
-
-  // sums += weights times the values of the tile's blocks from `first` to `end`.
-  void gather(StagedRows<Weight> weights, int rows, const Tile& tile, int first, int end, float* sums,
-              Prefetcher& prefetcher) const {
-    int strips = width_ / kStrip;
-    for (int strip = 0; strip < strips; strip += kPanelStrips) {
-      Panel panel{{}, lesser(kPanelStrips, strips - strip), tile.offsets + first, end - first};
-      for (int s = 0; s < panel.strips; s++) panel.strip[s] = tile.values + (strip + s) * tile.strip_stride;
-      multiply(weights, rows, panel, {sums + strip * kStrip, softmax_floats(size_), true}, prefetcher);
-    }
-  }
-
-  static int rounded_down(int block) { return block / Pages::kBlocksAtOnce * Pages::kBlocksAtOnce; }
-  static int rounded_up(int block) { return rounded_down(block + Pages::kBlocksAtOnce - 1); }
-
-  // Adds the tile that starts at the block `base` to the states of the task's rows.
-  void attend_to_tile(const AttentionTask& task, StagedRows<Weight> queries, const Tile& tile, int base,
-                      float* states, Prefetcher& prefetcher) const {
-    alignas(kLine) float scores[kRowsAtOnce][kTileKeys];
-    alignas(kLine) Input<Weight> weight_memory[kRowsAtOnce * kTileKeys];
-    int position = task.sequence->position;
-    for (int top = 0; top < task.count; top += kRowsAtOnce) {
-      int rows = lesser(kRowsAtOnce, task.count - top);
-      int earliest = position + query_of(task, top).token,
-          latest = position + query_of(task, top + rows - 1).token;
-      int first = rounded_down(greater(0, first_visible(earliest, args_.window) / kBlockTokens - base));
-      int end = rounded_up(lesser(kTileBlocks, greater(0, latest / kBlockTokens + 1 - base)));
-      if (first >= end) continue;
-      int first_key = (base + first) * kBlockTokens, keys = (end - first) * kBlockTokens;
-      StagedRows<Weight> weights{weight_memory, size_t(rows) * kStrip};
-      score(queries.from(top), rows, tile, first, end, scores[0], prefetcher);
-      if (args_.cap || first_key < first_visible(latest, args_.window) || first_key + keys - 1 > earliest) {
-        for_each_query(task, top, rows, [&](int row, Query query) LORIKEET_LAMBDA {
-          mask(scores[row - top], first_key, keys, position + query.token);
-        });
-      }
-      Softmax first_row = softmax_at(states, top);
-      keys == kTileKeys ? weigh(first_row, rows, scores, kTileKeys, weights)
-                        : weigh(first_row, rows, scores, keys, weights);
-      gather(weights, rows, tile, first, end, states + top * softmax_floats(size_), prefetcher);
-    }
-  }
-
-  static LORIKEET_INLINE void weigh(Softmax softmax, int rows, const float (*scores)[kTileKeys], int keys,
-                                    StagedRows<Weight> weights) {
-    for (int row = 0; row < rows; row++, softmax = softmax.next())
-      softmax.weigh(scores[row], keys, weights.from(row));
-  }
-
-  void stage_queries(const AttentionTask& task, StagedRows<Weight> queries, float* head) const {
-    for_each_query(task, 0, task.count,
+  // The queries are scaled so that their scores are in base 2.
+  typename Tile::Queries stage_queries(const AttentionTask& task, float* memory, float* head) const {
+    int depth = pages_.query_chunks() * kStrip;
+    Quantization bytes{8, depth, depth};
+    ByteRows rounded{reinterpret_cast<char*>(memory), rounded_stride(bytes), depth};
+    StagedRows<Weight> staged{reinterpret_cast<Input<Weight>*>(memory), size_t(task.count) * kStrip};
+    for_each_query(task,
                    [&](int, Query query) { prefetch_head(head_in(args_.q, task, query.token, query.head)); });
-    for_each_query(task, 0, task.count, [&](int row, Query query) {
+    for_each_query(task, [&](int row, Query query) {
       rotate_head(head_in(args_.q, task, query.token, query.head), task.sequence->first_row + query.token,
                   head);
-      for (int i = 0; i < pages_.key_chunks() * kStrip; i += kLanes)
-        queries.put(row, i, i < width_ ? load(head + i) * (args_.scale * kLog2E) : Floats{});
+      for (int i = 0; i < depth; i += kLanes) {
+        Floats scaled = i < width_ ? load(head + i) * (args_.scale * kLog2E) : Floats{};
+        Pages::kQuantized ? store(head + i, scaled) : staged.put(row, i, scaled);
+      }
+      if (Pages::kQuantized) round_row(head, depth, bytes, const_cast<char*>(rounded.from(row).data));
       if (task.partial_row < 0) prefetch_head<1>(head_in(args_.out, task, query.token, query.head));
     });
+    if constexpr (Pages::kQuantized)
+      return rounded;
+    else
+      return staged;
   }
 
   // The thread's memory holds what attention_scratch_bytes lists, in that order.
@@ -221,34 +150,30 @@ class Attention {
     int rows = task.count, stride = softmax_floats(size_);
     float *own = memory + 3 * stride, *later = own + rows * stride, *staged = later + rows * stride;
     float* states = task.partial_row < 0 ? own : partials + size_t(task.partial_row) * stride;
-    char* copies = reinterpret_cast<char*>(staged + rows * stride);
-    StagedRows<Weight> queries{reinterpret_cast<Input<Weight>*>(staged), size_t(rows) * kStrip};
-    stage_queries(task, queries, memory);
+    Prefetcher prefetcher;
+    typename Tile::Task whole{task,
+                              args_,
+                              pages_,
+                              group_,
+                              stage_queries(task, staged, memory),
+                              reinterpret_cast<char*>(staged + 2 * rows * stride),
+                              prefetcher};
 
     constexpr int kSplitBlocks = kSplitKeys / kBlockTokens;
-    int first = first_block(task), end = end_block(task);
+    int first = task.first_block(), end = task.end_block();
     bool must_write = task.writes;
-    Prefetcher prefetcher;
     for (int split = first / kSplitBlocks * kSplitBlocks; split < end; split += kSplitBlocks) {
       float* current = split <= first ? states : later;
       for (int row = 0; row < rows; row++) softmax_at(current, row).clear();
-      for (int base = greater(split, first / kTileBlocks * kTileBlocks);
-           base < lesser(end, split + kSplitBlocks); base += kTileBlocks) {
-        int from = greater(first, base), to = lesser(end, base + kTileBlocks);
+      int base = greater(split, first / kTileBlocks * kTileBlocks);
+      for (; base < lesser(end, split + kSplitBlocks); base += kTileBlocks) {
+        int to = lesser(end, base + kTileBlocks);
         if (must_write && to * kBlockTokens > task.sequence->position) {
           write(task, 0, task.sequence->rows, memory);
           must_write = false;
         }
-        look_ahead(prefetcher, index, from, to);
-        if constexpr (Pages::kCopies) {
-          size_t bytes = 2 * (to - from) * width_ * kBlockTokens * sizeof(Weight);
-          prefetcher.spread_over(bytes * (1 + ceil_div(rows, kRowsAtOnce)));
-        }
-        Tile tile;
-        for (int block = rounded_down(from); block < rounded_up(to); block++)
-          pages_.place(tile, block - base, block >= from && block < to ? page_of(task, block) : nullptr,
-                       copies, prefetcher);
-        attend_to_tile(task, queries, tile, base, current, prefetcher);
+        look_ahead(prefetcher, index, greater(first, base), to);
+        Tile(whole, base, current).run();
       }
       for (int row = 0; current != states && row < rows; row++)
         softmax_at(states, row).join(softmax_at(later, row));
@@ -266,7 +191,7 @@ class Attention {
   }
 
   void finish(const AttentionTask& task, float* states) const {
-    for_each_query(task, 0, task.count, [&](int row, Query query) {
+    for_each_query(task, [&](int row, Query query) {
       if (args_.sinks) softmax_at(states, row).add_sink(args_.sinks[query.head] * kLog2E);
       softmax_at(states, row).finish(head_in(args_.out, task, query.token, query.head), size_);
     });

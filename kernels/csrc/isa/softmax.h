@@ -6,6 +6,8 @@
 
 namespace lorikeet::LORIKEET_ISA {
 
+constexpr float kLog2E = 1.44269504f;
+
 // 2^x, as exactly as a weight of this type needs it. Below 2^-90 it is 0, which keeps slow denormals out.
 template <class Weight>
 LORIKEET_INLINE Floats power_of_two(Floats x) {
@@ -45,7 +47,7 @@ class Softmax {
 
   LORIKEET_INLINE Softmax(float* memory, int width) : sums_(memory), width_(width) {}
 
-  LORIKEET_INLINE Softmax next() const { return {sums_ + softmax_floats(width_), width_}; }
+  LORIKEET_INLINE Softmax next() const { return {sums_ + width_ + softmax_floats(0), width_}; }
 
   LORIKEET_INLINE void clear() const {
     for (int i = 0; i <= width_; i += kLanes) store(sums_ + i, Floats{});
@@ -60,13 +62,18 @@ class Softmax {
     Floats highest = splat(kNoKeys);
 #pragma GCC unroll 8
     for (int i = 0; i < count; i += kLanes) highest = maximum(load(scores + i), highest);
-    if (any_above(highest, anchor() + kHeadroom)) move_anchor(max_of(highest));
+    if (__builtin_expect(any_above(highest, anchor() + kHeadroom), false)) move_anchor(max_of(highest));
     Floats offset = splat(anchor()), sum = load(total());
+    auto weight = [&](int i) LORIKEET_LAMBDA {
+      Floats weights = power_of_two<Input<Weight>>(load(scores + i) - offset);
+      sum += weights;
+      return weights;
+    };
 #pragma GCC unroll 8
-    for (int i = 0; i < count; i += kLanes) {
-      Floats weight = power_of_two<Input<Weight>>(load(scores + i) - offset);
-      sum += weight;
-      weights.put(0, i, weight);
+    for (int i = 0; i < count; i += kJoined * kLanes) {
+      Floats first = weight(i);
+      kJoined == 2 ? store_rounded(weights.at(0, i / kStrip), first, weight(i + kLanes))
+                   : weights.put(0, i, first);
     }
     store(total(), sum);
   }

@@ -210,6 +210,15 @@ LORIKEET_INLINE void store_rounded(Bf16* to, Floats values) {
 #endif
 }
 
+// The same for two vectors in a row.
+template <class Number>
+LORIKEET_INLINE void store_rounded(Number* to, Floats first, Floats second) {
+#ifdef __AVX512BF16__
+  if constexpr (sizeof(Number) == 2) return store(to, _mm512_cvtne2ps_pbh(second, first));
+#endif
+  store_rounded(to, first), store_rounded(to + kLanes, second);
+}
+
 // Input<Weight> is the type in which activations meet weights. Without a bfloat16 dot product there is
 // nothing to gain from rounding them.
 #ifdef LORIKEET_BF16_DOT
