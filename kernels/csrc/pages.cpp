@@ -1,5 +1,6 @@
 #include "pages.h"
 
+#include <sched.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -43,6 +44,43 @@ Pages::~Pages() {
 #endif
   munmap(mapping_, mapping_size_);
 }
+
+#ifdef SCHED_IDLE
+constexpr size_t kSmallPage = 4096, kMostAhead = size_t{64} << 20, kStop = SIZE_MAX;
+
+PageToucher::~PageToucher() {
+  if (!thread_.joinable()) return;
+  used_ = kStop;
+  used_.notify_one();
+  thread_.join();
+}
+
+void PageToucher::follow(size_t end) {
+  size_t used = end / kHugePage * kHugePage;
+  if (used == 0 || used + kHugePage >= pages_.size() || used_.exchange(used) == used) return;
+  if (!thread_.joinable()) thread_ = std::thread(&PageToucher::serve, this);
+  used_.notify_one();
+}
+
+void PageToucher::serve() {
+  sched_param priority{};
+  if (sched_setscheduler(0, SCHED_IDLE, &priority)) return;
+  for (size_t first = 0, end = 0, used; (used = used_) != kStop;) {  // it has touched from `first` to `end`
+    if (used < first || used > end) first = end = used;
+    // It never takes more memory than is in use already.
+    if (end >= std::min(used + std::min(used, kMostAhead), pages_.size())) {
+      used_.wait(used);
+      continue;
+    }
+    // An atomic write that changes nothing, since a step may be writing here too.
+    __atomic_fetch_or(static_cast<volatile char*>(pages_.data() + end), 0, __ATOMIC_RELAXED);
+    end += kSmallPage;
+  }
+}
+#else
+PageToucher::~PageToucher() = default;
+void PageToucher::follow(size_t) {}
+#endif
 
 char* Scratch::reserve(size_t bytes) {
   if (!pages_ || pages_->size() < bytes || (kExactSizes && pages_->size() != bytes)) {

@@ -1,9 +1,11 @@
 // Memory for weights, caches and activations.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
 #include <mutex>
+#include <thread>
 
 namespace lorikeet {
 
@@ -23,6 +25,24 @@ class Pages {
   size_t size_;
   void* mapping_;
   size_t mapping_size_;
+};
+
+// Touches the pages just past those in use, on a thread that runs only while a core is idle. A step would
+// otherwise wait for the system to zero each new page. It does nothing where there are no such threads.
+class PageToucher {
+ public:
+  explicit PageToucher(const Pages& pages) : pages_(pages) {}
+  ~PageToucher();
+
+  // Says that the bytes before `end` are in use. One caller at a time.
+  void follow(size_t end);
+
+ private:
+  void serve();
+
+  const Pages& pages_;
+  std::atomic<size_t> used_{0};  // in whole huge pages' bytes
+  std::thread thread_;
 };
 
 // Working memory that grows to the largest size asked for. Growing loses its content.

@@ -321,6 +321,7 @@ void Program::attention(int q, std::optional<std::pair<int, int>> kv, std::optio
 
   ops_.push_back([=, this](const Batch& batch) {
     KvLayer pages = cache->layer(layer);
+    if (kv && layer == 0) cache->will_write(batch.sequences[windowed]);
     AttentionPlan plan((outputs_only ? batch.output_sequences : batch.sequences)[windowed], pages, group,
                        window, kv.has_value(), machine_->pool.size());
     machine_->kernels.attention(

@@ -235,6 +235,14 @@ KvCache::KvCache(Dtype dtype, int blocks, int layers, int heads, int head_size, 
   first_.block_stride = first_.page_bytes() * heads * layers;
   pages_ = std::make_unique<Pages>(first_.block_stride * blocks);
   first_.data = pages_->data();
+  toucher_ = std::make_unique<PageToucher>(*pages_);
+}
+
+void KvCache::will_write(const std::vector<Sequence>& sequences) {
+  int highest = 0;
+  for (const Sequence& each : sequences)
+    highest = greater(highest, each.blocks[(each.position + each.rows - 1) / kBlockTokens]);
+  toucher_->follow((highest + size_t{1}) * first_.block_stride);
 }
 
 KvLayer KvCache::layer(int index) const {

@@ -110,10 +110,14 @@ class KvCache {
   size_t bytes() const { return pages_->size(); }
   KvLayer layer(int index) const;
 
+  // Says which blocks a step writes. New blocks come in ascending order, so the next are touched ahead.
+  void will_write(const std::vector<Sequence>& sequences);
+
  private:
   int blocks_, layers_;
   KvLayer first_;
   std::unique_ptr<Pages> pages_;
+  std::unique_ptr<PageToucher> toucher_;
 };
 
 }  // namespace lorikeet
