@@ -3,6 +3,7 @@
 At 8 bits, each head of each token has its own scale for its key and for its value. No stored number depends
 on another token, so chunking and rejected drafts change nothing. Keys have outliers in a few dimensions, so
 keys and queries both pass through a Hadamard rotation after RoPE, which leaves their products unchanged.
+The cpu back end stores the same numbers in its own layout, and rounds the queries to 8 bits too.
 """
 
 import math

@@ -1,6 +1,7 @@
 """Memory is what was promised, and threads are there only while they are needed."""
 
 import gc
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from lorikeet_kernels.cpu.backend import CpuBackend
-from lorikeet_kernels.interface import CacheShape, SamplingMetadata
-from tests.support.kernel_rig import assert_same_bits, chunk, term, update
+from lorikeet_kernels.cpu.backend import CpuBackend, variants
+from lorikeet_kernels.interface import Attention, CacheShape, SamplingMetadata
+from tests.support.kernel_rig import Rig, assert_same_bits, chunk, term, update
 
 TASKS = Path("/proc/self/task")
 
@@ -97,3 +98,28 @@ def test_idle_threads_sleep_and_end_with_their_back_end():
         eventually(lambda: all("State:\tS" in (worker / "status").read_text() for worker in workers))
     del backend
     eventually(lambda: not any(worker.exists() for worker in workers))
+
+
+@pytest.mark.skipif(not TASKS.is_dir(), reason="needs Linux's view of threads")
+def test_a_cache_touches_a_little_ahead_of_its_use_on_an_idle_thread():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    rig, shape = (
+        Rig.native(variants()[0], torch.float32, threads=1),
+        CacheShape(512, 1, 16),
+    )  # blocks of 1 MiB
+    attention = Attention(rig.backend.make_cache(shape, 1000), 0, 1.0, None)
+    step = rig.compile(
+        lambda ops, x, attention=attention: ops.attend(x, x, x, None, attention), torch.ones(1, 16)
+    )
+    step([chunk([0], 0, [0])])
+    threads, before = set(TASKS.iterdir()), resident()
+    step([chunk([0], 0, [15])])
+    (toucher,) = set(TASKS.iterdir()) - threads
+    eventually(lambda: resident() - before > 15 << 20 and "State:\tS" in (toucher / "status").read_text())
+    assert resident() - before < 32 << 20 and os.sched_getscheduler(int(toucher.name)) == os.SCHED_IDLE
+    assert step([chunk([0], 1, [15])]).eq(1).all()
+    del step, attention
+    gc.collect()
+    eventually(lambda: not toucher.exists())

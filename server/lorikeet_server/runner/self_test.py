@@ -398,7 +398,9 @@ class SelfTest:
                 rotary = self._weights.rotaries[mixer.rotary]
                 frequencies = given.side.backend.pack_vector(rotary.frequencies.cpu())
                 angles = given.ops.rotary_angles(replace(rotary, frequencies=frequencies))
-            attention = Attention(*given.side.caches[index], mixer.scale, mixer.window, mixer.softcap)
+            # Random heads under Gemma 4's scale of 1 give huge scores, which would magnify their rounding.
+            scale = min(mixer.scale, mixer.head_size**-0.5)
+            attention = Attention(*given.side.caches[index], scale, mixer.window, mixer.softcap)
             out = given.ops.attend(q, k, v, angles, attention)
             if any(each.kv_source == index for each in spec.layers):
                 return given.ops.add(out, given.ops.attend(other_q, None, None, angles, attention))

@@ -44,6 +44,17 @@ def test_sound_quantised_kernels_pass(tmp_path, kernels, quantize):
     assert 0 < report(write_model(tmp_path, "llama", **WIDE), kernels, quantize=quantize).largest_error < 0.04
 
 
+@pytest.mark.parametrize("kernels", FAST)
+def test_a_sound_int8_cache_passes_and_holds_more_tokens(tmp_path, kernels):
+    folder = write_model(tmp_path, "qwen3", head_dim=64)
+    model = Shard(folder, kernels, self_test=True, int8_cache=True, dtype="bfloat16", graph_sizes=[4]).model
+    assert model.info.kv_cache_dtype == "int8" and 0 < model.info.self_test.largest_error < 0.04
+    (shape,) = (shape for shape, _ in model.partition.cache_groups())
+    assert model.backend.block_bytes(replace(shape, quantized=False)) > 1.88 * model.backend.block_bytes(
+        shape
+    )
+
+
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 def test_sound_quantised_experts_pass(tmp_path, quantize):
     assert 0 < report(write_model(tmp_path, "mixtral", **WIDE), "cpu", quantize=quantize).largest_error < 0.04
