@@ -73,7 +73,7 @@ def main() -> None:
         parser.error("--windows must be at least 1")
     if len(tokens) < options.windows * WINDOW:
         parser.error(f"the text has only {len(tokens) // WINDOW} windows; lower --windows")
-    judge = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
+    judge: torch.nn.Module = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
     precisions = {"as it comes": Settings()} if options.original else PRECISIONS
     if options.adapter:
         judge, precisions = PeftModel.from_pretrained(judge, options.adapter), ADAPTER_PRECISIONS

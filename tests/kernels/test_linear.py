@@ -209,3 +209,5 @@ def test_a_row_has_the_same_bits_among_any_number_of_rows(native, in_features, s
     for rows in (1, 2, 15, 16, 17, 31, 32, 33, 49):
         case.segments, case.tokens = [Segment(rows, adapter)], [range(rows)]
         assert_same_bits(case.run(native), together[:rows])
+    case.segments, case.tokens = [Segment(1, dict(adapter)) for _ in range(8)], [[row] for row in range(8)]
+    assert_same_bits(case.run(native), together[:8])

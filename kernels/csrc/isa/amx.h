@@ -76,7 +76,7 @@ LORIKEET_INLINE void multiply_block(const Steps& steps, int row, const char* con
     if (kHalves == 2) tile_load<5>(inputs + kAmxRows * steps.row_stride, steps.row_stride);
     for_each_register<kStrips>([&](auto s) LORIKEET_LAMBDA {
       constexpr int kWeights = 6 + s.number % 2;
-      tile_stream<kWeights>(strips[s.number] + offset, kLine);
+      tile_stream<kWeights>(strips[s.number] + offset, kLine);  // the next strips need the inputs again
       tile_multiply<Weight, s.number, 4, kWeights>();
       if constexpr (kHalves == 2) tile_multiply<Weight, 2 + s.number, 5, kWeights>();
       prefetcher.advance(steps.depth * kStrip);

@@ -102,8 +102,8 @@ void tile_multiply() {
     for (int line = 0; line < lines; line++) {
       Words inputs = tile_registers[kInputs][row][line] + Words{};
       if constexpr (sizeof(Weight) == 2) {
-        even += low_halves(inputs) * low_halves(weights[line]);
-        odd += high_halves(inputs) * high_halves(weights[line]);
+        even = fma(low_halves(inputs), low_halves(weights[line]), even);
+        odd = fma(high_halves(inputs), high_halves(weights[line]), odd);
       } else {
         for (int shift = 0; shift < 32; shift += 8) {
           Words top = weights[line] << shift;

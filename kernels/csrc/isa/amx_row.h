@@ -9,7 +9,8 @@
 namespace lorikeet::LORIKEET_ISA {
 
 // While it lives, vector instructions treat denormal numbers as 0, as AMX always does.
-class FlushedDenormals {
+template <>
+class FlushedDenormals<Bf16> {
  public:
   LORIKEET_INLINE FlushedDenormals() {
     asm volatile("stmxcsr %0" : "=m"(saved_));

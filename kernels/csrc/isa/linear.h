@@ -211,7 +211,7 @@ class Linear {
 
   void expand(OutputTile tile, float* sums, Prefetcher& prefetcher) const {
     if (args_.parts[tile.part].additions.size == 0) return;
-    [[maybe_unused]] FlushedDenormals flushed;
+    [[maybe_unused]] FlushedDenormals<Weight> flushed;
     if (kOnAmx<Weight>) {
       prefetcher.clear();
       prefetch_additions(tile, prefetcher);

@@ -12,10 +12,6 @@
 
 namespace lorikeet::LORIKEET_ISA {
 
-#ifndef LORIKEET_AMX
-struct FlushedDenormals {};  // only AMX needs that
-#endif
-
 // Beside AMX, memory is the limit throughout a step. Adapters are then best prefetched this many bytes before
 // they are read, into the first cache: with 32 of them, a step takes a sixth less time.
 constexpr int kAdapterLead = 4 << 10;

@@ -16,6 +16,10 @@ constexpr size_t kChunkBytes = kStrip * kStrip * sizeof(Weight);
 template <class Weight>
 constexpr bool kOnAmx = kHasAmx && sizeof(Weight) == 2;
 
+// Makes vector instructions treat denormal numbers as this type's product does. Only amx_row.h has to act.
+template <class Weight>
+class FlushedDenormals {};
+
 // Inputs staged as [chunk][row][16], so that any run of rows makes a tile. With kJoined = 2, a row's chunks
 // lie together in pairs, and a product must start at an even chunk.
 template <class Weight, int kJoined = 1>

@@ -59,7 +59,7 @@ class Shrink {
     if (args_.tokens) {
       for (int row = 0; row < segment.rows; row++) look_up(range, segment.first_row + row, sums[row]);
     } else {
-      [[maybe_unused]] FlushedDenormals flushed;
+      [[maybe_unused]] FlushedDenormals<Weight> flushed;
       // AMX's single rows read strip after strip, so that the prefetching can run just ahead of them.
       bool is_streamed = kOnAmx<Weight> && segment.rows == 1;
       size_t lead = is_streamed ? kAdapterLead : kPanelStrips * kPanelChunks * kChunkBytes<Weight>;
