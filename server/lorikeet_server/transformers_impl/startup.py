@@ -91,7 +91,8 @@ def _plan_memory(settings: Settings, hardware: Hardware, parameters: int, token_
     if spare < 0:
         plan.shortfall = (
             f"the weights, the KV cache and the adapter pool need {(free - spare) >> 20} MiB, and "
-            f"{free >> 20} MiB are free; free some, or lower --max-batch-total-tokens or --adapter-memory"
+            f"{free >> 20} MiB are free; free some memory, choose a smaller model, "
+            "or lower --max-batch-total-tokens or --adapter-memory"
         )
         return plan
     tokens = settings.cache_tokens or min(int(hardware.cache_share * spare / plan.token_bytes), _MOST_TOKENS)
