@@ -38,7 +38,8 @@ def run(session: Session) -> list[Ratio]:
     return [
         Ratio(
             f"draft-self on {point}",
-            *(results.median(name, point) for name in ("draft-self", "lorikeet")),
+            results.median("draft-self", point),
+            results.median("lorikeet", point),
             1.5,
         )
         for point in _PROMPTS

@@ -56,10 +56,11 @@ def step_message(step: SchedulerOutput) -> messages.StepRequest:
             count=work.count,
             new_blocks=work.new_blocks,
             sample=work.sample,
-            drafts=work.drafts or None,
-            masks=work.masks or None,
         )
-        if work.guess:
+        # Each field costs time even when it is empty, and this runs for every token.
+        if work.drafts or work.masks or work.guess:
+            message.drafts.extend(work.drafts)
+            message.masks.extend(work.masks)
             message.guess = work.guess
         if work.new_window_blocks:
             message.new_window_blocks.extend(work.new_window_blocks)

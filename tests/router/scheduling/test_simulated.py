@@ -29,6 +29,16 @@ def random_job(rng, prefixes, adapters, longest):
     )
 
 
+def next_turn(simulation, job, rng, longest):
+    """Make a job continue an earlier one, since these models resume only at few places."""
+    number = rng.choice([each for each, answer in enumerate(simulation.answers) if answer][-3:] or [0])
+    earlier = simulation.jobs[number]
+    prompt = (*earlier.prompt, *simulation.answers[number], *job.prompt[-2:])
+    if len(prompt) + job.max_new_tokens > min(longest, 100) or max(prompt) >= VOCAB:
+        return job
+    return replace(job, prompt=prompt, adapter=earlier.adapter, tenant=earlier.tenant)
+
+
 def with_trainers_fields(job, rng):
     salt, priority = rng.choice(["", "v2"]), rng.choice([0, 0, -1, 5])
     return replace(job, cache_salt=salt, priority=priority, is_probe=rng.random() < 0.05)
@@ -54,6 +64,7 @@ def with_more_groups(sizes, rng):
         window=window,
         window_block_count=has_window * (least + rng.choice([0, 1, 8, 60])),
         block_count=rng.choice([12, 40, 200]),
+        step_tokens=rng.choice([2, 7, 64]),
     )
 
 
@@ -84,8 +95,10 @@ def simulate(seed, jobs=80, more_groups=False):
     scheduler, simulation.tick_seconds = simulation.scheduler, rng.choice([0.01, 0.1, 1.0])
     has_trainer = seed % 5 == 0
     while len(simulation.jobs) < jobs:
-        if rng.random() < load:
+        if rng.random() < (load / 5 if more_groups else load):  # so that earlier turns have ended
             job = random_job(rng, prefixes, adapters, sizes.block_size * sizes.block_count)
+            if more_groups and simulation.jobs and rng.random() < 0.6:
+                job = next_turn(simulation, job, rng, sizes.block_size * sizes.block_count)
             if job.adapter and job.adapter.size_bytes > 100 - sum(e.size_bytes for e in scheduler.pins):
                 job = replace(job, adapter=None)
             if more_groups and rng.random() < 0.02:
@@ -134,7 +147,7 @@ def test_every_answer_equals_the_solo_run_and_nothing_leaks(first_seed):
 
 @pytest.mark.parametrize("first_seed", range(0, int(os.environ.get("SEEDS", 100)) // 2, 50))
 def test_so_do_those_of_models_with_recurrent_state_or_a_window_s_blocks(first_seed):
-    runs = [simulate(seed, 60, more_groups=True) for seed in range(first_seed, first_seed + 50)]
+    runs = [simulate(seed, 50, more_groups=True) for seed in range(first_seed, first_seed + 50)]
     for pool in ("slot_count", "window_block_count"):
         some = [run for run in runs if getattr(run.shard.limits, pool)]
         assert sum(count > 1 for run in some for count in run.starts.values()) > 50, "preemptions"
