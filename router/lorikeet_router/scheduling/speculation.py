@@ -76,9 +76,10 @@ class Speculation:
         self._wanted.pop(sequence, None)
         if self._depth and len(sequence.drafts) < min(most, _GOOD_LOOKUP) and (depth := self._depth.choose()):
             self._wanted[sequence] = min(most, depth)
-        (self.drafting.add if sequence.drafts or sequence in self._wanted else self.drafting.discard)(
-            sequence
-        )
+        if sequence.drafts or sequence in self._wanted:
+            self.drafting.add(sequence)
+        else:
+            self.drafting.discard(sequence)
 
     def take_wanted(self, running: int) -> dict[Sequence, int]:
         """How many tokens a draft step should guess for which sequences. Most must gain, since all wait."""

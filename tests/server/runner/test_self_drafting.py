@@ -22,7 +22,7 @@ def work_in(steps):
     return [work for step in steps for work in step.work]
 
 
-@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantize": "int8"}], ids=str)
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantize": "int8", "int8_cache": True}])
 def test_answers_have_the_same_bits(phi3, tmp_path, options):
     shard, adapter = Shard(phi3, self_drafts=True, **options), write_adapter(tmp_path, phi3)
 
