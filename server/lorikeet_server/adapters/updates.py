@@ -48,11 +48,8 @@ class UpdateBuilder:
 
     def add(self, placement: AdapterPlacement, read: Read) -> None:
         for placed in placement.modules:
-            needed = {
-                "weight",
-                "bias",
-                "rows",
-            }  # their values decide the size: a copy of the base's takes none
+            # The values of these decide the size, since a copy of the base's takes none.
+            needed = {"weight", "bias", "rows"}
             tensors = {role: read(name, role in needed) for role, name in placed.tensors.items()}
             if placed.module.norm:
                 self._add_norm(placed.module.norm, tensors)
@@ -108,18 +105,17 @@ class UpdateBuilder:
             tensor = self._base(linear, kind).float()
             return _resized(tensor, 1 if table == "embedding" else 0, vocab_size) if table else tensor
 
-        weight = None
-        if "weight" in own or "rows" in own:
-            old = base("weight")
-            weight = own.get("weight", old).to(torch.float32, copy="rows" in own)
-            if "rows" in own:
-                (weight.T if table == "embedding" else weight)[list(placed.token_ids)] = own["rows"].float()
-            if factors := _factors(weight - old):
-                self._add_term("replaced", factors[0], {linear: factors[1]}, 1.0)
+        factors = None
+        if table and ("weight" in own or "rows" in own):
+            factors = _table_factors(self._base(linear, "weight"), own, placed, vocab_size)
+        elif "weight" in own:
+            factors = _factors(own["weight"].float() - base("weight"))
+        if factors:
+            self._add_term("replaced", factors[0], {linear: factors[1]}, 1.0)
         if "magnitude" in own:
             gain = own["magnitude"].float()
             if not gain.is_meta:
-                weight = base("weight") if weight is None else weight
+                weight = torch.addmm(base("weight"), *factors[::-1]) if factors else base("weight")
                 merged = torch.addmm(weight, own["b"].float(), own["a"].float(), alpha=placed.scale)
                 gain = gain / merged.norm(dim=1)
                 if not gain.isfinite().all():
@@ -161,6 +157,35 @@ def _factors(difference: Tensor) -> tuple[Tensor, Tensor] | None:
     if len(outputs) <= len(inputs):
         return difference[outputs], _ones_at(outputs, len(difference)).T
     return _ones_at(inputs, difference.shape[1]), difference[:, inputs]
+
+
+def _table_factors(
+    base: Tensor, own: dict[Role, Tensor], placed: AdaptedModule, vocab_size: int
+) -> tuple[Tensor, Tensor] | None:
+    """Like `_factors`, for the embedding or the head. Only changed rows are converted to float32.
+
+    A whole table would take gigabytes, which the caches may not have left, and most adapters change few rows.
+    """
+    is_embedding = placed.module.table == "embedding"
+    old, new = base.T if is_embedding else base, own.get("weight")
+    changed = torch.full([vocab_size], new is not None)
+    if new is not None:
+        new, shared = new.T if is_embedding else new, min(len(old), vocab_size)
+        for flags, ours, theirs in zip(
+            *(each[:shared].split(4096) for each in (changed, new, old)), strict=True
+        ):
+            flags.copy_((ours != theirs).any(dim=1))
+    changed[list(placed.token_ids)] = True
+    tokens = changed.nonzero().flatten()
+    difference = torch.zeros(len(tokens), old.shape[1]) if new is None else new[tokens].float()
+    if "rows" in own:
+        difference[torch.searchsorted(tokens, torch.tensor(placed.token_ids))] = own["rows"].float()
+    known = tokens[tokens < len(old)]
+    difference[: len(known)] -= old[known]
+    if not (factors := _factors(difference)):
+        return None
+    a, b = factors[0], torch.zeros(vocab_size, len(factors[0])).index_copy_(0, tokens, factors[1])
+    return (b.T, a.T) if is_embedding else (a, b)
 
 
 def _ones_at(indices: Tensor, width: int) -> Tensor:

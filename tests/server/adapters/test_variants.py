@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from torch.profiler import profile
 
 from tests.support.adapter_variants import ON_A_BIASED_BASE, ON_A_TIED_BASE, ON_ANY_BASE, prompt_for
 from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
 from tests.support.threaded_shards import Exchange, start
-from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
+from tests.support.tiny_models import Judge, edit_tensors, prompt, write_adapter, write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -79,6 +81,22 @@ def test_all_variants_share_a_batch(tables, kernels, base):
     tables(base).check(
         lambda requests: shard.generate(requests, 2), FOR_THE_INTERPRETER[base] if interpreted else None
     )
+
+
+def test_a_few_trained_tokens_need_no_float32_copy_of_a_large_table(tmp_path):
+    vocab, ids = 9000, [8999, 3, 4096]
+    base = write_model(tmp_path / "base", "gemma3_text", vocab_size=vocab)
+    weights = base / "model.safetensors"
+    edit_tensors(weights, {name: each.bfloat16() for name, each in load_file(weights).items()})
+    adapter = write_adapter(
+        tmp_path / "adapter", base, target_modules=["q_proj"], trainable_token_indices=ids
+    )
+    shard = Shard(base, adapter_memory=1 << 24)
+    with profile(profile_memory=True) as seen:
+        shard.loader.check(adapter)
+    assert vocab < max(each.self_cpu_memory_usage for each in seen.events()) < 4 * vocab * 32
+    (answer,) = shard.generate([Request(ids, adapter)], 1)
+    assert answer.distance(Judge(base, adapter)) < FLOAT32_TOLERANCE
 
 
 @pytest.mark.parametrize("base", BASES)
