@@ -37,6 +37,9 @@ def plan_memory(
         window_token_bytes=costs.window_bytes // size,
         slot_bytes=costs.slot_bytes,
     )
+    # If memory is short, these stay, so that `lorikeet inspect` can say what the longest request would need.
+    longest = settings.cache_tokens or settings.total_tokens or precision.partition.spec.context_length
+    _, plan.window_block_count, plan.slot_count = costs.least(-(-longest // size))
     if weights > free:
         plan.shortfall = (
             f"the model's weights need {_size(weights)}, and {_size(free)} are free; "

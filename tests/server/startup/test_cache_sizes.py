@@ -85,6 +85,12 @@ def test_large_state_takes_half_of_the_caches_memory_and_small_state_little(insp
     assert plan.slot_count > plan.block_count / 2 and plan.slot_count * plan.slot_bytes < size(plan) / 50
 
 
+@pytest.mark.parametrize(("config", "row"), [(GEMMA, "Windows:"), (QWEN, "State:")], ids=["windows", "state"])
+def test_a_model_that_does_not_fit_is_reported_with_all_of_its_caches(inspected, config, row):
+    found = inspected(config, free=1 << 20)
+    assert found.memory.shortfall and row in _describe_model(RuntimeConfig(), found)
+
+
 @pytest.mark.parametrize("config", [GEMMA, QWEN], ids=["windows", "state"])
 def test_a_restart_gets_the_same_pools_from_other_memory(inspected, config):
     first = inspected(config).model
