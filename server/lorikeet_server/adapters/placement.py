@@ -127,8 +127,21 @@ def _no_place(name: str, path: str, known: Mapping[str, Module], spec: ModelSpec
             f"it has a head of its own in {brief(name)}, and its `task_type` isn't SEQ_CLS; "
             f"if it classifies whole texts, set that in {CONFIG}"
         )
-    if path not in known and any(_LAYER_NUMBER.sub(first, path) in known for first in (".0.", ".1.")):
-        return RefusalError(f"it adapts {path}, and the model has {len(spec.layers)} blocks; {OTHER_BASE}")
+    count, names = len(spec.layers), spec.family.weight_names[0]
+    kinds = {_LAYER_NUMBER.sub(".N.", each) for each in known}
+    if (
+        path not in known
+        and (found := _LAYER_NUMBER.search(path))
+        and _LAYER_NUMBER.sub(".N.", path) in kinds
+    ):
+        fault = "that block is of another kind" if int(found[1]) < count else f"the model has {count} blocks"
+        return RefusalError(f"it adapts {path}, and {fault}; {OTHER_BASE}")
+    fixed = [names.input_table.removeprefix("model."), *names.tensors.values()]
+    if any(_occurs(each.removesuffix(".weight"), [name]) for each in fixed):
+        return RefusalError(
+            f"it has the tensor {brief(name)}, and only linear layers, norms and the main embedding can "
+            f"differ between requests; train it without that module, or {MERGE}"
+        )
     return RefusalError(
         f"the tensor {brief(name)} has no place in a {spec.model_type} model's linear layers, "
         f"embedding or norms; {OTHER_BASE}, or {MERGE}"

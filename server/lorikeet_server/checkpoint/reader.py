@@ -42,7 +42,6 @@ _FORMATS: dict[str, type[WeightsFile]] = {
     "pytorch_model.bin": PickleFile,
 }
 BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # frequencies and masks, which old code saved
-_DRAFT_HEAD = "mtp."  # for multi-token prediction
 
 
 class Checkpoint:
@@ -226,11 +225,7 @@ def _check_tensors(files: Mapping[str, WeightsFile], shapes: Mapping[str, tuple[
 def _check_leftovers(tensors: list[str], weight_names: WeightNames, spec: ModelSpec) -> None:
     # Inside the model, a spare tensor means other mathematics. Beside it, it is something like a value head.
     inside = {path.split(".")[0] for path in (weight_names.layers, weight_names.head)}
-    names = [
-        name
-        for name in tensors
-        if not (name.endswith(BUFFERS) or name.startswith(_DRAFT_HEAD) or is_unreached(name, spec))
-    ]
+    names = [name for name in tensors if not (name.endswith(BUFFERS) or is_unreached(name, spec))]
     for name in names:
         if name.split(".")[0] in inside:
             raise RefusalError(

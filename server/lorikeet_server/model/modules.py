@@ -13,6 +13,7 @@ from lorikeet_server.model.spec import LinearSpec, ModelSpec, NormSpec
 from lorikeet_server.model.weight_names import EXPERTS, FUSED_EXPERTS, WeightNames
 from lorikeet_server.model.wrappers import is_in_tower
 
+_DRAFT_HEAD = re.compile(r"(^|\.)mtp\.")  # for multi-token prediction
 _MAKES_KV = re.compile(r"\.layers\.(\d{1,4})\.self_attn\.[kv]_(?:proj|norm)\.")
 
 
@@ -125,9 +126,9 @@ def checkpoint_shapes(spec: ModelSpec, names: WeightNames) -> dict[str, tuple[in
 def is_unreached(tensor: str, spec: ModelSpec) -> bool:
     """Whether a checkpoint's or an adapter's tensor is for a module that no text passes through.
 
-    Those are the towers, and what would make the keys and values of a layer that reads another's.
+    Those are the towers, a draft head, and the key and value projections of a layer that shares KV.
     """
     found = _MAKES_KV.search(tensor)
     if found and int(found[1]) < len(spec.layers) and spec.layers[int(found[1])].kv_source is not None:
         return True
-    return is_in_tower(tensor, spec.model_type)
+    return is_in_tower(tensor, spec.model_type) or bool(_DRAFT_HEAD.search(tensor))

@@ -99,8 +99,27 @@ def test_tinkers_three_pairs_equal_one_with_a_block_diagonal_b(qwen, tmp_path):
 )
 def test_a_change_to_a_convolution_is_refused_by_name(request, tmp_path, model, options, name):
     base = request.getfixturevalue(model)
-    with pytest.raises(RefusalError, match=f"{name}.*merge"):
+    with pytest.raises(RefusalError, match=f"{name}.*train it without that module, or merge"):
         loader_for(base).check(write_adapter(tmp_path, base, **options))
+
+
+@pytest.mark.parametrize(
+    ("layer", "fault"), [(1, "that block is of another kind"), (2, "the model has 2 blocks")]
+)
+def test_an_adapter_for_other_layers_is_refused_with_the_cause(qwen, tmp_path, layer, fault):
+    adapter = write_adapter(tmp_path, qwen)
+    edit_tensors(adapter / WEIGHTS, {f"{_QKV}.lora_A.weight".replace(".0.", f".{layer}."): torch.ones(4, 32)})
+    with pytest.raises(RefusalError, match=fault):
+        loader_for(qwen).check(adapter)
+
+
+def test_lora_on_the_draft_head_is_reported_and_left_out(qwen, tmp_path):
+    judged = write_adapter(tmp_path / "judged", qwen)
+    adapter = shutil.copytree(judged, tmp_path / "served")
+    path = "base_model.model.mtp.layers.0.mlp.up_proj"
+    edit_tensors(adapter / WEIGHTS, {f"{path}.lora_{factor}.weight": torch.ones(4, 4) for factor in "AB"})
+    assert "mtp.layers" in loader_for(qwen).check(adapter).warnings[0]
+    check(qwen, adapter, qwen, judged)
 
 
 def test_the_doubled_q_proj_takes_the_fast_path_on_each_shard(qwen, tmp_path):

@@ -121,6 +121,11 @@ def test_per_layer_inputs_from_a_pickle(base, tmp_path):
     assert answer(Shard(tmp_path)).distance(Judge(base)) < FLOAT32_TOLERANCE
 
 
+def test_lora_on_the_per_layer_inputs_is_refused_by_name(base, shard, tmp_path):
+    with pytest.raises(RefusalError, match=r"embed_tokens_per_layer.*train it without that module"):
+        shard.load(write_adapter(tmp_path, base, target_modules=["embed_tokens_per_layer"]))
+
+
 def test_added_tokens_have_no_per_layer_inputs(base, shard, tmp_path):
     adapter = write_adapter(tmp_path, base, vocab_size=98, modules_to_save=["lm_head"])
     edit_tensors(
