@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,10 +12,12 @@ from lorikeet_server.adapters.patterns import Patterns
 from lorikeet_server.checkpoint.fields import Count, Index, parse_fields
 from lorikeet_server.checkpoint.files import brief, read_json
 from lorikeet_server.errors import RefusalError
+from lorikeet_server.model.weight_names import FUSED_EXPERTS
 
 CONFIG = "adapter_config.json"
 MERGE = "merge it into its base with PEFT's merge_and_unload, and serve that as the model"
 OTHER_BASE = "serve it on the model that it was trained on"
+_UNSLOTH_EXPERTS = "unsloth_fused_expert_lora"
 
 # These matter only in training, or only beside a field that is refused.
 _WITHOUT_EFFECT = {
@@ -33,6 +35,7 @@ _WITHOUT_EFFECT = {
     "revision",
     "runtime_config",
     "velora_config",
+    _UNSLOTH_EXPERTS,  # it has been read into `lora_B_layout`
     # Settings of initialisations; `init_lora_weights` says whether one is in effect.
     "astra_config",
     "corda_config",
@@ -83,8 +86,10 @@ class LoraConfig:
     layers_pattern: str | frozenset[str] = frozenset()  # the served families have only one list of layers
     target_parameters: frozenset[str] = frozenset()
     peft_version: str = ""
-    # Unsloth's field: the order of B's columns on fused experts. None if Unsloth left it out.
-    lora_B_layout: Literal["rank_major", "grouped_by_expert"] | None = "rank_major"
+    # Unsloth's field: the order of B's columns for each fused parameter. None if Unsloth left it out.
+    lora_B_layout: Mapping[str, Literal["rank_major", "grouped_by_expert"] | None] = field(
+        default_factory=dict
+    )
     use_dora: bool = False
     lora_bias: bool = False
     modules_to_save: frozenset[str] = frozenset()
@@ -162,13 +167,12 @@ def read_lora_config(folder: Path) -> LoraConfig:
             f"its {CONFIG} has neither `peft_type` nor `r` and `lora_alpha`, "
             "so it is in neither PEFT's format nor MLX's; convert it"
         )
+    raw["lora_B_layout"] = _b_layouts(raw)
     notes = _notes_in(raw)
     raw |= {
         "task_type": raw.get("task_type") or "CAUSAL_LM",
         "peft_version": str(raw.get("peft_version", "")),
     }
-    if "unsloth_fixed" in str(raw.get("auto_mapping")) or any(name.startswith("unsloth") for name in raw):
-        raw.setdefault("lora_B_layout", None)
     config = parse_fields(LoraConfig, raw, CONFIG)
     if config.alora_invocation_tokens and config.task_type != "CAUSAL_LM":
         raise RefusalError(
@@ -205,6 +209,29 @@ def _from_mlx(raw: dict[str, Any]) -> dict[str, Any]:
         "lora_alpha": mlx.scale * mlx.rank,
         "use_dora": mlx.use_dora or mlx.fine_tune_type == "dora",
     }
+
+
+def _b_layouts(raw: dict[str, Any]) -> dict[str, object]:
+    """Unsloth records the layout for each parameter and for all, and copies both into `auto_mapping`."""
+
+    def at(*path: str) -> object:
+        return reduce(lambda node, key: node.get(key) if isinstance(node, dict) else None, path, raw)
+
+    is_unsloths = at("auto_mapping", "unsloth_fixed") or any(name.startswith("unsloth") for name in raw)
+    layouts: dict[str, object] = {}
+    for name in FUSED_EXPERTS:
+        recorded = (
+            at(*root, *place, "lora_B_layout")
+            for root in ((), ("auto_mapping",))
+            for place in ((_UNSLOTH_EXPERTS, "parameters", name), (_UNSLOTH_EXPERTS,), ())
+        )
+        layouts[name] = next(filter(None, recorded), None if is_unsloths else "rank_major")
+        if layouts[name] == "mixed":
+            raise RefusalError(
+                f'its {CONFIG} has "mixed" as the `lora_B_layout` of {name}, and doesn\'t say which layer has '
+                "which; merge it into its base with Unsloth, and serve that as the model"
+            )
+    return layouts
 
 
 def _notes_in(raw: dict[str, Any]) -> tuple[str, ...]:

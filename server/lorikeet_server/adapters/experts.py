@@ -82,7 +82,7 @@ def place_experts(shapes: Shapes, config: LoraConfig, known: Mapping[str, Module
 def _pairs(shapes: Shapes, known: Mapping[str, Module]) -> Iterator[_Pair]:
     found: dict[tuple[str, str], dict[str, str]] = {}
     for name in sorted(name for name in shapes if ".experts." in name):
-        if not (parsed := parse_name(name)):
+        if not (parsed := parse_name(name) or parse_name(f"{name}.weight")):  # a fused weight has no ending
             continue
         head, marker, child = parsed.module.partition(".experts")
         if not isinstance(known.get(head + marker), ExpertsModule) or child[:1] not in ("", "."):
@@ -151,12 +151,6 @@ def _parameter(pair: _Pair, shapes: Shapes, config: LoraConfig) -> AdaptedExpert
     parts = {f"{pair.parent}.{name}": pair.module.part(linears) for name, linears in FUSED_EXPERTS.items()}
     if not (targets := list(filter(config.targets_parameter, parts))):
         raise _omitted(pair.parent, "target_parameters")
-    if config.lora_B_layout is None:
-        raise RefusalError(
-            "Unsloth saved it without `lora_B_layout`, and has ordered the experts in B in two ways; "
-            f'in {CONFIG}, set that to "grouped_by_expert" if it was trained before mid-September 2026, '
-            'or else to "rank_major"'
-        )
     sides = shapes[pair.b][:1] + shapes[pair.a][1:]
     by_nesting = targets[0 if pair.child else -1]
     path = next((each for each in targets if parts[each].features in (sides, sides[::-1])), by_nesting)
@@ -165,10 +159,15 @@ def _parameter(pair: _Pair, shapes: Shapes, config: LoraConfig) -> AdaptedExpert
     outputs, inputs = sides if exchanged else part.features
     _check_shape(pair.a, shapes, (count * rank, inputs), rank)
     _check_shape(pair.b, shapes, (outputs, rank * count), rank)
+    layout = "rank_major" if rank == 1 else config.lora_B_layout[path.rpartition(".")[2]]  # 1 has one order
+    if layout is None:
+        raise RefusalError(
+            "Unsloth saved it without `lora_B_layout`, and has ordered the experts in B in two ways; "
+            f'add "lora_B_layout": "grouped_by_expert" to {CONFIG} if unsloth_zoo before 2026.9.6 trained '
+            'it, or "rank_major" if a later one or PEFT alone did'
+        )
     every, scale = tuple(range(count)), config.scale(path)
-    return AdaptedExperts(
-        (path,), part, every, (pair.a,), (pair.b,), rank, scale, config.lora_B_layout, exchanged
-    )
+    return AdaptedExperts((path,), part, every, (pair.a,), (pair.b,), rank, scale, layout, exchanged)
 
 
 def _exchanges(version: str, transposed: bool) -> bool | None:

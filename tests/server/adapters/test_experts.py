@@ -135,19 +135,40 @@ def test_a_square_matrix_needs_a_version_that_tells(bases, tmp_path, family, ser
             shard.load(adapter)
 
 
-def test_unsloths_order_of_b(bases, tmp_path):
+def by_parameter(**layouts):
+    parameters = {name: {"lora_B_layout": layout} for name, layout in layouts.items()}
+    return {"unsloth_fused_expert_lora": {"lora_A_layout": "grouped_by_expert", "parameters": parameters}}
+
+
+@pytest.mark.parametrize(
+    ("grouped", "record"),
+    [
+        (".lora_B", {"lora_B_layout": "grouped_by_expert"}),
+        (".lora_B", {"auto_mapping": {"unsloth_fixed": True, "lora_B_layout": "grouped_by_expert"}}),
+        ("experts.lora_B", by_parameter(gate_up_proj="rank_major", down_proj="grouped_by_expert")),
+        ("experts.lora_B", by_parameter(down_proj="grouped_by_expert") | {"lora_B_layout": "rank_major"}),
+    ],
+)
+def test_unsloths_order_of_b(bases, tmp_path, grouped, record):
     base = bases["qwen3_moe"]
     adapter = write_fused(tmp_path / "peft", base)
     own = shutil.copytree(adapter, tmp_path / "unsloth")
     tensors = load_file(own / WEIGHTS).items()
     edit_tensors(
-        own / WEIGHTS, {name: b.unflatten(1, (3, -1)).mT.flatten(1) for name, b in tensors if "_B" in name}
+        own / WEIGHTS, {name: b.unflatten(1, (3, -1)).mT.flatten(1) for name, b in tensors if grouped in name}
     )
     edit_json(own / CONFIG, auto_mapping={"unsloth_fixed": True})
     with pytest.raises(RefusalError, match="without `lora_B_layout`"):
         Shard(base).load(own)
-    edit_json(own / CONFIG, lora_B_layout="grouped_by_expert")
+    edit_json(own / CONFIG, **record)
     check(base, adapter, own)
+
+
+def test_rank_one_has_only_one_order(bases, tmp_path):
+    adapter = write_fused(tmp_path / "peft", bases["qwen3_moe"], r=1, lora_alpha=8)
+    own = shutil.copytree(adapter, tmp_path / "unsloth")
+    edit_json(own / CONFIG, auto_mapping={"unsloth_fixed": True})
+    check(bases["qwen3_moe"], adapter, own)
 
 
 def stacks(base, block="mlp", shared=False):
@@ -268,9 +289,10 @@ def pair(module, *stack):
         ({}, {"target_parameters": None}, "which `target_parameters` in adapter_config.json omits"),
         ({}, {"target_parameters": FUSED[:1]}, r"experts\.lora_B\.weight has the shape"),
         ({}, {"use_dora": True}, "`use_dora` and adapts experts"),
+        ({}, by_parameter(down_proj="mixed"), "doesn't say which layer has which"),
         ({"lora_B.weight": None}, {}, "lacks its other half"),
         ({"0.up_proj.weight": torch.ones(32, 32)}, {}, "only plain LoRA"),
-        ({"gate_up_proj": torch.ones(12, 64, 32)}, {}, "has no place"),
+        ({"gate_up_proj": torch.ones(12, 64, 32)}, {}, "only plain LoRA"),
         (pair("3.up_proj"), {}, "which `target_modules` in adapter_config.json omits"),
         (pair("3.up_proj"), {"target_modules": None}, "adapts an expert twice"),
         (pair("12.up_proj"), {"target_modules": None}, "none of the 12 experts"),
