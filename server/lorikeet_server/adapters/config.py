@@ -148,9 +148,11 @@ class LoraConfig:
         return not selection.isdisjoint(endings(module))
 
     def _first_key(self, keys: Mapping[str, object], module: str, name: str) -> str | None:
-        if keys and self.targets_parameter(f"{module}.weight"):  # PEFT then matches the parameter's name
+        if not keys:
+            return None
+        if self.targets_parameter(f"{module}.weight"):  # PEFT then matches the parameter's name
             module += ".weight"
-        return next((key for key in keys if self._patterns.matches(rf"(.*\.)?({key})", module, name)), None)
+        return self._patterns.first_key(keys, module, name)
 
 
 def read_lora_config(folder: Path) -> LoraConfig:

@@ -1,6 +1,8 @@
+import random
 import re
 
 import pytest
+from peft.utils.other import get_pattern_key
 
 from lorikeet_server.adapters import patterns
 from lorikeet_server.adapters.patterns import Patterns
@@ -55,6 +57,31 @@ def test_all_of_an_adapters_patterns_share_one_budget(monkeypatch):
     with pytest.raises(RefusalError, match="too costly"):
         for _ in range(50):
             shared.matches("q_proj", MODULES[0], "rank_pattern")
+
+
+def test_time_between_matches_is_not_counted(monkeypatch):
+    shared, now = Patterns(), patterns.time.thread_time()
+    monkeypatch.setattr(patterns.time, "thread_time", lambda: now + 1000)
+    assert shared.matches(".*", MODULES[0], "target_modules")
+
+
+def test_the_first_key_is_pefts():
+    rng = random.Random(0)
+
+    def word(pieces, most):
+        return "".join(rng.choices(pieces, k=rng.randint(1, most)))
+
+    for _ in range(100):
+        keys, shared = dict.fromkeys(word([*"aabb..", "[ab]"], 4) for _ in range(6)), Patterns()
+        for path in (word("ab.", 6) for _ in range(20)):
+            assert (shared.first_key(keys, path, "rank_pattern") or path) == get_pattern_key(keys, path)
+
+
+def test_a_key_for_each_expert_needs_no_regular_expression(monkeypatch):
+    monkeypatch.delattr(Patterns, "matches")
+    paths = [f"model.layers.{layer}.mlp.experts.{at}.up_proj" for layer in range(12) for at in range(128)]
+    shared = Patterns()
+    assert [shared.first_key(paths, path, "rank_pattern") for path in paths] == paths
 
 
 @pytest.mark.parametrize("pattern", ["*_proj", "(q_proj", "[z-a]", r"\1", "(?au)q"])
