@@ -230,8 +230,9 @@ def _b_layouts(raw: dict[str, Any]) -> dict[str, object]:
         layouts[name] = next(filter(None, recorded), None if is_unsloths else "rank_major")
         if layouts[name] == "mixed":
             raise RefusalError(
-                f'its {CONFIG} has "mixed" as the `lora_B_layout` of {name}, and doesn\'t say which layer has '
-                "which; merge it into its base with Unsloth, and serve that as the model"
+                f'its {CONFIG} has "mixed" as the `lora_B_layout` of {name}, '
+                "and doesn't say which layer has which; "
+                "merge it into its base with Unsloth, and serve that as the model"
             )
     return layouts
 
