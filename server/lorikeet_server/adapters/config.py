@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -217,7 +217,10 @@ def _b_layouts(raw: dict[str, Any]) -> dict[str, object]:
     """Unsloth records the layout for each parameter and for all, and copies both into `auto_mapping`."""
 
     def at(*path: str) -> object:
-        return reduce(lambda node, key: node.get(key) if isinstance(node, dict) else None, path, raw)
+        node: object = raw
+        for key in path:
+            node = node.get(key) if isinstance(node, dict) else None
+        return node
 
     is_unsloths = at("auto_mapping", "unsloth_fixed") or any(name.startswith("unsloth") for name in raw)
     layouts: dict[str, object] = {}

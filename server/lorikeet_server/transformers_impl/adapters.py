@@ -81,12 +81,19 @@ class PeftLoader:
             kind = "a classifier" if config.task_type == "SEQ_CLS" else "an aLoRA"
             raise RefusalError(f"it is {kind}, {_NATIVE_ONLY}; use a plain LoRA")
         version = tuple(map(int, re.findall(r"\d{1,9}", config.peft_version)[:3]))
-        if config.target_parameters and (config.lora_B_layout != "rank_major" or version < (0, 19, 1)):
+        has_pefts_order = set(config.lora_B_layout.values()) <= {"rank_major"}
+        if config.target_parameters and (not has_pefts_order or version < (0, 19, 1)):
             raise RefusalError(
                 "its matrices for `target_parameters` are from Unsloth or from PEFT before 0.19.1, "
                 f"so today's PEFT may misread them; {MERGE}"
             )
-        for name, _ in self._base.module.named_modules():
+        modules = dict(self._base.module.named_modules())
+        if max(len(config.rank_pattern), len(config.alpha_pattern)) > len(modules):  # PEFT tries every pair
+            raise RefusalError(
+                "its `rank_pattern` or `alpha_pattern` has more keys than the model has modules; "
+                "remove those that match nothing"
+            )
+        for name in modules:
             # PEFT's matching has no time limit, and ours refuses a pattern that takes too long.
             config.field_that_omits(name, None)
             config.rank(name), config.scale(name)
