@@ -213,6 +213,8 @@ _Q = "base_model.model.model.decoder.layers.0.self_attn.q_proj"
         ({"target_modules": ["absent"]}, {}, "PEFT can't apply it.*absent"),
         ({"alora_invocation_tokens": [3]}, {}, "aLoRA"),
         ({"target_parameters": ["fc1.weight"], "peft_version": "0.18.0"}, {}, "before 0.19.1"),
+        ({"target_parameters": ["fc1.weight"], "lora_B_layout": "grouped_by_expert"}, {}, "from Unsloth"),
+        ({"rank_pattern": {f"key{at}": 4 for at in range(999)}}, {}, "more keys than"),
         ({"task_type": "SEQ_CLS"}, {}, "classifier"),
     ],
 )
