@@ -172,7 +172,7 @@ def _table_factors(
     if new is not None:
         new, shared = new.T if is_embedding else new, min(len(old), vocab_size)
         for flags, ours, theirs in zip(
-            *(each[:shared].split(4096) for each in (changed, new, old)), strict=True
+            *(torch.split(each[:shared], 4096) for each in (changed, new, old)), strict=True
         ):
             flags.copy_((ours != theirs).any(dim=1))
     changed[list(placed.token_ids)] = True
