@@ -223,7 +223,7 @@ def rotate_and_cache(
     keys, values = cache.heads[layer]
     _, kv_heads, size = keys.shape
     rows, heads = len(q), q.shape[1] // size
-    out = cache.heads.new_empty(rows, heads, size)
+    out: Tensor = cache.heads.new_empty(rows, heads, size)
     pairs, angles = (0, q) if angles is None else (angles.shape[1] // 2, angles)  # q is only a placeholder
     k, v = kv or (q, q)
     _rotate_and_cache[(triton.cdiv(rows * heads, _HEAD_VECTORS),)](
