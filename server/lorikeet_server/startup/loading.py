@@ -19,7 +19,8 @@ from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.rotary import RopeOverride
 from lorikeet_server.model.weights import Weights, load_weights
 from lorikeet_server.runner.compiled_model import CompiledModel, LoadedModel
-from lorikeet_server.runner.self_test import ReferenceWeights, SelfTest
+from lorikeet_server.runner.self_test.checks import SelfTest
+from lorikeet_server.runner.self_test.weight_sample import WeightSample
 from lorikeet_server.runner.warm_up import warm_up
 from lorikeet_server.startup.calibration import measure_importance
 from lorikeet_server.startup.hardware import Hardware, choose_hardware, shard_threads
@@ -41,7 +42,7 @@ def load_model(settings: Settings) -> LoadedModel:
     hardware = choose_hardware(settings)
     backend, ranks = hardware.backend, partition.world_size
     is_tested = settings.self_test and settings.kernels != "reference"
-    plain = ReferenceWeights(partition) if is_tested else None
+    sample, draft_sample = WeightSample(partition), WeightSample(partition)
     with open_checkpoint(folder, partition.spec) as checkpoint:
         precision = replace(choose_precision(partition, settings.quantize, checkpoint), dtype=hardware.dtype)
         plan_with = partial(plan_memory, settings, hardware, precision, hardware.free_memory())
@@ -49,10 +50,15 @@ def load_model(settings: Settings) -> LoadedModel:
         # Ranks meet only now: one that had begun to load would leave the others less free memory to see.
         group = TpGroup(partition, backend.device, Path(settings.socket_path).parent) if ranks > 1 else None
         load = partial(_load_weights, settings, hardware, checkpoint, group)
-        weights = load("the weights", precision, before_packing=plain.keep if plain else lambda *_: None)
+        weights = load("the weights", precision, before_packing=sample.keep if is_tested else lambda *_: None)
         draft_weights = None
         if settings.self_drafts:
-            draft_weights = load("the 4-bit copy for drafts", precision.for_drafts(), tables_from=weights)
+            draft_weights = load(
+                "the 4-bit copy for drafts",
+                precision.for_drafts(),
+                before_packing=draft_sample.keep if is_tested else lambda *_: None,
+                tables_from=weights,
+            )
 
     def compile_with(pools: MemoryPlan) -> CompiledModel:
         step_tokens = _step_tokens(settings, hardware, partition)
@@ -84,12 +90,13 @@ def load_model(settings: Settings) -> LoadedModel:
             "lower --max-batch-prefill-tokens, --max-batch-size or --cuda-memory-fraction"
         ) from error
     info = model_info(settings, hardware, precision, plan)
-    if plain is not None:
-        began, largest = time.perf_counter(), max(hardware.graph_sizes, default=0)
-        errors = SelfTest(partition, backend, hardware.dtype, weights, plain, compiled).run(group, largest)
-        info.self_test.CopyFrom(
-            SelfTestReport(checks=len(errors), largest_error=max(errors), seconds=time.perf_counter() - began)
-        )
+    if is_tested:
+        began, test = time.perf_counter(), SelfTest(partition, backend, hardware.dtype, compiled)
+        test.check_model(weights, sample, group, max(hardware.graph_sizes, default=0))
+        if draft_weights:
+            test.check_draft_copy(draft_weights, draft_sample)
+        errors, seconds = test.errors, time.perf_counter() - began
+        info.self_test.CopyFrom(SelfTestReport(checks=len(errors), largest_error=max(errors), seconds=seconds))
     return LoadedModel(folder, partition, backend, compiled, info, hardware.host_tier_bytes)
 
 

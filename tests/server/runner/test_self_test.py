@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lorikeet_kernels.cpu.backend import CpuBackend
 from lorikeet_kernels.cpu.recorder import Recorder
 from lorikeet_kernels.interface import Chunk, LowRank, Update
 from lorikeet_kernels.reference import ReferenceBackend
@@ -16,7 +17,7 @@ from lorikeet_server.errors import RefusalError
 from lorikeet_server.model.config import read_spec
 from lorikeet_server.model.weights import load_weights
 from lorikeet_server.runner.compiled_model import CompiledModel
-from tests.support.newer_models import QWEN_3_5, write_config_as_model
+from tests.support.newer_models import GEMMA_4_E2B, QWEN_3_5, write_config_as_model
 from tests.support.quantized_models import WIDE
 from tests.support.shard_rig import KERNELS, Shard
 from tests.support.tiny_models import write_model
@@ -147,6 +148,62 @@ def test_a_planted_fault_stops_the_start(llama, monkeypatch, kernels, op):
     monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
     with pytest.raises(RefusalError, match=f"failed: ({op}).* on {kernels} .*--kernels reference"):
         report(llama, kernels)
+
+
+def negated(sound):
+    return lambda ops, *arguments: ops.scale(sound(ops, *arguments), -1.0)
+
+
+def one_table(chunks):
+    return [one._replace(window_blocks=()) for one in chunks]
+
+
+def without_shared_keys(sound):
+    return lambda ops, q, k, *rest: sound(ops, q, k, *rest) if k else q
+
+
+@pytest.mark.parametrize(
+    ("model", "owner", "method", "fault", "named"),
+    [
+        ("gpt2", Recorder, "embed_positions", negated, "the table of positions"),
+        ("gpt2", Recorder, "multiply", with_changed(3, lambda _: type(_)("none")), "the element-wise"),
+        ("gpt_oss", Recorder, "attend", with_changed(5, lambda one: replace(one, sinks=None)), "attention"),
+        ("gemma2", CpuBackend, "compile", on_steps(one_table), "attention"),
+        ("gemma2", Recorder, "linear_residual", lambda sound: lambda *its: sound(*its[:4]), "the norm after"),
+        ("gemma4", Recorder, "look_up", negated, "the table of per-layer inputs"),
+        ("gemma4", Recorder, "attend", without_shared_keys, "attention to another layer's"),
+    ],
+)
+def test_a_fault_in_a_family_s_own_op_stops_the_start(
+    tmp_path, monkeypatch, model, owner, method, fault, named
+):
+    is_newer = model == "gemma4"
+    folder = write_config_as_model(tmp_path, GEMMA_4_E2B) if is_newer else write_model(tmp_path, model)
+    monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
+    with pytest.raises(RefusalError, match=f"failed: {named}"):
+        report(folder, "cpu")
+
+
+@pytest.mark.parametrize("row", [0, -1])
+def test_one_wrong_output_at_an_end_of_the_4_bit_copy_stops_the_start(tmp_path, monkeypatch, row):
+    def with_a_wrong_row(weight):
+        scales = weight.scales.clone()
+        scales[row] *= -4
+        return replace(weight, scales=scales)
+
+    folder = write_model(tmp_path, "llama", **WIDE | {"intermediate_size": 512})
+    assert report(folder, "cpu", self_drafts=True).checks > report(folder, "cpu").checks
+    fault = with_changed(1, lambda parts: [with_a_wrong_row(_) if len(_.codes) == 512 else _ for _ in parts])
+    monkeypatch.setattr(CpuBackend, "pack_quantized", fault(CpuBackend.pack_quantized))
+    with pytest.raises(RefusalError, match="failed: the 4-bit copy's gate/up"):
+        report(folder, "cpu", self_drafts=True)
+
+
+def test_int8_adapters_that_lose_their_scales_stop_the_start(llama, monkeypatch):
+    assert report(llama, "cpu", int8_adapters=True).largest_error < 0.03
+    monkeypatch.setattr("lorikeet_kernels.cpu.backend._rank_scales", lambda term: [1.0] * term.rank)
+    with pytest.raises(RefusalError, match="with LoRA"):
+        report(llama, "cpu", int8_adapters=True)
 
 
 @pytest.mark.parametrize(("op", "named"), [("convolve", "the convolution"), ("delta_rule", "the delta rule")])
