@@ -96,7 +96,9 @@ def load_model(settings: Settings) -> LoadedModel:
         if draft_weights:
             test.check_draft_copy(draft_weights, draft_sample)
         errors, seconds = test.errors, time.perf_counter() - began
-        info.self_test.CopyFrom(SelfTestReport(checks=len(errors), largest_error=max(errors), seconds=seconds))
+        info.self_test.CopyFrom(
+            SelfTestReport(checks=len(errors), largest_error=max(errors), seconds=seconds)
+        )
     return LoadedModel(folder, partition, backend, compiled, info, hardware.host_tier_bytes)
 
 

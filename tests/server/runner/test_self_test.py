@@ -150,6 +150,11 @@ def test_a_planted_fault_stops_the_start(llama, monkeypatch, kernels, op):
         report(llama, kernels)
 
 
+@pytest.mark.parametrize("kernels", FAST[1:])
+def test_sound_shared_keys_windows_and_look_ups_pass(tmp_path, kernels):
+    assert report(write_config_as_model(tmp_path, GEMMA_4_E2B), kernels).largest_error < 1e-4
+
+
 def negated(sound):
     return lambda ops, *arguments: ops.scale(sound(ops, *arguments), -1.0)
 
