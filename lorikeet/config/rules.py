@@ -29,7 +29,9 @@ _NATIVE_ONLY: dict[str, tuple[object, ...]] = {
     "rope_factor": (1,),
     "kernels": ("auto", "reference"),
     "num_shard": (1,),
+    "sharded": (False,),
     "cuda_graphs": ((),),
+    "draft": ("lookup",),
     "speculate": (0,),
     "kv_cache_dtype": ("auto",),
     "adapter_dtype": ("auto",),
@@ -44,6 +46,8 @@ def reconcile(
     given: Settings, origins: Origins, environment: Mapping[str, str]
 ) -> tuple[Settings, list[Notice]]:
     """Apply what flags imply for each other, refuse contradictions, and return the lines to log."""
+    if given.uses_transformers:
+        _refuse_native_flags(given, origins)
     _refuse_contradictions(given, origins)
     _refuse_shared_keys(given, origins)
     settings = replace(
@@ -53,15 +57,13 @@ def reconcile(
         quantize=QUANTIZE_SUBSTITUTES.get(given.quantize or "", given.quantize),
         kv_cache_dtype=FP8_SUBSTITUTES.get(given.kv_cache_dtype, given.kv_cache_dtype),
         adapter_dtype=FP8_SUBSTITUTES.get(given.adapter_dtype, given.adapter_dtype),
+        prefix_caching=given.prefix_caching and not given.uses_transformers,
         cuda_graphs=() if given.eager else given.cuda_graphs,
         rope_scaling=given.rope_scaling or ("linear" if "rope_factor" in origins else None),
         default_adapter_source=given.default_adapter_source or given.adapter_source,
         model_id=SCHEME + given.model_id.removeprefix(SCHEME) if given.source == "s3" else given.model_id,
         adapter_root=(*given.adapter_root, *_lorax_roots(environment), *_upload_root(given, origins)),
     )
-    if settings.uses_transformers:
-        _refuse_native_flags(settings, origins)
-        settings = replace(settings, prefix_caching=False)
     if settings.default_adapter_source not in (None, *settings.allowed_adapter_sources):
         raise LaunchError(
             f"{origins['allowed_adapter_sources']} leaves out the default source, "
@@ -120,8 +122,7 @@ def _refuse_contradictions(settings: Settings, origins: Origins) -> None:
 
 def _refuse_native_flags(settings: Settings, origins: Origins) -> None:
     for field, harmless in _NATIVE_ONLY.items():
-        origin = origins.get(field) or (origins.get("sharded") if field == "num_shard" else None)
-        if origin and getattr(settings, field) not in harmless:
+        if (origin := origins.get(field)) and getattr(settings, field) not in harmless:
             raise LaunchError(f"{origins['model_impl']} transformers can't honour {origin}; leave one out")
 
 

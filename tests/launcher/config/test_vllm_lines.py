@@ -44,7 +44,10 @@ def test_transformers_runs_a_model_only_if_asked(parse):
     assert not any(parse("--model-impl", value).uses_transformers for value in ("auto", "vllm"))
     settings = parse("--model-impl", "transformers", "-tp", 1, "--enforce-eager", "--speculate", 0)
     assert settings.uses_transformers and not settings.prefix_caching
-    for flag in ("-tp=2", "--enable-prefix-caching", "--speculate=3", "--quantize=int8", "--kernels=cpu"):
+    for flag in (
+        *("-tp=2", "--sharded=true", "--enable-prefix-caching", "--speculate=3", "--draft=self"),
+        *("--quantize=int8", "--kv-cache-dtype=fp8", "--adapter-dtype=int8", "--kernels=cpu"),
+    ):
         with pytest.raises(LaunchError, match=f"transformers can't honour .*{flag.partition('=')[0]}"):
             parse("--model-impl", "transformers", *flag.split("="))
 
