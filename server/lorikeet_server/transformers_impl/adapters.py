@@ -1,13 +1,12 @@
 """Loads adapters with PEFT, each into its own copy of the model's modules.
 
-The copies share the base's weights. So an adapter loads beside the steps, changes nothing for another
-request, and is freed with its last reference.
+The copies share the base's weights. So an adapter changes nothing for another request, and is freed with
+its last reference.
 """
 
 import hashlib
 import json
 import re
-import threading
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from lorikeet_server.adapters.saved import CHANGED, NO_EFFECT, open_files, read_
 from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.checkpoint.weight_files import raw_bytes
 from lorikeet_server.errors import RefusalError
-from lorikeet_server.transformers_impl.model import Model, refusing
+from lorikeet_server.transformers_impl.model import MODULES_LOCK, Model, refusing
 
 _NAME = "default"  # of the one adapter in each copy
 _PROBE = (1, 2, 3, 4)  # token ids
@@ -38,11 +37,10 @@ class _Built:
 
 
 class PeftLoader:
-    """Checks and loads adapters, like `AdapterLoader`. `base` is only copied, and may have no weights."""
+    """Checks and loads adapters, like `AdapterLoader`. `base` is never changed, and may have no weights."""
 
     def __init__(self, base: Model, vocab_size: int) -> None:
         self._base, self._vocab_size = base, vocab_size
-        self._lock = threading.Lock()  # PEFT patches torch.nn.Module while it adds empty layers
 
     def check(self, folder: Path, blend: Blend | None = None) -> CheckAdapterResponse:
         built = self._build(folder, blend)
@@ -69,8 +67,10 @@ class PeftLoader:
             digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
             digest.update(raw_bytes(tensor))
         model = self._base.copy()
-        with self._lock, refusing("PEFT can't apply it to this model"):
-            size = _apply(model, self._peft_config(config), tensors)
+        with refusing("PEFT can't apply it to this model"):
+            peft_config = self._peft_config(config)
+            with MODULES_LOCK:
+                size = _apply(model, peft_config, tensors)
         rank = max([config.r, *config.rank_pattern.values()])
         traits = CheckAdapterResponse(size_bytes=size, rank=rank, vocab_size=self._vocab_size)
         return _Built(model, traits, digest.digest())
@@ -97,13 +97,13 @@ class PeftLoader:
             # PEFT's matching has no time limit, and ours refuses a pattern that takes too long.
             config.field_that_omits(name, None)
             config.rank(name), config.scale(name)
-        given = asdict(config)
+        given, defaults = asdict(config), asdict(LoraConfig())
         for name in ("task_type", "ignored_fields", "lora_B_layout", "peft_version"):
             del given[name]
         fields: dict[str, Any] = {
             name: list(value) if isinstance(value, frozenset | tuple) else value
             for name, value in given.items()
-            if value or type(value) in (int, float)
+            if value != defaults[name]  # PEFT spells some of them otherwise
         }
         return peft.LoraConfig(**fields, inference_mode=True)
 

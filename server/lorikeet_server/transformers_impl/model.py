@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,10 @@ from lorikeet_server.errors import RefusalError
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by version and by model
 _LONGEST_CAUSE = 400  # characters
+
+# Held to run, copy or adapt any model. While PEFT adds layers, it patches `torch.nn.Module` for all threads,
+# and a forward pass registers parameters and hooks too.
+MODULES_LOCK = threading.Lock()
 
 Cache = dict[str, Any]  # the keyword with which a model continues a sequence, or empty
 
@@ -53,14 +58,15 @@ class Model:
             "position_ids": torch.arange(first, len(tokens), device=device)[None],
         }
         options |= {name: value for name, value in offered.items() if name in self._options}
-        return self.module(
-            input_ids=torch.tensor([tokens[first:]], device=device), return_dict=True, **options
-        )
+        ids = torch.tensor([tokens[first:]], device=device)
+        with MODULES_LOCK:
+            return self.module(input_ids=ids, return_dict=True, **options)
 
     def copy(self) -> "Model":
         """Return a model with modules and parameters of its own, which share this one's memory."""
-        shared = {id(each): copy.copy(each) for each in (*self.module.parameters(), *self.module.buffers())}
-        return Model(copy.deepcopy(self.module, shared))
+        with MODULES_LOCK:
+            tensors = (*self.module.parameters(), *self.module.buffers())
+            return Model(copy.deepcopy(self.module, {id(each): copy.copy(each) for each in tensors}))
 
 
 def read_config(folder: Path) -> Any:

@@ -33,8 +33,7 @@ def start_service(settings: Settings, give_up: Callable[[], object]) -> Service:
     # This comes before any copy is made, since some models rescale their weights on their first call.
     with refusing("the model fails on a test prompt"):
         base.logits([1, 2, 3], 1, base.logits([1, 2], 1, {}).cache)
-    # transformers adds hooks to a model that is running, which would disturb a copy in progress.
-    runner = partial(TransformersRunner, base.copy(), info.vocab_size, hardware.backend)
+    runner = partial(TransformersRunner, base, info.vocab_size, hardware.backend)
     return Service(info, PeftLoader(base, info.vocab_size), runner, give_up)
 
 

@@ -4,11 +4,13 @@ import gc
 import json
 import os
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from peft.tuners.lora import LoraModel
 from safetensors.torch import load_file
 
 from lorikeet_proto import shard_pb2 as messages
@@ -161,6 +163,25 @@ def test_models_with_habits_of_their_own(tmp_path, family, config):
     job = served.job(prompt(11), adapter)
     assert bool(served._runner._base.logits([1], 1, {}).cache) == (family != "openai-gpt")
     assert distance(Judge(base, adapter), job, together(served, job)[0][0]) < FLOAT32_TOLERANCE
+
+
+def test_an_adapter_on_parameters_runs_while_another_loads(opt, tmp_path, monkeypatch):
+    """Its forward pass registers parameters, which PEFT would move to the meta device during a load."""
+    adapter = write_adapter(tmp_path, opt, target_modules=[], target_parameters=["fc1.weight"])
+    shard, tokens, passes = Shard(opt), prompt(5), []
+    shard.load(adapter, 1)
+    model, add_layer = shard.service._adapters[1].packed, LoraModel._create_and_replace
+    with ThreadPoolExecutor(1) as steps:
+
+        def add_during_a_step(*args, **options):
+            passes.append(steps.submit(model.logits, tokens, 5, {}))
+            wait(passes, timeout=0.2)
+            add_layer(*args, **options)
+
+        monkeypatch.setattr(LoraModel, "_create_and_replace", add_during_a_step)
+        shard.load(adapter, 2)
+    monkeypatch.undo()
+    assert torch.allclose(passes[0].result().logits, Judge(opt, adapter).logits(tokens), atol=1e-4)
 
 
 def test_an_encoder_is_refused(tmp_path):
