@@ -100,12 +100,9 @@ class PeftLoader:
         given, defaults = asdict(config), asdict(LoraConfig())
         for name in ("task_type", "ignored_fields", "lora_B_layout", "peft_version"):
             del given[name]
-        fields: dict[str, Any] = {
-            name: list(value) if isinstance(value, frozenset | tuple) else value
-            for name, value in given.items()
-            if value != defaults[name]  # PEFT spells some of them otherwise
-        }
-        return peft.LoraConfig(**fields, inference_mode=True)
+        # PEFT expects what JSON holds: lists at any depth, and None where our defaults are empty.
+        fields = {name: value for name, value in given.items() if value != defaults[name]}
+        return peft.LoraConfig(**json.loads(json.dumps(fields, default=sorted)), inference_mode=True)
 
 
 def _apply(model: Model, config: peft.LoraConfig, tensors: dict[str, Tensor]) -> int:

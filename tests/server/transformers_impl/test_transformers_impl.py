@@ -125,7 +125,7 @@ def test_adapters_of_several_kinds_share_a_model(opt, tmp_path):
     kinds = [
         {"use_rslora": True, "rank_pattern": {"fc1": 2}, "target_modules": r".*\.(q_proj|fc1|embed_tokens)"},
         {"use_dora": True, "target_modules": ["v_proj"], "layers_to_transform": 0},
-        {"modules_to_save": ["final_layer_norm"], "trainable_token_indices": [3, 5, 70]},
+        {"modules_to_save": ["final_layer_norm"], "trainable_token_indices": {"embed_tokens": [3, 5, 70]}},
     ]
     adapters = [write_adapter(tmp_path / str(at), opt, seed=at, **kind) for at, kind in enumerate(kinds)]
     assert_served_as_by_peft(opt, adapters)
