@@ -164,9 +164,10 @@ def _warn_of_idle_flags(config: RuntimeConfig, info: InfoResponse) -> None:
         logger.warning("--speculate is ignored, since a step has no row for a guess; raise --max-batch-size")
     gpu_only = {
         "--cuda-memory-fraction": hardware.cuda_memory_fraction != HardwareConfig.cuda_memory_fraction,
-        "--eager" if hardware.eager else "--cuda-graphs": hardware.cuda_graphs != HardwareConfig.cuda_graphs,
+        "--eager": hardware.eager,
+        "--cuda-graphs": hardware.cuda_graphs not in (HardwareConfig.cuda_graphs, ()),
         "--adapter-host-memory": config.adapters.adapter_host_memory is not None,
     }
     for flag, is_given in gpu_only.items():
-        if is_given and not info.kernels.startswith("gpu"):
+        if is_given and info.device == "cpu" and not info.kernels.startswith("gpu"):
             logger.warning("%s has no effect: the model runs on the CPU", flag)
