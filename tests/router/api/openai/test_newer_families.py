@@ -26,6 +26,7 @@ ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 QWEN, GEMMA = ("<tool_call>", "</tool_call>"), ("<|tool_call>", "<tool_call|>")
 LFM = ("<|tool_call_start|>", "<|tool_call_end|>")
 CALLERS = dict.fromkeys(["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8", "nemotron_3_nano"], QWEN)
+CALLERS["qwen3_coder"] = QWEN
 CALLERS |= dict.fromkeys(["gemma4", "gemma4_v5", "gemma4_v10"], GEMMA)
 CALLERS |= dict.fromkeys(["lfm2_v2", "lfm2_2_5", "lfm2_2_5_v4", "lfm2_2_5_vl_v2"], LFM)
 CALLERS["olmo3_instruct"] = ("<function_calls>", "</function_calls>")
