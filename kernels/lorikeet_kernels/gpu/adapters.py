@@ -124,10 +124,9 @@ class AdapterPacker:
     def _row_scales(self, term: LowRank, count: int) -> Tensor:
         """The scale of each of A's rows, as a stack of columns. In int8 there are `count` of them."""
         if self._dtype != torch.int8:
-            return torch.full((1, term.rank, 1), term.scale)
-        scales = (
-            torch.ones(term.rank) if term.rank_scales is None else term.rank_scales
-        )  # None to find the size
+            return term.scale * torch.ones(1, term.rank, 1)  # `full` would refuse a scale that overflows
+        # They are None if only the size is wanted.
+        scales = torch.ones(term.rank) if term.rank_scales is None else term.rank_scales
         return (term.scale * INT8_UNIT**2 * scales).expand(count, -1)[..., None]
 
     def _place(self, blocks: Sequence[tuple[int, Tensor]], dtype: torch.dtype) -> list[int]:
