@@ -69,6 +69,7 @@ class CpuBackend(HostBackend[_native.Matrix]):
     ) -> None:
         variant = variant or variants()[0]
         self.description = f"cpu ({variant}, {threads} thread{'s' * (threads > 1)})"
+        self.uses_amx = variant == "amx" and dtype == torch.bfloat16
         self.int8_adapters = int8_adapters
         self._dtype = dtype
         self._native_dtype = _DTYPES[dtype]

@@ -69,16 +69,19 @@ def _cpu(settings: Settings) -> Hardware:
         logger.info("Using bfloat16, since the CPU kernels have no float16")
     dtype = torch.float32 if settings.dtype == "float32" else torch.bfloat16
     backend: Backend[Any, Any] = ReferenceBackend(dtype, int8_adapters=settings.int8_adapters)
+    thread_operations = 55e9
     if settings.kernels != "reference":
         from lorikeet_kernels.cpu.backend import CpuBackend  # the other back ends need no native build
 
         backend = CpuBackend(dtype, shard_threads(settings), int8_adapters=settings.int8_adapters)
+        if backend.uses_amx:  # AMX prefills about five times as fast as AVX2
+            thread_operations *= 5
     return Hardware(
         backend,
         dtype,
         free_memory=lambda: free_memory() // settings.shards,
         cache_share=0.4,  # adapters being read, and other programs, use the same memory
-        step_operations=55e9 * shard_threads(settings),
+        step_operations=thread_operations * shard_threads(settings),
         step_tokens=(128, 512),
         draft_rows=16,
     )
