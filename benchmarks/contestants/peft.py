@@ -98,14 +98,6 @@ def load_model(files: ModelFiles, adapters: list[str], dtype: str, device: str) 
 
 
 def generate(model: Any, requests: list[Request], batch_size: int, is_mixed: bool) -> None:
-    if is_mixed and any(each.target_parameters for each in model.peft_config.values()):
-        # PEFT can't mix adapters on experts in one batch, so each adapter's requests run by themselves.
-        for adapter in dict.fromkeys(request.adapter for request in requests):
-            model.set_adapter(adapter)
-            generate(
-                model, [each for each in requests if each.adapter == adapter], batch_size, is_mixed=False
-            )
-        return
     for start in range(0, len(requests), batch_size):
         _generate_batch(model, requests[start : start + batch_size], is_mixed)
 
