@@ -52,6 +52,7 @@ class Shards:
         self._channels = [grpc.aio.insecure_channel(f"unix:{path}", options) for path in socket_paths]
         self._stubs = [cast("ShardAsyncStub", ShardStub(channel)) for channel in self._channels]
         self._socket_paths = socket_paths
+        self._readers: list[asyncio.StreamReader] = []
         self._writers: list[asyncio.StreamWriter] = []
         self._unsent: list[bytes] | None = []  # None once every shard's step socket is connected
         self._checks = FairSemaphore(_CHECKS_AT_ONCE)
@@ -190,22 +191,22 @@ class Shards:
             if not writer.is_closing():  # `answers` reports a shard that has gone
                 writer.write(data)
 
-    async def _connect(self) -> list[asyncio.StreamReader]:
-        readers = []
-        for path in self._socket_paths:
+    async def connect(self) -> None:
+        """Open the step sockets that aren't open yet. `answers` does this too."""
+        for path in self._socket_paths[len(self._readers) :]:
             try:
                 reader, writer = await asyncio.open_unix_connection(step_socket_path(path))
             except OSError as error:
                 raise ShardLostError from error
-            readers.append(reader)
+            self._readers.append(reader)
             self._writers.append(writer)
         unsent, self._unsent = self._unsent or [], None
         self._write(b"".join(unsent))
-        return readers
 
     async def answers(self) -> AsyncIterator[list[Outcome]]:
         """Yield each step's outcomes, in the order sent, until any shard goes away."""
-        readers = await self._connect()
+        await self.connect()
+        readers = self._readers
         while True:
             if len(readers) == 1:  # `gather` would add a task to every step
                 first, others = await _next_response(readers[0]), []

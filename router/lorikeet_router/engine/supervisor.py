@@ -76,10 +76,12 @@ class Supervisor:
         while not await self._in_thread(lambda: self._processes.wait_until_ready(_POLL_SECONDS)):
             if time.monotonic() - self._processes.started_at > self._start_seconds:
                 raise LaunchError(f"the shard wasn't ready after {self._start_seconds:.0f} s")
-        shards = Shards(self._processes.socket_paths, self._timeout)
+        with reserved_descriptors():
+            shards = Shards(self._processes.socket_paths, self._timeout)
         try:
             with reserved_descriptors():
                 info = await shards.info()
+                await shards.connect()
             if info.HasField("self_test"):  # it has passed again, but took another time
                 info.self_test.CopyFrom(self._info.self_test)
             if info != self._info:
