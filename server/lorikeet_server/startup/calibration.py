@@ -22,6 +22,13 @@ from lorikeet_server.startup.hardware import Hardware
 _PROMPTS, _TOKENS = 2, 64
 
 
+class _Unrounded(ReferenceBackend):
+    """Keeps the weights as they are stored, so the 4-bit codes don't depend on `--dtype`."""
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device)
+
+
 def calibration_prompts(vocab_size: int, context_length: int) -> list[list[int]]:
     """Random ids by Zipf's law, since tokenizers give the commonest tokens the lowest ids."""
     size = _PROMPTS, min(_TOKENS, context_length)
@@ -35,12 +42,14 @@ def measure_importance(
 ) -> dict[int, Tensor]:
     """Each input's importance, by site. The unquantised model runs with one layer in memory at a time."""
     partition, importance = precision.partition, dict[int, Tensor]()
-    backend = ReferenceBackend(
-        hardware.dtype,
+    backend = _Unrounded(
+        torch.float32,
         hardware.backend.device,
         observe=lambda site, x: importance.update({site: importance_of(x)}),
     )
-    weights = load_weights(checkpoint, replace(precision, bits=None), backend, lambda _: None, lazily=True)
+    weights = load_weights(
+        checkpoint, replace(precision, bits=None, dtype=None), backend, lambda _: None, lazily=True
+    )
     chunks, each = [], -(-_TOKENS // backend.block_size)
     for at, tokens in enumerate(
         calibration_prompts(partition.spec.vocab_size, partition.spec.context_length)
