@@ -198,10 +198,10 @@ def test_what_would_surprise_gets_a_line(read, flags, variables, line):
 
 def test_the_flags_that_a_cpu_would_ignore(parse, caplog):
     given = parse("--gpu-memory-utilization=0.5", "--eager", "--adapter-host-memory=0").runtime
-    _warn_of_idle_flags(parse("--num-shard=2").runtime, InfoResponse(kernels="cpu"))
-    _warn_of_idle_flags(given, InfoResponse(kernels="gpu"))
+    _warn_of_idle_flags(parse("--num-shard=2").runtime, InfoResponse(device="cpu", kernels="cpu"))
+    _warn_of_idle_flags(given, InfoResponse(device="cpu", kernels="gpu"))
     assert not caplog.messages
-    _warn_of_idle_flags(given, InfoResponse(kernels="cpu"))
+    _warn_of_idle_flags(given, InfoResponse(device="cpu", kernels="cpu"))
     assert [line.split()[0] for line in caplog.messages] == [
         "--cuda-memory-fraction",
         "--eager",

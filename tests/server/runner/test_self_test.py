@@ -1,13 +1,12 @@
 """The self-test at start-up passes sound kernels, and refuses each planted fault."""
 
 import importlib
+import pkgutil
 from dataclasses import replace
 
 import pytest
 import torch
 
-from lorikeet_kernels.cpu.backend import CpuBackend
-from lorikeet_kernels.cpu.recorder import Recorder
 from lorikeet_kernels.interface import Chunk, LowRank, Update
 from lorikeet_kernels.reference import ReferenceBackend
 from lorikeet_server.checkpoint.precision import choose_precision
@@ -27,6 +26,12 @@ CLASSES = {
     "cpu": {"ops": "cpu.recorder.Recorder", "backend": "cpu.backend.CpuBackend"},
     "gpu": {"ops": "gpu.ops.GpuOps", "backend": "gpu.backend.GpuBackend"},
 }
+
+
+def plant_on_cpu(monkeypatch, owner, method, fault):
+    """The class is imported only now, since `make gpu-check` collects this file without the native build."""
+    found = pkgutil.resolve_name(f"lorikeet_kernels.{CLASSES['cpu'][owner]}")
+    monkeypatch.setattr(found, method, fault(getattr(found, method)))
 
 
 def report(folder, kernels, **settings):
@@ -170,13 +175,13 @@ def without_shared_keys(sound):
 @pytest.mark.parametrize(
     ("model", "owner", "method", "fault", "named"),
     [
-        ("gpt2", Recorder, "embed_positions", negated, "the table of positions"),
-        ("gpt2", Recorder, "multiply", with_changed(3, lambda _: type(_)("none")), "the element-wise"),
-        ("gpt_oss", Recorder, "attend", with_changed(5, lambda one: replace(one, sinks=None)), "attention"),
-        ("gemma2", CpuBackend, "compile", on_steps(one_table), "attention"),
-        ("gemma2", Recorder, "linear_residual", lambda sound: lambda *its: sound(*its[:4]), "the norm after"),
-        ("gemma4", Recorder, "look_up", negated, "the table of per-layer inputs"),
-        ("gemma4", Recorder, "attend", without_shared_keys, "attention to another layer's"),
+        ("gpt2", "ops", "embed_positions", negated, "the table of positions"),
+        ("gpt2", "ops", "multiply", with_changed(3, lambda _: type(_)("none")), "the element-wise"),
+        ("gpt_oss", "ops", "attend", with_changed(5, lambda one: replace(one, sinks=None)), "attention"),
+        ("gemma2", "backend", "compile", on_steps(one_table), "attention"),
+        ("gemma2", "ops", "linear_residual", lambda sound: lambda *its: sound(*its[:4]), "the norm after"),
+        ("gemma4", "ops", "look_up", negated, "the table of per-layer inputs"),
+        ("gemma4", "ops", "attend", without_shared_keys, "attention to another layer's"),
     ],
 )
 def test_a_fault_in_a_family_s_own_op_stops_the_start(
@@ -184,7 +189,7 @@ def test_a_fault_in_a_family_s_own_op_stops_the_start(
 ):
     is_newer = model == "gemma4"
     folder = write_config_as_model(tmp_path, GEMMA_4_E2B) if is_newer else write_model(tmp_path, model)
-    monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
+    plant_on_cpu(monkeypatch, owner, method, fault)
     with pytest.raises(RefusalError, match=f"failed: {named}"):
         report(folder, "cpu")
 
@@ -199,7 +204,7 @@ def test_one_wrong_output_at_an_end_of_the_4_bit_copy_stops_the_start(tmp_path, 
     folder = write_model(tmp_path, "llama", **WIDE | {"intermediate_size": 512})
     assert report(folder, "cpu", self_drafts=True).checks > report(folder, "cpu").checks
     fault = with_changed(1, lambda parts: [with_a_wrong_row(_) if len(_.codes) == 512 else _ for _ in parts])
-    monkeypatch.setattr(CpuBackend, "pack_quantized", fault(CpuBackend.pack_quantized))
+    plant_on_cpu(monkeypatch, "backend", "pack_quantized", fault)
     with pytest.raises(RefusalError, match="failed: the 4-bit copy's gate/up"):
         report(folder, "cpu", self_drafts=True)
 
@@ -216,8 +221,7 @@ def test_a_recurrent_op_that_confuses_its_slots_stops_the_start(tmp_path, monkey
     def in_one_slot(operands):
         return replace(operands, state=operands.state[:1].expand_as(operands.state))
 
-    sound = getattr(Recorder, op)
-    monkeypatch.setattr(Recorder, op, with_changed(-1, in_one_slot)(sound))
+    plant_on_cpu(monkeypatch, "ops", op, with_changed(-1, in_one_slot))
     with pytest.raises(RefusalError, match=f"failed: {named} in a decode"):
         report(write_config_as_model(tmp_path, QWEN_3_5), "cpu")
 

@@ -231,10 +231,11 @@ def test_a_tenant_is_confined_as_over_rest(start, engine, caplog):
     with fails(Code.PERMISSION_DENIED, "pirate") as caught:
         stub.Generate(request, metadata=key)
     assert dict(caught.value.trailing_metadata())["x-request-id"] == "r1"
-    line = caplog.records[-1]
-    assert (line.getMessage(), line.fields["status"], line.fields["tenant"]) == ("gRPC Generate", 403, "acme")
     listed = [stub.ListAdapters(messages.ListAdaptersRequest(), metadata=one).adapters for one in (own, key)]
     assert list(map(len, listed)) == [1, 0]
+    # A call is logged after its reply, so only the later calls show that this has happened.
+    line = [each for each in caplog.records if each.getMessage() == "gRPC Generate"][-1]
+    assert (line.fields["status"], line.fields["tenant"]) == (403, "acme")
     stub.Generate(messages.GenerateRequest(inputs="a"), metadata=key)
     assert [job.tenant for job in engine.jobs] == ["", "acme"]
 
