@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, model_info
 
 from .support.models import SMOLLM2, write_toy, write_toy_adapter
 
@@ -21,9 +21,12 @@ def one_torch_thread():
 @pytest.fixture(scope="session")
 def smollm2():
     """Its folder in the hub's cache, where a server that is offline finds it by name too."""
-    for name in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
-        hf_hub_download(SMOLLM2, name)
-    return Path(hf_hub_download(SMOLLM2, "model.safetensors")).parent
+    names = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    # A mirror's API and its files may give `main` different commits, and transformers moves the cache's
+    # `main` to the API's. So both are fetched.
+    for revision in (model_info(SMOLLM2).sha, "main"):
+        paths = [hf_hub_download(SMOLLM2, name, revision=revision) for name in (*names, "model.safetensors")]
+    return Path(paths[0]).parent
 
 
 @pytest.fixture(scope="session")
