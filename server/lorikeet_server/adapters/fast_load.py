@@ -10,6 +10,7 @@ Phi-3-mini, and 26 ms instead of 148 for SmolLM2-135M.
 import hashlib
 import os
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -57,6 +58,7 @@ class FastLoader:
     ) -> None:
         self._partition = partition
         self._describe = describe
+        self._hashing = ThreadPoolExecutor(thread_name_prefix="digest")
         self._cached_layout = lru_cache(_KEPT)(self._read_layout)
 
     def find(self, folder: Path) -> FileLayout | None:
@@ -64,8 +66,8 @@ class FastLoader:
             return self._find(_stamp(folder, file))
         return None
 
-    def read(self, folder: Path) -> tuple[FileLayout, dict[int, Update], bytes] | None:
-        """The adapter's layout, its updates, and the digest of its content."""
+    def read(self, folder: Path) -> tuple[FileLayout, dict[int, Update], Future[bytes]] | None:
+        """The adapter's layout, its updates, and its content's digest, which is computed during packing."""
         with suppress(OSError, _NotPlainError), _open_weights(folder) as file:
             layout = self._find(stamp := _stamp(folder, file))
             data = np.empty(stamp.data_bytes, np.uint8)  # NumPy asks for huge pages, and torch doesn't
@@ -73,9 +75,10 @@ class FastLoader:
             if not stamp.is_current(file):
                 raise RefusalError(CHANGED)
             if is_finite:
-                digest = hashlib.sha256(layout.digest)
-                digest.update(data.data)
-                return layout, _updates(layout, torch.from_numpy(data).view(layout.dtype)), digest.digest()
+                digest = self._hashing.submit(_digest, layout.digest, data)
+                if layout.interleaved:  # such a B is reordered in place
+                    digest.result()
+                return layout, _updates(layout, torch.from_numpy(data).view(layout.dtype)), digest
         return None
 
     def _find(self, stamp: "_Stamp") -> FileLayout:
@@ -177,6 +180,12 @@ def _stamp(folder: Path, weights: BufferedReader) -> _Stamp:
         if config.peek(1):
             raise _NotPlainError
     return _Stamp(key.digest(), folder, status.st_size - weights.tell(), status.st_mtime_ns)
+
+
+def _digest(layout_digest: bytes, data: NDArray[np.uint8]) -> bytes:
+    digest = hashlib.sha256(layout_digest)
+    digest.update(data.data)
+    return digest.digest()
 
 
 def _is_plain(placed: AdaptedModule) -> bool:

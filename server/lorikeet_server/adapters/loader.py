@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -53,6 +54,7 @@ class AdapterLoader:
         return traits
 
     def load(self, folder: Path, max_bytes: int, blend: Blend | None = None) -> LoadedAdapter:
+        digest: bytes | Future[bytes]
         if blend is None and (plain := self._fast.read(folder)):
             (layout, updates, digest), classifier = plain, None
             traits = layout.traits
@@ -62,9 +64,9 @@ class AdapterLoader:
             raise RefusalError(CHANGED)
         for warning in _no_effect_warnings(updates, traits):
             _warn_once(_name(folder, blend), warning)
-        return LoadedAdapter(
-            self._backend.pack_adapter(updates), traits.size_bytes, digest, traits.vocab_size, classifier
-        )
+        packed = self._backend.pack_adapter(updates)
+        digest = digest if isinstance(digest, bytes) else digest.result()
+        return LoadedAdapter(packed, traits.size_bytes, digest, traits.vocab_size, classifier)
 
     def _read(
         self, folder: Path, blend: Blend | None, shapes_only: bool

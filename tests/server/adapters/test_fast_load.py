@@ -42,7 +42,7 @@ def test_a_second_adapter_of_a_layout_gets_its_own_numbers_on_each_shard(phi3, t
             traits = loader.check(second)
         expected, expected_traits, *_ = loader._read(second, None, shapes_only=False)
         assert (numbers_of(updates), traits) == (numbers_of(expected), expected_traits)
-        assert other_digest != digest
+        assert other_digest.result() != digest
 
 
 @pytest.mark.parametrize("dtype", TYPES)
