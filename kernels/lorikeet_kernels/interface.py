@@ -17,6 +17,7 @@ from lorikeet_kernels.quantized import Quantized
 Rows = TypeVar("Rows")  # one vector for each token of a step, in float32
 Matrix = TypeVar("Matrix")
 Cache = TypeVar("Cache")
+Weight = Tensor | Quantized | Mxfp4  # before it is packed. Each type has `len`, `[rows]` and `to(device)`.
 
 NO_SITE = 2**31 - 1  # the site of a layer that no adapter can change
 # In place of a sampled token: the logits weren't finite, or the mask left no token.
@@ -365,7 +366,7 @@ class Backend(Protocol[Matrix, Cache]):
     def pack_quantized(self, weights: Sequence[Quantized]) -> tuple[Matrix, ...]:
         """Pack the quantised parts of one projection. Adapters on it still get unrounded inputs."""
 
-    def pack_experts(self, weights: Sequence[Tensor | Quantized | Mxfp4], experts: int) -> tuple[Matrix, ...]:
+    def pack_experts(self, weights: Sequence[Weight], experts: int) -> tuple[Matrix, ...]:
         """Pack the parts of one projection of all experts. Each is [experts * out_features, in_features]."""
 
     def pack_vector(self, values: Tensor) -> Tensor:

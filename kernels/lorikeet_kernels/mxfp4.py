@@ -16,6 +16,15 @@ class Mxfp4:
     codes: Tensor  # uint8 [out_features, in_features / 2]; the low nibble comes first
     scales: Tensor  # uint8 [out_features, in_features / 32]; a block is multiplied by 2^(scale - 127)
 
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Mxfp4":
+        return Mxfp4(self.codes[rows], self.scales[rows])
+
+    def to(self, device: torch.device | str) -> "Mxfp4":
+        return Mxfp4(self.codes.to(device), self.scales.to(device))
+
     def floats(self) -> Tensor:
         values = torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES)], device=self.codes.device)
         codes = torch.stack([self.codes & 15, self.codes >> 4], dim=2).view(*self.scales.shape, BLOCK)

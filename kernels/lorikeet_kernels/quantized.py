@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -40,6 +40,18 @@ class Quantized:
     rotated: bool = False
     order: Tensor | None = None  # int32 [padded_features]: the input feature at each index, or -1
     input_scales: Tensor | None = None  # float32 [in_features]: multiplies the inputs
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Quantized":
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=self.zeros[rows])
+
+    def to(self, device: torch.device | str) -> "Quantized":
+        moved: dict[str, Any] = {
+            name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)
+        }
+        return replace(self, **moved)
 
     @property
     def padded_features(self) -> int:

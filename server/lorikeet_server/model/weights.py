@@ -8,17 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.interface import Backend, Norm, Projection, Rotary
-from lorikeet_kernels.mxfp4 import Mxfp4
-from lorikeet_kernels.quantized import Bits, Quantized, quantize_parts
+from lorikeet_kernels.interface import Backend, Norm, Projection, Rotary, Weight
+from lorikeet_kernels.quantized import Bits, quantize_parts
 from lorikeet_server.checkpoint.precision import Precision
 from lorikeet_server.checkpoint.reader import Checkpoint
 from lorikeet_server.model.rotary import RotarySpec, frequencies_of, query_scales
 from lorikeet_server.model.spec import AttentionSpec, LinearSpec, NormSpec, ProjectionSpec
 
 _MOST_AHEAD = 4  # projections in memory before they are packed; one with experts can take gigabytes
-
-Weight = Tensor | Quantized | Mxfp4  # [out_features, in_features], with the experts' rows one after another
 
 
 @dataclass(frozen=True)
@@ -117,7 +114,7 @@ def load_weights(
     def read_weights(parts: ProjectionSpec) -> Sequence[Weight]:
         if plan := precision.kept.get(parts):
             kept = [checkpoint.read_codes(part, partition, plan) for part in parts]
-            advance(plan.in_features * sum(len(each.codes) for each in kept))
+            advance(plan.in_features * sum(map(len, kept)))
             return kept
         return converted(parts, [read(part, "weight") for part in parts], precision.bits_of(parts))
 

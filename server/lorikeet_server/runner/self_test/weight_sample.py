@@ -1,16 +1,14 @@
 """The part of the model's weights that the reference computes with."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.mxfp4 import Mxfp4
+from lorikeet_kernels.interface import Weight
 from lorikeet_kernels.quantized import Quantized
 from lorikeet_server.distributed.partition import Partition
 from lorikeet_server.model.spec import ExpertsSpec, ProjectionSpec
-from lorikeet_server.model.weights import Weight
 
 _EDGE, _BETWEEN = 32, 64  # sampled rows at each end of a matrix, where tiles are partial, and between those
 
@@ -60,7 +58,7 @@ class WeightSample:
 
     def magnitude(self, parts: ProjectionSpec) -> float:
         """The root mean square of some of a projection's weights."""
-        some = _on_host(self.kept[parts][0], slice(_EDGE))
+        some = self.kept[parts][0][:_EDGE]
         return float((some if isinstance(some, Tensor) else some.floats()).square().mean().sqrt())
 
     def _rows(self, parts: ProjectionSpec) -> list[Tensor]:
@@ -72,15 +70,5 @@ class WeightSample:
         return list(map(sampled_rows, sizes))
 
 
-def _on_host(weight: Weight, rows: Tensor | slice) -> Weight:
-    if isinstance(weight, Mxfp4):
-        return Mxfp4(weight.codes[rows], weight.scales[rows])
-    if isinstance(weight, Quantized):
-        own = {name: getattr(weight, name)[rows].cpu() for name in ("codes", "scales", "zeros")}
-        shared = {
-            name: each.cpu()
-            for name in ("order", "input_scales")
-            if (each := getattr(weight, name)) is not None
-        }
-        return replace(weight, **own, **shared)
-    return weight[rows].float()
+def _on_host(weight: Weight, rows: Tensor) -> Weight:
+    return weight[rows].float() if isinstance(weight, Tensor) else weight[rows].to("cpu")
