@@ -50,6 +50,7 @@ def reconcile(
         _refuse_native_flags(given, origins)
     _refuse_contradictions(given, origins)
     _refuse_shared_keys(given, origins)
+    launch_notices = _launch_notices(given, origins) if given.allow_model_launch else []
     settings = replace(
         given,
         num_shard=_shard_count(given, origins, environment),
@@ -70,6 +71,7 @@ def reconcile(
             f"{settings.default_adapter_source}; add it, or choose another default"
         )
     notices = [*_migration_notices(settings, origins, environment), *_key_notices(settings, environment)]
+    notices += launch_notices
     notices += [
         (logging.WARNING, f"{origins[field]} has no effect: {reason}")
         for fields, is_idle, reason in _without_effect(settings)
@@ -107,12 +109,6 @@ def _refuse_contradictions(settings: Settings, origins: Origins) -> None:
         raise LaunchError(f"{said('draft')} needs the number of tokens to draft; add --speculate 8")
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise LaunchError(f"{origins['ssl_keyfile']} needs its certificate; add --ssl-certfile")
-    has_admin = settings.admin_key or settings.api_key or settings.tenant_keys
-    if settings.allow_model_launch and not (has_admin or _is_loopback(settings.hostname)):
-        raise LaunchError(
-            f"with {origins['allow_model_launch']}, anyone who can reach {settings.hostname} could "
-            "terminate models and read this machine's; set ADMIN_KEY"
-        )
     if settings.cors_allow_credentials and "*" in settings.cors_allow_origin:
         raise LaunchError(
             f"with {origins['cors_allow_credentials']}, any site could call in its visitors' names; "
@@ -133,6 +129,22 @@ def _refuse_shared_keys(settings: Settings, origins: Origins) -> None:
         for key in getattr(settings, field):
             if owners.setdefault(key, origins[field]) != origins[field]:
                 raise LaunchError(f"{origins[field]} and {owners[key]} share a key; give each its own")
+
+
+def _launch_notices(settings: Settings, origins: Origins) -> list[Notice]:
+    """Without an admin key, launching falls to the API key, or to anyone if requests need no key."""
+    given, rights = origins["allow_model_launch"], "terminate models and read this machine's"
+    if settings.admin_key:
+        return []
+    if settings.api_key:
+        return [(logging.WARNING, f"With {given}, anyone who has the API key may {rights}; set ADMIN_KEY")]
+    if settings.tenant_keys:
+        raise LaunchError(f"{given} needs an admin, since no tenant may launch; set ADMIN_KEY")
+    if not _is_loopback(settings.hostname):
+        raise LaunchError(
+            f"with {given}, anyone who can reach {settings.hostname} could {rights}; set ADMIN_KEY"
+        )
+    return []
 
 
 def _key_notices(settings: Settings, environment: Mapping[str, str]) -> Iterator[Notice]:

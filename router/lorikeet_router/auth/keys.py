@@ -14,7 +14,7 @@ class Caller:
     """Who sent a request."""
 
     tenant: Tenant | None = None  # None for a caller who may use every adapter
-    is_admin: bool = False  # may load, unload and upload any adapter
+    is_admin: bool = False  # may load, unload and upload any adapter, and launch models if that is allowed
     hub_token: str = field(default="", repr=False)  # the bearer token, on a server that requires no key
     default_adapter: str | None = None  # every tenant may use it, as it serves requests that name none
 

@@ -52,7 +52,7 @@ class AuthConfig:
     admin_key: tuple[str, ...] = flag(
         (),
         values.ADMIN_KEYS,
-        "The only keys that may load, unload and upload any adapter",
+        "The only keys that may load, unload and upload any adapter, and launch models",
         "--api-key",
         secret=True,
     )
@@ -60,6 +60,7 @@ class AuthConfig:
         False,
         values.SWITCH,
         "Let the admin key launch and terminate base models, on Xinference's routes. "
+        "Without --admin-key, the API key may. "
         "If no model is given, the server then starts with none",
     )
     tenant_keys: tuple[Tenant, ...] = flag(
@@ -79,7 +80,7 @@ class AuthConfig:
 
     @property
     def needs_keys(self) -> bool:
-        """Whether requests need a key. An admin key alone guards only loading and unloading."""
+        """Whether requests need a key. An admin key alone guards only the admin's routes."""
         return bool(self.api_key or self.tenant_keys)
 
 

@@ -85,6 +85,17 @@ def test_a_public_address_without_a_key_gets_a_warning(read, file):
         assert read("--hostname", host)[1] == []
 
 
+def test_launching_without_an_admin_key_is_warned_of_or_refused(read, file):
+    launch = "--allow-model-launch"
+    assert read(launch)[1] == read(launch, "--admin-key", "a", "--api-key", "k")[1] == []
+    (line,) = read(launch, "--api-key", "k")[1]
+    assert "anyone who has the API key may terminate models" in line
+    with pytest.raises(LaunchError, match="no tenant may launch"):
+        read(launch, "--tenant-keys", file())
+    with pytest.raises(LaunchError, match="anyone who can reach"):
+        read(launch, "--hostname", "192.0.2.1")
+
+
 def test_a_collectors_address(parse):
     for given, url in {
         "c:4317": "http://c:4317",
