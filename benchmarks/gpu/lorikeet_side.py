@@ -19,7 +19,7 @@ from lorikeet_router.engine.shard_client import Shards
 class Router:
     async def start(self, socket_paths: list[Path], batch_size: int, folders: list[Path]) -> None:
         shards = Shards(socket_paths)
-        self.engine = Engine(shards, await shards.info(), batch_size)
+        self.engine = Engine(shards, await shards.connect(), batch_size)
         self._running = asyncio.create_task(self.engine.run())
         self._adapters = {
             folder.name: AdapterRef(folder, "", (await self.engine.check_adapter(folder)).size_bytes)

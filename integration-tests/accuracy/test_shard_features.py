@@ -24,7 +24,7 @@ TOKENS = prompt(30)
 
 async def together_and_alone(socket_paths, adapter, classifier):
     shards = Shards(socket_paths)
-    async with running(shards, await shards.info()) as engine:
+    async with running(shards, await shards.connect()) as engine:
         traits = [await engine.check_adapter(folder) for folder in (adapter, classifier)]
         assert [len(each.labels) for each in traits] == [0, 3]
         own, head = (

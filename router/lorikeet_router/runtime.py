@@ -94,7 +94,7 @@ class ModelRuntime:
         config, hardware = model.config, model.config.hardware
         shards = Shards(processes.socket_paths, hardware.shard_timeout)
         try:
-            info, counts = await shards.info(), EngineCounts()
+            info, counts = await shards.connect(), EngineCounts()
             limits = resolve_limits(config.limits, info.context_length, info.block_count * info.block_size)
             _warn_of_idle_flags(config, info)
             engine = Engine(

@@ -54,7 +54,6 @@ class Shards:
         self._socket_paths = socket_paths
         self._readers: list[asyncio.StreamReader] = []
         self._writers: list[asyncio.StreamWriter] = []
-        self._unsent: list[bytes] | None = []  # None once every shard's step socket is connected
         self._checks = FairSemaphore(_CHECKS_AT_ONCE)
         self._timeout = timeout
         self._unanswered_steps = self._silent_ticks = 0
@@ -105,8 +104,15 @@ class Shards:
         for channel in self._channels:
             await channel.close()
 
-    async def info(self) -> messages.InfoResponse:
-        """Return the model's description, with the smallest pools of any shard."""
+    async def connect(self) -> messages.InfoResponse:
+        """Open the step sockets, and return the model's description with the smallest pools of any shard."""
+        for path in self._socket_paths:
+            try:
+                reader, writer = await asyncio.open_unix_connection(step_socket_path(path))
+            except OSError as error:
+                raise ShardLostError from error
+            self._readers.append(reader)
+            self._writers.append(writer)
         infos = await self._with_timeout(stub.Info(messages.InfoRequest()) for stub in self._stubs)
         for pool in ("block_count", "window_block_count", "slot_count", "adapter_memory"):
             setattr(infos[0], pool, min(getattr(info, pool) for info in infos))
@@ -181,31 +187,13 @@ class Shards:
 
     def send(self, step: SchedulerOutput) -> None:
         self._unanswered_steps += 1
-        self._write(framed(step_message(step)))
-
-    def _write(self, data: bytes) -> None:
-        if self._unsent is not None:
-            self._unsent.append(data)
-            return
+        data = framed(step_message(step))
         for writer in self._writers:
             if not writer.is_closing():  # `answers` reports a shard that has gone
                 writer.write(data)
 
-    async def connect(self) -> None:
-        """Open the step sockets that aren't open yet. `answers` does this too."""
-        for path in self._socket_paths[len(self._readers) :]:
-            try:
-                reader, writer = await asyncio.open_unix_connection(step_socket_path(path))
-            except OSError as error:
-                raise ShardLostError from error
-            self._readers.append(reader)
-            self._writers.append(writer)
-        unsent, self._unsent = self._unsent or [], None
-        self._write(b"".join(unsent))
-
     async def answers(self) -> AsyncIterator[list[Outcome]]:
         """Yield each step's outcomes, in the order sent, until any shard goes away."""
-        await self.connect()
         readers = self._readers
         while True:
             if len(readers) == 1:  # `gather` would add a task to every step

@@ -80,8 +80,7 @@ class Supervisor:
             shards = Shards(self._processes.socket_paths, self._timeout)
         try:
             with reserved_descriptors():
-                info = await shards.info()
-                await shards.connect()
+                info = await shards.connect()
             if info.HasField("self_test"):  # it has passed again, but took another time
                 info.self_test.CopyFrom(self._info.self_test)
             if info != self._info:

@@ -81,14 +81,15 @@ def ask(scripts, question, timeout=60):
     return asyncio.run(run())
 
 
-def first_answer(shards):
+async def first_answer(shards):
+    await shards.connect()
     shards.send(SchedulerOutput([], [], []))
-    return anext(shards.answers())
+    return await anext(shards.answers())
 
 
 def test_the_tightest_shard_sets_the_pools_and_an_adapters_size():
     scripts = [Scripted(blocks=9, pool=20, size=3), Scripted(blocks=8, pool=30, size=4)]
-    info = ask(scripts, Shards.info)
+    info = ask(scripts, Shards.connect)
     assert (info.block_count, info.adapter_memory) == (8, 20)
     assert ask(scripts, lambda shards: shards.check_adapter(Path("/adapter"))).size_bytes == 4
 
