@@ -4,7 +4,8 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from lorikeet_router.structured.grammars.schemas import REGEX_TOKEN, Schema, target_of, type_of, values_of
+from lorikeet_router.structured.grammars.schemas import REGEX_TOKEN
+from lorikeet_router.structured.schema_types import Schema, target_of, type_of, values_of
 from lorikeet_router.structured.tools.notation import to_json
 
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")

@@ -19,14 +19,13 @@ from lorikeet_router.structured.grammars.alternatives import (
 )
 from lorikeet_router.structured.grammars.schemas import (
     OUTLINE_DEPTHS,
-    Schema,
     enforceable,
     is_enforceable,
     json_rule,
     outline,
-    property_types,
     standing_alone,
 )
+from lorikeet_router.structured.schema_types import Schema, property_types
 from lorikeet_router.structured.tools.notation import (
     GEMMA_QUOTE,
     PARAMETER,
@@ -160,9 +159,8 @@ class ArgumentRules:
         others, required = mapping.get("additionalProperties", {}), mapping.get("required", [])
         listed = mapping.get("properties", {})
         listed = listed | {name: others for name in required if name not in listed}
-        names = (
-            sorted(listed, key=str.lower) if self._notation == "gemma" else list(listed)
-        )  # as templates do
+        # Gemma's template sorts the keys.
+        names = sorted(listed, key=str.lower) if self._notation == "gemma" else list(listed)
         comma = "" if self._notation == "xml" else _COMMA
         # Going backwards, `first` matches the remaining members, and `later` does so after another member.
         first = later = self._named('""')

@@ -7,11 +7,10 @@ import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
-from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
-Schema = dict[str, Any]
+from lorikeet_router.structured.schema_types import ANNOTATIONS, TYPES, Schema, add_type, target_of, values_of
 
 # One line, with at most a space after a comma or a colon: given free whitespace, a weak model never ends.
 # This replaces a schema's own options, with which it could have keywords ignored.
@@ -20,13 +19,9 @@ _OBJECT_KEYWORDS = {"properties", "required", "additionalProperties"}
 _SAYS_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "anyOf", "oneOf", "allOf", "additionalProperties")
 _NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_ANNOTATIONS = {"title", "description", "default", "examples"}
-_IMPLIED_TYPES = {"object": {"properties"}, "array": {"items", "prefixItems"}, "string": {"pattern"}}
 # A tool that isn't strict and can't be compiled is cut to an outline of each of these depths in turn.
 OUTLINE_DEPTHS = (3, 0)
-_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _ROOT = "whole-schema"  # a name in `$defs`
-_MOST_DEPTH = 32
 _MOST_ARRAYS = 1024  # listed for one `uniqueItems`; llguidance follows up to 2000 alternatives at once
 
 # llguidance's own formats allow the year 0, 29 February of any year and a 61st second, which parsers refuse.
@@ -59,9 +54,8 @@ def enforceable(text: str, strict: bool) -> Schema:
             _relax(part, schema)
         if is_enforceable(schema):
             return schema
-    for depth in (
-        () if strict else OUTLINE_DEPTHS
-    ):  # the schema contradicts itself across several of its parts
+    # If it still fails, the schema contradicts itself across several of its parts.
+    for depth in () if strict else OUTLINE_DEPTHS:
         if is_enforceable(schema):
             break
         schema = json.loads(outline(text, depth))
@@ -75,7 +69,7 @@ def outline(text: str, depth: int) -> str:
 
     def cut(part: object, depth: int) -> Schema:
         part = _resolved(part, root)
-        kept = {"type": part["type"]} if part.get("type") in _TYPES else {}
+        kept = {"type": part["type"]} if part.get("type") in TYPES else {}
         if part.get("nullable") is True:
             kept["nullable"] = True
         if depth and isinstance(listed := part.get("properties"), dict):
@@ -105,54 +99,9 @@ def standing_alone(part: Schema, root: Schema) -> Schema:
     return alone
 
 
-def type_of(value: object) -> str:
-    """Return a value's JSON type. An integer is a number here."""
-    names = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
-    return names.get(type(value), "number")
-
-
-def property_types(root: Schema, name: str | None) -> frozenset[str]:
-    """Return every type that a property of a caller's schema may have. None is any that it doesn't list.
-
-    This runs in the router too, so it takes any JSON, and reads no part of it twice.
-    """
-    known: dict[tuple[int, bool], frozenset[str]] = {}
-    every = frozenset(_TYPES) - {"integer"}
-
-    def own_types(part: Schema) -> frozenset[str]:
-        typed = {key: part[key] for key in part.keys() - _ANNOTATIONS}
-        _add_type(typed)
-        given = typed.get("type", _TYPES)
-        names = {str(one).replace("integer", "number") for one in given} if isinstance(given, list) else every
-        types = every & ({given.replace("integer", "number")} if isinstance(given, str) else names)
-        values = values_of(part)
-        return types if values is None else types & set(map(type_of, values))
-
-    def types_in(part: object, is_holder: bool, depth: int) -> frozenset[str]:
-        if not isinstance(part, dict) or depth > _MOST_DEPTH:
-            return every
-        if (key := (id(part), is_holder)) not in known:
-            listed = part.get("properties")
-            if not is_holder:
-                types = own_types(part)
-            elif isinstance(listed, dict) and name in listed:
-                types = types_in(listed[name], False, depth + 1)
-            else:
-                types = types_in(part.get("additionalProperties"), False, depth + 1)
-            types &= types_in(target_of(part.get("$ref"), root), is_holder, depth + 1)
-            for keyword in ("allOf", "anyOf", "oneOf"):
-                if (options := part.get(keyword)) and isinstance(options, list):
-                    found = [types_in(one, is_holder, depth + 1) for one in options]
-                    types &= every.intersection(*found) if keyword == "allOf" else frozenset().union(*found)
-            known[key] = types | {"null"} if part.get("nullable") is True else types
-        return known[key]
-
-    return types_in(root, True, 0)
-
-
 def _rewrite(schema: Schema, most_arrays: int) -> None:
     schema.pop("$schema", None)  # under an old draft's name, newer keywords would be ignored
-    _add_type(schema)
+    add_type(schema)
     _copy_targets(schema)
     for part in _parts(schema):
         _rewrite_nullable(part)
@@ -167,7 +116,7 @@ def _rewrite(schema: Schema, most_arrays: int) -> None:
     parts = list(_parts(schema))
     if not any(map(_combines, parts)):
         for part in parts:
-            _add_type(part)
+            add_type(part)
             _close_object(part)
     for part in parts:
         _rewrite_look_aheads(part)
@@ -204,16 +153,6 @@ def _parts(schema: Schema) -> Iterator[Schema]:
                     pending += named.values()
 
 
-def target_of(reference: object, root: Schema) -> Any:
-    """Return what a JSON pointer such as `#/$defs/Colour` points to, or None."""
-    start, *steps = unquote(str(reference)).split("/")
-    found: Any = root if start == "#" else None
-    for step in steps:
-        named = {str(at): one for at, one in enumerate(found)} if isinstance(found, list) else found
-        found = named.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(named, dict) else None
-    return found
-
-
 def _copy_targets(root: Schema) -> None:
     """Give each `$ref` into the schema's body, as zod 3 writes them, a target that no rewrite moves."""
     targets = {}
@@ -232,18 +171,9 @@ def _resolved(part: object, root: Schema) -> Schema:
     if not isinstance(part, dict):
         return {} if part is True else {"not": {}}
     target = target_of(part.get("$ref"), root)
-    if isinstance(target, dict) and not (part.keys() & target.keys()) - _ANNOTATIONS:
+    if isinstance(target, dict) and not (part.keys() & target.keys()) - ANNOTATIONS:
         part = {key: value for key, value in part.items() if key != "$ref"} | target
-    return {key: value for key, value in part.items() if key not in _ANNOTATIONS}
-
-
-def values_of(part: Schema) -> list[Any] | None:
-    """Return the only values that a schema can allow, if it lists them."""
-    if "const" in part:
-        return [part["const"]]
-    if isinstance(part.get("enum"), list):
-        return list({json.dumps(value): value for value in part["enum"]}.values())
-    return [True, False] if part.get("type") == "boolean" else None
+    return {key: value for key, value in part.items() if key not in ANNOTATIONS}
 
 
 def _rewrite_nullable(part: Schema) -> None:
@@ -388,7 +318,7 @@ def _relax(part: Schema, root: Schema) -> None:
         if key == "$ref":
             works = isinstance(target_of(value, root), dict | bool)
         else:
-            works = key in _ANNOTATIONS or is_enforceable({key: _without_schemas(key, value)})
+            works = key in ANNOTATIONS or is_enforceable({key: _without_schemas(key, value)})
         if not works:
             del part[key]
             if key == "patternProperties":  # or else no name would be left
@@ -417,14 +347,6 @@ def _combines(part: Schema) -> bool:
         return True
     others = part.keys() & {"$ref", "anyOf", "allOf"}
     return len(others) + bool(part.keys() & {*_OBJECT_KEYWORDS, "items", "prefixItems"}) > 1
-
-
-def _add_type(part: Schema) -> None:
-    """Add the type that the keywords imply. Without one, `properties` would allow any number too."""
-    if not part.keys() & {"type", "const", "enum"}:
-        for kind, keywords in _IMPLIED_TYPES.items():
-            if part.keys() & keywords:
-                part.setdefault("type", kind)
 
 
 def _close_object(part: Schema) -> None:

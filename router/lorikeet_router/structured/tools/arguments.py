@@ -6,7 +6,7 @@ from typing import Any
 import regex
 
 from lorikeet_router.pipeline.request import Notation
-from lorikeet_router.structured.grammars.schemas import property_types
+from lorikeet_router.structured.schema_types import property_types
 from lorikeet_router.structured.tools.notation import (
     GEMMA_QUOTE,
     PARAMETER,
