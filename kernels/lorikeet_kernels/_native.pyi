@@ -37,7 +37,6 @@ class Among(enum.Enum):
     all = 0
     chosen = 1
     near = 2
-    sigmoid = 4
 
 class Activation:
     def __init__(self, kind: ActivationKind, limit: float, alpha: float = 1, /) -> None: ...

@@ -9,6 +9,7 @@ from lorikeet_router.engine.interface import LogprobsMode, Pooling, SamplingPara
 from lorikeet_router.text.tokenizer import Tokenizer
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]  # of reasoning, rising
 Notation = Literal["json", "xml", "gemma", "python"]  # of a call's arguments; see tools/notation.py
 
 Message = Mapping[str, object]  # `role` and `content` are strings; any other field is for the template

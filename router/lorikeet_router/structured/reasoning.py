@@ -14,7 +14,6 @@ from lorikeet_router.text.detokenizer import Detokenizer
 from lorikeet_router.text.stops import begun_length
 from lorikeet_router.text.tokenizer import Tokenizer
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _GAP = 2  # line breaks that templates put between the thoughts and the answer
 _MOST_LEADING_BLANKS = 8  # tokens before the opening tag
 
@@ -27,13 +26,12 @@ class Tags(NamedTuple):
 _THINK = Tags("<think>", "</think>")
 # By vLLM's name for their parser. Its other names mean `_THINK`.
 _OTHER_TAGS = {"gemma4": Tags("<|channel>thought", "<channel|>"), "mistral": Tags("[THINK]", "[/THINK]")}
+_ALL_TAGS = (_THINK, *_OTHER_TAGS.values())
 
 
 def _tags_in_template(tokenizer: Tokenizer) -> Tags | None:
     source = "" if (template := tokenizer.chat_template) is None else template.source
-    return next(
-        (tags for tags in (_THINK, *_OTHER_TAGS.values()) if any(tag in source for tag in tags)), None
-    )
+    return next((tags for tags in _ALL_TAGS if any(tag in source for tag in tags)), None)
 
 
 def thought_tags(tokenizer: Tokenizer) -> Tags:
@@ -47,8 +45,7 @@ def parser_tags(tokenizer: Tokenizer, parser: str | None) -> Tags | None:
         return tags
     if parser != "auto":
         return _OTHER_TAGS.get(str(parser), _THINK)
-    known = (tags for tags in (_THINK, *_OTHER_TAGS.values()) if tokenizer.id_of(tags.closing) is not None)
-    return next(known, None)
+    return next((tags for tags in _ALL_TAGS if tokenizer.id_of(tags.closing) is not None), None)
 
 
 class Phase(Enum):

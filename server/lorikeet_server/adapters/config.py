@@ -155,6 +155,10 @@ class LoraConfig:
         return self._patterns.first_key(keys, module, name)
 
 
+def omitted_error(path: str, by: str) -> RefusalError:
+    return RefusalError(f"it has tensors for {path}, which `{by}` in {CONFIG} omits; make the two agree")
+
+
 def read_lora_config(folder: Path) -> LoraConfig:
     # Null means unset. But a guess at `r` or `lora_alpha` would be a guess at the scale.
     raw = {

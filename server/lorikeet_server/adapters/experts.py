@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from lorikeet_server.adapters.config import CONFIG, MERGE, OTHER_BASE, LoraConfig
+from lorikeet_server.adapters.config import CONFIG, MERGE, OTHER_BASE, LoraConfig, omitted_error
 from lorikeet_server.adapters.tensor_names import Shapes, parse_name
 from lorikeet_server.checkpoint.files import brief
 from lorikeet_server.errors import RefusalError
@@ -108,7 +108,7 @@ def _modules(pairs: Sequence[_Pair], shapes: Shapes, config: LoraConfig) -> list
         if pattern not in SEPARATE_EXPERTS or (number and int(number[0]) >= count):
             raise RefusalError(f"it adapts {brief(path)}, which none of the {count} experts is; {OTHER_BASE}")
         if omitting := config.field_that_omits(path, pair.module.number):
-            raise _omitted(path, omitting)
+            raise omitted_error(path, omitting)
         rank, scale = config.rank(path), config.scale(path)
         if number:
             groups.setdefault((pair.parent, pattern, rank, scale), []).append((int(number[0]), pair))
@@ -150,7 +150,7 @@ def _parameter(pair: _Pair, shapes: Shapes, config: LoraConfig) -> AdaptedExpert
     """The tensors' names don't say which parameter they belong to, but the two never have the same sides."""
     parts = {f"{pair.parent}.{name}": pair.module.part(linears) for name, linears in FUSED_EXPERTS.items()}
     if not (targets := list(filter(config.targets_parameter, parts))):
-        raise _omitted(pair.parent, "target_parameters")
+        raise omitted_error(pair.parent, "target_parameters")
     sides = shapes[pair.b][:1] + shapes[pair.a][1:]
     by_nesting = targets[0 if pair.child else -1]
     path = next((each for each in targets if parts[each].features in (sides, sides[::-1])), by_nesting)
@@ -182,10 +182,6 @@ def _exchanges(version: str, transposed: bool) -> bool | None:
     if found[4] and (release == (0, 19, 1) or (transposed and release == (0, 18, 2))):
         return None
     return release == (0, 19, 0) if transposed else release < (0, 19, 1)
-
-
-def _omitted(path: str, field: str) -> RefusalError:
-    return RefusalError(f"it has tensors for {path}, which `{field}` in {CONFIG} omits; make the two agree")
 
 
 def _check_shape(name: str, shapes: Shapes, wanted: tuple[int, ...], rank: int) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lorikeet_server.adapters.config import CONFIG, MERGE, OTHER_BASE, LoraConfig
+from lorikeet_server.adapters.config import CONFIG, MERGE, OTHER_BASE, LoraConfig, omitted_error
 from lorikeet_server.adapters.experts import AdaptedExperts, place_experts
 from lorikeet_server.adapters.tensor_names import Role, Shapes, is_saved_copy, parse_name
 from lorikeet_server.checkpoint.files import brief
@@ -210,9 +210,7 @@ def _check_pair(placed: AdaptedModule, config: LoraConfig) -> None:
             )
     follows_embedding = placed.module.table == "head" and config.ensure_weight_tying
     if not follows_embedding and (omitting := config.field_that_omits(path, placed.module.number)):
-        raise RefusalError(
-            f"it has tensors for {path}, which `{omitting}` in {CONFIG} omits; make the two agree"
-        )
+        raise omitted_error(path, omitting)
 
 
 def _take_classifier(

@@ -61,10 +61,8 @@ class UpdateBuilder:
     def _add_experts(self, placed: AdaptedExperts, a: Tensor, b: Tensor) -> None:
         bs = {}
         for linear in placed.module.linears:
-            site, (outputs, inputs) = (
-                self._site(linear.site, "LoRA", linear.name),
-                self._partition.window(linear),
-            )
+            site = self._site(linear.site, "LoRA", linear.name)
+            outputs, inputs = self._partition.window(linear)
             bs[linear.part] = placed.module.select_stacked(linear, outputs, b)
         site.terms.append(LowRank(a[..., inputs], bs, placed.scale, placed.experts))
 

@@ -115,11 +115,11 @@ class SafetensorsFile:
         whole = self.describe(name)
         tensor = torch.zeros(len(rows), whole.shape[1], dtype=whole.dtype, device="cpu")
         start, length = self._data_start + self.entries[name].data_offsets[0], whole.shape[1] * whole.itemsize
-        target, file = raw_bytes(tensor), self._file.fileno()
+        target = raw_bytes(tensor)
         try:
             for index, row in enumerate(rows):
                 place = target[index * length : (index + 1) * length]
-                if row is not None and os.preadv(file, [place], start + row * length) != length:
+                if row is not None and self._read_at(start + row * length, place) != length:
                     raise self._damaged("it is cut short")
         except OSError as error:
             raise unreadable(self.path, error) from error

@@ -184,17 +184,11 @@ class DeltaNetSpec:
         )
 
     def states(self, ranks: int) -> dict[str, StateShape]:
-        keys, heads = (
-            StateShape(self.taps - 1, self.heads // ranks * self.key_size),
-            self.value_heads // ranks,
-        )
+        heads = self.value_heads // ranks
+        keys = StateShape(self.taps - 1, self.heads // ranks * self.key_size)
         values = StateShape(self.taps - 1, heads * self.value_size)
-        return {
-            "q": keys,
-            "k": keys,
-            "v": values,
-            "delta": StateShape(heads * self.key_size, self.value_size),
-        }
+        delta = StateShape(heads * self.key_size, self.value_size)
+        return {"q": keys, "k": keys, "v": values, "delta": delta}
 
 
 RecurrentSpec = ShortConvolutionSpec | DeltaNetSpec  # the mixers that keep a state in place of a KV cache

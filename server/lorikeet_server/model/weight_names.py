@@ -21,9 +21,8 @@ class WeightNames:
     final_norm: str
     head: str = "lm_head"
     positions: str = ""  # the table of learned positions
-    tensors: Mapping[str, str] = field(
-        default_factory=dict
-    )  # a TensorSpec's role -> its whole name in a layer
+    # A TensorSpec's role -> its whole name in a layer.
+    tensors: Mapping[str, str] = field(default_factory=dict)
     first_layer: int = 0
     transposed: bool = False  # the layers' weights are [in_features, out_features]
     interleaved: tuple[str, ...] = ()  # the modules whose linear layers alternate head by head

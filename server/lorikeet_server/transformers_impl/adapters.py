@@ -107,10 +107,8 @@ class PeftLoader:
 
 def _apply(model: Model, config: peft.LoraConfig, tensors: dict[str, Tensor]) -> int:
     """Put an adapter's layers into a model, and return their size in bytes."""
-    device, shared = (
-        model.module.device,
-        {id(each) for each in model.module.state_dict(keep_vars=True).values()},
-    )
+    device = model.module.device
+    shared = {id(each) for each in model.module.state_dict(keep_vars=True).values()}
     # The layers start on the meta device, so a config's rank takes no memory until tensors bear it out.
     wrapper: Any = peft.PeftModel(model.module, config, _NAME, low_cpu_mem_usage=True)
     own, loaded = wrapper.state_dict(keep_vars=True), dict[str, Tensor]()

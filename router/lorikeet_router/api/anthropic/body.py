@@ -8,9 +8,10 @@ from pydantic import Field, model_validator
 from lorikeet_router.api.fields.base import Count, Fields, Positive, Text
 from lorikeet_router.api.fields.messages import is_media, media_refusal
 from lorikeet_router.api.fields.tools import MOST_TOOLS, ToolName
-from lorikeet_router.api.openai.chat import ChatBody, Effort
+from lorikeet_router.api.openai.chat import ChatBody
 from lorikeet_router.api.openai.translated import Json, TranslatedBody, earlier_call, joined
 from lorikeet_router.errors import InvalidRequestError
+from lorikeet_router.pipeline.request import Effort
 
 _NEEDS_STATE = ("container", "mcp_servers", "thread", "resumption", "compaction", "fallbacks")
 # Claude Code sends this edit, which removes nothing.

@@ -4,7 +4,7 @@ import secrets
 import string
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, PlainValidator, model_validator
 
@@ -19,12 +19,11 @@ from lorikeet_router.api.openai.dialect import OPENAI_FAILURES
 from lorikeet_router.api.openai.replies import ChatChunk, ChatCompletion
 from lorikeet_router.config import RuntimeConfig
 from lorikeet_router.errors import InvalidRequestError
-from lorikeet_router.pipeline.request import Chat, Message, Request, Token, ToolCallDelta
+from lorikeet_router.pipeline.request import Chat, Effort, Message, Request, Token, ToolCallDelta
 from lorikeet_router.text.tokenizer import Tokenizer
 
 _EXAMPLE: dict[str, Any] = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 16}
 _Shape = Annotated[list[MessageShape], Field(min_length=1)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ChatBody(OpenAiBody, ToolFields):

@@ -9,9 +9,10 @@ from pydantic import Field
 from lorikeet_router.api.fields.base import Count, Fields, Positive
 from lorikeet_router.api.fields.messages import read_arguments, text_of
 from lorikeet_router.api.fields.tools import MOST_TOOLS
-from lorikeet_router.api.openai.chat import ChatBody, Effort
+from lorikeet_router.api.openai.chat import ChatBody
 from lorikeet_router.api.openai.translated import Json, TranslatedBody, earlier_call, joined
 from lorikeet_router.errors import InvalidRequestError, ToolError
+from lorikeet_router.pipeline.request import Effort
 
 _WHOLE_CONVERSATION = "send the whole conversation in `input`"
 _NEEDS_STATE = {  # with the remedy

@@ -10,13 +10,12 @@ import re
 import secrets
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from cachetools import LRUCache
 
 from lorikeet_router.errors import TemplateError
-from lorikeet_router.pipeline.request import Chat, Message, Tools
-from lorikeet_router.structured.reasoning import EFFORTS
+from lorikeet_router.pipeline.request import Chat, Effort, Message, Tools
 from lorikeet_router.structured.tools.notation import to_json
 from lorikeet_router.structured.tools.syntax import (
     HARMONY,
@@ -31,6 +30,7 @@ from lorikeet_router.text.renderer import Renderer
 from lorikeet_router.text.tokenizer import Tokenizer
 
 _MOST_SYNTAXES = 256
+_EFFORTS = get_args(Effort)
 _HARMONY_EFFORTS = ("low", "medium", "high")
 _INTRODUCTION = "You have these tools:"
 
@@ -52,11 +52,11 @@ class Prompter:
 
     async def render(self, tokenizer: Tokenizer, chat: Chat) -> str:
         """A `reasoning_effort` that the template doesn't know becomes the nearest that it does."""
-        if (effort := chat.variables.get("reasoning_effort")) not in EFFORTS:
+        if (effort := chat.variables.get("reasoning_effort")) not in _EFFORTS:
             return await self._render(tokenizer, chat)
-        known = _HARMONY_EFFORTS if speaks_harmony(tokenizer) else EFFORTS
-        failures, wanted = [], EFFORTS.index(effort) + 0.25  # of two that are as near, the higher
-        for level in sorted(known, key=lambda one: abs(EFFORTS.index(one) - wanted)):
+        known = _HARMONY_EFFORTS if speaks_harmony(tokenizer) else _EFFORTS
+        failures, wanted = [], _EFFORTS.index(effort) + 0.25  # of two that are as near, the higher
+        for level in sorted(known, key=lambda one: abs(_EFFORTS.index(one) - wanted)):
             variables = {**chat.variables, "reasoning_effort": level}
             try:
                 return await self._render(tokenizer, replace(chat, variables=variables))
