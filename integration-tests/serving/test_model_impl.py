@@ -10,6 +10,7 @@ def test_transformers_serves_the_routes_and_outlives_its_shard(toy, toy_adapters
         (shard,) = server.children()
         info = server.get("/info").json()
         assert info["model_impl"] == "transformers" and "prefix cache" in info["model_impl_lacks"]
+        assert info["kv_cache_dtype"] == info["adapter_dtype"] == info["model_dtype"]
         assert "prefix cache, speculation, several shards" in server.log
         expected = server.complete(body)
         assert expected.logprobs[:16] != server.complete(completion("Once")).logprobs

@@ -67,6 +67,8 @@ def _inspection(settings: Settings, hardware: Hardware, model: Model) -> Inspect
     info = InfoResponse(
         model_type=config.model_type,
         dtype=dtype,
+        kv_cache_dtype=dtype,
+        adapter_dtype=dtype,
         device=hardware.backend.device,
         kernels=f"transformers {transformers.__version__} with PEFT",
         vocab_size=text.vocab_size,
