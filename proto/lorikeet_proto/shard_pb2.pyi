@@ -179,6 +179,7 @@ class MemoryPlan(google.protobuf.message.Message):
     WINDOW_BLOCK_COUNT_FIELD_NUMBER: builtins.int
     SLOT_BYTES_FIELD_NUMBER: builtins.int
     SLOT_COUNT_FIELD_NUMBER: builtins.int
+    LEAST_SLOT_COUNT_FIELD_NUMBER: builtins.int
     free_bytes: builtins.int
     """before the weights are loaded"""
     weight_bytes: builtins.int
@@ -193,6 +194,8 @@ class MemoryPlan(google.protobuf.message.Message):
     window_block_count: builtins.int
     slot_bytes: builtins.int
     slot_count: builtins.int
+    least_slot_count: builtins.int
+    """the fewest that the model can be served with"""
     def __init__(
         self,
         *,
@@ -206,8 +209,9 @@ class MemoryPlan(google.protobuf.message.Message):
         window_block_count: builtins.int = ...,
         slot_bytes: builtins.int = ...,
         slot_count: builtins.int = ...,
+        least_slot_count: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "block_count", b"block_count", "free_bytes", b"free_bytes", "shortfall", b"shortfall", "slot_bytes", b"slot_bytes", "slot_count", b"slot_count", "token_bytes", b"token_bytes", "weight_bytes", b"weight_bytes", "window_block_count", b"window_block_count", "window_token_bytes", b"window_token_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_memory", b"adapter_memory", "block_count", b"block_count", "free_bytes", b"free_bytes", "least_slot_count", b"least_slot_count", "shortfall", b"shortfall", "slot_bytes", b"slot_bytes", "slot_count", b"slot_count", "token_bytes", b"token_bytes", "weight_bytes", b"weight_bytes", "window_block_count", b"window_block_count", "window_token_bytes", b"window_token_bytes"]) -> None: ...
 
 global___MemoryPlan = MemoryPlan
 

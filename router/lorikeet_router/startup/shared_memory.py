@@ -15,7 +15,6 @@ from lorikeet_router.utils.sizes import format_size
 
 # Of a model's part of the spare memory. The rest is for steps, the processes, and adapters being read.
 _CACHE_SHARE, _ADAPTER_SHARE = 0.4, 0.2
-_FEWEST_SLOTS = 4  # of recurrent state
 _PARTS_WITH_LAUNCHES = 4  # a model takes at most one, so that later launches find room
 
 
@@ -75,8 +74,9 @@ def _asked_pool(config: RuntimeConfig, found: Inspection) -> int | None:
 
 def _least_bytes(config: RuntimeConfig, found: Inspection) -> int:
     """What one shard needs for the weights, and for the pools that flags ask for."""
-    cache = _least_tokens(config) * found.memory.token_bytes + _FEWEST_SLOTS * found.memory.slot_bytes
-    return found.memory.weight_bytes + cache + (_asked_pool(config, found) or 0)
+    plan = found.memory
+    cache = _least_tokens(config) * plan.token_bytes + plan.least_slot_count * plan.slot_bytes
+    return plan.weight_bytes + cache + (_asked_pool(config, found) or 0)
 
 
 def _with_pools(model: LocalModel, found: Inspection, part: int, most: int) -> LocalModel:
@@ -85,7 +85,7 @@ def _with_pools(model: LocalModel, found: Inspection, part: int, most: int) -> L
     context = config.limits.max_total_tokens or found.model.context_length
     slots, slot_bytes = found.memory.slot_count, found.memory.slot_bytes
     if slots:  # As for a lone model, they take at most half of the caches' memory.
-        slots = max(_FEWEST_SLOTS, min(slots, int(_CACHE_SHARE * part / 2 / slot_bytes)))
+        slots = max(found.memory.least_slot_count, min(slots, int(_CACHE_SHARE * part / 2 / slot_bytes)))
     usual, largest = (int((_CACHE_SHARE * size - slots * slot_bytes) / token_bytes) for size in (part, most))
     usable = min(context * config.limits.max_batch_size, 2**30)
     tokens = config.limits.max_batch_total_tokens or max(

@@ -40,6 +40,7 @@ def plan_memory(
     # If memory is short, these stay, so that `lorikeet inspect` can say what the longest request would need.
     longest = settings.cache_tokens or settings.total_tokens or precision.partition.spec.context_length
     _, plan.window_block_count, plan.slot_count = costs.least(-(-longest // size))
+    plan.least_slot_count = plan.slot_count
     if weights > free:
         plan.shortfall = (
             f"the model's weights need {_size(weights)}, and {_size(free)} are free; "

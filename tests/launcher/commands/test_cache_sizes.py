@@ -102,3 +102,6 @@ def test_one_of_several_models_keeps_its_state_within_its_part(inspected, tmp_pa
     pair = LocalModel(RuntimeConfig(), tmp_path, ""), inspected(QWEN | {"max_position_embeddings": 4096})
     first, _ = share_memory([pair, pair], {}, more_may_come=False)
     assert 4 < first.slot_count < pair[1].memory.slot_count and first.cache_bytes <= 0.4 * 5 * GIB
+    plan = pair[1].memory
+    promised = {pair[1].model.device: plan.free_bytes - plan.weight_bytes - 5 * plan.slot_bytes}
+    assert share_memory([pair], promised, more_may_come=False)[0].slot_count == plan.least_slot_count == 4
