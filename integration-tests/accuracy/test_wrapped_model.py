@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
+from ..support.judge import write_adapters
 from ..support.server import completion, serve
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -25,23 +26,12 @@ def folder():
     return Path(hf_hub_download(SMOLVLM, "model.safetensors")).parent
 
 
-def load(folder):
-    return AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-
-
 @pytest.fixture(scope="module")
 def adapters(folder, tmp_path_factory):
     """The names `q_proj` and `v_proj` occur in the vision tower too."""
-    root, base = tmp_path_factory.mktemp("adapters"), load(folder)
-    torch.manual_seed(0)
-    for name, targets in {"tuned": ["q_proj", "v_proj", "down_proj"], "tower": ["fc1"]}.items():
-        model = get_peft_model(base, LoraConfig(target_modules=targets))
-        for key, weight in model.named_parameters():
-            if "lora_B" in key:  # PEFT starts it at zero, where the adapter does nothing
-                torch.nn.init.normal_(weight, std=0.08)
-        model.save_pretrained(root / name, save_embedding_layers=False)
-        base = model.unload()
-        vars(base).pop("peft_config", None)
+    root, targets = tmp_path_factory.mktemp("adapters"), ["q_proj", "v_proj", "down_proj"]
+    configs = {"tuned": {"target_modules": targets}, "tower": {"target_modules": ["fc1"]}}
+    write_adapters(folder, configs, root, AutoModelForImageTextToText)
     return root
 
 
@@ -63,7 +53,8 @@ def test_it_chats_as_peft_does_and_refuses_images(folder, adapters):
     assert image.is_client_error and "image_url" in image.text
     assert tower.is_client_error and "vision tower" in tower.text
 
-    judge = PeftModel.from_pretrained(load(folder), adapters / "tuned").eval()
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    judge = PeftModel.from_pretrained(model, adapters / "tuned").eval()
     prompt = AutoTokenizer.from_pretrained(folder).encode(PROMPT)
 
     @torch.no_grad()

@@ -28,10 +28,10 @@ class Judge:
         return self._tokenizer.decode(ids[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
 
 
-def write_adapters(folder, configs, root):
+def write_adapters(folder, configs, root, kind=AutoModelForCausalLM):
     """Random adapters, saved by PEFT as root/name."""
     torch.manual_seed(0)
-    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    base = kind.from_pretrained(folder, dtype=torch.bfloat16)
     for name, config in configs.items():
         model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **config))
         for key, weight in model.named_parameters():
