@@ -39,16 +39,19 @@ class ToolCallParser:
     def __init__(self, tools: Tools, syntax: CallSyntax, tokenizer: Tokenizer, request: Request) -> None:
         self.reader = CallReader(tools, syntax)
         self._tokenizer = tokenizer
-        self._special = dict(syntax.special) | ({} if syntax.lead is None else {syntax.lead: ""})
+        # The special tokens of the syntax, with their text. They are never content.
+        self.marks = dict(syntax.special) | ({} if syntax.lead is None else {syntax.lead: ""})
+        self._skips_special = request.skip_special_tokens
         self._stops = StopMatcher(request.stop, keep=request.keep_stop)
 
     def parse(self, token: Token, may_stop: bool = True) -> Token:
         is_last, was_calling = token.finish is not None, self.reader.calls > 0
-        interrupts = self._tokenizer.is_special(token.id) and token.id not in self._special
-        text, parts = self.reader.add(token.text + self._special.get(token.id, ""), is_last or interrupts)
+        interrupts = self._tokenizer.is_special(token.id) and token.id not in self.marks
+        text, parts = self.reader.add(token.text + self.marks.get(token.id, ""), is_last or interrupts)
         content = ""
         if not was_calling:
-            special = self._tokenizer.label(token.id) if interrupts else ""
+            is_skipped = interrupts and (self._skips_special or token.special)
+            special = self._tokenizer.label(token.id) if is_skipped else ""
             content = self._stops.add(text, special, may_stop=may_stop)
             if self._stops.stopped:
                 return token._replace(text=content, finish="stop_sequence", stop_reason=self._stops.stopped)
@@ -83,13 +86,11 @@ class Generation:
         self.finish: FinishReason | None = None
         self.stop_reason: str | int | None = None  # as in the last token
         self._request = request
-        # The parser of tool calls reads special tokens as marks, so they can't be text too.
-        self._skips_special = request.skip_special_tokens or parser is not None
         self._stream = stream
         self._scorer = scorer
         self._started = asyncio.Event()
         self._detokenizer = Detokenizer(
-            tokenizer, () if starts_own_text(prompt) else job.prompt, self._skips_special
+            tokenizer, () if starts_own_text(prompt) else job.prompt, request.skip_special_tokens
         )
         self._stops = StopMatcher(() if parser else request.stop, keep=request.keep_stop)
         self._parser = parser
@@ -188,7 +189,8 @@ class Generation:
         hidden = sampled.finish == "eos_token"
         if sampled.id in self._request.stop_token_ids:
             self.stop_reason, hidden = sampled.id, not self._request.keep_stop
-        special = hidden or (self._skips_special and self.tokenizer.is_special(sampled.id))
+        special = hidden or (self._request.skip_special_tokens and self.tokenizer.is_special(sampled.id))
+        special |= self._parser is not None and sampled.id in self._parser.marks
         if self._thoughts is None:
             thought, piece = "", "" if special else self._detokenizer.add(sampled.id)
         else:

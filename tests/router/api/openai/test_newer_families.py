@@ -161,6 +161,17 @@ def test_choices_and_formats_bind_once_the_thoughts_end(server, name, thoughts):
     assert parts(OSLO, tools=TOOLS, response_format=FORMAT) == ("So.", OSLO, [])
 
 
+@pytest.mark.parametrize("name", ["qwen3_6", "gemma4", "lfm2_2_5"])
+def test_special_tokens_can_be_spelled_out_beside_calls(server, name):
+    def parts(**fields):
+        says = "a<|im_start|>b" + as_written(name, CALLS)
+        return server.chat(name, says, tools=TOOLS, streams=True, **NO_THINKING, **fields).parts[1:]
+
+    assert parts() == ("ab", CALLS)
+    assert parts(skip_special_tokens=False) == ("a<|im_start|>b", CALLS)
+    assert parts(skip_special_tokens=False, stop="start|>b") == ("a<|im_", [])
+
+
 @pytest.mark.parametrize("name", ["lfm2", "lfm2_v3"])
 def test_lfm2_has_its_syntax_where_the_template_writes_no_calls(server, name):
     says = '<|tool_call_start|>[weather(city="Oslo", far=True)]<|tool_call_end|>'
