@@ -84,9 +84,22 @@ def convolve(x: Tensor, convolution: Convolution, batch: BatchMetadata) -> Tenso
 
 
 @triton.jit
-def _unit(head: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    values = tl.load(head, inside, 0.0).to(tl.float32)
-    return values * (1 / tl.sqrt_rn(tl.sum(values * values, 1) + 1e-6))[:, None]
+def _unit(head: tl.tensor) -> tl.tensor:
+    values = head.to(tl.float32)
+    return values * tl.rsqrt(tl.sum(values * values, 1) + 1e-6)[:, None]
+
+
+@triton.jit
+def _token(inputs: tl.tensor, strides: tl.tensor, masks: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """A row's q, k, v, a and b, in their own type, since converting them would wait for the loads."""
+    q, k, v, a, b = inputs
+    return (
+        tl.load(q + row * strides[0], masks[0], 0.0),
+        tl.load(k + row * strides[0], masks[0], 0.0),
+        tl.load(v + row * strides[1], masks[1], 0.0),
+        tl.load(a + row * strides[2]),
+        tl.load(b + row * strides[2]),
+    )
 
 
 @triton.jit(do_not_specialize=["group", "gate_stride"], do_not_specialize_on_alignment=["a", "b"])
@@ -121,21 +134,25 @@ def _delta_rule(
     state = tl.load(own + slot * slot_stride, is_key & is_value & (slot >= 0), 0.0)
     tl.debug_barrier()  # a thread may overwrite what another one reads
     rate, bias, done = tl.exp(tl.load(log_rates + head)), tl.load(biases + head), first_row
+    keys, values = head // group * key_size + key, head * value_size + value
+    inputs, masks = (q + keys, k + keys, v + values, a + head, b + head), (is_key, is_value)
+    strides = heads // group * key_size, heads * value_size, gate_stride
+    following = _token(inputs, strides, masks, first_row)
     # Each turn runs up to the next write, and the last one up to the chunk's end.
     for write in range(first_write, last_write + 1):
         end = first_row + tl.where(
             write < last_write, tl.load(writes + 2 * write, write < last_write, 0), tokens
         )
         for row in range(done, end):
-            keys = (row * heads + head) // group * key_size + key
-            values = (row * heads + head) * value_size + value
-            own_q, own_k = _unit(q + keys, is_key), _unit(k + keys, is_key)
-            own_v = tl.load(v + values, is_value, 0.0).to(tl.float32)
-            gate = tl.load(a + row * gate_stride + head).to(tl.float32) + bias
-            beta = 1 / (1 + tl.exp(-tl.load(b + row * gate_stride + head).to(tl.float32)))
+            # A prompt has too few warps to hide the wait for memory, so the loads run one token ahead.
+            own_q, own_k, own_v, own_a, own_b = following
+            following = _token(inputs, strides, masks, tl.minimum(row + 1, first_row + tokens - 1))
+            own_q, own_k, gate = _unit(own_q), _unit(own_k), own_a.to(tl.float32) + bias
+            beta = 1 / (1 + tl.exp(-own_b.to(tl.float32)))
             state *= tl.exp(-rate * tl.where(gate > 20, gate, tl.log(1 + tl.exp(tl.minimum(gate, 20.0)))))
-            state += beta * (own_v - tl.sum(state * own_k, 1)[:, None]) * own_k
-            tl.store(out + values, rounded(tl.sum(state * own_q, 1)[:, None] * scale, out), is_value)
+            state += beta * (own_v.to(tl.float32) - tl.sum(state * own_k, 1)[:, None]) * own_k
+            result = tl.sum(state * own_q, 1)[:, None] * scale
+            tl.store(out + row * strides[1] + values, rounded(result, out), is_value)
         if write < last_write:
             tl.store(own + tl.load(writes + 2 * write + 1) * slot_stride, state, is_key & is_value)
         done = end
