@@ -274,8 +274,8 @@ class Ops(Protocol[Rows, Matrix, Cache]):
 
     def embed(self, table: Matrix, scale: float = 1.0, site: int = NO_SITE) -> Rows: ...
 
-    def look_up(self, table: Any) -> Rows:
-        """Each token's row of a table from `open_table`, summed over the ranks. No adapter changes it."""
+    def look_up(self, table: DiskTable) -> Rows:
+        """Each token's row of the table, summed over the ranks. No adapter changes it."""
 
     def external_input(self, width: int, read: Callable[[], Tensor]) -> Rows:
         """Rows that come from outside the pass, one for each token. Each step may overwrite them."""
@@ -372,9 +372,6 @@ class Backend(Protocol[Matrix, Cache]):
     def pack_vector(self, values: Tensor) -> Tensor:
         """Put a norm's weight, a bias or rotary frequencies on the device, in float32."""
 
-    def open_table(self, table: DiskTable) -> Any:
-        """Prepare a table for `look_up`. A GPU copies all of it, since a CUDA graph can't read a file."""
-
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         """The size of the packed adapter. Only shapes are read, so tensors may be on the meta device."""
 
@@ -447,9 +444,6 @@ class HostBackend(ABC, Generic[Matrix]):
 
     def pack_vector(self, values: Tensor) -> Tensor:
         return values.float()
-
-    def open_table(self, table: DiskTable) -> DiskTable:
-        return table
 
     def pin_host_memory(self, size: int) -> None:
         """Adapters are used where they are packed."""

@@ -35,7 +35,7 @@ class Meta(Interpreter):
     torch_device = torch.device("meta")
 
     def send(self, values, into=None):
-        return torch.from_numpy(values).to(self.torch_device)
+        return torch.as_tensor(values).to(self.torch_device)
 
     def receive(self, tensor):
         return lambda: torch.zeros(tensor.shape, dtype=tensor.dtype)

@@ -8,7 +8,7 @@ import torch
 
 from lorikeet_kernels.gpu import backend, persistent, pinned
 from lorikeet_kernels.gpu.graphs import graph_buckets
-from lorikeet_kernels.interface import Chunk, LowRank, Update
+from lorikeet_kernels.interface import Chunk, DiskTable, LowRank, Update
 from lorikeet_proto.shard_pb2 import Start, StepRequest, Work
 from tests.support.shard_rig import (
     CLEARLY_WRONG,
@@ -83,6 +83,21 @@ def test_drafts_are_replayed_and_penalties_see_tokens_that_were_fed_on_the_devic
     assert answer.tokens == expected.tokens
     assert answer.distance(Judge(phi3)) < FLOAT32_TOLERANCE
     assert shard.model.backend.eager_fallbacks == 0
+
+
+@pytest.mark.parametrize("sizes", [[], [2]], ids=["graphs off", "graphs on"])
+def test_a_disk_table_is_read_only_for_a_steps_tokens_also_those_on_the_device(checked, sizes):
+    values, asked = torch.randn(50, 6).bfloat16(), set()
+    table = DiskTable(50, 6, lambda rows: asked.update(rows) or values[list(rows)])
+    gpu = backend.GpuBackend(torch.float32, checked, sizes)
+    step = gpu.compile(lambda ops: ops.keep_outputs(ops.scale(ops.look_up(table), 2)), None, 8)
+    found = []
+    for tokens, sampled in ([[3, 4], [5]], [0]), ([[~1], [~0]], [7, 9]), ([[6, 8], [~2]], [1, 2, 30]):
+        with checked.current():
+            rows = step([Chunk(each, 0, (), None, 1) for each in tokens], checked.send(np.array(sampled)))
+            found.append(checked.receive(rows))
+    assert torch.cat([read() for read in found]).equal(2 * values[[4, 5, 9, 7, 8, 30]].float())
+    assert asked <= {0, 3, 4, 5, 6, 7, 8, 9, 30} and gpu.eager_fallbacks == 0
 
 
 def test_only_new_blocks_are_sent_and_tables_survive_moving(checked, monkeypatch):

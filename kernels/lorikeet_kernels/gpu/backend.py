@@ -18,12 +18,12 @@ from lorikeet_kernels.gpu.ops import GpuOps, Matrix
 from lorikeet_kernels.gpu.persistent import BlockTables
 from lorikeet_kernels.gpu.pinned import Arena
 from lorikeet_kernels.gpu.sampler import GpuSampler
+from lorikeet_kernels.gpu.table_rows import TableRows
 from lorikeet_kernels.int8_adapters import rounded_to_int8
 from lorikeet_kernels.interface import (
     AllReduce,
     CacheShape,
     CompiledForward,
-    DiskTable,
     Forward,
     PendingSamples,
     SamplerOutput,
@@ -38,7 +38,6 @@ from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import Quantized
 
 BLOCK_TABLE_LENGTH = 1 << 20  # for all sequences of a step: 16 million tokens of context
-_TABLE_ROWS = 4096  # of a DiskTable that pass through host memory at once
 _MOST_PINNED = 4 << 30  # pinning slows the start, and the driver can copy from other memory too
 
 
@@ -106,14 +105,6 @@ class GpuBackend:
             )
         return (Matrix(fused, len(weights[0].codes)),) * len(weights)
 
-    def open_table(self, table: DiskTable) -> Matrix:
-        with self._device.current():
-            rows = self._empty(table.rows, table.width)
-            for first in range(0, table.rows, _TABLE_ROWS):
-                span = range(table.rows)[first : first + _TABLE_ROWS]
-                rows[span.start : span.stop].copy_(table.read(span))
-        return Matrix(rows, table.rows)
-
     def adapter_bytes(self, updates: Mapping[int, Update]) -> int:
         return AdapterPacker(updates, self._adapter_dtype).size
 
@@ -151,9 +142,9 @@ class GpuBackend:
         all_reduce: AllReduce | None = None,
         step_tokens: int | None = 0,
     ) -> CompiledForward:
-        def run(batch: BatchMetadata) -> Tensor:
+        def run(batch: BatchMetadata, table_rows: TableRows) -> Tensor:
             rows: Tensor = forward(
-                GpuOps(batch, self._flash, all_reduce, self._tiles, self.int8_adapters)
+                GpuOps(batch, table_rows, self._flash, all_reduce, self._tiles, self.int8_adapters)
             ).settled()
             return rows
 

@@ -124,7 +124,7 @@ class HostBatch:
             windowed = _paged_tables(chunks, [each.window_blocks or each.blocks for each in chunks], place)
         decodes, prefills = paged["decodes"], paged["prefills"]
 
-        self.rows, self.outputs = len(tokens), len(output_rows)
+        self.tokens, self.rows, self.outputs = tokens, len(tokens), len(output_rows)
         self.longest_fresh_prompt = longest if fresh else 0  # 0 if any prompt continues from the cache
         self._sequences, self._is_decode = max(len(chunks), self.outputs), not prefills
         self._tables = {

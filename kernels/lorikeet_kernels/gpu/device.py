@@ -27,9 +27,9 @@ class Device(ABC):
     def __init__(self) -> None:
         self._ring = StagingRing(self.pin(RING_BYTES), self.record_event)
 
-    def send(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """Enqueue a copy to the device behind the work so far, without waiting. `into` is contiguous."""
-        source = torch.from_numpy(np.ascontiguousarray(values))
+    def send(self, values: NDArray[Any] | Tensor, into: Tensor | None = None) -> Tensor:
+        """Enqueue a copy to the device behind the work so far, without waiting. Tensors are contiguous."""
+        source = values if isinstance(values, Tensor) else torch.from_numpy(np.ascontiguousarray(values))
         target = torch.empty_like(source, device=self.torch_device) if into is None else into
         if source.numel():
             self._ring.send(_bytes(source), _bytes(target))

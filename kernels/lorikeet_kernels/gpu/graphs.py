@@ -9,9 +9,10 @@ from torch import Tensor
 from lorikeet_kernels.gpu.batch import BatchMetadata, GraphBucket, HostBatch
 from lorikeet_kernels.gpu.device import Device
 from lorikeet_kernels.gpu.persistent import BlockTables
+from lorikeet_kernels.gpu.table_rows import TableRows
 from lorikeet_kernels.interface import Chunk
 
-Run = Callable[[BatchMetadata], Tensor]
+Run = Callable[[BatchMetadata, TableRows], Tensor]
 
 _SMALLEST_MIXED = 32  # rows; up to here and well beyond, a step only waits for the weights
 
@@ -45,11 +46,12 @@ class Graphs:
         length = max(nothing.length(each) + 2 * each.rows for each in buckets) + 2 * len(tables.tensor) + 4
         self._metadata = torch.empty(length, dtype=torch.int64, device=device.torch_device)
         self._logits = _Logits(max(bucket.sequences for bucket in buckets))
+        self._table_rows = TableRows(device, max(bucket.rows for bucket in buckets))
         self._replays: dict[GraphBucket, Callable[[], None]] = {}
         for bucket in reversed(buckets):  # the smaller ones fit in the memory of the larger
             nothing.send(device, self._metadata, bucket)
             batch = nothing.views(self._metadata, bucket)
-            self._replays[bucket] = device.capture(partial(self._logits.fill, run, batch))
+            self._replays[bucket] = device.capture(partial(self._logits.fill, run, batch, self._table_rows))
 
     def replay(self, batch: HostBatch, sampled: Tensor | None) -> Tensor | None:
         """The logits from the smallest graph that fits the batch, or None if none does."""
@@ -57,6 +59,7 @@ class Graphs:
         if bucket is None:
             return None
         batch.send(self._device, self._metadata, bucket, sampled)
+        self._table_rows.send(batch.tokens, sampled)
         self._replays[bucket]()
         return self._logits.first(batch.outputs)
 
@@ -68,8 +71,8 @@ class _Logits:
         self._rows = rows
         self._buffer: Tensor | None = None
 
-    def fill(self, run: Run, batch: BatchMetadata) -> None:
-        logits = run(batch)
+    def fill(self, run: Run, batch: BatchMetadata, table_rows: TableRows) -> None:
+        logits = run(batch, table_rows)
         if self._buffer is None:
             self._buffer = logits.new_empty(self._rows, logits.shape[1], dtype=torch.float32)
         self._buffer[: len(logits)] = logits
@@ -80,7 +83,7 @@ class _Logits:
 
 
 class GpuForward:
-    """A compiled forward pass. Calling it enqueues a step, and doesn't wait for the device."""
+    """A compiled forward pass. Calling it enqueues a step, and waits for the device only in TableRows."""
 
     def __init__(
         self,
@@ -117,4 +120,6 @@ class GpuForward:
             self._on_fallback()
         flat = torch.empty(batch.length(), dtype=torch.int64, device=self._device.torch_device)
         batch.send(self._device, flat, None, sampled)
-        return self._run(batch.views(flat)).float()
+        table_rows = TableRows(self._device, batch.rows)
+        table_rows.send(batch.tokens, sampled)
+        return self._run(batch.views(flat), table_rows).float()

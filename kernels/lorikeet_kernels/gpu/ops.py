@@ -12,9 +12,10 @@ from lorikeet_kernels.gpu.kernels import quantized, recurrent, routing, rowwise
 from lorikeet_kernels.gpu.kernels.attention import Context, attend_decode, attend_prefill
 from lorikeet_kernels.gpu.kernels.experts import project, tile_rows
 from lorikeet_kernels.gpu.kernels.lora import LoraKernels
-from lorikeet_kernels.gpu.kernels.quantized_cache import rotate_and_quantize
+from lorikeet_kernels.gpu.kernels.rotary import rotate_and_cache
 from lorikeet_kernels.gpu.kernels.tiles import Tiles
 from lorikeet_kernels.gpu.segments import Segments
+from lorikeet_kernels.gpu.table_rows import TableRows
 from lorikeet_kernels.interface import (
     NO_SITE,
     Activation,
@@ -22,6 +23,7 @@ from lorikeet_kernels.interface import (
     Attention,
     Convolution,
     DeltaRule,
+    DiskTable,
     Experts,
     Norm,
     Projection,
@@ -60,12 +62,14 @@ class GpuOps:
     def __init__(
         self,
         batch: BatchMetadata,
+        table_rows: TableRows,
         flash: FlashAttention | None,
         all_reduce: AllReduce | None,
         tiles: Tiles,
         int8_adapters: bool,
     ) -> None:
         self._batch, self._window_batch = batch, batch.for_windows()
+        self._table_rows = table_rows
         self._flash = flash
         self._all_reduce = all_reduce
         self._tiles = tiles
@@ -81,8 +85,9 @@ class GpuOps:
         rows = self._reduced(rows).float()
         return Rows(rows if scale == 1 else rows * scale)
 
-    def look_up(self, table: Matrix) -> Rows:
-        return self.embed(table)
+    def look_up(self, table: DiskTable) -> Rows:
+        rows = self._table_rows.of(table)[: len(self._batch.tokens)]
+        return Rows(self._reduced(rows.clone()).float())  # a graph's padding is never filled again
 
     def external_input(self, width: int, read: Callable[[], Tensor]) -> Rows:
         return Rows(read())
@@ -138,12 +143,10 @@ class GpuOps:
         self, q: Rows, k: Rows | None, v: Rows | None, angles: Rows | None, attention: Attention[KvCache]
     ) -> Rows:
         batch = self._window_batch if attention.window else self._batch
-        cache, layer = attention.cache, attention.layer
-        write = rowwise.rotate_and_cache if cache.scales is None else rotate_and_quantize
-        if k and v and k.values.stride(0) != v.values.stride(0):  # the kernels take one stride for both
-            k, v = Rows(k.values.contiguous()), Rows(v.values.contiguous())
         kv = (k.values, v.values) if k and v else None
-        queries = write(q.values, kv, angles.values if angles else None, batch.slots, cache, layer)
+        queries = rotate_and_cache(
+            q.values, kv, angles.values if angles else None, batch.slots, attention.cache, attention.layer
+        )
         context = Context.of(attention, batch.block_table)
         if self._flash and self._flash.suits(queries, context, batch):
             out = self._flash.attend_prefill(queries, context, batch)

@@ -70,8 +70,8 @@ class Precision:
         held = "int4" if self.kept else f"int{self.bits}" if self.bits else ""
         return f"{held or dtype} from {self.source}" if self.source else held
 
-    def weight_bytes(self, float_bytes: int, reads_tables: bool = True) -> int:
-        """An estimate of the memory that one rank's weights take. See `Backend.open_table` for the tables."""
+    def weight_bytes(self, float_bytes: int) -> int:
+        """An estimate of the memory that one rank's weights take. Per-layer inputs stay on disk."""
         partition, spec = self.partition, self.partition.spec
 
         def size(parts: ProjectionSpec) -> float:
@@ -83,7 +83,6 @@ class Precision:
         others = float(spec.parameters - spec.layer_parameters - table) * float_bytes
         if self.bits:
             others = spec.head.size * (float_bytes + bytes_per_weight(_HEAD_BITS))
-        others += 0 if reads_tables else table * float_bytes
         return int(layers + self.kept_bytes + others / partition.world_size)
 
 

@@ -143,6 +143,7 @@ def _feed_forward(
 
 def _layer_inputs(spec: ModelSpec, weights: Weights, embedded: Rows, ops: Ops[Rows, Any, Any]) -> Rows:
     """All layers' own inputs, side by side. See LayerInputSpec."""
+    assert weights.input_table
     first, width = weights.layers[0], spec.input_table_width // len(spec.layers)
     (projected,) = ops.linear(embedded, None, first.projections["all_inputs"])
     projected = ops.normalize(ops.scale(projected, spec.hidden_size**-0.5), first.norms["all_inputs"])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorikeet_kernels.interface import Backend, Norm, Projection, Rotary, Weight
+from lorikeet_kernels.interface import Backend, DiskTable, Norm, Projection, Rotary, Weight
 from lorikeet_kernels.quantized import Bits, quantize_parts
 from lorikeet_server.checkpoint.precision import Precision
 from lorikeet_server.checkpoint.reader import Checkpoint
@@ -35,7 +35,7 @@ class Weights:
     embedding: Any
     positions: Any | None
     query_scales: Any | None  # a table with one column, and a row for each position
-    input_table: Any | None  # of the per-layer inputs
+    input_table: DiskTable | None  # of the per-layer inputs
     rotaries: Mapping[RotarySpec, Rotary]
     layers: Sequence[LayerWeights]
     final_norm: Norm
@@ -179,7 +179,7 @@ def load_weights(
     growth = next((each.query_growth for each in spec.rotaries), None)
     input_table = tables_from.input_table if tables_from else None
     if spec.input_table_width and not tables_from:
-        input_table = backend.open_table(checkpoint.input_table(partition))
+        input_table = checkpoint.input_table(partition)
     advance(spec.vocab_size * spec.input_table_width // partition.world_size)
     layers = _LazyLayers(load_layer, len(spec.layers))
     return Weights(

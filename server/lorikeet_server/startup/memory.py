@@ -5,7 +5,6 @@ A start and `lorikeet inspect` both use it, so they agree.
 
 import torch
 
-from lorikeet_kernels.interface import HostBackend
 from lorikeet_proto.shard_pb2 import MemoryPlan, Settings
 from lorikeet_server.checkpoint.precision import Precision
 from lorikeet_server.startup.cache_sizes import CacheCosts
@@ -23,9 +22,7 @@ def plan_memory(
     estimated, and a step's memory isn't counted.
     """
     costs, size = CacheCosts(settings, hardware, precision.partition), hardware.backend.block_size
-    weights = precision.weight_bytes(
-        hardware.dtype.itemsize, reads_tables=isinstance(hardware.backend, HostBackend)
-    )
+    weights = precision.weight_bytes(hardware.dtype.itemsize)
     if settings.self_drafts:  # the copy shares the embedding
         itemsize, partition = hardware.dtype.itemsize, precision.partition
         shared = partition.spec.embedding.size * itemsize // partition.world_size

@@ -4,8 +4,8 @@ This is SGMV, the segmented gather matrix-vector multiplication of Punica (Chen 
 with each adapter at its own rank. Once in a step, `_resolve` joins the segment table (segments.py) with the
 adapters' own tables (adapters.py), so that one read tells a program its rows and the address of its weights.
 
-Decode and prefill have kernels of their own; the two shrinks are compiled from one source. No kernel has a
-branch for lone rows, so a row gets the same bits whether or not its neighbours share its adapter.
+Decode and prefill have kernels of their own, which are compiled from one source. No kernel has a branch for
+lone rows, so a row gets the same bits whether or not its neighbours share its adapter.
 """
 
 import math
@@ -30,7 +30,6 @@ from lorikeet_kernels.gpu.kernels.tiles import Tile, Tiles
 from lorikeet_kernels.gpu.segments import (
     CONCURRENT_SEGMENTS,
     DECODE_ROWS,
-    PREFILL_ROWS,
     RANK_TILE,
     SEGMENT_FIELDS,
     Segments,
@@ -39,9 +38,8 @@ from lorikeet_kernels.gpu.segments import (
 
 _SEGMENT_FIELDS, _SITE_FIELDS, _PART_FIELDS = map(tl.constexpr, (SEGMENT_FIELDS, SITE_FIELDS, PART_FIELDS))
 _GAIN_FIELD, _SHIFT_FIELD, _RANKS = map(tl.constexpr, (GAIN_FIELD, SHIFT_FIELD, RANK_TILE))
-_CONCURRENT, _PREFILL_ROWS = map(tl.constexpr, (CONCURRENT_SEGMENTS, PREFILL_ROWS))
+_CONCURRENT, _DECODE_ROWS = map(tl.constexpr, (CONCURRENT_SEGMENTS, DECODE_ROWS))
 _INT8_STEP = tl.constexpr(1 / INT8_UNIT)
-_EXPAND_SIZES = ["entries", "splits", "first", "second", "third", "fourth"]
 # A resolved entry is the adapter's entry for the site, with addresses in place of offsets, and then these.
 # `_OFFSET` is where the segment's shrunk rows begin, in a scratch of [row, rank, split].
 _FIRST_ROW, _ROWS, _OFFSET, _SHARE, _SHARES = (tl.constexpr(SITE_FIELDS + field) for field in range(5))
@@ -216,8 +214,10 @@ def _affine(
     return sums
 
 
-@triton.jit(do_not_specialize=_EXPAND_SIZES, repr=lambda _: "expand_decode")
-def _expand_decode(
+@triton.jit(
+    do_not_specialize=["entries", "splits", "first", "second", "third", "fourth"], repr=_by_phase("expand")
+)
+def _expand(
     shrunk: tl.tensor,
     y: tl.tensor,
     resolved: tl.tensor,
@@ -228,11 +228,11 @@ def _expand_decode(
     third: tl.tensor,
     fourth: tl.tensor,
     UNIT: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     INT8: tl.constexpr,
 ) -> None:
-    """Takes one row at a time. A tensor core's tile would fill the registers with idle rows."""
     if INTERPRETED and tl.load(resolved + tl.program_id(0) * _RESOLVED_FIELDS + _ROWS) == 0:
         return
     line, start, columns, column = _columns(first, second, third, fourth, UNIT, COLUMNS)
@@ -247,62 +247,32 @@ def _expand_decode(
         share, shares = tl.load(entry + _SHARE).to(tl.int32), tl.load(entry + _SHARES).to(tl.int32)
         inputs = shrunk + (tl.load(entry + _OFFSET) + tl.load(entry + line + 2)) * MAX_SPLITS
         outputs = y + tl.load(entry + _FIRST_ROW) * width + start
-        for row in range(share, tl.where(rank + gain + shift == 0, 0, rows), tl.maximum(shares, 1)):
-            base = tl.load(outputs + row * width + column, inside, 0.0)
-            sums = tl.zeros([1, COLUMNS], tl.float32)
-            for first_rank in range(0, rank, _RANKS):
-                r = (first_rank + tl.arange(0, _RANKS))[:, None]
-                at = ((row * stride + r) * MAX_SPLITS)[:, :, None] + split
-                partial = tl.load(inputs + at, (r < rank)[:, :, None], 0.0)
-                weights = load_weights(b + r * columns + column, (r < rank) & inside, y)
-                products = _joined(partial, split, splits) * weights.to(tl.float32)
-                sums += tl.sum(products, 0)[None, :]
-            sums = _affine(sums + base.to(tl.float32), gain, shift, column, inside)
-            tl.store(outputs + row * width + column, rounded(sums, y), inside)
-        index = _next(index, rows, entries)
-
-
-@triton.jit(do_not_specialize=_EXPAND_SIZES, repr=lambda _: "expand_prefill")
-def _expand_prefill(
-    shrunk: tl.tensor,
-    y: tl.tensor,
-    resolved: tl.tensor,
-    entries: tl.tensor,
-    splits: tl.tensor,
-    first: tl.tensor,
-    second: tl.tensor,
-    third: tl.tensor,
-    fourth: tl.tensor,
-    UNIT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-    INT8: tl.constexpr,
-) -> None:
-    if INTERPRETED and tl.load(resolved + tl.program_id(0) * _RESOLVED_FIELDS + _ROWS) == 0:
-        return
-    line, start, columns, column = _columns(first, second, third, fourth, UNIT, COLUMNS)
-    width, row = (first + second + third + fourth) * UNIT, tl.arange(0, _PREFILL_ROWS)[:, None]
-    split, index = tl.arange(0, MAX_SPLITS)[None, None, :], tl.program_id(0)
-    while index < entries:
-        entry = resolved + index * _RESOLVED_FIELDS
-        rank, stride = tl.load(entry + line).to(tl.int32), tl.load(entry).to(tl.int32)
-        gain, shift = tl.load(entry + line + _GAIN_FIELD), tl.load(entry + line + _SHIFT_FIELD)
-        b, rows = array_at(tl.load(entry + line + 1), y, INT8), tl.load(entry + _ROWS).to(tl.int32)
-        inputs = shrunk + (tl.load(entry + _OFFSET) + tl.load(entry + line + 2)) * MAX_SPLITS
-        out = y + tl.load(entry + _FIRST_ROW) * width + (row * width + start + column)
-        if (tl.load(entry + _SHARE) == 0) & (rank + gain + shift != 0):
-            inside = (row < rows) & (column < columns)
-            base, sums = tl.load(out, inside, 0.0), tl.zeros([_PREFILL_ROWS, COLUMNS], tl.float32)
+        if ROWS == _DECODE_ROWS:
+            # One row at a time, since a tensor core's tile would fill the registers with idle rows.
+            for row in range(share, tl.where(rank + gain + shift == 0, 0, rows), tl.maximum(shares, 1)):
+                base = tl.load(outputs + row * width + column, inside, 0.0)
+                sums = tl.zeros([1, COLUMNS], tl.float32)
+                for first_rank in range(0, rank, _RANKS):
+                    r = (first_rank + tl.arange(0, _RANKS))[:, None]
+                    at = ((row * stride + r) * MAX_SPLITS)[:, :, None] + split
+                    partial = tl.load(inputs + at, (r < rank)[:, :, None], 0.0)
+                    weights = load_weights(b + r * columns + column, (r < rank) & inside, y)
+                    products = _joined(partial, split, splits) * weights.to(tl.float32)
+                    sums += tl.sum(products, 0)[None, :]
+                sums = _affine(sums + base.to(tl.float32), gain, shift, column, inside)
+                tl.store(outputs + row * width + column, rounded(sums, y), inside)
+        elif (share == 0) & (rank + gain + shift != 0):
+            row = tl.arange(0, ROWS)[:, None]
+            out, live = outputs + (row * width + column), (row < rows) & inside
+            base, sums = tl.load(out, live, 0.0), tl.zeros([ROWS, COLUMNS], tl.float32)
             for first_rank in range(0, rank, _RANKS):
                 r = first_rank + tl.arange(0, _RANKS)
                 at, wanted = (row * stride + r[None, :]) * MAX_SPLITS, (row < rows) & (r < rank)[None, :]
                 partial = tl.load(inputs + at[:, :, None] + split, wanted[:, :, None], 0.0)
-                weights = load_weights(
-                    b + r[:, None] * columns + column, (r < rank)[:, None] & (column < columns), y
-                )
+                weights = load_weights(b + r[:, None] * columns + column, (r < rank)[:, None] & inside, y)
                 sums = dot(rounded(_joined(partial, split, splits), y), weights, sums)
-            sums = _affine(sums + base.to(tl.float32), gain, shift, column, column < columns)
-            tl.store(out, rounded(sums, y), inside)
+            sums = _affine(sums + base.to(tl.float32), gain, shift, column, inside)
+            tl.store(out, rounded(sums, y), live)
         index = _next(index, rows, entries)
 
 
@@ -325,19 +295,8 @@ class LoraKernels:
             splits = triton.cdiv(width, steps * tile.width)
             shrunk = _scratch(table, site, tile.splits)
             _shrink[(_grid_rows(table), splits)](
-                *(
-                    x,
-                    shrunk,
-                    resolved,
-                    len(resolved),
-                    width // unit,
-                    steps,
-                    unit,
-                    table.tile_rows,
-                    tile.width,
-                ),
-                MAX_SPLITS=tile.splits,
-                INT8=self._int8,
+                *(x, shrunk, resolved, len(resolved), width // unit, steps),
+                *(unit, table.tile_rows, tile.width, tile.splits, self._int8),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
@@ -364,10 +323,9 @@ class LoraKernels:
     ) -> None:
         tile, unit = self._phase(table)[1], _unit(*out_features)
         parts = [*(part // unit for part in out_features), *[0] * (MAX_PARTS - len(out_features))]
-        kernel = _expand_decode if table.tile_rows == DECODE_ROWS else _expand_prefill
-        kernel[(_grid_rows(table), sum(triton.cdiv(part, tile.width) for part in out_features))](
+        _expand[(_grid_rows(table), sum(triton.cdiv(part, tile.width) for part in out_features))](
             *(shrunk, y, resolved, len(resolved), splits[0], *parts),
-            *(unit, tile.width, splits[1], self._int8),
+            *(unit, table.tile_rows, tile.width, splits[1], self._int8),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

@@ -30,6 +30,16 @@ def rounded(values: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def hadamard(SIZE: tl.constexpr) -> tl.tensor:
+    """Sylvester's matrix, up to 256 wide. It is -1 where its indices share an odd number of bits, else 1."""
+    shared = tl.arange(0, SIZE)[:, None] & tl.arange(0, SIZE)[None, :]
+    shared ^= shared >> 4
+    shared ^= shared >> 2
+    shared ^= shared >> 1
+    return tl.where(shared & 1 == 0, 1.0, -1.0)
+
+
+@triton.jit
 def capped(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """`limit * tanh(x / limit)`, in float32."""
     return 2 * limit / (1 + tl.exp(-2 / limit * x)) - limit

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorikeet_kernels.gpu.kernels.numerics import dot, rounded
+from lorikeet_kernels.gpu.kernels.numerics import dot, hadamard, rounded
 from lorikeet_kernels.mxfp4 import Mxfp4
 from lorikeet_kernels.quantized import ROTATION, Bits, Quantized
 
@@ -91,16 +91,6 @@ def _paired(codes: Tensor, groups: int) -> Tensor:
 
 
 @triton.jit
-def _hadamard(like: tl.tensor) -> tl.tensor:
-    """The Hadamard matrix of ones and minus ones, which every type holds exactly."""
-    shared = tl.arange(0, _ROTATION)[:, None] & tl.arange(0, _ROTATION)[None, :]
-    shared ^= shared >> 4
-    shared ^= shared >> 2
-    shared ^= shared >> 1
-    return rounded(tl.where(shared & 1 == 0, 1.0, -1.0), like)
-
-
-@triton.jit
 def _arranged(
     row: tl.tensor,
     order: tl.tensor,
@@ -117,7 +107,10 @@ def _arranged(
     if input_scales is not None:
         values = rounded(values.to(tl.float32) * tl.load(input_scales + source, inside, 0.0), row)
     if ROTATED:
-        values = dot(values, _hadamard(row), tl.zeros([_RUNS, _ROTATION], tl.float32)) * _NORMALIZER
+        values = (
+            dot(values, rounded(hadamard(_ROTATION), row), tl.zeros([_RUNS, _ROTATION], tl.float32))
+            * _NORMALIZER
+        )
     return values.to(tl.float32)
 
 

@@ -1,4 +1,4 @@
-"""The fused ops between the matmuls: residual with norm, rotary with the KV write, and the activation."""
+"""The fused ops between the matmuls: residual with norm, and the activation."""
 
 import torch
 import triton
@@ -9,10 +9,8 @@ from lorikeet_kernels.gpu.adapters import GAIN_FIELD, PART_FIELDS, SHIFT_FIELD, 
 from lorikeet_kernels.gpu.kernels.numerics import capped, rounded
 from lorikeet_kernels.gpu.segments import OWNER_FIELDS
 from lorikeet_kernels.interface import Activation, ClampedSwiglu, Norm
-from lorikeet_kernels.kv_cache import KvCache
 
 _ELEMENTS = 2048  # for each program: two 16-byte accesses for each of 128 threads
-_HEAD_VECTORS = 16
 _NARROWEST_NORM = 128  # a usual head; narrower rows are too rare to deserve kernels of their own
 _SITE_FIELDS, _PART_FIELDS, _GAIN_FIELD, _SHIFT_FIELD, _OWNER_FIELDS = map(
     tl.constexpr, (SITE_FIELDS, PART_FIELDS, GAIN_FIELD, SHIFT_FIELD, OWNER_FIELDS)
@@ -144,98 +142,5 @@ def activate(gates: Tensor, activation: Activation | ClampedSwiglu, factors: Ten
     _activate[(len(out), triton.cdiv(width, _ELEMENTS))](
         *(gates, factors, out, width, width // gates.shape[1], gates.stride(0), like.stride(0)),
         *(float(activation.limit), float(alpha), kind, _ELEMENTS),
-    )
-    return out
-
-
-@triton.jit
-def _move_heads(
-    source: tl.tensor,
-    target: tl.tensor,
-    live: tl.tensor,
-    angles: tl.tensor,
-    PAIRS: tl.constexpr,
-    SIZE: tl.constexpr,
-    DIMS: tl.constexpr,
-) -> None:
-    """Dimension i turns with i + PAIRS, and those past 2 * PAIRS stay. The pointers are [heads, 1]."""
-    if PAIRS > 0:
-        i = tl.arange(0, DIMS // 2)[None, :]
-        turning = live & (i < PAIRS)
-        cos, sin = tl.load(angles + i, turning, 0.0), tl.load(angles + PAIRS + i, turning, 0.0)
-        first = tl.load(source + i, turning, 0.0).to(tl.float32)
-        second = tl.load(source + PAIRS + i, turning, 0.0).to(tl.float32)
-        tl.store(target + i, rounded(first * cos - second * sin, target), turning)
-        tl.store(target + PAIRS + i, rounded(second * cos + first * sin, target), turning)
-    if 2 * PAIRS < SIZE:
-        rest = 2 * PAIRS + tl.arange(0, DIMS)[None, :]
-        staying = live & (rest < SIZE)
-        tl.store(target + rest, rounded(tl.load(source + rest, staying, 0.0).to(tl.float32), target), staying)
-
-
-@triton.jit(do_not_specialize=["rows", "kv_rows", "heads", "kv_heads"])
-def _rotate_and_cache(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    angles: tl.tensor,
-    slots: tl.tensor,
-    out: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    rows: tl.tensor,
-    kv_rows: tl.tensor,
-    q_stride: tl.tensor,
-    k_stride: tl.tensor,
-    v_stride: tl.tensor,
-    heads: tl.tensor,
-    kv_heads: tl.tensor,
-    PAIRS: tl.constexpr,
-    SIZE: tl.constexpr,
-    DIMS: tl.constexpr,
-    VECTORS: tl.constexpr,
-) -> None:
-    index = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS))[:, None]
-    row, head = (index // heads).to(tl.int64), index % heads
-    source, target = q + row * q_stride + head * SIZE, out + (row * heads + head) * SIZE
-    _move_heads(source, target, row < rows, angles + row * 2 * PAIRS, PAIRS, SIZE, DIMS)
-
-    row, head = (index // kv_heads).to(tl.int64), index % kv_heads
-    slot = tl.load(slots + row, row < kv_rows, -1)
-    k, v = k + row * k_stride + head * SIZE, v + row * v_stride + head * SIZE
-    written = (slot * kv_heads + head) * SIZE
-    _move_heads(k, keys + written, slot >= 0, angles + row * 2 * PAIRS, PAIRS, SIZE, DIMS)
-    _move_heads(v, values + written, slot >= 0, angles, 0, SIZE, DIMS)
-
-
-def rotate_and_cache(
-    q: Tensor,
-    kv: tuple[Tensor, Tensor] | None,
-    angles: Tensor | None,
-    slots: Tensor,
-    cache: KvCache,
-    layer: int,
-) -> Tensor:
-    """Write the rotated k, and v, if given, to each row's slot unless it is -1. Return the rotated q.
-
-    The result is [rows, heads, size].
-    """
-    keys, values = cache.heads[layer]
-    _, kv_heads, size = keys.shape
-    rows, heads = len(q), q.shape[1] // size
-    out: Tensor = cache.heads.new_empty(rows, heads, size)
-    pairs, angles = (0, q) if angles is None else (angles.shape[1] // 2, angles)  # q is only a placeholder
-    k, v = kv or (q, q)
-    _rotate_and_cache[(triton.cdiv(rows * heads, _HEAD_VECTORS),)](
-        *(q, k, v, angles, slots, out, keys, values, rows, rows if kv else 0),
-        q_stride=q.stride(0),
-        k_stride=k.stride(0),
-        v_stride=v.stride(0),
-        heads=heads,
-        kv_heads=kv_heads,
-        PAIRS=pairs,
-        SIZE=size,
-        DIMS=triton.next_power_of_2(size),
-        VECTORS=_HEAD_VECTORS,
     )
     return out

@@ -43,4 +43,4 @@ def _embed_positions(width: int, given: Operands) -> Any:
 def _look_up(width: int, given: Operands) -> Any:
     values = noise("table", FEW_TOKENS, width)
     table = DiskTable(FEW_TOKENS, width, lambda rows: values[list(rows)])
-    return given.ops.look_up(given.side.backend.open_table(table))
+    return given.ops.look_up(table)
