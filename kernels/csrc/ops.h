@@ -113,6 +113,18 @@ LORIKEET_INLINE constexpr size_t linear_scratch_bytes(int rows, int width, int r
   return staged_stride(rows) * (ceil_div(width, kStrip) + rank_strips) * sizeof(float);
 }
 
+// Then comes one row of all the parts for each segment; see DeferredRows.
+LORIKEET_INLINE size_t deferred_stride(const LinearArgs& args) {
+  int width = 0;
+  for (const Part& part : args.parts) width += padded(part.weight.out_features);
+  return row_stride(width);
+}
+
+LORIKEET_INLINE size_t float_scratch_bytes(const LinearArgs& args) {
+  return linear_scratch_bytes(args.x.count, args.x.width, args.rank_strips) +
+         args.segments.size * deferred_stride(args) * sizeof(float);
+}
+
 // Quantised weights need more after that: the rounded rows (see ByteRows), in an odd number of lines each,
 // and a row of floats for each thread.
 LORIKEET_INLINE constexpr size_t rounded_stride(const Quantization& quantization) {
@@ -124,7 +136,7 @@ LORIKEET_INLINE constexpr size_t rounding_scratch_bytes(int width, const Quantiz
 }
 
 LORIKEET_INLINE size_t scratch_bytes(const LinearArgs& args, int threads) {
-  size_t bytes = linear_scratch_bytes(args.x.count, args.x.width, args.rank_strips);
+  size_t bytes = float_scratch_bytes(args);
   const Quantization& quantization = args.parts[0].weight.quantization;
   if (!quantization.bits) return bytes;
   return bytes + args.x.count * rounded_stride(quantization) +
@@ -293,6 +305,8 @@ struct Kernels {
   const char* name;
   void (*embed)(ThreadPool&, const Matrix& table, const int32_t* tokens, float scale, const Rows& out);
   void (*linear)(ThreadPool&, Span<LinearArgs>);  // layers of one type, which share each parallel region
+  // Each run of `width` columns is normalised by itself.
+  void (*normalize)(ThreadPool&, const Rows& x, int width, const NormVectors&, float epsilon);
   void (*multiply)(ThreadPool&, const Rows& x, const Rows& gate, Activation);
   void (*attention)(ThreadPool&, const AttentionArgs&);
   void (*convolve)(ThreadPool&, const ConvolutionArgs&);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <stdexcept>
 
 #include "attention_plan.h"
@@ -75,16 +74,6 @@ void pad_for_staging(Norm& norm, int width) {
   require_fit(norm, width);
   norm.weight.resize(padded(width));
   norm.bias.resize(padded(norm.bias.size()));
-}
-
-void normalize_run(float* x, int width, const NormVectors& norm, float epsilon) {
-  float centre = norm.bias ? std::accumulate(x, x + width, 0.0) / width : 0;
-  double squares = 0;
-  for (int i = 0; i < width; i++) squares += (x[i] - centre) * (x[i] - centre);
-  // An overflow must end as NaN, which fails the request, and not as a row of zeros.
-  float scale = std::isfinite(squares) ? 1 / std::sqrt(squares / width + epsilon) : NAN;
-  for (int i = 0; i < width; i++) x[i] = (x[i] - centre) * scale * norm.weight[i];
-  for (int i = 0; norm.bias && i < width; i++) x[i] += norm.bias[i];
 }
 
 }  // namespace
@@ -198,16 +187,14 @@ void Program::embed_positions(PackedMatrix table, int out) {
 
 void Program::normalize(int x, Norm norm) {
   require_fit(norm, buffers_.at(x).rows.width);
+  int width = norm.weight.size();
+  pad_for_staging(norm, width);
   ops_.push_back([=, this](const Batch& batch) {
     Rows rows = buffers_[x].rows;
-    int width = norm.weight.size();
     Changes changes =
         changes_at(batch, x, norm.site, [&](const Update& update) { require_fit(update, width); });
-    machine_->pool.for_each(rows.count, [&](int row, int) {
-      NormVectors vectors = vectors_of(norm, changes.segments).of(row);
-      for (int first = 0; first < rows.width; first += width)
-        normalize_run(rows[row] + first, width, vectors, norm.epsilon);
-    });
+    machine_->kernels.normalize(machine_->pool, rows, width, vectors_of(norm, changes.segments),
+                                norm.epsilon);
   });
 }
 

@@ -154,6 +154,18 @@ def test_threads_that_split_the_keys_give_the_bits_of_one_prefill(variant, dtype
     assert_same_bits(case.run(Rig.native(variant, dtype, threads=3)), whole)
 
 
+@pytest.mark.parametrize(("group", "size", "window"), [(1, 80, None), (2, 16, 20), (4, 64, None), (5, 22, 9)])
+@pytest.mark.parametrize(("quantized", "value_size"), [(False, 1), (False, 1e-37), (True, 1)])
+def test_a_decode_has_the_bits_of_a_prefill(native, group, size, window, quantized, value_size):
+    """With AMX, up to four query heads bypass the tiles. Tiny values give denormal sums."""
+    case = Case([[150]], size=size, pairs=8, kv_heads=1, group=group, window=window, quantized=quantized)
+    case.v *= value_size
+    whole = case.run(native)
+    case.steps = [[1], [1], [14], [1], [15], [1], [94], [1], [1], [18], [2], [1]]
+    # A sum that is flushed to zero takes its sign from hidden keys too. Adding 0 drops that sign.
+    assert_same_bits(case.run(native) + 0, whole + 0)
+
+
 @pytest.mark.parametrize(("size", "pairs"), [(22, 11), (80, 16), (96, 48), (128, 64)])
 def test_a_quantized_cache(native, reference, size, pairs):
     Case([[37, 1], [1, 3]], size=size, pairs=pairs, window=20, quantized=True, shared=True).check(

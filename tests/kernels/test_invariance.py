@@ -130,6 +130,14 @@ def test_one_token_at_a_time(native, alone):
     assert_same_bits(Model(native).run(steps), alone)
 
 
+@pytest.mark.parametrize("first", [1, 49])
+def test_a_step_of_many_single_rows(variant, dtype, alone, first):
+    """With AMX, one thread defers four such rows. A run of 49 rows ends in one."""
+    step = [(0, first), (1, 1), (2, 3), (4, 1), (3, 1)]
+    rest = [(index, LENGTHS[index] - count) for index, count in step if count < LENGTHS[index]]
+    assert_same_bits(Model(Rig.native(variant, dtype, threads=1)).run([step, rest]), alone)
+
+
 def test_a_shared_prefix_and_a_single_output(native, alone):
     model = Model(native)
     tokens, adapter = model.tokens[0], model.adapters[0]

@@ -72,6 +72,13 @@ def test_ragged_segments_among_base_rows(native, reference, op, out_features):
 
 
 @OPS
+def test_single_rows_on_both_sides_of_a_long_prompt(native, reference, op, out_features):
+    out_features = [5 * count for count in out_features]
+    segments = [Segment(rows, lora(16, 40, out_features)) for rows in [*[1] * 5, 270, *[1] * 5]]
+    Case(op, 40, out_features, segments).check_adapted(native, reference)
+
+
+@OPS
 def test_inputs_and_ranks_wider_than_a_panel(native, reference, op, out_features):
     """Rows this wide also make the bands shorter."""
     segments = [

@@ -44,20 +44,21 @@ LORIKEET_INLINE void for_each_register(const Visit& visit) {
   visit(Register<kCount - 1>{});
 }
 
-// A product in `count` steps of `depth` bytes of each row. Step i takes the rows at inputs(i), and each
-// strip's lines at offset(i).
-template <class Inputs, class Offset>
+// A product in `count` steps of `depth` bytes of each row. From step to step the rows move on by
+// `input_step` bytes, and the strips by `depth` bytes of each column.
 struct Steps {
   int count, depth;
-  size_t row_stride;
-  Inputs inputs;
-  Offset offset;
+  const char* inputs;
+  size_t row_stride, input_step, first_offset;
 };
 
 // kHalves tiles of rows, from `row` on, times kStrips strips.
-template <class Weight, int kHalves, int kStrips, class Steps>
-LORIKEET_INLINE void multiply_block(const Steps& steps, int row, const char* const* strips, Sums out,
-                                    Prefetcher& prefetcher) {
+//
+// Tile registers aren't renamed, so a load must not wait for the second cache: each is followed by the
+// prefetches for the next. Spreading them so matters most if the core's other thread is busy.
+template <class Weight, int kHalves, int kStrips, bool kStreamed>
+LORIKEET_INLINE void multiply_block(const Steps& steps, int row, const char* const* strips,
+                                    size_t strip_bytes, Sums out, Prefetcher& prefetcher) {
   size_t out_stride = out.stride * sizeof(float);
   auto for_each_tile_of_sums = [&](const auto& visit) LORIKEET_LAMBDA {
     for_each_register<kHalves>([&](auto half) LORIKEET_LAMBDA {
@@ -69,53 +70,76 @@ LORIKEET_INLINE void multiply_block(const Steps& steps, int row, const char* con
   for_each_tile_of_sums([&](auto tile, float* sums) LORIKEET_LAMBDA {
     out.accumulate ? tile_load<tile.number>(sums, out_stride) : tile_zero<tile.number>();
   });
-  for (int step = 0; step < steps.count; step++) {
-    const char* inputs = steps.inputs(step) + row * steps.row_stride;
-    size_t offset = steps.offset(step);
-    tile_load<4>(inputs, steps.row_stride);
-    if (kHalves == 2) tile_load<5>(inputs + kAmxRows * steps.row_stride, steps.row_stride);
+  const char* inputs = steps.inputs + row * steps.row_stride;
+  size_t offset = steps.first_offset, step_bytes = steps.depth * kStrip;
+  for (int left = steps.count - 1; left >= 0; left--, inputs += steps.input_step, offset += step_bytes) {
+    auto load_inputs = [&](auto half) LORIKEET_LAMBDA {
+      const char* rows = inputs + half.number * kAmxRows * steps.row_stride;
+      tile_load<4 + half.number>(rows, steps.row_stride);
+      if (kHalves == 2 && !kStreamed && left)
+        prefetch_lines<kAmxRows, Cache::first>(rows + steps.input_step, steps.row_stride);
+    };
+    // After a strip's end comes the strip that takes its place in the next block.
+    size_t far = offset + (strip_bytes < kFarLead ? strip_bytes : kFarLead);
+    if (far >= strip_bytes) far += (kStrips - 1) * strip_bytes;
+    load_inputs(Register<0>{});
     for_each_register<kStrips>([&](auto s) LORIKEET_LAMBDA {
       constexpr int kWeights = 6 + s.number % 2;
-      tile_stream<kWeights>(strips[s.number] + offset, kLine);  // the next strips need the inputs again
+      const char* strip = strips[s.number];
+      if (kStreamed) prefetch_lines<kAmxRows / 2>(strip + far);
+      tile_load<kWeights>(strip + offset, kLine);
+      if (kStreamed) prefetch_lines<kAmxRows / 2>(strip + far + kAmxRows / 2 * kLine);
+      if (left) prefetch_lines<kAmxRows, Cache::first>(strip + offset + step_bytes);
       tile_multiply<Weight, s.number, 4, kWeights>();
-      if constexpr (kHalves == 2) tile_multiply<Weight, 2 + s.number, 5, kWeights>();
-      prefetcher.advance(steps.depth * kStrip);
+      if constexpr (kHalves == 2) {
+        if (s.number == 0) load_inputs(Register<1>{});
+        tile_multiply<Weight, 2 + s.number, 5, kWeights>();
+      }
     });
+    prefetcher.advance(kStrips * step_bytes);
   }
   for_each_tile_of_sums([&](auto tile, float* sums)
                             LORIKEET_LAMBDA { tile_store<tile.number>(sums, out_stride); });
 }
 
-template <class Weight, class Steps>
-void multiply_on_amx(Steps steps, int rows, const Panel& panel, Sums out, Prefetcher& prefetcher) {
+template <class Weight, bool kStreamed>
+void multiply_blocks(Steps steps, int rows, const Panel& panel, Sums out, Prefetcher& prefetcher) {
   for (int row = 0; row < rows; row += 2 * kAmxRows) {
+    auto block = [&](auto halves, auto last, int first) LORIKEET_LAMBDA {
+      multiply_block<Weight, halves.number, last.number + 1, kStreamed>(
+          steps, row, panel.strip + first, panel.streamed_bytes,
+          {out.at(0, first), out.stride, out.accumulate}, prefetcher);
+    };
     shape_tiles(lesser(rows - row, 2 * kAmxRows), steps.depth);
     if (rows - row <= kAmxRows) {
-      return for_each_register<kPanelStrips>([&](auto s) LORIKEET_LAMBDA {
-        if (panel.strips == s.number + 1)
-          multiply_block<Weight, 1, s.number + 1>(steps, row, panel.strip, out, prefetcher);
+      return for_each_register<kPanelStrips>([&](auto last) LORIKEET_LAMBDA {
+        if (panel.strips == last.number + 1) block(Register<1>{}, last, 0);
       });
     }
-    for (int s = 0; s < panel.strips; s += 2) {
-      Sums part{out.at(0, s), out.stride, out.accumulate};
-      s + 1 < panel.strips ? multiply_block<Weight, 2, 2>(steps, row, panel.strip + s, part, prefetcher)
-                           : multiply_block<Weight, 2, 1>(steps, row, panel.strip + s, part, prefetcher);
-    }
+    for (int s = 0; s < panel.strips; s += 2)
+      s + 1 < panel.strips ? block(Register<2>{}, Register<1>{}, s) : block(Register<2>{}, Register<0>{}, s);
   }
 }
 
-// The depth changes the rounding, so it must not depend on the rows.
+template <class Weight>
+LORIKEET_INLINE void multiply_on_amx(Steps steps, int rows, const Panel& panel, Sums out,
+                                     Prefetcher& prefetcher) {
+  if (panel.streamed_bytes) return multiply_blocks<Weight, true>(steps, rows, panel, out, prefetcher);
+  multiply_blocks<Weight, false>(steps, rows, panel, out, prefetcher);
+}
+
+// The panel's strips are contiguous. The depth changes the rounding, so it must not depend on the rows.
 template <int kJoined>
 LORIKEET_INLINE void multiply(Staged<Bf16, kJoined> x, int rows, const Panel& panel, Sums out,
                               Prefetcher& prefetcher) {
   auto multiply_chunks = [&](int first, int count, int each) LORIKEET_LAMBDA {
     constexpr int kRowBytes = kStrip * sizeof(Bf16);
-    auto inputs = [x = x.from(0, first)](int step) {
-      return reinterpret_cast<const char*>(x.at(0, step * kJoined));
-    };
-    auto offset = [offsets = panel.chunk_offsets + first](int step) { return offsets[step * kJoined]; };
-    Steps<decltype(inputs), decltype(offset)> steps{count, each * kRowBytes, kJoined * kRowBytes, inputs,
-                                                    offset};
+    Steps steps{count,
+                each * kRowBytes,
+                reinterpret_cast<const char*>(x.at(0, first)),
+                kJoined * kRowBytes,
+                kJoined * x.chunk_stride * sizeof(Bf16),
+                first * kChunkBytes<Bf16>};
     multiply_on_amx<Bf16>(steps, rows, panel, {out.data, out.stride, out.accumulate || first > 0},
                           prefetcher);
   };

@@ -37,12 +37,6 @@ LORIKEET_INLINE void tile_load(const void* from, size_t stride) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
 }
 
-// The same, for what is read once and should displace nothing in the first cache.
-template <int kTile>
-LORIKEET_INLINE void tile_stream(const void* from, size_t stride) {
-  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
-}
-
 template <int kTile>
 LORIKEET_INLINE void tile_store(void* to, size_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(kTile) : "memory");
@@ -78,11 +72,6 @@ void tile_load(const void* from, size_t stride) {
   for (int row = 0; row < tile_shapes.rows[kTile]; row++)
     __builtin_memcpy(&tile_registers[kTile][row], static_cast<const char*>(from) + row * stride,
                      tile_shapes.row_bytes[kTile]);
-}
-
-template <int kTile>
-void tile_stream(const void* from, size_t stride) {
-  tile_load<kTile>(from, stride);
 }
 
 template <int kTile>

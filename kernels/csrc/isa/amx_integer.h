@@ -7,16 +7,13 @@
 
 namespace lorikeet::LORIKEET_ISA {
 
-constexpr int kFewestByteRows = 6, kFewestNibbleRows = 14;  // measured on Emerald Rapids
+constexpr int kFewestNibbleRows = 14;  // measured on Emerald Rapids
 
 inline void multiply(ByteRows x, int rows, const Panel& panel, Sums out, Prefetcher& prefetcher) {
   if (rows < kFewestByteRows) return multiply<ByteRows>(x, rows, panel, out, prefetcher);
   int depth = x.inputs % kLine ? kCodeBlock : kLine;
-  auto inputs = [x, depth](int step) { return x.data + kLine + step * depth; };
-  auto offset = [depth](int step) { return kLine + size_t(step) * depth * kStrip; };
-  multiply_on_amx<uint8_t>(
-      Steps<decltype(inputs), decltype(offset)>{x.inputs / depth, depth, x.stride, inputs, offset}, rows,
-      panel, {out.data, out.stride, false}, prefetcher);
+  multiply_on_amx<uint8_t>({x.inputs / depth, depth, x.data + kLine, x.stride, size_t(depth), kLine}, rows,
+                           panel, {out.data, out.stride, false}, prefetcher);
   scale_byte_sums(x, rows, panel.strip, panel.strips, out);
 }
 

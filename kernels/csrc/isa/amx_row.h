@@ -1,10 +1,10 @@
-// AMX's arithmetic for a single row, in vector instructions.
+// AMX's arithmetic for a few rows, in vector instructions.
 //
-// A decoding step has a tiny product for each adapter and panel. Tile registers aren't renamed, so on AMX
+// A decoding step has a tiny product for each adapter and KV page. Tile registers aren't renamed, so on AMX
 // each would wait for the one before it, and take several times as long.
 #pragma once
 
-#include "amx.h"
+#include "tile.h"
 
 namespace lorikeet::LORIKEET_ISA {
 
@@ -25,44 +25,71 @@ class FlushedDenormals<Bf16> {
 };
 
 // One tdpbf16ps over kChunks chunks. It sums the even and the odd inputs apart, adds the two, and adds that.
-template <class Stored, int kChunks, int kStrips>
-LORIKEET_INLINE void add_step(const Bf16* x, const char* weights, size_t strip_bytes,
-                              Floats (&sums)[kStrips]) {
-  constexpr int kPerWord = 4 / sizeof(Stored);
-  Floats even[kStrips] = {}, odd[kStrips] = {};
-#pragma GCC unroll 16
-  for (int i = 0; i < kChunks * kStrip; i += 2) {
-    Words pair = load<uint32_t>(x + i) + Words{};
+// The rows of `x` are kChunks apart. weights(s, i) is strip s at input i, and `between` precedes each pair.
+template <int kChunks, int kRows, int kStrips, class Weights, class Between>
+LORIKEET_INLINE void add_step(const Bf16* x, const Weights& weights, const Between& between,
+                              Floats (&sums)[kRows][kStrips]) {
+  // A broadcast from memory leaves the vector units to the products.
+  alignas(kLine) float inputs[kRows][2][kLanes];
 #pragma GCC unroll 4
-    for (int s = 0; s < kStrips; s++) {
-      Words words = load<Words>(weights + s * strip_bytes + i / kPerWord * kLine);
-      accumulate(even[s], low_halves(pair), weights_in<Stored>(words, i % kPerWord));
-      accumulate(odd[s], high_halves(pair), weights_in<Stored>(words, i % kPerWord + 1));
-    }
+  for (int r = 0; r < kRows; r++) {
+    Words pairs{};
+    __builtin_memcpy(&pairs, x + r * kChunks * kStrip, kChunks * kStrip * sizeof(Bf16));
+    store(inputs[r][0], low_halves(pairs)), store(inputs[r][1], high_halves(pairs));
   }
-#pragma GCC unroll 4
-  for (int s = 0; s < kStrips; s++) sums[s] += even[s] + odd[s];
+  asm("" : "+m"(inputs));
+  Floats halves[2][kRows][kStrips] = {};
+#pragma GCC unroll 32
+  for (int i = 0; i < kChunks * kStrip; i++) {
+    if (i % 2 == 0) between(i);
+    outer_product(
+        halves[i % 2], [&](int r) LORIKEET_LAMBDA { return splat(inputs[r][i % 2][i / 2]); },
+        [&](int s) LORIKEET_LAMBDA { return weights(s, i); },
+        [](Floats& sum, Floats a, Floats b) LORIKEET_LAMBDA { accumulate(sum, a, b); });
+  }
+  for_each_sum(sums, [&](int r, int s) LORIKEET_LAMBDA { sums[r][s] += halves[0][r][s] + halves[1][r][s]; });
 }
 
-// The bits of `multiply` for one row and some consecutive strips, if denormals are flushed.
+// The bits of `multiply` for one row and some consecutive strips, if denormals are flushed. It prefetches
+// what follows them in memory, which is an adapter's next strips or its next matrix.
+template <class Stored, int kStrips, int kJoined>
+void multiply_row(Staged<Bf16, kJoined> x, const char* strips, int chunks, Sums out) {
+  constexpr int kPerWord = 4 / sizeof(Stored);
+  size_t strip_bytes = chunks * kChunkBytes<Stored>, lead = kFarLead;
+  if (kStrips > 1 && lead < kStrips * strip_bytes) lead = kStrips * strip_bytes;
+  Floats sums[1][kStrips];
+  for (int s = 0; s < kStrips; s++) sums[0][s] = out.accumulate ? load(out.at(0, s)) : Floats{};
+  auto step = [&](auto count, int chunk) LORIKEET_LAMBDA {
+    const char *lines = strips + chunk * kChunkBytes<Stored>,
+               *read = strips + chunk * kStrips * kChunkBytes<Stored>;
+    auto weights = [&](int s, int i) LORIKEET_LAMBDA {
+      return weights_in<Stored>(load<Words>(lines + s * strip_bytes + i / kPerWord * kLine), i % kPerWord);
+    };
+    auto prefetch = [&](int i) LORIKEET_LAMBDA {
+      if (i % kPerWord) return;
+      prefetch_lines<kStrips, Cache::second>(read + lead + i / kPerWord * kStrips * kLine);
+      prefetch_lines<kStrips, Cache::first>(read + kNearLead + i / kPerWord * kStrips * kLine);
+    };
+    add_step<count.number>(x.at(0, chunk), weights, prefetch, sums);
+  };
+  int chunk = 0;
+  for (; chunk + kJoined <= chunks; chunk += kJoined) step(Register<kJoined>{}, chunk);
+  if (kJoined > 1 && chunk < chunks) step(Register<1>{}, chunk);
+  for (int s = 0; s < kStrips; s++) store(out.at(0, s), sums[0][s]);
+}
+
+// The same for any number of strips. Short ones go four at a time, or each addition would wait for the last.
 template <class Stored, int kJoined>
 LORIKEET_INLINE void multiply_row(Staged<Bf16, kJoined> x, const char* weights, int strips, int chunks,
-                                  Sums out, Prefetcher& prefetcher) {
-  constexpr size_t kBytes = kChunkBytes<Stored>;
-  for_each_register<kPanelStrips>([&](auto last) LORIKEET_LAMBDA {
-    constexpr int kStrips = last.number + 1;
-    if (strips != kStrips) return;
-    Floats sums[kStrips];
-    for (int s = 0; s < kStrips; s++) sums[s] = out.accumulate ? load(out.at(0, s)) : Floats{};
-    int chunk = 0;
-    for (; chunk + kJoined <= chunks; chunk += kJoined) {
-      prefetcher.advance<Cache::first>(kJoined * kStrips * kBytes);
-      add_step<Stored, kJoined>(x.at(0, chunk), weights + chunk * kBytes, chunks * kBytes, sums);
+                                  Sums out) {
+  for (int s = 0, each; s < strips; s += each, weights += each * chunks * kChunkBytes<Stored>) {
+    Sums part{out.at(0, s), out.stride, out.accumulate};
+    each = kJoined == 1 && s + kPanelStrips <= strips ? kPanelStrips : 1;
+    if constexpr (kJoined == 1) {
+      if (each > 1) multiply_row<Stored, kPanelStrips>(x, weights, chunks, part);
     }
-    if (kJoined > 1 && chunk < chunks)
-      add_step<Stored, 1>(x.at(0, chunk), weights + chunk * kBytes, chunks * kBytes, sums);
-    for (int s = 0; s < kStrips; s++) store(out.at(0, s), sums[s]);
-  });
+    if (each == 1) multiply_row<Stored, 1>(x, weights, chunks, part);
+  }
 }
 
 }  // namespace lorikeet::LORIKEET_ISA

@@ -46,6 +46,9 @@ class AttentionTile {
   }
 
   void run() {
+    if constexpr (kOnAmx<Weight>) {
+      if (task_.count <= kFewRows) return run_few<kFewRows>();
+    }
     if constexpr (Pages::kCopiesValues) {
       if (count_ == 1) return run_alone();
     }
@@ -60,6 +63,7 @@ class AttentionTile {
 
  private:
   static constexpr int kRoundRows = kOnAmx<Weight> ? 16 : 48;  // their scores stay in the first cache
+  static constexpr int kFewRows = 4;                           // see run_few
   static constexpr int kBuffers = kOnAmx<Weight> ? 2 : 1;
 
   // Consecutive rows of the task, and the blocks of the tile that any of them sees.
@@ -208,6 +212,9 @@ class AttentionTile {
   // The products prefetch at the pace at which they read, which suits only pages that they read in place.
   Prefetcher& product_prefetcher() { return Pages::kCopiesValues ? idle_ : task_.prefetcher; }
 
+  template <int kRows>
+  void run_few();
+
   // These two are like `score` and `gather`, but call `between` after every few instructions.
   template <class Between>
   LORIKEET_INLINE void score_on_amx(Queries queries, int chunks, Round round, float* scores,
@@ -226,63 +233,5 @@ class AttentionTile {
   alignas(kLine) float scores_[kBuffers][kRoundRows * kKeyTile];
   alignas(kLine) Input<Weight> weights_[kBuffers][kRoundRows * kKeyTile];
 };
-
-#ifdef LORIKEET_AMX
-// Registers 0 and 1 take turns for the scores, 4 and 5 hold queries, and 6 and 7 keys.
-template <class Stored, class Weight>
-template <class Between>
-LORIKEET_INLINE void AttentionTile<Stored, Weight>::score_on_amx(Queries queries, int chunks, Round round,
-                                                                 float* scores, const Between& between) {
-  shape_tiles(round.rows, kLine);
-  bool stays = chunks <= 4;  // whether two registers hold the whole queries
-  for (int pair = round.first; pair < round.end; pair += 2) {
-    for_each_register<2>([&](auto sums) LORIKEET_LAMBDA {
-      int block = pair + sums.number;
-      tile_zero<sums.number>();
-      for (int first = 0; first < chunks; first += 4) {
-        for_each_register<2>([&](auto half) LORIKEET_LAMBDA {
-          int chunk = first + 2 * half.number;
-          if (chunk >= chunks) return;
-          if (!stays || block == round.first) tile_load<4 + half.number>(queries.at(0, chunk), kLine);
-          tile_load<6 + half.number>(tile_.keys[block] + chunk * kChunkBytes<Bf16>, kLine);
-          tile_multiply<Bf16, sums.number, 4 + half.number, 6 + half.number>();
-        });
-      }
-      between();
-      tile_store<sums.number>(scores + (block - round.first) * kStrip, kKeyTile * sizeof(float));
-    });
-  }
-}
-
-// Registers 0 to 3 hold sums, 4 weights, and 6 and 7 values. before(block) precedes each pair of blocks.
-template <class Stored, class Weight>
-template <class Before, class Between>
-LORIKEET_INLINE void AttentionTile<Stored, Weight>::gather_on_amx(int i, const Before& before,
-                                                                  const Between& between) {
-  Round round = rounds_[i];
-  Sums out = sums(i);
-  size_t stride = out.stride * sizeof(float);
-  shape_tiles(round.rows, kLine);
-  for (int first = 0, strips = width_ / kStrip; first < strips; first += 4) {
-    auto for_each_strip = [&](const auto& visit) LORIKEET_LAMBDA {
-      for_each_register<4>([&](auto s) LORIKEET_LAMBDA {
-        if (first + s.number < strips) visit(s, first + s.number);
-      });
-    };
-    for_each_strip([&](auto s, int strip) LORIKEET_LAMBDA { tile_load<s.number>(out.at(0, strip), stride); });
-    for (int block = round.first; block < round.end; block += 2) {
-      before(block);
-      tile_load<4>(weights(i).at(0, block - round.first), kLine);
-      for_each_strip([&](auto s, int strip) LORIKEET_LAMBDA {
-        tile_load<6 + s.number % 2>(tile_.values + strip * tile_.strip_stride + tile_.offsets[block], kLine);
-        tile_multiply<Bf16, s.number, 4, 6 + s.number % 2>();
-        if (s.number % 2) between();
-      });
-    }
-    for_each_strip([&](auto s, int strip)
-                       LORIKEET_LAMBDA { tile_store<s.number>(out.at(0, strip), stride); });
-  }
-}
-#endif
 
 }  // namespace lorikeet::LORIKEET_ISA

@@ -55,6 +55,8 @@ LORIKEET_INLINE void dot_nibbles(Ints& sum, Words inputs, Words codes) { dot_byt
 LORIKEET_INLINE Ints nibble_total(Ints sum) { return sum; }
 #endif
 
+constexpr int kFewestByteRows = 6;  // for AMX to be faster than these tiles, on Emerald Rapids
+
 // Arm's product takes signed bytes on both sides, so there 8-bit codes have this taken off.
 #ifdef __ARM_FEATURE_DOTPROD
 constexpr int kCodeOffset = 128;
@@ -167,6 +169,9 @@ void multiply_tile(ByteRows x, const Panel& panel, int strip, Sums out, Prefetch
 template <int kRows, int kStrips>
 void multiply_tile(NibbleRows x, const Panel& panel, int strip, Sums out, Prefetcher& prefetcher) {
   constexpr int kVectors = kStrips * kPerStrip;
+  // A decode's tile has so few sums that each would wait for its last addition, and the loop would show.
+  constexpr bool kIsSmall = kRows <= 2 && kStrips == 1;
+  constexpr int kLines = kIsSmall ? kCodeBlock / 8 : 1;
   int block = nibble_block(x.together);
   const char* const* strips = panel.strip + strip;
   for (int r = 0; r < kRows; r++) __builtin_memset(out.at(r, 0), 0, kVectors * sizeof(Floats));
@@ -178,18 +183,23 @@ void multiply_tile(NibbleRows x, const Panel& panel, int strip, Sums out, Prefet
     prefetch_lines<kStrips>(ahead);
     offset += kLine;
     for (int i = 0; i < x.group; i += block, roundings += sizeof(Rounding)) {
-      Ints sums[kRows][kVectors] = {};
+      Ints sums[1 + kIsSmall][kRows][kVectors] = {};
 #pragma GCC unroll 1
-      for (int line = 0; line < block / 8; line++, offset += kLine, levels += 8) {
-        prefetch_lines<kStrips>(ahead += kStrips * kLine);
+      for (int done = 0; done < block / 8; done += kLines) {
+#pragma GCC unroll 4
+        for (int line = 0; line < kLines; line++, offset += kLine, levels += 8) {
+          prefetch_lines<kStrips>(ahead += kStrips * kLine);
+          if (kIsSmall && kHasAmx) prefetch_lines<1, Cache::first>(strips[0] + offset + kNearLead);
 #pragma GCC unroll 2
-        for (int half = 0; half < 2; half++) {
-          auto input = [&](int r) LORIKEET_LAMBDA { return load_repeated(levels + r * x.stride + 4 * half); };
-          auto codes = [&](int v) LORIKEET_LAMBDA {
-            return masked<0x0f0f0f0f>(load_anew(vector_in(strips, offset, v)) >> 4 * half);
-          };
-          outer_product(sums, input, codes,
-                        [](Ints& sum, Words a, Words b) LORIKEET_LAMBDA { dot_nibbles(sum, a, b); });
+          for (int half = 0; half < 2; half++) {
+            auto input = [&](int r)
+                             LORIKEET_LAMBDA { return load_repeated(levels + r * x.stride + 4 * half); };
+            auto codes = [&](int v) LORIKEET_LAMBDA {
+              return masked<0x0f0f0f0f>(load_anew(vector_in(strips, offset, v)) >> 4 * half);
+            };
+            outer_product(sums[half * kIsSmall], input, codes,
+                          [](Ints& sum, Words a, Words b) LORIKEET_LAMBDA { dot_nibbles(sum, a, b); });
+          }
         }
       }
 #pragma GCC unroll 16
@@ -199,7 +209,9 @@ void multiply_tile(NibbleRows x, const Panel& panel, int strip, Sums out, Prefet
 #pragma GCC unroll 16
         for (int r = 0; r < kRows; r++) {
           const Rounding& rounding = *reinterpret_cast<const Rounding*>(roundings + r * x.stride);
-          Floats sum = fma(minus_zeros, splat(rounding.total), as_floats(nibble_total(sums[r][v])));  // exact
+          Ints total = nibble_total(sums[0][r][v]);
+          if constexpr (kIsSmall) total += nibble_total(sums[1][r][v]);
+          Floats sum = fma(minus_zeros, splat(rounding.total), as_floats(total));  // exact
           store(out.at(r, v), fma(sum, scales * rounding.scale, load(out.at(r, v))));
         }
       }

@@ -29,6 +29,18 @@ void linear(ThreadPool& pool, Span<LinearArgs> layers) {
   run_linears<Bf16>(pool, layers);
 }
 
+void normalize(ThreadPool& pool, const Rows& x, int width, const NormVectors& norms, float epsilon) {
+  pool.for_each(x.count, [&](int row, int) {
+    NormVectors norm = norms.of(row);
+    for (float *run = x[row], *end = run + x.width; run < end; run += width) {
+      normalize_row(run, width, norm, epsilon, [&](int i, Floats values) {
+        if (i + kLanes <= width) return store(run + i, values);
+        for (int lane = 0; i + lane < width; lane++) run[i + lane] = values[lane];
+      });
+    }
+  });
+}
+
 // The vector at `first` in a row that has each of the values `group` times.
 Floats spread(const float* values, int first, int group, int width) {
   Floats result = splat(values[first / group]);
@@ -68,6 +80,6 @@ void sample(ThreadPool& pool, const SampleArgs& args) {
 
 extern const Kernels kKernels;
 const Kernels kKernels{
-    LORIKEET_NAME(LORIKEET_ISA), embed, linear, multiply, attention, convolve, delta_rule, sample};
+    LORIKEET_NAME(LORIKEET_ISA), embed, linear, normalize, multiply, attention, convolve, delta_rule, sample};
 
 }  // namespace lorikeet::LORIKEET_ISA

@@ -92,6 +92,15 @@ class KvPages {
     }
   }
 
+  // One line of what `place_values` would copy from the half of a page at `values`.
+  static LORIKEET_INLINE Words value_pairs(const char* values, int strip, int line) {
+    if (!kQuantized) return load<Words>(values + strip * kChunk + line * kLine);
+    alignas(kLine) Weight pairs[kPerLine];
+    auto from = reinterpret_cast<const Stored*>(values + kQuantized * kLine) + strip * kPerChunk;
+    copy_line(from + line * kPerLine, reinterpret_cast<const float*>(values) + line * kPerWord, pairs);
+    return load<Words>(pairs);
+  }
+
  private:
   static constexpr int kPerWord = 4 / sizeof(Weight), kPerLine = kPerWord * kStrip,
                        kPerChunk = kStrip * kStrip;

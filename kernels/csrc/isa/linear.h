@@ -5,29 +5,15 @@
 
 #include "../ops.h"
 #include "../thread_pool.h"
+#include "deferred.h"
 #include "mxfp4.h"
+#include "norm.h"
 #include "rounding.h"
-#include "shrink.h"
 
 namespace lorikeet::LORIKEET_ISA {
 
-LORIKEET_INLINE Floats activate(Floats x, Activation activation) {
-  if (activation.kind == ActivationKind::none) return x;
-  if (activation.kind == ActivationKind::cap) return capped(x, activation.limit);
-  if (activation.kind == ActivationKind::silu) return times_sigmoid(x, x);
-  if (activation.kind == ActivationKind::sigmoid) return times_sigmoid(splat(1), x);
-  return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));  // the factor is sqrt(8 / pi)
-}
-
-LORIKEET_INLINE Floats gated(Floats gate, Floats up, Activation activation) {
-  if (activation.kind != ActivationKind::clamped) return activate(gate, activation) * up;
-  Floats limit = splat(activation.limit);  // NaN passes these comparisons unchanged
-  gate = gate > limit ? limit : gate, up = up > limit ? limit : up < -limit ? -limit : up;
-  return times_sigmoid(gate, gate * activation.alpha) * (up + 1);
-}
-
 // A phase's tasks may run in any order, once the phase before is done.
-enum class Phase { stage, shrink, project };
+enum class Phase { stage, shrink, project, deferred };
 
 template <class Weight>
 class Linear {
@@ -36,12 +22,13 @@ class Linear {
       : args_(args),
         quantization_(args.parts[0].weight.quantization),
         gated_(args.finish == Finish::gate),
-        threads_(threads) {
+        threads_(threads),
+        deferred_(args, threads) {
     int rows = args.x.count, chunks = ceil_div(args.x.width, kStrip);
     x_ = {reinterpret_cast<Input<Weight>*>(args.scratch), staged_stride(rows)};
     shrunk_ = {reinterpret_cast<Input<Weight>*>(args.scratch + linear_scratch_bytes(rows, args.x.width, 0)),
                x_.chunk_stride};
-    rounded_ = args.scratch + linear_scratch_bytes(rows, args.x.width, args.rank_strips);
+    rounded_ = args.scratch + float_scratch_bytes(args);
 
     int row_bytes =
         quantization_.bits ? quantization_.padded_features : chunks * kStrip * sizeof(Input<Weight>);
@@ -51,13 +38,18 @@ class Linear {
 
   int tasks(Phase phase) const {
     if (phase == Phase::stage) return args_.tokens ? 0 : ceil_div(args_.x.count, stage_rows());
-    return phase == Phase::shrink ? shrink().tasks() : tasks_;
+    if (phase == Phase::shrink) return deferred_.has_every_segment() ? 0 : shrink().tasks();
+    return phase == Phase::project ? tasks_ : deferred_.tasks();
   }
 
   // The last task prefetches the first weights of `next`, which may be null.
   void run(Phase phase, int task, int thread, const Linear* next) const {
     if (phase == Phase::project) return project(task, next);
-    if (phase == Phase::shrink) return shrink().run(task, threads_);
+    if (phase == Phase::deferred) return deferred_.run(task, shrink(), shrunk_);
+    if (phase == Phase::shrink) {
+      if (!deferred_.has_segment_of(shrink().segment_of(task).rows)) shrink().run(task, threads_);
+      return;
+    }
     for (int row = task * stage_rows(); row < lesser(args_.x.count, (task + 1) * stage_rows()); row++)
       stage(row, thread);
   }
@@ -69,8 +61,8 @@ class Linear {
   static constexpr int kBandBytes = (kHasAmx ? 1024 : 512) << 10, kMinBandRows = 48,
                        kMaxBandRows = kHasAmx ? 256 : 192;
 
-  // Up to kStreamedRows rows are memory-bound. They read strip after strip, and prefetch kLead bytes ahead
-  // instead of a panel. That gains up to 8% on x86-64, and is unmeasured elsewhere.
+  // Up to kStreamedRows rows are memory-bound. Vector tiles read strip after strip, and prefetch kLead bytes
+  // ahead instead of a panel. That gains up to 8% on x86-64, and is unmeasured elsewhere.
 #if defined(__AVX512F__) || defined(LORIKEET_EMULATED)
   static constexpr int kStreamedRows = 2, kLead = 128 * kLine;
 #elif defined(__AVX2__)
@@ -79,12 +71,6 @@ class Linear {
   static constexpr int kStreamedRows = 0, kLead = 0;
 #endif
   static constexpr int kFetchRows = kOnAmx<Weight> ? 128 : 8;
-  static constexpr int kOutputLead = 16;  // rows
-
-  // One task: a band of rows times one panel's columns.
-  struct OutputTile {
-    int first_row, rows, part, strip, strips;
-  };
 
   // Chooses the band and panel sizes with the lowest estimated time. Large tasks are more efficient, and
   // small ones leave no thread idle. No cut changes a bit of the result.
@@ -92,7 +78,7 @@ class Linear {
     int rows = args_.x.count, least = __INT_MAX__;
     for (int bands = fewest_bands;; bands *= 2) {
       int band_rows = lesser(kMaxBandRows, ceil_div(ceil_div(rows, bands), kBlockRows) * kBlockRows);
-      for (int strips = kPanelStrips; strips > 0; strips--) {
+      for (int strips = kPanelStrips; strips > 0; strips -= kOnAmx<Weight> ? 2 : 1) {  // AMX takes pairs
         int panels = 0;
         for (int part = 0; part < (gated_ ? 1 : args_.parts.size); part++) panels += panels_in(part, strips);
         int tasks = ceil_div(rows, band_rows) * panels;
@@ -134,28 +120,27 @@ class Linear {
     int width = args_.x.width;
     for (int i = 0; i < width; i += kStrip) __builtin_prefetch(next + i);  // often another core's
     NormVectors norm = args_.norm.of(source_row(row));
-    if (!norm.weight) {
-      for (int i = 0; i < padded(width); i += kLanes) put(i, load_masked(x, i, width));
-      return;
-    }
-    Floats sums{}, squares{};
-    for (int i = 0; norm.bias && i < width; i += kLanes) sums += load_masked(x, i, width);
-    float centre = sum_of(sums) / width;
-    auto centred = [&](int i) { return load_masked(x, i, width, centre) - centre; };
-    for (int i = 0; i < width; i += kLanes) squares = fma(centred(i), centred(i), squares);
-    float mean = sum_of(squares) / width;
-    // An overflow must end as NaN, which fails the request, and not as a row of zeros.
-    float scale = mean < kInfinity ? 1 / __builtin_sqrtf(mean + args_.norm_epsilon) : __builtin_nanf("");
-    for (int i = 0; i < padded(width); i += kLanes) {
-      Floats normed = centred(i) * scale * load(norm.weight + i);
-      put(i, norm.bias ? normed + load(norm.bias + i) : normed);
-    }
+    if (norm.weight) return normalize_row(x, width, norm, args_.norm_epsilon, put);
+    for (int i = 0; i < padded(width); i += kLanes) put(i, load_masked(x, i, width));
+  }
+
+  // Whether AMX multiplies the tile in one block of rows, and so reads each weight once and prefetches by
+  // itself.
+  bool streams_on_amx(const OutputTile& tile) const {
+    if (!kOnAmx<Weight> || tile.rows > kBlockRows || args_.tokens) return false;
+    if (quantization_.bits) return quantization_.bits == 8 && tile.rows >= kFewestByteRows;
+    return !args_.parts[tile.part].weight.mxfp4;
+  }
+
+  Panel whole_strips(const OutputTile& tile) const {
+    const Matrix& matrix = args_.parts[tile.part].weight;
+    Panel panel{{}, tile.strips, nullptr, matrix.chunks(), streams_on_amx(tile) ? matrix.strip_bytes() : 0};
+    for (int s = 0; s < panel.strips; s++) panel.strip[s] = matrix.at(tile.strip + s);
+    return panel;
   }
 
   void integer_product(const OutputTile& tile, Sums sums, Prefetcher& prefetcher) const {
-    const Matrix& matrix = args_.parts[tile.part].weight;
-    Panel panel{{}, tile.strips, nullptr, 0};
-    for (int s = 0; s < panel.strips; s++) panel.strip[s] = matrix.at(tile.strip + s);
+    Panel panel = whole_strips(tile);
     const char* x = rounded_row(tile.first_row);
     size_t stride = rounded_stride(quantization_);
     if (quantization_.bits == 8)
@@ -191,32 +176,24 @@ class Linear {
   // Calls visit(addition, the tile's strips of its B, first row, rows) for each that reaches the tile.
   template <class Visit>
   LORIKEET_INLINE void for_each_addition(const OutputTile& tile, const Visit& visit) const {
+    if (deferred_.has_every_segment()) return;
     for (const Addition& addition : args_.parts[tile.part].additions) {
       int first = greater(addition.first_row, tile.first_row);
       int end = lesser(addition.first_row + addition.rows, tile.first_row + tile.rows);
       const char* b = addition.b + size_t(tile.strip) * addition.chunks * chunk_bytes(addition.dtype);
-      if (first < end) visit(addition, b, first, end - first);
+      if (first < end && !deferred_.has_segment_of(addition.rows)) visit(addition, b, first, end - first);
     }
   }
 
-  // Queues the tile's B panels, until there are `most` bytes of them.
-  void prefetch_additions(const OutputTile& tile, Prefetcher& prefetcher, size_t most = ~size_t{0}) const {
-    size_t queued = 0;
+  void prefetch_additions(const OutputTile& tile, Prefetcher& prefetcher) const {
     for_each_addition(tile, [&](const Addition& addition, const char* b, int, int) LORIKEET_LAMBDA {
-      size_t bytes = tile.strips * addition.chunks * chunk_bytes(addition.dtype);
-      if (queued < most) prefetcher.add(b, bytes);
-      queued += bytes;
+      prefetcher.add(b, tile.strips * addition.chunks * chunk_bytes(addition.dtype));
     });
   }
 
   void expand(OutputTile tile, float* sums, Prefetcher& prefetcher) const {
     if (args_.parts[tile.part].additions.size == 0) return;
     [[maybe_unused]] FlushedDenormals<Weight> flushed;
-    if (kOnAmx<Weight>) {
-      prefetcher.clear();
-      prefetch_additions(tile, prefetcher);
-      prefetcher.advance<Cache::first>(kAdapterLead);
-    }
     for_each_addition(tile,
                       [&](const Addition& addition, const char* b, int first, int rows) LORIKEET_LAMBDA {
                         Staged<Weight> x = shrunk_.from(first, addition.first_chunk);
@@ -235,7 +212,7 @@ class Linear {
     size_t strip_reads =
         (kHasAmx && quantization_.bits == 4 ? 1 : ceil_div(tile.rows, kBlockRows)) * tile.strips;
     auto prefetch_the_rest = [&] {
-      prefetch_additions(tile, prefetcher, kOnAmx<Weight> ? 4 * kAdapterLead : ~size_t{0});
+      prefetch_additions(tile, prefetcher);
       if (is_streamed) return prefetch_bytes(prefetcher, following, 0, kLead);
       prefetch_panel<Weight>(prefetcher, following, 0);
     };
@@ -243,7 +220,16 @@ class Linear {
       if (kOnAmx<Weight>) return;  // memory has no time to spare
       prefetcher.add_share(args_.upcoming, share * pieces + piece, (tasks_ << gated_) * pieces);
     };
-    if (is_streamed) {
+    if (streams_on_amx(tile)) {
+      prefetch_additions(tile, prefetcher);
+      prefetcher.spread_over(tile.strips * range.matrix->strip_bytes());
+      if (quantization_.bits) {
+        integer_product(tile, {sums, kPanelColumns, false}, prefetcher);
+      } else {
+        multiply(x_.from(tile.first_row), tile.rows, whole_strips(tile), {sums, kPanelColumns, false},
+                 prefetcher);
+      }
+    } else if (is_streamed) {
       prefetch_bytes(prefetcher, range, kLead);
       prefetch_the_rest();
       streamed_product(tile, sums, prefetcher);
@@ -273,34 +259,6 @@ class Linear {
           });
     }
     expand(tile, sums, prefetcher);
-    for (const Segment& segment : args_.affine_segments) apply_affines(segment, tile, sums);
-    if (const float* bias = args_.parts[tile.part].bias) {
-      for_each_vector(tile, [&](int row, int i) {
-        float* sum = sums + row * kPanelColumns + i;
-        store(sum, load(sum) + load(bias + tile.strip * kStrip + i));
-      });
-    }
-  }
-
-  void apply_affines(const Segment& segment, const OutputTile& tile, float* sums) const {
-    int first = greater(segment.first_row, tile.first_row), column = tile.strip * kStrip;
-    int end = lesser(segment.first_row + segment.rows, tile.first_row + tile.rows);
-    for (const Affine& affine : segment.update->affines) {
-      if (affine.part != tile.part) continue;
-      for_each_vector({first, end - first, tile.part, tile.strip, tile.strips}, [&](int row, int i) {
-        float* sum = sums + (first - tile.first_row + row) * kPanelColumns + i;
-        if (affine.gain) store(sum, load(sum) * load(affine.gain + column + i));
-        if (affine.shift) store(sum, load(sum) + load(affine.shift + column + i));
-      });
-    }
-  }
-
-  template <class Visit>
-  LORIKEET_INLINE void for_each_vector(const OutputTile& tile, const Visit& visit) const {
-    int columns = tile.strips * kStrip;
-    for (int row = 0; row < tile.rows; row++) {
-      for (int i = 0; i < columns; i += kLanes) visit(row, i);
-    }
   }
 
   void project(int task, const Linear* next) const {
@@ -309,10 +267,10 @@ class Linear {
                            : next            ? next->strips_of(next->tile_of(0))
                                              : StripRange{};
     alignas(kLine) float sums[kMaxBandRows][kPanelColumns], ups[kMaxBandRows][kPanelColumns];
-    Rows out = args_.parts[tile.part].out;
-    out.data = out[tile.first_row] + tile.strip * kStrip;
-    for (int row = 0; row < lesser(kOutputLead, tile.rows); row++) {
-      for (int s = 0; s < tile.strips; s++) __builtin_prefetch(out[row] + s * kStrip, 1);
+    const Rows& out = args_.parts[tile.part].out;
+    for (int row = 0; !deferred_.tasks() && row < lesser(kOutputLead, tile.rows); row++) {
+      for (int s = 0; s < tile.strips; s++)
+        __builtin_prefetch(out[tile.first_row + row] + (tile.strip + s) * kStrip, 1);
     }
     if (gated_) {
       OutputTile up{tile.first_row, tile.rows, 1, tile.strip, tile.strips};
@@ -321,15 +279,7 @@ class Linear {
     } else {
       compute(tile, following, task, sums[0]);
     }
-    Finish finish = args_.finish;
-    Activation activation = args_.activation;
-    for_each_vector(tile, [=, &sums, &ups](int row, int i) {
-      float* target = out[row] + i;
-      __builtin_prefetch(target + kOutputLead * out.stride, 1);
-      Floats y = load(sums[row] + i);
-      y = finish == Finish::gate ? gated(y, load(ups[row] + i), activation) : activate(y, activation);
-      store(target, finish == Finish::add ? y + load(target) : y);
-    });
+    deferred_.keep_or_finish(tile, sums[0], ups[0]);
   }
 
   const LinearArgs& args_;
@@ -338,6 +288,7 @@ class Linear {
   int threads_;
   StagedRows<Weight> x_;
   Staged<Weight> shrunk_;
+  DeferredRows<Weight> deferred_;
   char* rounded_;
   int band_rows_ = 0, strips_ = 0, panels_ = 0, tasks_ = 0;
 };
@@ -349,7 +300,7 @@ void run_linears(ThreadPool& pool, Span<LinearArgs> args) {
   auto layers = reinterpret_cast<Linear<Weight>*>(memory);
   for (int i = 0; i < args.size; i++)
     new (layers + i) Linear<Weight>(args[i], ceil_div(pool.size(), args.size));
-  constexpr Phase kPhases[] = {Phase::stage, Phase::shrink, Phase::project};
+  constexpr Phase kPhases[] = {Phase::stage, Phase::shrink, Phase::project, Phase::deferred};
   for (Phase phase : kPhases) {
     int firsts[kMostLinears + 1] = {};
     for (int i = 0; i < args.size; i++) firsts[i + 1] = firsts[i] + layers[i].tasks(phase);

@@ -17,6 +17,16 @@ constexpr bool kOutrunsMemory = false;
 
 enum class Cache { first = 3, second = 2 };  // as __builtin_prefetch numbers them
 
+// On Intel's servers, what is read once comes from memory into the second cache kFarLead bytes before its
+// use, and from there into the first kNearLead bytes before it.
+constexpr size_t kFarLead = 8 << 10, kNearLead = 2 << 10;
+
+template <int kCount, Cache kInto = kOutrunsMemory && !kHasAmx ? Cache::first : Cache::second>
+LORIKEET_INLINE void prefetch_lines(const char* first, size_t stride = kLine) {
+#pragma GCC unroll 16
+  for (int line = 0; line < kCount; line++) __builtin_prefetch(first + line * stride, 0, int(kInto));
+}
+
 class Prefetcher {
  public:
   void add(const char* start, size_t bytes) {
@@ -57,23 +67,23 @@ class Prefetcher {
   }
 
   // Prefetches what is due while `bytes` are multiplied, for a product that takes many lines at once.
-  template <Cache kInto = Cache::second>
   LORIKEET_INLINE void advance(int bytes) {
     if (current_ == count_) return;
     credit_ += pace_ * bytes / kLine;
-    int lines = credit_ / kFullPace;
-    credit_ %= kFullPace;
-    while (lines > 0 && current_ < count_) {
+    int bursts = credit_ / (kBurst * kFullPace);
+    credit_ %= kBurst * kFullPace;
+    while (bursts > 0 && current_ < count_) {
       Range& range = ranges_[current_];
       const char *line = range.start, *end = range.end;
-      for (; lines > 0 && line < end; lines--, line += kLine) __builtin_prefetch(line, 0, int(kInto));
+      for (; bursts > 0 && line < end; bursts--, line += kBurst * kLine)
+        prefetch_lines<kBurst, Cache::second>(line);
       range.start = line;
       current_ += line >= end;
     }
   }
 
  private:
-  static constexpr int kCapacity = 256, kFullPace = 256;
+  static constexpr int kCapacity = 256, kFullPace = 256, kBurst = 4;
   struct Range {
     const char *start, *end;
   } ranges_[kCapacity];
@@ -81,13 +91,5 @@ class Prefetcher {
   int pace_ = kFullPace, credit_ = kFullPace - 1;  // of kFullPace takes, `pace_` get memory
   size_t queued_ = 0;
 };
-
-template <int kCount>
-LORIKEET_INLINE void prefetch_lines(const char* first) {
-#pragma GCC unroll 16
-  for (int line = 0; line < kCount; line++)
-    __builtin_prefetch(first + line * kLine, 0,
-                       int(kOutrunsMemory && !kHasAmx ? Cache::first : Cache::second));
-}
 
 }  // namespace lorikeet::LORIKEET_ISA

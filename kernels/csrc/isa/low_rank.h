@@ -12,10 +12,6 @@
 
 namespace lorikeet::LORIKEET_ISA {
 
-// Beside AMX, memory is the limit throughout a step. Adapters are then best prefetched this many bytes before
-// they are read, into the first cache: with 32 of them, a step takes a sixth less time.
-constexpr int kAdapterLead = 4 << 10;
-
 // Widens a piece at a time into the first cache, where several rows share it.
 template <class Weight, int kJoined>
 void int8_product(Staged<Weight, kJoined> x, int rows, StripRange range, Sums sums, Prefetcher& prefetcher) {
@@ -55,8 +51,8 @@ LORIKEET_INLINE void low_rank_product(Staged<Weight, kJoined> x, int rows, Strip
     const char* weights = range.matrix->at(range.strip);
     int chunks = range.matrix->chunks();
     if constexpr (kOnAmx<Weight>) {
-      if (is_int8) return multiply_row<int8_t>(x, weights, range.strips, chunks, sums, prefetcher);
-      return multiply_row<Weight>(x, weights, range.strips, chunks, sums, prefetcher);
+      if (is_int8) return multiply_row<int8_t>(x, weights, range.strips, chunks, sums);
+      return multiply_row<Weight>(x, weights, range.strips, chunks, sums);
     } else if (sums.accumulate && range.strips == kPanelStrips) {
       if (is_int8) return add_row_product<int8_t>(x, weights, chunks, sums.data);
       return add_row_product<Weight>(x, weights, chunks, sums.data);

@@ -47,6 +47,7 @@ struct Panel {
   int strips;
   const size_t* chunk_offsets;
   int chunks;
+  size_t streamed_bytes = 0;  // of a strip, if AMX is to read whole strips from memory, and only once
 };
 
 // Where the products go: rows of floats. At 16 bytes it is passed in registers.

@@ -26,6 +26,12 @@ class Shrink {
     shrink(task);
   }
 
+  void run_segment(int segment) const {
+    for (int panel = 0; panel < rank_panels(); panel++) shrink(segment * rank_panels() + panel);
+  }
+
+  const Segment& segment_of(int task) const { return args_.segments[task / rank_panels()]; }
+
  private:
   static constexpr int kInterleaved = greater(2, 4 / kPerStrip);  // segments
 
@@ -33,7 +39,7 @@ class Shrink {
 
   StripRange strips_of_a(int task) const {
     if (task >= tasks()) return {};
-    const Matrix& a = args_.segments[task / rank_panels()].update->a;
+    const Matrix& a = segment_of(task).update->a;
     int strip = task % rank_panels() * kPanelStrips;
     return strip < a.strips() ? StripRange{&a, strip, lesser(kPanelStrips, a.strips() - strip)}
                               : StripRange{};
@@ -53,22 +59,18 @@ class Shrink {
   void shrink(int task) const {
     StripRange range = strips_of_a(task);
     if (!range.matrix) return;
-    const Segment& segment = args_.segments[task / rank_panels()];
+    const Segment& segment = segment_of(task);
     alignas(kLine) float sums[kSegmentRows][kPanelColumns];
     Prefetcher prefetcher;
     if (args_.tokens) {
       for (int row = 0; row < segment.rows; row++) look_up(range, segment.first_row + row, sums[row]);
     } else {
       [[maybe_unused]] FlushedDenormals<Weight> flushed;
-      // AMX's single rows read strip after strip, so that the prefetching can run just ahead of them.
-      bool is_streamed = kOnAmx<Weight> && segment.rows == 1;
-      size_t lead = is_streamed ? kAdapterLead : kPanelStrips * kPanelChunks * kChunkBytes<Weight>;
-      prefetch_bytes(prefetcher, range, lead);
-      prefetch_bytes(prefetcher, strips_of_a(task + 1), 0, lead);
-      for (int s = 0, each = is_streamed ? 1 : range.strips; s < range.strips; s += each) {
-        low_rank_product(x_.from(segment.first_row), segment.rows, {range.matrix, range.strip + s, each},
-                         {sums[0] + s * kStrip, kPanelColumns, false}, prefetcher);
-      }
+      constexpr size_t kLead = kPanelStrips * kPanelChunks * kChunkBytes<Weight>;
+      prefetch_bytes(prefetcher, range, kLead);
+      prefetch_bytes(prefetcher, strips_of_a(task + 1), 0, kLead);
+      low_rank_product(x_.from(segment.first_row), segment.rows, range, {sums[0], kPanelColumns, false},
+                       prefetcher);
     }
     for (int row = 0; row < segment.rows; row++)
       put_shrunk(segment, row, range.strip, range.strips, sums[row]);
@@ -95,7 +97,7 @@ class Shrink {
   // Does the task for kInterleaved single-row segments at once, to hide the latency of their additions.
   void shrink_interleaved(int task) const {
     StripRange range = strips_of_a(task);
-    const Segment* segments = &args_.segments[task / rank_panels()];
+    const Segment* segments = &segment_of(task);
     for (int strip = range.strip; strip < range.strip + range.strips; strip++) {
       Staged<Weight> x[kInterleaved];
       const char* a[kInterleaved];
