@@ -183,7 +183,7 @@ def _usual_layer(
     )
     mlp = MlpSpec(
         intermediate_size=config.intermediate_size or 4 * config.hidden_size,
-        activation="gelu" if config.hidden_act.startswith("gelu") else "silu",
+        activation=config.activation,
         gated=family.gated_mlp,
     )
     return LayerSpec(attention, mlp, family.norms, family.parallel)

@@ -66,9 +66,15 @@ class ModelConfig(CommonConfig):
     attn_logit_softcapping: Positive | None = None
     final_logit_softcapping: Positive | None = None
 
+    @property
+    def activation(self) -> Literal["silu", "gelu"]:
+        return "gelu" if self.hidden_act.startswith("gelu") else "silu"
+
     def layer_type(self, index: int) -> str:
-        if self.layer_types:
-            return self.layer_types[index]
+        return self.layer_types[index] if self.layer_types else self.default_layer_type(index)
+
+    def default_layer_type(self, index: int) -> str:
+        """A layer's type if config.json has no `layer_types`."""
         pattern = self.sliding_window_pattern
         return FULL if index < self.max_window_layers or (pattern and (index + 1) % pattern == 0) else SLIDING
 
@@ -113,6 +119,7 @@ class Family:
 def sizes(
     vocab: int, hidden: int, inner: int | None, layers: int, heads: int, context: int
 ) -> dict[str, object]:
+    """The defaults that every family has."""
     return {
         "vocab_size": vocab,
         "hidden_size": hidden,
@@ -123,4 +130,5 @@ def sizes(
     }
 
 
+# With these defaults, a family reads the two fields of grouped-query attention.
 GROUPED = {"num_key_value_heads": None, "head_dim": None}

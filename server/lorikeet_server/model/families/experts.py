@@ -21,8 +21,8 @@ class ExpertsConfig(ModelConfig):
 
     def experts(self, size: int) -> ExpertsSpec:
         """A layer's experts. `size` is the usual MLP's inner size."""
-        activation = Activation("gelu" if self.hidden_act.startswith("gelu") else "silu")
-        return ExpertsSpec(self.num_experts, size, activation, Routing(self.num_experts_per_tok, "chosen"))
+        routing = Routing(self.num_experts_per_tok, "chosen")
+        return ExpertsSpec(self.num_experts, size, Activation(self.activation), routing)
 
     def is_sparse(self, index: int) -> bool:
         return True
@@ -46,8 +46,8 @@ class QwenExpertsConfig(ExpertsConfig):
         )
 
     def is_sparse(self, index: int) -> bool:
-        is_due = (index + 1) % self.decoder_sparse_step == 0
-        return is_due and self.num_experts > 0 and index not in (self.mlp_only_layers or ())
+        is_on_step = (index + 1) % self.decoder_sparse_step == 0
+        return is_on_step and self.num_experts > 0 and index not in (self.mlp_only_layers or ())
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,9 @@ class _Qwen2Config(QwenExpertsConfig):
     qkv_bias: bool = True
 
     def layer_type(self, index: int) -> str:
-        if not self.sliding_window:
-            return FULL
-        if self.layer_types:
-            return self.layer_types[index]
+        return super().layer_type(index) if self.sliding_window else FULL
+
+    def default_layer_type(self, index: int) -> str:
         return SLIDING if index % 2 == 0 and index < self.max_window_layers else FULL
 
     def biased(self) -> tuple[str, ...]:

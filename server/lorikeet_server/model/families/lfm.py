@@ -57,9 +57,7 @@ class _Lfm2Config(_Config):
     block_ffn_dim_multiplier: Positive | None = 1.0
     block_multiple_of: Count = 256
 
-    def layer_type(self, index: int) -> str:
-        if self.layer_types:
-            return self.layer_types[index]
+    def default_layer_type(self, index: int) -> str:
         return FULL if self.full_attn_idxs is None or index in self.full_attn_idxs else _CONV
 
     def mlp_size(self, given: int) -> int:
@@ -76,9 +74,7 @@ class _Lfm3Config(_Config):
     use_sandwich_norm: bool = True
     use_attention_gate: bool = True
 
-    def layer_type(self, index: int) -> str:
-        if self.layer_types:
-            return self.layer_types[index]
+    def default_layer_type(self, index: int) -> str:
         return FULL if index % 4 == 2 else SLIDING if index and index % 4 == 0 else _CONV
 
 

@@ -51,8 +51,8 @@ class _SmolLm3Config(ModelConfig):
             )
         return self.no_rope_layers[index]
 
-    def layer_type(self, index: int) -> str:
-        return self.layer_types[index] if self.layer_types else FULL if self.has_rope(index) else SLIDING
+    def default_layer_type(self, index: int) -> str:
+        return FULL if self.has_rope(index) else SLIDING
 
 
 def _smollm3_layer(config: _SmolLm3Config, index: int, usual: LayerSpec) -> LayerSpec:

@@ -10,7 +10,7 @@ from lorikeet_server.model.family import FULL, Family, ModelConfig, Taps, sizes
 from lorikeet_server.model.spec import DeltaNetSpec, LayerSpec
 
 _LINEAR = "linear_attention"
-NAMES = replace(
+_NAMES = replace(
     names.LLAMA,
     linears={
         **names.LLAMA.linears,
@@ -28,11 +28,11 @@ NAMES = replace(
     interleaved=("self_attn.q_proj",),
 )
 # Tinker trains the three parts of `in_proj_qkv` apart, each with its own A.
-_TINKER = replace(NAMES, linears={f"linear_attn.in_proj_{name}": (f"delta_{name}",) for name in "qkv"})
+_TINKER = replace(_NAMES, linears={f"linear_attn.in_proj_{name}": (f"delta_{name}",) for name in "qkv"})
 
 
 @dataclass(frozen=True)
-class Qwen35Config(ModelConfig):
+class _Config(ModelConfig):
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
     linear_key_head_dim: Count = 128
@@ -40,16 +40,14 @@ class Qwen35Config(ModelConfig):
     linear_conv_kernel_dim: Taps = 4
     full_attention_interval: Count = 4
 
-    def layer_type(self, index: int) -> str:
-        if self.layer_types:
-            return self.layer_types[index]
+    def default_layer_type(self, index: int) -> str:
         return _LINEAR if (index + 1) % self.full_attention_interval else FULL
 
     def biased(self) -> tuple[str, ...]:
         return super().biased() + ("q_gate",) * self.attention_bias
 
 
-def hybrid_layer(config: Qwen35Config, index: int, usual: LayerSpec) -> LayerSpec:
+def _hybrid_layer(config: _Config, index: int, usual: LayerSpec) -> LayerSpec:
     if config.layer_type(index) != _LINEAR:
         return replace(usual, mixer=replace(usual.attention, gate="q_gate"))
     heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
@@ -64,14 +62,14 @@ def hybrid_layer(config: Qwen35Config, index: int, usual: LayerSpec) -> LayerSpe
 
 
 @dataclass(frozen=True)
-class _ExpertsConfig(QwenExpertsConfig, Qwen35Config):
+class _ExpertsConfig(QwenExpertsConfig, _Config):
     num_experts: Count = 256
     moe_intermediate_size: Count = 512
     shared_expert_intermediate_size: Count = 512
 
 
 _DENSE = Family(
-    (NAMES,),
+    (_NAMES,),
     sizes(248320, 4096, 12288, 32, 16, 32768)
     | {
         "num_key_value_heads": 4,
@@ -82,9 +80,9 @@ _DENSE = Family(
     },
     fixed={"qk_layernorm": True, "hidden_act": "silu"},
     adapter_names=(_TINKER,),
-    config=Qwen35Config,
+    config=_Config,
     layer_types=(_LINEAR, FULL),
-    layer=hybrid_layer,
+    layer=_hybrid_layer,
     norm_offset=1.0,
 )
 
@@ -92,10 +90,10 @@ FAMILIES = {
     "qwen3_5_text": _DENSE,
     "qwen3_5_moe_text": replace(
         _DENSE,
-        weight_names=(experts_names("mlp", "gate", NAMES),),
+        weight_names=(experts_names("mlp", "gate", _NAMES),),
         defaults={**_DENSE.defaults, "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2},
         fixed={**_DENSE.fixed, "norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None},
         config=_ExpertsConfig,
-        layer=lambda config, index, usual: with_experts(config, index, hybrid_layer(config, index, usual)),
+        layer=lambda config, index, usual: with_experts(config, index, _hybrid_layer(config, index, usual)),
     ),
 }
