@@ -98,9 +98,9 @@ class Batcher:
 
     def fit_drafts(self, sequence: Sequence, count: int) -> int:
         """Allocate for up to `count` drafts, but no block that a running sequence is about to need."""
-        while sequence.room < sequence.length + count and self.cache.grow(sequence, len(self._running)):
+        while sequence.capacity < sequence.length + count and self.cache.grow(sequence, len(self._running)):
             pass
-        return min(count, sequence.room - sequence.length)
+        return min(count, sequence.capacity - sequence.length)
 
     def _rotary_length(self, sequence: Sequence) -> int:
         return self._limits.rotary.rotary_length(len(sequence.job.prompt), sequence.length)
@@ -114,7 +114,7 @@ class Batcher:
             if recomputes and self._rotary_length(sequence) != sequence.rotary_length:
                 self.preempt(sequence)
                 continue
-            if sequence.length > sequence.room and not self._grow(sequence):
+            if sequence.length > sequence.capacity and not self._grow(sequence):
                 continue
             if sequence.drafts:
                 del sequence.drafts[self.fit_drafts(sequence, len(sequence.drafts)) :]
@@ -123,7 +123,7 @@ class Batcher:
     def _unblock_prefills(self) -> None:
         """Find a block for each prompt that has used up its window's blocks."""
         for sequence in list(self._running):
-            if sequence.room == sequence.sent_tokens and sequence.uncomputed_tokens > 1:
+            if sequence.capacity == sequence.sent_tokens and sequence.uncomputed_tokens > 1:
                 self._grow(sequence)
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -156,7 +156,7 @@ class Batcher:
         if waiting:
             self._preempt_dominant_group(waiting)
         prompts = [each for each in self._running if each not in self._counts and each.is_schedulable]
-        prompts = [each for each in prompts if each.room > each.sent_tokens]
+        prompts = [each for each in prompts if each.capacity > each.sent_tokens]
         if len(self._running) < self._limits.batch_size:
             prompts += [each for each in waiting if not each.blocks]
         if not prompts:
@@ -185,7 +185,7 @@ class Batcher:
         added = self._counts.get(sequence, 0)
         # A chunk has one adapter, so it ends where an aLoRA starts to act.
         end = sequence.adapter_from if sequence.sent_tokens < sequence.adapter_from else sequence.length
-        left = min(end, sequence.room) - sequence.sent_tokens - added
+        left = min(end, sequence.capacity) - sequence.sent_tokens - added
         middle = sequence.sent_tokens + added + min(budget, left) / 2
         # A token costs more the more keys it attends to, and more again if its logprob is wanted.
         price = 1 + min(middle, self._limits.attention_span) / self._limits.keys_per_token

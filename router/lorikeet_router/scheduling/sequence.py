@@ -57,7 +57,7 @@ class Sequence:
     sent_blocks: int = 0  # how much of its block table the shard has
     published_blocks: int = 0  # how many have been offered to the prefix cache
     freed_blocks: int = 0  # the first blocks, which a sliding window has passed; others may own them now
-    room: int = 0  # the tokens that all its block tables cover
+    capacity: int = 0  # the tokens that all its block tables cover
     _hashes: list[bytes] = field(default_factory=list)
 
     # Only for models with more than one cache group.
@@ -116,7 +116,7 @@ class Sequence:
     def drop_blocks(self) -> None:
         self.lost_tokens = max(self.lost_tokens, self.sent_tokens)
         self.blocks, self.window_blocks, self.snapshots, self.drafts = [], [], {}, []
-        self.sent_tokens = self.sent_blocks = self.sent_window_blocks = self.freed_blocks = self.room = 0
+        self.sent_tokens = self.sent_blocks = self.sent_window_blocks = self.freed_blocks = self.capacity = 0
 
     def reset_after_shard_loss(self) -> None:
         self.drop_blocks()

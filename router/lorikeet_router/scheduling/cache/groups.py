@@ -104,7 +104,7 @@ class WindowGroup(CacheGroup):
     def assign(self, sequence: Sequence, cached: int, entries: list[int]) -> None:
         sequence.freed_window_blocks = self.needed(cached).start
         sequence.window_blocks = [0] * sequence.freed_window_blocks + entries  # the zeros are never read
-        sequence.room = len(sequence.window_blocks) * self._size
+        sequence.capacity = len(sequence.window_blocks) * self._size
 
     def held(self, sequence: Sequence) -> list[int]:
         return sequence.window_blocks[sequence.freed_window_blocks :]
@@ -125,7 +125,7 @@ class WindowGroup(CacheGroup):
         if len(table) < len(sequence.blocks):
             end = min(len(sequence.blocks), sequence.freed_window_blocks + self._most_held)
             table += [self.pool.take() for _ in range(min(end - len(table), self.pool.free))]
-            sequence.room = len(table) * self._size
+            sequence.capacity = len(table) * self._size
 
     def _precedes_point(self, sequence: Sequence, index: int) -> bool:
         """Whether a block is needed to resume at a resume point, or one block after it."""

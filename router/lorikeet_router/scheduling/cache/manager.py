@@ -43,7 +43,7 @@ class CacheManager:
         if max(self._shortage(sequence, hit, spare)) > 0:
             return False
         sequence.sent_tokens, sequence.published_blocks = hit.cached * self._size, hit.cached
-        sequence.room = self.main.wanted(sequence, hit.cached) * self._size
+        sequence.capacity = self.main.wanted(sequence, hit.cached) * self._size
         for group, found in zip(self.groups, hit.entries, strict=True):
             group.pool.share(found)
             taken = [group.pool.take() for _ in range(group.wanted(sequence, hit.cached) - len(found))]
@@ -57,12 +57,12 @@ class CacheManager:
         tables = [(self.main.pool, sequence.blocks)]
         if self.window:
             tables.append((self.window.pool, sequence.window_blocks))
-        short = [(pool, table) for pool, table in tables if len(table) * self._size == sequence.room]
+        short = [(pool, table) for pool, table in tables if len(table) * self._size == sequence.capacity]
         if any(pool.free <= spare for pool, _ in short):
             return False
         for pool, table in short:
             table.append(pool.take())
-        sequence.room += self._size
+        sequence.capacity += self._size
         return True
 
     def computed(self, sequence: Sequence, count: int) -> bool:
