@@ -1,4 +1,4 @@
-"""Harmony, gpt-oss's format, in which a reply is a row of messages, each on a channel.
+"""Harmony, gpt-oss's format, in which a reply is a series of messages, each on a channel.
 
 A message is a header, `<|message|>`, its text and `<|end|>`. Thoughts are on the channel `analysis`, the
 answer is on `final`, and a call is a message whose header says `to=functions.NAME`. The prompt ends inside
