@@ -302,7 +302,7 @@ class InfoResponse(google.protobuf.message.Message):
     RECOMPUTES_AT_SWITCH_FIELD_NUMBER: builtins.int
     QUANTIZE_FIELD_NUMBER: builtins.int
     HEAD_COST_FIELD_NUMBER: builtins.int
-    DRAFT_ROWS_FIELD_NUMBER: builtins.int
+    STEP_COSTS_FIELD_NUMBER: builtins.int
     WINDOW_FIELD_NUMBER: builtins.int
     WINDOW_BLOCK_COUNT_FIELD_NUMBER: builtins.int
     SLOT_COUNT_FIELD_NUMBER: builtins.int
@@ -333,8 +333,6 @@ class InfoResponse(google.protobuf.message.Message):
     """as in "int8", "int4 from gptq" or "bfloat16 from fp8"; or empty"""
     head_cost: builtins.float
     """What a prompt token's logprob adds to its cost, in the unit of step_tokens."""
-    draft_rows: builtins.int
-    """Drafts fill a step only up to this many rows."""
     window: builtins.int
     """If only some layers have a sliding window: the widest, and the pool of blocks that those layers use."""
     window_block_count: builtins.int
@@ -344,6 +342,10 @@ class InfoResponse(google.protobuf.message.Message):
     self_drafts: builtins.bool
     @property
     def eos_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def step_costs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """What a decoding step of 1, 2, 3... rows costs, in any unit. Drafts fill a step only up to the last."""
+
     @property
     def self_test(self) -> global___SelfTestReport:
         """unset if it was skipped"""
@@ -370,7 +372,7 @@ class InfoResponse(google.protobuf.message.Message):
         recomputes_at_switch: builtins.bool = ...,
         quantize: builtins.str = ...,
         head_cost: builtins.float = ...,
-        draft_rows: builtins.int = ...,
+        step_costs: collections.abc.Iterable[builtins.float] | None = ...,
         window: builtins.int = ...,
         window_block_count: builtins.int = ...,
         slot_count: builtins.int = ...,
@@ -379,7 +381,7 @@ class InfoResponse(google.protobuf.message.Message):
         self_test: global___SelfTestReport | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["self_test", b"self_test"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapter_dtype", b"adapter_dtype", "adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "draft_rows", b"draft_rows", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "kv_cache_dtype", b"kv_cache_dtype", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "self_drafts", b"self_drafts", "self_test", b"self_test", "slot_bytes", b"slot_bytes", "slot_count", b"slot_count", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size", "window", b"window", "window_block_count", b"window_block_count"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_dtype", b"adapter_dtype", "adapter_memory", b"adapter_memory", "attention_span", b"attention_span", "block_count", b"block_count", "block_size", b"block_size", "context_length", b"context_length", "device", b"device", "dtype", b"dtype", "eos_token_ids", b"eos_token_ids", "head_cost", b"head_cost", "kernels", b"kernels", "keys_per_token", b"keys_per_token", "kv_cache_dtype", b"kv_cache_dtype", "model_type", b"model_type", "quantize", b"quantize", "recomputes_at_switch", b"recomputes_at_switch", "rotary_switch", b"rotary_switch", "self_drafts", b"self_drafts", "self_test", b"self_test", "slot_bytes", b"slot_bytes", "slot_count", b"slot_count", "step_costs", b"step_costs", "step_tokens", b"step_tokens", "vocab_size", b"vocab_size", "window", b"window", "window_block_count", b"window_block_count"]) -> None: ...
 
 global___InfoResponse = InfoResponse
 

@@ -160,7 +160,7 @@ def _warn_of_idle_flags(config: RuntimeConfig, info: InfoResponse) -> None:
     hardware = config.hardware
     if lacks := config.model.lacks:
         logger.warning("transformers runs this model, one request at a time, and lacks %s", ", ".join(lacks))
-    if hardware.speculate and info.draft_rows < 2:
+    if hardware.speculate and len(info.step_costs) < 2:
         logger.warning("--speculate is ignored, since a step has no row for a guess; raise --max-batch-size")
     gpu_only = {
         "--cuda-memory-fraction": hardware.cuda_memory_fraction != HardwareConfig.cuda_memory_fraction,

@@ -30,7 +30,7 @@ def limits_of(info: messages.InfoResponse, batch_size: int) -> SchedulerLimits:
         attention_span=info.attention_span,
         rotary=RotaryRule(info.rotary_switch, info.recomputes_at_switch),
         head_cost=info.head_cost,
-        draft_rows=info.draft_rows,
+        step_costs=tuple(info.step_costs),
         self_drafts=info.self_drafts,
         window=info.window,
         # If the window's pool is as long as the main one, a single block table serves both.

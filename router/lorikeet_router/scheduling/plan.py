@@ -21,7 +21,7 @@ class SchedulerLimits:
     prefix_caching: bool = True
     head_cost: float = 0.0  # what a prompt token's logprob adds to its cost
     speculate: int = 0  # the most drafts of one sequence in a step
-    draft_rows: int = 0  # drafts only fill a step up to this many rows, which cost little more than one
+    step_costs: tuple[float, ...] = ()  # of decoding 1, 2, 3... rows; drafts fill a step only up to the last
     self_drafts: bool = False  # whether the shard has a 4-bit copy of the model to draft with
     window: int = 0  # of the layers that have a pool of blocks of their own; see cache/groups.py
     window_block_count: int = 0  # 0 if there is no such pool

@@ -403,7 +403,7 @@ class Scheduler:
             sequence.tokens_in_flight -= 1
             self._quarantine.advanced(sequence)
             if self._limits.speculate:
-                self._speculation.propose(sequence, work, accepted, len(self._sequences))
+                self._speculation.propose(sequence, accepted, len(self._sequences))
             if (constraint := sequence.job.constraint) is not None:
                 taken, drafts = tuple(sequence.tokens[known:]), tuple(sequence.drafts)
                 self._mask_requests[sequence.id] = MaskRequest(sequence.id, constraint, taken, drafts)

@@ -7,46 +7,40 @@ kinds take the same path: the grammar gives their masks, and the next step verif
 
 from collections.abc import Iterable
 
-from lorikeet_router.scheduling.drafts import NgramProposer
+from lorikeet_router.scheduling.drafts import MEMORY, Acceptance, NgramProposer
 from lorikeet_router.scheduling.plan import SchedulerLimits, Work
 from lorikeet_router.scheduling.sequence import Sequence
 
 _GOOD_LOOKUP = 4  # drafts; a match that allows this many beats the 4-bit copy, since it costs nothing
-_LEAST_GAIN = 1.05
 _PROBE_INTERVAL, _PROBE_DEPTH = 64, 2  # while self-drafting doesn't pay, it is tried after this many steps
-_MEMORY = 0.9  # of the moving averages, for each measurement
 
 
 class DraftDepth:
     """Chooses how many tokens the 4-bit copy drafts, from its recent acceptance and measured cost."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._right, self._tried = 9.0, 10.0  # drafts, not counting those after a wrong one
-        self._cost = 0.35  # of one drafted token, over that of an ordinary step
+    def __init__(self, step_costs: tuple[float, ...]) -> None:
+        self.acceptance = Acceptance(9, 10)
+        self._step_costs = step_costs
+        self._cost = 0.35  # of one drafted token, over that of a step without drafts
         self._steps_without = 0
         self._last: list[Work] = []
         self._last_at = self._draft_seconds = 0.0
 
-    def choose(self) -> int:
-        acceptance, best, best_gain, tokens = self._right / self._tried, 0, _LEAST_GAIN, 1.0
-        for depth in range(1, self._most + 1):
-            tokens += acceptance**depth
-            if (gain := tokens / (1 + depth * self._cost)) > best_gain:
-                best, best_gain = depth, gain
-        return best or (_PROBE_DEPTH if self._steps_without >= _PROBE_INTERVAL else 0)
-
-    def verified(self, drafted: int, accepted: int) -> None:
-        self._right = _MEMORY * self._right + accepted
-        self._tried = _MEMORY * self._tried + min(accepted + 1, drafted)
+    def choose(self, costs: tuple[float, ...]) -> int:
+        """`costs` are those of a step that verifies 0, 1, 2... drafts, up to the most that are allowed."""
+        probe = min(_PROBE_DEPTH, len(costs) - 1) if self._steps_without >= _PROBE_INTERVAL else 0
+        return self.acceptance.best_depth(costs, self._cost) or probe
 
     def step_planned(self, work: list[Work], now: float, passes: int) -> None:
         """Time the step before. If that was a draft step, it made `passes` passes."""
         seconds, draft_seconds, self._draft_seconds = now - self._last_at, self._draft_seconds, 0.0
-        if self._last and self._last[0].guess:
+        last, costs = self._last, self._step_costs
+        if last and last[0].guess:
             self._draft_seconds, self._steps_without = seconds / max(1, passes), 0
-        elif draft_seconds and seconds and all(each.count == 1 for each in self._last):
-            self._cost += (1 - _MEMORY) * (min(1, draft_seconds / seconds) - self._cost)
+        elif draft_seconds and seconds and last and all(each.count == 1 for each in last):
+            rows = sum(1 + len(each.drafts) for each in last)
+            seconds *= costs[: len(last)][-1] / costs[:rows][-1]  # as if it had verified nothing
+            self._cost += (1 - MEMORY) * (min(1, draft_seconds / seconds) - self._cost)
         self._last, self._last_at = work, now
         self._steps_without += 1
 
@@ -55,31 +49,36 @@ class Speculation:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.drafting: set[Sequence] = set()  # they have drafts, or wait for some
         self._limits = limits
-        self._depth = DraftDepth(limits.speculate) if limits.self_drafts else None
+        self._depth = DraftDepth(limits.step_costs) if limits.self_drafts else None
         self._wanted: dict[Sequence, int] = {}  # from the 4-bit copy
         self._self_drafted: dict[Sequence, int] = {}  # the counts from the last draft step
 
-    def propose(self, sequence: Sequence, work: Work, accepted: int, open_sequences: int) -> None:
-        """Learn from an answered Work, and look up the sequence's next drafts or note that it wants some.
+    def propose(self, sequence: Sequence, accepted: int, open_sequences: int) -> None:
+        """Learn from an answered step, and look up the sequence's next drafts or note that it wants some.
 
         If a token is still in flight, the drafts only hold the next step back, and are then proposed anew.
         """
-        limits, left = self._limits, sequence.max_new_tokens - sequence.generated
-        most = min(limits.speculate, limits.draft_rows // open_sequences - 1, left - 1)
-        most = limits.rotary.most_drafts(len(sequence.tokens), most) if sequence.blocks else 0
-        proposer = sequence.proposer = sequence.proposer or NgramProposer()
         if self._depth and (drafted := self._self_drafted.pop(sequence, 0)):
-            self._depth.verified(drafted, accepted)  # those that a grammar has dropped count as wrong
-        elif work.drafts:
-            proposer.learn(accepted)
-        sequence.drafts = proposer.propose(sequence.tokens, most) if most > 0 else []
-        self._wanted.pop(sequence, None)
-        if self._depth and len(sequence.drafts) < min(most, _GOOD_LOOKUP) and (depth := self._depth.choose()):
-            self._wanted[sequence] = min(most, depth)
+            self._depth.acceptance.record(drafted, accepted)  # those that a grammar dropped count as wrong
+        self.forget([sequence])
+        sequence.drafts = []
+        if len(costs := self._costs(sequence, open_sequences)) < 2:
+            return
+        proposer, most = sequence.proposer or NgramProposer(), len(costs) - 1
+        sequence.proposer, found = proposer, proposer.propose(sequence.tokens, most)
+        sequence.drafts = found[: proposer.acceptance.best_depth(costs[: 1 + len(found)])]
+        is_good = sequence.drafts and len(found) >= min(most, _GOOD_LOOKUP)
+        if self._depth and not is_good and (depth := self._depth.choose(costs)):
+            self._wanted[sequence] = depth
         if sequence.drafts or sequence in self._wanted:
             self.drafting.add(sequence)
-        else:
-            self.drafting.discard(sequence)
+
+    def _costs(self, sequence: Sequence, open_sequences: int) -> tuple[float, ...]:
+        """What a step costs if every sequence has 0, 1, 2... drafts, up to this one's limit."""
+        limits, left = self._limits, sequence.max_new_tokens - sequence.generated
+        most = limits.rotary.most_drafts(len(sequence.tokens), min(limits.speculate, left - 1))
+        costs = limits.step_costs[open_sequences - 1 :: open_sequences]
+        return costs[: 1 + max(0, most)] if sequence.blocks else ()
 
     def take_wanted(self, running: int) -> dict[Sequence, int]:
         """How many tokens a draft step should guess for which sequences. Most must gain, since all wait."""

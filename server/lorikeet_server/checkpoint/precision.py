@@ -1,5 +1,6 @@
 """Chooses the precision of each of a model's weights, from its checkpoint and `--quantize`."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -29,7 +30,6 @@ class Precision:
     source: str  # the checkpoint's quantisation method, if it has one
     # The projections that keep the checkpoint's 4-bit codes.
     kept: Mapping[ProjectionSpec, RepackPlan | Mxfp4Plan] = field(default_factory=dict)
-    kept_bytes: float = 0  # on this rank
     dtype: torch.dtype | None = None  # of floats; if None, the back end converts them as it packs
     importance: Mapping[int, Tensor] = field(default_factory=dict)  # of each input, by site
 
@@ -73,17 +73,32 @@ class Precision:
     def weight_bytes(self, float_bytes: int) -> int:
         """An estimate of the memory that one rank's weights take. Per-layer inputs stay on disk."""
         partition, spec = self.partition, self.partition.spec
-
-        def size(parts: ProjectionSpec) -> float:
-            bits = self.bits_of(parts)
-            return sum(map(partition.size, parts)) * (bytes_per_weight(bits) if bits else float_bytes)
-
-        layers = sum(size(parts) for parts in spec.projections.values() if parts not in self.kept)
+        layers = sum(self._bytes_of(parts, float_bytes) for parts in spec.projections.values())
         table = spec.vocab_size * spec.input_table_width
         others = float(spec.parameters - spec.layer_parameters - table) * float_bytes
         if self.bits:
             others = spec.head.size * (float_bytes + bytes_per_weight(_HEAD_BITS))
-        return int(layers + self.kept_bytes + others / partition.world_size)
+        return int(layers + others / partition.world_size)
+
+    def bytes_read(self, most_rows: int, float_bytes: int) -> list[float]:
+        """The bytes of weights that a step of 1, 2, 3... rows reads, if experts are chosen at random."""
+        spec, head_bytes = self.partition.spec, bytes_per_weight(_HEAD_BITS) if self.bits else float_bytes
+        by_chance = defaultdict[float, float](float)  # that one row needs them
+        by_chance[1] = self.partition.size(spec.head) * head_bytes
+        for (layer, _), parts in spec.projections.items():
+            experts = spec.layers[layer].experts if parts[0].experts else None
+            chance = experts.routing.top_k / experts.count if experts else 1
+            by_chance[chance] += self._bytes_of(parts, float_bytes)
+        return [
+            sum(size * (1 - (1 - chance) ** rows) for chance, size in by_chance.items())
+            for rows in range(1, most_rows + 1)
+        ]
+
+    def _bytes_of(self, parts: ProjectionSpec, float_bytes: int) -> float:
+        weights, bits = sum(map(self.partition.size, parts)), self.bits_of(parts)
+        if plan := self.kept.get(parts):
+            return weights // plan.in_features * plan.bytes_per_output
+        return weights * (bytes_per_weight(bits) if bits else float_bytes)
 
 
 def choose_precision(partition: Partition, quantize: str, checkpoint: Checkpoint | None) -> Precision:
@@ -98,15 +113,14 @@ def choose_precision(partition: Partition, quantize: str, checkpoint: Checkpoint
         )
     if stored is None or (bits == 8 and source != "mxfp4"):
         return Precision(partition, bits, source)
-    kept, size = {}, 0.0
+    kept = {}
     for parts in (parts for parts in spec.projections.values() if parts[0].quantizable):
         plan = (
             checkpoint.repack_plan(parts, partition) if checkpoint else _likely_plan(parts, partition, stored)
         )
         if plan:
             kept[parts] = plan
-            size += sum(map(partition.size, parts)) // plan.in_features * plan.bytes_per_output
-    return Precision(partition, bits, source, kept, size)
+    return Precision(partition, bits, source, kept)
 
 
 def _likely_plan(

@@ -146,7 +146,7 @@ def model_info(
         self_drafts=settings.self_drafts,
         adapter_memory=plan.adapter_memory,
         step_tokens=_step_tokens(settings, hardware, partition),
-        draft_rows=hardware.draft_rows,
+        step_costs=precision.bytes_read(hardware.draft_rows, hardware.dtype.itemsize),
         keys_per_token=_keys_per_token(hardware, partition),
         attention_span=min(widest_window, spec.context_length),
         rotary_switch=max((each.switch for each in spec.rotaries), default=0),

@@ -80,7 +80,7 @@ def simulate(seed, jobs=80, more_groups=False):
         head_cost=rng.choice([0, 0.4, 9]),
         attention_span=rng.choice([10**6, 10**6, 5, 20]),
         speculate=rng.choice([0, 1, 5]),
-        draft_rows=rng.choice([16, 1000]),
+        step_costs=rng.choice([(1,) * 16, tuple(range(100, 1100))]),
     )
     sizes = with_more_groups(sizes, rng) if more_groups else sizes
     sizes = replace(sizes, self_drafts=seed % 2 == 1)

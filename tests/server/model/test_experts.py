@@ -272,6 +272,11 @@ def test_the_size_and_the_cost_of_gpt_oss_20b(tmp_path):
         json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}})
     )
     spec = read_spec(tmp_path)
-    size = choose_precision(Partition(spec), "", None).weight_bytes(2)
+    precision = choose_precision(Partition(spec), "", None)
+    size, read = precision.weight_bytes(2), precision.bytes_read(64, 2)
     figures = spec.parameters / 1e9, (spec.active_parameters + spec.head.size) / 1e9, size / 2**30
     assert [round(each, 1) for each in figures] == [20.9, 3.6, 12.8]
+    # A row reads 4 of the 32 experts, which are in 4.25 bits. A second row shares an eighth of those.
+    experts = 24 * 4 * 3 * 2880**2 * 4.25 / 8
+    assert read[1] - read[0] == pytest.approx(7 / 8 * experts, rel=0.01)
+    assert read[-1] == pytest.approx(size - 2 * spec.embedding.size, rel=0.01)

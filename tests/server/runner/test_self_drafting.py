@@ -7,15 +7,16 @@ from lorikeet_router.scheduling.speculation import DraftDepth
 from lorikeet_server.errors import RefusalError
 from tests.server.runner.test_drafts import SAMPLINGS
 from tests.support.local_engine import Cycle, ref, together
+from tests.support.newer_models import write_full_adapter
 from tests.support.shard_rig import FLOAT32_TOLERANCE, KERNELS, Shard
 from tests.support.threaded_shards import Exchange
-from tests.support.tiny_models import Judge, prompt, write_adapter
+from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
 
 
 @pytest.fixture(autouse=True)
 def always_draft(monkeypatch):
     """The depth follows from timings, and a tiny model's drafts cost as much as its steps."""
-    monkeypatch.setattr(DraftDepth, "choose", lambda _: 3)
+    monkeypatch.setattr(DraftDepth, "choose", lambda _, costs: min(3, len(costs) - 1))
 
 
 def work_in(steps):
@@ -38,6 +39,16 @@ def test_answers_have_the_same_bits(phi3, tmp_path, options):
     for number in (0, 1, 4):
         work = [each for each in work_in(steps) if each.sequence == number]
         assert any(each.guess for each in work) and sum(each.sample for each in work) < 35
+
+
+def test_a_mixture_of_experts_reports_what_rows_cost_and_keeps_its_bits(phi3, tmp_path):
+    base = write_model(tmp_path / "base", "qwen3_moe")
+    shard, adapter = Shard(base, self_drafts=True), write_full_adapter(tmp_path / "adapter", base)
+    job = Job(tuple(prompt(9)), 20, sampling=SamplingParams(top_n=2), adapter=ref(shard, adapter))
+    drafted, steps = together(shard, job, speculate=4)
+    assert drafted == together(shard, job)[0] and any(work.guess for work in work_in(steps))
+    costs = shard.model.info.step_costs
+    assert costs[0] < costs[1] < costs[2] and len(set(Shard(phi3).model.info.step_costs)) == 1
 
 
 def test_the_copy_drafts_under_the_request_s_adapter(phi3, tmp_path):
