@@ -74,7 +74,9 @@ def lora_targets(spec: ModelSpec) -> dict[str, Module]:
     }
 
 
-def write_random_adapter(config: Config, seed: int, folder: Path, rank: int = LORA_RANK) -> None:
+def write_random_adapter(
+    config: Config, seed: int, folder: Path, rank: int = LORA_RANK, scale: int = 1
+) -> None:
     """PEFT's format. B is random too, where PEFT would start it at zero, so no work can be skipped."""
     generator, tensors, modules, parameters = torch.Generator().manual_seed(seed), {}, set(), set()
     for path, module in lora_targets(spec_of(config)).items():
@@ -91,7 +93,7 @@ def write_random_adapter(config: Config, seed: int, folder: Path, rank: int = LO
             tensors[f"base_model.model.{name}.lora_A.weight"] = _random_weights((ranks, inputs), generator)
             tensors[f"base_model.model.{name}.lora_B.weight"] = _random_weights((outputs, ranks), generator)
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    adapter_config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank}
+    adapter_config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": scale * rank}
     adapter_config["target_modules"] = sorted(modules)
     if parameters:
         adapter_config |= {"target_parameters": sorted(parameters), "peft_version": "0.22.0"}

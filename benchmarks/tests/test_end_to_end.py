@@ -58,6 +58,13 @@ def test_a_mixture_of_experts_is_compared_with_peft(measure):
     assert re.search(rf"transformers with PEFT .*\| {ratio:.3f} ", printed)
 
 
+def test_self_drafting_keeps_its_texts(measure, tmp_path):
+    printed, _ = measure("self-drafting", "--only", "draft-self", "--points", "prose")
+    assert "from drafts, share" in printed and "draft-self to lookup on prose" in printed
+    (texts,) = tmp_path.glob("results/*/*.txt")
+    assert texts.read_text().count("Why is the sky blue?") == 2  # with the base model's
+
+
 def test_each_sampling_parameter_is_compared_with_greedy(measure):
     printed, _ = measure("sampling")
     assert "watermark to greedy" in printed and "not measured" not in printed
