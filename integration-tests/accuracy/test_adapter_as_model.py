@@ -70,6 +70,14 @@ def test_inspect_describes_and_verifies_it(root):
         "--adapter",
         root / "grown",
         "--verify",
+        *(
+            "--quantize",
+            "int8",
+            "--adapter-dtype",
+            "int8",
+            "--kv-cache-dtype",
+            "int8",
+        ),  # which must not count
     ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -88,10 +88,12 @@ def _describe_model(config: RuntimeConfig, found: Inspection) -> str:
     cache = tokens * memory.token_bytes - (tokens - windowed) * memory.window_token_bytes
     state, per_token = memory.slot_count * memory.slot_bytes, format_size(memory.token_bytes)
     each = f" on each of {config.hardware.num_shard} shards" if config.hardware.num_shard > 1 else ""
+    weights = (model.quantize or model.dtype) + " with a 4-bit copy for drafts" * model.self_drafts
+    in_int8 = " in int8" * (model.kv_cache_dtype == "int8")
     rows = {
         "Model": f"{model.model_type}, {found.parameters:,} parameters, up to {model.context_length} tokens",
-        "Weights": f"{format_size(memory.weight_bytes)} in {model.quantize or model.dtype}{each}",
-        "KV cache": f"{format_size(cache)} for {tokens} tokens{each} ({per_token} a token)",
+        "Weights": f"{format_size(memory.weight_bytes)} in {weights}{each}",
+        "KV cache": f"{format_size(cache)}{in_int8} for {tokens} tokens{each} ({per_token} a token)",
     }
     if 0 < windowed < tokens:
         rows["Windows"] = (
@@ -117,11 +119,12 @@ def _describe_adapter(config: RuntimeConfig, model: Inspection, adapter: Inspect
             f"{format_size(pool)}; give a larger --adapter-memory"
         )
     each = " on each shard" if config.hardware.num_shard > 1 else ""
+    in_int8 = " in int8" * (model.model.adapter_dtype == "int8")
     rows = {
         "Adapter": f"{adapter.id}, rank {traits.rank}",
         "Changes": "; ".join(traits.changes),
         "Text": _text_changes(adapter.tokenizer),
-        "Cost": f"{format_size(traits.size_bytes)}{each}; "
+        "Cost": f"{format_size(traits.size_bytes)}{in_int8}{each}; "
         f"the pool of {format_size(pool)} holds {pool // max(1, traits.size_bytes)} of this size",
     }
     if base := named_base(adapter.folder)[0]:

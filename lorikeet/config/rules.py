@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lorikeet.config.environment import count_gpus, listed_gpus
 from lorikeet.config.settings import Settings
@@ -23,6 +24,7 @@ _ORDERED_LIMITS = (
     ("max_total_tokens", "at most", "max_batch_total_tokens"),
     ("max_batch_prefill_tokens", "at most", "max_batch_total_tokens"),
 )
+_POOL_TYPES = ("kv_cache_dtype", "adapter_dtype")
 # The fields that only Lorikeet's own model code honours, with the values that ask nothing of it.
 _NATIVE_ONLY: dict[str, tuple[object, ...]] = {
     "quantize": (None,),
@@ -46,6 +48,8 @@ def reconcile(
     given: Settings, origins: Origins, environment: Mapping[str, str]
 ) -> tuple[Settings, list[Notice]]:
     """Apply what flags imply for each other, refuse contradictions, and return the lines to log."""
+    autos: dict[str, Any] = {field: "auto" for field in _POOL_TYPES if getattr(given, field) == given.dtype}
+    given = replace(given, **autos)
     if given.uses_transformers:
         _refuse_native_flags(given, origins)
     _refuse_contradictions(given, origins)
@@ -78,7 +82,7 @@ def reconcile(
         for field in fields.split()
         if is_idle and field in origins
     ]
-    for field in ("quantize", "kv_cache_dtype", "adapter_dtype"):
+    for field in ("quantize", *_POOL_TYPES):
         if (ours := getattr(settings, field)) != (theirs := getattr(given, field)):
             instead = f"{ours} is used instead, which has as many bits and rounds in its own way"
             notices.append((logging.WARNING, f"{origins[field]} {theirs}: {instead}"))
@@ -107,6 +111,18 @@ def _refuse_contradictions(settings: Settings, origins: Origins) -> None:
         )
     if settings.draft == "self" and not settings.speculate:
         raise LaunchError(f"{said('draft')} needs the number of tokens to draft; add --speculate 8")
+    if (
+        settings.draft == "self"
+        and QUANTIZE_SUBSTITUTES.get(settings.quantize or "", settings.quantize) == "int4"
+    ):
+        raise LaunchError(
+            f"{said('draft')} drafts in 4 bits, which {said('quantize')} has already; leave one out"
+        )
+    for field in _POOL_TYPES:
+        if getattr(settings, field) not in ("auto", "int8", *FP8_SUBSTITUTES):
+            raise LaunchError(
+                f"{said(field)} must be int8 or the model's --dtype ({settings.dtype}); change one"
+            )
     if settings.ssl_keyfile and not settings.ssl_certfile:
         raise LaunchError(f"{origins['ssl_keyfile']} needs its certificate; add --ssl-certfile")
     if settings.cors_allow_credentials and "*" in settings.cors_allow_origin:

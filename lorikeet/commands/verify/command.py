@@ -7,6 +7,7 @@ import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lorikeet.commands.inspect import InspectedAdapter, inspected
 from lorikeet_router.config import LimitsConfig, RuntimeConfig
@@ -24,6 +25,13 @@ _PROMPTS = (
     "Question: How many customers ordered twice in 2021?\nAnswer:",
     "def mean(values):\n    return",
 )
+# Rounding alone would exceed the tolerance, and the adapter would get the blame.
+_UNROUNDED: dict[str, Any] = {
+    "dtype": "float32",
+    "quantize": None,
+    "kv_cache_dtype": "auto",
+    "adapter_dtype": "auto",
+}
 _NEW_TOKENS, _TOP_TOKENS, _OWN_TOKENS = 12, 5, 8
 
 
@@ -75,7 +83,7 @@ async def _generate(
     config, length = model.config, max(map(len, prompts)) + _NEW_TOKENS
     config = replace(
         config,
-        model=replace(config.model, model_id=str(model.folder), revision=None, dtype="float32"),
+        model=replace(config.model, model_id=str(model.folder), revision=None, **_UNROUNDED),
         hardware=replace(config.hardware, cuda_graphs=(), speculate=0),
         # Nothing is preloaded: the jobs name the very files that PEFT reads.
         adapters=replace(

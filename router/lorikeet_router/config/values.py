@@ -35,6 +35,7 @@ QUANTIZE_SUBSTITUTES = {
     **dict.fromkeys(("bitsandbytes", "eetq", "fp8"), "int8"),
     **dict.fromkeys(("bitsandbytes-nf4", "bitsandbytes-fp4", "hqq-4bit"), "int4"),
 }
+_FLOAT_TYPES = ("float32", "bfloat16", "float16")
 FP8_SUBSTITUTES = dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2", "fp8_inc"), "int8")
 # The shard checks that the checkpoint has the format.
 _QUANTIZED_FORMATS = ("gptq", "awq", "compressed-tensors", "mxfp4")
@@ -77,7 +78,7 @@ def _quantize(text: str) -> str | None:
 
 
 def _pool_dtype(text: str) -> str:
-    if text not in ("auto", "int8", *FP8_SUBSTITUTES):
+    if text not in ("auto", "int8", *FP8_SUBSTITUTES, *_FLOAT_TYPES):  # the model's own type means auto
         raise ValueError(f"{text!r} is not one of auto, int8; auto means the model's --dtype")
     return text
 
@@ -184,7 +185,7 @@ WORDS = Kind("A,B,...", _words, repeats=True)
 NAMES = Kind("NAME", lambda text: (text,) if text else (), repeats=True, nargs="+")
 SWITCH = _typed("", bool, "neither true nor false")
 BOOL = Kind("true|false", SWITCH.parse, nargs="?")
-DTYPE = one_of("float32", "bfloat16", "float16")
+DTYPE = one_of(*_FLOAT_TYPES)
 QUANTIZE = Kind("int8|int4", _quantize)
 POOL_DTYPE = Kind("auto|int8", _pool_dtype)  # of the KV cache or of adapters
 DEVICE = one_of("auto", "cpu", "cuda")

@@ -39,9 +39,10 @@ def plan_memory(
     _, plan.window_block_count, plan.slot_count = costs.least(-(-longest // size))
     plan.least_slot_count = plan.slot_count
     if weights > free:
+        remedy = "leave out --draft self" if settings.self_drafts else _smaller_weights(hardware, precision)
         plan.shortfall = (
             f"the model's weights need {_size(weights)}, and {_size(free)} are free; "
-            f"free some memory or {_smaller_weights(hardware, precision)}"
+            f"free some memory or {remedy}"
         )
         return plan
 

@@ -98,6 +98,15 @@ def test_a_restart_gets_the_same_pools_from_other_memory(inspected, config):
     assert inspected(config, free=30 * GIB, cache_tokens=16 * first.block_count, **kept).model == first
 
 
+def test_the_report_says_what_is_rounded_and_counts_the_copy_for_drafts(inspected):
+    plain, found = inspected(LFM2), inspected(LFM2, int8_cache=True, self_drafts=True)
+    assert found.memory.weight_bytes > 1.2 * plain.memory.weight_bytes
+    assert found.memory.block_count > 1.9 * plain.memory.block_count
+    for words in ("in bfloat16 with a 4-bit copy", "in int8 for"):
+        assert words in _describe_model(RuntimeConfig(), found)
+        assert words not in _describe_model(RuntimeConfig(), plain)
+
+
 def test_one_of_several_models_keeps_its_state_within_its_part(inspected, tmp_path):
     pair = LocalModel(RuntimeConfig(), tmp_path, ""), inspected(QWEN | {"max_position_embeddings": 4096})
     first, _ = share_memory([pair, pair], {}, more_may_come=False)

@@ -95,6 +95,13 @@ def test_adapters_in_fp8_become_int8_with_a_warning(read, flag):
         read(flag, "int4")
 
 
+@pytest.mark.parametrize("flag", ["--lora-dtype", "--kv-cache-dtype"])
+@pytest.mark.parametrize("others", ["", "--model-impl transformers"])
+def test_the_model_s_own_type_means_auto(parse, flag, others):
+    assert parse(flag, "bfloat16", *others.split()) == parse(*others.split())
+    assert parse(flag, "float16", "--dtype", "half") == parse("--dtype", "float16")
+
+
 @pytest.mark.parametrize("name", ["fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2"])
 def test_a_kv_cache_in_fp8_becomes_int8_with_a_warning(read, name):
     settings, (line,) = read("--kv-cache-dtype", name)
@@ -152,6 +159,10 @@ def test_the_addresses_that_kubernetes_injects_are_not_ports(read):
         ("--sharded true --num-shard 1", r"--sharded true contradicts --num-shard \(1\)"),
         ("--eager --cuda-graphs 8", "--eager turns off what --cuda-graphs asks for"),
         ("--adapter-memory 5 --adapter-memory-fraction 0.5", r"\(5\) contradicts .*\(0.5\)"),
+        ("--draft self", "add --speculate"),
+        ("--draft self --speculate 4 --quantize hqq-4bit", r"4 bits, which --quantize \(hqq-4bit\) has"),
+        ("--lora-dtype float16", r"--lora-dtype \(float16\) must be int8 or .*\(bfloat16\)"),
+        ("--kv-cache-dtype bfloat16 --dtype float32", r"\(bfloat16\) must be int8 or .*\(float32\)"),
         ("--cors-allow-origin * --cors-allow-credentials true", "any site could call"),
     ],
 )

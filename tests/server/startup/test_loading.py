@@ -121,6 +121,7 @@ def test_an_inspection_plans_what_a_start_then_allocates(phi3, monkeypatch):
     [
         (0, {"dtype": "bfloat16"}, "0.0 MiB are free.*a smaller model, or fewer bits"),
         (0, {"quantize": "int4"}, "a smaller model$"),
+        (0, {"self_drafts": True}, "leave out --draft self$"),
         (
             MIB,
             {"total_tokens": 4096},
