@@ -54,8 +54,9 @@ struct Steps {
 
 // kHalves tiles of rows, from `row` on, times kStrips strips.
 //
-// Tile registers aren't renamed, so a load must not wait for the second cache: each is followed by the
-// prefetches for the next. Spreading them so matters most if the core's other thread is busy.
+// Tile registers aren't renamed, so a load must not wait for the second cache, and the next step's tiles are
+// prefetched. If the core's other thread is busy, AMX is also a third faster with such gaps between all its
+// instructions.
 template <class Weight, int kHalves, int kStrips, bool kStreamed>
 LORIKEET_INLINE void multiply_block(const Steps& steps, int row, const char* const* strips,
                                     size_t strip_bytes, Sums out, Prefetcher& prefetcher) {
@@ -73,28 +74,30 @@ LORIKEET_INLINE void multiply_block(const Steps& steps, int row, const char* con
   const char* inputs = steps.inputs + row * steps.row_stride;
   size_t offset = steps.first_offset, step_bytes = steps.depth * kStrip;
   for (int left = steps.count - 1; left >= 0; left--, inputs += steps.input_step, offset += step_bytes) {
-    auto load_inputs = [&](auto half) LORIKEET_LAMBDA {
-      const char* rows = inputs + half.number * kAmxRows * steps.row_stride;
-      tile_load<4 + half.number>(rows, steps.row_stride);
-      if (kHalves == 2 && !kStreamed && left)
-        prefetch_lines<kAmxRows, Cache::first>(rows + steps.input_step, steps.row_stride);
-    };
     // After a strip's end comes the strip that takes its place in the next block.
     size_t far = offset + (strip_bytes < kFarLead ? strip_bytes : kFarLead);
     if (far >= strip_bytes) far += (kStrips - 1) * strip_bytes;
-    load_inputs(Register<0>{});
+    tile_load<4>(inputs, steps.row_stride);
     for_each_register<kStrips>([&](auto s) LORIKEET_LAMBDA {
-      constexpr int kWeights = 6 + s.number % 2;
+      constexpr int kWeights = 6 + s.number % 2, kLines = kAmxRows / 2;
       const char* strip = strips[s.number];
-      if (kStreamed) prefetch_lines<kAmxRows / 2>(strip + far);
+      auto prefetch_next_weights = [&](int line) LORIKEET_LAMBDA {
+        if (left) prefetch_lines<kLines, Cache::first>(strip + offset + step_bytes + line * kLine);
+      };
+      // Few rows stay in the first cache, and need the weights from memory instead.
+      auto prefetch_other = [&](int line) LORIKEET_LAMBDA {
+        if (kStreamed) return prefetch_lines<kLines>(strip + far + line * kLine);
+        const char* rows = inputs + steps.input_step + (s.number * kAmxRows + line) * steps.row_stride;
+        if (kHalves == 2 && left) prefetch_lines<kLines, Cache::first>(rows, steps.row_stride);
+      };
+      prefetch_other(0);
       tile_load<kWeights>(strip + offset, kLine);
-      if (kStreamed) prefetch_lines<kAmxRows / 2>(strip + far + kAmxRows / 2 * kLine);
-      if (left) prefetch_lines<kAmxRows, Cache::first>(strip + offset + step_bytes);
+      prefetch_next_weights(0);
       tile_multiply<Weight, s.number, 4, kWeights>();
-      if constexpr (kHalves == 2) {
-        if (s.number == 0) load_inputs(Register<1>{});
-        tile_multiply<Weight, 2 + s.number, 5, kWeights>();
-      }
+      prefetch_next_weights(kLines);
+      if (kHalves == 2 && s.number == 0) tile_load<5>(inputs + kAmxRows * steps.row_stride, steps.row_stride);
+      prefetch_other(kLines);
+      if constexpr (kHalves == 2) tile_multiply<Weight, 2 + s.number, 5, kWeights>();
     });
     prefetcher.advance(kStrips * step_bytes);
   }

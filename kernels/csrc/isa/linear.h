@@ -59,7 +59,7 @@ class Linear {
   static constexpr int kBlockRows = kOnAmx<Weight> ? 32 : kTileRows;  // share one reading of the weights
   // A band of staged rows stays in the L2 cache while the weights stream past it.
   static constexpr int kBandBytes = (kHasAmx ? 1024 : 512) << 10, kMinBandRows = 48,
-                       kMaxBandRows = kHasAmx ? 256 : 192;
+                       kMaxBandRows = kHasAmx ? 320 : 192;  // 512 prompt tokens and some decodes make two
 
   // Up to kStreamedRows rows are memory-bound. Vector tiles read strip after strip, and prefetch kLead bytes
   // ahead instead of a panel. That gains up to 8% on x86-64, and is unmeasured elsewhere.
