@@ -7,10 +7,14 @@ ROOT = Path(__file__).parents[1]
 MAKEFILE = (ROOT / "Makefile").read_text()
 
 
-def test_no_test_imports_the_benchmarks():
-    files = [ROOT / "conftest.py", *ROOT.glob("tests/**/*.py"), *ROOT.glob("integration-tests/**/*.py")]
-    statement = re.compile(r"^ *(from|import) benchmarks\b", re.MULTILINE)
-    assert [file for file in files if statement.search(file.read_text())] == []
+def importers(package, *patterns):
+    statement = re.compile(rf"^ *(from|import) {package}\b", re.MULTILINE)
+    return [file for each in patterns for file in ROOT.glob(each) if statement.search(file.read_text())]
+
+
+def test_the_tests_and_the_benchmarks_never_import_each_other():
+    assert importers("benchmarks", "conftest.py", "tests/**/*.py", "integration-tests/**/*.py") == []
+    assert importers("tests", "benchmarks/**/*.py") == []
 
 
 def test_every_integration_test_is_in_a_folder_that_a_target_runs():

@@ -4,10 +4,10 @@ import torch
 
 from benchmarks.gpu.sizes import projections
 from benchmarks.models import PHI_3_MINI
+from lorikeet_kernels.gpu.cross_compile import launches_recorded, resident
 from lorikeet_kernels.gpu.kernels.lora import LoraKernels
 from lorikeet_kernels.gpu.kernels.tiles import DEFAULT_TILES
 from lorikeet_kernels.gpu.segments import Capacity, SegmentBuilder
-from tests.support.gpu_compiler import launches_recorded, resident
 
 
 def resident_programs() -> dict[str, int]:

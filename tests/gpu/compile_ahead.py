@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 
 from lorikeet_kernels.gpu.backend import GpuBackend
+from lorikeet_kernels.gpu.cross_compile import launches_recorded, resident
 from lorikeet_kernels.gpu.device import Interpreter
 from lorikeet_kernels.gpu.kernels.quantized import PackedCodes, product
 from lorikeet_kernels.interface import Chunk, LowRank, SamplingMetadata, Update
@@ -28,7 +29,6 @@ from lorikeet_server.model.modules import checkpoint_shapes
 from lorikeet_server.model.weights import load_weights
 from lorikeet_server.runner import warm_up as warming
 from lorikeet_server.runner.compiled_model import CompiledModel
-from tests.support.gpu_compiler import launches_recorded, resident
 
 
 class Meta(Interpreter):
