@@ -1,30 +1,23 @@
+import gc
 import os
 import signal
-from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
+
+# The tests' products are small and their processes many, so torch's and numpy's threads would only spin while
+# they wait for each other. Both read this on import, here and in each process that a test starts.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(10_000)  # at the default of 700, collecting takes a tenth of the time
+
+import torch  # noqa: E402
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
     if find_spec("triton"):
-        from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
-
-        # A third of the interpreter's time goes to checks whose result it ignores outside its debug mode.
-        interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
-        # Each call of a helper patches Triton's language again, which is needed only once for each module.
-        patching_call, patched = InterpretedFunction.__call__, set()
-
-        def call_helper(helper, *args, **kwargs):
-            call = helper.rewrite() if helper.fn.__module__ in patched else partial(patching_call, helper)
-            patched.add(helper.fn.__module__)
-            return call(*args, **kwargs)
-
-        InterpretedFunction.__call__ = call_helper
+        import tests.support.fast_interpreter  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -41,6 +34,10 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if item.nodeid.startswith("tests/gpu/") or parameters.get("kernels") == "gpu":
             item.add_marker("triton")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 @pytest.fixture(scope="session")

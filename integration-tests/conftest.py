@@ -1,21 +1,11 @@
 from pathlib import Path
 
 import pytest
-import torch
 from huggingface_hub import hf_hub_download, model_info
 
 from .support.models import SMOLLM2, write_toy, write_toy_adapter
 
 pytest.register_assert_rewrite(f"{__package__}.support.server")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_torch_thread():
-    """On a busy machine torch's threads spin while they wait for each other, and PEFT gets far slower."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """--num-shard on the CPU, and the gpu kernels under Triton's interpreter, through HTTP."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,9 +95,9 @@ def test_a_count_that_does_not_divide_the_heads(files):
 def test_the_gpu_kernels_match_peft_while_adapters_move_between_the_tiers(files):
     pytest.importorskip("triton")
     limits = "--max-batch-size=2", "--cuda-graphs=1", "--adapter-memory=180KiB"
-    with serve(
-        *flags(files, "--kernels=gpu", "--dtype=float32", *limits), env={"TRITON_INTERPRET": 1}
-    ) as server:
+    root = Path(__file__).parents[2]
+    env = {"TRITON_INTERPRET": 1, "PYTHONPATH": f"{root}/tests/support/site:{root}"}
+    with serve(*flags(files, "--kernels=gpu", "--dtype=float32", *limits), env=env) as server:
         assert server.get("/info").json()["kernels"].startswith("gpu (")
         for body in BODIES[1:]:  # the pool holds either adapter, but not both
             body = body | {"max_tokens": 2}

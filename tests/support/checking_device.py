@@ -186,20 +186,17 @@ class CheckingDevice(Interpreter):
             _base(each): _base(each) + each.untyped_storage().nbytes() for each in _tensors((args, options))
         }
         starts, ends = np.array(sorted(ends.items()), np.uint64).T
+        ends_before = np.append(np.uint64(0), ends)  # of the last allocation that starts before an address
         touched = {False: [], True: []}  # addresses and programs, of loads and of stores
 
         def watched(name, writes):
             real = getattr(interpreter_builder, name)
 
             def access(pointers, *rest):
-                addresses = pointers.data[
-                    np.broadcast_to(rest[writes].data, pointers.data.shape).astype(bool)
-                ]
-                at = np.searchsorted(starts, addresses, "right") - 1
-                if ((at < 0) | (addresses >= ends[at])).any():
+                addresses = pointers.data[rest[writes].data.astype(bool, copy=False)]
+                if (addresses >= ends_before[starts.searchsorted(addresses, "right")]).any():
                     raise DeviceFault(f"{kernel.fn.__name__} touches memory that is freed or out of bounds")
-                program = np.ravel_multi_index(interpreter_builder.grid_idx, interpreter_builder.grid_dim)
-                touched[writes].append(np.stack([addresses, np.full_like(addresses, program)]))
+                touched[writes].append((addresses, hash(interpreter_builder.grid_idx)))
                 return real(pointers, *rest)
 
             return mock.patch.object(interpreter_builder, name, access)
@@ -207,7 +204,7 @@ class CheckingDevice(Interpreter):
         with self._with(_unchecked=True), watched("create_masked_load", False):  # noqa: SIM117
             with watched("create_masked_store", True):
                 _launch(kernel, *args, **options)
-        loads, stores = (np.hstack([np.empty((2, 0), np.uint64), *each]) for each in touched.values())
+        loads, stores = map(_joined, touched.values())
         if _race(loads, stores):
             raise DeviceFault(f"programs of {kernel.fn.__name__} race")
         for writes, (addresses, _) in enumerate((loads, stores)):
@@ -271,6 +268,13 @@ class _HostReads(TorchFunctionMode):
         if not device._unchecked and function.__name__ in _READ_ON_HOST and device._on_device(args[0]):
             device.wait()
         return function(*args, **kwargs or {})
+
+
+def _joined(accesses):
+    """From pairs of addresses and a program to [addresses, programs]."""
+    addresses, programs = zip((np.empty(0, np.uint64), 0), *accesses, strict=True)
+    programs = np.repeat(np.array(programs).view(np.uint64), list(map(len, addresses)))
+    return np.stack([np.concatenate(addresses), programs])
 
 
 def _race(loads, stores):

@@ -163,8 +163,9 @@ def test_extreme_biases_and_watermarks_still_yield_a_token(phi3, kernels):
 def test_frequency_and_presence_follow_each_dialect(phi3, kernels):
     cases = [(*pair, prompt_too) for pair in [(2, 0), (0, 1), (-1.5, 2)] for prompt_too in (False, True)]
     names = "frequency_penalty", "presence_penalty", "penalize_prompt"
-    requests = [Request(PROMPT, None, dict(zip(names, case, strict=True))) for case in cases]
-    *answers, plain = Shard(phi3, kernels).generate([*requests, Request(PROMPT)], 40)
+    fields = [*(dict(zip(names, case, strict=True)) for case in cases), {}]
+    requests = [Request(PROMPT, None, each | {"top_n": 0}) for each in fields]
+    *answers, plain = Shard(phi3, kernels).generate(requests, 40)
     for (frequency, presence, prompt_too), answer in zip(cases, answers, strict=True):
         assert answer.tokens != plain.tokens
         for token, before, logits in steps(answer, Judge(phi3)):

@@ -117,6 +117,7 @@ def test_the_pools_share_what_the_fraction_and_the_largest_step_leave(
     assert model.info.block_count == left * 3 // 4 // 4096
 
 
+@pytest.mark.triton
 def test_the_warm_up_runs_the_largest_step(phi3, monkeypatch):
     steps, warm_up = [], loading.warm_up
 
