@@ -6,7 +6,7 @@ import torch
 from lorikeet_kernels.gpu import backend, graphs, segments
 from lorikeet_proto.shard_pb2 import StepRequest
 from tests.support.shard_rig import CLEARLY_WRONG, FLOAT32_TOLERANCE, Request, Shard
-from tests.support.tiny_models import Judge, prompt, write_adapter
+from tests.support.tiny_models import Judge, prompt, write_adapter, write_model
 
 OPTIONS = [
     {"r": 1},
@@ -83,14 +83,18 @@ def test_a_step_that_outgrows_the_buffers_runs_eagerly_and_is_counted(
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bits_are_no_further_from_float32_than_transformers_own(phi3, adapters, dtype):
-    requests = [Request(prompt(30, index), adapter) for index, adapter in enumerate([None, *adapters])]
+def test_16_bits_are_no_further_from_float32_than_transformers_own(tmp_path, dtype):
+    # Weights in float32 would be rounded alike on both sides, and that error would hide the arithmetic's.
+    narrow = getattr(torch, dtype)
+    base = write_model(tmp_path / "base", sliding_window=20, stored_as=narrow)
+    adapters = [write_adapter(tmp_path / str(each["r"]), base, stored_as=narrow, **each) for each in OPTIONS]
+    # The errors of one sequence's tokens go together, so the mean needs many sequences and few tokens.
+    requests = [Request(prompt(30, index), adapter) for index, adapter in enumerate(2 * [None, *adapters])]
     ours = theirs = 0
-    for request, answer in zip(requests, Shard(phi3, "gpu", dtype=dtype).generate(requests, 6), strict=True):
+    for request, answer in zip(requests, Shard(base, "gpu", dtype=dtype).generate(requests, 3), strict=True):
         tokens = request.prompt + answer.tokens[:-1]
         exact, rival = (
-            Judge(phi3, request.adapter, each).logprobs(tokens)[29:]
-            for each in (torch.float32, getattr(torch, dtype))
+            Judge(base, request.adapter, each).logprobs(tokens)[29:] for each in (torch.float32, narrow)
         )
         ours += (answer.logprobs - exact).abs().mean()
         theirs += (rival - exact).abs().mean()
