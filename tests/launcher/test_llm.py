@@ -163,9 +163,10 @@ def test_parameters_can_be_read_changed_and_given_as_python_values(llm, engine):
 def test_the_models_seed_repeats_a_run_but_no_request(engine):
     for _ in range(2):
         with LLM("model", seed=7) as llm:
-            llm.generate(["hi", "hi"])
-    first, second, *again = [job.sampling.seed for job in engine.jobs]
-    assert first != second and again == [first, second]
+            llm.generate([[5], [6]])
+    jobs = sorted(engine.jobs, key=lambda job: job.prompt)  # a call's requests reach the engine in any order
+    first, first_again, second, second_again = [job.sampling.seed for job in jobs]
+    assert first == first_again != second == second_again
 
 
 def test_a_call_takes_priorities_and_cuts_prompts(llm, engine):
