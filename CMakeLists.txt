@@ -52,10 +52,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES
   set(AVX512_BF16 ${AVX512} -mavx512vnni -mavx512bf16 -DLORIKEET_BF16_DOT)
   add_variant(avx512_bf16 ${AVX512_BF16})
   if(LORIKEET_CHECKED)
-    # AVX-512's tiles and rounding in plain instructions, so that they are tested on any processor.
     set(EMULATED -DLORIKEET_EMULATED -mfma -Wno-psabi)
-    add_variant(avx512_emulated ${EMULATED})
-    add_variant(avx512_bf16_emulated ${EMULATED} -DLORIKEET_BF16_DOT)
+    include(CheckCXXSourceRuns)
+    check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx512bf16\"); }" LORIKEET_RUNS_BF16)
+    if(NOT LORIKEET_RUNS_BF16)
+      # AVX-512's tiles and rounding in plain instructions, so that they are tested on this processor too.
+      target_compile_definitions(core PRIVATE LORIKEET_EMULATED_AVX512)
+      add_variant(avx512_emulated ${EMULATED})
+      add_variant(avx512_bf16_emulated ${EMULATED} -DLORIKEET_BF16_DOT)
+    endif()
     # This stands in for AMX even where the processor has it, since the sanitizer can't see a tile's reads.
     add_variant(amx_emulated ${EMULATED} -DLORIKEET_BF16_DOT -DLORIKEET_AMX)
   elseif(CMAKE_SYSTEM_NAME STREQUAL "Linux")

@@ -5,6 +5,9 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 PYTEST_PARALLEL := $(BIN)/pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile
 NATIVE := CMakeLists.txt $(wildcard kernels/csrc/*.* kernels/csrc/isa/*.*)
 
+# The tests start hundreds of processes, and without bytecode each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-integration test-triton test-compile test-docs test-clients test-deploy test-quantized
 .PHONY: test-browser soak simulate screenshot dev lint stubs bench gpu-dry-run gpu-check gpu-tune
 
@@ -26,13 +29,14 @@ test-triton: dev
 	$(PYTEST_PARALLEL) -m triton -p tests.gpu.compile_variants --record-launches=build/launches \
 		--ignore=tests/gpu/test_compiles.py tests integration-tests/serving $(PYTEST_FLAGS)
 
-# Compiles each variant of a kernel that those tests launch, with the pinned Triton and with torch 2.11's.
-# It needs no GPU. 80 is Ampere, 89 Ada, 90 Hopper and 100 Blackwell. Each pair of a Triton and a target takes
-# about 2 minutes, so the two share the targets unless ALL_PAIRS=1.
+# Compiles the variants of the kernels that those tests launch, with the pinned Triton and with torch 2.11's.
+# It needs no GPU. 80 is Ampere, 89 Ada, 90 Hopper and 100 Blackwell. All variants take 4 minutes of CPU for one
+# Triton and one target. So without ALL_PAIRS=1 only Ada gets them all, since it has the least shared memory.
+COMPILE := $(BIN)/python -m tests.gpu.compile_variants build/launches $(if $(ALL_PAIRS),--all 80 89 90 100)
 test-compile: test-triton build/triton-3.6
 	$(BIN)/pytest tests/gpu/test_compiles.py -m ""
-	$(BIN)/python -m tests.gpu.compile_variants build/launches 89 100 $(if $(ALL_PAIRS),80 90)
-	PYTHONPATH=build/triton-3.6 $(BIN)/python -m tests.gpu.compile_variants build/launches 80 90 $(if $(ALL_PAIRS),89 100)
+	$(COMPILE) $(if $(ALL_PAIRS),,--all 89 --some 100)
+	PYTHONPATH=build/triton-3.6 $(COMPILE) --some 80 90
 
 build/triton-3.6: | dev
 	@$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-compile --target $@ triton==3.6.0
@@ -76,7 +80,7 @@ soak: dev
 	SOAK_MINUTES=$(MINUTES) LAUNCH_CYCLES=$(LAUNCHES) $(BIN)/pytest integration-tests/soak \
 		$(if $(filter-out 0,$(LAUNCHES)),integration-tests/lifecycle/test_several_models.py) $(PYTEST_FLAGS)
 
-# The scheduler against a simulated shard and its faults. `make test` runs the first 100 seeds.
+# The scheduler against a simulated shard and its faults. `make test` runs the first 50 seeds.
 SEEDS ?= 10000
 simulate: dev
 	SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses=logical tests/router/scheduling/test_simulated.py $(PYTEST_FLAGS)

@@ -57,9 +57,11 @@ std::vector<const Kernels*> runnable_kernels() {
   if (has_vnni) found.push_back(&avx512_vnni::kKernels);
   if (has_avx512) found.push_back(&avx512::kKernels);
   if (has_avx2) found.push_back(&avx2::kKernels);
-#ifdef LORIKEET_CHECKED
+#ifdef LORIKEET_EMULATED_AVX512
   if (has_avx2 && !has_vnni) found.push_back(&avx512_emulated::kKernels);
   if (has_avx2 && !has_bf16) found.push_back(&avx512_bf16_emulated::kKernels);
+#endif
+#ifdef LORIKEET_CHECKED
   if (has_avx2) found.push_back(&amx_emulated::kKernels);
 #endif
 #endif

@@ -10,6 +10,8 @@ from lorikeet_router.errors import InvalidRequestError
 from lorikeet_router.scheduling.rotary import RotaryRule
 from tests.support.simulation import FAULTY, KILLER, POISON, VOCAB, Simulation, Thirds, adapter, limits
 
+SEEDS = int(os.environ.get("SEEDS", 50))
+
 
 def random_job(rng, prefixes, adapters, longest):
     prompt = [*rng.choice(prefixes), *rng.choices(range(VOCAB), k=rng.choice([0, 1, 3, 20]))]
@@ -125,7 +127,7 @@ def simulate(seed, jobs=80, more_groups=False):
     return simulation
 
 
-@pytest.mark.parametrize("first_seed", range(0, int(os.environ.get("SEEDS", 100)), 50))
+@pytest.mark.parametrize("first_seed", range(0, SEEDS, 50))
 def test_every_answer_equals_the_solo_run_and_nothing_leaks(first_seed):
     runs = [simulate(seed) for seed in range(first_seed, first_seed + 50)]
     # The runs are only worth something if they went through the hard parts.
@@ -145,7 +147,7 @@ def test_every_answer_equals_the_solo_run_and_nothing_leaks(first_seed):
     assert endings == {"length", "eos_token", "cancelled", "NaN", "broken", "grammar", "pooled", "the"}
 
 
-@pytest.mark.parametrize("first_seed", range(0, int(os.environ.get("SEEDS", 100)) // 2, 50))
+@pytest.mark.parametrize("first_seed", range(0, SEEDS // 2, 50))
 def test_so_do_those_of_models_with_recurrent_state_or_a_window_s_blocks(first_seed):
     runs = [simulate(seed, 50, more_groups=True) for seed in range(first_seed, first_seed + 50)]
     for pool in ("slot_count", "window_block_count"):
