@@ -57,6 +57,10 @@ class FakeEngine:
     def has_generated(self):
         return any(stream.sent for stream in self.streams)
 
+    @property
+    def resident_adapters(self):
+        return self.occupancy().resident_adapters
+
     def occupancy(self):
         return self.held
 

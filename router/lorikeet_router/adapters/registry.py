@@ -313,7 +313,7 @@ class AdapterRegistry:
 
     def _is_resident(self, folder: Path) -> bool:
         """Whether the pool holds the adapter in this folder of the disk cache, or a blend with it."""
-        refs = self._engine.occupancy().resident_adapters
+        refs = self._engine.resident_adapters
         return any(folder in (ref.blend.folders if ref.blend else (ref.folder,)) for ref in refs)
 
     # Changing a name's version

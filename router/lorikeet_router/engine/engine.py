@@ -104,6 +104,10 @@ class Engine:
     def eager_fallbacks(self) -> int:
         return self._shards.eager_fallbacks
 
+    @property
+    def resident_adapters(self) -> frozenset[AdapterRef]:
+        return self._scheduler.resident_adapters
+
     def occupancy(self) -> Occupancy:
         return self._scheduler.occupancy()
 

@@ -238,6 +238,10 @@ class TokenEngine(Protocol):
     def eager_fallbacks(self) -> int:
         """How many decode steps fitted no CUDA graph, and ran eagerly."""
 
+    @property
+    def resident_adapters(self) -> frozenset[AdapterRef]:
+        """The adapters in the pool, those being loaded included."""
+
     def occupancy(self) -> Occupancy:
         """Take a snapshot. It walks all open jobs, so call it per scrape and not per request."""
 

@@ -27,23 +27,32 @@ async def sampling_params(
     stop_ids = sorted(token for token in ends if token < vocab_size)
     words = [word for word in await _tokenized(request.bad_words, tokenizer) if max(word) < vocab_size]
 
-    allowed = np.full(vocab_size, allowed_ids is None)
-    allowed[list(allowed_ids or ())] = True
-    allowed[[word[0] for word in words if len(word) == 1]] = False
-    if (count := np.count_nonzero(allowed)) == np.count_nonzero(allowed[stop_ids]):
-        cause = (
-            "`min_tokens` bans the end tokens, which are all that" if count else "`bad_words` bans all that"
-        )
-        raise InvalidRequestError(f"{cause} `allowed_token_ids` allows; allow more tokens")
+    banned = [word[0] for word in words if len(word) == 1]
+    has_bans = allowed_ids is not None or banned or stop_ids
     return replace(
         sampling,
         top_n=max(sampling.top_n, request.prompt_top_n),
         top_k=min(sampling.top_k, vocab_size),
         all_stop_token_ids=tuple(stop_ids),
-        mask=None if count == vocab_size else np.packbits(allowed, bitorder="little").tobytes(),
+        mask=_mask(allowed_ids, banned, stop_ids, vocab_size) if has_bans else None,
         bad_words=tuple(word for word in words if len(word) > 1),
         processed_logprobs=(request.logprobs_mode or mode) == "processed_logprobs",
     )
+
+
+def _mask(
+    allowed_ids: Iterable[int] | None, banned: list[int], stop_ids: list[int], vocab_size: int
+) -> bytes | None:
+    """The tokens that may be sampled, or None if all may. Some must be left while `stop_ids` are banned."""
+    allowed = np.full(vocab_size, allowed_ids is None)
+    allowed[list(allowed_ids or ())] = True
+    allowed[banned] = False
+    if (count := np.count_nonzero(allowed)) == np.count_nonzero(allowed[stop_ids]):
+        cause = (
+            "`min_tokens` bans the end tokens, which are all that" if count else "`bad_words` bans all that"
+        )
+        raise InvalidRequestError(f"{cause} `allowed_token_ids` allows; allow more tokens")
+    return None if count == vocab_size else np.packbits(allowed, bitorder="little").tobytes()
 
 
 def check_ids(field: str, ids: Iterable[int], vocab_size: int) -> None:

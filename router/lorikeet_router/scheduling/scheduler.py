@@ -168,6 +168,10 @@ class Scheduler:
         return moves
 
     @property
+    def resident_adapters(self) -> frozenset[AdapterRef]:
+        return self._adapters.refs
+
+    @property
     def pins(self) -> Counter[AdapterRef]:
         return self._adapters.pins
 
@@ -280,10 +284,8 @@ class Scheduler:
         for sequence, work in flight.work:
             sequence.steps_in_flight -= 1
             if sequence.id in self._sequences:  # otherwise it ended while this step was in flight
-                events += [
-                    (sequence.id, each)
-                    for each in self._process_outputs(sequence, work, results.get(sequence.id, []))
-                ]
+                for each in self._process_outputs(sequence, work, results.get(sequence.id, [])):
+                    events.append((sequence.id, each))
         return events
 
     def shard_lost(self) -> list[Outcome]:

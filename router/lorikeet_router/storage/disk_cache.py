@@ -19,6 +19,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from functools import lru_cache
 from io import FileIO
 from pathlib import Path
 from typing import TypeVar
@@ -51,7 +52,8 @@ class FileLock:
                 self._file.close()
                 self._file = None
             if self._file is None and not self.closed:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
+                if not self._path.parent.is_dir():
+                    self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._file = _lock(self._path, self._how)
             if self._file is not None:
                 os.utime(self._file.fileno())  # eviction reads a lease's time as the last use
@@ -84,7 +86,7 @@ class DiskCache:
         self._has_counted = False
 
     def folder(self, listing: Listing) -> Path:
-        return self._root / f"{digest((listing.source, listing.within, listing.version), 32)}-{listing.size}"
+        return _folder_of(self._root, listing)
 
     def has(self, listing: Listing) -> bool:
         """Check file by file, since cleaners of temporary folders leave the folders."""
@@ -203,6 +205,11 @@ class DiskCache:
             for suffix in (".writer", ".lease"):
                 folder.with_suffix(suffix).unlink(missing_ok=True)
         return True
+
+
+@lru_cache(maxsize=1024)  # one Path for each version also makes it quick to hash and to compare
+def _folder_of(root: Path, listing: Listing) -> Path:
+    return root / f"{digest((listing.source, listing.within, listing.version), 32)}-{listing.size}"
 
 
 def lease_of(folder: Path) -> FileLock:

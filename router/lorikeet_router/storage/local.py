@@ -5,7 +5,7 @@
 
 import os
 import stat
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -104,7 +104,7 @@ def _latest(run: Path) -> Listing | None:
 
 def _list(folder: Path) -> Listing:
     found = {}
-    for name in ADAPTER_FILES:
+    for name in _candidates(folder):
         with _explained(name), suppress(FileNotFoundError, NotADirectoryError):
             if stat.S_ISREG((status := (folder / name).stat()).st_mode):
                 found[name] = status
@@ -121,6 +121,15 @@ def _list(folder: Path) -> Listing:
     elif _moved_at(folder) > max(times):
         times = [0.0]  # a folder that was moved here after the last write, as by an upload, is whole
     return replace(listing, written_at=max(times))
+
+
+def _candidates(folder: Path) -> Sequence[str]:
+    """The adapter's files that may exist. Each request lists its folder, and most of them are missing."""
+    try:
+        names = set(map(str.lower, os.listdir(folder)))  # some file systems ignore the case
+    except OSError:  # its files may be readable all the same
+        return ADAPTER_FILES
+    return [name for name in ADAPTER_FILES if name.partition("/")[0] in names]
 
 
 @lru_cache(maxsize=4096)

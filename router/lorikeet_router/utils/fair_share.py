@@ -35,7 +35,11 @@ class FairSemaphore:
 
     async def acquire(self) -> Callable[[], None]:
         """Wait for a slot, and return the function that releases it. Call that function once."""
-        tenant, granted = current_tenant.get(), asyncio.get_running_loop().create_future()
+        tenant = current_tenant.get()
+        if self._free and not self._waiting and self._may_take(tenant):
+            self._take(tenant)
+            return partial(self._release, tenant)
+        granted = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(tenant, deque()).append(granted)
         self._grant()
         try:
@@ -50,6 +54,13 @@ class FairSemaphore:
             raise
         return partial(self._release, tenant)
 
+    def _may_take(self, tenant: str) -> bool:
+        return not tenant or self._held[tenant] < self._per_tenant
+
+    def _take(self, tenant: str) -> None:
+        self._free -= 1
+        self._held[tenant] += 1
+
     def _release(self, tenant: str) -> None:
         self._free += 1
         self._held[tenant] -= 1
@@ -57,7 +68,7 @@ class FairSemaphore:
 
     def _grant(self) -> None:
         while self._free:
-            eligible = [one for one in self._waiting if not one or self._held[one] < self._per_tenant]
+            eligible = list(filter(self._may_take, self._waiting))
             if not eligible:
                 return
             tenant = min(eligible, key=self._held.__getitem__)
@@ -66,6 +77,5 @@ class FairSemaphore:
             if queue:
                 self._waiting[tenant] = queue
             if not granted.cancelled():
-                self._free -= 1
-                self._held[tenant] += 1
+                self._take(tenant)
                 granted.set_result(None)
