@@ -918,6 +918,8 @@ global___StepResponse = StepResponse
 
 @typing.final
 class Outcome(google.protobuf.message.Message):
+    """has one of an error, a token, `scored` and `pooled`"""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SEQUENCE_FIELD_NUMBER: builtins.int

@@ -1,7 +1,6 @@
 """Converts the scheduler's plans to the messages of shard.proto, and the replies back."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from lorikeet_proto import shard_pb2 as messages
 from lorikeet_router.engine.interface import Blend, SampledToken, SamplingParams
@@ -17,6 +16,9 @@ from lorikeet_router.scheduling.plan import (
     StateLostError,
 )
 from lorikeet_router.scheduling.rotary import RotaryRule
+
+_CONVERTED = ("logit_bias", "bad_words", "watermark")
+_COPIED = [name for name in SamplingParams.__dataclass_fields__ if name not in _CONVERTED]
 
 
 def limits_of(info: messages.InfoResponse, batch_size: int) -> SchedulerLimits:
@@ -49,15 +51,14 @@ def blend_message(blend: Blend | None) -> messages.Blend | None:
 
 def step_message(step: SchedulerOutput) -> messages.StepRequest:
     request = messages.StepRequest(releases=step.releases, starts=map(_start_message, step.starts))
+    add = request.work.add
     for work in step.work:
-        message = request.work.add(
-            sequence=work.sequence,
-            position=work.position,
-            count=work.count,
-            new_blocks=work.new_blocks,
-            sample=work.sample,
-        )
-        # Each field costs time even when it is empty, and this runs for every token.
+        # This runs for every token. Keywords cost more than assignments, and a field costs even when empty.
+        message = add()
+        message.sequence, message.position = work.sequence, work.position
+        message.count, message.sample = work.count, work.sample
+        if work.new_blocks:
+            message.new_blocks.extend(work.new_blocks)
         if work.drafts or work.masks or work.guess:
             message.drafts.extend(work.drafts)
             message.masks.extend(work.masks)
@@ -72,7 +73,7 @@ def step_message(step: SchedulerOutput) -> messages.StepRequest:
 
 
 def outcomes_of(response: messages.StepResponse) -> list[Outcome]:
-    return [(outcome.sequence, result) for outcome in response.outcomes for result in _results(outcome)]
+    return [(outcome.sequence, _output(outcome)) for outcome in response.outcomes]
 
 
 def _start_message(start: Start) -> messages.Start:
@@ -90,26 +91,23 @@ def _start_message(start: Start) -> messages.Start:
 
 
 def _sampling_message(sampling: SamplingParams) -> messages.SamplingParams:
-    fields = asdict(replace(sampling, logit_bias=(), bad_words=()))
-    del fields["logit_bias"], fields["bad_words"]
     return messages.SamplingParams(
         biased_ids=[token for token, _ in sampling.logit_bias],
         biases=[bias for _, bias in sampling.logit_bias],
         bad_words=[messages.BadWord(tokens=word) for word in sampling.bad_words],
-        **fields,
+        watermark=messages.Watermark(**asdict(sampling.watermark)) if sampling.watermark else None,
+        **{name: getattr(sampling, name) for name in _COPIED},
     )
 
 
-def _results(outcome: messages.Outcome) -> Iterator[Output]:
-    if outcome.error:
-        yield (StateLostError if outcome.state_lost else GenerationError)(outcome.error)
-        return
-    if outcome.scored:
-        yield PromptLogprobs(tuple(_sampled(each)._replace(rank=each.rank) for each in outcome.scored))
+def _output(outcome: messages.Outcome) -> Output:
     if outcome.HasField("token"):
-        yield _sampled(outcome)
-    elif outcome.pooled:
-        yield PoolingOutput(list(outcome.pooled))
+        return _sampled(outcome)
+    if outcome.scored:
+        return PromptLogprobs(tuple(_sampled(each)._replace(rank=each.rank) for each in outcome.scored))
+    if outcome.pooled:
+        return PoolingOutput(list(outcome.pooled))
+    return (StateLostError if outcome.state_lost else GenerationError)(outcome.error)
 
 
 def _sampled(message: messages.Outcome | messages.PromptToken) -> SampledToken:

@@ -24,11 +24,15 @@ class StepStats:
             observer.preempted(step.preemptions)
         if not step.work or step.work[0].guess:  # drafts count in the step that verifies them
             return
-        prefill = sum([work.count for work in step.work if work.count > 1 or not work.sample])
-        decodes = sum([work.count == 1 and work.sample for work in step.work])
-        drafting = [work for work in step.work if work.drafts]
-        drafted = sum(len(work.drafts) for work in drafting)
+        prefill = decodes = drafted = 0
+        for work in step.work:
+            if work.count == 1 and work.sample:
+                decodes += 1
+            else:
+                prefill += work.count
+            drafted += len(work.drafts)
         observer.step_done(StepReport(len(step.work), prefill, decodes + drafted, self.last_seconds))
-        if drafting:
+        if drafted:
+            drafting = [work for work in step.work if work.drafts]
             tokens = Counter(number for number, result in outcomes if isinstance(result, SampledToken))
             observer.drafts_checked(drafted, sum(max(0, tokens[work.sequence] - 1) for work in drafting))

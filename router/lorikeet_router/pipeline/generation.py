@@ -96,6 +96,7 @@ class Generation:
         self._parser = parser
         self._thoughts = thoughts
         self._decoded_length = 0
+        self._turn_ends_at = _TOKENS_PER_TURN - 1
         self._arrived_at = arrived_at
         self._submitted_at = self._first_token_at = self._last_token_at = time.perf_counter()
 
@@ -129,11 +130,7 @@ class Generation:
     @property
     def has_more(self) -> bool:
         """Whether the next token can be read without waiting."""
-        return self.finish is None and not self._ends_a_turn and self._stream.has_more
-
-    @property
-    def _ends_a_turn(self) -> bool:
-        return self.generated_tokens % _TOKENS_PER_TURN == _TOKENS_PER_TURN - 1
+        return self._stream.has_more and self.finish is None and self.generated_tokens != self._turn_ends_at
 
     @property
     def timings(self) -> Timings:
@@ -155,7 +152,8 @@ class Generation:
     async def __anext__(self) -> Token:
         if self.finish is not None:
             raise StopAsyncIteration
-        if self._ends_a_turn:
+        if self.generated_tokens == self._turn_ends_at:
+            self._turn_ends_at += _TOKENS_PER_TURN
             await asyncio.sleep(0)
         try:
             sampled = await self._stream.__anext__()
@@ -184,41 +182,37 @@ class Generation:
         return token
 
     def _to_text(self, sampled: SampledToken, may_stop: bool) -> Token:
-        self.finish = sampled.finish
+        token_id, logprob, top, finish, _ = sampled
+        self.finish = finish
         # Some tokenizers don't flag their end token as special. It is no part of the answer either way.
-        hidden = sampled.finish == "eos_token"
-        if sampled.id in self._request.stop_token_ids:
-            self.stop_reason, hidden = sampled.id, not self._request.keep_stop
-        special = hidden or (self._request.skip_special_tokens and self.tokenizer.is_special(sampled.id))
-        special |= self._parser is not None and sampled.id in self._parser.marks
+        hidden = finish == "eos_token"
+        if token_id in self._request.stop_token_ids:
+            self.stop_reason, hidden = token_id, not self._request.keep_stop
+        special = hidden or (self._request.skip_special_tokens and self.tokenizer.is_special(token_id))
+        special |= self._parser is not None and token_id in self._parser.marks
         if self._thoughts is None:
-            thought, piece = "", "" if special else self._detokenizer.add(sampled.id)
+            thought, piece = "", "" if special else self._detokenizer.add(token_id)
         else:
-            thought, ids, piece = self._thoughts.add(sampled.id, sampled.finish is not None, hidden)
+            thought, ids, piece = self._thoughts.add(token_id, finish is not None, hidden)
             piece += "".join(map(self._detokenizer.add, ids[:-1] if special else ids))
             special = special and bool(ids)  # a stop string ends the answer, never the thoughts
-        if sampled.finish is not None:
+        if finish is not None:
             piece += self._detokenizer.flush()
         offset = self._decoded_length
         self._decoded_length += len(piece)
 
-        text = self._stops.add(piece, self.tokenizer.label(sampled.id) if special else "", may_stop=may_stop)
-        if self._stops.stopped and sampled.finish != "eos_token":
+        text = self._stops.add(piece, self.tokenizer.label(token_id) if special else "", may_stop=may_stop)
+        if self._stops.stopped and finish != "eos_token":
             self._stop(self._stops.stopped)
-        elif sampled.finish is not None:
+        elif finish is not None:
             text += self._stops.flush()
 
+        # Clients skip special tokens, so a token that releases held-back text isn't marked special.
+        special = special and not text
+        logprob = logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+        top = top and _finite(top[: self._request.sampling.top_n])
         return Token(
-            id=sampled.id,
-            logprob=max(_LOWEST_LOGPROB, sampled.logprob),
-            text=text,
-            offset=offset,
-            # Clients skip special tokens, so a token that releases held-back text isn't marked special.
-            special=special and not text,
-            top=_finite(sampled.top[: self._request.sampling.top_n]),
-            finish=self.finish,
-            thought=thought,
-            stop_reason=self.stop_reason,
+            token_id, logprob, text, offset, special, top, self.finish, (), thought, self.stop_reason
         )
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from lorikeet_router.text.tokenizer import Tokenizer
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 # "surrogateescape" turns each bad byte into one of these code points.
 _MARK_BAD_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
 
@@ -21,7 +20,8 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool = True) -> None:
         self._skip_special_tokens = skip_special_tokens
         self._tokenizer = tokenizer
-        self._utf8 = _Utf8Decoder("surrogateescape" if tokenizer.marks_each_bad_byte else "replace")
+        self._errors = "surrogateescape" if tokenizer.marks_each_bad_byte else "replace"
+        self._unfinished = b""
         self._opened = any(map(tokenizer.bytes_of, prompt))
 
     def add(self, token_id: int) -> str:
@@ -31,9 +31,12 @@ class Detokenizer:
         elif raw and not self._opened:
             self._opened = True
             raw = self._tokenizer.opening_bytes_of(token_id)
-        text = self._utf8.decode(raw)
+        raw = self._unfinished + raw
+        text, used = codecs.utf_8_decode(raw, self._errors, False)
+        self._unfinished = raw[used:]
         return text if text.isascii() else text.translate(_MARK_BAD_BYTES)
 
     def flush(self) -> str:
         """End the text: a character that is still unfinished becomes U+FFFD."""
-        return self._utf8.decode(b"", final=True).translate(_MARK_BAD_BYTES)
+        rest, self._unfinished = self._unfinished, b""
+        return rest.decode(errors=self._errors).translate(_MARK_BAD_BYTES)

@@ -106,15 +106,17 @@ class ModelRunner:
 
     def _accept(self, work: Work, sequence: _Sequence) -> bool:
         """Add the work's blocks, and check that it fits the sequence. GPU kernels trust every index."""
-        sequence.block_table += work.new_blocks
-        end, known = work.position + work.count, len(sequence.tokens)
+        if blocks := work.new_blocks:  # protobuf's lists are slow to iterate over, even when empty
+            sequence.block_table += blocks
+        position, drafts = work.position, work.drafts
+        end, known = position + work.count, len(sequence.tokens)
         capacity = min(len(sequence.block_table) * self._block_size, self._context_length)
         if (
-            work.position < end <= min(known, capacity - len(work.drafts) - work.guess)
-            and (not work.drafts or (work.sample and max(work.drafts) < sequence.vocab_size))
-            and not work.position < sequence.adapter_from < end
+            position < end <= min(known, capacity - len(drafts) - work.guess)
+            and (not drafts or (work.sample and max(drafts) < sequence.vocab_size))
+            and not position < sequence.adapter_from < end
             and (end == known or not work.sample)
-            and max(work.new_blocks, default=0) < self._block_count
+            and (not blocks or max(blocks) < self._block_count)
             and (not self._window_block_count or self._accept_window(work, sequence))
             and (not self._slot_count or self._has_valid_slots(work))
         ):
@@ -314,13 +316,15 @@ class ModelRunner:
 
 
 def _chunk(work: Work, sequence: _Sequence, outputs: int) -> Chunk:
-    tokens = sequence.tokens[work.position : work.position + work.count]
-    tokens += work.drafts
-    adapter = sequence.adapter if work.position >= sequence.adapter_from else None
+    position = work.position
+    tokens = sequence.tokens[position : position + work.count]
+    if drafts := work.drafts:
+        tokens += drafts
+    adapter = sequence.adapter if position >= sequence.adapter_from else None
     writes = [(write.count, write.slot) for write in work.state_writes] if work.state_writes else ()
     return Chunk(
         tokens,
-        work.position,
+        position,
         sequence.block_table,
         adapter,
         outputs,
@@ -340,9 +344,10 @@ def _sampling_inputs(logits: Tensor, rows: list[_Row]) -> tuple[Tensor, list[Sam
     metadata: list[SamplingMetadata] = []
     sizes = []
     for work, sequence in rows:
-        for drafts in range(_sampled_rows(work)):
-            tokens = sequence.tokens + work.drafts[:drafts] if drafts else sequence.tokens
-            metadata.append(sequence.sampler.metadata(tokens, work.masks[drafts] if work.masks else None))
+        drafts, masks = work.drafts, work.masks
+        for count in range(1 + len(drafts)):
+            tokens = sequence.tokens + drafts[:count] if count else sequence.tokens
+            metadata.append(sequence.sampler.metadata(tokens, masks[count] if masks else None))
             sizes.append(sequence.vocab_size)
     return within_vocabularies(logits, sizes), metadata
 

@@ -15,6 +15,8 @@ def outcome_of(work: Work, output: SamplerOutput, lost: bool = False) -> Outcome
     token, logprob, ids, logprobs = output
     if lost or token < 0:
         return Outcome(sequence=work.sequence, error=LOST if lost else REASONS[token])
+    if not ids:  # empty lists would more than double the cost
+        return Outcome(sequence=work.sequence, token=token, logprob=logprob)
     return Outcome(sequence=work.sequence, token=token, logprob=logprob, top_ids=ids, top_logprobs=logprobs)
 
 

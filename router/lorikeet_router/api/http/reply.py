@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from urllib.parse import quote
 
@@ -25,6 +25,7 @@ _STREAM_HEADERS = {
     "x-accel-buffering": "no",
 }
 _CHUNK_BYTES = 64 << 10
+_PLACEHOLDER = "\0"
 _VISIBLE_ASCII = "".join(map(chr, range(0x21, 0x7F))).replace("%", "")
 
 
@@ -79,6 +80,14 @@ class Reply:
         if name:
             self._unsent.append(f"event: {name}\n")
         self._unsent.append(f"data: {_to_json(document)}\n\n")
+
+    def event_template(self, document_with: Callable[[str], object]) -> Callable[[str], None]:
+        """Return a function that adds the event `document_with(text)`, and encodes nothing but the text.
+
+        The text must appear once, as a whole string, and no string from a client may follow it.
+        """
+        head, _, tail = _to_json(document_with(_PLACEHOLDER)).rpartition(_to_json(_PLACEHOLDER))
+        return lambda text: self._unsent.append(f"data: {head}{_to_json(text)}{tail}\n\n")
 
     async def flush(self) -> None:
         if self._unsent:

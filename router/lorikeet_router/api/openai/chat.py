@@ -99,6 +99,9 @@ class ChatBody(OpenAiBody, ToolFields):
 class _ChatWriter(ChoiceWriter[ChatBody]):
     id_prefix, reply_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def _shows_more_than_text(self) -> bool:
+        return self._body.logprobs
+
     def _content(self, tokens: list[Token]) -> Json:
         message: Json = {"content": "".join([token.text for token in tokens])}
         if (thought := "".join([token.thought for token in tokens])) and self._body.include_reasoning:

@@ -3,7 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
@@ -142,6 +142,7 @@ class ChoiceWriter(ABC, Generic[Body]):
         self._body = body
         self._generation = generation
         self._is_first = True
+        self._has_extras = body.return_token_ids or self._shows_more_than_text()
 
     async def prepare(self, prompt: Prompt) -> None:
         """Do whatever takes too long for `write`, which can't yield to the event loop."""
@@ -163,9 +164,23 @@ class ChoiceWriter(ABC, Generic[Body]):
         self._is_first = False
         return choice
 
+    def is_plain(self, token: Token) -> bool:
+        """Whether the token's chunk differs from those of other plain tokens only in its text."""
+        return not (
+            self._is_first
+            or self._has_extras
+            or token.finish
+            or token.thought
+            or self._generation.has_tool_calls
+        )
+
     def beside_choices(self) -> Json:
         """The fields that this choice adds to the reply, or to its next chunk. Call it before `write`."""
         return self._prompt_logprobs()
+
+    def _shows_more_than_text(self) -> bool:
+        """Whether `_content` shows anything of a token but its text, its thoughts and its calls."""
+        return True
 
     def _label(self, token_id: int) -> str:
         if self._body.return_tokens_as_token_ids:
@@ -213,13 +228,25 @@ async def respond(exchange: Exchange, body_type: type[Body], writer_type: type[C
         envelope["usage"] = None
 
     async def stream(index: int, generation: Generation) -> None:
-        writer = writers[generation]
-        async for token in generation:
+        writer, counts_each_chunk, add_text = writers[generation], options.continuous_usage_stats, None
+
+        def chunks(token: Token) -> list[Json]:
             beside, part = writer.beside_choices(), writer.write(index, [token])
-            if options.continuous_usage_stats:
+            if counts_each_chunk:
                 beside["usage"] = _usage(body, [generation], 1)
-            for one in _with_single_calls(part) if for_tgis_client else [part]:
-                reply.add_event(envelope | {"choices": [one]} | beside)
+            parts = _with_single_calls(part) if for_tgis_client else [part]
+            return [envelope | {"choices": [one]} | beside for one in parts]
+
+        def template_from(token: Token) -> Callable[[str], None]:
+            return reply.event_template(lambda text: chunks(token._replace(text=text))[0])
+
+        async for token in generation:
+            if writer.is_plain(token) and not counts_each_chunk:
+                add_text = add_text or template_from(token)
+                add_text(token.text)
+            else:
+                for chunk in chunks(token):
+                    reply.add_event(chunk)
             if not generation.has_more:
                 await reply.flush()
 

@@ -103,6 +103,9 @@ class _CompletionWriter(ChoiceWriter[CompletionsBody]):
     def beside_choices(self) -> Json:
         return {}  # there may be several prompts, so their logprobs are in the choices
 
+    def _shows_more_than_text(self) -> bool:
+        return self._body.logprobs is not None
+
     def _content(self, tokens: list[Token]) -> Json:
         text = "".join([token.text for token in tokens])
         return {
