@@ -7,7 +7,6 @@ import os
 import re
 import signal
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,26 +70,22 @@ def main() -> None:
 
 def _run(command: str, settings: Settings, files: list[Path]) -> None:
     # The imports wait until now, so that --help is quick and the hub's client is configured first.
-    from lorikeet_router.storage.model_source import adopt_hub_log
-
     if command == "serve":
         from lorikeet.commands.serve.command import serve
 
-        run = partial(serve, settings)
+        serve(settings)
     elif command == "run-batch":
         from lorikeet.commands.run_batch.command import run_batch
 
-        run = partial(run_batch, settings, *files)
+        run_batch(settings, *files)
     elif command == "inspect":
         from lorikeet.commands.inspect import inspect
 
-        run = partial(inspect, settings.runtime)
+        inspect(settings.runtime)
     else:
         from lorikeet.commands.verify.command import verify
 
-        run = partial(verify, settings.runtime)
-    adopt_hub_log()  # after the imports, in which the hub's client sets its log up
-    run()
+        verify(settings.runtime)
 
 
 def _take_model_from_keys(arguments: dict[str, Any]) -> None:

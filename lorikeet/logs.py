@@ -44,3 +44,14 @@ def start_log(config: MonitoringConfig) -> None:
     logging.captureWarnings(True)
     for package in ("lorikeet", "lorikeet_router", "lorikeet_server"):
         logging.getLogger(package).setLevel(config.log_level)
+    _adopt_hub_log()
+
+
+def _adopt_hub_log() -> None:
+    """Route the hub client's log through ours. Call this before the client is imported."""
+    # Its import adds a handler, which would print each warning a second time.
+    logging.getLogger("huggingface_hub").addHandler = lambda hdlr: None  # type: ignore[method-assign]
+    # The hub says this to everyone without a token, and a public model needs none.
+    logging.getLogger("huggingface_hub.utils._http").addFilter(
+        lambda record: "unauthenticated requests" not in record.getMessage()
+    )

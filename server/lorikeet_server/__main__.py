@@ -71,6 +71,7 @@ def main() -> None:
 
 def _serve(settings: Settings) -> object:
     # Imported only now, because torch takes seconds and the launcher may end meanwhile.
+    gc.disable()  # imports make many objects, and next to no garbage
     import grpc
 
     from lorikeet_proto.shard_pb2_grpc import add_ShardServicer_to_server
@@ -78,6 +79,8 @@ def _serve(settings: Settings) -> object:
     from lorikeet_server.startup.loading import load_model
     from lorikeet_server.step_socket import serve_steps
 
+    gc.freeze()
+    gc.enable()
     service: Service
     if settings.uses_transformers:
         from lorikeet_server.transformers_impl.startup import start_service

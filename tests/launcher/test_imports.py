@@ -10,7 +10,10 @@ import pytest
     ("module", "unwanted"),
     [
         ("lorikeet.cli", ["huggingface_hub", "pydantic", "tokenizers", "grpc"]),
-        ("lorikeet.commands.serve.command", ["fastapi", "uvicorn", "grpc", "lorikeet_router.runtime"]),
+        (
+            "lorikeet.commands.serve.command",
+            ["uvicorn", "grpc", "huggingface_hub.utils", "pydantic", "tokenizers"],
+        ),
     ],
 )
 def test_slow_imports_wait(module, unwanted):

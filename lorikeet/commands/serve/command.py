@@ -1,6 +1,6 @@
 """The start of `lorikeet serve`: the port, the models' files, the shards, and only then the router."""
 
-import asyncio
+import gc
 import logging
 import os
 import signal
@@ -15,7 +15,6 @@ from lorikeet_router.errors import AdapterError, LaunchError
 from lorikeet_router.startup.inspection import inspect_model
 from lorikeet_router.startup.model import fetch_model, load_tokenizer, log_loading, spawn_shards
 from lorikeet_router.startup.shared_memory import require_distinct_names, share_memory
-from lorikeet_router.storage.transfer import waiting_out_rate_limits
 from lorikeet_router.utils.descriptors import raise_open_file_limit
 
 logger = logging.getLogger(__name__)
@@ -31,6 +30,8 @@ def serve(settings: Settings) -> None:
             _download(config)
         return
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the server handles it; the shards inherit this
+    # After NumPy's import, here and in the shards, its idle threads would spin for 2**28 cycles.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     if server.network.ssl_certfile is not None:
         check_certificate(server.network.ssl_certfile, server.network.ssl_keyfile)
     # A port that is taken is reported now, not after a download. It is closed again while the model loads,
@@ -50,8 +51,11 @@ def serve(settings: Settings) -> None:
         with ExitStack() as running:
             loading = [(model, running.enter_context(spawn_shards(model))) for model in models]
             # These imports take a second, in which the shards are already loading.
+            gc.disable()  # imports make many objects, and next to no garbage
             from lorikeet.commands.serve.server import run_server
 
+            gc.freeze()
+            gc.enable()
             run_server(server, loading, settings.configure)
         status = 0
     finally:
@@ -63,7 +67,11 @@ def serve(settings: Settings) -> None:
 
 def _download(config: RuntimeConfig) -> None:
     """Fetch the model and the adapters that flags name, so that a later start needs no network."""
-    from lorikeet_router.adapters.resolver import Resolver  # the shards shouldn't wait for this import
+    # A server's shards shouldn't wait for these imports.
+    import asyncio
+
+    from lorikeet_router.adapters.resolver import Resolver
+    from lorikeet_router.storage.transfer import waiting_out_rate_limits
 
     async def download_adapters(config: RuntimeConfig) -> None:
         resolver = Resolver(config.sources)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 from urllib.parse import urlsplit
 
 from lorikeet_router.auth.tenants import KEY as KEY_PATTERN
@@ -47,14 +47,15 @@ _REFUSED_QUANTIZE = {
 }
 
 
-def _typed(placeholder: str, annotation: Any, complaint: str, **bounds: float) -> Kind:
-    """A kind that pydantic parses. `bounds` are those of `pydantic.Field`."""
+def _typed(placeholder: str, type_name: str, complaint: str, **constraints: object) -> Kind:
+    """A kind that pydantic's core parses, by the type and constraints of one of its schemas."""
 
     def parse(text: str) -> Any:
-        from pydantic import Field, TypeAdapter, ValidationError  # --help shouldn't wait for this import
+        # --help shouldn't wait for this import, nor the shards for all of pydantic.
+        from pydantic_core import SchemaValidator, ValidationError
 
         try:
-            return TypeAdapter(Annotated[annotation, Field(**bounds)]).validate_python(text)
+            return SchemaValidator({"type": type_name, **constraints}).validate_python(text)
         except ValidationError:
             raise ValueError(f"{text!r} is {complaint}") from None
 
@@ -62,11 +63,11 @@ def _typed(placeholder: str, annotation: Any, complaint: str, **bounds: float) -
 
 
 def one_of(*choices: str) -> Kind:
-    return _typed("|".join(choices), Literal[choices], f"not one of {', '.join(choices)}")
+    return _typed("|".join(choices), "literal", f"not one of {', '.join(choices)}", expected=list(choices))
 
 
 def _whole(least: int, most: int, noun: str = "whole number") -> Kind:
-    return _typed("N", int, f"not a {noun} from {least} to {most}", ge=least, le=most)
+    return _typed("N", "int", f"not a {noun} from {least} to {most}", ge=least, le=most)
 
 
 def _quantize(text: str) -> str | None:
@@ -183,7 +184,7 @@ def _log_level(text: str) -> int:
 TEXT = Kind("TEXT", str)
 WORDS = Kind("A,B,...", _words, repeats=True)
 NAMES = Kind("NAME", lambda text: (text,) if text else (), repeats=True, nargs="+")
-SWITCH = _typed("", bool, "neither true nor false")
+SWITCH = _typed("", "bool", "neither true nor false")
 BOOL = Kind("true|false", SWITCH.parse, nargs="?")
 DTYPE = one_of(*_FLOAT_TYPES)
 QUANTIZE = Kind("int8|int4", _quantize)
@@ -197,11 +198,11 @@ DRAFTS = _whole(0, 32)
 ROWS = _whole(0, 2**20)
 SHARDS = _whole(1, _MOST_SHARDS)
 PORT = _whole(0, 65535, "port")
-FRACTION = _typed("F", float, "not a number above 0 and at most 1", gt=0, le=1)
-SHARE = _typed("F", float, "not a number from 0 to below 1", ge=0, lt=1)
-PART = _typed("F", float, "not a number between 0 and 1", gt=0, lt=1)
-BIAS = _typed("F", float, "not a number above 0 and at most 100", gt=0, le=100)
-FACTOR = _typed("F", float, "not a number of at least 1", ge=1, lt=math.inf)
+FRACTION = _typed("F", "float", "not a number above 0 and at most 1", gt=0, le=1)
+SHARE = _typed("F", "float", "not a number from 0 to below 1", ge=0, lt=1)
+PART = _typed("F", "float", "not a number between 0 and 1", gt=0, lt=1)
+BIAS = _typed("F", "float", "not a number above 0 and at most 100", gt=0, le=100)
+FACTOR = _typed("F", "float", "not a number of at least 1", ge=1, lt=math.inf)
 GRAPH_SIZES = Kind("N,N,...", _graph_sizes, repeats=True)
 SIZE = Kind("SIZE", _size)
 FILE = Kind("FILE", lambda text: _path(text, os.path.isfile, "file"))

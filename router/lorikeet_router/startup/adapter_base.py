@@ -11,7 +11,6 @@ from lorikeet_router.errors import LaunchError
 from lorikeet_router.storage.files import ADAPTER_CONFIG
 from lorikeet_router.storage.model_name import HubModel
 from lorikeet_router.storage.s3_address import S3Address
-from lorikeet_router.text.config import TokenizerError, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +23,11 @@ _UNSLOTH_COPY = re.compile(r"(unsloth/.+?)(-unsloth)?-bnb-4bit", re.IGNORECASE)
 
 def named_base(folder: Path) -> tuple[str | None, str | None]:
     """The name and revision of the base model, as the config of the adapter in `folder` gives them."""
+    from lorikeet_router.text.config import (
+        TokenizerError,
+        read_json,
+    )  # the shards shouldn't wait for pydantic
+
     try:
         config = read_json(folder / ADAPTER_CONFIG)
     except TokenizerError as error:

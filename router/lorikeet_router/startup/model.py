@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lorikeet_router.config import VERSION, RuntimeConfig
 from lorikeet_router.engine.processes import ShardProcesses, start_shards
@@ -19,7 +20,9 @@ from lorikeet_router.storage.model_files import holds_adapter
 from lorikeet_router.storage.model_name import HubModel, parse_model_name
 from lorikeet_router.storage.model_source import find_model
 from lorikeet_router.storage.s3_address import S3Address
-from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError
+
+if TYPE_CHECKING:
+    from lorikeet_router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +81,9 @@ def log_loading(model: LocalModel) -> None:
     logger.info("Lorikeet %s is loading %s %s", VERSION, model.config.model.model_id, model.origin)
 
 
-def load_tokenizer(config: RuntimeConfig, folder: Path) -> Tokenizer:
+def load_tokenizer(config: RuntimeConfig, folder: Path) -> "Tokenizer":
+    from lorikeet_router.text.tokenizer import Tokenizer, TokenizerError  # the shards shouldn't wait for it
+
     try:
         return Tokenizer.load(folder, config.model.tokenizer_config_path, config.model.chat_template)
     except TokenizerError as error:

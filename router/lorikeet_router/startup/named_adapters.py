@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from huggingface_hub import get_token
+import huggingface_hub  # quick, since it imports each of its names on first use
 
 from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.config import NamedAdapter, RuntimeConfig
@@ -23,7 +23,7 @@ def with_adapters_resolved(config: RuntimeConfig) -> RuntimeConfig:
     sources, default = config.sources, None
     if config.adapters.adapter_id:
         default = _named(Alias(None, config.adapters.adapter_id), sources.adapter_source, published=True)
-    token = get_token() if sources.use_global_hf_token else None
+    token = huggingface_hub.get_token() if sources.use_global_hf_token else None
     if sources.use_global_hf_token and not token:
         raise LaunchError("--use-global-hf-token finds no token; set HF_TOKEN, or leave the flag out")
     return replace(
@@ -70,7 +70,9 @@ def _named(alias: Alias, source: AdapterSource | None, *, published: bool) -> Na
     if path.startswith(("/", "./", "../")):
         raise LaunchError(f"there is no folder {alias.path} for an adapter; check the path")
     name = alias.name or alias.path.partition("@")[0]  # as in TGI, requests leave out the revision
-    return NamedAdapter(name, AdapterName(alias.path, source, get_token()), published=published)
+    return NamedAdapter(
+        name, AdapterName(alias.path, source, huggingface_hub.get_token()), published=published
+    )
 
 
 def _absolute(folder: str) -> Path:

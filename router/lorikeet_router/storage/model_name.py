@@ -8,9 +8,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-
 from lorikeet_router.errors import LaunchError
 from lorikeet_router.storage import checkpoints
 from lorikeet_router.storage.files import is_gguf
@@ -68,6 +65,10 @@ def _in_s3(name: str, revision: str | None) -> S3Address:
 
 
 def _repo(name: str) -> str:
+    # A model in a folder shouldn't wait for these imports.
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
     if "://" in name:
         raise LaunchError(f"{name} is not a folder, on the hub or in S3; copy it to a folder for --model-id")
     parts = [part for part in name.split("/") if part]

@@ -135,8 +135,8 @@ class Partition:
         """Pad this rank's rows of a table with zeros, to `padded_vocab`."""
         if len(rows) == self.padded_vocab:
             return rows
-        table = rows.new_zeros(self.padded_vocab, *rows.shape[1:])
-        table[: len(rows)] = rows
+        table = rows.new_empty(self.padded_vocab, *rows.shape[1:])
+        table[: len(rows)], table[len(rows) :] = rows, 0
         return table
 
     def heads(self, count: int) -> range:

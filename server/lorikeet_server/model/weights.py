@@ -16,6 +16,7 @@ from lorikeet_server.model.rotary import RotarySpec, frequencies_of, query_scale
 from lorikeet_server.model.spec import AttentionSpec, LinearSpec, NormSpec, ProjectionSpec
 
 _MOST_AHEAD = 4  # projections in memory before they are packed; one with experts can take gigabytes
+_CONVERTED_AT_ONCE = 1 << 18  # values; as float32 they fit the L2 cache
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _as_type(weight: Tensor, dtype: torch.dtype | None) -> Tensor:
     """May overwrite `weight`. Between 16-bit types, torch's own conversion takes four times as long."""
     if (weight.dtype, dtype) != (torch.float16, torch.bfloat16):
         return weight.to(dtype or weight.dtype)
-    for rows in torch.split(weight, 32):
+    for rows in torch.split(weight, max(1, _CONVERTED_AT_ONCE // weight.shape[1])):
         rows.view(torch.bfloat16).copy_(rows.float())
     return weight.view(torch.bfloat16)
 
@@ -162,17 +163,29 @@ def load_weights(
             own_heads = {name: partition.head_outputs(spec.linears[index, name]) for name in "qk"}
         return LayerWeights(norms, projections, tensors, own_heads, output_scale)
 
-    # A tied checkpoint may hold either table or both. As in transformers, two that differ are both used.
-    table = partition.pad_vocab(read(spec.embedding, "weight").T)
-    head_table = table if checkpoint.has_one_table else partition.pad_vocab(read(spec.head, "weight"))
-    tied = not precision.head_bits and (head_table is table or torch.equal(table, head_table))
-    own_head = None if tied else converted((spec.head,), [head_table], precision.head_bits)
-    tables = converted((spec.embedding,), [table], None)
-    (embedding,) = (tables_from.embedding,) if tables_from else pack((spec.embedding,), tables)
-    if own_head is None:
+    def load_tables() -> tuple[Any, tuple[Any, ...]]:
+        """The embedding and the head. A second thread reads and converts the head."""
+        # A tied checkpoint may hold either table or both. As in transformers, two that differ are both used.
+        with ThreadPoolExecutor(1) as helper:
+            second = None
+            if not checkpoint.has_one_table:
+                second = helper.submit(lambda: partition.pad_vocab(read(spec.head, "weight")))
+            table = partition.pad_vocab(read(spec.embedding, "weight").T)
+            head_table = second.result() if second else table
+            tied = not precision.head_bits and (head_table is table or torch.equal(table, head_table))
+            own_head = (
+                None if tied else helper.submit(converted, (spec.head,), [head_table], precision.head_bits)
+            )
+            if own_head and head_table is table:
+                own_head.result()  # the next conversion may overwrite the table
+            tables = converted((spec.embedding,), [table], None)
+            (embedding,) = (tables_from.embedding,) if tables_from else pack((spec.embedding,), tables)
+        if own_head:
+            return embedding, pack((spec.head,), own_head.result())
         before_packing((spec.head,), tables)
-    head = (embedding,) if own_head is None else pack((spec.head,), own_head)
-    del table, head_table, tables, own_head
+        return embedding, (embedding,)
+
+    embedding, head = load_tables()
     head_bias = backend.pack_vector(partition.pad_vocab(read(spec.head, "bias"))) if spec.head.bias else None
     positions = backend.pack(checkpoint.read_positions()) if spec.family.learned_positions else None
 

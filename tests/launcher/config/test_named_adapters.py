@@ -19,7 +19,7 @@ def named_adapters(settings):
 
 
 def test_each_servers_spelling(parse, tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "get_token", lambda: "operator")
+    monkeypatch.setattr(module.huggingface_hub, "get_token", lambda: "operator")
     as_json = json.dumps({"name": "j", "path": "org/j", "base_model_name": "org/base"})
     flags = [
         "--adapter-id=org/d",

@@ -11,7 +11,7 @@ from huggingface_hub import close_session, constants, hf_hub_download
 
 from lorikeet_router.config.model import DEFAULT_MODEL
 from lorikeet_router.errors import LaunchError
-from lorikeet_router.storage import model_source
+from lorikeet_router.storage import model_download, model_source
 from lorikeet_router.storage.model_name import parse_model_name
 from lorikeet_router.storage.model_source import ModelSource
 from tests.support.mock_hub import ADAPTER, serve_mock_hub
@@ -72,7 +72,7 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
 
 
 def test_a_download_does_not_wait_for_good_on_another_process(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(model_source, "LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(model_download, "LOCK_SECONDS", 0.05)
     hub.publish("org/base", MODEL)
     source = find_model("org/base", None)
     blob = (weights := source.folder / LAST_SHARD).readlink().name
@@ -143,7 +143,7 @@ def test_a_branch_that_moves_during_the_download_is_followed(hub, monkeypatch):
         return hf_hub_download(*args, **kwargs)
 
     hub.publish("org/m", MODEL)
-    monkeypatch.setattr(model_source, "hf_hub_download", download_and_move)
+    monkeypatch.setattr(model_download, "hf_hub_download", download_and_move)
     assert content(find_model("org/m", None)) == UPDATED
 
 
@@ -171,7 +171,7 @@ def test_a_hub_that_cannot_be_reached(monkeypatch):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{unheard.getsockname()[1]}")
-        monkeypatch.setattr(model_source, "_LOOKUP_SECONDS", 1)
+        monkeypatch.setattr(model_download, "_LOOKUP_SECONDS", 1)
         assert "could not be downloaded" in refusal("org/m")
 
 
@@ -242,7 +242,7 @@ def test_a_folder_needs_no_hub(hub, tmp_path, monkeypatch):
 def test_downloads_show_progress(hub, monkeypatch, caplog, capsys, terminal):
     hub.publish("org/m", MODEL | {LAST_SHARD: bytes(400)})
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 100)
-    monkeypatch.setattr(model_source, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(model_download, "_SECONDS_BETWEEN_LINES", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     caplog.set_level(logging.INFO, "lorikeet_router")
     find_model("org/m", None)
@@ -253,7 +253,9 @@ def test_downloads_show_progress(hub, monkeypatch, caplog, capsys, terminal):
 
 def test_a_short_rate_limit_is_waited_out_unless_there_is_a_copy(hub, monkeypatch):
     pauses = []
-    monkeypatch.setattr(model_source, "time", SimpleNamespace(monotonic=time.monotonic, sleep=pauses.append))
+    monkeypatch.setattr(
+        model_download, "time", SimpleNamespace(monotonic=time.monotonic, sleep=pauses.append)
+    )
     hub.publish("org/m", MODEL)
     hub.limits[""] = [301]
     assert "the hub answered 429" in refusal("org/m")

@@ -12,7 +12,7 @@ from lorikeet_router.adapters.ids import AdapterName
 from lorikeet_router.adapters.resolver import Resolver
 from lorikeet_router.config import NamedAdapter
 from lorikeet_router.errors import AdapterError, AdapterNotFoundError, LaunchError
-from lorikeet_router.storage import model_source
+from lorikeet_router.storage import model_download
 from lorikeet_router.storage.location import File
 from lorikeet_router.storage.model_name import parse_model_name
 from lorikeet_router.storage.model_source import find_model
@@ -172,7 +172,7 @@ def test_a_model_is_approved_before_its_weights_and_downloaded_once(s3):
 
 
 def test_a_model_download_does_not_wait_for_good_on_another_process(s3, monkeypatch):
-    monkeypatch.setattr(model_source, "LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(model_download, "LOCK_SECONDS", 0.05)
     s3.put("adapters/base", {"config.json": b"{}", "model.safetensors": b"weights"})
     address = parse_model_name("s3://adapters/base", None)
     folder = find_model(address, None).folder
