@@ -139,3 +139,23 @@ def test_lorax_applies_the_template_on_request(client, engine, tokenizer):
     generate(json.dumps([ASK]))
     assert [job.prompt for job in engine.jobs] == [prompt_of(tokenizer, f"u the{END}a")] * 2
     assert "is not valid JSON" in generate(json.dumps([ASK])[:-1]).json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("path", "prompt"),
+    [
+        ("completions", {"prompt": "the"}),
+        ("chat/completions", {"messages": [ASK]}),
+    ],
+)
+def test_templated_chunks_equal_those_that_are_encoded_whole(client, engine, tokenizer, path, prompt):
+    engine.script = tokenizer.encode('hello "world"\0\\\n\u2028é the fox')
+
+    def chunks(**options):
+        body = prompt | {"stream": True, "stream_options": options, "max_tokens": len(engine.script)}
+        *found, _ = events(client.post(f"/v1/{path}", json=body))
+        return [chunk | {"id": "", "created": 0, "usage": None} for chunk in found]
+
+    templated = chunks()
+    assert len(templated) == len(engine.script)
+    assert templated == chunks(continuous_usage_stats=True)
