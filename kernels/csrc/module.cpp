@@ -12,6 +12,7 @@
 #include <cfloat>
 
 #include "experts.h"
+#include "float16.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -256,6 +257,13 @@ NB_MODULE(_native, module) {
   });
 
   module.def("zeros", zeros);
+  module.def(
+      "float16_to_bfloat16",
+      [](nb::ndarray<int16_t, nb::c_contig, nb::device::cpu> bits) {
+        nb::gil_scoped_release release;
+        float16_to_bfloat16(reinterpret_cast<uint16_t*>(bits.data()), bits.size());
+      },
+      nb::arg().noconvert());
 
   nb::enum_<Dtype>(module, "Dtype").value("float32", Dtype::float32).value("bfloat16", Dtype::bfloat16);
   nb::enum_<Finish>(module, "Finish")

@@ -15,6 +15,7 @@ BLOCK_TOKENS: int
 
 def variants() -> list[str]: ...
 def zeros(rows: int, width: int, /) -> NDArray[np.float32]: ...
+def float16_to_bfloat16(bits: NDArray[np.int16], /) -> None: ...  # in place
 
 class Dtype(enum.Enum):
     float32 = 0

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lorikeet_kernels.conversion import as_type
 from lorikeet_kernels.interface import Backend, DiskTable, Norm, Projection, Rotary, Weight
 from lorikeet_kernels.quantized import Bits, quantize_parts
 from lorikeet_server.checkpoint.precision import Precision
@@ -16,7 +17,6 @@ from lorikeet_server.model.rotary import RotarySpec, frequencies_of, query_scale
 from lorikeet_server.model.spec import AttentionSpec, LinearSpec, NormSpec, ProjectionSpec
 
 _MOST_AHEAD = 4  # projections in memory before they are packed; one with experts can take gigabytes
-_CONVERTED_AT_ONCE = 1 << 18  # values; as float32 they fit the L2 cache
 
 
 @dataclass(frozen=True)
@@ -54,15 +54,6 @@ class _LazyLayers(Sequence[LayerWeights]):
     def __getitem__(self, index: Any) -> Any:
         with torch.device("cpu"):  # files are read to the host, also in the middle of a GPU's forward pass
             return self.load(range(self.length)[index])
-
-
-def _as_type(weight: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """May overwrite `weight`. Between 16-bit types, torch's own conversion takes four times as long."""
-    if (weight.dtype, dtype) != (torch.float16, torch.bfloat16):
-        return weight.to(dtype or weight.dtype)
-    for rows in torch.split(weight, max(1, _CONVERTED_AT_ONCE // weight.shape[1])):
-        rows.view(torch.bfloat16).copy_(rows.float())
-    return weight.view(torch.bfloat16)
 
 
 def _read_ahead(
@@ -108,7 +99,7 @@ def load_weights(
 
     def converted(parts: ProjectionSpec, floats: Sequence[Tensor], bits: Bits | None) -> Sequence[Weight]:
         if not bits:
-            return [_as_type(weight, precision.dtype) for weight in floats]
+            return [as_type(weight, precision.dtype or weight.dtype) for weight in floats]
         floats = [weight.to(device) for weight in floats]
         return quantize_parts(floats, bits, precision.importance.get(parts[0].site))
 
