@@ -145,6 +145,7 @@ def test_added_tokens_have_no_per_layer_inputs(base, shard, tmp_path):
         ({"vocab_size_per_layer_input": 90}, "vocab_size_per_layer_input"),
         ({"enable_moe_block": True}, "top_k_experts"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers"),
+        ({"model_type": "qwen3_5_moe_text", "hidden_act": "gelu_new"}, "hidden_act.*silu, swish$"),
         ({"model_type": "falcon"}, "falcon"),
         (None, "text_config"),
     ],

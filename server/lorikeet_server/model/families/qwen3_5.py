@@ -1,6 +1,7 @@
 """Qwen3.5 to 3.8, in which most layers have a gated delta net, and the others gated attention."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from lorikeet_server.checkpoint.fields import Count
 from lorikeet_server.errors import RefusalError
@@ -33,6 +34,7 @@ _TINKER = replace(_NAMES, linears={f"linear_attn.in_proj_{name}": (f"delta_{name
 
 @dataclass(frozen=True)
 class _Config(ModelConfig):
+    hidden_act: Literal["silu", "swish"] = "silu"  # the convolution has it too, and its op knows no other
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
     linear_key_head_dim: Count = 128
@@ -78,7 +80,7 @@ _DENSE = Family(
         "attention_bias": False,
         "layer_types": None,
     },
-    fixed={"qk_layernorm": True, "hidden_act": "silu"},
+    fixed={"qk_layernorm": True},
     adapter_names=(_TINKER,),
     config=_Config,
     layer_types=(_LINEAR, FULL),
