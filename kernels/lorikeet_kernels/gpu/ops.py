@@ -87,7 +87,7 @@ class GpuOps:
 
     def look_up(self, table: DiskTable) -> Rows:
         rows = self._table_rows.of(table)[: len(self._batch.tokens)]
-        return Rows(self._reduced(rows.clone()).float())  # a graph's padding is never filled again
+        return Rows(self._reduced(rows.clone()).float())  # rows of padding outlive the step
 
     def external_input(self, width: int, read: Callable[[], Tensor]) -> Rows:
         return Rows(read())

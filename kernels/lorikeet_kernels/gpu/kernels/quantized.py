@@ -107,10 +107,8 @@ def _arranged(
     if input_scales is not None:
         values = rounded(values.to(tl.float32) * tl.load(input_scales + source, inside, 0.0), row)
     if ROTATED:
-        values = (
-            dot(values, rounded(hadamard(_ROTATION), row), tl.zeros([_RUNS, _ROTATION], tl.float32))
-            * _NORMALIZER
-        )
+        matrix = rounded(hadamard(_ROTATION), row)  # every type holds ones exactly
+        values = dot(values, matrix, tl.zeros([_RUNS, _ROTATION], tl.float32)) * _NORMALIZER
     return values.to(tl.float32)
 
 
