@@ -119,10 +119,11 @@ LORIKEET_INLINE Ints zeros_of(Words words) { return Ints(words & 255); }
 
 // Turns the integers in `out` into floats.
 LORIKEET_INLINE void scale_byte_sums(ByteRows x, int rows, const char* const* strips, int count, Sums out) {
-  for (int v = 0; v < count * kPerStrip; v++) {
-    Words words = load<Words>(vector_in(strips, 0, v));
-    for (int r = 0; r < rows; r++) {
-      Rounding rounding = load<Rounding>(x.from(r).data);
+  // A row at a time, since a band's sums don't fit in the first cache.
+  for (int r = 0; r < rows; r++) {
+    Rounding rounding = load<Rounding>(x.from(r).data);
+    for (int v = 0; v < count * kPerStrip; v++) {
+      Words words = load<Words>(vector_in(strips, 0, v));
       Ints sum = load<Ints>(out.at(r, v)) - (zeros_of(words) - kCodeOffset) * int(rounding.total);
       store(out.at(r, v), as_floats(sum) * (scales_of(words) * rounding.scale));
     }
