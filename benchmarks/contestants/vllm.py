@@ -1,9 +1,12 @@
 """vLLM's CPU build, from the virtual environment that BENCH_VLLM names."""
 
+import json
+
 from benchmarks.checkpoints import LORA_RANK
 from benchmarks.contestants.environment import Environment
 from benchmarks.contestants.server import HOST, MODEL_NAME, Server
 from benchmarks.machine import has_bf16, usable_cores
+from benchmarks.models import spec_of
 from benchmarks.workloads import ModelFiles, Workload, adapter_names
 
 CONTEXT = 2048
@@ -42,7 +45,12 @@ class Vllm(Server):
         if self._lora:
             names = adapter_names(self.workload.adapters)
             command += ["--enable-lora", "--max-loras", str(len(names)), "--max-lora-rank", str(LORA_RANK)]
-            command += ["--lora-modules", *(f"{name}={self.files.adapter_root / name}" for name in names)]
+            # It can't tell that PEFT has saved the experts' LoRA fused.
+            fused = any(layer.experts for layer in spec_of(self.files.config).layers)
+            command += ["--enable-mixed-moe-lora-format"] * fused + ["--lora-modules"]
+            for name in names:
+                module = {"name": name, "path": str(self.files.adapter_root / name)}
+                command.append(json.dumps(module | ({"is_3d_lora_weight": True} if fused else {})))
         return command
 
     def environment(self) -> dict[str, str]:
