@@ -213,6 +213,10 @@ class Linear {
         (kHasAmx && quantization_.bits == 4 ? 1 : ceil_div(tile.rows, kBlockRows)) * tile.strips;
     auto prefetch_the_rest = [&] {
       prefetch_additions(tile, prefetcher);
+      if (kOnAmx<Weight> && tile.rows > kBlockRows && !gated_) {  // a gate's arithmetic hides its writes
+        const Rows& out = args_.parts[tile.part].out;
+        prefetcher.add_rows(out[tile.first_row] + tile.strip * kStrip, tile.rows, out.stride * sizeof(float));
+      }
       if (is_streamed) return prefetch_bytes(prefetcher, following, 0, kLead);
       prefetch_panel<Weight>(prefetcher, following, 0);
     };

@@ -31,8 +31,17 @@ class Prefetcher {
  public:
   void add(const char* start, size_t bytes) {
     if (count_ == kCapacity) return;
-    ranges_[count_++] = {start, start + bytes};
+    ranges_[count_++] = {start, start + bytes, kBurst * kLine};
     queued_ += bytes;
+  }
+
+  // The first kBurst lines of each row. `take` would prefetch them all from the first row on, so these are
+  // for `advance`.
+  void add_rows(const void* start, int rows, size_t stride) {
+    const char* first = static_cast<const char*>(start);
+    if (count_ == kCapacity) return;
+    ranges_[count_++] = {first, first + rows * stride, stride};
+    queued_ += rows * kBurst * kLine;
   }
 
   // One of `shares` parts of the ranges, in which every range counts alike.
@@ -75,7 +84,7 @@ class Prefetcher {
     while (bursts > 0 && current_ < count_) {
       Range& range = ranges_[current_];
       const char *line = range.start, *end = range.end;
-      for (; bursts > 0 && line < end; bursts--, line += kBurst * kLine)
+      for (; bursts > 0 && line < end; bursts--, line += range.step)
         prefetch_lines<kBurst, Cache::second>(line);
       range.start = line;
       current_ += line >= end;
@@ -86,6 +95,7 @@ class Prefetcher {
   static constexpr int kCapacity = 256, kFullPace = 256, kBurst = 4;
   struct Range {
     const char *start, *end;
+    size_t step;  // from one burst to the next
   } ranges_[kCapacity];
   int count_ = 0, current_ = 0;
   int pace_ = kFullPace, credit_ = kFullPace - 1;  // of kFullPace takes, `pace_` get memory

@@ -8,7 +8,7 @@
 
 #include "../ops.h"
 #include "../thread_pool.h"
-#include "vector.h"
+#include "lookahead.h"
 
 namespace lorikeet::LORIKEET_ISA {
 
@@ -167,10 +167,18 @@ class DeltaRule {
     }
   }
 
+  // The next task's state most often follows this one's. It is prefetched half a row at a time, so that
+  // memory is busy during both of a decode's passes.
+  static LORIKEET_INLINE void prefetch_next_state(const float* state, int rows, int half_row) {
+    prefetch_lines<ceil_div(sizeof(Columns) / 2, kLine), Cache::second>(
+        reinterpret_cast<const char*>(state + rows * kColumns + half_row * (kColumns / 2)));
+  }
+
   // k S, summed in the order in which `advance` sums it.
   LORIKEET_INLINE Columns product(const float* k, const float* state) const {
     Columns sums{};
     for (int i = 0; i < key_size_; i++) {
+      prefetch_next_state(state, key_size_, i);
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; j++)
         sums.vectors[j] = fma(splat(k[i]), load(state + i * kColumns + j * kLanes), sums.vectors[j]);
@@ -178,8 +186,7 @@ class DeltaRule {
     return sums;
   }
 
-  // S = decay * S + k delta, and returns q S. The same pass sums the next token's k S. After a chunk's last
-  // token it prefetches in place of that, since the next task's state most often follows this one's.
+  // S = decay * S + k delta, and returns q S. The same pass sums the next token's k S.
   template <bool kLast>
   LORIKEET_INLINE Columns advance(const float* from, float* to, float decay, Columns delta, const float* q,
                                   const float* k, const float* next_k, Columns& recalled) const {
@@ -193,8 +200,8 @@ class DeltaRule {
         store(to + at, value);
         out.vectors[j] = fma(own_q, value, out.vectors[j]);
         if (!kLast) next.vectors[j] = fma(later_k, value, next.vectors[j]);
-        if (kLast && j * sizeof(Floats) % kLine == 0) __builtin_prefetch(from + size * kColumns + at, 0, 2);
       }
+      if (kLast) prefetch_next_state(from, size, size + i);
     }
     recalled = next;
     return out;
