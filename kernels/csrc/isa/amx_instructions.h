@@ -4,7 +4,7 @@
 // build has plain loops in their place, which AddressSanitizer can see into and any processor can run.
 #pragma once
 
-#include "vector.h"
+#include "panel.h"
 
 namespace lorikeet::LORIKEET_ISA {
 
@@ -15,6 +15,22 @@ struct alignas(kLine) TileShapes {
   uint8_t palette = 1, unused[15] = {};
   uint16_t row_bytes[16] = {};
   uint8_t rows[16] = {};
+};
+
+// While it lives, vector instructions treat denormal numbers as 0, as AMX always does.
+template <>
+class FlushedDenormals<Bf16> {
+ public:
+  LORIKEET_INLINE FlushedDenormals() {
+    asm volatile("stmxcsr %0" : "=m"(saved_));
+    set(saved_ | 0x8040);
+  }
+  LORIKEET_INLINE ~FlushedDenormals() { set(saved_); }
+
+ private:
+  LORIKEET_INLINE static void set(uint32_t state) { asm volatile("ldmxcsr %0" : : "m"(state) : "memory"); }
+
+  uint32_t saved_;
 };
 
 #ifndef LORIKEET_EMULATED
@@ -85,6 +101,7 @@ void tile_multiply() {
   int rows = tile_shapes.rows[kSums], lines = tile_shapes.rows[kWeights];
   if (rows == 0 || rows != tile_shapes.rows[kInputs] || 4 * lines != tile_shapes.row_bytes[kInputs])
     __builtin_trap();
+  FlushedDenormals<Bf16> flushed;
   for (int row = 0; row < rows; row++) {
     Words &sums = tile_registers[kSums][row], *weights = tile_registers[kWeights];
     Floats even{}, odd{};  // the instruction sums these apart, so it rounds unlike dot_pairs

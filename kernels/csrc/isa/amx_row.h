@@ -8,22 +8,6 @@
 
 namespace lorikeet::LORIKEET_ISA {
 
-// While it lives, vector instructions treat denormal numbers as 0, as AMX always does.
-template <>
-class FlushedDenormals<Bf16> {
- public:
-  LORIKEET_INLINE FlushedDenormals() {
-    asm volatile("stmxcsr %0" : "=m"(saved_));
-    set(saved_ | 0x8040);
-  }
-  LORIKEET_INLINE ~FlushedDenormals() { set(saved_); }
-
- private:
-  LORIKEET_INLINE static void set(uint32_t state) { asm volatile("ldmxcsr %0" : : "m"(state) : "memory"); }
-
-  uint32_t saved_;
-};
-
 // One tdpbf16ps over kChunks chunks. It sums the even and the odd inputs apart, adds the two, and adds that.
 // The rows of `x` are kChunks apart. weights(s, i) is strip s at input i, and `between` precedes each pair.
 template <int kChunks, int kRows, int kStrips, class Weights, class Between>

@@ -24,7 +24,7 @@ template <class Stored, class Weight>
 class KvPages {
  public:
   static constexpr bool kQuantized = sizeof(Stored) == 1;
-  // AMX takes the values of two blocks at once, so they are copied to lie side by side.
+  // A tile takes the values of two blocks at once on AMX, so they are copied to lie side by side.
   static constexpr int kBlocksAtOnce = kOnAmx<Weight> ? 2 : 1;
   static constexpr bool kCopiesValues = kQuantized || kOnAmx<Weight>;
 

@@ -16,7 +16,7 @@ constexpr size_t kChunkBytes = kStrip * kStrip * sizeof(Weight);
 template <class Weight>
 constexpr bool kOnAmx = kHasAmx && sizeof(Weight) == 2;
 
-// Makes vector instructions treat denormal numbers as this type's product does. Only amx_row.h has to act.
+// Makes vector instructions treat denormal numbers as this type's product does. Only AMX's flushes them.
 template <class Weight>
 class FlushedDenormals {};
 
@@ -41,7 +41,7 @@ template <class Weight>
 using StagedRows = Staged<Weight, kOnAmx<Weight> ? 2 : 1>;
 
 // Up to kPanelStrips strips of weights. Chunk c of strip s is at strip[s] + chunk_offsets[c], which
-// describes a packed matrix and the scattered pages of a KV cache alike.
+// describes a packed matrix and the scattered pages of a KV cache alike. AMX takes only contiguous strips.
 struct Panel {
   const char* strip[kPanelStrips];
   int strips;

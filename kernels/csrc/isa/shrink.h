@@ -1,4 +1,4 @@
-// LoRA's shrink: scale * A x for every segment. The expand is part of the matmul in linear.h.
+// LoRA's shrink: scale * A x for every segment. The expand is in linear.h and deferred.h.
 #pragma once
 
 #include "../ops.h"

@@ -69,9 +69,9 @@ LORIKEET_INLINE Ints lane_numbers() {
   return load<Ints>(numbers);
 }
 
-// The vector at row[first], with `filler` from `width` on. Rows are padded, so the read is in bounds.
-LORIKEET_INLINE Floats load_masked(const float* row, int first, int width, float filler = 0) {
-  return lane_numbers() < width - first ? load(row + first) : splat(filler);
+// The vector at row[first], with zeros from `width` on. Rows are padded, so the read is in bounds.
+LORIKEET_INLINE Floats load_masked(const float* row, int first, int width) {
+  return lane_numbers() < width - first ? load(row + first) : Floats{};
 }
 
 LORIKEET_INLINE Floats fma(Floats a, Floats b, Floats sum) {
