@@ -1,3 +1,4 @@
+import logging
 import socket
 
 import pytest
@@ -17,3 +18,13 @@ def loopback_only(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
     yield
     assert not strays
+
+
+@pytest.fixture(autouse=True)
+def log_levels_restored():
+    """Commands set these for the whole process, which would hide records from later tests."""
+    names = "lorikeet", "lorikeet_router", "lorikeet_router.requests", "lorikeet_server"
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    yield
+    for logger, level in levels.items():
+        logger.setLevel(level)
