@@ -299,7 +299,12 @@ struct SampleArgs {
   char* scratch;                   // sample_scratch_bytes for each thread
 };
 
-LORIKEET_INLINE constexpr size_t sample_scratch_bytes(int vocab) { return 2 * sizeof(float) * padded(vocab); }
+constexpr int kSampleRun = 256;  // scores summed in float32 before the sum goes on in float64
+
+// A score and a mass for each token, then three totals for each run.
+LORIKEET_INLINE constexpr size_t sample_scratch_bytes(int vocab) {
+  return sizeof(float) * (2 * padded(vocab) + padded(3 * ceil_div(vocab, kSampleRun)));
+}
 
 struct Kernels {
   const char* name;

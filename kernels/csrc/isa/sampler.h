@@ -49,7 +49,7 @@ class Sampler {
   }
 
  private:
-  static constexpr int kRun = 256;  // scores summed in float32 before the sum goes on in float64
+  static constexpr int kRun = kSampleRun;
 
   LORIKEET_INLINE Floats scores(int at) const { return load(scores_ + at); }
   LORIKEET_INLINE Floats masses(int at) const { return load(masses_ + at); }
@@ -136,19 +136,32 @@ class Sampler {
   // Maps a float's bits to an integer that is ordered as the floats are, and back.
   static LORIKEET_INLINE int32_t ordered(int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }
 
-  // The highest cut-off in [lowest, highest] at which `enough` holds. Bisecting the bits finds it exactly
-  // in at most 32 passes, and nothing is sorted.
-  template <class Enough>
-  static LORIKEET_INLINE float highest_cutoff(float lowest, float highest, const Enough& enough) {
+  // The highest cut-off in [lowest, highest] at which the total of term(at, cut-off) is `enough`. Bisecting
+  // the bits finds it exactly in at most 32 passes, and nothing is sorted. No term is negative or grows with
+  // the cut-off. So a run that has the same total at both bounds has it between them too, and isn't read
+  // again.
+  template <class Term, class Enough>
+  LORIKEET_INLINE float highest_cutoff(float lowest, float highest, const Term& term,
+                                       const Enough& enough) const {
+    int runs = ceil_div(width_, kRun);
+    float *at_low = masses_ + width_, *at_high = at_low + runs, *at_middle = at_high + runs;
+    for (int run = 0; run < runs; run++) at_low[run] = kInfinity, at_high[run] = 0;
     auto value = [](int64_t rank) { return __builtin_bit_cast(float, ordered(rank)); };
     int64_t low = ordered(__builtin_bit_cast(int32_t, lowest)),
             high = ordered(__builtin_bit_cast(int32_t, highest));
     while (low < high) {
       int64_t middle = high - (high - low) / 2;
-      if (enough(value(middle))) {
-        low = middle;
+      float cutoff = value(middle), *found = at_middle;
+      double sum = 0;
+      for (int run = 0; run < runs; run++) {
+        sum += found[run] = at_low[run] == at_high[run]
+                                ? at_low[run]
+                                : run_total(run * kRun, [&](int at) { return term(at, cutoff); });
+      }
+      if (enough(sum)) {
+        low = middle, at_middle = at_low, at_low = found;
       } else {
-        high = middle - 1;
+        high = middle - 1, at_middle = at_high, at_high = found;
       }
     }
     return value(low);
@@ -158,9 +171,8 @@ class Sampler {
   void weigh(float best, float temperature, int top_k) {
     float lowest = -__FLT_MAX__;
     if (top_k > 0) {
-      lowest = highest_cutoff(lowest, best, [&](float candidate) {
-        return total([&](int at) { return scores(at) >= candidate ? splat(1) : Floats{}; }) >= top_k;
-      });
+      auto is_kept = [&](int at, float cutoff) { return scores(at) >= cutoff ? splat(1) : Floats{}; };
+      lowest = highest_cutoff(lowest, best, is_kept, [&](double count) { return count >= top_k; });
     }
     for (int i = 0; i < width_; i += kLanes) {
       Floats scaled = scores(i) >= lowest ? (scores(i) - best) / temperature : splat(-kInfinity);
@@ -183,11 +195,9 @@ class Sampler {
   template <class Key>
   LORIKEET_INLINE void keep_share(float share, float lowest, float highest, const Key& key) {
     double wanted = share * total_mass();
-    auto enough = [&](float candidate) {
-      double kept = total([&](int at) { return key(at) >= candidate ? masses(at) : Floats{}; });
-      return kept >= wanted && kept > 0;
-    };
-    keep_from(highest_cutoff(lowest, highest, enough), key);
+    auto kept_mass = [&](int at, float cutoff) { return key(at) >= cutoff ? masses(at) : Floats{}; };
+    auto enough = [&](double kept) { return kept >= wanted && kept > 0; };
+    keep_from(highest_cutoff(lowest, highest, kept_mass, enough), key);
   }
 
   // Applies min-p, top-p and typical-p. Min-p and top-k commute, so top-k may have come first.
