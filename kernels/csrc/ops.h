@@ -113,7 +113,7 @@ LORIKEET_INLINE constexpr size_t linear_scratch_bytes(int rows, int width, int r
   return staged_stride(rows) * (ceil_div(width, kStrip) + rank_strips) * sizeof(float);
 }
 
-// Then comes one row of all the parts for each segment; see DeferredRows.
+// After the staged inputs, the scratch has one output row for each segment; see DeferredRows.
 LORIKEET_INLINE size_t deferred_stride(const LinearArgs& args) {
   int width = 0;
   for (const Part& part : args.parts) width += padded(part.weight.out_features);

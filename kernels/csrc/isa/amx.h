@@ -54,9 +54,9 @@ struct Steps {
 
 // kHalves tiles of rows, from `row` on, times kStrips strips.
 //
-// Tile registers aren't renamed, so a load must not wait for the second cache, and the next step's tiles are
-// prefetched. If the core's other thread is busy, AMX is also a third faster with such gaps between all its
-// instructions.
+// Tile registers aren't renamed, so a tile load that misses L1 stalls the products after it. The next step's
+// tiles are therefore prefetched into L1. On a shared host, spreading those prefetches between the AMX
+// instructions is a third faster than issuing the instructions back to back.
 template <class Weight, int kHalves, int kStrips, bool kStreamed>
 LORIKEET_INLINE void multiply_block(const Steps& steps, int row, const char* const* strips,
                                     size_t strip_bytes, Sums out, Prefetcher& prefetcher) {
@@ -84,7 +84,7 @@ LORIKEET_INLINE void multiply_block(const Steps& steps, int row, const char* con
       auto prefetch_next_weights = [&](int line) LORIKEET_LAMBDA {
         if (left) prefetch_lines<kLines, Cache::first>(strip + offset + step_bytes + line * kLine);
       };
-      // Few rows stay in the first cache, and need the weights from memory instead.
+      // A decode prefetches later weights from memory here, and a prefill its next input rows from L2.
       auto prefetch_other = [&](int line) LORIKEET_LAMBDA {
         if (kStreamed) return prefetch_lines<kLines>(strip + far + line * kLine);
         const char* rows = inputs + steps.input_step + (s.number * kAmxRows + line) * steps.row_stride;

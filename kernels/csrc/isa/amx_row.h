@@ -62,18 +62,19 @@ void multiply_row(Staged<Bf16, kJoined> x, const char* strips, int chunks, Sums 
   for (int s = 0; s < kStrips; s++) store(out.at(0, s), sums[0][s]);
 }
 
-// The same for any number of strips. Short ones go four at a time, or each addition would wait for the last.
+// multiply_row for any number of strips. B's strips are short, so they go a panel at a time: one at a time,
+// each addition would wait for the last.
 template <class Stored, int kJoined>
 LORIKEET_INLINE void multiply_row(Staged<Bf16, kJoined> x, const char* weights, int strips, int chunks,
                                   Sums out) {
-  for (int s = 0, each; s < strips; s += each, weights += each * chunks * kChunkBytes<Stored>) {
-    Sums part{out.at(0, s), out.stride, out.accumulate};
-    each = kJoined == 1 && s + kPanelStrips <= strips ? kPanelStrips : 1;
-    if constexpr (kJoined == 1) {
-      if (each > 1) multiply_row<Stored, kPanelStrips>(x, weights, chunks, part);
-    }
-    if (each == 1) multiply_row<Stored, 1>(x, weights, chunks, part);
+  auto strip = [&](int s) { return weights + size_t(s) * chunks * kChunkBytes<Stored>; };
+  auto sums = [&](int s) { return Sums{out.at(0, s), out.stride, out.accumulate}; };
+  int s = 0;
+  if constexpr (kJoined == 1) {
+    for (; s + kPanelStrips <= strips; s += kPanelStrips)
+      multiply_row<Stored, kPanelStrips>(x, strip(s), chunks, sums(s));
   }
+  for (; s < strips; s++) multiply_row<Stored, 1>(x, strip(s), chunks, sums(s));
 }
 
 }  // namespace lorikeet::LORIKEET_ISA

@@ -114,7 +114,9 @@ class Attention {
     const AttentionTask& task = args_.queries[index];
     int last = task.end_block(), from = lesser(first + kTileBlocks, last), to = end + kTileBlocks;
     auto add = [&](const char* page) {
-      if (kHasAmx) prefetch_lines<8>(page);  // starts the processor's own prefetcher on it, and gains a tenth
+      // A page's first lines start the hardware prefetcher on it, which takes a tenth off a decode's
+      // attention.
+      if (kHasAmx) prefetch_lines<8>(page);
       prefetcher.add(page, cache_.page_bytes());
     };
     prefetcher.clear();

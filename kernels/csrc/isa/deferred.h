@@ -1,4 +1,4 @@
-// Rows that are alone with their adapter, in a step that has many of them.
+// LoRA after the base matmul, for a decode batch in which many rows each have a different adapter.
 //
 // Expanded panel by panel, their B matrices would be read in small pieces from many places, which memory
 // serves at half its speed. So the matmul leaves these rows' sums here. Afterwards one task for each row

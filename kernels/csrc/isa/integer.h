@@ -55,7 +55,7 @@ LORIKEET_INLINE void dot_nibbles(Ints& sum, Words inputs, Words codes) { dot_byt
 LORIKEET_INLINE Ints nibble_total(Ints sum) { return sum; }
 #endif
 
-constexpr int kFewestByteRows = 6;  // for AMX to be faster than these tiles, on Emerald Rapids
+constexpr int kFewestByteRows = 6;  // from here on AMX beats the vector tiles, on Emerald Rapids
 
 // Arm's product takes signed bytes on both sides, so there 8-bit codes have this taken off.
 #ifdef __ARM_FEATURE_DOTPROD
@@ -119,7 +119,7 @@ LORIKEET_INLINE Ints zeros_of(Words words) { return Ints(words & 255); }
 
 // Turns the integers in `out` into floats.
 LORIKEET_INLINE void scale_byte_sums(ByteRows x, int rows, const char* const* strips, int count, Sums out) {
-  // A row at a time, since a band's sums don't fit in the first cache.
+  // A row at a time, since a prefill's sums don't fit in L1.
   for (int r = 0; r < rows; r++) {
     Rounding rounding = load<Rounding>(x.from(r).data);
     for (int v = 0; v < count * kPerStrip; v++) {
@@ -170,7 +170,8 @@ void multiply_tile(ByteRows x, const Panel& panel, int strip, Sums out, Prefetch
 template <int kRows, int kStrips>
 void multiply_tile(NibbleRows x, const Panel& panel, int strip, Sums out, Prefetcher& prefetcher) {
   constexpr int kVectors = kStrips * kPerStrip;
-  // A decode's tile has so few sums that each would wait for its last addition, and the loop would show.
+  // A decode's tile has too few sums to hide the dot product's latency or the loop's overhead. So it keeps
+  // separate sums for low and high nibbles, and unrolls.
   constexpr bool kIsSmall = kRows <= 2 && kStrips == 1;
   constexpr int kLines = kIsSmall ? kCodeBlock / 8 : 1;
   int block = nibble_block(x.together);

@@ -17,8 +17,8 @@ constexpr bool kOutrunsMemory = false;
 
 enum class Cache { first = 3, second = 2 };  // as __builtin_prefetch numbers them
 
-// On Intel's servers, what is read once comes from memory into the second cache kFarLead bytes before its
-// use, and from there into the first kNearLead bytes before it.
+// With AMX, weights that are read once are prefetched twice: into L2 kFarLead bytes before their use, and
+// into L1 kNearLead bytes before it.
 constexpr size_t kFarLead = 8 << 10, kNearLead = 2 << 10;
 
 template <int kCount, Cache kInto = kOutrunsMemory && !kHasAmx ? Cache::first : Cache::second>
@@ -35,8 +35,7 @@ class Prefetcher {
     queued_ += bytes;
   }
 
-  // The first kBurst lines of each row. `take` would prefetch them all from the first row on, so these are
-  // for `advance`.
+  // Queues the first kBurst cache lines of each row. Only `advance` follows the stride; `take` ignores it.
   void add_rows(const void* start, int rows, size_t stride) {
     const char* first = static_cast<const char*>(start);
     if (count_ == kCapacity) return;

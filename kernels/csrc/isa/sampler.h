@@ -49,8 +49,6 @@ class Sampler {
   }
 
  private:
-  static constexpr int kRun = kSampleRun;
-
   LORIKEET_INLINE Floats scores(int at) const { return load(scores_ + at); }
   LORIKEET_INLINE Floats masses(int at) const { return load(masses_ + at); }
 
@@ -69,11 +67,11 @@ class Sampler {
 
   int first_with(float max) const {
     int token = 0;
-    while (token + kRun < width_) {
+    while (token + kSampleRun < width_) {
       Floats run_max = splat(-kInfinity);
-      for (int i = 0; i < kRun; i += kLanes) run_max = maximum(load(scores_ + token + i), run_max);
+      for (int i = 0; i < kSampleRun; i += kLanes) run_max = maximum(load(scores_ + token + i), run_max);
       if (max_of(run_max) == max) break;
-      token += kRun;
+      token += kSampleRun;
     }
     while (token + 1 < vocab_ && scores_[token] != max) token++;
     return token;
@@ -82,14 +80,14 @@ class Sampler {
   template <class Term>
   LORIKEET_INLINE float run_total(int first, const Term& term) const {
     Floats sum{};
-    for (int i = first; i < lesser(first + kRun, width_); i += kLanes) sum += term(i);
+    for (int i = first; i < lesser(first + kSampleRun, width_); i += kLanes) sum += term(i);
     return sum_of(sum);
   }
 
   template <class Term>
   LORIKEET_INLINE double total(const Term& term) const {
     double sum = 0;
-    for (int first = 0; first < width_; first += kRun) sum += run_total(first, term);
+    for (int first = 0; first < width_; first += kSampleRun) sum += run_total(first, term);
     return sum;
   }
 
@@ -143,7 +141,7 @@ class Sampler {
   template <class Term, class Enough>
   LORIKEET_INLINE float highest_cutoff(float lowest, float highest, const Term& term,
                                        const Enough& enough) const {
-    int runs = ceil_div(width_, kRun);
+    int runs = ceil_div(width_, kSampleRun);
     float *at_low = masses_ + width_, *at_high = at_low + runs, *at_middle = at_high + runs;
     for (int run = 0; run < runs; run++) at_low[run] = kInfinity, at_high[run] = 0;
     auto value = [](int64_t rank) { return __builtin_bit_cast(float, ordered(rank)); };
@@ -156,7 +154,7 @@ class Sampler {
       for (int run = 0; run < runs; run++) {
         sum += found[run] = at_low[run] == at_high[run]
                                 ? at_low[run]
-                                : run_total(run * kRun, [&](int at) { return term(at, cutoff); });
+                                : run_total(run * kSampleRun, [&](int at) { return term(at, cutoff); });
       }
       if (enough(sum)) {
         low = middle, at_middle = at_low, at_low = found;
@@ -224,14 +222,14 @@ class Sampler {
   // Walks the kept tokens in the order of their ids, until their mass passes the draw.
   int draw(double share) const {
     double remaining = share * total_mass();
-    for (int first = 0; first < width_; first += kRun) {
+    for (int first = 0; first < width_; first += kSampleRun) {
       float mass = run_total(first, [&](int at) { return masses(at); });
       if (remaining >= mass) {
         remaining -= mass;
         continue;
       }
       int last_kept = first;
-      for (int token = first; token < lesser(first + kRun, vocab_) && remaining >= 0; token++) {
+      for (int token = first; token < lesser(first + kSampleRun, vocab_) && remaining >= 0; token++) {
         if (masses_[token] == 0) continue;
         last_kept = token;
         remaining -= masses_[token];

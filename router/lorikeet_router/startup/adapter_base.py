@@ -23,10 +23,8 @@ _UNSLOTH_COPY = re.compile(r"(unsloth/.+?)(-unsloth)?-bnb-4bit", re.IGNORECASE)
 
 def named_base(folder: Path) -> tuple[str | None, str | None]:
     """The name and revision of the base model, as the config of the adapter in `folder` gives them."""
-    from lorikeet_router.text.config import (
-        TokenizerError,
-        read_json,
-    )  # the shards shouldn't wait for pydantic
+    # This imports pydantic, which the shards' start shouldn't wait for.
+    from lorikeet_router.text.config import TokenizerError, read_json
 
     try:
         config = read_json(folder / ADAPTER_CONFIG)
